@@ -1,0 +1,1 @@
+from .errors import HeadwiseError as HeadwiseError
