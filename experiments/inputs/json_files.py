@@ -1,0 +1,137 @@
+"""JSON within bounds: a whole document, or JSON Lines as the rows of a table."""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from ...models.errors import HeadwiseError
+from . import limits
+from .decoding import check_unicode, decode, line_at
+from .files import File, read_file
+from .headers import Row, header_key
+
+_VISIBLE = re.compile(r"\S")
+_STRING_LINES = re.compile(r'(?:\s*+"(?:[^"\\\n]++|\\.)*+"[ \t]*+$)++\s*+', re.MULTILINE)
+
+
+class _Number(str):
+    """A number as it was typed, so that 1e5 and 1.10 reach a table unchanged."""
+
+
+def load_json(source: str | os.PathLike[str] | File) -> Any:
+    """The one JSON document in a file. Repeated keys and lone surrogates are refused."""
+    file = source if isinstance(source, File) else read_file(source)
+    values = _values(decode(file), file.name, json.JSONDecoder(object_pairs_hook=_object))
+    _, document = next(values)
+    for number, _ in values:
+        raise HeadwiseError(f"{file.name}, row {number}: a second JSON value starts here; keep one a file")
+    return document
+
+
+def is_json(file: File, text: str) -> bool:
+    if file.suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*+(\[\s*+)?\{\s*+"', text):
+        return True
+    return not file.suffix and _STRING_LINES.fullmatch(text) is not None
+
+
+def json_rows(text: str, source: str) -> tuple[list[str] | None, list[Row]]:
+    """The keys (None for bare strings) and rows of JSON Lines, or of one JSON array."""
+    decoder = json.JSONDecoder(
+        object_pairs_hook=_object, parse_int=_Number, parse_float=_Number, parse_constant=_Number
+    )
+    records = list(_values(text, source, decoder))
+    if len(records) == 1 and isinstance(entries := records[0][1], list):
+        limits.ROWS.check(len(entries), source)
+        records = list(enumerate(entries, 1))
+    kind = dict if records and isinstance(records[0][1], dict) else str
+    for number, record in records:
+        if type(record) is not kind:
+            raise HeadwiseError(
+                f"{source}, row {number}: expected a JSON {'object' if kind is dict else 'string'}; "
+                'make every row an object such as {"text": "..."}, or every row a string'
+            )
+    if kind is str:
+        return None, [Row(number, (cell,)) for number, record in records if (cell := _cell(record))]
+
+    spellings = dict.fromkeys(key for _, record in records for key in record)
+    limits.COLUMNS.check(len(spellings), source)
+    limits.CELLS.check(len(spellings) * len(records), source)
+    first: dict[str, str] = {}
+    column_of = {key: first.setdefault(header_key(key), key) for key in spellings}
+    rows = []
+    for number, record in records:
+        cells = {column_of[key]: _cell(value) for key, value in record.items()}
+        if len(cells) < len(record):
+            raise HeadwiseError(
+                f"{source}, row {number}: two keys differ only in case or spacing; rename one"
+            )
+        if any(cells.values()):
+            rows.append(Row(number, [cells.get(key, "") for key in first.values()]))
+    return [key.strip() for key in first.values()], rows
+
+
+def _values(text: str, source: str, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
+    """Each top-level value, with the line on which it starts."""
+    # Counted before parsing, because three bytes of JSON can ask for sixty of memory.
+    limits.CELLS.check(sum(text.count(mark) for mark in ",[{"), source)
+    number, start, end, count = 1, 0, 0, 0
+    while visible := _VISIBLE.search(text, end):
+        number += text.count("\n", start, visible.start())
+        start, count, where = visible.start(), count + 1, f"{source}, row {number}"
+        limits.ROWS.check(count, source)
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except RecursionError:
+            raise limits.JSON_DEPTH.refusal(where) from None
+        except json.JSONDecodeError as error:
+            # An unfinished line is noticed only at the next line's first character.
+            line = max(number, line_at(text, len(text[: error.pos].rstrip())))
+            cause = error.msg.removesuffix(" at").removesuffix(" starting")
+            raise HeadwiseError(
+                f"{source}, row {line}: not valid JSON ({cause}); check the quotes, commas and brackets"
+            ) from None
+        except HeadwiseError as error:
+            raise HeadwiseError(f"{where}: {error}") from None
+        except ValueError:
+            raise HeadwiseError(f"{where}: a number has too many digits; put it in quotes") from None
+        _check_contents(value, where)
+        yield number, value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise HeadwiseError(f"the key {key[:40]!r} appears twice in one object; remove one")
+    return mapping
+
+
+def _check_contents(value: Any, where: str) -> None:
+    level, depth = [value], 0
+    while level:
+        below, depth = [], depth + 1
+        for item in level:
+            if isinstance(item, str):
+                check_unicode(item, where)
+            elif isinstance(item, list | dict):
+                limits.JSON_DEPTH.check(depth, where)
+                below += [*item, *item.values()] if isinstance(item, dict) else item
+        level = below
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, str):
+        return str(value).strip()
+    return "" if value is None else _dump(value)
+
+
+def _dump(value: Any) -> str:
+    """As json.dumps, which would put the numbers in quotes."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_dump, value))}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_dump(key)}: {_dump(item)}" for key, item in value.items()) + "}"
+    return value if isinstance(value, _Number) else json.dumps(value, ensure_ascii=False)
