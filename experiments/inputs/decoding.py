@@ -31,7 +31,8 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8",
 }
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_UNFIT = re.compile(r"[\x00-\x08\x0e-\x1f\ud800-\udfff]")
+_FENCED = re.compile(r"(\s*+)```\w*+(\n.*\n)```\s*+", re.DOTALL)
 # Nearly any bytes decode as Windows-1252, and statistical detectors err on a few short lines, so other
 # encodings are known by the traces that they leave in it, and refused.
 _NOT_WESTERN = re.compile(
@@ -52,6 +53,8 @@ def decode(file: File) -> str:
     # DOS tools end a file with Ctrl-Z, and joining files leaves their byte-order marks inside.
     text = _characters(file).removesuffix("\x1a").replace("\ufeff", "")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if fenced := _FENCED.fullmatch(text):  # pasted from Markdown; the line numbers stay
+        text = fenced[1] + fenced[2]
     if control := _CONTROL.search(text):
         raise HeadwiseError(
             f"{file.name}, row {line_at(text, control.start())}: binary data or a control character "
@@ -67,12 +70,11 @@ def line_at(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
 
 
-def check_unicode(text: str, where: str) -> None:
-    """Refuse lone surrogates, which Python's strings can hold and tokenizers cannot take."""
-    if half := _SURROGATE.search(text):
-        raise HeadwiseError(
-            f"{where}: \\u{ord(half[0]):04x} is half of a character (a lone surrogate); complete or remove it"
-        )
+def check_characters(text: str, where: str) -> None:
+    """Refuse what JSON escapes and Python's strings can hold, though no text file can."""
+    if unfit := _UNFIT.search(text):
+        kind = "a control character" if unfit[0] < " " else "half of a character (a lone surrogate)"
+        raise HeadwiseError(f"{where}: \\u{ord(unfit[0]):04x} is {kind}; remove it")
 
 
 def _characters(file: File) -> str:
@@ -102,7 +104,8 @@ def _unmarked_utf16(data: bytes) -> str | None:
         return None
     readings = {encoding: head.decode(encoding, "replace") for encoding in ("utf-16-le", "utf-16-be")}
     plain = {encoding: len(re.findall(r"[ -~\t\r\n]", text)) for encoding, text in readings.items()}
-    best = max(plain, key=lambda encoding: plain[encoding])
+    # Spaces and line ends count first, as some Chinese characters read backwards are Latin letters.
+    best = max(plain, key=lambda encoding: (sum(map(readings[encoding].count, " \r\n")), plain[encoding]))
     text = readings[best][:-1]  # the cut may fall inside a character
     mostly_plain = 2 * plain[best] > len(text)
     return best if mostly_plain or (plain[best] and "".join(text.split()).isprintable()) else None

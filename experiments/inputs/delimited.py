@@ -44,6 +44,8 @@ def find_delimiter(text: str, expect: Collection[str]) -> str:
     }
     if headers:
         return max(headers, key=lambda delimiter: headers[delimiter].filled)
+    if empty := [delimiter for delimiter, rows in samples.items() if not rows]:
+        return empty[0]  # the export of an empty sheet
     lines = sample(text, WHOLE_LINE)
     titled = find_header(lines, expect) is not None
     if titled or all(is_sentence(line.cells[0]) for line in lines):

@@ -61,7 +61,9 @@ def guess_header(rows: Sequence[Row], source: str) -> int | None:
     prose_follows = all(len(cell.split()) > 2 or is_sentence(cell) for cell in rest)
     if prose_follows and is_sentence(first):
         return None
-    if prose_follows and rest and re.fullmatch(r"[\w-]+( [\w-]+)?", first):
+    # Two bare words are a name above a full sentence, but may be a text above other fragments.
+    name = r"[\w-]+( [\w-]+)?" if all(map(is_sentence, rest)) else r"[\w-]+"
+    if prose_follows and rest and re.fullmatch(name, first):
         return 0
     raise HeadwiseError(
         f"{source}, row {top[0].number}: cannot tell whether {first[:40]!r} is a header or a text; "

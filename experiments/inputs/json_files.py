@@ -9,7 +9,7 @@ from typing import Any
 
 from ...models.errors import HeadwiseError
 from . import limits
-from .decoding import check_unicode, decode, line_at
+from .decoding import check_characters, decode, line_at
 from .files import File, read_file
 from .headers import Row, header_key
 
@@ -115,7 +115,7 @@ def _check_contents(value: Any, where: str) -> None:
         below, depth = [], depth + 1
         for item in level:
             if isinstance(item, str):
-                check_unicode(item, where)
+                check_characters(item, where)
             elif isinstance(item, list | dict):
                 limits.JSON_DEPTH.check(depth, where)
                 below += [*item, *item.values()] if isinstance(item, dict) else item

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from .delimited import QUOTED, WHOLE_LINE, sample
 from .files import File
-from .headers import Row, find_header, is_sentence
+from .headers import Row, find_header
 
 
 def table_delimiter(text: str, expect: Collection[str]) -> str | None:
@@ -18,7 +18,7 @@ def table_delimiter(text: str, expect: Collection[str]) -> str | None:
             continue
         header, below = rows[index], rows[index + 1 :]
         line = text.split("\n", header.number)[header.number - 1]
-        names_only = not any(is_sentence(cell) or cell.count(" ") > 1 for cell in header.cells)
+        names_only = all(re.fullmatch(r"[\w-]*", cell) for cell in header.cells)
         even = len(below) > 1 and all(len(row.cells) == len(header.cells) for row in below)
         if delimiter == "\t" or f"{delimiter} " not in line or (names_only and even):
             return delimiter

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ...models.errors import HeadwiseError
 from . import limits
-from .decoding import check_unicode
+from .decoding import check_characters
 from .tables import Table, read_table
 
 TEXT_NAMES = (
@@ -82,7 +82,7 @@ def _given(source: object, column: str | None) -> Texts:
         if not (text := str(text).strip()):
             raise HeadwiseError(f"{where}: the text is blank; remove it")
         limits.CELL_LENGTH.check(len(text), where)
-        check_unicode(text, where)
+        check_characters(text, where)
         texts.append(text)
     if not texts:
         raise HeadwiseError(f"{_GIVEN}: the list is empty; pass at least one text")

@@ -1,0 +1,48 @@
+from pathlib import Path
+
+import pytest
+
+from headwise.experiments.inputs import limits, read_texts
+from headwise.models.errors import HeadwiseError
+
+PAST_A_LIMIT = {
+    "rows.txt": (limits.ROWS, lambda n: "a\n" * n),
+    "line.txt": (limits.CELL_LENGTH, lambda n: "a" * n),
+    "cell.csv": (limits.CELL_LENGTH, lambda n: "id,text\n1," + "a" * n),
+    "cell.jsonl": (limits.CELL_LENGTH, lambda n: f'"{"a" * n}"'),
+    "columns.csv": (limits.COLUMNS, lambda n: "text" + ",a" * (n - 1) + "\nb" + ",b" * (n - 1)),
+    "cells.csv": (limits.CELLS, lambda n: "id,text\n1,a\n" + "," * n),
+    "padding.csv": (limits.CELLS, lambda n: "text" + ",a" * 9999 + "\nb,b" * (n // 9000)),
+    "values.json": (limits.CELLS, lambda n: "[" + "0," * n + "0]"),
+    "nested.json": (limits.JSON_DEPTH, lambda n: "[" * n + "]" * n),
+    "recursive.json": (limits.JSON_DEPTH, lambda n: "[" * n * 1000),
+}
+
+
+@pytest.mark.parametrize("name", PAST_A_LIMIT)
+def test_input_past_a_limit_is_refused_with_the_limit(refusal, name):
+    limit, content = PAST_A_LIMIT[name]
+    assert f"{limit.most:,} {limit.unit}" in refusal(name, content(limit.most + 1))
+
+
+def test_a_cell_at_the_limit_is_read(saved):
+    text = "a" * limits.CELL_LENGTH.most
+    assert read_texts(saved("a.csv", f"id,text\n1,{text}")).texts == (text,)
+
+
+def test_an_endless_file_is_refused():
+    with pytest.raises(HeadwiseError, match=f"{limits.FILE_BYTES.most:,} bytes"):
+        read_texts("/dev/zero")
+
+
+@pytest.mark.parametrize("name", ["WORKBOOK_BYTES", "WORKBOOK_TAGS", "ROWS", "CELLS"])
+def test_a_workbook_past_a_limit_is_refused(refusal, xlsx, monkeypatch, name):
+    limit = getattr(limits, name)._replace(most=2)
+    monkeypatch.setattr(limits, name, limit)
+    assert f"2 {limit.unit}" in refusal("a.xlsx", xlsx([["text"], ["a"], ["b"]]))
+
+
+def test_the_manual_gives_every_limit():
+    manual = (Path(__file__).parents[3] / "docs" / "input.md").read_text(encoding="utf-8")
+    bounds = [limit for limit in vars(limits).values() if isinstance(limit, limits.Limit)]
+    assert [limit for limit in bounds if f"| {limit.most:,} |" not in manual] == []
