@@ -1,0 +1,67 @@
+"""Causal self-attention. MHA, GQA and MQA differ only in the number of KV heads."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from .config import ModelConfig
+from .layers import Initialiser, Linear, Norm, contract
+from .layout import Layout
+from .rotary import rotate
+from .sites import Tap
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: ModelConfig, layer: int, init: Initialiser) -> None:
+        self.config = config
+        self.window = None if layer in config.full_attention_layers else config.window
+        scale = config.head_size**-0.5 if config.attention_scale is None else config.attention_scale
+        self.scale = scale / (layer + 1) if config.scale_by_layer else scale
+
+        q_width, kv_width = config.heads * config.head_size, config.kv_heads * config.head_size
+        self.q = Linear(config.width, q_width, init, bias=config.qkv_bias)
+        self.k = Linear(config.width, kv_width, init, bias=config.qkv_bias)
+        self.v = Linear(config.width, kv_width, init, bias=config.qkv_bias)
+        self.output = Linear(q_width, config.width, init, bias=config.output_bias)
+        by_head = config.qk_norm == "head"
+        self.q_norm = Norm(config.head_size if by_head else q_width, config, init) if config.qk_norm else None
+        self.k_norm = (
+            Norm(config.head_size if by_head else kv_width, config, init) if config.qk_norm else None
+        )
+
+    def __call__(
+        self, x: Float[Array, "#batch position width"], layout: Layout, tap: Tap
+    ) -> Float[Array, "batch position width"]:
+        config = self.config
+        x = tap("attention_input", x)
+        q, k = self._heads(self.q(x), self.q_norm), self._heads(self.k(x), self.k_norm)
+        if config.rotary and config.rotary_size:
+            q, k = (rotate(each, layout.positions, config.rotary, config.rotary_size) for each in (q, k))
+        q, k, v = tap("q", q), tap("k", k), tap("v", self._heads(self.v(x), None))
+
+        # b: batch, g: KV head, q: its query heads' positions end to end, k: key position, s: head size.
+        # With the axes in this order, XLA transposes nothing as large as the pattern.
+        batch, length = x.shape[:2]
+        by_group, by_head = (
+            (batch, config.kv_heads, config.kv_ratio * length, -1),
+            (batch, config.heads, length, -1),
+        )
+        q, k, v = (each.swapaxes(1, 2) for each in (q, k, v))
+        scores = contract("bgqs,bgks->bgqk", self.scale * q.reshape(by_group), k)
+        scores = tap("scores", scores.reshape(by_head))
+        scores = jnp.where(layout.visible(self.window)[:, None], scores, -jnp.inf)
+        pattern = tap("pattern", jax.nn.softmax(scores, axis=-1))
+        heads = contract("bgqk,bgks->bgqs", pattern.reshape(by_group), v)
+        heads = tap("head_output", heads.reshape(by_head).swapaxes(1, 2))
+        return tap("attention_output", self.output(heads.reshape(*heads.shape[:2], -1)))
+
+    def _heads(
+        self, x: Float[Array, "batch position projection"], norm: Norm | None
+    ) -> Float[Array, "batch position head size"]:
+        shape = (*x.shape[:2], -1, self.config.head_size)
+        if norm is not None:
+            x = norm(x.reshape(shape) if self.config.qk_norm == "head" else x)
+        if self.config.clip_qkv is not None:
+            x = jnp.clip(x, -self.config.clip_qkv, self.config.clip_qkv)
+        return x.reshape(shape)

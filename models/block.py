@@ -1,0 +1,51 @@
+"""One layer: attention and a feed-forward network around the residual stream."""
+
+from collections.abc import Callable
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float
+
+from .attention import Attention
+from .config import ModelConfig
+from .feed_forward import FeedForward
+from .layers import Initialiser, Norm
+from .layout import Layout
+from .sites import Tap, untapped
+
+
+class Block(nnx.Module):
+    """Holds no layer number, so that layers of the same kind share one compilation."""
+
+    def __init__(self, config: ModelConfig, layer: int, init: Initialiser) -> None:
+        self.config = config
+        self.attention_norm = Norm(config.width, config, init)
+        self.attention = Attention(config, layer, init)
+        self.ffn_norm = Norm(config.width, config, init)
+        self.ffn = FeedForward(config, config.ffn_width, init)
+
+    def __call__(
+        self, x: Float[Array, "#batch position width"], layout: Layout, tap: Tap = untapped
+    ) -> Float[Array, "batch position width"]:
+        """A tap may widen a batch of 1 at `head_output` or later; what came before is computed once."""
+
+        def feed_forward(x: Array) -> Array:
+            return tap("ffn_output", self.ffn(tap("ffn_input", x), tap))
+
+        x = tap("residual_pre", x)
+        with jax.named_scope("attention"):
+            middle = self._add(x, x, self.attention_norm, lambda x: self.attention(x, layout, tap))
+        if not self.config.parallel_residual:
+            x = middle = tap("residual_mid", middle)
+        with jax.named_scope("ffn"):
+            return tap("residual_post", self._add(middle, x, self.ffn_norm, feed_forward))
+
+    def _add(self, stream: Array, x: Array, norm: Norm, sublayer: Callable[[Array], Array]) -> Array:
+        scale = self.config.residual_scale
+        match self.config.norm_placement:
+            case "pre":
+                return stream + scale * sublayer(norm(x))
+            case "post":
+                return norm(stream + scale * sublayer(x))
+            case "output":
+                return stream + scale * norm(sublayer(x))

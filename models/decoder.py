@@ -1,0 +1,107 @@
+"""The one decoder."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.core import Tracer
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float
+
+from .block import Block
+from .config import ModelConfig
+from .ends import Embedding, Readout
+from .errors import HeadwiseError
+from .layers import Initialiser, contract
+from .layout import Layout
+from .sites import Edit, Probe
+
+
+class Output(NamedTuple):
+    logits: Float[Array, "batch position vocab"]
+    captured: dict[str, Array]
+
+
+class Decoder(nnx.Module):
+    """A causal transformer. It is a pytree, so it passes through `jax.jit`, `vmap` and `grad`.
+
+    `rngs` draws untrained weights of type `dtype`. With `rngs=None` the weights are
+    `jax.ShapeDtypeStruct`s, which describe a model of any size without allocating it.
+    """
+
+    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs | None, dtype: DTypeLike = jnp.float32) -> None:
+        init = Initialiser(rngs, dtype)
+        self.config = config
+        self.embedding = Embedding(config, init)
+        self.blocks = nnx.List([Block(config, layer, init) for layer in range(config.layers)])
+        self.readout = Readout(config, init)
+        self.head = None if config.tied_embeddings else init.normal(*self.embedding.tokens.shape)
+
+    @property
+    def unembedding(self) -> Float[Array, "vocab embedding"]:
+        return (self.embedding.tokens if self.head is None else self.head)[...]
+
+    def __call__(
+        self,
+        tokens: ArrayLike | Sequence[Sequence[int]],
+        *,
+        mask: ArrayLike | Sequence[Sequence[int]] | None = None,
+        capture: str | Iterable[str] = (),
+        edit: Mapping[str, Edit] | None = None,
+    ) -> Output:
+        """Runs `tokens`, int [batch, position].
+
+        `mask` is false at padding. `capture` names the sites to return, and `edit` maps sites to
+        functions that replace their values.
+        """
+        if not isinstance(tokens, Tracer):
+            tokens = check_tokens(tokens, self.config)
+        tokens = jnp.asarray(tokens)
+        mask = jnp.ones(tokens.shape, bool) if mask is None else jnp.asarray(mask, bool)
+        if tokens.ndim != 2 or mask.shape != tokens.shape:
+            raise HeadwiseError(
+                f"tokens and mask must have one shape [batch, position], not {tokens.shape} and {mask.shape}"
+            )
+        check_length(tokens.shape[1], self.config)
+
+        probe = Probe(self.config, [capture] if isinstance(capture, str) else capture, edit or {})
+        layout = Layout.from_mask(mask)
+        x = self.embedding(tokens, layout, probe)
+        for layer, block in enumerate(self.blocks):
+            x = block(x, layout, probe.at(layer))
+        with jax.named_scope("logits"):
+            logits = contract("bpe,ve->bpv", probe("final", self.readout(x)), self.unembedding)
+        return Output(logits, probe.captured())
+
+
+def check_tokens(tokens: object, config: ModelConfig) -> np.ndarray:
+    """On the host, because a device clamps an id that is out of range or answers it with NaN."""
+    try:
+        ids = np.asarray(tokens)
+    except ValueError:
+        raise HeadwiseError("the rows of tokens differ in length: pad them and give a mask") from None
+    if ids.size == 0 or not np.issubdtype(ids.dtype, np.integer):
+        raise HeadwiseError(f"tokens must be integer ids, at least one; got {ids.size} of type {ids.dtype}")
+    if (wrong := ids[(ids < 0) | (ids >= config.vocab_size)]).size:
+        raise HeadwiseError(f"token id {wrong[0]} is outside the vocabulary, 0-{config.vocab_size - 1}")
+    return ids
+
+
+def check_length(length: int, config: ModelConfig) -> None:
+    if length > config.context:
+        raise HeadwiseError(f"{length} tokens exceed the model's context of {config.context}")
+
+
+def parameters(model: nnx.Module) -> dict[str, nnx.Param]:
+    """A model's parameters by dotted name, such as `blocks.0.attention.q.weight`."""
+    return {
+        ".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)
+    }
+
+
+def count_parameters(config: ModelConfig) -> int:
+    """Allocates nothing. Tied embeddings count once."""
+    return sum(leaf.size for leaf in jax.tree.leaves(Decoder(config, rngs=None)))

@@ -1,0 +1,48 @@
+"""The two ends of the decoder: tokens into the residual stream, and the stream out to logits."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from .config import ModelConfig
+from .layers import Initialiser, Linear, Norm
+from .layout import Layout
+from .sites import Tap, untapped
+
+
+class Embedding(nnx.Module):
+    def __init__(self, config: ModelConfig, init: Initialiser) -> None:
+        self.config = config
+        self.tokens = init.normal(config.vocab_size, config.embedding_width or config.width)
+        self.project = Linear(config.embedding_width, config.width, init) if config.embedding_width else None
+        rows = config.context + config.position_offset
+        self.positions = None if config.rotary else init.normal(rows, config.width)
+
+    def __call__(
+        self, tokens: Int[Array, "batch position"], layout: Layout, tap: Tap = untapped
+    ) -> Float[Array, "batch position width"]:
+        # Traced ids cannot be checked; one out of range then gives NaN, not another token's row.
+        x = self.tokens[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
+        x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        x = tap("embedding", x * self.config.embedding_scale)
+        if self.project is not None:
+            x = self.project(x)
+        if self.positions is not None:
+            x = x + self.positions[...][layout.positions + self.config.position_offset].astype(x.dtype)
+        return x
+
+
+class Readout(nnx.Module):
+    """Turns the last residual stream into the vector whose product with the unembedding is the logits."""
+
+    def __init__(self, config: ModelConfig, init: Initialiser) -> None:
+        self.divisor = config.logit_divisor
+        self.norm = Norm(config.width, config, init) if config.final_norm else None
+        self.project = Linear(config.width, config.embedding_width, init) if config.embedding_width else None
+
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch embedding"]:
+        if self.norm is not None:
+            x = self.norm(x)
+        if self.project is not None:
+            x = self.project(x)
+        return x / self.divisor

@@ -1,0 +1,85 @@
+"""Linear maps and norms. Weights stay in their stored type and are widened at use."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from .config import Activation, ModelConfig
+
+ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
+    # Not jax.nn.gelu(approximate=False): its erfc is several times slower than erf on CPU.
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
+    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}
+
+
+def contract(subscripts: str, x: Array, y: Array) -> Array:
+    """Every matmul goes through here: in the type of `x`, and at the highest precision.
+
+    Single-head effects are near 1e-4, which TF32 and TPU defaults drown. Only an explicit
+    `jax.default_matmul_precision` lowers the precision.
+    """
+    precision = jax.config.values["jax_default_matmul_precision"] or "highest"
+    return jnp.einsum(subscripts, x, y.astype(x.dtype), precision=precision)
+
+
+@dataclass(frozen=True)
+class Initialiser:
+    """Fresh parameters: normal weights with a standard deviation of 0.02, zero biases, unit gains."""
+
+    rngs: nnx.Rngs | None  # None gives placeholders that have a shape and a type but no memory
+    dtype: DTypeLike
+
+    def normal(self, *shape: int) -> nnx.Param:
+        if self.rngs is None:
+            return self.constant(0, *shape)
+        return nnx.Param((0.02 * jax.random.normal(self.rngs.params(), shape)).astype(self.dtype))
+
+    def constant(self, value: float, *shape: int) -> nnx.Param:
+        if self.rngs is None:
+            return nnx.Param(jax.ShapeDtypeStruct(shape, self.dtype))
+        return nnx.Param(jnp.full(shape, value, self.dtype))
+
+
+def _broadcast(parameter: nnx.Param, x: Array) -> Array:
+    return jnp.broadcast_to(parameter[...].astype(x.dtype), x.shape)
+
+
+class Linear(nnx.Module):
+    """x Wᵀ + b, with W stored [outputs, inputs] as most checkpoints have it."""
+
+    def __init__(self, inputs: int, outputs: int, init: Initialiser, *, bias: bool = False) -> None:
+        self.weight = init.normal(outputs, inputs)
+        self.bias = init.constant(0, outputs) if bias else None
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        y = contract("ri,oi->ro", x.reshape(-1, x.shape[-1]), self.weight[...])
+        if self.bias is not None:
+            y = y + _broadcast(self.bias, y)
+        return y.reshape(*x.shape[:-1], -1)
+
+
+class Norm(nnx.Module):
+    """LayerNorm or RMSNorm over the last axis."""
+
+    def __init__(self, size: int, config: ModelConfig, init: Initialiser) -> None:
+        self.centred = config.norm == "layer"
+        self.eps = config.norm_eps
+        self.weight = init.constant(1, size) if config.norm_affine else None
+        self.bias = init.constant(0, size) if config.norm_affine and self.centred else None
+
+    def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+        if self.centred:
+            x = x - x.mean(-1, keepdims=True)
+        x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps)
+        if self.weight is not None:
+            x = x * _broadcast(self.weight, x)
+        return x if self.bias is None else x + _broadcast(self.bias, x)

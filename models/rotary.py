@@ -1,0 +1,52 @@
+"""Rotary positions (Su et al. 2021) with linear, Llama 3 and YaRN (Peng et al. 2023) scaling."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from .config import Rotary
+
+
+def frequencies(rotary: Rotary, size: int) -> Float[np.ndarray, " pair"]:
+    """Radians per position for each pair of channels, in float64."""
+    pairs = np.arange(size // 2)
+    plain = rotary.theta ** (-2.0 * pairs / size)
+    context = rotary.original_context or 0
+    match rotary.scaling:
+        case "none":
+            return plain
+        case "linear":
+            slowed = 1.0
+        case "llama3":
+            slowed = (rotary.fast_turns - context * plain / (2 * np.pi)) / (
+                rotary.fast_turns - rotary.slow_turns
+            )
+        case "yarn":
+            first, last = (
+                size * np.log(context / (2 * np.pi * turns)) / (2 * np.log(rotary.theta))
+                for turns in (rotary.fast_turns, rotary.slow_turns)
+            )
+            if rotary.round_bands:
+                first, last = np.floor(first), np.ceil(last)
+            first, last = max(first, 0), min(last, size - 1)
+            slowed = (pairs - first) / (last - first or 1e-3)
+    slowed = np.clip(slowed, 0, 1)
+    return plain * (1 - slowed + slowed / rotary.factor)
+
+
+def rotate(
+    x: Float[Array, "batch position head size"],
+    positions: Int[Array, "#batch position"],
+    rotary: Rotary,
+    size: int,
+) -> Float[Array, "batch position head size"]:
+    """Turns the first `size` channels, pairing channel i with channel i + size / 2."""
+    # A float32 angle is off by 1e-4 at position 2,000, so the table is made in float64 on the host.
+    # No token's position exceeds its index, which bounds the table.
+    angles = np.outer(np.arange(x.shape[1]), frequencies(rotary, size))
+    cos, sin = (
+        jnp.asarray(rotary.amplitude * wave(angles), x.dtype)[positions][:, :, None]
+        for wave in (np.cos, np.sin)
+    )
+    first, second, rest = jnp.split(x, [size // 2, size], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

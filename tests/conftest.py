@@ -1,0 +1,55 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from tiny import checkpoint_folder
+
+from headwise.models import HeadwiseError
+from headwise.weights.hub import locate
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    if not os.environ.get("HEADWISE_TEST_DATA"):
+        pytest.skip("HEADWISE_TEST_DATA does not name a folder of public test data")
+    return Path(os.environ["HEADWISE_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def from_hub():
+    """Returns a model's name once its files are in the cache. Without them a test skips, except in CI."""
+
+    def fetch(name):
+        try:
+            locate(name).path("model.safetensors")
+        except HeadwiseError as error:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip(str(error))
+        return name
+
+    return fetch
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A random GQA model with a tokenizer. Tests that change it must copy it first."""
+    return checkpoint_folder(tmp_path_factory.mktemp("models") / "tiny", "llama", tokenizer=True)
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one with each compilation."""
+    seen = []
+
+    def listen(event, *_, **__):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.clear_caches()
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
