@@ -1,0 +1,6 @@
+"""Files to models and back."""
+
+from .checkpoint import load_model, load_tokenizer
+from .tokenizer import Tokenizer
+
+__all__ = ["Tokenizer", "load_model", "load_tokenizer"]

@@ -1,0 +1,99 @@
+"""Against a stand-in hub on the loopback interface."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from command_line import assert_refused, headwise
+
+COMMITS = {"main": "a" * 40, "step10": "b" * 40}
+
+
+@pytest.fixture
+def hub(tiny_folder, tmp_path):
+    files = {path.name: path.read_bytes() for path in tiny_folder.iterdir()}
+    files |= {"pytorch_model.bin": b"unwanted", "modeling.py": b"unwanted"}
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            parts = self.path.split("?")[0].strip("/").split("/")
+            api = parts[0] == "api"
+            repo, rest = (parts[3], parts[4:]) if api else (parts[1], parts[2:])
+            revision = rest[1] if rest else "main"
+            commit = revision if revision in COMMITS.values() else COMMITS.get(revision)
+            if repo == "gated" and not api:
+                return 401, {"X-Error-Code": "GatedRepo"}, b""
+            if repo not in ("tiny", "gated"):
+                return 401, {"X-Error-Code": "RepoNotFound"}, b""
+            if commit is None:
+                return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+            if api:
+                siblings = [{"rfilename": name} for name in files]
+                return 200, {}, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode()
+            server.asked.add(rest[2])
+            body = files[rest[2]]
+            return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}, body
+
+        def do_HEAD(self):
+            status, headers, body = self.answer()
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": str(len(body))}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *_):
+            pass
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.asked = set()
+    env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
+    env |= {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    server.run = lambda *arguments: headwise(*arguments, env=env, cwd=tmp_path)
+    server.stop = lambda: (server.shutdown(), server.server_close())
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server
+    server.stop()
+
+
+def test_only_the_needed_files_are_fetched_and_they_serve_offline(hub, tmp_path):
+    assert hub.run("inspect", "lab/tiny").returncode == 0
+    assert hub.asked == {"config.json"}
+    job = (
+        "redundancy",
+        "lab/tiny",
+        "--revision",
+        "step10",
+        "--lengths",
+        "1-2",
+        "--site",
+        "head",
+        "--out",
+        "out",
+    )
+    assert hub.run(*job).returncode == 0
+    assert hub.asked == {"config.json", "tokenizer.json", "model.safetensors"}
+    assert json.loads((tmp_path / "out" / "run.json").read_text())["model_revision"] == COMMITS["step10"]
+
+    hub.stop()
+    assert hub.run(*job).returncode == 0
+    assert_refused(hub.run("redundancy", "lab/tiny"), "is not in the cache, and the hub cannot be reached")
+    assert_refused(hub.run("inspect", "lab/other"), "the hub cannot be reached")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["lab/nothing"], "unknown model 'lab/nothing'"),
+        (["./no/such/folder"], "no such folder"),
+        (["lab/gated"], "lab/gated is gated: accept its licence"),
+        (["lab/tiny", "--revision", "step11"], "has no revision 'step11'"),
+    ],
+)
+def test_a_model_that_cannot_be_had_gets_one_line(hub, arguments, message):
+    assert_refused(hub.run("inspect", *arguments), message)

@@ -1,0 +1,113 @@
+"""Applies a family's table of tensor names: files to parameters, and back."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
+
+from ..models.config import ModelConfig
+from ..models.decoder import Decoder, parameters
+from ..models.errors import HeadwiseError
+from .families.family import Family
+from .tensor_files import Tensors
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+# Causal masks and rotary frequencies, which old files hold although they follow from the config.
+_BUFFER = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$")
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """One tensor of a file, or one for each expert, and the parameters that it holds."""
+
+    names: tuple[str, ...]
+    parts: tuple[str, ...]
+    by_expert: bool
+    transposed: bool
+    groups: int
+
+    def split(self, tensors: Tensors, shapes: Shapes) -> list[np.ndarray]:
+        shape = shapes[self.parts[0]][self.by_expert :]
+        axis = max(len(shape) - 2, 0)  # the output axis
+        sizes = [shapes[part][self.by_expert + axis] for part in self.parts]
+        expected = (*shape[:axis], sum(sizes), *shape[axis + 1 :])[:: -1 if self.transposed else 1]
+        values = [tensors[name]() for name in self.names]
+        for name, value in zip(self.names, values, strict=True):
+            if value.shape != expected:
+                raise HeadwiseError(f"tensor {name} has shape {value.shape}; the config implies {expected}")
+        if self.by_expert:
+            return [np.stack(values)]
+        value = values[0].T if self.transposed else values[0]
+        grouped = value.reshape(*shape[:axis], self.groups, -1, *shape[axis + 1 :])
+        pieces = np.split(grouped, np.cumsum(sizes[:-1], dtype=int) // self.groups, axis=axis + 1)
+        return [piece.reshape(shapes[part]) for part, piece in zip(self.parts, pieces, strict=True)]
+
+
+def _entries(family: Family, config: ModelConfig, shapes: Shapes) -> Iterator[_Entry]:
+    for stored in family.tensors:
+        by_expert = "{expert}" in stored.name
+        experts = range(config.experts.count if by_expert and config.experts else 1)
+        groups = getattr(config, stored.groups) if stored.groups else 1
+        for layer in range(config.layers if "{layer}" in stored.name else 1):
+            for suffix in ("", ".weight", ".bias"):
+                parts = tuple(
+                    (f"blocks.{layer}{part}" if part[0] == "." else part) + suffix
+                    for part in stored.parts.split()
+                )
+                if parts[0] in shapes:
+                    names = tuple(stored.name.format(layer=layer, expert=each) + suffix for each in experts)
+                    yield _Entry(names, parts, by_expert, stored.transposed, groups)
+
+
+def _resolve_tying(family: Family, config: ModelConfig, tensors: Tensors) -> ModelConfig:
+    """A tied model's files may hold the embedding, the head or both. Leaves `tensors` with one."""
+    embedding = next(stored.name for stored in family.tensors if stored.parts == "embedding.tokens")
+    head = next((each.name for each in family.tensors if each.parts == "head" and each.name in tensors), None)
+    if not config.tied_embeddings or head is None:
+        return config
+    if embedding in tensors and not np.array_equal(tensors[embedding](), tensors[head]()):
+        return replace(config, tied_embeddings=False)  # as transformers does
+    tensors.setdefault(embedding, tensors.pop(head))
+    return config
+
+
+def assemble(family: Family, config: ModelConfig, tensors: Tensors) -> Decoder:
+    """Builds a decoder from a family's tensors. One that is missing or unused is an error."""
+    unprefixed = {stored.name for stored in family.tensors if not stored.name.startswith(family.prefix)}
+    tensors = {
+        name if name.startswith(family.prefix) or name in unprefixed else family.prefix + name: read
+        for name, read in tensors.items()
+        if not _BUFFER.search(name)
+    }
+    config = _resolve_tying(family, config, tensors)
+    model = Decoder(config, rngs=None)
+    slots = parameters(model)
+    shapes = {name: slot.shape for name, slot in slots.items()}
+
+    entries = list(_entries(family, config, shapes))
+    chosen = {
+        part: entry
+        for entry in reversed(entries)
+        if any(name in tensors for name in entry.names)
+        for part in entry.parts
+    }
+    for entry in entries:
+        chosen.setdefault(entry.parts[0], entry)
+    needed = dict.fromkeys(chosen.values())
+    names = {name for entry in needed for name in entry.names}
+    _refuse("missing from the files", names - tensors.keys())
+    _refuse("in the files but not in the model that the config describes", tensors.keys() - names)
+
+    for entry in needed:
+        for part, value in zip(entry.parts, entry.split(tensors, shapes), strict=True):
+            slots[part].set_value(jax.device_put(np.ascontiguousarray(value)).block_until_ready())
+    return model
+
+
+def _refuse(fault: str, names: set[str]) -> None:
+    if names:
+        more = f" and {len(names) - 1} more are" if len(names) > 1 else " is"
+        raise HeadwiseError(f"tensor {min(names)}{more} {fault}")
