@@ -1,0 +1,85 @@
+"""Packs texts of any lengths end to end into rows of one size.
+
+A whole job then needs one compiled shape and computes almost no padding, and the texts of a pack
+share their BOS.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Int
+
+Tokens = Sequence[int] | np.ndarray
+
+# Text tokens in a pack. Few sizes, so that separate jobs share compilations too.
+_SIZES = (16, 32, 48, 64, 96, 128, 160, 192, 256)
+# In units of one token's arithmetic: a compiled call's overhead, and attention across a pack.
+_CALL_COST = 4
+_PAIR_COST = 1 / 1000
+
+
+@dataclass(frozen=True)
+class Pack:
+    tokens: Int[np.ndarray, " slot"]
+    positions: Int[np.ndarray, " slot"]
+    segments: Int[np.ndarray, " slot"]  # 0 for the shared BOS, -1 for padding
+    previous: Int[np.ndarray, " slot"]  # the slot that predicts this one, where there is one
+    slots: dict[int, Int[np.ndarray, " position"]]  # by text: where its tokens lie, BOS included
+
+
+def canonical_order(texts: Sequence[Tokens]) -> list[int]:
+    """An order that depends on the texts alone, so that a file's order changes no result."""
+    return sorted(range(len(texts)), key=lambda text: tuple(texts[text]))
+
+
+def _best_fit(lengths: dict[int, int], size: int) -> list[list[int]]:
+    """Longest first, each into the fullest pack that has room."""
+    groups: list[list[int]] = []
+    room: list[tuple[int, int]] = []
+    for text in sorted(lengths, key=lambda text: -lengths[text]):
+        found = bisect_left(room, (lengths[text], 0))
+        if found == len(room):
+            groups.append([])
+            room.append((size, len(groups) - 1))
+        free, group = room.pop(found)
+        groups[group].append(text)
+        if free > lengths[text]:
+            insort(room, (free - lengths[text], group))
+    return groups
+
+
+def candidate_sizes(longest: int) -> list[int]:
+    return [size for size in _SIZES if size >= longest] or [-(-longest // 64) * 64]
+
+
+class Packing:
+    """The packs of a job, made on demand. `texts` have no BOS; `bos` is its id, or None for none."""
+
+    def __init__(self, texts: Sequence[Tokens], bos: int | None, *, size: int | None = None) -> None:
+        self.texts, self.bos = texts, bos
+        lengths = {text: len(texts[text]) for text in canonical_order(texts)}
+        sizes = candidate_sizes(max(lengths.values())) if size is None else [size]
+        self.size, self._groups = min(
+            ((size, _best_fit(lengths, size)) for size in sizes),
+            key=lambda plan: len(plan[1]) * (_CALL_COST + plan[0] + _PAIR_COST * plan[0] ** 2),
+        )
+        self.width = self.size + (bos is not None)
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def __getitem__(self, index: int) -> Pack:
+        tokens, positions, previous = np.zeros((3, self.width), np.int32)
+        segments = np.full(self.width, -1, np.int32)
+        shared = np.arange(self.width - self.size)
+        tokens[shared], segments[shared] = self.bos or 0, 0
+        slots, start = {}, len(shared)
+        for segment, text in enumerate(self._groups[index], 1):
+            own = np.arange(start, start + len(self.texts[text]))
+            slots[text] = chain = np.concatenate([shared, own])
+            tokens[own], segments[own] = self.texts[text], segment
+            positions[chain], previous[chain[1:]] = np.arange(len(chain)), chain[:-1]
+            start += len(own)
+        return Pack(tokens, positions, segments, previous, slots)

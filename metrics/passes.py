@@ -1,0 +1,86 @@
+"""The forward pass as one compiled call a layer.
+
+Layers of the same kind share a compilation, a pass can start at any layer, and only one layer's
+weights are ever widened to float32 at a time.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from ..models.block import Block
+from ..models.config import ModelConfig
+from ..models.decoder import Decoder, check_length, check_tokens
+from ..models.ends import Embedding, Readout
+from ..models.errors import HeadwiseError
+from ..models.layout import Layout
+from .packing import Pack, Tokens
+
+
+def tokens_per_call(config: ModelConfig) -> int:
+    """Enough for matmuls to run at full speed, and no more, so that activations stay in cache.
+
+    Wide weights take longer to fetch, and each expert sees only its share of the tokens.
+    """
+    return 4096 if config.experts else 2048 if config.width > 1024 else 1024
+
+
+def check_texts(model: Decoder, texts: Sequence[Tokens], bos: int | None) -> None:
+    if len(texts) == 0:
+        raise HeadwiseError("there are no texts")
+    for text in texts:
+        if check_tokens(text, model.config).ndim != 1:
+            raise HeadwiseError("texts must be a list of lists of token ids")
+        check_length(len(text) + (bos is not None), model.config)
+    if bos is not None:
+        check_tokens([bos], model.config)
+
+
+def even_split(count: int, limit: int) -> int:
+    """The size of the fewest equal calls, of at most `limit`, that cover `count`."""
+    calls = -(-count // max(limit, 1))
+    return -(-count // calls)
+
+
+@jax.jit
+def _embed(embedding: Embedding, tokens: Int[Array, "batch slot"], layout: Layout) -> Array:
+    return embedding(tokens, layout)
+
+
+def embed(model: Decoder, packs: Sequence[Pack]) -> tuple[Float[Array, "batch slot width"], Layout]:
+    tokens, positions, segments = (
+        jax.device_put(np.stack([getattr(pack, field) for pack in packs]))
+        for field in ("tokens", "positions", "segments")
+    )
+    layout = Layout(positions, segments)
+    return _embed(model.embedding, tokens, layout), layout
+
+
+@partial(jax.jit, static_argnames="capture")
+def run_block(
+    block: Block, x: Float[Array, "batch slot width"], layout: Layout, capture: tuple[str, ...] = ()
+) -> tuple[Float[Array, "batch slot width"], dict[str, Array]]:
+    captured = {}
+
+    def tap(site: str, value: Array) -> Array:
+        if site in capture:
+            captured[site] = value
+        return value
+
+    return block(x, layout, tap), captured
+
+
+def captures(model: Decoder, packs: Sequence[Pack], sites: tuple[str, ...]) -> Iterator[dict[str, Array]]:
+    """Yields each layer's values at `sites`. Layers that the caller does not reach are not computed."""
+    x, layout = embed(model, packs)
+    for block in model.blocks:
+        x, captured = run_block(block, x, layout, sites)
+        yield captured
+
+
+@jax.jit
+def read_out(readout: Readout, x: Float[Array, "batch slot width"]) -> Float[Array, "batch slot embedding"]:
+    return readout(x)

@@ -1,0 +1,117 @@
+"""Whether a curve over length steps, changes gradually, or does neither."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import nan
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Float
+
+from .statistics import interval
+
+MIN_TEXTS = 16
+MIN_LENGTHS = 4  # a break needs two lengths on each side
+
+
+@dataclass(frozen=True)
+class Transition:
+    """For a step, `length` is the first after the jump and `ratio` the jump.
+
+    Otherwise `ratio` is the fitted line's, from end to end. Without a verdict, `reason` says why.
+    """
+
+    verdict: Literal["step", "gradual", "none"] | None = None
+    direction: Literal["up", "down"] | None = None
+    length: float = nan
+    length_low: float = nan
+    length_high: float = nan
+    ratio: float = nan
+    ratio_low: float = nan
+    ratio_high: float = nan
+    texts: int = 0
+    reason: str = ""
+
+
+def too_little(texts: int, lengths: int) -> Transition | None:
+    """The empty verdict, if there are too few texts or lengths for one."""
+    if lengths < MIN_LENGTHS:
+        reason = f"a verdict needs a score at {MIN_LENGTHS} lengths, not {lengths}"
+    elif texts < MIN_TEXTS:
+        reason = f"a verdict needs {MIN_TEXTS} texts that reach the longest length, not {texts}"
+    else:
+        return None
+    return Transition(texts=texts, reason=reason)
+
+
+def _residual(design: np.ndarray, values: np.ndarray) -> np.ndarray:
+    basis = np.linalg.qr(design).Q
+    return values - basis @ (basis.T @ values)
+
+
+def _best_jump(design: np.ndarray, y: Float[np.ndarray, "length curve"]) -> tuple[np.ndarray, ...]:
+    """Adds a jump to the design at the best break of each curve: (squared error, break, jump)."""
+    breaks = np.arange(2, len(y) - 1)
+    steps = _residual(design, 1.0 * (np.arange(len(y))[:, None] >= breaks))
+    y = _residual(design, y)
+    norms = np.square(steps).sum(0)[:, None]
+    jumps = steps.T @ y / norms
+    errors = np.square(y).sum(0) - np.square(jumps) * norms
+    best, curves = errors.argmin(0), np.arange(y.shape[1])
+    return errors[best, curves], breaks[best], jumps[best, curves]
+
+
+def fit_transition(
+    lengths: Sequence[int] | np.ndarray,
+    curve: Float[np.ndarray, " length"],
+    draws: Float[np.ndarray, "draw length"],
+    *,
+    texts: int,
+    factor: float,
+) -> Transition:
+    """Fits log `curve` on log length as a line, two levels, and a line with a jump; chooses by BIC.
+
+    `draws` are bootstrap replicates of the curve. A change counts if its interval lies wholly
+    beyond `factor`, up or down.
+    """
+    count = len(lengths)
+    if empty := too_little(texts, count):
+        return empty
+    if not (np.isfinite(draws) & (draws > 0)).all():
+        return Transition(texts=texts, reason="the score is zero or undefined in some resamples of the texts")
+    x, y = np.log(lengths), np.log(np.vstack([curve, draws])).T
+    level, line = np.ones((count, 1)), np.stack([np.ones(count), x], axis=1)
+
+    def bic(error: float, parameters: int) -> float:
+        # The floor makes exact fits tie, so that the simplest one wins.
+        return count * np.log(max(error / count, 1e-12)) + parameters * np.log(count)
+
+    fits = {"two levels": _best_jump(level, y), "a line with a jump": _best_jump(line, y)}
+    # A break costs two parameters: its place and its size.
+    scores = {
+        "a line": bic(np.square(_residual(line, y[:, 0])).sum(), 2),
+        "two levels": bic(fits["two levels"][0][0], 1 + 2),
+        "a line with a jump": bic(fits["a line with a jump"][0][0], 2 + 2),
+    }
+    chosen = min(scores, key=lambda name: scores[name])
+
+    def judged(change: np.ndarray) -> Transition:
+        low, high = np.exp(interval(change[1:])).tolist()
+        direction = "up" if low > factor else "down" if high < 1 / factor else None
+        ratio = np.exp(change[0]).item()
+        return Transition(direction=direction, ratio=ratio, ratio_low=low, ratio_high=high, texts=texts)
+
+    beyond = f"beyond a factor of {factor:g}"
+    if chosen in fits and (jump := judged(fits[chosen][2])).direction:
+        after = np.asarray(lengths)[fits[chosen][1]]
+        low, high = np.percentile(after[1:], [2.5, 97.5], method="inverted_cdf").tolist()
+        reason = f"best fit: {chosen}; the jump lies {beyond}"
+        return replace(
+            jump, verdict="step", length=after[0].item(), length_low=low, length_high=high, reason=reason
+        )
+    trend = judged(np.polyfit(x, y, 1)[0] * (x[-1] - x[0]))
+    if trend.direction:
+        return replace(
+            trend, verdict="gradual", reason=f"best fit: {chosen}; only the end-to-end ratio lies {beyond}"
+        )
+    return replace(trend, verdict="none", reason=f"best fit: {chosen}; no change is shown {beyond}")
