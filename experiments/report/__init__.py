@@ -1,0 +1,1 @@
+"""Turns a result into one offline page and its figures."""

@@ -1,0 +1,79 @@
+"""Describes a model from its config alone."""
+
+from dataclasses import dataclass
+
+from ...models.config import ModelConfig
+from ...models.decoder import count_parameters
+from ...weights.checkpoint import ModelName, open_checkpoint
+from ..corpus import DEFAULT_LONGEST
+from ..inputs.lists import format_numbers
+from ..memory import RUNTIME_BYTES, gigabytes, working_bytes
+
+
+@dataclass(frozen=True)
+class Inspection:
+    family: str
+    config: ModelConfig
+    dtype: str
+    parameters: int
+    active_parameters: int  # those that one token uses
+    weight_bytes: int
+    analysis_bytes: int  # an estimate of the whole process, at the default lengths
+
+    def __str__(self) -> str:
+        config = self.config
+        kind = "MHA" if config.kv_ratio == 1 else "MQA" if config.kv_heads == 1 else "GQA"
+        gated = "gated" if config.gated_ffn else "plain"
+        rows = {
+            "family": self.family,
+            "layers": config.layers,
+            "width": config.width,
+            "attention": f"{kind}: {config.heads} query and {config.kv_heads} KV heads",
+            "head size": config.head_size,
+            "KV ratio": f"{config.kv_ratio}:1",
+            "window": config.window and f"{config.window:,} tokens",
+            "positions": _positions(config),
+            "norm": f"{'LayerNorm' if config.norm == 'layer' else 'RMSNorm'}, {config.norm_placement}-norm",
+            "residual": "parallel" if config.parallel_residual else "serial",
+            "feed-forward": len(config.sparse_layers) < config.layers
+            and f"{gated}, {config.activation}, width {config.ffn_width}",
+            "experts": _experts(config),
+            "vocabulary": f"{config.vocab_size:,}, {'tied' if config.tied_embeddings else 'untied'}",
+            "context": f"{config.context:,} tokens",
+            "parameters": f"{self.parameters:,}",
+            "active": config.experts and f"{self.active_parameters:,} for each token",
+            "weights": f"{gigabytes(self.weight_bytes)} in {self.dtype}",
+            "memory need": f"about {gigabytes(self.analysis_bytes)} for texts of {DEFAULT_LONGEST} tokens",
+        }
+        return "\n".join(f"{name:<14}{value}" for name, value in rows.items() if value)
+
+
+def _positions(config: ModelConfig) -> str:
+    if (rotary := config.rotary) is None:
+        return "learned"
+    scaling = "" if rotary.scaling == "none" else f", {rotary.scaling} scaling by {rotary.factor:g}"
+    return (
+        f"rotary on {config.rotary_size} of {config.head_size} channels, theta {rotary.theta:,.0f}{scaling}"
+    )
+
+
+def _experts(config: ModelConfig) -> str | None:
+    if (experts := config.experts) is None:
+        return None
+    shared = f", and a shared one of width {experts.shared_width}" if experts.shared_width else ""
+    layers = format_numbers(config.sparse_layers)
+    return f"top {experts.top_k} of {experts.count}, width {experts.width}{shared}, in layers {layers}"
+
+
+def inspect_model(model: ModelName, *, revision: str | None = None) -> Inspection:
+    """Architecture, KV ratio, parameters and memory need. No weights are read or downloaded."""
+    checkpoint = open_checkpoint(model, revision)
+    config, dtype = checkpoint.config, checkpoint.dtype
+    total = active = count_parameters(config)
+    if experts := config.experts:
+        active -= (
+            len(config.sparse_layers) * (experts.count - experts.top_k) * 3 * config.width * experts.width
+        )
+    weights = total * dtype.itemsize
+    need = weights + working_bytes(config, dtype, DEFAULT_LONGEST) + RUNTIME_BYTES
+    return Inspection(checkpoint.family, config, dtype.name, total, active, weights, need)

@@ -1,0 +1,132 @@
+"""Head redundancy: how a layer's attention heads share their work at each input length."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from flax import nnx
+
+from ...metrics.ablations import SITES, each_unit_and_all
+from ...metrics.packing import canonical_order
+from ...metrics.replacements import REPLACEMENTS
+from ...metrics.sweep import Effects, ablation_sweep
+from ...models.decoder import Decoder
+from ...models.errors import HeadwiseError
+from ...weights.tokenizer import Tokenizer
+from ..corpus import TextSource, choose_lengths, encode_texts, load_texts, texts_table
+from ..inputs.lists import Names, Numbers, format_numbers, parse_choice, parse_names
+from ..job import Out, RunOptions, start_job
+from ..memory import require_memory, working_bytes
+from ..report import redundancy as report
+from ..result import Result
+from ..subject import Model, Subject
+from .redundancy_tables import Grid, effects_table, score_tables
+
+BASELINES = ("untrained", "shuffled")
+
+
+def redundancy(
+    model: Model,
+    texts: TextSource = None,
+    *,
+    layers: Numbers = 0,
+    lengths: Numbers | None = None,
+    site: Names = ("head", "channels"),
+    replace: str = "zero",
+    bos: bool = True,
+    baselines: Names = (),
+    column: str | None = None,
+    revision: str | None = None,
+    tokenizer: Tokenizer | None = None,
+    seed: int = 0,
+    precision: str = "highest",
+    out: Out = None,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> Result:
+    """Ablates each unit of each `site` in each of `layers`, and scores the effects by length.
+
+    `model` is a hub name, a folder, or a `Decoder` with its `tokenizer`. `texts` is a file or a
+    list of strings; without it the packaged texts are used. `lengths` defaults to 1-32, or to as
+    much of that as the texts reach. With `out` (a folder, or True for one under `runs/`), the run
+    can resume and writes its tables and report there.
+
+    The tables are `effects`, `redundancy`, `transitions`, `units`, `texts` and, if any were asked
+    for, `baselines`.
+    """
+    run = RunOptions(seed, precision, out, overwrite, progress)
+    sites, baselines = parse_names(site, "site", SITES), parse_names(baselines, "baseline", BASELINES)
+    parse_choice(replace, "replacement", REPLACEMENTS)
+    given = load_texts(texts, column)
+    if not sites:
+        raise HeadwiseError(f"choose at least one site from {', '.join(SITES)}")
+    if replace != "zero" and len(given.texts) < 2:
+        raise HeadwiseError(f"{given.source}: {replace} replacement needs at least two texts")
+
+    subject = Subject(model, revision, tokenizer)
+    config = subject.config
+    layers = subject.layers(layers)
+    bos_id = subject.tokenizer.bos if bos else None
+    tokens = [encoding.ids for encoding in encode_texts(given, subject.tokenizer)]
+    counts = [len(text) for text in tokens]
+    lengths, notes = choose_lengths(lengths, counts, config.context, bos)
+    tokens = [text[: lengths[-1]] for text in tokens]
+    grid = Grid(layers, [each for name in sites for each in each_unit_and_all(config, name)], lengths)
+    require_memory(
+        weights=subject.weight_bytes * (not subject.loaded or "untrained" in baselines),
+        working=working_bytes(config, subject.dtype, lengths[-1]),
+        rows=len(tokens) * len(layers) * len(grid.ablations) * lengths[-1],
+    )
+
+    options = {
+        "layers": format_numbers(layers),
+        "lengths": format_numbers(lengths),
+        "site": ",".join(sites),
+        "replace": replace,
+        "bos": bos,
+        "baselines": ",".join(baselines),
+    }
+    inputs = {"texts": (given.source, [given.texts, dict(given.columns), tokens, bos_id])}
+    names = ["effects", "redundancy", "transitions", "units", "texts", *(["baselines"] if baselines else [])]
+    with start_job("redundancy", subject, run, options=options, inputs=inputs, tables=names) as job:
+        sweep = partial(
+            ablation_sweep, ablations=grid.ablations, layers=layers, bos=bos_id, replace=replace, seed=seed
+        )
+
+        def measure(name: str, decoder: Decoder, texts: Sequence[Sequence[int]]) -> Effects:
+            with job.stage(name) as (cache, advance):
+                return sweep(decoder, texts, cache=cache, progress=advance)
+
+        order = canonical_order(tokens)
+        decoder = subject.load()
+        effects = measure("ablating", decoder, tokens)
+        tables = {"effects": effects_table(effects, grid, counts), **score_tables(effects, grid, order, seed)}
+        tables["texts"] = texts_table(given, counts)
+
+        scores = []
+        for name in reversed(baselines):
+            if name == "untrained":
+                del decoder  # so that two models are never in memory together
+                decoder = Decoder(config, rngs=nnx.Rngs(seed), dtype=subject.dtype)
+            effects = measure(
+                f"{name} baseline", decoder, _shuffled(tokens, seed) if name == "shuffled" else tokens
+            )
+            scores.append(score_tables(effects, grid, order, seed)["redundancy"].assign(baseline=name))
+        if scores:
+            tables["baselines"] = pd.concat(scores, ignore_index=True)
+
+        return job.finish(
+            finding=report.finding(subject.name, tables),
+            tables=tables,
+            overview=report.overview(tables),
+            notes=notes + report.notes(tables),
+            sections=report.sections,
+        )
+
+
+def _shuffled(tokens: Sequence[Sequence[int]], seed: int) -> list[Sequence[int]]:
+    """Each text's tokens in a random order."""
+    rng = np.random.default_rng(seed)
+    shuffled = {text: rng.permutation(tokens[text]).tolist() for text in canonical_order(tokens)}
+    return [shuffled[text] for text in range(len(tokens))]

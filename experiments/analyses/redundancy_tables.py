@@ -1,0 +1,99 @@
+"""From the sweep's arrays to tidy tables."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ...metrics.ablations import Ablation
+from ...metrics.redundancy import ROUNDING, Score, redundancy_score, redundancy_transition
+from ...metrics.sweep import Effects
+
+
+class Grid(NamedTuple):
+    layers: list[int]
+    ablations: list[Ablation]
+    lengths: list[int]
+
+    def sites(self) -> dict[str, list[int]]:
+        """Each site's places on the ablation axis."""
+        names = dict.fromkeys(each.site for each in self.ablations)
+        return {name: [i for i, each in enumerate(self.ablations) if each.site == name] for name in names}
+
+
+def effects_table(effects: Effects, grid: Grid, counts: Sequence[int]) -> pd.DataFrame:
+    """A row for each site, text, layer, length that the text reaches, and unit."""
+    lengths = np.array(grid.lengths, np.int32)
+    sites = pd.Categorical([each.site for each in grid.ablations], categories=list(grid.sites()))
+    numbers = sorted({each.unit for each in grid.ablations if isinstance(each.unit, int)})
+    units = pd.Categorical(
+        [str(each.unit) for each in grid.ablations], categories=[*map(str, numbers), "all"]
+    )
+    reached = np.array(counts)[:, None, None, None] >= lengths[:, None]
+    parts = []
+    for places in grid.sites().values():
+        shape = (len(counts), len(grid.layers), len(lengths), len(places))
+        text, layer, length, unit = np.nonzero(np.broadcast_to(reached, shape))
+        unit, length = np.array(places)[unit], lengths[length]
+        columns = {
+            "site": sites[unit],
+            "text": text.astype(np.int32),
+            "layer": np.array(grid.layers, np.int32)[layer],
+            "length": length,
+            "unit": units[unit],
+        }
+        values = {name: array[text, layer, unit, length - 1] for name, array in effects._asdict().items()}
+        parts.append(pd.DataFrame(columns | values, copy=False))
+    return pd.concat(parts, ignore_index=True)
+
+
+def score_tables(effects: Effects, grid: Grid, order: Sequence[int], seed: int) -> dict[str, pd.DataFrame]:
+    """`order` is the texts' canonical order, in which they are resampled."""
+    scores, transitions, units = [], [], []
+    for site, places in grid.sites().items():
+        for effect, array in effects._asdict().items():
+            for column, layer in enumerate(grid.layers):
+                values = array[:, column][np.ix_(order, places, [n - 1 for n in grid.lengths])]
+                key = {"site": site, "effect": effect, "layer": layer}
+                score = redundancy_score(values, rounding=ROUNDING[effect], seed=seed)
+                reasons = _reasons(score, len(places) - 1)
+                scores.append(
+                    pd.DataFrame(key | {"length": grid.lengths, **score._asdict(), "reason": reasons})
+                )
+                verdict = redundancy_transition(values, grid.lengths, rounding=ROUNDING[effect], seed=seed)
+                transitions.append(key | asdict(verdict))
+                sizes = pd.DataFrame(
+                    np.abs(values, dtype=np.float64).swapaxes(1, 2).reshape(-1, len(places))
+                ).mean()
+                names = [str(grid.ablations[place].unit) for place in places]
+                units.append(pd.DataFrame(key | {"unit": names, "mean_size": sizes}))
+    return {
+        "redundancy": pd.concat(scores, ignore_index=True),
+        "transitions": transitions_table(transitions),
+        "units": pd.concat(units, ignore_index=True),
+    }
+
+
+def transitions_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
+    return pd.DataFrame(rows).astype(dict.fromkeys(("length", "length_low", "length_high"), "Int64"))
+
+
+def _reasons(score: Score, units: int) -> np.ndarray:
+    """Why R or its interval is empty."""
+    return np.select(
+        [
+            score.texts == 0,
+            np.full(len(score.texts), units == 1),
+            np.isnan(score.score),
+            np.isnan(score.ci_low),
+        ],
+        [
+            "no text has this effect at this length",
+            "the site has one unit",
+            "single effects are within rounding error of 0",
+            "too few texts for an interval",
+        ],
+        "",
+    )

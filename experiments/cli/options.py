@@ -1,0 +1,43 @@
+"""Options that several commands take. Each is defined once, so that it means the same in all."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A hub name such as openai-community/gpt2, or a folder.")
+]
+Revision = Annotated[str | None, Option(metavar="REV", help="A branch, tag or commit on the hub.")]
+Texts = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE",
+        readable=False,  # the reader gives its own, shorter refusals
+        help="Plain text (a text a line), CSV, TSV, xlsx or JSON Lines.",
+        show_default="64 packaged, model-written texts",
+    ),
+]
+Column = Annotated[str | None, Option(metavar="NAME", help="The column that holds the texts.")]
+Lengths = Annotated[
+    str | None,
+    Option(metavar="LIST", help="In tokens, without BOS.", show_default="1-32, as far as the texts reach"),
+]
+Bos = Annotated[bool, Option(help="Put one BOS token in front of each text.")]
+Seed = Annotated[int, Option(metavar="N", help="For intervals and all else that is random.")]
+Precision = Annotated[
+    str,
+    Option(
+        metavar="highest|high|default",
+        help="Of matmuls. The lower two are faster on GPU and TPU, and can drown small effects.",
+    ),
+]
+Out = Annotated[
+    Path | None,
+    Option(
+        metavar="DIR",
+        help="For the tables and the report. The same run resumes there.",
+        show_default="under runs/",
+    ),
+]
+Overwrite = Annotated[bool, Option("--overwrite", help="Start afresh, removing what headwise wrote there.")]

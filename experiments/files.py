@@ -1,0 +1,46 @@
+"""Writing files so that they appear whole or not at all."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import pandas as pd
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    path.parent.mkdir(exist_ok=True)
+    draft = draft_of(path)
+    try:
+        with draft.open("wb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _escape(cell: object) -> object:
+    """Spreadsheets show a cell that starts with an apostrophe as text."""
+    if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell):
+        return f"'{cell}"
+    return cell
+
+
+def write_csv(table: pd.DataFrame, stream: BinaryIO) -> None:
+    safe = table.copy(deep=False)
+    for name in table.select_dtypes(exclude=["number", "bool"]):
+        safe[name] = table[name].map(_escape, na_action="ignore")
+    header = [str(_escape(name)) for name in table.columns]
+    safe.to_csv(stream, index=False, header=header, encoding="utf-8", lineterminator="\n")

@@ -1,0 +1,65 @@
+"""Options that hold lists: `0,5,11`, `1-16` or `all`, and their Python equivalents."""
+
+import operator
+import re
+from collections.abc import Iterable, Sequence
+
+from ...models.errors import HeadwiseError
+
+Numbers = str | int | Iterable[int]
+Names = str | Iterable[str]
+
+
+def parse_numbers(value: Numbers, noun: str, allowed: range, why: str) -> list[int]:
+    """Sorted and without repeats. `why` explains `allowed` to a user who goes beyond it."""
+    if isinstance(value, str) and value.strip().lower() == "all":
+        return list(allowed)
+    spans = _spans(value)
+    if not spans:
+        raise HeadwiseError(f"cannot read {value!r:.60} as {noun}s; write a list as 0,5,11 or 1-16 or all")
+    for span in spans:
+        for end in span:
+            if end not in allowed:
+                raise HeadwiseError(f"{noun} {end} is out of range: {why}")
+    return sorted({number for first, last in spans for number in range(first, last + 1)})
+
+
+def _spans(value: Numbers) -> list[tuple[int, int]]:
+    """Empty if the value cannot be read."""
+    if not isinstance(value, str):
+        try:
+            numbers = [operator.index(each) for each in (value if isinstance(value, Iterable) else [value])]
+        except TypeError:
+            return []
+        return [(number, number) for number in numbers]
+    spans = []
+    for part in value.split(","):
+        match = re.fullmatch(r"\s*(-?\d{1,18})\s*(?:[-–]\s*(\d{1,18})\s*)?", part)
+        if match is None or int(match[1]) > int(match[2] or match[1]):
+            return []
+        spans.append((int(match[1]), int(match[2] or match[1])))
+    return spans
+
+
+def parse_names(value: Names, noun: str, allowed: Sequence[str]) -> list[str]:
+    """In the order of `allowed`, without repeats."""
+    names = [str(name).strip().lower() for name in (value.split(",") if isinstance(value, str) else value)]
+    if names == ["all"]:
+        return list(allowed)
+    for name in names:
+        parse_choice(name, noun, allowed)
+    return [name for name in allowed if name in names]
+
+
+def parse_choice(value: str, noun: str, allowed: Sequence[str]) -> str:
+    if value not in allowed:
+        raise HeadwiseError(f"unknown {noun} {value!r:.60}; choose from {', '.join(allowed)}")
+    return value
+
+
+def format_numbers(numbers: Sequence[int]) -> str:
+    """The inverse of `parse_numbers`."""
+    present = set(numbers)
+    firsts = [number for number in numbers if number - 1 not in present]
+    lasts = [number for number in numbers if number + 1 not in present]
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))

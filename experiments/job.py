@@ -1,0 +1,125 @@
+"""What every analysis does around its computation: the record, resuming, progress and the files."""
+
+import hashlib
+import json
+import os
+import platform
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import jax
+import pandas as pd
+
+from ..metrics.sweep import Cache, Progress
+from ..models.errors import HeadwiseError
+from .files import write_csv
+from .inputs.lists import parse_choice
+from .progress import progress_bar
+from .report.page import Section, write_report
+from .result import Result
+from .run_folder import FORMAT_VERSION, IDENTITY, RunFolder, open_run_folder
+from .subject import Subject
+
+PRECISIONS = ("highest", "high", "default")
+_PACKAGES = ("headwise", "jax", "jaxlib", "flax", "numpy", "scipy", "pandas", "tokenizers")
+
+Out = str | os.PathLike[str] | bool | None
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """The options that mean the same in every analysis."""
+
+    seed: int
+    precision: str
+    out: Out
+    overwrite: bool
+    progress: bool
+
+    def __post_init__(self) -> None:
+        parse_choice(self.precision, "precision", PRECISIONS)
+        if not isinstance(self.seed, Integral) or not 0 <= self.seed < 2**32:
+            raise HeadwiseError(f"the seed must be a whole number from 0 to {2**32 - 1}, not {self.seed!r}")
+
+
+@dataclass(frozen=True)
+class Job:
+    record: dict[str, Any]
+    folder: RunFolder | None
+    show_progress: bool
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[tuple[Cache | None, Progress | None]]:
+        """A resumable computation with a progress bar."""
+        cache = self.folder.parts(re.sub(r"\W+", "-", name)) if self.folder else None
+        with ExitStack() as stack:
+            yield cache, stack.enter_context(progress_bar(name)) if self.show_progress else None
+
+    def finish(
+        self,
+        *,
+        finding: str,
+        tables: dict[str, pd.DataFrame],
+        overview: pd.DataFrame,
+        notes: list[str],
+        sections: Callable[[Result], Sequence[Section]],
+    ) -> Result:
+        result = Result(
+            finding, tables, overview, notes, self.record, self.folder.path if self.folder else None
+        )
+        if self.folder:
+            for name, table in tables.items():
+                with self.folder.create(f"{name}.csv") as stream:
+                    write_csv(table, stream)
+            write_report(result, sections, self.folder)
+        self.record["complete"] = True
+        if self.folder:
+            self.folder.save_record()
+        return result
+
+
+def _hash(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+@contextmanager
+def start_job(
+    command: str,
+    subject: Subject,
+    run: RunOptions,
+    *,
+    options: Mapping[str, Any],
+    inputs: Mapping[str, tuple[str, object]],
+    tables: Sequence[str],
+) -> Iterator[Job]:
+    """`inputs` gives each input's name and its content as read, so that a file saved anew still resumes."""
+    device = jax.devices()[0]
+    record = {
+        "headwise_run_format": FORMAT_VERSION,
+        "command": command,
+        "complete": False,
+        "model": subject.name,
+        "model_revision": subject.revision(),
+        "options": {**options, "precision": run.precision},
+        "inputs": {kind: name for kind, (name, _) in inputs.items()},
+        "input_hashes": {kind: f"sha256:{_hash(content)}" for kind, (_, content) in inputs.items()},
+        "seed": int(run.seed),
+        "device": {"platform": device.platform, "kind": device.device_kind},
+        "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
+    }
+    with ExitStack() as stack:
+        folder = None
+        if run.out:
+            slug = re.sub(r"[^\w.]+", "-", Path(subject.name).name or "model")[:60]
+            default = Path("runs", f"{command}-{slug}-{_hash([record[key] for key in IDENTITY])[:8]}")
+            path = default if run.out is True else Path(run.out).expanduser()
+            names = [*(f"{name}.csv" for name in tables), "report.html"]
+            folder = stack.enter_context(open_run_folder(path, record, names, run.overwrite))
+        stack.enter_context(jax.default_matmul_precision(run.precision))
+        yield Job(record, folder, run.progress)

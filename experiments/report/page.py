@@ -1,0 +1,78 @@
+"""Writes `report.html`, and each of its figures as PNG and PDF."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+import matplotlib
+import pandas as pd
+from matplotlib.figure import Figure
+
+from ..result import Result
+from ..run_folder import RunFolder
+from .plots import STYLE
+
+_MAX_TABLE_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    text: str
+    figure: Figure | None = None
+    name: str = ""  # of the figure's files
+    table: pd.DataFrame | None = None
+
+
+def write_report(result: Result, sections: Callable[[Result], Sequence[Section]], folder: RunFolder) -> None:
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # pyright: ignore[reportArgumentType]
+        # A label in a script that the font lacks shows as boxes; the tables hold the text itself.
+        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
+        parts = [(section, _save_figure(section, folder)) for section in sections(result)]
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__ or "", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    page = templates.get_template("page.html").render(
+        result=result, parts=parts, protocol=_protocol(result.run), max_rows=_MAX_TABLE_ROWS
+    )
+    with folder.create("report.html") as stream:
+        stream.write(page.encode(errors="replace"))
+
+
+def _save_figure(section: Section, folder: RunFolder) -> str | None:
+    """Returns the PNG in base64."""
+    if section.figure is None:
+        return None
+    png = io.BytesIO()
+    section.figure.savefig(png, format="png")
+    with folder.create(f"figures/{section.name}.png") as stream:
+        stream.write(png.getvalue())
+    section.figure.set_layout_engine("none")  # laid out already, which is most of the time
+    with folder.create(f"figures/{section.name}.pdf") as stream:
+        section.figure.savefig(stream, format="pdf", metadata={"CreationDate": None})
+    return base64.b64encode(png.getvalue()).decode()
+
+
+def _protocol(run: dict[str, Any]) -> dict[str, str]:
+    options = {
+        name.replace("_", " "): value for name, value in run["options"].items() if value not in ("", None)
+    }
+    return {
+        "model": run["model"],
+        "revision": run["model_revision"],
+        **{kind: f"{name} ({run['input_hashes'][kind][:19]})" for kind, name in run["inputs"].items()},
+        **{
+            name: "yes" if value is True else "no" if value is False else value
+            for name, value in options.items()
+        },
+        "seed": run["seed"],
+        "device": run["device"]["kind"],
+        "versions": ", ".join(f"{name} {version}" for name, version in run["versions"].items()),
+    }

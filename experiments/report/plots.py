@@ -1,0 +1,122 @@
+"""The look of every figure, and the pieces that figures share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import LogNorm, Normalize
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+# Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+GREY = "#666666"
+LENGTH = "length (tokens)"
+
+STYLE = {
+    "text.parse_math": False,  # a user's $x$ stays text
+    "text.usetex": False,
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "lines.linewidth": 1.5,
+    "savefig.dpi": 150,
+    "pdf.fonttype": 42,  # journals refuse Type 3 fonts
+}
+
+_PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
+
+
+def panels(rows: int, columns: int, *, height: float = 2.5, **options: Any) -> tuple[Figure, np.ndarray]:
+    figure = Figure(figsize=(min(1.4 + 4.1 * columns, 9.6), 0.5 + height * rows), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False, **options)
+
+
+def log_ticks(axis: Axis, low: float, high: float) -> None:
+    """Plain numbers, and enough of them on a short range."""
+    decades = np.log10(high / low)
+    axis.set_major_locator(
+        MaxNLocator(4) if decades < 0.7 else LogLocator(subs=(1, 2, 5) if decades < 2.2 else (1,))
+    )
+    axis.set_major_formatter(_PLAIN)
+    axis.set_minor_locator(NullLocator())
+
+
+def length_axis(axes: Axes, lengths: Sequence[int]) -> None:
+    low, high = min(lengths), max(lengths)
+    axes.set_xscale("log")
+    axes.set_xlim(low / 1.1, high * 1.1)
+    ticks = [2**power for power in range(high.bit_length()) if 2**power >= low]
+    axes.set_xticks(ticks if len(ticks) > 2 else sorted({low, high}))
+    axes.xaxis.set_major_formatter(_PLAIN)
+    axes.xaxis.set_minor_locator(NullLocator())
+
+
+def log_y(row: Sequence[Axes]) -> None:
+    """Gives axes that share y a log scale, unless they have nothing positive to show."""
+    if any((np.asarray(line.get_ydata(), float) > 0).any() for axes in row for line in axes.lines):
+        row[0].set_yscale("log")
+        log_ticks(row[0].yaxis, *row[0].get_ylim())
+
+
+def layer_colours(layers: Sequence[int]) -> dict[int, Any]:
+    if len(layers) <= len(COLOURS):
+        return dict(zip(layers, COLOURS, strict=False))
+    scale = _layer_scale(layers)
+    return {layer: scale.to_rgba(np.array(layer)) for layer in layers}
+
+
+def _layer_scale(layers: Sequence[int]) -> ScalarMappable:
+    return ScalarMappable(Normalize(min(layers), max(layers)), "viridis")
+
+
+def legend(figure: Figure, styles: dict[str, dict[str, Any]], layers: Sequence[int] = ()) -> None:
+    """Names line styles, and the layers' colours: one by one if they are few, else on a bar."""
+    if len(layers) > len(COLOURS):
+        bar = figure.colorbar(_layer_scale(layers), ax=figure.axes, label="layer", shrink=0.6, aspect=30)
+        bar.locator = MaxNLocator(integer=True)
+    else:
+        styles = {
+            f"layer {layer}": {"color": colour} for layer, colour in layer_colours(layers).items()
+        } | styles
+    if styles:
+        grey: dict[str, Any] = {"color": GREY}
+        handles = [Line2D([], [], **(grey | style)) for style in styles.values()]
+        figure.legend(handles, list(styles), loc="outside upper center", ncols=min(len(styles), 4))
+
+
+def band(
+    axes: Axes, x: Any, y: Any, low: Any, high: Any, *, color: Any, alpha: float = 0.2, **style: Any
+) -> None:
+    axes.plot(x, y, color=color, **({"marker": "o", "markersize": 2.5 if len(x) <= 64 else 0} | style))
+    if len(x) == 1:
+        axes.vlines(x, low, high, color=color)
+    else:
+        axes.fill_between(x, low, high, color=color, alpha=alpha, linewidth=0)
+
+
+def heat_map(axes: Axes, table: pd.DataFrame, label: str, *, log: bool = True) -> None:
+    """The table's rows and columns, with a colour bar. What is empty is grey."""
+    values = table.to_numpy(float)
+    values = np.where(values > 0, values, np.nan) if log else values
+    colours = matplotlib.colormaps["viridis"].with_extremes(bad="#dddddd")
+    if np.isnan(values).all():
+        axes.imshow(values, cmap=colours, aspect="auto", vmin=0, vmax=1)
+    else:
+        low, high = np.nanmin(values), np.nanmax(values)
+        norm = LogNorm(low / 1.01, high * 1.01) if log else Normalize(low, high)
+        image = axes.imshow(values, cmap=colours, norm=norm, aspect="auto", interpolation="nearest")
+        bar = axes.figure.colorbar(image, ax=axes, label=label, aspect=12)
+        if log:
+            log_ticks(bar.ax.yaxis, low, high)
+    for axis, names in ((axes.xaxis, table.columns), (axes.yaxis, table.index)):
+        step = -(-len(names) // 12)
+        axis.set_ticks(range(0, len(names), step), [str(name) for name in names[::step]])

@@ -1,0 +1,53 @@
+"""Numbers and verdicts as a reader wants them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+
+def number(value: Any) -> str:
+    """Three significant digits, and nothing for what could not be computed."""
+    if pd.isna(value):
+        return ""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def with_interval(value: Any, low: Any, high: Any) -> str:
+    return number(value) if pd.isna(low) else f"{number(value)} [{number(low)}, {number(high)}]"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(parts: Sequence[str]) -> str:
+    return " and ".join([", ".join(parts[:-1]), parts[-1]] if len(parts) > 1 else parts)
+
+
+def verdict_phrase(transitions: pd.DataFrame) -> str:
+    """What a score does with length, in one layer or several; empty if there is no verdict."""
+    judged = transitions.dropna(subset="verdict")
+    if len(judged) == len(transitions) == 1:
+        row = judged.iloc[0]
+        return {
+            "step": f"steps {row.direction} at {row['length']} tokens",
+            "gradual": f"{'rises' if row.direction == 'up' else 'falls'} gradually",
+            "none": "shows no transition",
+        }[row.verdict]
+    phrases = {"step": "steps", "gradual": "changes gradually", "none": "shows no transition"}
+    counts = judged.verdict.value_counts()
+    return listed(
+        [f"{phrases[name]} in {counted(counts[name], 'layer')}" for name in phrases if name in counts]
+    )
+
+
+def verdict_columns(transitions: pd.DataFrame) -> dict[str, list[str]]:
+    rows: list[Any] = list(transitions.itertuples())
+    return {
+        "verdict": [
+            " ".join(part for part in (row.verdict, row.direction) if isinstance(part, str)) for row in rows
+        ],
+        "at length": [with_interval(row.length, row.length_low, row.length_high) for row in rows],
+        "ratio": [with_interval(row.ratio, row.ratio_low, row.ratio_high) for row in rows],
+    }

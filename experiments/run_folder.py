@@ -1,0 +1,142 @@
+"""A run's folder: who owns it, which files are headwise's, and the parts that let a run resume."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import filelock
+import numpy as np
+
+from ..models.errors import HeadwiseError
+from .files import draft_of, whole_file
+
+FORMAT_VERSION = 1
+# Two runs that agree in these are the same run.
+IDENTITY = ("command", "options", "model_revision", "input_hashes", "seed")
+_RECORD, _PARTS, _LOCK = "run.json", ".headwise-parts", ".headwise-lock"
+
+
+class Parts:
+    """Finished pieces of one computation, a file each."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self._folder, self._name = folder, name
+
+    def _path(self, key: str) -> Path:
+        return self._folder / f"{self._name}-{key}.npy"
+
+    def get(self, key: str, /) -> np.ndarray | None:
+        try:
+            return np.load(self._path(key), allow_pickle=False)
+        except (OSError, ValueError, EOFError):  # not made yet, or damaged: compute it
+            return None
+
+    def __setitem__(self, key: str, value: np.ndarray, /) -> None:
+        with whole_file(self._path(key)) as stream:
+            np.save(stream, value, allow_pickle=False)
+
+
+class RunFolder:
+    """`run.json` lists a file before it is written, so that a killed run leaves none unaccounted for."""
+
+    def __init__(self, path: Path, record: dict[str, Any]) -> None:
+        self.path, self.record = path, record
+
+    def parts(self, name: str) -> Parts:
+        return Parts(self.path / _PARTS, name)
+
+    def claim(self, names: Iterable[str]) -> None:
+        new = [name for name in names if name not in self.record["files"]]
+        _refuse_foreign(self.path, new)
+        self.record["files"] += new
+        self.save_record()
+
+    def create(self, name: str) -> AbstractContextManager[BinaryIO]:
+        self.claim([name])
+        return whole_file(self.path / name)
+
+    def save_record(self) -> None:
+        with whole_file(self.path / _RECORD) as stream:
+            stream.write(json.dumps(self.record, indent=2).encode() + b"\n")
+
+
+@contextmanager
+def open_run_folder(
+    path: Path, record: dict[str, Any], names: list[str], overwrite: bool
+) -> Iterator[RunFolder]:
+    """Takes the folder for the run that `record` describes, which will write at least `names`."""
+    lock = filelock.FileLock(path / _LOCK, blocking=False)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise HeadwiseError(f"{path} is in use by another headwise run") from None
+    except OSError as error:
+        raise HeadwiseError(f"cannot use {path} as the output folder: {error.strerror}") from None
+    try:
+        earlier = _read_record(path)
+        record["files"] = earlier["files"] if earlier else []
+        _refuse_foreign(path, [name for name in names if name not in record["files"]])
+        if earlier and overwrite:
+            _clear(path, earlier["files"])
+            record["files"] = []
+        elif earlier:
+            _refuse_different(path, earlier, record)
+        else:
+            _clear(path, [])  # parts of an unknown run
+        folder = RunFolder(path, record)
+        folder.claim(names)
+        yield folder
+    finally:
+        lock.release()
+
+
+def _read_record(path: Path) -> dict[str, Any] | None:
+    if not os.path.lexists(path / _RECORD):
+        return None
+    try:
+        record = json.loads((path / _RECORD).read_bytes())
+        version = int(record["headwise_run_format"])
+        if version > FORMAT_VERSION:
+            raise HeadwiseError(
+                f"{path} was written by a newer headwise (format {version}); upgrade to use it"
+            )
+        if all((path / name).parent.resolve().is_relative_to(path.resolve()) for name in record["files"]):
+            return record
+    except HeadwiseError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        pass
+    raise HeadwiseError(f"{path / _RECORD} is damaged or is not headwise's; move it, or choose another --out")
+
+
+def _refuse_foreign(path: Path, names: Iterable[str]) -> None:
+    for name in names:
+        if os.path.lexists(path / name):
+            raise HeadwiseError(
+                f"{path / name} was not written by headwise; move it, or choose another --out"
+            )
+
+
+def _refuse_different(path: Path, earlier: dict[str, Any], record: dict[str, Any]) -> None:
+    for key in IDENTITY:
+        was, now = earlier.get(key), record[key]
+        if was == now:
+            continue
+        if key == "options" and isinstance(was, dict):
+            key = next(option for option in now | was if was.get(option) != now.get(option))
+            was, now = was.get(key), now.get(key)
+        short = key not in ("input_hashes", "model_revision")
+        change = f"{key} was {was}, now {now}" if short else f"its {key.replace('_', ' ')} changed"
+        raise HeadwiseError(
+            f"{path} holds a different run ({change}); add --overwrite or choose another --out"
+        )
+
+
+def _clear(path: Path, names: Iterable[str]) -> None:
+    for file in [path / name for name in names] + list((path / _PARTS).glob("*.npy")):
+        file.unlink(missing_ok=True)
+        draft_of(file).unlink(missing_ok=True)
