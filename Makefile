@@ -1,0 +1,41 @@
+# Each target sets up the environment that it needs. Only parity and bench install PyTorch.
+PYTHON ?= python3
+
+.PHONY: demo test lint parity bench clean
+
+demo: .venv/.installed
+	.venv/bin/headwise redundancy openai-community/gpt2
+
+test: .venv/.installed-test
+	.venv/bin/pytest --ignore tests/parity
+
+lint: .venv/.installed-lint
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/pyright --pythonpath .venv/bin/python
+
+parity: .venv-torch/.installed-parity
+	.venv-torch/bin/pytest tests/parity
+
+# One benchmark alone: make bench BENCH=sweep
+BENCH ?= sweep scaling
+bench: .venv-torch/.installed-bench
+	for name in $(BENCH); do .venv-torch/bin/python -m benchmarks.$$name || exit; done
+
+clean:
+	rm -rf .venv .venv-torch build dist *.egg-info
+
+.venv/bin/python .venv-torch/bin/python:
+	$(PYTHON) -m venv $(firstword $(subst /, ,$@))
+
+.venv/.installed: pyproject.toml | .venv/bin/python
+	.venv/bin/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/.installed-%: pyproject.toml | .venv/bin/python
+	.venv/bin/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+.venv-torch/.installed-%: pyproject.toml | .venv-torch/bin/python
+	.venv-torch/bin/python -m pip install --quiet --editable '.[test,$*]'
+	touch $@
