@@ -1,0 +1,101 @@
+"""A table's columns by their usual names, and its cells as labels and numbers."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from ....models.errors import HeadwiseError
+from ..headers import header_key
+from ..tables import Table
+
+ITEM_NAMES = ("item", "item_id", "item_number", "item_no", "pair", "pair_id", "id")
+TYPE_NAMES = ("type", "construction")
+
+
+def quoted(*texts: str) -> str:
+    """A user's words, short and on one line, for a message."""
+    shown = [repr(text if len(text) <= 40 else text[:37] + "...") for text in texts[:12]]
+    return ", ".join(shown + ["..."] * (len(texts) > 12))
+
+
+def find_column(table: Table, names: Sequence[str]) -> str | None:
+    """The header with the earliest of these names."""
+    for name in names:
+        found = table.find(name)
+        if len(found) > 1:
+            raise HeadwiseError(f"{table.source}: the columns {quoted(*found)} share a name; rename one")
+        if found:
+            return found[0]
+    return None
+
+
+def need_column(table: Table, names: Sequence[str], purpose: str) -> str:
+    if name := find_column(table, names):
+        return name
+    raise HeadwiseError(
+        f"{table.source}: no column {names[0]!r} among {quoted(*table.header)}; add one that {purpose}"
+    )
+
+
+def filled(table: Table, name: str) -> tuple[str, ...]:
+    cells = table.column(name)
+    if "" in cells:
+        raise HeadwiseError(
+            f"{table.source}, row {table.rows[cells.index('')]}: column {quoted(name)} is empty; fill it "
+            "in or delete the row"
+        )
+    return cells
+
+
+def labels(cells: Iterable[str]) -> list[str]:
+    """Cells that differ only in case, spacing or a final period, in their first spelling; 7.0 as 7."""
+    first: dict[str, str] = {}
+    spaced = (" ".join(unicodedata.normalize("NFKC", cell).split()) for cell in cells)
+    plain = (re.sub(r"\A(\d+)[.,]0\Z", r"\1", label) for label in spaced)
+    return [first.setdefault(label.casefold().rstrip(".") or label, label) for label in plain]
+
+
+def match_name(name: str, names: Iterable[str]) -> str | None:
+    """The one of `names` that an option means."""
+    close = [each for each in names if header_key(each) == header_key(name)]
+    return name.strip() if name.strip() in close else close[0] if len(close) == 1 else None
+
+
+def whole_number(cell: str) -> int | None:
+    match = re.fullmatch(r"(\d{1,9})(?:[.,]0{1,2})?", cell)
+    return int(match[1]) if match else None
+
+
+def span(cell: str) -> range | None:
+    """The numbers of `5` or `5-6`."""
+    ends = [whole_number(end.strip()) for end in re.split("[-–]", cell, maxsplit=1)]
+    first, last = ends[0], ends[-1]
+    return None if first is None or last is None or last < first else range(first, last + 1)
+
+
+def decimals(cells: Sequence[str], rows: Sequence[int], source: str) -> list[float]:
+    """A column of numbers, whose decimal mark is the one that fits them all."""
+    points = [_decimal(cell, ".", ",") for cell in cells]
+    commas = [_decimal(cell, ",", ".") for cell in cells]
+    best = min(points, commas, key=lambda numbers: numbers.count(None))
+    for cell, row, number, point, comma in zip(cells, rows, best, points, commas, strict=True):
+        if point is None and comma is None:
+            cause = "is not a number; write one such as -12.5"
+        elif number is None:
+            cause = "has another decimal mark than the other rows; use one mark throughout"
+        elif "," in cell and best is points and None not in commas:
+            cause = f"could be {comma:g} or {point:g}; use decimal points and no thousands separators"
+        else:
+            continue
+        raise HeadwiseError(f"{source}, row {row}: {quoted(cell)} {cause}")
+    return [number for number in best if number is not None]
+
+
+def _decimal(cell: str, mark: str, thousands: str) -> float | None:
+    cell, gap = re.sub("[−–]", "-", cell), rf"[{thousands}\s'’]"
+    whole = rf"(?:[1-9]\d{{0,2}}(?:{gap}\d{{3}})+|\d+)"
+    if not re.fullmatch(rf"[+-]?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?", cell):
+        return None
+    number = float(re.sub(gap, "", cell).replace(mark, "."))
+    return number if math.isfinite(number) else None

@@ -1,0 +1,72 @@
+"""Each garden path with its control."""
+
+from collections.abc import Sequence
+
+from ....models.errors import HeadwiseError
+from .cells import quoted
+from .factors import Design
+from .marking import MARKER_FIX
+from .records import UNTYPED, Pair, Sentence
+
+
+def pair_sentences(
+    place: str, sentences: Sequence[Sentence], design: Design, notes: list[str]
+) -> tuple[Pair, ...]:
+    """`place` starts a message and is followed by the sentence's row."""
+    sides = (design.garden_path, design.control)
+    others = [levels for name, levels in design.factors.items() if name != design.contrasted]
+    groups: dict[tuple[str, str], dict[str, int]] = {}
+    for index, (sentence, level) in enumerate(zip(sentences, design.factors[design.contrasted], strict=True)):
+        if level not in sides:
+            continue
+        where = f"{place} {sentence.row}"
+        parts = [sentence.type] * (sentence.type != UNTYPED) + [levels[index] for levels in others]
+        kind = "/".join(parts) or UNTYPED
+        if "all" in (kind.casefold(), sentence.type.casefold()):
+            raise HeadwiseError(f"{where}: the type 'all' is the name of the pooled result; rename it")
+        if not sentence.critical:
+            raise HeadwiseError(
+                f"{where}: the {quoted(level)} sentence has no marker or position; {MARKER_FIX}"
+            )
+        group = groups.setdefault((sentence.item, kind), {})
+        if level in group:
+            raise HeadwiseError(
+                f"{where}: {_name(sentence.item, kind)} has a second {quoted(level)} sentence, after row "
+                f"{sentences[group[level]].row}; check the item's labels, delete one, or name the column "
+                "that tells them apart with --factors"
+            )
+        group[level] = index
+
+    pairs = []
+    for (item, kind), group in groups.items():
+        if len(group) == 1:
+            [index], [missing] = group.values(), set(sides) - set(group)
+            raise HeadwiseError(
+                f"{place} {sentences[index].row}: this row is unpaired, as {_name(item, kind)} has no "
+                f"{quoted(missing)} sentence; add one, check its labels, or delete the row"
+            )
+        pairs.append(Pair(item, kind, group[design.garden_path], group[design.control]))
+        _check_regions(place, *(sentences[group[side]] for side in sides))
+    if same := [pair for pair in pairs if sentences[pair.garden_path].text == sentences[pair.control].text]:
+        first = _name(same[0].item, same[0].type)
+        notes.append(f"Pairs whose two sentences are the same: {len(same)}, starting with {first}.")
+    if unused := [level for level in design.factors[design.contrasted] if level not in sides]:
+        notes.append(f"Sentences in no pair: {len(unused)}, those of {quoted(*dict.fromkeys(unused))}.")
+    return tuple(pairs)
+
+
+def _check_regions(place: str, garden_path: Sentence, control: Sentence) -> None:
+    first, second = (
+        " ".join(each.text.split()[each.critical.start : each.critical.stop])
+        for each in (garden_path, control)
+    )
+    if first != second:
+        elsewhere = f" (row {control.row})" * (control.row != garden_path.row)
+        raise HeadwiseError(
+            f"{place} {garden_path.row}: the critical regions differ, {quoted(first)} in the garden path and "
+            f"{quoted(second)} in the control{elsewhere}; choose the same words, with the same punctuation"
+        )
+
+
+def _name(item: str, kind: str) -> str:
+    return f"item {quoted(item)}" + f" of type {quoted(kind)}" * (kind != UNTYPED)

@@ -1,0 +1,147 @@
+import json
+import math
+
+import pytest
+
+from headwise.experiments.inputs.stimuli import Pair, judge, read_stimuli
+from headwise.models.errors import HeadwiseError
+
+CONDITIONS = {
+    "ambig_comma": ["As we ate", ",", " the soup ", "went", "cold ."],
+    "ambig_nocomma": ["As we ate", "", "the  soup", "went", "cold ."],
+    "unambig_comma": ["As we slept", ",", "the soup", "went", "cold ."],
+    "unambig_nocomma": ["As we slept", " ", "the soup", "went", "cold ."],
+}
+GARDEN_PATH, CONTROL = "(4;%ambig_nocomma%)", "(4;%ambig_comma%)"
+COST = f"{GARDEN_PATH} > {CONTROL}"
+
+
+def suite(*formulas, **changes):
+    conditions = [
+        {
+            "condition_name": name,
+            "regions": [{"region_number": n, "content": c} for n, c in enumerate(row, 1)],
+        }
+        for name, row in CONDITIONS.items()
+    ]
+    return {
+        "meta": {"name": "soup", "metric": "sum"},
+        "region_meta": {"3": "Noun", "4": "Main verb"},
+        "predictions": [{"type": "formula", "formula": formula} for formula in formulas],
+        "items": [{"item_number": 7, "conditions": conditions}],
+    } | changes
+
+
+@pytest.fixture
+def read(saved):
+    return lambda document, **options: read_stimuli(saved("s.json", json.dumps(document)), **options)
+
+
+def surprisals(*at_the_verb):
+    return [[1, 1, 1, 1, 1, bits, 1] for bits in at_the_verb]
+
+
+def test_punctuation_joins_the_word_before_and_stray_spaces_go(read):
+    comma, bare = read(suite(COST)).sentences[:2]
+    assert (comma.text, bare.text) == ("As we ate, the soup went cold.", "As we ate the soup went cold.")
+    assert comma.regions == {1: range(3), 2: range(0), 3: range(3, 5), 4: range(5, 6), 5: range(6, 7)}
+
+
+@pytest.mark.parametrize(
+    "formula", [COST, f"[{CONTROL} < {GARDEN_PATH}] & 1>0", f"{GARDEN_PATH}-{CONTROL}>0"]
+)
+def test_the_first_comparison_gives_the_pair_and_its_region(read, formula):
+    stimuli = read(suite(formula))
+    assert stimuli.pairs == (Pair("7", "soup", 1, 0),)
+    assert stimuli.comparison == "ambig_nocomma minus ambig_comma, at region 4"
+    assert {sentence.critical for sentence in stimuli.sentences} == {range(5, 6)}
+
+
+@pytest.mark.parametrize(("region", "words"), [(3, range(3, 5)), ("main verb", [5]), ("4-5", [5, 6])])
+def test_options_choose_another_pair_and_region(read, region, words):
+    stimuli = read(suite(), contrast="unambig_nocomma-unambig_comma", region=region)
+    assert (stimuli.pairs, list(stimuli.sentences[3].critical)) == ((Pair("7", "soup", 3, 2),), list(words))
+
+
+def test_crossed_condition_names_give_contrasts_signed_towards_the_garden_path(read):
+    assert {contrast.name: contrast.weights for contrast in read(suite(COST)).contrasts} == {
+        "ambig minus unambig": {0: 0.5, 1: 0.5, 2: -0.5, 3: -0.5},
+        "nocomma minus comma": {0: -0.5, 1: 0.5, 2: -0.5, 3: 0.5},
+        "(ambig minus unambig) × (nocomma minus comma)": {0: -1, 1: 1, 2: 1, 3: -1},
+    }
+
+
+@pytest.mark.parametrize(
+    ("formula", "correct"),
+    [
+        (f"{GARDEN_PATH} - {CONTROL} - 1 = 5", True),
+        (f"{GARDEN_PATH} - [{CONTROL} - 1] = 7", True),
+        (f"(({GARDEN_PATH}) + -1.5 = 7.5005)", True),
+        (f"{GARDEN_PATH} = 9.002", False),
+        (f"{GARDEN_PATH} > 9", False),
+        ("( * ; %ambig_comma% ) = 9 & (3;%ambig_comma%) = 2 & (2;%ambig_nocomma%) = 0", True),
+        ("1 > 0 | 1 > 0 & 0 > 1", True),
+        ("[1 > 0 | 1 > 0] & 0 > 1", False),
+    ],
+)
+def test_formulas_follow_the_rules_of_arithmetic_and_logic(read, formula, correct):
+    last = judge(read(suite(COST, formula)), surprisals(3, 9, 2, 4))[-1]
+    assert (last.prediction, last.whole, last.item, last.correct) == (1, True, "7", correct)
+
+
+def test_each_clause_is_judged_and_a_missing_surprisal_leaves_its_own_undecided(read):
+    other = "(4;%unambig_comma%) < 1"
+    formula = f"[{COST}] & [{other}]"
+    stimuli = read(suite(formula))
+    for bits, verdict in ((2, False), (math.nan, None)):
+        assert [(j.clause, j.whole, j.correct) for j in judge(stimuli, surprisals(3, 9, bits, 4))] == [
+            (COST, False, True),
+            (other, False, verdict),
+            (formula, True, verdict),
+        ]
+
+
+def test_a_predicted_region_that_gains_a_comma_is_noted(read):
+    assert "region 1" in read(suite(COST, "(1;%ambig_comma%) > 0")).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        (suite("__import__('os').getcwd()"), "prediction 1: expected a region or a number"),
+        (suite(COST, f"[{COST})"), r"prediction 2: expected '\]'"),
+        (suite("1 < 2 < 3"), "expected an operator at '< 3'"),
+        (suite(f"[{COST}] + 1 > 0"), "a comparison is used as a number"),
+        (suite(GARDEN_PATH), "not compared"),
+        (suite("[" * 5000), "50 levels of brackets"),
+        (suite("1+" * 5001), "10,000 characters"),
+        (suite(COST, "(4;%other%) > 0"), "entry 1: no condition 'other'"),
+        (suite(COST, "(9;%ambig_comma%) > 0"), "entry 1, .*region 9 is missing"),
+        (suite(COST, "(2;%ambig_comma%) > 0"), "region 2 is only punctuation"),
+        (suite("(1;%ambig_comma%) > (1;%unambig_comma%)"), "entry 1: the critical regions differ"),
+        (suite("(2;%ambig_nocomma%) > (2;%unambig_nocomma%)"), "critical region is empty"),
+        (suite(f"{GARDEN_PATH} = {CONTROL}"), "add --contrast"),
+        (suite(COST.replace("4", "*")), "add --region"),
+        (suite(COST, meta={"metric": "mean"}), "the metric is 'mean'"),
+        (suite(COST, items=suite()["items"] * 2), "entry 2: item '7' repeats entry 1"),
+        (suite(COST, items=[{"conditions": 3}]), "entry 1: 'conditions' is missing or is not a list"),
+    ],
+)
+def test_a_faulty_suite_is_refused_with_its_place_and_cause(read, document, message):
+    with pytest.raises(HeadwiseError, match=rf"^s\.json\b.*{message}"):
+        read(document)
+
+
+@pytest.mark.parametrize(
+    ("name", "items", "conditions"),
+    [
+        ("mvrr", 28, "reduced_ambig minus unreduced_ambig"),
+        ("npz_ambig", 24, "ambig_nocomma minus ambig_comma"),
+    ],
+)
+def test_published_suites_need_no_options(test_data, name, items, conditions):
+    stimuli = read_stimuli(test_data / "syntaxgym" / f"{name}.json")
+    assert stimuli.comparison == f"{conditions}, at region 5"
+    assert (len(stimuli.pairs), len(stimuli.contrasts)) == (items, 3 * items)
+    assert not any(" ," in each.text or "  " in each.text for each in stimuli.sentences)
+    assert len(judge(stimuli, [[1.0] * len(each.text.split()) for each in stimuli.sentences])) == 4 * items
