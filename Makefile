@@ -17,8 +17,8 @@ lint: .venv/.installed-lint
 parity: .venv-torch/.installed-parity
 	.venv-torch/bin/pytest tests/parity
 
-# One benchmark alone: make bench BENCH=sweep
-BENCH ?= sweep scaling
+# One benchmark alone: make bench BENCH=sweep. real_size runs only when named.
+BENCH ?= sweep scaling experts
 bench: .venv-torch/.installed-bench
 	for name in $(BENCH); do .venv-torch/bin/python -m benchmarks.$$name || exit; done
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.resources import as_file, files
 
 import pandas as pd
@@ -13,6 +13,7 @@ from ..weights.tokenizer import Encoding, Tokenizer
 from .inputs import Texts, read_texts
 from .inputs.lists import Numbers, parse_numbers
 from .report.wording import counted
+from .subject import Subject
 
 TextSource = str | os.PathLike[str] | Sequence[str] | None
 
@@ -38,7 +39,7 @@ def encode_texts(texts: Texts, tokenizer: Tokenizer, prefix: str = "") -> list[E
     return encodings
 
 
-def choose_lengths(
+def _choose_lengths(
     asked: Numbers | None, counts: Sequence[int], context: int, bos: bool
 ) -> tuple[list[int], list[str]]:
     """The lengths to measure in texts of `counts` tokens, and notes on them."""
@@ -80,6 +81,33 @@ def with_user_columns(
             free = f"input_{free}"
         added[free] = pd.Series(cells, dtype="str").to_numpy()[rows]
     return pd.concat([table, pd.DataFrame(added, index=table.index)], axis=1)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Texts, tokenised for a measure by length."""
+
+    texts: Texts
+    counts: list[int]  # of each whole text's tokens
+    tokens: list[list[int]]  # without BOS, and cut at the longest length
+    bos: int | None
+    lengths: list[int]
+    notes: list[str]
+
+    def inputs(self) -> dict[str, tuple[str, object]]:
+        texts = self.texts
+        return {"texts": (texts.source, [texts.texts, dict(texts.columns), self.tokens, self.bos])}
+
+    def table(self) -> pd.DataFrame:
+        return texts_table(self.texts, self.counts)
+
+
+def tokenise(texts: Texts, subject: Subject, lengths: Numbers | None, bos: bool) -> Corpus:
+    bos_id = subject.tokenizer.bos if bos else None
+    tokens = [encoding.ids for encoding in encode_texts(texts, subject.tokenizer)]
+    counts = [len(text) for text in tokens]
+    chosen, notes = _choose_lengths(lengths, counts, subject.config.context, bos)
+    return Corpus(texts, counts, [text[: chosen[-1]] for text in tokens], bos_id, chosen, notes)
 
 
 def texts_table(texts: Texts, counts: Sequence[int]) -> pd.DataFrame:

@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import pandas as pd
 
-from ..metrics.sweep import Cache, Progress
+from ..metrics.passes import Cache, Progress
 from ..models.errors import HeadwiseError
 from .files import write_csv
 from .inputs.lists import parse_choice

@@ -1,10 +1,13 @@
 """What every analysis returns."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+
+Tables = Mapping[str, pd.DataFrame]
 
 
 @dataclass(frozen=True)

@@ -40,8 +40,8 @@ class Subject:
         return count_parameters(self.config) * self.dtype.itemsize
 
     @property
-    def loaded(self) -> bool:
-        return isinstance(self._origin, Decoder)
+    def bytes_to_load(self) -> int:
+        return 0 if isinstance(self._origin, Decoder) else self.weight_bytes
 
     def layers(self, asked: Numbers) -> list[int]:
         count = self.config.layers

@@ -1,7 +1,17 @@
 """Measures: arrays in, arrays out. Everything is in bits."""
 
 from .ablations import Ablation, each_unit_and_all
+from .choices import chosen_experts
 from .redundancy import redundancy_score, redundancy_transition
+from .routing import routing_measures
 from .sweep import ablation_sweep
 
-__all__ = ["Ablation", "ablation_sweep", "each_unit_and_all", "redundancy_score", "redundancy_transition"]
+__all__ = [
+    "Ablation",
+    "ablation_sweep",
+    "chosen_experts",
+    "each_unit_and_all",
+    "redundancy_score",
+    "redundancy_transition",
+    "routing_measures",
+]

@@ -4,6 +4,7 @@ A whole job then needs one compiled shape and computes almost no padding, and th
 share their BOS.
 """
 
+import zlib
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,6 +28,11 @@ class Pack:
     segments: Int[np.ndarray, " slot"]  # 0 for the shared BOS, -1 for padding
     previous: Int[np.ndarray, " slot"]  # the slot that predicts this one, where there is one
     slots: dict[int, Int[np.ndarray, " position"]]  # by text: where its tokens lie, BOS included
+
+    @property
+    def checksum(self) -> str:
+        """Part of a cache key, so that a result is never reused for a pack that was filled differently."""
+        return f"{zlib.crc32(self.tokens.tobytes()):08x}"
 
 
 def canonical_order(texts: Sequence[Tokens]) -> list[int]:

@@ -4,12 +4,13 @@ Layers of the same kind share a compilation, a pass can start at any layer, and 
 weights are ever widened to float32 at a time.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Protocol
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from ..models.block import Block
 from ..models.config import ModelConfig
@@ -17,7 +18,16 @@ from ..models.decoder import Decoder, check_length, check_tokens
 from ..models.ends import Embedding, Readout
 from ..models.errors import HeadwiseError
 from ..models.layout import Layout
-from .packing import Pack, Tokens
+from .packing import Pack, Packing, Tokens
+
+Progress = Callable[[float], None]  # called with the share of the work that is done
+
+
+class Cache(Protocol):
+    """Keeps the finished parts of one job. A dict will do."""
+
+    def get(self, key: str, /) -> np.ndarray | None: ...
+    def __setitem__(self, key: str, value: np.ndarray, /) -> None: ...
 
 
 def tokens_per_call(config: ModelConfig) -> int:
@@ -84,3 +94,27 @@ def captures(model: Decoder, packs: Sequence[Pack], sites: tuple[str, ...]) -> I
 @jax.jit
 def read_out(readout: Readout, x: Float[Array, "batch slot width"]) -> Float[Array, "batch slot embedding"]:
     return readout(x)
+
+
+def map_packs(
+    compute: Callable[[Sequence[Pack]], Shaped[np.ndarray, "pack slot ..."]],
+    packing: Packing,
+    config: ModelConfig,
+    cache: Cache | None,
+    progress: Progress | None,
+) -> Iterator[tuple[int, Shaped[np.ndarray, "position ..."]]]:
+    """Computes on batches of packs, all of one shape. Yields each text with its values, BOS included."""
+    count = len(packing)
+    size = even_split(count, tokens_per_call(config) // packing.width)
+    for start in range(0, count, size):
+        packs = [packing[index] for index in range(start, min(start + size, count))]
+        key = f"{start}-{size}-{packs[-1].checksum}"
+        values = None if cache is None else cache.get(key)
+        if values is None:
+            values = compute(packs + packs[-1:] * (size - len(packs)))
+            if cache is not None:
+                cache[key] = values
+        for pack, own in zip(packs, values, strict=False):
+            yield from ((text, own[slots]) for text, slots in pack.slots.items())
+        if progress is not None:
+            progress((start + len(packs)) / count)

@@ -43,3 +43,14 @@ def by_reach(present: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     for index, texts in enumerate(patterns.T):
         if texts.any():
             yield np.flatnonzero(texts), np.flatnonzero(group.reshape(-1) == index)
+
+
+def mean_with_interval(values: Float[np.ndarray, "text column"], seed: int) -> tuple[np.ndarray, ...]:
+    """Each column's count, mean and interval, over the texts that are not NaN there."""
+    present = ~np.isnan(values)
+    mean, low, high = found = np.full((3, values.shape[1]), np.nan)
+    for texts, columns in by_reach(present):
+        group = values[texts][:, columns]
+        found[0, columns] = group.mean(0, dtype=np.float64)
+        found[1:, columns] = interval(bootstrap_means(group, seed))
+    return present.sum(0), mean, low, high

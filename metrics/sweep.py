@@ -1,8 +1,7 @@
 """The ablation sweep: the effect of every ablation, in every layer asked for, at every length."""
 
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -11,18 +10,9 @@ from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
 from .ablations import Ablation, Masks, distinct_masks, run_ablated_block
 from .packing import Pack, Packing, Tokens
-from .passes import check_texts, embed, even_split, read_out, run_block, tokens_per_call
+from .passes import Cache, Progress, check_texts, embed, even_split, read_out, run_block, tokens_per_call
 from .replacements import Replacement
 from .vocabulary import compare, summarise
-
-Progress = Callable[[float], None]  # called with the share of the work that is done
-
-
-class Cache(Protocol):
-    """Keeps the finished parts of one job. A dict will do."""
-
-    def get(self, key: str, /) -> np.ndarray | None: ...
-    def __setitem__(self, key: str, value: np.ndarray, /) -> None: ...
 
 
 class Effects(NamedTuple):
@@ -65,7 +55,7 @@ def ablation_sweep(
     costs = model.config.layers + 5 - np.array(layers)
     for index in range(len(packing)):
         pack = packing[index]
-        keys = [f"{index}-{layer}-{zlib.crc32(pack.tokens.tobytes()):08x}" for layer in layers]
+        keys = [f"{index}-{layer}-{pack.checksum}" for layer in layers]
         kept = [None if cache is None else cache.get(key) for key in keys]
         pending = [layer for layer, part in zip(layers, kept, strict=True) if part is None]
         fresh = _sweep_pack(model, pack, pending, masks, replacement)

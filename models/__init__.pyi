@@ -1,3 +1,4 @@
+from .config import Experts as Experts
 from .config import ModelConfig as ModelConfig
 from .config import Rotary as Rotary
 from .decoder import Decoder as Decoder

@@ -16,8 +16,7 @@ class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, layer: int, init: Initialiser) -> None:
         self.config = config
         self.window = None if layer in config.full_attention_layers else config.window
-        scale = config.head_size**-0.5 if config.attention_scale is None else config.attention_scale
-        self.scale = scale / (layer + 1) if config.scale_by_layer else scale
+        self.scale = config.score_scale / (layer + 1 if config.scale_by_layer else 1)
 
         q_width, kv_width = config.heads * config.head_size, config.kv_heads * config.head_size
         self.q = Linear(config.width, q_width, init, bias=config.qkv_bias)

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from .attention import Attention
 from .config import ModelConfig
+from .experts import MixtureOfExperts
 from .feed_forward import FeedForward
 from .layers import Initialiser, Norm
 from .layout import Layout
@@ -22,7 +23,10 @@ class Block(nnx.Module):
         self.attention_norm = Norm(config.width, config, init)
         self.attention = Attention(config, layer, init)
         self.ffn_norm = Norm(config.width, config, init)
-        self.ffn = FeedForward(config, config.ffn_width, init)
+        if config.experts and layer in config.sparse_layers:
+            self.ffn = MixtureOfExperts(config, config.experts, init)
+        else:
+            self.ffn = FeedForward(config, config.ffn_width, init)
 
     def __call__(
         self, x: Float[Array, "#batch position width"], layout: Layout, tap: Tap = untapped

@@ -49,7 +49,8 @@ class Experts:
     top_k: int
     width: int
     renormalise: bool = False  # whether the chosen experts' weights are made to sum to 1
-    shared_width: int | None = None  # an expert that every token uses, behind a sigmoid gate
+    shared_width: int | None = None  # an FFN that every token uses
+    shared_gated: bool = True  # whether a learned sigmoid scales its output
     dense_layers: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
@@ -121,6 +122,10 @@ class ModelConfig:
     def kv_ratio(self) -> int:
         """Query heads per KV head."""
         return self.heads // self.kv_heads
+
+    @property
+    def score_scale(self) -> float:
+        return self.head_size**-0.5 if self.attention_scale is None else self.attention_scale
 
     @property
     def rotary_size(self) -> int:

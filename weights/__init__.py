@@ -1,6 +1,7 @@
 """Files to models and back."""
 
 from .checkpoint import load_model, load_tokenizer
+from .saving import save_model
 from .tokenizer import Tokenizer
 
-__all__ = ["Tokenizer", "load_model", "load_tokenizer"]
+__all__ = ["Tokenizer", "load_model", "load_tokenizer", "save_model"]

@@ -9,13 +9,18 @@ import numpy as np
 
 from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
+from . import orbax_store
+from .families import FAMILIES
 from .hub import Source, locate
-from .tensor_files import open_tensors, weight_files
+from .tensor_files import open_tensors, stored_dtype, weight_files
 from .tensor_map import assemble
-from .tokenizer import TOKENIZER_FILES, Tokenizer, read_tokenizer
+from .tokenizer import Tokenizer
+from .tokenizer_files import read_backend, tokenizer_files
 from .translation import family_of, read_config
 
 ModelName = str | os.PathLike[str]
+
+OWN_FAMILY = "headwise"
 
 
 @contextmanager
@@ -27,32 +32,36 @@ def _blaming(culprit: str) -> Iterator[None]:
 
 
 class Checkpoint:
-    """A Hugging Face model, on the hub or in a folder."""
+    """A Hugging Face model, on the hub or in a folder, or a folder that `save_model` wrote."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        published = source.json("config.json")
-        with _blaming(f"{source.name}: config.json"):
-            self.family = family_of(published).model_type
-            self.config = read_config(published)
-        self._published = published
-        stated = published.get("dtype") or published.get("torch_dtype")
+        own = source.commit is None and source.has(orbax_store.RECORD)
+        self._config_file = orbax_store.RECORD if own else "config.json"
+        self._content = content = source.json(self._config_file)
+        with _blaming(f"{source.name}: {self._config_file}"):
+            self.family = OWN_FAMILY if own else family_of(content).model_type
+            self.config = orbax_store.read_record(content) if own else read_config(content)
+        stated = stored_dtype(source) or content.get("dtype") or content.get("torch_dtype")
         self.dtype: np.dtype = jnp.dtype(stated if stated in ("float16", "bfloat16") else "float32")
 
     def revision(self) -> str:
         """The commit on the hub, or a hash of the folder's files."""
-        if self.source.commit:
-            return self.source.commit
-        tokenizer = [file for file in TOKENIZER_FILES if self.source.has(file)]
-        return self.source.digest(["config.json", *tokenizer, *weight_files(self.source)])
+        source = self.source
+        if source.commit:
+            return source.commit
+        weights = [] if self.family == OWN_FAMILY else weight_files(source)  # its record has their hashes
+        return source.digest([self._config_file, *tokenizer_files(source), *weights])
 
     def tokenizer(self) -> Tokenizer:
-        return read_tokenizer(self.source, self.config)
+        return Tokenizer(read_backend(self.source, self.family), self.config)
 
     def model(self) -> Decoder:
-        tensors = open_tensors(self.source)
+        tensors = None if self.family == OWN_FAMILY else open_tensors(self.source)
         with _blaming(self.source.name):
-            return assemble(family_of(self._published), self.config, tensors)
+            if tensors is None:
+                return orbax_store.read_orbax(self._content, self.source.folder)
+            return assemble(FAMILIES[self.family], self.config, tensors)
 
 
 def open_checkpoint(model: ModelName, revision: str | None = None) -> Checkpoint:

@@ -55,11 +55,13 @@ class Source:
 
     def digest(self, files: list[str]) -> str:
         """Identifies the content of a folder, as a commit does on the hub."""
-        whole = hashlib.sha256()
-        for file in sorted(files):
-            with self.path(file).open("rb") as stream:
-                whole.update(hashlib.file_digest(stream, "sha256").digest())
-        return f"sha256:{whole.hexdigest()}"
+        joined = "".join(file_digest(self.path(file)) for file in sorted(files))
+        return f"sha256:{hashlib.sha256(joined.encode()).hexdigest()}"
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None) -> Source:

@@ -1,7 +1,7 @@
 """Applies a family's table of tensor names: files to parameters, and back."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import jax
@@ -44,6 +44,16 @@ class _Entry:
         grouped = value.reshape(*shape[:axis], self.groups, -1, *shape[axis + 1 :])
         pieces = np.split(grouped, np.cumsum(sizes[:-1], dtype=int) // self.groups, axis=axis + 1)
         return [piece.reshape(shapes[part]) for part, piece in zip(self.parts, pieces, strict=True)]
+
+    def join(self, values: Sequence[np.ndarray]) -> Iterable[np.ndarray]:
+        """The inverse of `split`: a tensor for each of `names`."""
+        if self.by_expert:
+            return list(values[0])
+        shape = values[0].shape
+        axis = max(len(shape) - 2, 0)
+        grouped = [each.reshape(*shape[:axis], self.groups, -1, *shape[axis + 1 :]) for each in values]
+        value = np.concatenate(grouped, axis=axis + 1).reshape(*shape[:axis], -1, *shape[axis + 1 :])
+        return [value.T if self.transposed else value]
 
 
 def _entries(family: Family, config: ModelConfig, shapes: Shapes) -> Iterator[_Entry]:
@@ -105,6 +115,15 @@ def assemble(family: Family, config: ModelConfig, tensors: Tensors) -> Decoder:
         for part, value in zip(entry.parts, entry.split(tensors, shapes), strict=True):
             slots[part].set_value(jax.device_put(np.ascontiguousarray(value)).block_until_ready())
     return model
+
+
+def disassemble(family: Family, model: Decoder) -> Iterator[tuple[str, np.ndarray]]:
+    """A model's tensors under a family's names, one at a time."""
+    left = parameters(model)
+    for entry in _entries(family, model.config, {name: each.shape for name, each in left.items()}):
+        if entry.parts[0] in left:
+            values = [np.asarray(left.pop(part)[...]) for part in entry.parts]
+            yield from zip(entry.names, entry.join(values), strict=True)
 
 
 def _refuse(fault: str, names: set[str]) -> None:

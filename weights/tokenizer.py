@@ -7,9 +7,6 @@ import tokenizers
 
 from ..models.config import ModelConfig
 from ..models.errors import HeadwiseError
-from .hub import Source
-
-TOKENIZER_FILES = ("tokenizer.json",)
 
 
 class Encoding(NamedTuple):
@@ -43,7 +40,7 @@ class Tokenizer:
         return token
 
     def encode(self, text: str, *, bos: bool = True) -> list[int]:
-        return [self.bos] * bos + self.encode_all([text])[0].ids
+        return ([self.bos] if bos else []) + self.encode_all([text])[0].ids
 
     def encode_all(self, texts: Sequence[str]) -> list[Encoding]:
         """Without BOS."""
@@ -63,11 +60,3 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._plain.decode([int(each) for each in ids], skip_special_tokens=False)
-
-
-def read_tokenizer(source: Source, config: ModelConfig) -> Tokenizer:
-    path = source.path("tokenizer.json")
-    try:
-        return Tokenizer(tokenizers.Tokenizer.from_file(str(path)), config)
-    except Exception as error:  # tokenizers raises no narrower type
-        raise HeadwiseError(f"{path} is not a tokenizer ({error})") from None

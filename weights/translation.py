@@ -1,5 +1,6 @@
 """Between a Hugging Face `config.json` and a `ModelConfig`."""
 
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -40,8 +41,7 @@ def read_config(published: Settings) -> ModelConfig:
     family = family_of(published)
     if published.get("quantization_config"):
         raise HeadwiseError("quantised checkpoints are not supported; use the model's 16- or 32-bit release")
-    renamed = {key: published[alias] for alias, key in family.aliases if alias in published}
-    given = {**published, **renamed}
+    given = {key: published[alias] for alias, key in family.aliases if alias in published} | dict(published)
     settings = {
         key: _checked(key, given.get(key, default), default) for key, default in family.defaults.items()
     }
@@ -69,3 +69,38 @@ def _checked(key: str, value: Any, default: Any) -> Any:
     if key in ("num_hidden_layers", "n_layer") and value > MAX_LAYERS:
         raise HeadwiseError(f"{key} is {value}; the limit is {MAX_LAYERS}")
     return value
+
+
+def write_config(config: ModelConfig, family: str | None = None) -> dict[str, Any]:
+    """The `config.json` of the given family, or of the first that reads back as the same model."""
+    eos = config.eos_tokens[0] if len(config.eos_tokens) == 1 else list(config.eos_tokens) or None
+    for each in FAMILIES.values() if family is None else [family_of({"model_type": family})]:
+        published = {
+            "model_type": each.model_type,
+            "architectures": [each.architecture],
+            **{
+                key: value
+                for key, value in each.write(config).items()
+                if key in each.defaults and (value, each.defaults[key]) != (None, None)
+            },
+            "bos_token_id": config.bos_token,
+            "eos_token_id": eos,
+            "pad_token_id": None,
+        }
+        if each.heads_divide_width and config.width % config.heads:
+            continue
+        with suppress(HeadwiseError):
+            if _arithmetic(read_config(published)) == _arithmetic(config):
+                return published
+    which = "no Hugging Face family can" if family is None else f"the {family} family cannot"
+    raise HeadwiseError(f"{which} express this architecture; save it in the orbax format")
+
+
+def _arithmetic(config: ModelConfig) -> ModelConfig:
+    """With one spelling for what can be said in several ways, and for what is never used."""
+    return replace(
+        config,
+        attention_scale=config.score_scale,
+        ffn_width=config.ffn_width if len(config.sparse_layers) < config.layers else 1,
+        full_attention_layers=config.full_attention_layers if config.window else (),
+    )

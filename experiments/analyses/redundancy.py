@@ -14,7 +14,7 @@ from ...metrics.sweep import Effects, ablation_sweep
 from ...models.decoder import Decoder
 from ...models.errors import HeadwiseError
 from ...weights.tokenizer import Tokenizer
-from ..corpus import TextSource, choose_lengths, encode_texts, load_texts, texts_table
+from ..corpus import TextSource, load_texts, tokenise
 from ..inputs.lists import Names, Numbers, format_numbers, parse_choice, parse_names
 from ..job import Out, RunOptions, start_job
 from ..memory import require_memory, working_bytes
@@ -35,7 +35,7 @@ def redundancy(
     site: Names = ("head", "channels"),
     replace: str = "zero",
     bos: bool = True,
-    baselines: Names = (),
+    baselines: Names | None = None,
     column: str | None = None,
     revision: str | None = None,
     tokenizer: Tokenizer | None = None,
@@ -56,7 +56,7 @@ def redundancy(
     for, `baselines`.
     """
     run = RunOptions(seed, precision, out, overwrite, progress)
-    sites, baselines = parse_names(site, "site", SITES), parse_names(baselines, "baseline", BASELINES)
+    sites, baselines = parse_names(site, "site", SITES), parse_names(baselines or (), "baseline", BASELINES)
     parse_choice(replace, "replacement", REPLACEMENTS)
     given = load_texts(texts, column)
     if not sites:
@@ -67,14 +67,11 @@ def redundancy(
     subject = Subject(model, revision, tokenizer)
     config = subject.config
     layers = subject.layers(layers)
-    bos_id = subject.tokenizer.bos if bos else None
-    tokens = [encoding.ids for encoding in encode_texts(given, subject.tokenizer)]
-    counts = [len(text) for text in tokens]
-    lengths, notes = choose_lengths(lengths, counts, config.context, bos)
-    tokens = [text[: lengths[-1]] for text in tokens]
+    corpus = tokenise(given, subject, lengths, bos)
+    tokens, lengths = corpus.tokens, corpus.lengths
     grid = Grid(layers, [each for name in sites for each in each_unit_and_all(config, name)], lengths)
     require_memory(
-        weights=subject.weight_bytes * (not subject.loaded or "untrained" in baselines),
+        weights=subject.weight_bytes if "untrained" in baselines else subject.bytes_to_load,
         working=working_bytes(config, subject.dtype, lengths[-1]),
         rows=len(tokens) * len(layers) * len(grid.ablations) * lengths[-1],
     )
@@ -87,11 +84,15 @@ def redundancy(
         "bos": bos,
         "baselines": ",".join(baselines),
     }
-    inputs = {"texts": (given.source, [given.texts, dict(given.columns), tokens, bos_id])}
     names = ["effects", "redundancy", "transitions", "units", "texts", *(["baselines"] if baselines else [])]
-    with start_job("redundancy", subject, run, options=options, inputs=inputs, tables=names) as job:
+    with start_job("redundancy", subject, run, options=options, inputs=corpus.inputs(), tables=names) as job:
         sweep = partial(
-            ablation_sweep, ablations=grid.ablations, layers=layers, bos=bos_id, replace=replace, seed=seed
+            ablation_sweep,
+            ablations=grid.ablations,
+            layers=layers,
+            bos=corpus.bos,
+            replace=replace,
+            seed=seed,
         )
 
         def measure(name: str, decoder: Decoder, texts: Sequence[Sequence[int]]) -> Effects:
@@ -101,8 +102,11 @@ def redundancy(
         order = canonical_order(tokens)
         decoder = subject.load()
         effects = measure("ablating", decoder, tokens)
-        tables = {"effects": effects_table(effects, grid, counts), **score_tables(effects, grid, order, seed)}
-        tables["texts"] = texts_table(given, counts)
+        tables = {
+            "effects": effects_table(effects, grid, corpus.counts),
+            **score_tables(effects, grid, order, seed),
+        }
+        tables["texts"] = corpus.table()
 
         scores = []
         for name in reversed(baselines):
@@ -120,7 +124,7 @@ def redundancy(
             finding=report.finding(subject.name, tables),
             tables=tables,
             overview=report.overview(tables),
-            notes=notes + report.notes(tables),
+            notes=corpus.notes + report.notes(tables),
             sections=report.sections,
         )
 

@@ -1,14 +1,13 @@
 """Each command parses its options, calls one function and prints the result."""
 
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
+from ... import experiments
 from . import options as opt
-
-if TYPE_CHECKING:
-    from ..result import Result
 
 _MAX_PRINTED_ROWS = 40
 
@@ -36,7 +35,9 @@ def headwise(
     """Measure how a transformer's architecture shapes what happens inside it."""
 
 
-def _show(result: "Result") -> None:
+def _analyse(name: str, *, out: Path | None, **options: object) -> None:
+    """A command's parameters are its function's, by name."""
+    result = getattr(experiments, name)(**options, out=out or True, progress=True)
     print(result.finding, end="\n\n")
     print(result.overview.head(_MAX_PRINTED_ROWS).to_string(index=False))
     if (more := len(result.overview) - _MAX_PRINTED_ROWS) > 0:
@@ -66,31 +67,40 @@ def redundancy(
     overwrite: opt.Overwrite = False,
 ) -> None:
     """Measure how attention heads share their work at each length."""
-    from ..analyses.redundancy import redundancy
+    _analyse("redundancy", **locals())
 
-    result = redundancy(
-        model,
-        texts,
-        column=column,
-        layers=layers,
-        lengths=lengths,
-        site=site,
-        replace=replace,
-        bos=bos,
-        baselines=baselines or (),
-        revision=revision,
-        seed=seed,
-        precision=precision,
-        out=out or True,
-        overwrite=overwrite,
-        progress=True,
-    )
-    _show(result)
+
+@app.command()
+def routing(
+    model: opt.Model,
+    texts: opt.Texts = None,
+    column: opt.Column = None,
+    lengths: opt.Lengths = None,
+    bos: opt.Bos = True,
+    revision: opt.Revision = None,
+    seed: opt.Seed = 0,
+    precision: opt.Precision = "highest",
+    out: opt.Out = None,
+    overwrite: opt.Overwrite = False,
+) -> None:
+    """Measure how a mixture of experts routes tokens."""
+    _analyse("routing", **locals())
+
+
+@app.command()
+def convert(
+    model: opt.Model,
+    destination: Annotated[Path, Argument(metavar="DEST", help="A new or empty folder.")],
+    format: Annotated[
+        str, Option(metavar="orbax|safetensors", help="headwise's own folder, or a Hugging Face one.")
+    ] = "orbax",
+    revision: opt.Revision = None,
+) -> None:
+    """Save a model in another format."""
+    print(f"Saved {experiments.convert(model, destination, format=format, revision=revision)}")
 
 
 @app.command()
 def inspect(model: opt.Model, revision: opt.Revision = None) -> None:
     """Print a model's architecture, size and memory need."""
-    from ..analyses.inspection import inspect_model
-
-    print(inspect_model(model, revision=revision))
+    print(experiments.inspect_model(model, revision=revision))

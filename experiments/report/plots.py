@@ -1,6 +1,6 @@
 """The look of every figure, and the pieces that figures share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import matplotlib
@@ -72,6 +72,16 @@ def layer_colours(layers: Sequence[int]) -> dict[int, Any]:
         return dict(zip(layers, COLOURS, strict=False))
     scale = _layer_scale(layers)
     return {layer: scale.to_rgba(np.array(layer)) for layer in layers}
+
+
+def by_layer(rows: pd.DataFrame) -> Iterator[tuple[Any, pd.DataFrame]]:
+    """Each layer's colour and rows."""
+    for layer, colour in layer_colours(rows.layer.unique().tolist()).items():
+        yield colour, rows[rows.layer == layer]
+
+
+def band_alpha(rows: pd.DataFrame) -> float:
+    return 0.2 if rows.layer.nunique() <= 3 else 0.08
 
 
 def _layer_scale(layers: Sequence[int]) -> ScalarMappable:

@@ -1,18 +1,14 @@
 """The words and figures of a redundancy run."""
 
-from collections.abc import Iterator, Mapping
-
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..inputs.lists import format_numbers
-from ..result import Result
+from ..result import Result, Tables
 from . import plots
 from .page import Section
-from .wording import counted, listed, number, verdict_columns, verdict_phrase, with_interval
-
-Tables = Mapping[str, pd.DataFrame]
+from .wording import counted, listed, number, verdict_columns, verdict_notes, verdict_phrase, with_interval
 
 _EFFECTS = {"kl": "KL", "loss": "mean loss", "token_loss": "last-token loss"}
 _UNITS = {"head": "head", "kv-group": "KV group", "channels": "run of channels"}
@@ -58,8 +54,7 @@ def notes(tables: Tables) -> list[str]:
         sites, effects = (listed(rows[column].unique().tolist()) for column in ("site", "effect"))
         lengths = format_numbers(sorted(rows["length"].unique()))
         found.append(f"{what} for {effects} at {sites}, lengths {lengths}: {reason}.")
-    unjudged = tables["transitions"][tables["transitions"].verdict.isna()]
-    return found + [f"No verdict: {reason}." for reason in unjudged.reason.unique()]
+    return found + verdict_notes(tables["transitions"])
 
 
 def sections(result: Result) -> list[Section]:
@@ -119,11 +114,6 @@ def _cells(
     return figure, cells
 
 
-def _by_layer(rows: pd.DataFrame) -> Iterator[tuple[object, pd.DataFrame]]:
-    for layer, colour in plots.layer_colours(rows.layer.unique().tolist()).items():
-        yield colour, rows[rows.layer == layer]
-
-
 def _finish_curves(
     figure: Figure, scores: pd.DataFrame, label: str, styles: dict[str, dict[str, object]]
 ) -> None:
@@ -144,15 +134,15 @@ def _score_figure(result: Result) -> Figure:
     figure, cells = _cells(scores, sharey="row")
     styles = {}
     for axes, site, effect, rows in cells:
-        for colour, line in _by_layer(rows):
-            alpha = 0.2 if rows.layer.nunique() <= 3 else 0.08
+        for colour, line in plots.by_layer(rows):
+            alpha = plots.band_alpha(rows)
             plots.band(axes, line["length"], line.score, line.ci_low, line.ci_high, color=colour, alpha=alpha)
         if baselines is not None:
             for name, own in baselines[(baselines.site == site) & (baselines.effect == effect)].groupby(
                 "baseline"
             ):
                 styles[f"{name} baseline"] = style = {"linestyle": _BASELINES[str(name)], "linewidth": 1.2}
-                for colour, line in _by_layer(own):
+                for colour, line in plots.by_layer(own):
                     plots.band(
                         axes,
                         line["length"],
@@ -184,7 +174,7 @@ def _score_figure(result: Result) -> Figure:
 def _parts_figure(scores: pd.DataFrame) -> Figure:
     figure, cells = _cells(scores, sharey="row", height=2.1)
     for axes, _, _, rows in cells:
-        for colour, line in _by_layer(rows):
+        for colour, line in plots.by_layer(rows):
             axes.plot(line["length"], line.numerator, ".-", color=colour, markersize=3)
             axes.plot(line["length"], line.denominator, ".--", color=colour, markersize=3)
     _finish_curves(figure, scores, "mean |effect| (bits)", {"all units": {}, "one unit": {"linestyle": "--"}})

@@ -51,3 +51,7 @@ def verdict_columns(transitions: pd.DataFrame) -> dict[str, list[str]]:
         "at length": [with_interval(row.length, row.length_low, row.length_high) for row in rows],
         "ratio": [with_interval(row.ratio, row.ratio_low, row.ratio_high) for row in rows],
     }
+
+
+def verdict_notes(transitions: pd.DataFrame) -> list[str]:
+    return [f"No verdict: {reason}." for reason in transitions[transitions.verdict.isna()].reason.unique()]

@@ -82,6 +82,9 @@ STAND_INS = {
         ("gpt2", None, "zero"),
         ("gpt2", 0, "mean"),
         ("neox", 0, "resample"),
+        ("qwen2-moe", 0, "zero"),
+        ("opt-350m", 0, "resample"),
+        ("qwen2-window", 0, "zero"),
         ("llama", None, "resample"),
     ],
 )

@@ -9,7 +9,7 @@ from headwise.models import HeadwiseError, site_names
 SHORT = TOKENS[:, :7]
 
 
-@pytest.mark.parametrize("case", ["gpt2", "neox", "llama"])
+@pytest.mark.parametrize("case", ["gpt2", "neox", "qwen2-moe-mixed-fused"])
 def test_every_site_can_be_captured_and_an_edit_there_reaches_the_logits(case):
     model = random_model(case)
     names = site_names(model.config)
@@ -17,7 +17,7 @@ def test_every_site_can_be_captured_and_an_edit_there_reaches_the_logits(case):
     @jax.jit
     def run(chosen):
         edits = {
-            name: lambda x, i=i: jnp.where(chosen == i, jnp.roll(x, 1, 1) + 1, x)
+            name: lambda x, i=i: jnp.where(chosen == i, jnp.roll(x, 1, 1) // 2, x)
             for i, name in enumerate(names)
         }
         return model(SHORT, capture=names, edit=edits)

@@ -31,10 +31,11 @@ def logits(model, tokens):
     return model(torch.tensor(np.asarray(tokens))).logits.numpy()
 
 
-def random_checkpoint(case, folder, **save_options):
+def random_checkpoint(case, folder):
     """Writes the case's config as it is spelled, with random tensors in transformers' own layout."""
     config = transformers.AutoConfig.from_pretrained(write_folder(folder, CASES[case], {}))
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "fresh", **save_options)
+    fresh = transformers.AutoModelForCausalLM.from_config(config)
+    fresh.save_pretrained(folder / "fresh", save_original_format=not case.endswith("fused"))
     shapes = {name: each.shape for name, each in load_file(folder / "fresh" / "model.safetensors").items()}
     write_folder(folder, CASES[case], random_tensors(shapes))
     return shapes
@@ -42,7 +43,16 @@ def random_checkpoint(case, folder, **save_options):
 
 def record(case, folder):
     shapes = random_checkpoint(case, folder)
-    return {"shapes": json.dumps(shapes, sort_keys=True).encode(), "logits": logits(load(folder), TOKENS)}
+    model, experts = load(folder), []
+    for module in model.modules():
+        if type(module).__name__.endswith("Router"):
+            module.register_forward_hook(
+                lambda _, __, outputs: experts.extend(
+                    each.numpy() for each in outputs if not each.is_floating_point()
+                )
+            )
+    found = {"shapes": json.dumps(shapes, sort_keys=True).encode(), "logits": logits(model, TOKENS)}
+    return found | {"experts": np.array(experts, np.int8)}
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ def test_random_checkpoints_give_the_logits_of_transformers(case, tmp_path):
     live = oracle.record(case, tmp_path)
     np.testing.assert_allclose(forward(load_model(tmp_path), TOKENS), live["logits"], atol=1e-4, rtol=0)
     np.testing.assert_allclose(expected(case)["logits"], live["logits"][KEPT], atol=1e-5, rtol=0)
+    np.testing.assert_array_equal(expected(case)["experts"], live["experts"])  # headwise is held to these
 
 
 def test_a_tied_config_with_two_different_matrices_uses_both_as_transformers_does(tmp_path):

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import jax
 import ml_dtypes
@@ -78,4 +79,28 @@ def test_a_truncated_file_is_refused(keep, tmp_path):
     file = checkpoint_folder(tmp_path, "gpt2") / "model.safetensors"
     file.write_bytes(file.read_bytes()[:keep])
     with pytest.raises(HeadwiseError, match="truncated or damaged"):
+        load_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [
+        ("olmoe", "model.layers.1.mlp.experts.10.up_proj.weight"),
+        ("mixtral-window-fused", "model.layers.0.mlp.experts.down_proj"),
+    ],
+)
+def test_an_expert_tensor_is_never_skipped(case, name, tmp_path):
+    tensors = case_tensors(case)
+    extra = {"model.layers.0.mlp.experts.12.up_proj.weight": tensors[name]}
+    with pytest.raises(HeadwiseError, match=r"experts\.12\.up_proj\.weight is in the files but not"):
+        load_model(write_folder(tmp_path, CASES[case], tensors | extra))
+    del tensors[name]
+    with pytest.raises(HeadwiseError, match=r"experts\..* missing"):
+        load_model(write_folder(tmp_path, CASES[case], tensors))
+
+
+def test_pickled_weights_without_pytorch_say_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    (checkpoint_folder(tmp_path, "opt") / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(HeadwiseError, match="install headwise's `torch` extra"):
         load_model(tmp_path)

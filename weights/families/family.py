@@ -33,6 +33,7 @@ class Family:
     defaults: Settings
     read: Callable[[Settings], ModelConfig]
     write: Callable[[ModelConfig], Settings]
+    heads_divide_width: bool = False  # whether transformers insists on it
     prefix: str  # of the base model's tensors; some files leave it out
     # Where two entries hold the same parameter, either may be in a file, and exports use the first.
     tensors: tuple[Stored, ...]

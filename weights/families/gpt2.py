@@ -68,6 +68,7 @@ GPT2 = Family(
     ),
     read=_read,
     write=_write,
+    heads_divide_width=True,
     prefix="transformer.",
     tensors=(
         Stored("transformer.wte.weight", "embedding.tokens"),

@@ -9,9 +9,10 @@ from .sizes import read_sizes, write_sizes
 
 
 def _read(settings: Settings) -> ModelConfig:
+    usual = {"rope_theta": settings["rotary_emb_base"], "partial_rotary_factor": settings["rotary_pct"]}
     return replace(
         read_sizes(settings),
-        rotary=read_rope(settings),
+        rotary=read_rope({**settings, **usual}),
         norm="layer",
         norm_eps=settings["layer_norm_eps"],
         parallel_residual=settings["use_parallel_residual"],
@@ -23,9 +24,12 @@ def _read(settings: Settings) -> ModelConfig:
 
 
 def _write(config: ModelConfig) -> Settings:
+    rope = write_rope(config)
     return {
         **write_sizes(config),
-        **write_rope(config),
+        "rotary_emb_base": rope["rope_theta"],
+        "rotary_pct": rope["partial_rotary_factor"],
+        "rope_scaling": rope["rope_scaling"],
         "layer_norm_eps": config.norm_eps,
         "use_parallel_residual": config.parallel_residual,
         "attention_bias": config.qkv_bias,
@@ -47,14 +51,16 @@ GPT_NEOX = Family(
         "intermediate_size": 24576,
         "hidden_act": "gelu",
         "tie_word_embeddings": False,
-        "partial_rotary_factor": 0.25,
+        "rotary_emb_base": 10_000.0,
+        "rotary_pct": 0.25,
         "layer_norm_eps": 1e-5,
         "use_parallel_residual": True,
         "attention_bias": True,
     },
-    aliases=(("rotary_emb_base", "rope_theta"), ("rotary_pct", "partial_rotary_factor")),
+    aliases=(("rope_theta", "rotary_emb_base"), ("partial_rotary_factor", "rotary_pct")),
     read=_read,
     write=_write,
+    heads_divide_width=True,
     prefix="gpt_neox.",
     tensors=(
         Stored("gpt_neox.embed_in.weight", "embedding.tokens"),

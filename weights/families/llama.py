@@ -73,6 +73,7 @@ LLAMA = Family(
     defaults={**DEFAULTS, "attention_bias": False, "mlp_bias": False},
     read=read,
     write=write,
+    heads_divide_width=True,
     prefix="model.",
     tensors=TENSORS,
 )

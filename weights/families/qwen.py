@@ -1,0 +1,115 @@
+"""Qwen2 has biases on q, k and v; Qwen3 norms q and k in each head. Each has a version with experts."""
+
+from dataclasses import replace
+
+from ...models.config import ModelConfig
+from . import llama
+from .family import Family, Settings, Stored
+from .mixture import EXPERT_TENSORS, with_experts, write_experts
+from .window import with_window, write_window
+
+_DEFAULTS = {
+    **llama.DEFAULTS,
+    "vocab_size": 151936,
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 32,
+    "intermediate_size": 22016,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+}
+_BY_LAYER = {"max_window_layers": 28, "layer_types": None}
+_SPARSE = {
+    "hidden_size": 2048,
+    "num_hidden_layers": 24,
+    "norm_topk_prob": False,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": None,
+}
+
+
+def _read_dense(settings: Settings) -> ModelConfig:
+    return with_window(llama.read(settings), settings, lambda layer: layer >= settings["max_window_layers"])
+
+
+def _read_qwen2_moe(settings: Settings) -> ModelConfig:
+    config = replace(llama.read(settings), qkv_bias=settings["qkv_bias"])
+    config = with_window(
+        config, settings, lambda layer: layer % 2 == 0 and layer < settings["max_window_layers"]
+    )
+    return with_experts(config, settings, renormalise=settings["norm_topk_prob"])
+
+
+def _read_qwen3_moe(settings: Settings) -> ModelConfig:
+    config = with_window(replace(llama.read(settings), qk_norm="head"), settings)
+    return with_experts(config, settings, renormalise=settings["norm_topk_prob"])
+
+
+def _write(config: ModelConfig) -> Settings:
+    window = write_window(config, by_layer=True)
+    return {**write_experts(config), **llama.write(config), **window, "qkv_bias": config.qkv_bias}
+
+
+QWEN2 = Family(
+    model_type="qwen2",
+    architecture="Qwen2ForCausalLM",
+    defaults={**_DEFAULTS, **_BY_LAYER},
+    read=lambda settings: replace(_read_dense(settings), qkv_bias=True),
+    write=_write,
+    prefix="model.",
+    tensors=llama.TENSORS,
+)
+
+QWEN3 = replace(
+    QWEN2,
+    model_type="qwen3",
+    architecture="Qwen3ForCausalLM",
+    defaults={**_DEFAULTS, **_BY_LAYER, "head_dim": 128, "attention_bias": False},
+    read=lambda settings: replace(_read_dense(settings), qk_norm="head"),
+)
+
+QWEN2_MOE = replace(
+    QWEN2,
+    model_type="qwen2_moe",
+    architecture="Qwen2MoeForCausalLM",
+    defaults={
+        **_DEFAULTS,
+        **_BY_LAYER,
+        **_SPARSE,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "intermediate_size": 5632,
+        "qkv_bias": True,
+        "num_experts": 60,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1408,
+        "shared_expert_intermediate_size": 5632,
+    },
+    read=_read_qwen2_moe,
+    tensors=(
+        *llama.TENSORS,
+        *EXPERT_TENSORS,
+        Stored(f"{llama.LAYER}.mlp.shared_expert.gate_proj", ".ffn.shared.gate"),
+        Stored(f"{llama.LAYER}.mlp.shared_expert.up_proj", ".ffn.shared.up"),
+        Stored(f"{llama.LAYER}.mlp.shared_expert.down_proj", ".ffn.shared.down"),
+        Stored(f"{llama.LAYER}.mlp.shared_expert_gate", ".ffn.shared_gate"),
+    ),
+)
+
+QWEN3_MOE = replace(
+    QWEN2,
+    model_type="qwen3_moe",
+    architecture="Qwen3MoeForCausalLM",
+    defaults={
+        **_DEFAULTS,
+        **_SPARSE,
+        "num_key_value_heads": 4,
+        "intermediate_size": 6144,
+        "attention_bias": False,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+    },
+    aliases=(("num_local_experts", "num_experts"),),
+    read=_read_qwen3_moe,
+    tensors=(*llama.TENSORS, *EXPERT_TENSORS),
+)

@@ -1,0 +1,37 @@
+"""Sliding-window settings."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from ...models.config import ModelConfig
+from ...models.errors import HeadwiseError
+from .family import Settings
+
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+
+
+def with_window(
+    config: ModelConfig, settings: Settings, slides: Callable[[int], bool] = lambda _: True
+) -> ModelConfig:
+    """`slides` is the family's rule for which layers have the window, where `layer_types` does not say."""
+    if not settings.get("use_sliding_window", True) or not settings["sliding_window"]:
+        return config
+    kinds = settings.get("layer_types") or [
+        _SLIDING if slides(layer) else _FULL for layer in range(config.layers)
+    ]
+    if len(kinds) != config.layers or not set(kinds) <= {_SLIDING, _FULL}:
+        raise HeadwiseError(f"layer_types must give {_SLIDING} or {_FULL} for each of {config.layers} layers")
+    if _SLIDING not in kinds:
+        return config
+    full = tuple(layer for layer, kind in enumerate(kinds) if kind == _FULL)
+    return replace(config, window=settings["sliding_window"], full_attention_layers=full)
+
+
+def write_window(config: ModelConfig, *, by_layer: bool) -> Settings:
+    full = config.full_attention_layers
+    kinds = [_FULL if layer in full else _SLIDING for layer in range(config.layers)]
+    return {
+        "use_sliding_window": config.window is not None,
+        "sliding_window": config.window,
+        "layer_types": kinds if by_layer and config.window else None,
+    }

@@ -1,0 +1,84 @@
+"""Saves a model so that its folder appears whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+
+from ..models.decoder import Decoder
+from ..models.errors import HeadwiseError
+from .export import write_hugging_face
+from .orbax_store import write_orbax
+from .tokenizer import Tokenizer
+from .translation import write_config
+
+FORMATS = ("orbax", "safetensors")
+
+
+def check_destination(destination: str | os.PathLike[str], format: str) -> Path:
+    if format not in FORMATS:
+        raise HeadwiseError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
+    path = Path(destination).expanduser().resolve()
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise HeadwiseError(f"{destination} already exists; a model is saved only to a new or empty folder")
+    return path
+
+
+@contextmanager
+def _whole_folder(path: Path) -> Iterator[Path]:
+    """Yields a hidden draft beside `path`. What a killed save left there is cleared by the next."""
+    scratch = path.with_name(f".{path.name}.headwise-partial")
+    scratch.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(scratch / "lock", blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise HeadwiseError(f"another process is saving to {path}") from None
+    draft = scratch / "draft"
+    try:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        yield draft
+        for file in filter(Path.is_file, draft.rglob("*")):
+            with file.open("rb+") as stream:
+                os.fsync(stream.fileno())
+        if path.is_dir():
+            path.rmdir()  # fails unless it is still empty
+        draft.rename(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        lock.release()
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def save_model(
+    model: Decoder,
+    destination: str | os.PathLike[str],
+    *,
+    tokenizer: Tokenizer | None = None,
+    format: str = "orbax",
+    family: str | None = None,
+) -> Path:
+    """Saves to a new or empty folder, bit for bit. Commands need the `tokenizer` to be saved too.
+
+    `orbax` holds any model. `safetensors` is a Hugging Face folder of the `family` given, or else
+    of the first family that can express the model.
+    """
+    path = check_destination(destination, format)
+    if format == "safetensors":
+        write_config(model.config, family)  # refuses before anything is written
+    with _whole_folder(path) as draft:
+        try:
+            if tokenizer is not None:
+                (draft / "tokenizer.json").write_text(tokenizer.backend.to_str(), "utf-8")
+            if format == "orbax":
+                write_orbax(model, draft)
+            else:
+                write_hugging_face(model, draft, tokenizer, family)
+        except Exception as error:  # on a full disk, each library raises a type of its own
+            cause = (str(error).splitlines() or [type(error).__name__])[0][:300]
+            raise HeadwiseError(f"cannot save to {destination}: {cause}") from error
+    return path
