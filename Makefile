@@ -18,7 +18,7 @@ parity: .venv-torch/.installed-parity
 	.venv-torch/bin/pytest tests/parity
 
 # One benchmark alone: make bench BENCH=sweep. real_size runs only when named.
-BENCH ?= sweep scaling experts
+BENCH ?= sweep scaling experts surprisal
 bench: .venv-torch/.installed-bench
 	for name in $(BENCH); do .venv-torch/bin/python -m benchmarks.$$name || exit; done
 

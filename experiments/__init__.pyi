@@ -1,5 +1,9 @@
 from .analyses.conversion import convert as convert
+from .analyses.garden_path.analysis import garden_path as garden_path
 from .analyses.inspection import inspect_model as inspect_model
 from .analyses.redundancy import redundancy as redundancy
 from .analyses.routing import routing as routing
+from .analyses.surprisal import surprisal as surprisal
 from .result import Result as Result
+from .studies.study import study as study
+from .training.command import train as train

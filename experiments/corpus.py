@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.resources import as_file, files
+from pathlib import Path
 
 import pandas as pd
 
@@ -18,9 +19,19 @@ from .subject import Subject
 TextSource = str | os.PathLike[str] | Sequence[str] | None
 
 DEFAULT_LONGEST = 32
+# In the folder of a model that was trained on a synthetic task.
+TEXTS_FILE, STIMULI_FILE = "held-out-texts.txt", "held-out-stimuli.csv"
 
 
-def load_texts(source: TextSource, column: str | None) -> Texts:
+def own_samples(model: object, name: str) -> Path | None:
+    if isinstance(model, str | os.PathLike) and os.path.isfile(path := Path(os.path.expanduser(model), name)):
+        return path
+    return None
+
+
+def load_texts(source: TextSource, column: str | None, model: object) -> Texts:
+    """Without a source: the model's own held-out samples, or else the packaged texts."""
+    source = own_samples(model, TEXTS_FILE) if source is None else source
     if source is not None:
         return read_texts(source, column=column)
     if column is not None:
@@ -95,8 +106,7 @@ class Corpus:
     notes: list[str]
 
     def inputs(self) -> dict[str, tuple[str, object]]:
-        texts = self.texts
-        return {"texts": (texts.source, [texts.texts, dict(texts.columns), self.tokens, self.bos])}
+        return texts_input(self.texts, self.tokens, self.bos)
 
     def table(self) -> pd.DataFrame:
         return texts_table(self.texts, self.counts)
@@ -110,8 +120,15 @@ def tokenise(texts: Texts, subject: Subject, lengths: Numbers | None, bos: bool)
     return Corpus(texts, counts, [text[: chosen[-1]] for text in tokens], bos_id, chosen, notes)
 
 
-def texts_table(texts: Texts, counts: Sequence[int]) -> pd.DataFrame:
+def texts_input(texts: Texts, tokens: list[list[int]], bos: int | None) -> dict[str, tuple[str, object]]:
+    """What identifies the texts in a run's record."""
+    return {"texts": (texts.source, [texts.texts, dict(texts.columns), tokens, bos])}
+
+
+def texts_table(texts: Texts, counts: Sequence[int], **measures: Sequence[float]) -> pd.DataFrame:
     """What the numbers in a `text` column stand for."""
     numbers = range(len(counts))
-    table = pd.DataFrame({"text": numbers, "row": texts.rows, "tokens": counts, "content": texts.texts})
+    table = pd.DataFrame(
+        {"text": numbers, "row": texts.rows, "tokens": counts, **measures, "content": texts.texts}
+    )
     return with_user_columns(table, texts.columns, numbers)

@@ -19,7 +19,7 @@ def draft_of(path: Path) -> Path:
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     draft = draft_of(path)
     try:
         with draft.open("wb") as stream:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import pandas as pd
@@ -24,12 +24,29 @@ from .progress import progress_bar
 from .report.page import Section, write_report
 from .result import Result
 from .run_folder import FORMAT_VERSION, IDENTITY, RunFolder, open_run_folder
-from .subject import Subject
 
 PRECISIONS = ("highest", "high", "default")
-_PACKAGES = ("headwise", "jax", "jaxlib", "flax", "numpy", "scipy", "pandas", "tokenizers")
+_PACKAGES = ("headwise", "jax", "jaxlib", "flax", "optax", "numpy", "scipy", "pandas", "tokenizers")
 
 Out = str | os.PathLike[str] | bool | None
+
+
+class Named(Protocol):
+    """What a run is about."""
+
+    @property
+    def name(self) -> str: ...
+    def revision(self) -> str: ...
+
+
+class Configured(NamedTuple):
+    """A run on models that a config describes, which may start from a MODEL."""
+
+    name: str
+    start: Named | None
+
+    def revision(self) -> str:
+        return "trained from scratch" if self.start is None else self.start.revision()
 
 
 @dataclass(frozen=True)
@@ -53,6 +70,11 @@ class Job:
     record: dict[str, Any]
     folder: RunFolder | None
     show_progress: bool
+
+    def storage(self) -> RunFolder:
+        """For jobs that always have a folder."""
+        assert self.folder is not None
+        return self.folder
 
     @contextmanager
     def stage(self, name: str) -> Iterator[tuple[Cache | None, Progress | None]]:
@@ -91,7 +113,7 @@ def _hash(content: object) -> str:
 @contextmanager
 def start_job(
     command: str,
-    subject: Subject,
+    subject: Named,
     run: RunOptions,
     *,
     options: Mapping[str, Any],
@@ -106,7 +128,7 @@ def start_job(
         "complete": False,
         "model": subject.name,
         "model_revision": subject.revision(),
-        "options": {**options, "precision": run.precision},
+        "options": json.loads(json.dumps({**options, "precision": run.precision})),
         "inputs": {kind: name for kind, (name, _) in inputs.items()},
         "input_hashes": {kind: f"sha256:{_hash(content)}" for kind, (_, content) in inputs.items()},
         "seed": int(run.seed),

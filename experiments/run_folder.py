@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,6 +11,7 @@ import filelock
 import numpy as np
 
 from ..models.errors import HeadwiseError
+from ..weights.saving import whole_folder
 from .files import draft_of, whole_file
 
 FORMAT_VERSION = 1
@@ -38,6 +39,12 @@ class Parts:
         with whole_file(self._path(key)) as stream:
             np.save(stream, value, allow_pickle=False)
 
+    def remember(self, key: str, compute: Callable[[], Any], *, stale: bool = False) -> Any:
+        """A piece that JSON can hold."""
+        if (kept := self.get(key)) is None or stale:
+            self[key] = kept = np.frombuffer(json.dumps(compute()).encode(), np.uint8)
+        return json.loads(kept.tobytes())
+
 
 class RunFolder:
     """`run.json` lists a file before it is written, so that a killed run leaves none unaccounted for."""
@@ -54,9 +61,32 @@ class RunFolder:
         self.record["files"] += new
         self.save_record()
 
+    def reserve(self, *names: str) -> None:
+        """Refuses, before any long work, folders that exist and are not headwise's."""
+        ours = {each.split("/")[0] for each in self.record["files"]}
+        taken = [name for name in names if name not in ours and any((self.path / name).glob("[!.]*"))]
+        _refuse_foreign(self.path, taken)
+
     def create(self, name: str) -> AbstractContextManager[BinaryIO]:
         self.claim([name])
         return whole_file(self.path / name)
+
+    @contextmanager
+    def create_folder(self, name: str) -> Iterator[Path]:
+        """Yields an empty draft, which becomes `name` when it is whole."""
+        self.remove(name)
+        _refuse_foreign(self.path, [name])
+        with whole_folder(self.path / name) as draft:
+            yield draft
+            files = sorted(filter(Path.is_file, draft.rglob("*")))
+            self.claim(f"{name}/{file.relative_to(draft).as_posix()}" for file in files)
+
+    def remove(self, name: str) -> None:
+        """Removes what headwise wrote in the folder `name`."""
+        if inside := {each for each in self.record["files"] if each.startswith(f"{name}/")}:
+            _unlink(self.path, inside)
+            self.record["files"] = [each for each in self.record["files"] if each not in inside]
+            self.save_record()
 
     def save_record(self) -> None:
         with whole_file(self.path / _RECORD) as stream:
@@ -126,17 +156,26 @@ def _refuse_different(path: Path, earlier: dict[str, Any], record: dict[str, Any
         was, now = earlier.get(key), record[key]
         if was == now:
             continue
-        if key == "options" and isinstance(was, dict):
+        while key != "input_hashes" and isinstance(was, dict) and isinstance(now, dict):
             key = next(option for option in now | was if was.get(option) != now.get(option))
             was, now = was.get(key), now.get(key)
         short = key not in ("input_hashes", "model_revision")
-        change = f"{key} was {was}, now {now}" if short else f"its {key.replace('_', ' ')} changed"
+        change = (
+            f"{key} was {was!s:.80}, now {now!s:.80}" if short else f"its {key.replace('_', ' ')} changed"
+        )
         raise HeadwiseError(
             f"{path} holds a different run ({change}); add --overwrite or choose another --out"
         )
 
 
 def _clear(path: Path, names: Iterable[str]) -> None:
-    for file in [path / name for name in names] + list((path / _PARTS).glob("*.npy")):
-        file.unlink(missing_ok=True)
-        draft_of(file).unlink(missing_ok=True)
+    _unlink(path, [*names, *(f"{_PARTS}/{file.name}" for file in (path / _PARTS).glob("*.npy"))])
+
+
+def _unlink(path: Path, names: Iterable[str]) -> None:
+    for name in names:
+        (path / name).unlink(missing_ok=True)
+        draft_of(path / name).unlink(missing_ok=True)
+        with suppress(OSError):  # stops at the first folder that is not empty
+            for parent in Path(name).parents[:-1]:
+                (path / parent).rmdir()

@@ -4,6 +4,7 @@ from .ablations import Ablation, each_unit_and_all
 from .choices import chosen_experts
 from .redundancy import redundancy_score, redundancy_transition
 from .routing import routing_measures
+from .surprisal import token_surprisals
 from .sweep import ablation_sweep
 
 __all__ = [
@@ -14,4 +15,5 @@ __all__ = [
     "redundancy_score",
     "redundancy_transition",
     "routing_measures",
+    "token_surprisals",
 ]

@@ -14,6 +14,7 @@ from ..models.errors import HeadwiseError
 from ..models.layout import Layout
 
 SITES = ("head", "kv-group", "channels")
+BIAS = "bias"  # a control: the output projection's bias alone, which is always zeroed
 # The decoder's sites at which ablations cut.
 CUT_AT = ("head_output", "attention_output")
 
@@ -39,6 +40,7 @@ class Masks(NamedTuple):
 
     heads: Bool[np.ndarray | Array, "variant head"]
     channels: Bool[np.ndarray | Array, "variant width"]
+    bias: Bool[np.ndarray | Array, " variant"]
 
     def take(self, variants: np.ndarray) -> "Masks":
         return Masks(*(mask[variants] for mask in self))
@@ -46,15 +48,18 @@ class Masks(NamedTuple):
 
 def distinct_masks(config: ModelConfig, ablations: Sequence[Ablation]) -> tuple[Masks, np.ndarray]:
     """Masks without repeats (in MHA a KV group is a head), and each ablation's row in them."""
-    cuts = np.zeros((len(ablations), config.heads + config.width), bool)
+    cuts = np.zeros((len(ablations), config.heads + config.width + 1), bool)
     for cut, (site, unit) in zip(cuts, ablations, strict=True):
+        if (site, unit) == (BIAS, "all"):
+            cut[-1] = True
+            continue
         count = unit_count(config, site)
         if unit != "all" and unit not in range(count):
             raise HeadwiseError(f"site {site} has units 0-{count - 1} and 'all', not {unit!r}")
-        part = cut[config.heads :] if site == "channels" else cut[: config.heads]
+        part = cut[config.heads : -1] if site == "channels" else cut[: config.heads]
         (part if unit == "all" else np.array_split(part, count)[unit])[:] = True
     cuts, rows = np.unique(cuts, axis=0, return_inverse=True)
-    return Masks(cuts[:, : config.heads], cuts[:, config.heads :]), rows.reshape(-1)
+    return Masks(cuts[:, : config.heads], cuts[:, config.heads : -1], cuts[:, -1]), rows.reshape(-1)
 
 
 @jax.jit
@@ -71,6 +76,8 @@ def run_ablated_block(
     def tap(site: str, value: Array) -> Array:
         if site not in where:
             return value
+        if site == "attention_output" and (bias := block.attention.output.bias) is not None:
+            value = value - masks.bias[:, None, None] * bias[...][None, None].astype(value.dtype)
         return jnp.where(where[site], 0 if replacement is None else replacement[site][None], value)
 
     return block(x, layout, tap)

@@ -96,6 +96,13 @@ def read_out(readout: Readout, x: Float[Array, "batch slot width"]) -> Float[Arr
     return readout(x)
 
 
+def final_states(model: Decoder, packs: Sequence[Pack]) -> Float[Array, "batch slot embedding"]:
+    x, layout = embed(model, packs)
+    for block in model.blocks:
+        x, _ = run_block(block, x, layout)
+    return read_out(model.readout, x)
+
+
 def map_packs(
     compute: Callable[[Sequence[Pack]], Shaped[np.ndarray, "pack slot ..."]],
     packing: Packing,

@@ -59,6 +59,26 @@ def redundancy_score(
     return Score(present.sum(0), score, low, high, score_max, whole, single)
 
 
+def length_contrast(
+    effects: Float[np.ndarray, "text ablation length"],
+    lengths: Sequence[int],
+    *,
+    rounding: float = 1e-6,
+    seed: int = 0,
+) -> tuple[float, Float[np.ndarray, " draw"]]:
+    """Mean log R at 8 tokens and more, minus that below 4, and its bootstrap draws.
+
+    This is the one contrast on which models and arms are compared. With the same texts in the same
+    order and the same seed, the draws of two models are paired. Every text must reach every length.
+    """
+    late, early = np.asarray(lengths) >= 8, np.asarray(lengths) < 4
+    score = redundancy_score(effects, rounding=rounding, seed=seed).score
+    with np.errstate(divide="ignore", invalid="ignore"):
+        logs = np.log(np.vstack([score, _resampled_scores(_sizes(effects), seed)]))
+        contrast = logs[:, late].sum(1) / late.sum() - logs[:, early].sum(1) / early.sum()
+    return contrast[0].item(), contrast[1:]
+
+
 def redundancy_transition(
     effects: Float[np.ndarray, "text ablation length"],
     lengths: Sequence[int],

@@ -1,3 +1,6 @@
+from .budget import count_budget as count_budget
+from .budget import match_budget as match_budget
+from .cache import KVCache as KVCache
 from .config import Experts as Experts
 from .config import ModelConfig as ModelConfig
 from .config import Rotary as Rotary

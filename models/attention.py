@@ -12,6 +12,11 @@ from .rotary import rotate
 from .sites import Tap
 
 
+def gate_values(logits: Float[Array, "*shape"], strength: float) -> Float[Array, "*shape"]:
+    """Qiu et al.'s (2025) output gate at a strength of 1, and exactly 1 at a strength of 0."""
+    return 1 - strength + strength * jax.nn.sigmoid(logits)
+
+
 class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, layer: int, init: Initialiser) -> None:
         self.config = config
@@ -23,6 +28,8 @@ class Attention(nnx.Module):
         self.k = Linear(config.width, kv_width, init, bias=config.qkv_bias)
         self.v = Linear(config.width, kv_width, init, bias=config.qkv_bias)
         self.output = Linear(q_width, config.width, init, bias=config.output_bias)
+        gates = config.heads if config.attention_gate == "head" else q_width
+        self.gate = Linear(config.width, gates, init, bias=config.qkv_bias) if config.attention_gate else None
         by_head = config.qk_norm == "head"
         self.q_norm = Norm(config.head_size if by_head else q_width, config, init) if config.qk_norm else None
         self.k_norm = (
@@ -36,7 +43,7 @@ class Attention(nnx.Module):
         x = tap("attention_input", x)
         q, k = self._heads(self.q(x), self.q_norm), self._heads(self.k(x), self.k_norm)
         if config.rotary and config.rotary_size:
-            q, k = (rotate(each, layout.positions, config.rotary, config.rotary_size) for each in (q, k))
+            q, k = (rotate(each, layout, config.rotary, config.rotary_size) for each in (q, k))
         q, k, v = tap("q", q), tap("k", k), tap("v", self._heads(self.v(x), None))
 
         # b: batch, g: KV head, q: its query heads' positions end to end, k: key position, s: head size.
@@ -52,7 +59,11 @@ class Attention(nnx.Module):
         scores = jnp.where(layout.visible(self.window)[:, None], scores, -jnp.inf)
         pattern = tap("pattern", jax.nn.softmax(scores, axis=-1))
         heads = contract("bgqk,bgks->bgqs", pattern.reshape(by_group), v)
-        heads = tap("head_output", heads.reshape(by_head).swapaxes(1, 2))
+        heads = heads.reshape(by_head).swapaxes(1, 2)
+        if self.gate is not None:
+            logits = self.gate(x).reshape(batch, length, config.heads, -1)
+            heads = heads * tap("gate", gate_values(logits, config.gate_strength))
+        heads = tap("head_output", heads)
         return tap("attention_output", self.output(heads.reshape(*heads.shape[:2], -1)))
 
     def _heads(

@@ -15,6 +15,14 @@ from .layout import Layout
 from .sites import Tap, untapped
 
 
+class SubBlock(nnx.Module):
+    """The second or a later part of an hourglass FFN (Liao et al. 2026)."""
+
+    def __init__(self, config: ModelConfig, init: Initialiser) -> None:
+        self.norm = Norm(config.width, config, init)
+        self.ffn = FeedForward(config, config.ffn_width, init)
+
+
 class Block(nnx.Module):
     """Holds no layer number, so that layers of the same kind share one compilation."""
 
@@ -27,14 +35,18 @@ class Block(nnx.Module):
             self.ffn = MixtureOfExperts(config, config.experts, init)
         else:
             self.ffn = FeedForward(config, config.ffn_width, init)
+        self.further = nnx.List([SubBlock(config, init) for _ in range(1, config.ffn_depth)])
 
     def __call__(
         self, x: Float[Array, "#batch position width"], layout: Layout, tap: Tap = untapped
     ) -> Float[Array, "batch position width"]:
         """A tap may widen a batch of 1 at `head_output` or later; what came before is computed once."""
 
-        def feed_forward(x: Array) -> Array:
-            return tap("ffn_output", self.ffn(tap("ffn_input", x), tap))
+        def tapped(ffn: FeedForward | MixtureOfExperts, suffix: str = "") -> Callable[[Array], Array]:
+            def own(site: str, value: Array) -> Array:
+                return tap(site + suffix, value)
+
+            return lambda x: own("ffn_output", ffn(own("ffn_input", x), own))
 
         x = tap("residual_pre", x)
         with jax.named_scope("attention"):
@@ -42,7 +54,10 @@ class Block(nnx.Module):
         if not self.config.parallel_residual:
             x = middle = tap("residual_mid", middle)
         with jax.named_scope("ffn"):
-            return tap("residual_post", self._add(middle, x, self.ffn_norm, feed_forward))
+            x = self._add(middle, x, self.ffn_norm, tapped(self.ffn))
+            for number, part in enumerate(self.further, 1):
+                x = self._add(x, x, part.norm, tapped(part.ffn, f"_{number}"))
+        return tap("residual_post", x)
 
     def _add(self, stream: Array, x: Array, norm: Norm, sublayer: Callable[[Array], Array]) -> Array:
         scale = self.config.residual_scale

@@ -91,7 +91,11 @@ class ModelConfig:
     scale_by_layer: bool = False  # also divide attention scores by layer + 1
     window: int | None = None  # keys that a query sees, its own included
     full_attention_layers: tuple[int, ...] = ()  # layers that ignore the window
+    # Multiplies each head's output by 1 + gate_strength (σ(x W) − 1), as a whole or channel by channel.
+    attention_gate: Literal["head", "element"] | None = None
+    gate_strength: float = 1.0
 
+    ffn_depth: int = 1  # residual sub-blocks in a row, each with its own norm: the hourglass's K
     activation: Activation = "silu"
     gated_ffn: bool = True
     ffn_bias: bool = False
@@ -109,6 +113,11 @@ class ModelConfig:
     def __post_init__(self) -> None:
         _require_positive(self, "vocab_size", "context", "width", "layers", "heads", "kv_heads", "head_size")
         _require_positive(self, "ffn_width", "norm_eps", "window", "embedding_width", "logit_divisor")
+        _require_positive(self, "ffn_depth")
+        if self.ffn_depth > 1 and self.experts:
+            raise HeadwiseError("an ffn_depth above 1 cannot be combined with experts")
+        if not 0 <= self.gate_strength <= 1:
+            raise HeadwiseError(f"gate_strength must lie between 0 and 1, not {self.gate_strength}")
         if self.heads % self.kv_heads:
             raise HeadwiseError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
         if self.rotary_size % 2:

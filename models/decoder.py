@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from .block import Block
+from .cache import Extension, KVCache
 from .config import ModelConfig
 from .ends import Embedding, Readout
 from .errors import HeadwiseError
@@ -23,6 +24,7 @@ from .sites import Edit, Probe
 class Output(NamedTuple):
     logits: Float[Array, "batch position vocab"]
     captured: dict[str, Array]
+    cache: KVCache | None = None
 
 
 class Decoder(nnx.Module):
@@ -51,11 +53,13 @@ class Decoder(nnx.Module):
         mask: ArrayLike | Sequence[Sequence[int]] | None = None,
         capture: str | Iterable[str] = (),
         edit: Mapping[str, Edit] | None = None,
+        cache: KVCache | None = None,
     ) -> Output:
         """Runs `tokens`, int [batch, position].
 
         `mask` is false at padding. `capture` names the sites to return, and `edit` maps sites to
-        functions that replace their values.
+        functions that replace their values. With a `cache`, the tokens follow those that it holds,
+        and the output has the cache with them added.
         """
         if not isinstance(tokens, Tracer):
             tokens = check_tokens(tokens, self.config)
@@ -68,13 +72,16 @@ class Decoder(nnx.Module):
         check_length(tokens.shape[1], self.config)
 
         probe = Probe(self.config, [capture] if isinstance(capture, str) else capture, edit or {})
-        layout = Layout.from_mask(mask)
+        extension = None if cache is None else Extension(cache, mask, self.config)
+        layout = Layout.from_mask(mask) if extension is None else extension.layout
         x = self.embedding(tokens, layout, probe)
         for layer, block in enumerate(self.blocks):
-            x = block(x, layout, probe.at(layer))
+            x = block(
+                x, layout, probe.at(layer) if extension is None else extension.at(layer, probe.at(layer))
+            )
         with jax.named_scope("logits"):
             logits = contract("bpe,ve->bpv", probe("final", self.readout(x)), self.unembedding)
-        return Output(logits, probe.captured())
+        return Output(logits, probe.captured(), None if extension is None else extension.cache())
 
 
 def check_tokens(tokens: object, config: ModelConfig) -> np.ndarray:
@@ -100,6 +107,18 @@ def parameters(model: nnx.Module) -> dict[str, nnx.Param]:
     return {
         ".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)
     }
+
+
+def with_parameters(config: ModelConfig, values: Mapping[str, Array]) -> Decoder:
+    """The inverse of `parameter_values`."""
+    model = Decoder(config, rngs=None)
+    for name, slot in parameters(model).items():
+        slot.set_value(values[name])
+    return model
+
+
+def parameter_values(model: nnx.Module) -> dict[str, Array]:
+    return {name: each.get_value() for name, each in parameters(model).items()}
 
 
 def count_parameters(config: ModelConfig) -> int:

@@ -15,17 +15,25 @@ class Layout(NamedTuple):
 
     positions: Int[Array, "#batch position"]
     segments: Int[Array, "#batch position"]
+    # With a KV cache: the layout of all its slots, and the slot of the first of these tokens.
+    cached: tuple[Int[Array, "#batch slot"], Int[Array, "#batch slot"], Int[Array, ""]] | None = None
+
+    @property
+    def keys(self) -> "Layout":
+        return self if self.cached is None else Layout(*self.cached[:2])
 
     @staticmethod
     def from_mask(mask: Bool[Array, "batch position"]) -> "Layout":
         """Padding, on either side, takes up no positions and is never seen by the text."""
         return Layout(jnp.maximum(jnp.cumsum(mask, axis=-1) - 1, 0), jnp.where(mask, 1, -1))
 
-    def visible(self, window: int | None) -> Bool[Array, "#batch position position"]:
+    def visible(self, window: int | None) -> Bool[Array, "#batch position key"]:
         """[query, key]. Padding sees itself too, so no softmax is ever empty."""
-        query, key = self.segments[:, :, None], self.segments[:, None, :]
-        causal = jnp.tri(self.segments.shape[-1], dtype=bool)[None]
+        keys = self.keys
+        query, key = self.segments[:, :, None], keys.segments[:, None, :]
+        slots = jnp.arange(query.shape[1]) + (0 if self.cached is None else self.cached[2])
+        causal = slots[None, :, None] >= jnp.arange(key.shape[2])[None, None, :]
         visible = causal & ((query == key) | (key == 0))
         if window is not None:
-            visible &= self.positions[:, :, None] - self.positions[:, None, :] < window
+            visible &= self.positions[:, :, None] - keys.positions[:, None, :] < window
         return visible

@@ -2,9 +2,10 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from .config import Rotary
+from .layout import Layout
 
 
 def frequencies(rotary: Rotary, size: int) -> Float[np.ndarray, " pair"]:
@@ -36,16 +37,16 @@ def frequencies(rotary: Rotary, size: int) -> Float[np.ndarray, " pair"]:
 
 def rotate(
     x: Float[Array, "batch position head size"],
-    positions: Int[Array, "#batch position"],
+    layout: Layout,
     rotary: Rotary,
     size: int,
 ) -> Float[Array, "batch position head size"]:
     """Turns the first `size` channels, pairing channel i with channel i + size / 2."""
     # A float32 angle is off by 1e-4 at position 2,000, so the table is made in float64 on the host.
     # No token's position exceeds its index, which bounds the table.
-    angles = np.outer(np.arange(x.shape[1]), frequencies(rotary, size))
+    angles = np.outer(np.arange(layout.keys.positions.shape[1]), frequencies(rotary, size))
     cos, sin = (
-        jnp.asarray(rotary.amplitude * wave(angles), x.dtype)[positions][:, :, None]
+        jnp.asarray(rotary.amplitude * wave(angles), x.dtype)[layout.positions][:, :, None]
         for wave in (np.cos, np.sin)
     )
     first, second, rest = jnp.split(x, [size // 2, size], axis=-1)

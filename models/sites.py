@@ -13,7 +13,7 @@ Edit = Callable[[Array], Array]
 Tap = Callable[[str, Array], Array]
 
 MODEL_SITES = ("embedding", "final")
-_ATTENTION_SITES = ("attention_input", "q", "k", "v", "scores", "pattern", "head_output", "attention_output")
+_ATTENTION_SITES = ("attention_input", "q", "k", "v", "scores", "pattern")
 _EXPERT_SITES = ("router_logits", "experts", "expert_weights")
 
 
@@ -25,7 +25,15 @@ def layer_sites(config: ModelConfig, layer: int) -> tuple[str, ...]:
     """The sites of one layer, in the order of the computation."""
     middle = () if config.parallel_residual else ("residual_mid",)
     inner = _EXPERT_SITES if layer in config.sparse_layers else ("ffn_hidden",)
-    return ("residual_pre", *_ATTENTION_SITES, *middle, "ffn_input", *inner, "ffn_output", "residual_post")
+    attention = (
+        *_ATTENTION_SITES,
+        *["gate"] * bool(config.attention_gate),
+        "head_output",
+        "attention_output",
+    )
+    suffixes = ["", *(f"_{number}" for number in range(1, config.ffn_depth))]
+    ffn = (site + suffix for suffix in suffixes for site in ("ffn_input", *inner, "ffn_output"))
+    return ("residual_pre", *attention, *middle, *ffn, "residual_post")
 
 
 def site_names(config: ModelConfig) -> list[str]:

@@ -15,6 +15,7 @@ import numpy as np
 import tokenizers
 from cases import CASES, VOCAB
 from safetensors.numpy import save_file
+from scipy.special import softmax
 
 from headwise.models import Decoder
 from headwise.weights.translation import read_config
@@ -65,6 +66,15 @@ def random_model(case, **changes):
     shapes = {jax.tree_util.keystr(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(model)}
     values = random_tensors({name.removesuffix(".value"): shape for name, shape in shapes.items()})
     return jax.tree.unflatten(jax.tree.structure(model), [jax.device_put(each) for each in values.values()])
+
+
+_forward = jax.jit(lambda model, tokens: model(tokens).logits)
+
+
+def distributions(model, tokens):
+    """After each token, from the whole logits in float64. Padding on the right keeps one shape."""
+    logits = np.asarray(_forward(model, np.pad(tokens, (0, 48 - len(tokens)))[None]), np.float64)
+    return softmax(logits[0, : len(tokens)], axis=-1)
 
 
 def _train(tokenizer, **options):

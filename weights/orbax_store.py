@@ -1,7 +1,7 @@
 """headwise's own model folder: `headwise.json`, the parameters under `weights/`, and a tokenizer."""
 
 import json
-import math
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from ..models.config import ModelConfig
-from ..models.decoder import Decoder, parameters
+from ..models.decoder import Decoder, parameter_values, parameters
 from ..models.errors import HeadwiseError
 from .hub import file_digest
 from .translation import validate_config
@@ -18,64 +18,86 @@ from .translation import validate_config
 FORMAT_VERSION = 1
 RECORD, WEIGHTS = "headwise.json", "weights"
 _COMMIT_NOTE = "commit_success.txt"  # Orbax's; it holds only the path at the time of saving
+# Orbax holds copies of all that it writes or reads at once, so a large model is several checkpoints.
+PART_BYTES = 5 * 10**8
 
 
-def _checkpointer(model: Decoder) -> Any:
+def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # takes a second, which only these folders should cost
 
-    # Orbax would otherwise hold a second copy of every tensor at once.
-    in_flight = 1 + math.ceil(4 * max(leaf.size for leaf in jax.tree.leaves(model)) / 1e9)
-    return ocp.Checkpointer(
-        ocp.PyTreeCheckpointHandler(save_concurrent_gb=in_flight, restore_concurrent_gb=in_flight)
-    )
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+
+
+def write_arrays(arrays: Mapping[str, jax.Array], folder: Path, name: str) -> dict[str, str]:
+    """Writes Orbax checkpoints `name/0`, `name/1` and so on. Returns each file's SHA-256."""
+    parts: list[list[str]] = [[]]
+    for key, array in arrays.items():
+        if parts[-1] and sum(arrays[each].nbytes for each in parts[-1]) + array.nbytes > PART_BYTES:
+            parts.append([])
+        parts[-1].append(key)
+    (folder / name).mkdir()
+    with _checkpointer() as checkpointer:
+        for index, keys in enumerate(parts):
+            # A flat tree of host arrays with string keys opens on any number of devices.
+            checkpointer.save(
+                folder.resolve() / name / str(index), {key: np.asarray(arrays[key]) for key in keys}
+            )
+    files = (file for file in sorted((folder / name).rglob("*")) if file.is_file())
+    return {
+        file.relative_to(folder).as_posix(): file_digest(file) for file in files if file.name != _COMMIT_NOTE
+    }
+
+
+def read_arrays(digests: Mapping[str, str], folder: Path) -> Iterator[tuple[str, np.ndarray]]:
+    # Orbax can read altered bytes as other weights, and leaves reads running when one fails.
+    for name, digest in digests.items():
+        if not (folder / name).is_file() or file_digest(folder / name) != digest:
+            raise HeadwiseError(f"{name} is missing, truncated or damaged")
+    for part in dict.fromkeys(Path(*Path(name).parts[:2]) for name in digests):
+        try:
+            with _checkpointer() as checkpointer:
+                tree = checkpointer.restore(folder.resolve() / part)
+        except Exception as error:  # Orbax and TensorStore raise many types
+            raise HeadwiseError(f"Orbax cannot read {part} ({type(error).__name__})") from None
+        while tree:
+            yield tree.popitem()
 
 
 def write_orbax(model: Decoder, folder: Path) -> None:
-    # A flat tree of host arrays with string keys opens on any number of devices.
-    tree = {name: np.asarray(each[...]) for name, each in parameters(model).items()}
-    with _checkpointer(model) as checkpointer:
-        checkpointer.save(folder.resolve() / WEIGHTS, tree)
     record = {
         "headwise_model_format": FORMAT_VERSION,
         "dtype": model.unembedding.dtype.name,
         "config": asdict(model.config),
-        "sha256": {
-            file.relative_to(folder).as_posix(): file_digest(file)
-            for file in sorted((folder / WEIGHTS).rglob("*"))
-            if file.is_file() and file.name != _COMMIT_NOTE
-        },
+        "sha256": write_arrays(parameter_values(model), folder, WEIGHTS),
     }
     (folder / RECORD).write_text(json.dumps(record, indent=2) + "\n")
 
 
-def read_record(record: dict[str, Any]) -> ModelConfig:
-    version = record.get("headwise_model_format")
+def check_format(record: Mapping[str, Any], key: str, newest: int) -> None:
+    version = record.get(key)
     if not isinstance(version, int):
-        raise HeadwiseError("it lacks headwise_model_format")
-    if version > FORMAT_VERSION:
-        raise HeadwiseError(
-            f"it has format {version}, and this headwise reads up to {FORMAT_VERSION}; upgrade"
-        )
+        raise HeadwiseError(f"it lacks {key}")
+    if version > newest:
+        raise HeadwiseError(f"it has format {version}, and this headwise reads up to {newest}; upgrade")
+
+
+def read_record(record: dict[str, Any]) -> ModelConfig:
+    check_format(record, "headwise_model_format", FORMAT_VERSION)
     if not all(isinstance(record.get(key), dict) for key in ("config", "sha256")):
         raise HeadwiseError("it lacks config or sha256")
     return validate_config(record["config"])
 
 
 def read_orbax(record: dict[str, Any], folder: Path) -> Decoder:
-    # Orbax can read altered bytes as other weights, and leaves reads running when one fails.
-    for name, digest in record["sha256"].items():
-        if not (folder / name).is_file() or file_digest(folder / name) != digest:
-            raise HeadwiseError(f"{name} is missing, truncated or damaged")
     model = Decoder(read_record(record), rngs=None)
-    try:
-        with _checkpointer(model) as checkpointer:
-            tree = checkpointer.restore(folder.resolve() / WEIGHTS)
-    except Exception as error:  # Orbax and TensorStore raise many types
-        raise HeadwiseError(f"Orbax cannot read the weights ({type(error).__name__})") from None
     slots = parameters(model)
-    for name in sorted(slots.keys() | tree.keys()):
-        stored, expected = (each[name].shape if name in each else "absent" for each in (tree, slots))
-        if stored != expected:
-            raise HeadwiseError(f"parameter {name} is {stored} in the weights, but {expected} by the config")
-        slots[name].set_value(jax.device_put(tree.pop(name)).block_until_ready())
+    for name, value in read_arrays(record["sha256"], folder):
+        expected = slots[name].shape if name in slots else "absent"
+        if value.shape != expected:
+            raise HeadwiseError(
+                f"parameter {name} is {value.shape} in the weights, but {expected} by the config"
+            )
+        slots.pop(name).set_value(jax.device_put(value).block_until_ready())
+    if slots:
+        raise HeadwiseError(f"parameter {min(slots)} is absent in the weights, but the config has it")
     return model

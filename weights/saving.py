@@ -13,7 +13,6 @@ from ..models.errors import HeadwiseError
 from .export import write_hugging_face
 from .orbax_store import write_orbax
 from .tokenizer import Tokenizer
-from .translation import write_config
 
 FORMATS = ("orbax", "safetensors")
 
@@ -28,7 +27,7 @@ def check_destination(destination: str | os.PathLike[str], format: str) -> Path:
 
 
 @contextmanager
-def _whole_folder(path: Path) -> Iterator[Path]:
+def whole_folder(path: Path) -> Iterator[Path]:
     """Yields a hidden draft beside `path`. What a killed save left there is cleared by the next."""
     scratch = path.with_name(f".{path.name}.headwise-partial")
     scratch.mkdir(parents=True, exist_ok=True)
@@ -41,7 +40,16 @@ def _whole_folder(path: Path) -> Iterator[Path]:
     try:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
-        yield draft
+        try:
+            yield draft
+        except HeadwiseError:
+            raise
+        except Exception as error:  # on a full disk, each library raises a type of its own
+            full = "No space left on device" in str(error)
+            cause = (
+                "the disk is full" if full else (str(error).splitlines() or [type(error).__name__])[0][:300]
+            )
+            raise HeadwiseError(f"cannot save to {path}: {cause}") from error
         for file in filter(Path.is_file, draft.rglob("*")):
             with file.open("rb+") as stream:
                 os.fsync(stream.fileno())
@@ -68,17 +76,21 @@ def save_model(
     of the first family that can express the model.
     """
     path = check_destination(destination, format)
-    if format == "safetensors":
-        write_config(model.config, family)  # refuses before anything is written
-    with _whole_folder(path) as draft:
-        try:
-            if tokenizer is not None:
-                (draft / "tokenizer.json").write_text(tokenizer.backend.to_str(), "utf-8")
-            if format == "orbax":
-                write_orbax(model, draft)
-            else:
-                write_hugging_face(model, draft, tokenizer, family)
-        except Exception as error:  # on a full disk, each library raises a type of its own
-            cause = (str(error).splitlines() or [type(error).__name__])[0][:300]
-            raise HeadwiseError(f"cannot save to {destination}: {cause}") from error
+    with whole_folder(path) as draft:
+        write_model(model, draft, tokenizer, format, family)
     return path
+
+
+def write_model(
+    model: Decoder,
+    folder: Path,
+    tokenizer: Tokenizer | None,
+    format: str = "orbax",
+    family: str | None = None,
+) -> None:
+    if tokenizer is not None:
+        (folder / "tokenizer.json").write_text(tokenizer.backend.to_str(), "utf-8")
+    if format == "orbax":
+        write_orbax(model, folder)
+    else:
+        write_hugging_face(model, folder, tokenizer, family)

@@ -1,8 +1,10 @@
 """Text to token ids, as typed and with at most one BOS."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import tokenizers
 
 from ..models.config import ModelConfig
@@ -38,6 +40,14 @@ class Tokenizer:
                 "the model's config names no BOS or EOS token within its vocabulary; use --no-bos (bos=False)"
             )
         return token
+
+    @cached_property
+    def word_initial(self) -> np.ndarray:
+        """For each id, whether its token begins with a space, be that written Ġ, ▁ or plainly."""
+        written = "".join(self._plain.encode("a a", add_special_tokens=False).tokens)
+        marks = (" ", *(mark for mark in "Ġ▁" if mark in written))
+        initial = [number for token, number in self._plain.get_vocab().items() if token.startswith(marks)]
+        return np.isin(np.arange(self.config.vocab_size), initial)
 
     def encode(self, text: str, *, bos: bool = True) -> list[int]:
         return ([self.bos] if bos else []) + self.encode_all([text])[0].ids

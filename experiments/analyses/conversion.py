@@ -1,14 +1,17 @@
 """Saves any MODEL in another format."""
 
 import os
+import shutil
 from pathlib import Path
 
 from ...models.decoder import count_parameters
 from ...weights.checkpoint import OWN_FAMILY, ModelName, open_checkpoint
 from ...weights.export import SHARD_BYTES
-from ...weights.saving import check_destination, save_model
+from ...weights.pooling import regrouped, with_kv_heads
+from ...weights.saving import check_destination, whole_folder, write_model
 from ...weights.tokenizer_files import tokenizer_files
 from ...weights.translation import write_config
+from ..corpus import STIMULI_FILE, TEXTS_FILE, own_samples
 from ..memory import require_memory
 
 
@@ -17,15 +20,28 @@ def convert(
     destination: str | os.PathLike[str],
     *,
     format: str = "orbax",
+    kv_heads: int | None = None,
     revision: str | None = None,
 ) -> Path:
-    """Copies the config, the weights and any tokenizer. An export keeps the model's family."""
-    check_destination(destination, format)
+    """Copies the config, the weights, any tokenizer and any held-out samples.
+
+    `kv_heads` pools the KV heads by averaging, or repeats them. An export keeps the model's family.
+    """
+    path = check_destination(destination, format)
     checkpoint = open_checkpoint(model, revision)
+    config = checkpoint.config if kv_heads is None else regrouped(checkpoint.config, kv_heads)
     family = None if checkpoint.family == OWN_FAMILY else checkpoint.family
     if format == "safetensors":
-        write_config(checkpoint.config, family)  # refuses before the weights load
+        write_config(config, family)  # refuses before the weights load
     tokenizer = checkpoint.tokenizer() if tokenizer_files(checkpoint.source) else None
-    weights = count_parameters(checkpoint.config) * checkpoint.dtype.itemsize
-    require_memory(weights=weights, working=min(weights, 2 * SHARD_BYTES), rows=0)
-    return save_model(checkpoint.model(), destination, tokenizer=tokenizer, format=format, family=family)
+    weights = count_parameters(config) * checkpoint.dtype.itemsize
+    require_memory(
+        weights=weights, working=min(weights, 2 * SHARD_BYTES), rows=0, advice="use a smaller model"
+    )
+    decoder = with_kv_heads(checkpoint.model(), config.kv_heads)
+    with whole_folder(path) as draft:
+        write_model(decoder, draft, tokenizer, format, family)
+        for name in (TEXTS_FILE, STIMULI_FILE):
+            if sample := own_samples(model, name):
+                shutil.copyfile(sample, draft / name)
+    return path

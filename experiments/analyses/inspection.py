@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from ...models.budget import count_budget
 from ...models.config import ModelConfig
-from ...models.decoder import count_parameters
 from ...weights.checkpoint import ModelName, open_checkpoint
 from ..corpus import DEFAULT_LONGEST
 from ..inputs.lists import format_numbers
@@ -31,12 +31,15 @@ class Inspection:
             "attention": f"{kind}: {config.heads} query and {config.kv_heads} KV heads",
             "head size": config.head_size,
             "KV ratio": f"{config.kv_ratio}:1",
+            "gate": config.attention_gate
+            and f"{config.attention_gate}-wise, strength {config.gate_strength:g}",
             "window": config.window and f"{config.window:,} tokens",
             "positions": _positions(config),
             "norm": f"{'LayerNorm' if config.norm == 'layer' else 'RMSNorm'}, {config.norm_placement}-norm",
             "residual": "parallel" if config.parallel_residual else "serial",
             "feed-forward": len(config.sparse_layers) < config.layers
-            and f"{gated}, {config.activation}, width {config.ffn_width}",
+            and f"{gated}, {config.activation}, width {config.ffn_width}"
+            + f", {config.ffn_depth} sub-blocks" * (config.ffn_depth > 1),
             "experts": _experts(config),
             "vocabulary": f"{config.vocab_size:,}, {'tied' if config.tied_embeddings else 'untied'}",
             "context": f"{config.context:,} tokens",
@@ -69,11 +72,8 @@ def inspect_model(model: ModelName, *, revision: str | None = None) -> Inspectio
     """Architecture, KV ratio, parameters and memory need. No weights are read or downloaded."""
     checkpoint = open_checkpoint(model, revision)
     config, dtype = checkpoint.config, checkpoint.dtype
-    total = active = count_parameters(config)
-    if experts := config.experts:
-        active -= (
-            len(config.sparse_layers) * (experts.count - experts.top_k) * 3 * config.width * experts.width
-        )
+    budget = count_budget(config)
+    total, active = budget.parameters, budget.active_parameters
     weights = total * dtype.itemsize
     need = weights + working_bytes(config, dtype, DEFAULT_LONGEST) + RUNTIME_BYTES
     return Inspection(checkpoint.family, config, dtype.name, total, active, weights, need)

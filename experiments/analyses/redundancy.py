@@ -58,7 +58,7 @@ def redundancy(
     run = RunOptions(seed, precision, out, overwrite, progress)
     sites, baselines = parse_names(site, "site", SITES), parse_names(baselines or (), "baseline", BASELINES)
     parse_choice(replace, "replacement", REPLACEMENTS)
-    given = load_texts(texts, column)
+    given = load_texts(texts, column, model)
     if not sites:
         raise HeadwiseError(f"choose at least one site from {', '.join(SITES)}")
     if replace != "zero" and len(given.texts) < 2:

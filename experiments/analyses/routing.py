@@ -1,22 +1,10 @@
 """Expert routing: how many experts a text uses, how evenly and how steadily, by layer and length."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
-
-import numpy as np
-import pandas as pd
-
 from ...metrics.choices import chosen_experts, require_experts
 from ...metrics.packing import canonical_order
 from ...metrics.routing import (
-    Routing,
     routing_measures,
-    routing_transition,
-    shuffled_routing,
-    uniform_routing,
 )
-from ...metrics.statistics import mean_with_interval
-from ...models.config import Experts
 from ...weights.tokenizer import Tokenizer
 from ..corpus import TextSource, load_texts, tokenise
 from ..inputs.lists import Numbers, format_numbers
@@ -25,7 +13,7 @@ from ..memory import require_memory, working_bytes
 from ..report import routing as report
 from ..result import Result
 from ..subject import Model, Subject
-from .redundancy_tables import transitions_table
+from .routing_tables import choices_table, layer_tables, routing_table
 
 TABLES = ("routing", "summary", "transitions", "load", "choices", "texts")
 
@@ -50,7 +38,7 @@ def routing(
     The tables are `routing`, `summary`, `transitions`, `load`, `choices` and `texts`.
     """
     run = RunOptions(seed, precision, out, overwrite, progress)
-    given = load_texts(texts, column)
+    given = load_texts(texts, column, model)
     subject = Subject(model, revision, tokenizer)
     config = subject.config
     experts, layers = require_experts(config, subject.name), config.sparse_layers
@@ -68,18 +56,10 @@ def routing(
         with job.stage("routing") as (cache, advance):
             choices = chosen_experts(decoder, corpus.tokens, bos=corpus.bos, cache=cache, progress=advance)
         del decoder
-        ordered = dict(zip(layers, choices[canonical_order(corpus.tokens)].swapaxes(0, 1), strict=True))
-        verdicts = [
-            {"layer": layer, "measure": "active_top1"}
-            | asdict(routing_transition(own, experts.count, corpus.lengths, seed=seed))
-            for layer, own in ordered.items()
-        ]
         tables = {
-            "routing": _routing_table(routing_measures(choices, experts.count), layers, corpus.lengths),
-            "summary": _summary_table(ordered, experts, corpus.lengths, seed),
-            "transitions": transitions_table(verdicts),
-            "load": _load_table(ordered, experts.count),
-            "choices": _choices_table(choices, layers, corpus.tokens, subject.tokenizer),
+            "routing": routing_table(routing_measures(choices, experts.count), layers, corpus.lengths),
+            **layer_tables(choices[canonical_order(corpus.tokens)], config, corpus.lengths, seed),
+            "choices": choices_table(choices, layers, corpus.tokens, subject.tokenizer),
             "texts": corpus.table(),
         }
         return job.finish(
@@ -89,59 +69,3 @@ def routing(
             notes=corpus.notes + report.notes(tables),
             sections=report.sections,
         )
-
-
-def _routing_table(measures: Routing, layers: Sequence[int], lengths: list[int]) -> pd.DataFrame:
-    asked = np.array(lengths)
-    text, layer, length = np.nonzero(~np.isnan(measures.entropy[..., asked - 1]))
-    keys = {"text": text, "layer": np.array(layers)[layer], "length": asked[length]}
-    values = {name: each[text, layer, asked[length] - 1] for name, each in measures._asdict().items()}
-    return pd.DataFrame(keys | values).astype({"active_top1": int, "active_topk": int})
-
-
-def _summary_table(
-    by_layer: dict[int, np.ndarray], experts: Experts, lengths: list[int], seed: int
-) -> pd.DataFrame:
-    at = np.array(lengths) - 1
-    uniform = uniform_routing(lengths[-1], experts.count, experts.top_k)
-    parts = []
-    for layer, choices in by_layer.items():
-        measures = routing_measures(choices, experts.count)
-        shuffled = shuffled_routing(choices, experts.count, seed=seed)
-        for name, values, by_chance, by_shuffle in zip(
-            Routing._fields, measures, uniform, shuffled, strict=True
-        ):
-            texts, mean, low, high = mean_with_interval(values[:, at], seed)
-            columns = {"layer": layer, "measure": name, "length": lengths, "texts": texts, "mean": mean}
-            nulls = {"uniform": by_chance[at], "shuffled": by_shuffle[at]}
-            parts.append(pd.DataFrame(columns | {"ci_low": low, "ci_high": high} | nulls))
-    return pd.concat(parts, ignore_index=True)
-
-
-def _load_table(by_layer: dict[int, np.ndarray], count: int) -> pd.DataFrame:
-    def shares(choices: np.ndarray) -> np.ndarray:
-        return np.bincount(choices[choices >= 0], minlength=count) / (choices >= 0).sum()
-
-    parts = [
-        pd.DataFrame(
-            {
-                "layer": layer,
-                "expert": range(count),
-                "share_top1": shares(own[..., 0]),
-                "share_topk": shares(own),
-            }
-        )
-        for layer, own in by_layer.items()
-    ]
-    return pd.concat(parts, ignore_index=True)
-
-
-def _choices_table(
-    choices: np.ndarray, layers: Sequence[int], tokens: Sequence[Sequence[int]], tokenizer: Tokenizer
-) -> pd.DataFrame:
-    text, layer, position = np.nonzero(choices[..., 0] >= 0)
-    spelling = {token: tokenizer.decode([token]) for token in {token for own in tokens for token in own}}
-    spelled = [spelling[tokens[each][at]] for each, at in zip(text.tolist(), position.tolist(), strict=True)]
-    keys = {"text": text, "layer": np.array(layers)[layer], "position": position, "token": spelled}
-    ranks = {f"expert_{rank + 1}": own for rank, own in enumerate(choices[text, layer, position].T)}
-    return pd.DataFrame(keys | ranks)

@@ -35,9 +35,9 @@ def headwise(
     """Measure how a transformer's architecture shapes what happens inside it."""
 
 
-def _analyse(name: str, *, out: Path | None, **options: object) -> None:
+def _analyse(function: str, /, *, out: Path | None, **options: object) -> None:
     """A command's parameters are its function's, by name."""
-    result = getattr(experiments, name)(**options, out=out or True, progress=True)
+    result = getattr(experiments, function)(**options, out=out or True, progress=True)
     print(result.finding, end="\n\n")
     print(result.overview.head(_MAX_PRINTED_ROWS).to_string(index=False))
     if (more := len(result.overview) - _MAX_PRINTED_ROWS) > 0:
@@ -88,16 +88,134 @@ def routing(
 
 
 @app.command()
+def surprisal(
+    model: opt.Model,
+    texts: opt.Texts = None,
+    column: opt.Column = None,
+    prefix_space: opt.PrefixSpace = False,
+    bos: opt.Bos = True,
+    window: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            help="The most tokens read at once; it slides over longer texts.",
+            show_default="the model's context",
+        ),
+    ] = None,
+    revision: opt.Revision = None,
+    seed: opt.Seed = 0,
+    precision: opt.Precision = "highest",
+    out: opt.Out = None,
+    overwrite: opt.Overwrite = False,
+) -> None:
+    """Score each word's surprisal, plain and corrected for word boundaries."""
+    _analyse("surprisal", **locals())
+
+
+@app.command()
+def garden_path(
+    model: opt.Model,
+    stimuli: opt.Stimuli = None,
+    prefix_space: opt.PrefixSpace = False,
+    bos: opt.Bos = True,
+    ablate_layers: Annotated[
+        str, Option(metavar="LIST", help="Layers to ablate: 0,5,11 or all or none.")
+    ] = "0",
+    human: Annotated[
+        Path | None, Option(metavar="FILE", readable=False, help="Human effects by item, to correlate with.")
+    ] = None,
+    factors: opt.Factors = None,
+    contrast: opt.Contrast = None,
+    region: opt.Region = None,
+    revision: opt.Revision = None,
+    seed: opt.Seed = 0,
+    precision: opt.Precision = "highest",
+    out: opt.Out = None,
+    overwrite: opt.Overwrite = False,
+) -> None:
+    """Measure the cost of reanalysis in garden-path sentences."""
+    _analyse("garden_path", **locals())
+
+
+@app.command()
+def train(
+    config: Annotated[
+        Path, Argument(metavar="CONFIG.toml", readable=False, help="The model, data and schedule.")
+    ],
+    seed: opt.ConfigSeed = None,
+    precision: opt.Precision = "highest",
+    out: opt.Out = None,
+    overwrite: opt.Overwrite = False,
+) -> None:
+    """Train a model, from scratch or from a MODEL."""
+    _analyse("train", **locals())
+
+
+@app.command()
+def study(
+    name: Annotated[
+        str | None, Argument(metavar="[NAME]", help="kv-sharing, experts, shape or gating.")
+    ] = None,
+    preset: Annotated[
+        str | None, Option(metavar="quick|cpu|full", help="The study's size.", show_default="quick")
+    ] = None,
+    config: Annotated[
+        Path | None,
+        Option(metavar="FILE", readable=False, help="A study in TOML; with NAME, changes to that study."),
+    ] = None,
+    texts: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="FILE",
+            readable=False,
+            help="Plain text to train on, or a folder of it. May be repeated.",
+            show_default="a synthetic task",
+        ),
+    ] = None,
+    held_out: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="FILE",
+            readable=False,
+            help="Plain text to evaluate on, likewise.",
+            show_default="the end of the training text",
+        ),
+    ] = None,
+    pool: Annotated[
+        str | None,
+        Option(
+            metavar="MODEL",
+            help="For kv-sharing: pool this model's KV heads instead of training from scratch.",
+        ),
+    ] = None,
+    uptrain: Annotated[
+        int, Option(metavar="STEPS", help="Train every pooled arm, and the unpooled control, this long.")
+    ] = 0,
+    revision: opt.Revision = None,
+    seed: opt.ConfigSeed = None,
+    precision: opt.Precision = "highest",
+    out: opt.Out = None,
+    overwrite: opt.Overwrite = False,
+) -> None:
+    """Vary one thing, train several seeds, and compare."""
+    _analyse("study", **locals())
+
+
+@app.command()
 def convert(
     model: opt.Model,
     destination: Annotated[Path, Argument(metavar="DEST", help="A new or empty folder.")],
     format: Annotated[
         str, Option(metavar="orbax|safetensors", help="headwise's own folder, or a Hugging Face one.")
     ] = "orbax",
+    kv_heads: Annotated[
+        int | None,
+        Option(metavar="N", help="Average neighbouring KV heads down to N, or repeat them up to N."),
+    ] = None,
     revision: opt.Revision = None,
 ) -> None:
     """Save a model in another format."""
-    print(f"Saved {experiments.convert(model, destination, format=format, revision=revision)}")
+    print("Saved", experiments.convert(**locals()))
 
 
 @app.command()

@@ -41,3 +41,20 @@ Out = Annotated[
     ),
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Start afresh, removing what headwise wrote there.")]
+PrefixSpace = Annotated[bool, Option("--prefix-space", help="Put a space before each text's first word.")]
+Stimuli = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE",
+        readable=False,
+        help="Sentence pairs in a table, or a SyntaxGym suite.",
+        show_default="105 packaged, model-written pairs",
+    ),
+]
+Factors = Annotated[str | None, Option(metavar="LIST", help="The columns that are the design's factors.")]
+Contrast = Annotated[str | None, Option(metavar="[FACTOR=]A-B", help="The cost is level A minus level B.")]
+Region = Annotated[str | None, Option(metavar="N", help="A SyntaxGym suite's critical region.")]
+ConfigSeed = Annotated[
+    int | None,
+    Option(metavar="N", help="For weights, data order and intervals.", show_default="the config's, or 0"),
+]

@@ -77,16 +77,21 @@ def check_characters(text: str, where: str) -> None:
         raise HeadwiseError(f"{where}: \\u{ord(unfit[0]):04x} is {kind}; remove it")
 
 
+def unicode_encoding(head: bytes) -> str:
+    """Which UTF a file that starts so is in, if it is in any."""
+    marked = next((encoding for mark, encoding in _MARKS.items() if head.startswith(mark)), None)
+    return marked or _unmarked_utf16(head) or "utf-8"
+
+
 def _characters(file: File) -> str:
     data = file.data
-    marked = next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), None)
-    encoding = marked or _unmarked_utf16(data) or "utf-8"
+    encoding = unicode_encoding(data)
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
         text = data[: error.start].decode(encoding, "replace")
         position, cause = len(text), f"broken {encoding.upper()}"
-    if not marked and encoding == "utf-8":
+    if encoding == "utf-8" and not data.startswith(codecs.BOM_UTF8):
         text = data.decode("cp1252", "replace")
         if _CONTROL.search(text.removesuffix("\x1a")):
             raise HeadwiseError(f"{file.name}: this is binary data, not text; {SAVE_AS}")

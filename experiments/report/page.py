@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 from ..result import Result
 from ..run_folder import RunFolder
+from .passages import Passage
 from .plots import STYLE
 
 _MAX_TABLE_ROWS = 200
@@ -26,6 +27,7 @@ class Section:
     figure: Figure | None = None
     name: str = ""  # of the figure's files
     table: pd.DataFrame | None = None
+    passages: Sequence[Passage] = ()
 
 
 def write_report(result: Result, sections: Callable[[Result], Sequence[Section]], folder: RunFolder) -> None:
@@ -61,18 +63,24 @@ def _save_figure(section: Section, folder: RunFolder) -> str | None:
 
 
 def _protocol(run: dict[str, Any]) -> dict[str, str]:
-    options = {
-        name.replace("_", " "): value for name, value in run["options"].items() if value not in ("", None)
-    }
     return {
         "model": run["model"],
         "revision": run["model_revision"],
         **{kind: f"{name} ({run['input_hashes'][kind][:19]})" for kind, name in run["inputs"].items()},
-        **{
-            name: "yes" if value is True else "no" if value is False else value
-            for name, value in options.items()
-        },
+        **{name.replace("_", " "): _shown(value) for name, value in run["options"].items() if _shown(value)},
         "seed": run["seed"],
         "device": run["device"]["kind"],
         "versions": ", ".join(f"{name} {version}" for name, version in run["versions"].items()),
     }
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, dict):
+        parts = {
+            name: f"({_shown(each)})" if isinstance(each, dict) else _shown(each)
+            for name, each in value.items()
+        }
+        return ", ".join(f"{name} {text}" for name, text in parts.items() if text not in ("", "()"))
+    if isinstance(value, list):
+        return ", ".join(map(_shown, value))
+    return "yes" if value is True else "no" if value is False else "" if value is None else str(value)

@@ -18,6 +18,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 GREY = "#666666"
 LENGTH = "length (tokens)"
+TOKENS = "training tokens (millions)"
 
 STYLE = {
     "text.parse_math": False,  # a user's $x$ stays text
@@ -130,3 +131,38 @@ def heat_map(axes: Axes, table: pd.DataFrame, label: str, *, log: bool = True) -
     for axis, names in ((axes.xaxis, table.columns), (axes.yaxis, table.index)):
         step = -(-len(names) // 12)
         axis.set_ticks(range(0, len(names), step), [str(name) for name in names[::step]])
+
+
+def wrapped(count: int, columns: int, xlabel: str, ylabel: str, **options: Any) -> tuple[Figure, list[Axes]]:
+    """`count` panels in rows of at most `columns`, labelled along the outer edges."""
+    columns = min(count, columns)
+    figure, grid = panels(-(-count // columns), columns, height=2.3, **options)
+    for spare in grid.flat[count:]:
+        spare.remove()
+    cells = list(grid.flat[:count])
+    for axes in cells[-columns:]:
+        axes.set_xlabel(xlabel)
+    for axes in cells[::columns]:
+        axes.set_ylabel(ylabel)
+    return figure, cells
+
+
+def series_style(place: int) -> dict[str, Any]:
+    """A colour and a marker, so that colour alone never tells two series apart."""
+    return {"color": COLOURS[place % len(COLOURS)], "marker": "os^DvPX"[place % 7]}
+
+
+def points(
+    axes: Axes, at: Any, value: Any, low: Any, high: Any, *, across: bool = False, **style: Any
+) -> None:
+    """Values with their intervals, upright or lying `across`."""
+    axes.plot(*((value, at) if across else (at, value)), linestyle="", markersize=4, **style)
+    (axes.hlines if across else axes.vlines)(at, low, high, color=style["color"], linewidth=1.2)
+
+
+def zero_line(axes: Axes, *, across: bool = False) -> None:
+    (axes.axvline if across else axes.axhline)(0, color=GREY, linewidth=0.7, zorder=0)
+
+
+def whole_ticks(axis: Axis) -> None:
+    axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

@@ -8,7 +8,15 @@ from ..inputs.lists import format_numbers
 from ..result import Result, Tables
 from . import plots
 from .page import Section
-from .wording import counted, listed, number, verdict_columns, verdict_notes, verdict_phrase, with_interval
+from .wording import (
+    counted,
+    intervals,
+    listed,
+    number,
+    verdict_columns,
+    verdict_notes,
+    verdict_phrase,
+)
 
 _EFFECTS = {"kl": "KL", "loss": "mean loss", "token_loss": "last-token loss"}
 _UNITS = {"head": "head", "kv-group": "KV group", "channels": "run of channels"}
@@ -43,7 +51,7 @@ def overview(tables: Tables) -> pd.DataFrame:
     ends = {}
     for length in dict.fromkeys([scores["length"].min(), scores["length"].max()]):
         rows = scores[scores["length"] == length]
-        ends[f"R at {length}"] = list(map(with_interval, rows.score, rows.ci_low, rows.ci_high))
+        ends[f"R at {length}"] = intervals(rows, "score")
     return transitions[["site", "effect", "layer"]].assign(**ends, **verdict_columns(transitions))
 
 

@@ -9,7 +9,7 @@ from ...metrics.routing import STEP_FACTOR
 from ..result import Result, Tables
 from . import plots
 from .page import Section
-from .wording import counted, number, verdict_columns, verdict_notes, verdict_phrase, with_interval
+from .wording import counted, intervals, number, verdict_columns, verdict_notes, verdict_phrase
 
 MEASURES = {
     "active_top1": "active experts, first choices",
@@ -42,9 +42,7 @@ def overview(tables: Tables) -> pd.DataFrame:
     rows = _at_longest(tables)
     columns = {
         "layer": rows.layer.tolist(),
-        f"active at {rows['length'].iloc[0]}": list(
-            map(with_interval, rows["mean"], rows.ci_low, rows.ci_high)
-        ),
+        f"active at {rows['length'].iloc[0]}": intervals(rows, "mean"),
         "shuffled": list(map(number, rows.shuffled)),
         "uniform": list(map(number, rows.uniform)),
     }
@@ -76,7 +74,7 @@ def sections(result: Result) -> list[Section]:
         Section(
             "Expert load",
             "Each expert's share of the choices, as a multiple of an even share. Grey: never chosen.",
-            _load(result["load"]),
+            load_figure(result["load"]),
             "load",
         ),
         Section(
@@ -115,11 +113,11 @@ def _curves(summary: pd.DataFrame) -> Figure:
     return figure
 
 
-def _load(load: pd.DataFrame) -> Figure:
-    figure, grid = plots.panels(1, 2, height=min(1.8 + 0.1 * load.layer.nunique(), 4))
-    for axes, column, title in zip(
-        grid[0], ("share_top1", "share_topk"), ("first choices", "all choices"), strict=True
-    ):
+def load_figure(load: pd.DataFrame) -> Figure:
+    titles = {"share_top1": "first choices", "share_topk": "all choices"}
+    titles = {column: title for column, title in titles.items() if column in load}
+    figure, grid = plots.panels(1, len(titles), height=min(1.8 + 0.1 * load.layer.nunique(), 4))
+    for axes, (column, title) in zip(grid[0], titles.items(), strict=True):
         shares = load.pivot(index="layer", columns="expert", values=column)
         plots.heat_map(axes, shares * shares.shape[1], "load (× even share)")
         axes.set(title=title, xlabel="expert", ylabel="layer")

@@ -17,6 +17,14 @@ def with_interval(value: Any, low: Any, high: Any) -> str:
     return number(value) if pd.isna(low) else f"{number(value)} [{number(low)}, {number(high)}]"
 
 
+def intervals(rows: pd.DataFrame, column: str) -> list[str]:
+    return list(map(with_interval, rows[column], rows.ci_low, rows.ci_high))
+
+
+def p_value(value: Any) -> str:
+    return "" if pd.isna(value) else "< 0.0001" if value < 1e-4 else f"{value:.2g}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -1,0 +1,56 @@
+"""How much of the reanalysis cost each layer's attention carries, beside the damage done by cutting it."""
+
+import numpy as np
+import pandas as pd
+
+from ....metrics.ablations import BIAS, Ablation
+from ....metrics.statistics import bootstrap_means, interval
+from ....metrics.sweep import ablation_sweep
+from ....models.decoder import Decoder
+from ...job import Job
+from ...words import Spelled
+from .pairs import Pairs, pooled
+
+
+def ablation_table(
+    model: Decoder, spelled: Spelled, pairs: Pairs, intact: np.ndarray, layers: list[int], job: Job, seed: int
+) -> pd.DataFrame:
+    """`intact` is each pair's cost in the whole model."""
+    rows = []
+    for replace in ("zero", "mean"):
+        sites = ["head", "channels", *[BIAS] * (replace == "zero" and model.config.output_bias)]
+        with job.stage(f"ablating, {replace}") as (cache, advance):
+            changes = ablation_sweep(
+                model,
+                spelled.tokens,
+                list(map(Ablation, sites)),
+                layers=layers,
+                bos=spelled.bos,
+                replace=replace,
+                cache=cache,
+                progress=advance,
+            ).token_loss
+        by_word = [text.sums(own) for text, own in zip(spelled.texts, changes, strict=True)]
+        ablated = intact[:, None, None] + pairs.costs(by_word, 0)
+        for column, layer in enumerate(layers):
+            for place, site in enumerate(sites):
+                share = _share_removed(pairs, intact, ablated[:, column, place], seed)
+                damage = pd.Series(changes[:, column, place].ravel(), dtype=float).mean()
+                rows.append(
+                    {"layer": layer, "site": site, "replace": replace} | share | {"loss_change": damage}
+                )
+    return pd.DataFrame(rows).sort_values("layer", kind="stable", ignore_index=True)
+
+
+def _share_removed(pairs: Pairs, intact: np.ndarray, ablated: np.ndarray, seed: int) -> dict[str, float]:
+    """Both costs are pooled over the same pairs."""
+    both = pooled(pairs.keys, np.stack([np.where(np.isnan(ablated), np.nan, intact), ablated], axis=1))
+    both = both[~np.isnan(both).any(1)]
+    before, after = pd.DataFrame(both).mean()
+    draws = bootstrap_means(both[np.lexsort(both.T)], seed)
+    # A ratio has no bounded interval if its denominator can be 0.
+    bounded = np.prod(interval(draws[:, 0])) > 0
+    with np.errstate(divide="ignore", invalid="ignore"):
+        low, high = interval(1 - draws[:, 1] / draws[:, 0]) if bounded else (np.nan, np.nan)
+    removed = 1 - after / before if before else np.nan
+    return {"n": len(both), "cost": after, "removed": removed, "removed_low": low, "removed_high": high}

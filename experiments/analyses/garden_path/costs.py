@@ -1,0 +1,146 @@
+"""The tables of surprisal and cost: by word, region, item and type."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ....metrics.paired import paired_test
+from ....metrics.statistics import mean_with_interval
+from ...corpus import with_user_columns
+from ...inputs.stimuli import Stimuli, judge
+from ...words import Spelling
+from ..surprisal import words_table
+from .pairs import POOLED, REGIONS, Pairs, by_type, region_sum
+
+MEASURES = ("surprisal", "surprisal_corrected")
+ROLES = ("garden_path", "control")
+_CURVE = range(-3, 4)
+
+ByWord = Sequence[np.ndarray]  # for each sentence, [measure, word]
+
+
+def _test(values: np.ndarray, seed: int) -> dict[str, Any]:
+    return {
+        "cost" if name == "mean" else name: value
+        for name, value in paired_test(values, seed=seed)._asdict().items()
+    }
+
+
+def cost_tables(pairs: Pairs, by_word: ByWord, seed: int) -> dict[str, pd.DataFrame]:
+    costs = np.stack([pairs.costs(by_word, region) for region in REGIONS], axis=1)
+    items = pairs.keys.assign(cost=costs[:, 0, 0], cost_corrected=costs[:, 0, 1])
+    for region in REGIONS[1:]:
+        items[f"spillover_{region}"], items[f"spillover_{region}_corrected"] = costs[:, region].T
+    items["critical"] = [pairs.words(garden_path, 0) for garden_path, _ in pairs.members]
+    for role, members in zip(ROLES, zip(*pairs.members, strict=True), strict=True):
+        items[role] = [pairs.sentences[each].text for each in members]
+
+    tests = pd.DataFrame(
+        {"type": name, "region": region, "measure": measure} | _test(own[:, region, column], seed)
+        for name, own in by_type(pairs.keys, costs)
+        for region in REGIONS
+        for column, measure in enumerate(MEASURES)
+    )
+    plain, corrected = (tests[(tests.region == 0) & (tests.measure == measure)] for measure in MEASURES)
+    summary = plain.drop(columns=["region", "measure"]).assign(
+        cost_corrected=corrected.cost.to_numpy(),
+        unit=np.where((plain["type"] == POOLED) & pairs.recurring, "item", "pair"),
+    )
+    return {"items": items, "summary": summary.reset_index(drop=True), "costs": tests}
+
+
+def sentence_tables(pairs: Pairs, spellings: Sequence[Spelling], by_word: ByWord) -> dict[str, pd.DataFrame]:
+    """`words` and `regions`, for a user's own statistics."""
+    sentences = pairs.sentences
+    roles = {
+        sentence: role for members in pairs.members for sentence, role in zip(members, ROLES, strict=True)
+    }
+    keys = pd.DataFrame(
+        {"item": each.item, "type": each.type, "condition": each.condition, "role": roles.get(index, "")}
+        for index, each in enumerate(sentences)
+    )
+    columns = {name: [each.columns[name] for each in sentences] for name in sentences[0].columns}
+
+    def labelled(table: pd.DataFrame) -> pd.DataFrame:
+        rows = table.text.tolist()
+        table = pd.concat([keys.iloc[rows].reset_index(drop=True), table.drop(columns="text")], axis=1)
+        return with_user_columns(table, columns, rows)
+
+    unlike = {
+        (each, region) for pair, region in np.argwhere(~pairs.comparable) for each in pairs.members[pair]
+    }
+    regions = pd.DataFrame(
+        {"text": index, "region": region, "words": pairs.words(index, region)}
+        | dict(
+            zip(
+                MEASURES,
+                [np.nan] * 2 if (index, region) in unlike else region_sum(by_word[index], sentence, region),
+                strict=True,
+            )
+        )
+        for index, sentence in enumerate(sentences)
+        for region in (REGIONS if sentence.critical else ())
+    )
+    words = words_table(spellings, by_word)
+    words["offset"] = pd.array(
+        [
+            _offset(word, each.critical)
+            for each, text in zip(sentences, spellings, strict=True)
+            for word in range(len(text.words))
+        ],
+        "Int64",
+    )
+    return {"regions": labelled(regions), "words": labelled(words)}
+
+
+def _offset(word: int, critical: range) -> int | None:
+    return min(word - critical.start, 0) + max(word - critical.stop + 1, 0) if critical else None
+
+
+def curves_table(pairs: Pairs, by_word: ByWord, seed: int) -> pd.DataFrame:
+    """Mean surprisal in each condition, by distance in words from the critical region."""
+    parts = []
+    for role, members in zip(ROLES, zip(*pairs.members, strict=True), strict=True):
+        values = np.array(
+            [
+                [region_sum(by_word[each][0], pairs.sentences[each], offset) for offset in _CURVE]
+                for each in members
+            ]
+        )
+        for name, own in by_type(pairs.keys, values):
+            n, mean, low, high = mean_with_interval(own[np.lexsort(own.T)], seed)
+            columns = {"type": name, "role": role, "offset": _CURVE, "n": n, "surprisal": mean}
+            parts.append(pd.DataFrame(columns | {"ci_low": low, "ci_high": high}))
+    return pd.concat(parts, ignore_index=True)
+
+
+def contrasts_table(stimuli: Stimuli, by_word: ByWord, seed: int) -> pd.DataFrame:
+    """A factorial design's main effects and interactions, at the critical region."""
+    critical = [region_sum(own, each, 0) for own, each in zip(by_word, stimuli.sentences, strict=True)]
+    values = np.array(
+        [
+            sum(weight * critical[index] for index, weight in each.weights.items())
+            for each in stimuli.contrasts
+        ]
+    )
+    keys = pd.DataFrame(
+        {"contrast": each.name, "item": each.item, "type": each.type} for each in stimuli.contrasts
+    )
+    return pd.DataFrame(
+        {"contrast": contrast, "type": name, "measure": measure} | _test(own[:, column], seed)
+        for contrast, rows in keys.groupby("contrast", sort=False)
+        for name, own in by_type(rows, values[rows.index])
+        for column, measure in enumerate(MEASURES)
+    ).rename(columns={"cost": "effect"})
+
+
+def accuracy_tables(stimuli: Stimuli, by_word: ByWord) -> dict[str, pd.DataFrame]:
+    """How often a suite's predictions hold."""
+    judgements = pd.DataFrame(map(vars, judge(stimuli, [own[0] for own in by_word]))).astype(
+        {"correct": "boolean"}
+    )
+    groups = judgements.groupby(["prediction", "clause", "whole"], sort=False).correct
+    accuracy = groups.agg(n="count", correct="sum", accuracy="mean").reset_index()
+    return {"accuracy": accuracy, "judgements": judgements}

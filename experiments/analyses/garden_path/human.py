@@ -1,0 +1,61 @@
+"""Sets a model's costs beside human effects, item by item."""
+
+import numpy as np
+import pandas as pd
+
+from ....metrics.paired import correlation
+from ....models.errors import HeadwiseError
+from ...inputs.stimuli import HumanEffects
+from ...inputs.stimuli.cells import quoted
+from ...report.wording import counted
+from .costs import MEASURES, ByWord
+from .pairs import REGIONS, Pairs
+
+
+def match_effects(human: HumanEffects, pairs: Pairs) -> tuple[np.ndarray, list[str]]:
+    """The human effects by pair and region, and a note on those that match no pair."""
+
+    def key(label: str) -> str:
+        return label.casefold().rstrip(".")
+
+    typed = human.rows[0].type is not None
+    if not typed and pairs.recurring:
+        raise HeadwiseError(f"{human.source}: items recur across the stimuli's types; add a column 'type'")
+    places = {
+        (key(item), key(kind) if typed else ""): pair
+        for pair, (item, kind) in enumerate(pairs.keys.to_numpy())
+    }
+    effects, unmatched = np.full((len(pairs.keys), len(REGIONS)), np.nan), {}
+    for row in human.rows:
+        if (pair := places.get((key(row.item), key(row.type or "")))) is None:
+            unmatched[f"{row.item} {row.type or ''}".strip()] = None
+        else:
+            effects[pair, row.region] = row.effect
+    if np.isnan(effects).all():
+        ours = quoted(*(pairs.keys["item"] + " " + pairs.keys["type"])[:3])
+        raise HeadwiseError(
+            f"{human.source}: no row matches a pair; it has {quoted(*list(unmatched)[:3])}, and the stimuli "
+            f"have {ours}"
+        )
+    note = (
+        f"{human.source} has {counted(len(unmatched), 'item')} that the stimuli lack: {quoted(*unmatched)}."
+    )
+    return effects, [note] * bool(unmatched)
+
+
+def human_tables(effects: np.ndarray, pairs: Pairs, by_word: ByWord) -> dict[str, pd.DataFrame]:
+    """Correlations are within type and region, because pooling types inflates them."""
+    parts = []
+    for region in REGIONS:
+        plain, corrected = pairs.costs(by_word, region).T
+        parts.append(
+            pairs.keys.assign(region=region, human=effects[:, region], cost=plain, cost_corrected=corrected)
+        )
+    items = pd.concat(parts).dropna(subset="human").reset_index(drop=True)
+    correlations = pd.DataFrame(
+        {"type": name, "region": region, "measure": measure}
+        | correlation(rows[column].to_numpy(), rows.human.to_numpy())._asdict()
+        for (name, region), rows in items.groupby(["type", "region"])
+        for measure, column in zip(MEASURES, ("cost", "cost_corrected"), strict=True)
+    )
+    return {"human": correlations, "human_items": items}

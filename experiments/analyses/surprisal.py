@@ -1,0 +1,106 @@
+"""Word surprisal, plain and corrected for word boundaries."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from ...metrics.packing import canonical_order
+from ...metrics.statistics import mean_with_interval
+from ...metrics.surprisal import check_window
+from ...weights.tokenizer import Tokenizer
+from ..corpus import TextSource, load_texts, texts_input, texts_table, with_user_columns
+from ..job import Out, RunOptions, start_job
+from ..memory import require_memory, working_bytes
+from ..report import surprisal as report
+from ..report.wording import counted
+from ..result import Result
+from ..subject import Model, Subject
+from ..words import Spelled, Spelling
+
+TABLES = ("words", "texts", "positions")
+_SUMMARISED_POSITIONS = 50
+
+
+def surprisal(
+    model: Model,
+    texts: TextSource = None,
+    *,
+    prefix_space: bool = False,
+    bos: bool = True,
+    window: int | None = None,
+    column: str | None = None,
+    revision: str | None = None,
+    tokenizer: Tokenizer | None = None,
+    seed: int = 0,
+    precision: str = "highest",
+    out: Out = None,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> Result:
+    """Scores every word of every text. `window` is the most text tokens that the model reads at once.
+
+    The tables are `words`, `texts` and `positions`.
+    """
+    run = RunOptions(seed, precision, out, overwrite, progress)
+    given = load_texts(texts, column, model)
+    subject = Subject(model, revision, tokenizer)
+    window = check_window(window, subject.config.context, bos)
+    spelled = Spelled(given, subject.tokenizer, prefix_space=prefix_space, bos=bos)
+    counts = [len(tokens) for tokens in spelled.tokens]
+    require_memory(
+        weights=subject.bytes_to_load,
+        working=working_bytes(subject.config, subject.dtype, min(max(counts), window), distributions=False),
+        rows=2 * sum(counts),
+        advice="use a smaller model or a shorter --window",
+    )
+    if long := sum(count > window for count in counts):
+        spelled.notes.append(
+            f"The window holds {window:,} tokens, and slides by half of that over "
+            f"{counted(long, 'longer text')}."
+        )
+
+    options = {"prefix_space": prefix_space, "bos": bos, "window": window}
+    inputs = texts_input(given, spelled.tokens, spelled.bos)
+    with start_job("surprisal", subject, run, options=options, inputs=inputs, tables=TABLES) as job:
+        found, by_word = spelled.measure(subject.load(), job, window)
+        words = words_table(spelled.texts, by_word)
+        totals = {
+            "words": [len(text.words) for text in spelled.texts],
+            "surprisal": [each.tokens.sum() for each in found],
+        }
+        tables = {
+            "words": with_user_columns(words, given.columns, words.text.tolist()),
+            "texts": texts_table(given, counts, **totals),
+            "positions": _positions_table([by_word[text] for text in canonical_order(spelled.tokens)], seed),
+        }
+        return job.finish(
+            finding=report.finding(subject.name, tables),
+            tables=tables,
+            overview=report.overview(tables),
+            notes=spelled.notes,
+            sections=report.sections,
+        )
+
+
+def words_table(texts: Sequence[Spelling], by_word: Sequence[np.ndarray]) -> pd.DataFrame:
+    counts = [len(text.words) for text in texts]
+    plain, corrected = np.concatenate(by_word, axis=1)
+    return pd.DataFrame(
+        {
+            "text": np.repeat(np.arange(len(texts)), counts),
+            "position": np.concatenate([np.arange(count) for count in counts]),
+            "word": [word for text in texts for word in text.words],
+            "surprisal": plain,
+            "surprisal_corrected": corrected,
+            "tokens": np.concatenate([np.diff(text.edges) for text in texts]),
+        }
+    )
+
+
+def _positions_table(by_word: Sequence[np.ndarray], seed: int) -> pd.DataFrame:
+    plain = pd.DataFrame([each[0, :_SUMMARISED_POSITIONS] for each in by_word]).to_numpy(float)
+    columns = dict(
+        zip(("texts", "surprisal", "ci_low", "ci_high"), mean_with_interval(plain, seed), strict=True)
+    )
+    return pd.DataFrame({"position": range(plain.shape[1])} | columns)

@@ -1,0 +1,86 @@
+"""TOML configs: reading them, and refusing a wrong one by the name of the key."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pydantic
+
+from ...models.errors import HeadwiseError
+from . import limits
+from .decoding import decode
+from .files import read_file
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+FORMAT_VERSION = 1
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known(cls, given: object) -> object:
+        if isinstance(given, dict):
+            refuse_unknown(given, cls.model_fields)
+        return given
+
+
+S = TypeVar("S", bound=Section)
+
+
+def refuse_unknown(given: Mapping[str, Any], known: Collection[str]) -> None:
+    for key in given:
+        if key not in known:
+            close = difflib.get_close_matches(str(key)[:100], known, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(known)}"
+            raise HeadwiseError(f"unknown key {key!r:.60}; {hint}")
+
+
+def read_config(source: ConfigSource) -> tuple[str, dict[str, Any], Path]:
+    """The config's name, its content, and the folder from which its paths count."""
+    if isinstance(source, Mapping):
+        name, content, base = "the given config", dict(source), Path()
+    else:
+        file = read_file(source)
+        name, base = file.name, Path(source).expanduser().parent
+        limits.CONFIG_BYTES.check(len(file.data), name)
+        try:
+            content = tomllib.loads(decode(file))
+        except HeadwiseError:
+            raise
+        except (ValueError, RecursionError) as error:
+            raise HeadwiseError(f"{name}: this is not TOML ({str(error)[:200]})") from None
+    version = content.pop("format", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise HeadwiseError(
+            f"{name}: it has format {version!r:.20}, and this headwise reads format {FORMAT_VERSION}"
+        )
+    return name, content, base
+
+
+def validated(kind: type[S], content: Mapping[str, Any], name: str) -> S:
+    try:
+        return kind.model_validate(dict(content))
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        cause = first["msg"].removeprefix("Value error, ")
+        if first["type"] not in ("value_error", "missing"):
+            cause = f"{cause[0].lower()}{cause[1:]}, not {first['input']!r:.40}"
+        raise HeadwiseError(
+            ": ".join(filter(None, [name, ".".join(map(str, first["loc"]))[:100], cause]))
+        ) from None
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables merge key by key; anything else is replaced."""
+    return dict(base) | {
+        key: merged(base[key], value)
+        if isinstance(value, dict) and isinstance(base.get(key), dict)
+        else value
+        for key, value in changes.items()
+    }

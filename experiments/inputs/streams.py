@@ -1,0 +1,76 @@
+"""Plain text files of any size, read a line at a time."""
+
+import codecs
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ...models.errors import HeadwiseError
+from .decoding import check_characters, decode, unicode_encoding
+from .files import File
+
+_BLOCK = 2**20
+_LONGEST_PIECE = 2**16
+
+
+def text_files(paths: Sequence[str], base: Path) -> list[Path]:
+    """The files named, and the `.txt` files in the folders named. Each is checked by its beginning."""
+    found = []
+    for path in (base / os.path.expanduser(each) for each in paths):
+        own = sorted(path.rglob("*.txt")) if os.path.isdir(path) else [path]
+        if not own or not os.path.isfile(own[0]):
+            raise HeadwiseError(f"{str(path)!r:.200} is neither a file nor a folder with .txt files in it")
+        found += own
+    for path in found:
+        if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".json", ".jsonl"):
+            raise HeadwiseError(
+                f"{path.name}: training reads plain text, a document a line; save the texts so"
+            )
+        with path.open("rb") as stream:
+            head = stream.read(_BLOCK)
+        if len(head) == _BLOCK:  # the cut may fall inside a character
+            head = head.decode(unicode_encoding(head), "ignore").encode()
+        decode(File(path.name, path.suffix, head))
+    return found
+
+
+def _encoding(path: Path) -> str:
+    with path.open("rb") as stream:
+        block = stream.read(_BLOCK)
+        if (encoding := unicode_encoding(block)) != "utf-8":
+            return encoding
+        decoder, plain = codecs.getincrementaldecoder(encoding)(), True
+        while block:
+            try:
+                decoder.decode(block)
+            except UnicodeDecodeError as error:
+                if plain and block[: error.start].isascii():
+                    return "cp1252"
+                raise HeadwiseError(
+                    f"{path.name}: the encoding is mixed or broken; save the file as UTF-8"
+                ) from None
+            plain, block = plain and block.isascii(), stream.read(_BLOCK)
+    return encoding
+
+
+def read_lines(path: Path) -> Iterator[tuple[str, bool]]:
+    """Yields the lines that are not blank, a long one in pieces, and whether each piece ends its line."""
+    row, rest, started = 1, "", False
+    try:
+        with path.open(encoding=_encoding(path)) as stream:
+            while True:
+                read = stream.readline(_LONGEST_PIECE)
+                text = rest + read.replace("\ufeff", "").removesuffix("\x1a")
+                check_characters(text, f"{path.name}, row {row}")
+                ended = not read or read.endswith("\n")
+                cut = len(text) if ended or text.rfind(" ") <= 0 else text.rfind(" ")
+                text, rest = text[:cut] if started else text[:cut].lstrip(), text[cut:]
+                if text or started:
+                    yield text.rstrip() if ended else text, ended
+                row, started = row + ended, not ended and (started or bool(text))
+                if not read:
+                    return
+    except UnicodeDecodeError:
+        raise HeadwiseError(
+            f"{path.name}, after row {row}: the encoding is broken; save the file as UTF-8"
+        ) from None

@@ -1,0 +1,41 @@
+"""Sentences whose words are shaded by surprisal."""
+
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+_DARKEST_BITS = 24
+_MOST_WORDS = 4000
+
+SHADING = (
+    f"Darker words are more surprising, from white at 0 bits to full colour at {_DARKEST_BITS}; point at a "
+    f"word for its value. At most {_MOST_WORDS:,} words are shown."
+)
+
+
+class Word(NamedTuple):
+    text: str
+    hint: str
+    shade: float
+    critical: bool
+
+
+class Passage(NamedTuple):
+    label: str
+    words: list[Word]
+
+
+def passages(words: pd.DataFrame, labels: pd.Series, critical: pd.Series | None = None) -> list[Passage]:
+    """A passage starts at each word whose position is 0."""
+    found: list[Passage] = []
+    shown: Any = words[["position", "word", "surprisal"]].assign(
+        label=labels, critical=False if critical is None else critical
+    )
+    for row in shown.head(_MOST_WORDS).itertuples():
+        if row.position == 0:
+            found.append(Passage(str(row.label), []))
+        empty = pd.isna(row.surprisal)
+        hint = "no surprisal" if empty else f"{row.surprisal:.2f} bits"
+        shade = 0 if empty else round(min(row.surprisal / _DARKEST_BITS, 1), 2)
+        found[-1].words.append(Word(row.word, hint, shade, row.critical))
+    return found

@@ -1,0 +1,214 @@
+"""The words of a study."""
+
+import pandas as pd
+
+from ..result import Result, Tables
+from . import study_figures as figures
+from .page import Section
+from .wording import counted, intervals, listed, number, p_value, with_interval
+
+_TINY = 10**7  # parameters
+LABELS = {
+    "loss": "held-out loss (bits a token)",
+    "contrast_kl": "length contrast of R by KL (log ratio)",
+    "tokens_to_target": "tokens to the target loss",
+}
+
+
+def shown_differences(differences: pd.DataFrame, measure: str, what: str) -> str:
+    """A clause on which of a measure's differences pass Holm's correction."""
+    rows = differences[differences.measure == measure].dropna(subset="p_holm")
+    if rows.empty:
+        return f"differences in {what} cannot be tested"
+    shown = rows[rows.p_holm < 0.05]
+    if shown.empty:
+        return f"no difference in {what} could be shown in {counted(len(rows), 'comparison')}"
+    row = shown.iloc[shown.difference.abs().argmax()]
+    return (
+        f"{what} differs in {len(shown)} of {counted(len(rows), 'comparison')}, most for {row.arm} against "
+        f"{row.against} ({with_interval(row.difference, row.ci_low, row.ci_high)})"
+    )
+
+
+def finding(subject: str, tables: Tables) -> str:
+    arms, differences = tables["arms"], tables["differences"]
+    best = arms.iloc[arms.loss.argmin()]
+    sentence = (
+        f"On {subject}, {best.arm} has the lowest held-out loss of {len(arms)} arms, {number(best.loss)} "
+        f"bits a token; after Holm's correction, {shown_differences(differences, 'loss', 'loss')}."
+    )
+    if "redundancy" in tables:
+        clause = shown_differences(differences, "contrast_kl", "the growth of log R with length")
+        sentence += f" {clause[0].upper()}{clause[1:]}."
+    return sentence
+
+
+def means(tables: Tables, measure: str) -> list[str]:
+    return intervals(tables["summary"][tables["summary"].measure == measure], "mean")
+
+
+def overview(tables: Tables) -> pd.DataFrame:
+    arms = tables["arms"]
+    columns = {"weights": arms.weights.map("{:,}".format), "loss (bits)": means(tables, "loss")}
+    columns["perplexity"] = tables["summary"].query("measure == 'perplexity'")["mean"].map(number).tolist()
+    columns["accuracy"] = tables["summary"].query("measure == 'accuracy'")["mean"].map(number).tolist()
+    if "redundancy" in tables:
+        columns |= {"KV cache": arms.kv_cache, "contrast of R": means(tables, "contrast_kl")}
+    if "reached_target" in arms:
+        columns["target"] = arms.reached_target.map({True: "reached", False: "MISSED"})
+    return arms[["arm"]].assign(**columns)
+
+
+def notes(tables: Tables, *, trained: bool) -> list[str]:
+    arms, found = tables["arms"], []
+    if trained and arms.parameters.max() < _TINY:
+        found.append(
+            f"These are tiny models, of at most {arms.parameters.max():,} parameters, trained on "
+            f"{arms.tokens.max():,} tokens. Larger ones may behave otherwise."
+        )
+    if tables["runs"].seed.nunique() == 1:
+        found.append(
+            "There is one seed, so intervals are over held-out texts, and say nothing of training noise."
+        )
+    if arms.epochs.max() > 1:
+        found.append(f"Training went through the text {number(arms.epochs.max())} times.")
+    return found
+
+
+def differences_table(differences: pd.DataFrame, measure: str) -> pd.DataFrame:
+    rows = differences[differences.measure == measure]
+    columns = {
+        "difference": intervals(rows, "difference"),
+        "p": rows.p.map(p_value),
+        "p, Holm": rows.p_holm.map(p_value),
+        "detectable": rows.detectable.map(number),
+    }
+    return rows[["arm", "against"]].assign(**columns)
+
+
+PAIRED = (
+    "Differences are within seed, with 95% t intervals. “Detectable” is the smallest true difference that "
+    "this study would find 80% of the time, before correction."
+)
+
+
+def sections(result: Result) -> list[Section]:
+    tables = result.tables
+    paired = (
+        PAIRED
+        if tables["runs"].seed.nunique() > 1
+        else "Differences are paired bootstraps over held-out texts."
+    )
+    found = [
+        Section(
+            "Loss",
+            f"Arms share their seeds, data order, steps and learning-rate search. {paired}",
+            figures.measure(tables, "loss", LABELS["loss"]),
+            "loss",
+            differences_table(tables["differences"], "loss"),
+        ),
+        _arms(tables),
+    ]
+    if "curves" in tables:
+        found.append(
+            Section(
+                "Learning curves", "Means over seeds; bands span the seeds.", figures.curves(tables), "curves"
+            )
+        )
+    if "redundancy" in tables:
+        found += _redundancy(tables, paired)
+    if "routing" in tables:
+        found.append(_routing(tables))
+    if "share_of_ceiling" in tables["arms"]:
+        found.append(_speed(tables))
+    return found
+
+
+def _arms(tables: Tables) -> Section:
+    arms = tables["arms"]
+    counts = {
+        "all parameters": arms.parameters,
+        "active weights": arms.active_weights,
+        "FLOPs a token": arms.flops,
+    }
+    table = overview(tables).assign(**{name: each.map("{:,}".format) for name, each in counts.items()})
+    if "reached_target" in arms:
+        table = table.assign(
+            **{"tokens to target": means(tables, "tokens_to_target"), "learning rate": arms.learning_rate}
+        )
+    return Section(
+        "The arms",
+        "Weights are those of the layers' matrices, without embeddings. The KV cache is in numbers a token. "
+        "Tokens to the target are over the seeds that reach it. arms.csv has each architecture.",
+        table=table,
+    )
+
+
+def _verdicts(transitions: pd.DataFrame) -> pd.Series:
+    """For each arm, how often each verdict came up."""
+    names = (
+        transitions.verdict.fillna("no verdict").astype(str)
+        + " "
+        + transitions.direction.fillna("").astype(str)
+    ).str.strip()
+    return names.groupby(transitions.arm, sort=False).agg(
+        lambda own: listed([f"{name} ({count})" for name, count in own.value_counts().items()])
+    )
+
+
+def _redundancy(tables: Tables, paired: str) -> list[Section]:
+    transitions = tables["transitions"]
+    verdicts = pd.DataFrame({effect: _verdicts(rows) for effect, rows in transitions.groupby("effect")})
+    return [
+        Section(
+            "Head redundancy against length",
+            f"R by KL in layer {transitions.layer.iloc[0]}, at the head site. Lines are geometric means over "
+            "seeds. Bands span the seeds, or for one seed the 95% interval over texts. The table counts each "
+            "arm's verdicts over its seeds; two different verdicts are not a test.",
+            figures.redundancy(tables),
+            "redundancy",
+            verdicts.reset_index(),
+        ),
+        Section(
+            "The test between arms",
+            "The contrast, fixed beforehand, is mean log R at 8 tokens and more minus that below 4. "
+            f"{paired}",
+            figures.measure(tables, "contrast_kl", LABELS["contrast_kl"]),
+            "contrast",
+            differences_table(tables["differences"], "contrast_kl"),
+        ),
+    ]
+
+
+def _routing(tables: Tables) -> Section:
+    names = {
+        "active_top1": "active at the longest length",
+        "active_over_shuffled": "over the shuffled null",
+        "lowest_load": "lowest load",
+        "highest_load": "highest load",
+    }
+    table = tables["arms"][["arm"]].assign(**{label: means(tables, name) for name, label in names.items()})
+    verdicts = _verdicts(tables["routing_transitions"]).rename("verdicts, by layer and seed")
+    return Section(
+        "Routing against length",
+        "Distinct first-choice experts, averaged over layers and seeds, beside both nulls. Loads are those "
+        "of the least and the most used expert, as multiples of an even share.",
+        figures.routing(tables),
+        "routing",
+        table.join(verdicts, on="arm", how="inner"),
+    )
+
+
+def _speed(tables: Tables) -> Section:
+    arms = tables["arms"]
+    columns = {label: arms[name].map(number) for name, label in figures.SPEEDS.items()}
+    return Section(
+        "Quality against speed",
+        f"On this device ({arms.device.iloc[0]}), whose matmul ceiling was "
+        f"{number(arms.ceiling_gflops.iloc[0])} GFLOP/s. The line joins the arms that no other beats in "
+        "both loss and speed, by their means alone. Timings are the best of seven rounds, and need a quiet "
+        "machine; the same command repeats them without retraining.",
+        figures.frontier(tables),
+        "frontier",
+        arms[["arm"]].assign(**columns, **{"share of ceiling": arms.share_of_ceiling.map("{:.0%}".format)}),
+    )

@@ -1,0 +1,1 @@
+"""Controlled studies: one runner, and each study as a definition on top."""

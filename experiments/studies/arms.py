@@ -1,0 +1,94 @@
+"""A definition's arms, crossed with its factors, and the comparisons between them."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import combinations, product
+from typing import Any, NamedTuple
+
+from ...models.errors import HeadwiseError
+from ..inputs.configs import merged
+from .definition import ArmSettings, StudyConfig
+
+_MOST_ARMS = 1000
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    group: str  # the thing that it varies
+    levels: Mapping[str, str]  # by factor
+    model: Mapping[str, Any]
+    adjust: str | None
+    against: Sequence[str]
+
+
+class Comparison(NamedTuple):
+    arm: str
+    against: str
+    weights: Mapping[str, float]  # by arm
+
+
+def expand_arms(plan: StudyConfig) -> list[Arm]:
+    """The first is the baseline."""
+    given = plan.arms or {"": ArmSettings()}
+    count = len(given) * math.prod(map(len, plan.factors.values()))
+    if not 2 <= count <= _MOST_ARMS:
+        raise HeadwiseError(
+            f"a study needs 2 to {_MOST_ARMS:,} arms, from [arms] or [factors], not {count:,}"
+        )
+    arms: list[Arm] = []
+    for (own, arm), *cell in product(given.items(), *(levels.items() for levels in plan.factors.values())):
+        if unknown := [each for each in arm.against or () if each not in given or each == own]:
+            raise HeadwiseError(f"arms.{own}.against: {unknown[0]!r:.60} is not one of the other arms")
+        names, parts = [name for name, _ in cell], [arm, *(level for _, level in cell)]
+        against = (
+            [each.name for each in arms[:1]]
+            if arm.against is None
+            else ["/".join([each, *names]) for each in arm.against]
+        )
+        arms.append(
+            Arm(
+                name="/".join(filter(None, [own, *names])),
+                group=arm.group,
+                levels=dict(zip(plan.factors, names, strict=True)),
+                model=reduce(merged, (part.model for part in parts), plan.model),
+                adjust=next((part.adjust for part in reversed(parts) if part.adjust), None),
+                against=against,
+            )
+        )
+    if len({arm.name.casefold() for arm in arms}) < len(arms):
+        raise HeadwiseError("two arms have names that differ only in case; rename one")
+    return arms
+
+
+def comparisons(arms: Sequence[Arm]) -> list[Comparison]:
+    """Each arm against its controls; with crossed factors, also main effects and two-way interactions."""
+    found = [Comparison(arm.name, other, {arm.name: 1, other: -1}) for arm in arms for other in arm.against]
+    first = arms[0].levels
+    if len(first) == 1 and len({arm.levels[name] for arm in arms for name in first}) == len(arms):
+        return found
+    return [*found, *_effects(arms, 1), *_effects(arms, 2)]
+
+
+def _effects(arms: Sequence[Arm], order: int) -> Iterator[Comparison]:
+    first = arms[0].levels
+    for factors in combinations(first, order):
+        others = (
+            dict.fromkeys(arm.levels[name] for arm in arms if arm.levels[name] != first[name])
+            for name in factors
+        )
+        for levels in product(*others):
+            chosen = dict(zip(factors, levels, strict=True))
+            signs = {
+                arm.name: math.prod(
+                    (arm.levels[name] == level) - (arm.levels[name] == first[name])
+                    for name, level in chosen.items()
+                )
+                for arm in arms
+            }
+            cell = sum(map(abs, signs.values())) / 2**order
+            name = " × ".join(f"{factor}: {level}" for factor, level in chosen.items())
+            against = f"{factors[0]}: {first[factors[0]]}" if order == 1 else "no interaction"
+            yield Comparison(name, against, {arm: sign / cell for arm, sign in signs.items() if sign})

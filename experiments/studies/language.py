@@ -1,0 +1,222 @@
+"""A study of language models: its arms as architectures, one arm's training, and the tables."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from ...metrics.passes import Progress
+from ...metrics.statistics import bootstrap_means
+from ...models.budget import Budget, count_budget, match_budget
+from ...models.config import ModelConfig
+from ...models.decoder import parameter_values
+from ...models.errors import HeadwiseError
+from ..corpus import DEFAULT_LONGEST
+from ..inputs.lists import parse_choice
+from ..job import Job
+from ..report.wording import listed, number
+from ..training.architecture import first_weights, open_start, read_architecture
+from ..training.checkpoints import Checkpoints, write_trained
+from ..training.evaluation import evaluate
+from ..training.loop import Training, require_training_memory
+from ..training.sources import open_data
+from . import probes
+from .arms import Arm, comparisons, expand_arms
+from .definition import StudyConfig
+from .runner import Outcome, Trial, run_arms
+from .speed import matmul_ceiling, measure_speed
+from .summary import search_notes, summary_tables
+
+TABLES = ("runs", "summary", "differences", "arms", "search", "curves")
+_PROBED_TEXTS = 64
+# The default target: this much above a task's optimal loss, or on text above the baseline's loss.
+_ABOVE_OPTIMAL, _ABOVE_BASELINE = 1.05, 1.02
+_SPEEDS = {"train_tokens_per_second": 1, "prefill_tokens_per_second": 1, "decode_ms_per_token": -1}
+
+
+class LanguageStudy:
+    """Making one checks every arm, and does no long work."""
+
+    def __init__(self, plan: StudyConfig, base: Path, seed: int) -> None:
+        self.plan, self.seed = plan, seed
+        parse_choice(plan.budget, "budget", Budget._fields)
+        self.start = open_start(plan.model, base)
+        self.data = open_data(plan.data, base, self.start, plan.training.steps)
+        self.arms = expand_arms(plan)
+        self.configs: dict[str, ModelConfig] = {}
+        for arm in self.arms:
+            try:
+                self.configs[arm.name] = self._architecture(arm)
+            except HeadwiseError as error:
+                raise HeadwiseError(f"arm {arm.name}: {error}") from None
+        if not comparisons(self.arms):
+            raise HeadwiseError("no arm is compared with another; give one an 'against'")
+
+    def _architecture(self, arm: Arm) -> ModelConfig:
+        fixed = ("from", "revision")
+        if any(arm.model.get(key) != self.plan.model.get(key) for key in fixed):
+            raise HeadwiseError("all arms must start from the same MODEL; name it under [model]")
+        config, length = read_architecture(arm.model, self.data, self.start), self.data.length
+        if arm.adjust and self.start:
+            raise HeadwiseError("a trained model's sizes cannot be adjusted")
+        if arm.adjust and self.configs:
+            target = getattr(count_budget(self.configs[self.arms[0].name], length), self.plan.budget)
+            config = match_budget(config, target, measure=self.plan.budget, adjust=arm.adjust, length=length)
+        if "redundancy" in self.plan.measures:
+            config.check_layer(self.plan.ablate_layer)
+        return config
+
+    def require_memory(self) -> None:
+        for config in self.configs.values():
+            require_training_memory(config, self.plan.training, self.data.length)
+
+    def run(self, job: Job) -> tuple[dict[str, pd.DataFrame], list[str]]:
+        """The tables, and notes on them."""
+        plan, folder = self.plan, job.storage()
+        folder.reserve("models", "checkpoints", "data")
+        self.data.prepare(job)
+        trains = plan.training.steps > 0
+        rates = list(dict.fromkeys(plan.learning_rates if trains else [])) or [plan.training.learning_rate]
+        seeds = [(self.seed + each) % 2**32 for each in range(plan.seeds if trains or not self.start else 1)]
+        runs = run_arms("training", list(self.configs), seeds, rates, partial(self._trial, job), job)
+        folder.remove("checkpoints")
+        for trial in runs.searched.keys() - runs.chosen.keys():
+            folder.remove(f"models/{trial.path}")
+
+        table, own, notes = runs.table(), runs.stacked(), search_notes(runs)
+        if trains:
+            target = self._target(table)
+            reached = {key: _tokens_to(target, rows) for key, rows in own["curves"].groupby(["arm", "seed"])}
+            table["tokens_to_target"] = [
+                reached.get((trial.arm, trial.seed), np.nan) for trial in runs.chosen
+            ]
+            table["reached_target"] = table.tokens_to_target.notna()
+            table["model"] = [
+                f"models/{trial.path}" if outcome.measures else "" for trial, outcome in runs.chosen.items()
+            ]
+            missed = table[~table.reached_target].arm.unique().tolist()
+            notes.append(
+                f"The target loss is {number(target)} bits."
+                + f" It is missed, in one seed or more, by {listed(missed)}." * bool(missed)
+            )
+        tables = summary_tables(runs, table, comparisons(self.arms))
+        return tables | {"arms": self._arms_table(table, job)} | own, notes
+
+    def _trial(self, job: Job, trial: Trial, progress: Progress | None) -> Outcome:
+        plan, data, folder = self.plan, self.data, job.storage()
+        config, settings = self.configs[trial.arm], plan.training
+        start = partial(first_weights, config, self.start, trial.seed)
+        tables, checkpoints = {}, Checkpoints(folder, f"checkpoints/{trial.path}")
+        if settings.steps:
+            model, rows = Training(config, settings, data, trial.seed, trial.rate, checkpoints).run(
+                start, progress
+            )
+            tables["curves"] = pd.DataFrame(rows)
+            with folder.create_folder(f"models/{trial.path}") as draft:
+                write_trained(model, data, draft)
+        else:
+            model = start()
+
+        score = partial(evaluate, config, parameter_values(model), data, batch=settings.batch)
+        test = score(data.held_out("test"))
+        loss = test.losses.mean().item()
+        outcome = Outcome(
+            score(data.held_out("validation")).losses.mean().item() if settings.steps else loss,
+            {"loss": loss, "perplexity": 2**loss, "accuracy": test.accuracy},
+            tables,
+            {
+                "loss": (draws := bootstrap_means(test.losses, self.seed)).tolist(),
+                "perplexity": (2**draws).tolist(),
+            },
+        )
+        if config.sparse_layers:
+            relative = test.load * test.load.shape[1]
+            outcome.measures.update(lowest_load=relative.min().item(), highest_load=relative.max().item())
+        texts = data.openings(_PROBED_TEXTS, min(DEFAULT_LONGEST, data.length, config.context - 1))
+        if "redundancy" in plan.measures:
+            probes.add_redundancy(outcome, model, texts, data.bos, plan.ablate_layer, self.seed)
+        if "routing" in plan.measures and config.sparse_layers:
+            probes.add_routing(outcome, model, texts, data.bos, self.seed)
+        checkpoints.remove()
+        return outcome
+
+    def _target(self, runs: pd.DataFrame) -> float:
+        if (optimal := self.data.held_out("test").optimal) is not None:
+            return self.plan.target_loss or _ABOVE_OPTIMAL * optimal.mean()
+        return self.plan.target_loss or _ABOVE_BASELINE * runs[runs.arm == self.arms[0].name].loss.mean()
+
+    def _arms_table(self, runs: pd.DataFrame, job: Job) -> pd.DataFrame:
+        settings, data, optimal = self.plan.training, self.data, self.data.held_out("test").optimal
+        rows: list[dict[str, Any]] = []
+        for arm in self.arms:
+            config, own = self.configs[arm.name], runs[runs.arm == arm.name]
+            sizes = (
+                "width",
+                "layers",
+                "heads",
+                "kv_heads",
+                "kv_ratio",
+                "head_size",
+                "ffn_width",
+                "ffn_depth",
+            )
+            experts = config.experts
+            rows.append(
+                {
+                    "arm": arm.name,
+                    "group": arm.group,
+                    **{f"factor_{name}": level for name, level in arm.levels.items()},
+                }
+                | {name: getattr(config, name) for name in sizes}
+                | (
+                    {"experts": experts.count, "top_k": experts.top_k, "expert_width": experts.width}
+                    if experts
+                    else {}
+                )
+                | count_budget(config, data.length)._asdict()
+                | {
+                    "tokens": settings.steps * settings.sequences * data.length,
+                    "epochs": data.epochs(settings.steps * settings.sequences),
+                }
+                | {"learning_rate": own.learning_rate.iloc[0], "loss": own.loss.mean()}
+                | ({} if optimal is None else {"optimal_loss": optimal.mean()})
+                | ({"reached_target": own.reached_target.all()} if settings.steps else {})
+            )
+        table = pd.DataFrame(rows)
+        return self._with_speed(table, job) if "speed" in self.plan.measures else table
+
+    def _with_speed(self, arms: pd.DataFrame, job: Job) -> pd.DataFrame:
+        """Timed after all training, anew on each resumption, so that arms meet the same conditions."""
+        settings, rows = self.plan.training, []
+        with job.stage("timing") as (_, advance):
+            ceiling = matmul_ceiling(settings)
+            for config in self.configs.values():
+                rows.append(measure_speed(config, settings, self.data.length, ceiling))
+                if advance is not None:
+                    advance(len(rows) / len(arms))
+        arms = pd.concat([arms, pd.DataFrame(rows)], axis=1).assign(
+            ceiling_gflops=ceiling / 1e9, device=jax.devices()[0].device_kind
+        )
+        for speed, sign in _SPEEDS.items():
+            arms[f"frontier_{speed.split('_')[0]}"] = on_frontier(
+                arms.loss.to_numpy(), sign * arms[speed].to_numpy()
+            )
+        return arms
+
+
+def on_frontier(loss: np.ndarray, speed: np.ndarray) -> np.ndarray:
+    """True where no other arm is at least as good in both ways, and better in one."""
+    as_good = (loss[:, None] <= loss) & (speed[:, None] >= speed)
+    return ~(as_good & ~as_good.T).any(0)
+
+
+def _tokens_to(target: float, curve: pd.DataFrame) -> float:
+    """Where the held-out loss first reaches the target, between two evaluations."""
+    if not (curve.loss <= target).any():
+        return np.nan
+    at = int((curve.loss <= target).argmax())
+    ends = curve.iloc[[at, max(at - 1, 0)]]
+    return float(np.interp(target, ends.loss, ends.tokens))

@@ -1,0 +1,90 @@
+"""How fast an architecture trains, reads and writes on this device."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+
+from ...models.budget import count_budget
+from ...models.cache import KVCache
+from ...models.config import ModelConfig
+from ...models.decoder import Decoder, parameter_values, with_parameters
+from ...models.layers import contract
+from ..training.settings import TrainingSettings
+from ..training.step import Values, arithmetic, first_state, language_step
+
+_ROUNDS = 7
+_SECONDS_A_ROUND = 0.05
+
+
+def _seconds(work: Callable[[], Any]) -> float:
+    """The best of several rounds, after a call that compiles: whatever else a machine does only adds time."""
+    jax.block_until_ready(work())
+    rounds = []
+    for _ in range(_ROUNDS):
+        start, calls = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < _SECONDS_A_ROUND or not calls:
+            jax.block_until_ready(work())
+            calls += 1
+        rounds.append(elapsed / calls)
+    return min(rounds)
+
+
+def matmul_ceiling(settings: TrainingSettings) -> float:
+    """FLOP/s of one large matmul on each of the devices, in the arithmetic of training."""
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    matrix = jax.random.normal(jax.random.key(0), (size, size))
+    with arithmetic(settings):
+        return 2 * size**3 / _seconds(partial(jax.jit(partial(contract, "ri,oi->ro")), matrix, matrix))
+
+
+@partial(jax.jit, static_argnames=("config", "slots"))
+def _prefill(values: Values, tokens: Array, config: ModelConfig, slots: int) -> tuple[Array, KVCache | None]:
+    model = with_parameters(config, values)
+    output = model(tokens, capture="final", cache=KVCache.empty(config, batch=len(tokens), slots=slots))
+    return contract("be,ve->bv", output.captured["final"][:, -1], model.unembedding).argmax(-1), output.cache
+
+
+@partial(jax.jit, static_argnames=("config", "count"))
+def _decode(values: Values, token: Array, cache: KVCache, config: ModelConfig, count: int) -> Array:
+    def step(_: int, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        output = with_parameters(config, values)(carry[0][:, None], cache=carry[1])
+        return output.logits[:, -1].argmax(-1), output.cache
+
+    return jax.lax.fori_loop(0, count, step, (token, cache))[0]
+
+
+def measure_speed(
+    config: ModelConfig, settings: TrainingSettings, length: int, ceiling: float
+) -> dict[str, float]:
+    """On untrained weights. Decoding is greedy, for one sequence, over the last tokens of `length`."""
+    values = parameter_values(Decoder(config, rngs=nnx.Rngs(0)))
+    shape = (settings.accumulate, settings.batch, length)
+    tokens = np.random.default_rng(0).integers(config.vocab_size, size=shape, dtype=np.int32)
+    prompts, count = jnp.asarray(tokens[0]), min(length // 2, 32)
+    with arithmetic(settings):
+        prefill = _seconds(partial(_prefill, values, prompts, config, length))
+        token, cache = _prefill(values, prompts, config, length)
+        # The first sequence, wound back to before its last tokens.
+        cache = jax.tree.map(lambda each: each[:1] if each.ndim else each - count, cache)
+        decode = _seconds(partial(_decode, values, token[:1], cache, config, count))
+    state, step = first_state(values, settings), language_step(config, settings, config.bos_token or 0)
+
+    def train() -> Array:
+        nonlocal state
+        state, figures = step(state, tokens, np.float32(0))
+        return figures
+
+    throughput = tokens.size / _seconds(train)
+    return {
+        "train_tokens_per_second": throughput,
+        "share_of_ceiling": 3 * count_budget(config, length).flops * throughput / ceiling,
+        "prefill_tokens_per_second": prompts.size / prefill,
+        "decode_ms_per_token": 1e3 * decode / count,
+    }

@@ -1,0 +1,104 @@
+"""`headwise study`: from options to a definition, and from its runs to a result."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from ...models.errors import HeadwiseError
+from ...weights.checkpoint import ModelName, open_checkpoint
+from ..inputs.configs import ConfigSource, merged, validated
+from ..job import Configured, Out, RunOptions, start_job
+from ..report import study as report
+from ..result import Result
+from .definition import StudyConfig, overlaid, read_definition
+from .language import TABLES, LanguageStudy
+
+Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+
+
+def study(
+    name: str | None = None,
+    *,
+    preset: str | None = None,
+    config: ConfigSource | None = None,
+    texts: Files = None,
+    held_out: Files = None,
+    pool: ModelName | None = None,
+    uptrain: int = 0,
+    revision: str | None = None,
+    seed: int | None = None,
+    precision: str = "highest",
+    out: Out = True,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> Result:
+    """Runs a packaged study at the size `preset`, or the study in `config`, a TOML file or a dict.
+
+    With both, `config` holds changes to the packaged study. `texts` and `held_out` are plain text
+    files or folders. `pool` is a MODEL for `kv-sharing` to pool and then train for `uptrain` steps.
+    """
+    title, content, base = read_definition(name, preset, config, pool is not None)
+    paths = {key: _paths(given) for key, given in (("files", texts), ("held_out", held_out)) if given}
+    content = overlaid(content, {"data": paths})
+    if pool is not None:
+        content = _pooling(content, pool, revision, uptrain)
+    elif uptrain or revision:
+        raise HeadwiseError("--uptrain and --revision go with --pool MODEL")
+    if name and not content["data"].keys() & {"task", "files", "held_out"}:
+        raise HeadwiseError(f"{title} trains on text; give it with --texts")
+    plan = validated(StudyConfig, content, title)
+    run = RunOptions(plan.seed if seed is None else seed, precision, out or True, overwrite, progress)
+    try:
+        language = LanguageStudy(plan, base, run.seed)
+    except HeadwiseError as error:
+        raise HeadwiseError(f"{title}: {error}") from None
+    language.require_memory()
+
+    options = plan.model_dump(exclude={"seed": True, "data": {"files", "held_out", "tokenizer"}})
+    options["model"].pop("from", None)
+    data = language.data
+    inputs = {"text": (data.name, [data.identity(), list(map(asdict, language.configs.values()))])}
+    with start_job(
+        "study", Configured(title, language.start), run, options=options, inputs=inputs, tables=TABLES
+    ) as job:
+        tables, notes = language.run(job)
+        subject = f"{language.start.name} on {data.name}" if language.start else data.name
+        return job.finish(
+            finding=report.finding(subject, tables),
+            tables=tables,
+            overview=report.overview(tables),
+            notes=report.notes(tables, trained=language.start is None) + notes,
+            sections=report.sections,
+        )
+
+
+def _paths(given: Any) -> list[str]:
+    return [
+        str(Path(each).expanduser().absolute())
+        for each in ([given] if isinstance(given, str | os.PathLike) else given)
+    ]
+
+
+def _pooling(content: dict[str, Any], model: ModelName, revision: str | None, uptrain: int) -> dict[str, Any]:
+    """An arm for each KV ratio that pooling can give. The first is the model as it is."""
+    config = open_checkpoint(model, revision).config
+    counts = [count for count in range(config.kv_heads, 0, -1) if config.kv_heads % count == 0]
+    if len(counts) == 1:
+        raise HeadwiseError(f"{model} has one KV head, so there is nothing to pool")
+    data = {"length": min(content["data"]["length"], config.context)}
+    if not content["data"].keys() & {"task", "files"}:
+        if uptrain:
+            raise HeadwiseError("--uptrain needs text to train on; give it with --texts")
+        packaged = str(files("headwise.experiments") / "data" / "texts.txt")
+        data["held_out"] = content["data"].get("held_out", packaged)
+    start = {"from": _paths(model)[0] if os.path.isdir(os.path.expanduser(model)) else os.fspath(model)}
+    arms = {f"ratio-{config.heads // count}": {"model": {"kv_heads": count}} for count in counts}
+    changes = {
+        "model": start | ({"revision": revision} if revision else {}),
+        "data": data,
+        "training": {"steps": uptrain},
+    }
+    return {"arms": arms} | merged(content, changes)

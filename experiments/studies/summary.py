@@ -1,0 +1,72 @@
+"""Means and paired differences over a study's seeds."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from ...metrics.paired import OverSeeds, holm, over_seeds
+from ...metrics.statistics import DRAWS, interval
+from ..report.wording import counted, listed
+from .arms import Comparison
+from .runner import Runs
+
+
+def _over_texts(value: float, draws: np.ndarray) -> OverSeeds:
+    """With one seed, the interval can say only how much the result depends on the texts."""
+    if not np.isfinite(draws).all():
+        return OverSeeds(1, value)
+    beyond = min((draws <= 0).sum(), (draws >= 0).sum())
+    return OverSeeds(1, value, *interval(draws).tolist(), p=min(2 * (beyond + 1) / (len(draws) + 1), 1))
+
+
+def summary_tables(
+    runs: Runs, table: pd.DataFrame, comparisons: Sequence[Comparison]
+) -> dict[str, pd.DataFrame]:
+    """`table` is `runs.table()`, perhaps with more measures."""
+    measures = table.drop(columns=["seed", "learning_rate"]).select_dtypes("number").columns
+    draws = {trial.arm: outcome.draws for trial, outcome in runs.chosen.items()}
+    single = table.seed.nunique() == 1
+
+    def estimate(measure: str, values: pd.DataFrame, weights: dict[str, float]) -> dict[str, object]:
+        own = values[list(weights)].to_numpy(float) @ list(weights.values())
+        if single and np.isfinite(own[0]):
+            drawn = np.array([draws[arm].get(measure, [np.nan] * DRAWS) for arm in weights]).T
+            return _over_texts(own[0], drawn @ list(weights.values()))._asdict() | {"unit": "text"}
+        return over_seeds(own)._asdict() | {"unit": "seed"}
+
+    means, differences = [], []
+    for measure in measures:
+        values = table.pivot(index="seed", columns="arm", values=measure)
+        means += [{"arm": arm, "measure": measure} | estimate(measure, values, {arm: 1}) for arm in draws]
+        own = pd.DataFrame(
+            {"arm": each.arm, "against": each.against, "measure": measure}
+            | estimate(measure, values, dict(each.weights))
+            for each in comparisons
+        )
+        if len(own):
+            own.insert(own.columns.tolist().index("p") + 1, "p_holm", holm(own.p.to_numpy()))
+        differences.append(own.rename(columns={"mean": "difference"}))
+    return {
+        "runs": table,
+        "summary": pd.DataFrame(means).drop(columns=["p", "detectable"]),
+        "differences": pd.concat(differences, ignore_index=True),
+        "search": runs.search_table(),
+    }
+
+
+def search_notes(runs: Runs) -> list[str]:
+    rates, notes = sorted({trial.rate for trial in runs.searched}), []
+    for end, rate in {"lowest": rates[0], "highest": rates[-1]}.items() if len(rates) > 1 else ():
+        if arms := list(dict.fromkeys(trial.arm for trial in runs.chosen if trial.rate == rate)):
+            notes.append(
+                f"The {end} learning rate that was tried, {rate:g}, was the best for {listed(arms)}."
+            )
+    if diverged := [
+        f"{trial.arm} at seed {trial.seed}" for trial, outcome in runs.chosen.items() if not outcome.measures
+    ]:
+        notes.append(
+            f"{counted(len(diverged), 'run')} diverged and left no measures, which flatters those arms: "
+            f"{listed(diverged)}."
+        )
+    return notes

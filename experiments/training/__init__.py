@@ -1,0 +1,1 @@
+"""Training: configs, data, the compiled step, checkpoints and the loop."""

@@ -1,0 +1,84 @@
+"""From a config's `[model]` table to an architecture, and to the weights with which training starts."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from ...models.config import Experts, ModelConfig, Rotary
+from ...models.decoder import Decoder
+from ...models.errors import HeadwiseError
+from ...weights.pooling import regrouped, with_kv_heads
+from ...weights.translation import MAX_LAYERS, validate_config
+from ..inputs.configs import refuse_unknown
+from ..subject import Subject
+from .data import Data
+
+_FROM_DATA = ("vocab_size", "bos_token", "eos_tokens")
+_KEYS = [each.name for each in fields(ModelConfig) if each.name not in _FROM_DATA]
+_NULLABLE = [each.name for each in fields(ModelConfig) if each.default is None] + ["rotary"]
+_LIMITS = {"layers": MAX_LAYERS, "ffn_depth": 64}
+
+
+def beside(base: Path, name: str) -> str:
+    """A path from the config's folder if there is one, and otherwise a hub name."""
+    return str(base / name) if os.path.exists(base / name) else name
+
+
+def open_start(table: Mapping[str, Any], base: Path) -> Subject | None:
+    """The MODEL that `from` names."""
+    if "from" not in table:
+        return None
+    if not all(isinstance(table.get(key, ""), str) for key in ("from", "revision")):
+        raise HeadwiseError("model: from and revision must be strings")
+    return Subject(beside(base, table["from"]), table.get("revision"), None)
+
+
+def read_architecture(table: Mapping[str, Any], data: Data, start: Subject | None) -> ModelConfig:
+    try:
+        config = _fresh(table, data) if start is None else _continued(table, start.config)
+    except HeadwiseError as error:
+        raise HeadwiseError(f"model: {error}") from None
+    if data.length > config.context:
+        raise HeadwiseError(f"data.length ({data.length}) exceeds the model's context ({config.context})")
+    return config
+
+
+def _continued(table: Mapping[str, Any], config: ModelConfig) -> ModelConfig:
+    if others := [key for key in table if key not in ("from", "revision", "kv_heads")]:
+        raise HeadwiseError(f"with 'from', only revision and kv_heads can be set, not {others[0]!r:.60}")
+    if type(kv_heads := table.get("kv_heads", config.kv_heads)) is not int:
+        raise HeadwiseError(f"kv_heads must be a whole number, not {kv_heads!r:.40}")
+    return regrouped(config, kv_heads)
+
+
+def _fresh(table: Mapping[str, Any], data: Data) -> ModelConfig:
+    refuse_unknown(table, [*_KEYS, "from"])
+    for key, kind in (("rotary", Rotary), ("experts", Experts)):
+        if isinstance(table.get(key), dict):
+            refuse_unknown(table[key], [each.name for each in fields(kind)])
+    given = {"width": 64, "layers": 2, "heads": 4, "tied_embeddings": True, "context": data.length}
+    given |= {key: None if value is False and key in _NULLABLE else value for key, value in table.items()}
+    for key in ("width", "layers", "heads", "kv_heads", "head_size", "ffn_width", "ffn_depth"):
+        value, most = given.get(key, 1), _LIMITS.get(key, 2**20)
+        if type(value) is not int or not 1 <= value <= most:
+            raise HeadwiseError(f"{key} must be a whole number from 1 to {most:,}, not {value!r:.40}")
+    width, heads = given["width"], given["heads"]
+    if "head_size" not in given and width % heads:
+        raise HeadwiseError(f"heads ({heads}) must divide width ({width}), unless head_size is given")
+    derived = {"kv_heads": heads, "head_size": width // heads, "ffn_width": 4 * width}
+    return validate_config(
+        derived | given | {"vocab_size": data.vocab_size, "bos_token": data.bos, "eos_tokens": (data.eos,)}
+    )
+
+
+def first_weights(config: ModelConfig, start: Subject | None, seed: int) -> Decoder:
+    """In float32, and never the arrays of a model that the caller holds."""
+    if start is None:
+        return Decoder(config, rngs=nnx.Rngs(seed))
+    return with_kv_heads(jax.tree.map(lambda each: each.astype(jnp.float32), start.load()), config.kv_heads)

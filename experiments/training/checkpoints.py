@@ -1,0 +1,85 @@
+"""A checkpoint is a MODEL, with the optimiser's state and the log so far beside it."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from ...models.decoder import Decoder, parameter_values
+from ...models.errors import HeadwiseError
+from ...weights.checkpoint import open_checkpoint
+from ...weights.orbax_store import check_format, read_arrays, write_arrays
+from ...weights.saving import write_model
+from ...weights.tokenizer import Tokenizer
+from ..run_folder import RunFolder
+from .data import Data
+from .settings import TrainingSettings
+from .step import State, first_state
+
+FORMAT_VERSION = 1
+_RECORD = "training.json"
+
+
+def write_trained(model: Decoder, data: Data, folder: Path) -> None:
+    write_model(model, folder, Tokenizer(data.backend(), model.config))
+    for name, content in data.samples().items():
+        (folder / name).write_text(content, "utf-8")
+
+
+def _moments(optimiser: Any) -> dict[str, Any]:
+    """By names of our own, such as `mu.head`, which outlast the nesting of Optax's state."""
+    adam = next(each for each in jax.tree.leaves(optimiser, lambda node: hasattr(node, "mu")))
+    return {"count": adam.count} | {
+        f"{kind}.{name}": value for kind in ("mu", "nu") for name, value in getattr(adam, kind).items()
+    }
+
+
+def read_checkpoint(path: Path, settings: TrainingSettings) -> tuple[State, dict[str, Any]]:
+    """The state, and the log that was saved with it."""
+    opened = open_checkpoint(path)
+    record = opened.source.json(_RECORD)
+    state = first_state(parameter_values(opened.model()), settings)
+    try:
+        check_format(record, "headwise_checkpoint_format", FORMAT_VERSION)
+        stored = dict(read_arrays(record["sha256"], path))
+    except HeadwiseError as error:
+        raise HeadwiseError(f"the checkpoint {path}: {error}") from None
+    restored = {
+        id(fresh): jax.device_put(stored[name], fresh.sharding)
+        for name, fresh in _moments(state.optimiser).items()
+    }
+    return State(state.values, jax.tree.map(lambda fresh: restored[id(fresh)], state.optimiser)), record[
+        "log"
+    ]
+
+
+class Checkpoints:
+    """Those of one training run, in the folder `name`. The last is removed only when the next is whole."""
+
+    def __init__(self, folder: RunFolder, name: str) -> None:
+        self._folder, self._name = folder, name
+
+    def _steps(self) -> list[int]:
+        found = (
+            re.match(rf"{re.escape(self._name)}/step-(\d+)/", each) for each in self._folder.record["files"]
+        )
+        return sorted({int(match[1]) for match in found if match})
+
+    def latest(self) -> Path | None:
+        paths = [self._folder.path / self._name / f"step-{step}" for step in self._steps()]
+        return next((path for path in reversed(paths) if (path / _RECORD).exists()), None)
+
+    def save(self, step: int, model: Decoder, optimiser: Any, log: dict[str, Any], data: Data) -> None:
+        with self._folder.create_folder(f"{self._name}/step-{step}") as draft:
+            write_trained(model, data, draft)
+            digests = write_arrays(_moments(optimiser), draft, "optimiser")
+            record = {"headwise_checkpoint_format": FORMAT_VERSION, "sha256": digests, "log": log}
+            (draft / _RECORD).write_text(json.dumps(record) + "\n")
+        for earlier in self._steps():
+            if earlier != step:
+                self._folder.remove(f"{self._name}/step-{earlier}")
+
+    def remove(self) -> None:
+        self._folder.remove(self._name)

@@ -1,0 +1,113 @@
+"""`headwise train`: a config in, a MODEL and its learning curve out."""
+
+from dataclasses import asdict
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from ...metrics.statistics import mean_with_interval
+from ...models.budget import count_budget
+from ...models.decoder import Decoder, parameter_values
+from ...models.errors import HeadwiseError
+from ...weights.checkpoint import load_model
+from ..inputs.configs import ConfigSource, read_config, validated
+from ..job import Configured, Out, RunOptions, start_job
+from ..report import training as report
+from ..result import Result
+from .architecture import first_weights, open_start, read_architecture
+from .checkpoints import Checkpoints, write_trained
+from .data import Data
+from .evaluation import evaluate
+from .loop import Training, require_training_memory
+from .settings import TrainConfig
+from .sources import open_data
+
+
+def train(
+    config: ConfigSource,
+    *,
+    seed: int | None = None,
+    precision: str = "highest",
+    out: Out = True,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> Result:
+    """`config` is a TOML file, or its content as a dict. The model is saved as `result.folder / "model"`.
+
+    The tables are `metrics`, `summary` and, for a mixture of experts, `load`.
+    """
+    name, content, base = read_config(config)
+    plan = validated(TrainConfig, content, name)
+    run = RunOptions(plan.seed if seed is None else seed, precision, out or True, overwrite, progress)
+    settings = plan.training
+    try:
+        start = open_start(plan.model, base)
+        data = open_data(plan.data, base, start, settings.steps)
+        architecture = read_architecture(plan.model, data, start)
+    except HeadwiseError as error:
+        raise HeadwiseError(f"{name}: {error}") from None
+    require_training_memory(architecture, settings, data.length)
+
+    options = {
+        "architecture": asdict(architecture),
+        "data": plan.data.model_dump(exclude={"files", "held_out", "tokenizer"}),
+        "training": settings.model_dump(),
+    }
+    tables = ["metrics", "summary", *["load"] * bool(architecture.sparse_layers)]
+    inputs = {"text": (data.name, data.identity())}
+    with start_job(
+        "train", Configured(name, start), run, options=options, inputs=inputs, tables=tables
+    ) as job:
+        folder = job.storage()
+        folder.reserve("model", "checkpoints", "data")
+        data.prepare(job)
+        training = Training(
+            architecture, settings, data, run.seed, settings.learning_rate, Checkpoints(folder, "checkpoints")
+        )
+
+        def fit() -> list[dict[str, float]]:
+            with job.stage("training") as (_, advance):
+                model, rows = training.run(partial(first_weights, architecture, start, run.seed), advance)
+            with folder.create_folder("model") as draft:
+                write_trained(model, data, draft)
+            return rows
+
+        rows = folder.parts("training").remember("log", fit, stale=not (folder.path / "model").exists())
+        found = {
+            "metrics": pd.DataFrame(rows),
+            **_final_tables(load_model(folder.path / "model"), data, settings.batch, run.seed),
+        }
+        return job.finish(
+            finding=report.finding(data.name, found),
+            tables=found,
+            overview=report.overview(found),
+            notes=[f"The trained model is {folder.path / 'model'}.", *report.notes(found)],
+            sections=report.sections,
+        )
+
+
+def _final_tables(model: Decoder, data: Data, batch: int, seed: int) -> dict[str, pd.DataFrame]:
+    config, samples = model.config, data.held_out("test")
+    found = evaluate(config, parameter_values(model), data, samples, batch)
+    count, loss, low, high = (each.item() for each in mean_with_interval(found.losses[:, None], seed))
+    summary = {
+        "sequences": count,
+        "loss": loss,
+        "ci_low": low,
+        "ci_high": high,
+        "optimal_loss": np.nan if samples.optimal is None else samples.optimal.mean(),
+        "perplexity": 2**loss,
+        "accuracy": found.accuracy,
+    }
+    tables = {"summary": pd.DataFrame([summary | count_budget(config, data.length)._asdict()])}
+    if config.sparse_layers:
+        layer, expert = np.indices(found.load.shape).reshape(2, -1)
+        tables["load"] = pd.DataFrame(
+            {
+                "layer": np.array(config.sparse_layers)[layer],
+                "expert": expert,
+                "share_topk": found.load.ravel(),
+            }
+        )
+    return tables

@@ -1,0 +1,64 @@
+"""What training needs from its data, be that a synthetic task or text."""
+
+from abc import ABC, abstractmethod
+from typing import Literal, NamedTuple
+
+import numpy as np
+import tokenizers
+from jaxtyping import Bool, Float, Int
+
+from ..job import Job
+
+# The learning rate is chosen on one split, and results come from the other.
+Split = Literal["validation", "test"]
+
+
+class Samples(NamedTuple):
+    """Sequences without their BOS."""
+
+    tokens: Int[np.ndarray, "sequence position"]
+    scored: Bool[np.ndarray, "sequence position"]  # the tokens that count towards accuracy
+    optimal: Float[np.ndarray, "sequence position"] | None = None  # the true source's surprisal, in bits
+
+
+class Data(ABC):
+    """The attributes are known at once. The methods may be called after `prepare`."""
+
+    name: str
+    length: int
+    vocab_size: int
+    bos: int = 0
+    eos: int = 0
+
+    @abstractmethod
+    def identity(self) -> object:
+        """Whatever decides the tokens beside the config."""
+
+    @abstractmethod
+    def prepare(self, job: Job) -> None: ...
+
+    @abstractmethod
+    def backend(self) -> tokenizers.Tokenizer: ...
+
+    @abstractmethod
+    def batch(self, seed: int, step: int, size: int) -> Int[np.ndarray, "sequence position"]:
+        """Depends on nothing else, so that a run resumes exactly and arms share their data order."""
+
+    @abstractmethod
+    def held_out(self, split: Split) -> Samples: ...
+
+    def openings(self, count: int, length: int) -> Int[np.ndarray, "text position"]:
+        """The beginnings of held-out texts, for measures by length."""
+        return self.held_out("test").tokens[:count, :length]
+
+    def classes(self) -> Int[np.ndarray, " vocab"]:
+        """A prediction is right if it is in the class of the true token."""
+        return np.arange(self.vocab_size)
+
+    def epochs(self, sequences: int) -> float:
+        """Empty for an endless source."""
+        return np.nan
+
+    def samples(self) -> dict[str, str]:
+        """Files for the model's folder, on which commands then analyse it."""
+        return {}

@@ -1,0 +1,46 @@
+"""Loss and accuracy on held-out sequences."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from ...metrics.passes import even_split
+from ...models.config import ModelConfig
+from ...models.decoder import with_parameters
+from .data import Data, Samples
+from .loss import next_token_pass
+from .step import Values
+
+
+class Evaluation(NamedTuple):
+    losses: Float[np.ndarray, " sequence"]  # bits a token
+    accuracy: float
+    load: Float[np.ndarray, "sparse_layer expert"]
+
+
+@partial(jax.jit, static_argnames=("config", "bos"))
+def _evaluate(values: Values, tokens: Array, config: ModelConfig, bos: int) -> tuple[Array, Array, Array]:
+    found = next_token_pass(with_parameters(config, values), tokens, bos)
+    return found.nats.mean(1), found.guesses, found.load
+
+
+def evaluate(config: ModelConfig, values: Values, data: Data, samples: Samples, batch: int) -> Evaluation:
+    count = len(samples.tokens)
+    size = even_split(count, batch)
+    parts = [
+        _evaluate(
+            values,
+            samples.tokens.take(range(start, start + size), axis=0, mode="wrap").astype(np.int32),
+            config,
+            data.bos,
+        )
+        for start in range(0, count, size)
+    ]
+    nats, guesses, load = zip(*jax.device_get(parts), strict=True)
+    classes = data.classes()
+    right = (classes[np.concatenate(guesses)[:count]] == classes[samples.tokens])[samples.scored]
+    accuracy = right.mean().item() if right.size else np.nan
+    return Evaluation(np.concatenate(nats)[:count].astype(float) / np.log(2), accuracy, np.mean(load, axis=0))

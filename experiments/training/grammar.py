@@ -1,0 +1,107 @@
+"""A probabilistic grammar with temporary ambiguity, whose true next-word probabilities are known."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..corpus import STIMULI_FILE
+from .data import Samples
+from .settings import DataSettings
+from .tasks import Task
+
+# No word is in two classes, and the words of a class are equally likely.
+LEXICON = {
+    "det": "the some",
+    "adj": "old young tall quiet",
+    "noun1": "horse boat girl judge farmer dog child clerk",
+    "noun2": "horses boats girls judges farmers dogs children clerks",
+    "verb1": "falls waits sinks sleeps",
+    "verb2": "fall wait sink sleep",
+    "past": "raced sent paid served watched moved",  # a main verb or a participle, with or without an object
+    "prep": "near behind beside",
+    "sub": "while when",
+    "aux1": "was",
+    "aux2": "were",
+    "who": "who",
+    "comma": ",",
+    "stop": ".",
+}
+RULES = {
+    "S": {"Clause stop": 0.5, "NP past NP stop": 0.3, "sub NP past Rest stop": 0.2},
+    # After "while the girl watched", a noun phrase is the object, or else the next clause's subject.
+    "Rest": {"NP comma Simple": 0.55, "comma Simple": 0.35, "Simple": 0.1},
+    # After "the girl served the dog", a verb shows that "served" began a reduced relative clause.
+    "Clause": {
+        f"NP{n} {middle} verb{n}": share / 2
+        for n in "12"
+        for middle, share in {"": 0.35, "prep NP": 0.35, f"who aux{n} past NP": 0.24, "past NP": 0.06}.items()
+    },
+    "Simple": {"NP1 verb1": 0.5, "NP2 verb2": 0.5},
+    "NP": {"NP1": 0.5, "NP2": 0.5},
+    **{f"NP{n}": {f"det noun{n}": 0.7, f"det adj noun{n}": 0.3} for n in "12"},
+}
+# Garden paths, with what the control adds in brackets. The last class is critical.
+_AMBIGUITIES = {
+    "MVRR": "det noun1 [who] [aux1] past det noun2 verb1",
+    "NPZ": "sub det noun1 past [comma] det noun2 verb2",
+}
+_ITEMS = 24
+_CLASS_WORDS = {name: words.split() for name, words in LEXICON.items()}
+
+
+def _expansions(symbols: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], float]]:
+    at = next((at for at, symbol in enumerate(symbols) if symbol in RULES), None)
+    if at is None:
+        yield symbols, 1.0
+        return
+    for body, share in RULES[symbols[at]].items():
+        for classes, chance in _expansions((*symbols[:at], *body.split(), *symbols[at + 1 :])):
+            yield classes, share * chance
+
+
+class Grammar(Task):
+    """Sentences end to end. Accuracy is on the word class, wherever only one class can follow."""
+
+    def __init__(self, settings: DataSettings) -> None:
+        super().__init__(settings, [word for words in _CLASS_WORDS.values() for word in words])
+        self._sizes = np.array([len(words) for words in _CLASS_WORDS.values()])
+        # The grammar is finite, so a class's probability is a ratio of sums over whole sentences.
+        sentences, mass = list(_expansions(("S",))), Counter()
+        for classes, chance in sentences:
+            for end in range(len(classes) + 1):
+                mass[classes[:end]] += chance  # pyright: ignore[reportArgumentType]
+        self._chances = np.array([chance for _, chance in sentences])
+        self._kinds = np.full((len(sentences), max(len(classes) for classes, _ in sentences)), -1)
+        self._bits = np.zeros(self._kinds.shape)
+        for row, (classes, _) in enumerate(sentences):
+            self._kinds[row, : len(classes)] = [list(LEXICON).index(each) for each in classes]
+            self._bits[row, : len(classes)] = -np.diff(
+                np.log2([mass[classes[:end]] for end in range(len(classes) + 1)])
+            )
+
+    def sample(self, rng: np.random.Generator, count: int) -> Samples:
+        enough = -(-self.length // (self._kinds >= 0).sum(1).min())
+        rows = rng.choice(len(self._chances), (count, enough), p=self._chances)
+        kinds, bits = self._kinds[rows].reshape(count, -1), self._bits[rows].reshape(count, -1)
+        kept = np.argsort(kinds < 0, axis=1, kind="stable")[:, : self.length]
+        kinds, bits = np.take_along_axis(kinds, kept, 1), np.take_along_axis(bits, kept, 1)
+        tokens = 1 + (np.cumsum(self._sizes) - self._sizes)[kinds] + rng.integers(self._sizes[kinds])
+        return Samples(tokens, bits < 1e-9, bits + np.log2(self._sizes[kinds]))
+
+    def classes(self) -> np.ndarray:
+        return np.append(-1, np.repeat(np.arange(len(self._sizes)), self._sizes))
+
+    def samples(self) -> dict[str, str]:
+        rng, rows = np.random.default_rng(0), ["item,type,garden_path,control"]
+        for kind, pattern in _AMBIGUITIES.items():
+            for item in range(_ITEMS):
+                words = [
+                    (str(rng.choice(_CLASS_WORDS[each.strip("[]")])), "[" in each) for each in pattern.split()
+                ]
+                words[-1:] = [(f"*{words[-1][0]}* . the", False)]
+                garden_path, control = (
+                    " ".join(word for word, cue in words if cue <= cued) for cued in (False, True)
+                )
+                rows.append(f'{kind}-{item},{kind},"{garden_path}","{control}"')
+        return super().samples() | {STIMULI_FILE: "\n".join(rows) + "\n"}

@@ -1,0 +1,59 @@
+"""The next-token loss, and the two losses that keep a router healthy."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from ...metrics.passes import run_block
+from ...models.decoder import Decoder
+from ...models.layers import contract
+from ...models.layout import Layout
+
+
+class Pass(NamedTuple):
+    nats: Float[Array, "batch position"]
+    guesses: Int[Array, "batch position"]
+    balance: Float[Array, ""]  # both are means over the layers with experts, or 0
+    z: Float[Array, ""]
+    load: Float[Array, "sparse_layer expert"]
+
+
+def router_losses(
+    logits: Float[Array, "batch position expert"],
+    chosen: Int[Array, "batch position k"],
+    mask: Bool[Array, "#batch position"],
+) -> tuple[Array, Array, Array]:
+    """The Switch Transformer's balance loss, which is 1 for an even load; ST-MoE's z loss; and the load."""
+    count = logits.shape[-1]
+    weight = jnp.broadcast_to(mask, logits.shape[:2])[..., None]
+    weight = weight / weight.sum()
+    load = jnp.zeros(count).at[chosen].add(weight / chosen.shape[-1])
+    balance = count * jnp.sum(load * (weight * jax.nn.softmax(logits)).sum((0, 1)))
+    return balance, jnp.sum(weight * jax.nn.logsumexp(logits, axis=-1, keepdims=True) ** 2), load
+
+
+def next_token_pass(
+    model: Decoder, tokens: Int[Array, "batch position"], bos: int, *, rematerialise: bool = False
+) -> Pass:
+    """Predicts every one of `tokens`, the first from BOS."""
+    mask = jnp.ones((1, tokens.shape[1]), bool)
+    layout = Layout.from_mask(mask)
+    x = model.embedding(jnp.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=bos), layout)
+    run = partial(run_block, capture=("router_logits", "experts"))
+    routers = []
+    for block in model.blocks:
+        x, seen = (jax.checkpoint(run) if rematerialise else run)(block, x, layout)  # pyright: ignore[reportPrivateImportUsage]
+        if seen:
+            routers.append(router_losses(seen["router_logits"], seen["experts"], mask))
+    final = model.readout(x).reshape(tokens.size, -1)
+    logits = contract("re,ve->rv", final, model.unembedding)
+    # From the embedding and not the logits, so that the gradient scatters nothing as wide as the vocabulary.
+    target = jnp.sum(final * model.unembedding[tokens.ravel()], axis=-1)
+    nats = (jax.nn.logsumexp(logits, axis=-1) - target).reshape(tokens.shape)
+    balance, z, load = map(
+        jnp.stack, zip(*routers or [(jnp.zeros(()), jnp.zeros(()), jnp.zeros(0))], strict=True)
+    )
+    return Pass(nats, logits.argmax(-1).reshape(tokens.shape), balance.mean(), z.mean(), load)

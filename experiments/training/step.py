@@ -1,0 +1,107 @@
+"""One compiled step of AdamW, and its schedule."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int
+
+from ...models.config import ModelConfig
+from ...models.decoder import with_parameters
+from .loss import next_token_pass
+from .settings import TrainingSettings
+
+Values = dict[str, Array]
+# The loss of some values on a micro-batch, and figures to log.
+Objective = Callable[[Values, Any], tuple[Array, Array]]
+
+
+class State(NamedTuple):
+    values: Values  # the float32 master weights, by name; a dict costs less to pass than a model
+    optimiser: Any
+
+
+def _adamw(settings: TrainingSettings) -> optax.GradientTransformation:
+    """At a rate of 1. The step scales the update, so that one compilation serves every rate."""
+    adamw = optax.adamw(
+        1.0,
+        b1=settings.beta1,
+        b2=settings.beta2,
+        weight_decay=settings.weight_decay,
+        mask=lambda values: jax.tree.map(lambda each: each.ndim > 1, values),
+    )
+    return optax.chain(optax.clip_by_global_norm(settings.clip), adamw)
+
+
+@partial(jax.jit, static_argnames="settings")
+def _first_moments(values: Values, settings: TrainingSettings) -> Any:
+    return _adamw(settings).init(values)
+
+
+def first_state(values: Values, settings: TrainingSettings) -> State:
+    return State(values, _first_moments(values, settings))
+
+
+def schedule(settings: TrainingSettings, peak: float) -> Float[np.ndarray, " step"]:
+    """A linear warm-up whose first step is above 0, then a cosine to `final_rate` times the peak."""
+    warmup = max(round(settings.warmup * settings.steps), 1)
+    curve = optax.warmup_cosine_decay_schedule(
+        0, 1, warmup, max(settings.steps, warmup + 1), settings.final_rate
+    )
+    return peak * np.asarray(curve(np.arange(1, settings.steps + 1)), np.float32)
+
+
+def arithmetic(settings: TrainingSettings) -> AbstractContextManager[object]:
+    """In mixed precision, matmuls round their inputs to bfloat16 and sum in float32; all else is float32."""
+    return jax.default_matmul_precision("BF16_BF16_F32") if settings.mixed_precision else nullcontext()
+
+
+def compile_step(
+    objective: Objective, settings: TrainingSettings
+) -> Callable[[State, Any, Any], tuple[State, Array]]:
+    """The step takes micro-batches stacked in front. It adds the gradient's norm to the figures."""
+
+    def gradient(values: Values, batch: Any) -> tuple[Values, Array]:
+        with arithmetic(settings):
+            return jax.grad(objective, has_aux=True)(values, batch)
+
+    @partial(jax.jit, donate_argnums=0)
+    def step(state: State, batches: Any, rate: Array) -> tuple[State, Array]:
+        first = jax.tree.map(lambda each: each[0], batches)
+        if settings.accumulate == 1:
+            gradients, figures = gradient(state.values, first)
+        else:
+
+            def add(total: Any, batch: Any) -> tuple[Any, None]:
+                own = gradient(state.values, batch)
+                return jax.tree.map(lambda a, b: a + b / settings.accumulate, total, own), None
+
+            zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(gradient, state.values, first))
+            gradients, figures = jax.lax.scan(add, zeros, batches)[0]
+        updates, moments = _adamw(settings).update(gradients, state.optimiser, state.values)
+        values = jax.tree.map(lambda value, update: value + rate * update, state.values, updates)
+        return State(values, moments), jnp.append(figures, optax.tree.norm(gradients))
+
+    return step
+
+
+@lru_cache(maxsize=32)
+def language_step(
+    config: ModelConfig, settings: TrainingSettings, bos: int
+) -> Callable[[State, Any, Any], tuple[State, Array]]:
+    """Its figures are the loss in bits, the balance loss, the z loss and the gradient's norm."""
+
+    def objective(values: Values, tokens: Int[Array, "batch position"]) -> tuple[Array, Array]:
+        found = next_token_pass(
+            with_parameters(config, values), tokens, bos, rematerialise=settings.rematerialise
+        )
+        loss = found.nats.mean()
+        total = loss + settings.balance_loss * found.balance + settings.z_loss * found.z
+        return total, jnp.stack([loss / jnp.log(2), found.balance, found.z])
+
+    return compile_step(objective, settings)

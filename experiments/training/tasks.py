@@ -1,0 +1,109 @@
+"""Synthetic tasks. Each gives the true surprisal of every token, and so the lowest possible loss."""
+
+from abc import abstractmethod
+
+import numpy as np
+import tokenizers
+
+from ...models.errors import HeadwiseError
+from ..corpus import TEXTS_FILE
+from ..job import Job
+from .data import Data, Samples, Split
+from .settings import DataSettings
+
+_STREAMS = ("training", "validation", "test")
+_SAVED_TEXTS = 64
+
+
+class Task(Data):
+    """Token 0 is BOS, and each other token is one of `words`."""
+
+    def __init__(self, settings: DataSettings, words: list[str]) -> None:
+        self.name, self.length, self._count = f"the {settings.task} task", settings.length, settings.samples
+        self.words, self.vocab_size = ["<s>", *words], len(words) + 1
+
+    @abstractmethod
+    def sample(self, rng: np.random.Generator, count: int) -> Samples: ...
+
+    def identity(self) -> object:
+        return self.words
+
+    def prepare(self, job: Job) -> None:
+        pass
+
+    def backend(self) -> tokenizers.Tokenizer:
+        vocab = {"▁" * bool(token) + word: token for token, word in enumerate(self.words)}
+        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab))
+        backend.pre_tokenizer, backend.decoder = (
+            tokenizers.pre_tokenizers.Metaspace(),
+            tokenizers.decoders.Metaspace(),
+        )
+        return backend
+
+    def batch(self, seed: int, step: int, size: int) -> np.ndarray:
+        return self.sample(np.random.default_rng([0, seed, step]), size).tokens
+
+    def held_out(self, split: Split) -> Samples:
+        return self.sample(np.random.default_rng([_STREAMS.index(split)]), self._count)
+
+    def samples(self) -> dict[str, str]:
+        texts = self.held_out("test").tokens[:_SAVED_TEXTS]
+        return {TEXTS_FILE: "".join(" ".join(self.words[token] for token in text) + "\n" for text in texts)}
+
+
+def _symbols(settings: DataSettings, needed: int) -> int:
+    size = settings.vocab_size or max(65, needed + 1)
+    if settings.length < 8 or size <= needed:
+        raise HeadwiseError(
+            f"data: the {settings.task} task needs a length of 8 or more, and at this length a vocab_size "
+            f"above {needed}"
+        )
+    return size - 1
+
+
+def _distinct(rng: np.random.Generator, count: int, size: int, among: int) -> np.ndarray:
+    return rng.random((count, among)).argsort(1)[:, :size]
+
+
+class Induction(Task):
+    """A run of distinct symbols that then repeats. Its period varies, so position alone does not help."""
+
+    def __init__(self, settings: DataSettings) -> None:
+        self.shortest, self.longest = max(settings.length // 8, 2), settings.length // 2
+        super().__init__(settings, [f"s{each}" for each in range(_symbols(settings, self.longest))])
+
+    def sample(self, rng: np.random.Generator, count: int) -> Samples:
+        symbols, at = self.vocab_size - 1, np.arange(self.length)[None]
+        period = rng.integers(self.shortest, self.longest + 1, (count, 1))
+        tokens = 1 + np.take_along_axis(_distinct(rng, count, self.longest, symbols), at % period, axis=1)
+        repeats = np.where(at >= self.shortest, 1 / np.maximum(self.longest - at + 1, 1), 0)
+        chance = np.select(
+            [at < period, at == period], [(1 - repeats) / np.maximum(symbols - at, 1), repeats], 1
+        )
+        return Samples(tokens, at > period, -np.log2(chance))
+
+
+class Recall(Task):
+    """Multi-query associative recall: pairs of a key and a value, then random keys, each with its value."""
+
+    def __init__(self, settings: DataSettings) -> None:
+        self.pairs = settings.length // 8 + 1
+        symbols = _symbols(settings, 2 * self.pairs)
+        self.keys, self.values = symbols // 2, symbols - symbols // 2
+        super().__init__(
+            settings, [f"k{each}" for each in range(self.keys)] + [f"v{each}" for each in range(self.values)]
+        )
+
+    def sample(self, rng: np.random.Generator, count: int) -> Samples:
+        queries = -(-self.length // 2) - self.pairs
+        keys = 1 + _distinct(rng, count, self.pairs, self.keys)
+        values = 1 + self.keys + rng.integers(self.values, size=keys.shape)
+        order = np.hstack(
+            [np.tile(np.arange(self.pairs), (count, 1)), rng.integers(self.pairs, size=(count, queries))]
+        )
+        tokens = np.stack([np.take_along_axis(each, order, axis=1) for each in (keys, values)], axis=-1)
+        choices = [[self.keys - pair, self.values] for pair in range(self.pairs)] + [
+            [self.pairs, 1]
+        ] * queries
+        bits = np.tile(np.log2(choices).ravel()[: self.length], (count, 1))
+        return Samples(tokens.reshape(count, -1)[:, : self.length], bits == 0, bits)

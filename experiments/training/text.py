@@ -1,0 +1,178 @@
+"""The user's text, tokenised once to disk, so that it may be larger than memory."""
+
+import os
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+
+from ...metrics.passes import Progress
+from ...metrics.transition import MIN_TEXTS
+from ...models.config import ModelConfig
+from ...models.errors import HeadwiseError
+from ...weights.checkpoint import load_tokenizer
+from ...weights.hub import file_digest
+from ...weights.tokenizer import Tokenizer
+from ..inputs.streams import read_lines, text_files
+from ..job import Job
+from ..run_folder import RunFolder
+from .data import Data, Samples, Split
+from .settings import DataSettings
+
+_DEFAULT_VOCAB = 2048
+_TOKENIZER_CHARACTERS = 10**8  # a fresh tokenizer learns from this many, shared among the files
+_SEPARATOR = "<s>"
+
+
+def _bare(backend: tokenizers.Tokenizer, vocab_size: int, bos: int) -> Tokenizer:
+    """A tokenizer for a model that does not exist yet."""
+    sizes = dict.fromkeys(("context", "width", "layers", "heads", "kv_heads", "head_size", "ffn_width"), 2)
+    return Tokenizer(backend, ModelConfig(vocab_size=vocab_size, bos_token=bos, eos_tokens=(bos,), **sizes))  # pyright: ignore[reportArgumentType]
+
+
+def given_tokenizer(name: str) -> Tokenizer:
+    """A MODEL's, or a `tokenizer.json`, whose BOS is then its first special token or else a new one."""
+    if not os.path.isfile(name):
+        return load_tokenizer(name)
+    try:
+        backend = tokenizers.Tokenizer.from_file(name)
+    except Exception as error:  # tokenizers raises no narrower type
+        raise HeadwiseError(f"{name} is not a tokenizer ({error})") from None
+    if not any(token.special for token in backend.get_added_tokens_decoder().values()):
+        backend.add_special_tokens([_SEPARATOR])
+    bos = min(number for number, token in backend.get_added_tokens_decoder().items() if token.special)
+    return _bare(backend, max(backend.get_vocab().values()) + 1, bos)
+
+
+def _learn_tokenizer(files: Sequence[Path], vocab_size: int) -> tokenizers.Tokenizer:
+    def lines() -> Iterator[str]:
+        for path in files:
+            left = _TOKENIZER_CHARACTERS // len(files)
+            for text, _ in read_lines(path):
+                yield text
+                if (left := left - len(text)) < 0:
+                    break
+
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=vocab_size, special_tokens=[_SEPARATOR], initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(lines(), trainer)
+    return backend
+
+
+@lru_cache(maxsize=2)
+def _order(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+class Text(Data):
+    """Lines end to end, with EOS after each, cut into sequences. Each epoch shuffles those."""
+
+    def __init__(self, settings: DataSettings, base: Path, tokenizer: Tokenizer | None) -> None:
+        self._files = {
+            "training": text_files(settings.files, base),
+            "held-out": text_files(settings.held_out, base),
+        }
+        if both := set(map(Path.resolve, self._files["training"])) & set(
+            map(Path.resolve, self._files["held-out"])
+        ):
+            raise HeadwiseError(f"data: {min(both).name} is both trained on and held out")
+        self.name = ", ".join(Path(each).name for each in settings.files or settings.held_out)
+        self.length, self._count, self._tokenizer = settings.length, settings.samples, tokenizer
+        self.vocab_size = settings.vocab_size or _DEFAULT_VOCAB
+        if tokenizer is not None:
+            self.vocab_size, self.bos = tokenizer.config.vocab_size, tokenizer.bos
+            self.eos = next(
+                (each for each in tokenizer.config.eos_tokens if 0 <= each < self.vocab_size), self.bos
+            )
+        elif self.vocab_size <= 256:
+            raise HeadwiseError(f"data: vocab_size must exceed 256 to hold every byte, not {self.vocab_size}")
+        self._splits: dict[str, np.ndarray] = {}
+
+    def identity(self) -> object:
+        given = self._tokenizer and self._tokenizer.backend.to_str()
+        return [[list(map(file_digest, files)) for files in self._files.values()], given, self.bos, self.eos]
+
+    def backend(self) -> tokenizers.Tokenizer:
+        assert self._tokenizer is not None
+        return self._tokenizer.backend
+
+    def prepare(self, job: Job) -> None:
+        folder = job.storage()
+        if self._tokenizer is None:
+            if not (path := folder.path / "data/tokenizer.json").exists():
+                learned = _learn_tokenizer(self._files["training"], self.vocab_size)
+                with folder.create("data/tokenizer.json") as stream:
+                    stream.write(learned.to_str().encode())
+            folder.claim(["data/tokenizer.json"])
+            self._tokenizer = _bare(tokenizers.Tokenizer.from_file(str(path)), self.vocab_size, self.bos)
+        with job.stage("tokenising") as (_, advance):
+            training, test = (self._sequences(folder, name, self._tokenizer, advance) for name in self._files)
+        if not self._files["training"]:  # nothing will be trained or chosen
+            self._splits = {"test": test, "validation": test}
+        else:
+            size = max(min(len(training) // 20, 8 * self._count), 1)
+            if not self._files["held-out"]:
+                training, test = training[:-size], training[-size:]
+            self._splits = {"training": training[:-size], "validation": training[-size:], "test": test}
+        for name, sequences in self._splits.items():
+            if not len(sequences):
+                raise HeadwiseError(
+                    f"{self.name}: too little text for one {name} sequence of {self.length} tokens; add "
+                    "text or lower data.length"
+                )
+
+    def _sequences(
+        self, folder: RunFolder, name: str, tokenizer: Tokenizer, advance: Progress | None
+    ) -> np.ndarray:
+        dtype, files = np.dtype("<u2" if self.vocab_size <= 2**16 else "<u4"), self._files[name]
+        if not files:
+            return np.empty((0, self.length), dtype)
+        folder.claim([stored := f"data/{name}.tokens"])
+        if not (folder.path / stored).exists():
+            total, done = sum(path.stat().st_size for path in files), 0
+            with folder.create(stored) as stream:
+                lines = (line for path in files for line in read_lines(path))
+                while block := list(islice(lines, 256)):
+                    for encoding, (_, ended) in zip(
+                        tokenizer.encode_all([text for text, _ in block]), block, strict=True
+                    ):
+                        stream.write(np.array(encoding.ids + [self.eos] * ended, dtype).tobytes())
+                    done += sum(len(text) for text, _ in block)
+                    if advance is not None:
+                        advance(min(done / total, 0.99))
+        tokens = np.memmap(folder.path / stored, dtype, "r")
+        return tokens[: len(tokens) // self.length * self.length].reshape(-1, self.length)
+
+    def batch(self, seed: int, step: int, size: int) -> np.ndarray:
+        sequences = self._splits["training"]
+        places = (divmod(place, len(sequences)) for place in range(step * size, (step + 1) * size))
+        return np.asarray(sequences[[_order(len(sequences), seed, epoch)[at] for epoch, at in places]])
+
+    def held_out(self, split: Split) -> Samples:
+        sequences = self._splits[split]
+        count = min(self._count, len(sequences))
+        tokens = np.asarray(sequences[np.arange(count) * len(sequences) // count], np.int32)
+        return Samples(tokens, np.ones(tokens.shape, bool))
+
+    def openings(self, count: int, length: int) -> np.ndarray:
+        tokens = self._splits["test"].reshape(-1)[: 2**22]
+        ends = np.flatnonzero(np.append(tokens, self.eos) == self.eos)
+        starts = np.append(0, ends[:-1] + 1)
+        starts = starts[ends - starts >= length]
+        if len(starts) < min(count, MIN_TEXTS):  # too few lines are that long
+            return super().openings(count, length)
+        count = min(count, len(starts))
+        return np.asarray(
+            tokens[starts[np.arange(count) * len(starts) // count, None] + np.arange(length)], np.int32
+        )
+
+    def epochs(self, sequences: int) -> float:
+        return sequences / len(self._splits["training"]) if sequences else 0

@@ -1,0 +1,119 @@
+"""Tests of paired differences, and correlations."""
+
+from functools import cache
+from math import nan
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from scipy import optimize, stats
+
+from .statistics import bootstrap_means, interval
+
+PERMUTATIONS = 9999
+
+
+class Paired(NamedTuple):
+    n: int
+    mean: float = nan
+    ci_low: float = nan  # percentile bootstrap
+    ci_high: float = nan
+    p: float = nan  # of the t test, two-sided
+    d: float = nan
+    t: float = nan
+    t_low: float = nan  # the t interval
+    t_high: float = nan
+    p_permutation: float = nan
+
+
+def paired_test(differences: Float[np.ndarray, " item"], *, seed: int = 0) -> Paired:
+    """Whether the mean difference is 0. NaN is left out, and the order of the items changes nothing."""
+    values = np.sort(np.asarray(differences, np.float64))
+    values = values[~np.isnan(values)]
+    if not len(values):
+        return Paired(0)
+    result = Paired(len(values), values.mean().item(), *interval(bootstrap_means(values, seed)).tolist())
+    if len(values) < 2:
+        return result
+    # With one sample this flips signs, in every way if there are few enough.
+    flips = stats.permutation_test(
+        (values,),
+        np.mean,
+        permutation_type="samples",
+        n_resamples=PERMUTATIONS,
+        batch=max(2**22 // len(values), 1),
+        rng=seed,
+    )
+    result = result._replace(p_permutation=float(flips.pvalue))
+    if np.ptp(values) <= 1e-9 * np.abs(values).max():  # no spread, so no t
+        return result
+    test: Any = stats.ttest_1samp(values, 0)
+    low, high = test.confidence_interval()
+    return result._replace(
+        p=float(test.pvalue),
+        d=result.mean / values.std(ddof=1).item(),
+        t=float(test.statistic),
+        t_low=float(low),
+        t_high=float(high),
+    )
+
+
+class OverSeeds(NamedTuple):
+    n: int
+    mean: float = nan
+    ci_low: float = nan  # a t interval: a bootstrap of 3 seeds is wrong a quarter of the time
+    ci_high: float = nan
+    p: float = nan
+    detectable: float = nan  # the smallest true mean that the test would find 80% of the time
+
+
+def over_seeds(values: Float[np.ndarray, " seed"]) -> OverSeeds:
+    """A measure's mean over training seeds, or that of a difference within seed. NaN is left out."""
+    values = np.asarray(values, np.float64)
+    values = values[np.isfinite(values)]
+    count = len(values)
+    if count < 2:
+        return OverSeeds(count, *values.tolist())
+    mean, error = values.mean().item(), values.std(ddof=1).item() / count**0.5
+    if error <= 1e-12 * abs(mean):
+        return OverSeeds(count, mean, mean, mean)
+    critical, shift = _t_thresholds(count - 1)
+    p = float(2 * stats.t.sf(abs(mean) / error, count - 1))
+    return OverSeeds(count, mean, mean - critical * error, mean + critical * error, p, shift * error)
+
+
+@cache
+def _t_thresholds(freedom: int) -> tuple[float, float]:
+    """The critical t, and the noncentrality at which it is passed 80% of the time."""
+    critical = float(stats.t.ppf(0.975, freedom))
+    shift: Any = optimize.brentq(lambda shift: stats.nct.sf(critical, freedom, shift) - 0.8, 0, 2 * critical)
+    return critical, shift
+
+
+def holm(p: Float[np.ndarray, " test"]) -> Float[np.ndarray, " test"]:
+    """Holm's step-down correction. A NaN is no test."""
+    order = np.argsort(p)[: np.isfinite(p).sum()]
+    corrected = np.full(len(p), np.nan)
+    corrected[order] = np.minimum(np.maximum.accumulate(p[order] * np.arange(len(order), 0, -1)), 1)
+    return corrected
+
+
+class Correlation(NamedTuple):
+    n: int
+    r: float = nan  # Pearson's, with Fisher's interval
+    ci_low: float = nan
+    ci_high: float = nan
+    p: float = nan
+    rho: float = nan  # Spearman's
+
+
+def correlation(x: Float[np.ndarray, " item"], y: Float[np.ndarray, " item"]) -> Correlation:
+    """Over the items that have both values. Empty for fewer than 4, or if either is constant."""
+    both = np.isfinite(x) & np.isfinite(y)
+    x, y = x[both], y[both]
+    if len(x) < 4 or any(np.ptp(each) <= 1e-9 * np.abs(each).max() for each in (x, y)):
+        return Correlation(len(x))
+    test: Any = stats.pearsonr(x, y)
+    ranks: Any = stats.spearmanr(x, y)
+    found = (test.statistic, *test.confidence_interval(), test.pvalue, ranks.statistic)
+    return Correlation(len(x), *map(float, found))

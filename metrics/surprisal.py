@@ -1,0 +1,112 @@
+"""The surprisal of each token, and the probability of a word boundary after it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from ..models.decoder import Decoder
+from ..models.errors import HeadwiseError
+from ..models.layers import contract
+from .packing import Pack, Packing, Tokens
+from .passes import Cache, Progress, check_texts, final_states, map_packs
+from .vocabulary import chunk_indices, take_chunk
+
+
+class Surprisals(NamedTuple):
+    """Of one text, in bits. Without BOS nothing comes before the first token, and index 0 is NaN."""
+
+    tokens: Float[np.ndarray, " token"]
+    # Before each token and after the last: −log of the mass on word-initial tokens and EOS.
+    boundary: Float[np.ndarray, " token+1"]
+    unmarked: float  # the same before the first token, for the tokens that are not word-initial
+
+
+@jax.jit
+def _score(
+    final: Float[Array, "pack slot embedding"],
+    unembedding: Float[Array, "vocab embedding"],
+    tokens: Int[Array, "pack slot"],
+    previous: Int[Array, "pack slot"],
+    classes: Bool[Array, "vocab 3"],
+) -> Float[Array, "pack slot 3"]:
+    """Each slot's surprisal, and that of classes 1 and 2 after it. Class 0 is the whole vocabulary."""
+    flat = final.reshape(-1, final.shape[-1])
+
+    def step(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], None]:
+        top, masses = carry
+        rows, new = take_chunk(unembedding, index)
+        logits = contract("re,ve->rv", flat, rows)
+        new_top = jnp.maximum(top, logits.max(-1, keepdims=True))
+        own = contract("rv,vc->rc", jnp.exp(logits - new_top), take_chunk(classes, index)[0] & new[:, None])
+        return (new_top, masses * jnp.exp(top - new_top) + own), None
+
+    start = (jnp.full_like(flat[:, :1], -jnp.inf), jnp.zeros_like(flat, shape=(len(flat), 3)))
+    top, masses = jax.lax.scan(step, start, chunk_indices(unembedding))[0]
+    top, masses = top.reshape(tokens.shape), jnp.log(masses).reshape(*tokens.shape, 3)
+    before = jnp.arange(len(tokens))[:, None], previous
+    target = jnp.sum(final[before] * unembedding[tokens].astype(final.dtype), axis=-1)
+    surprisal = top[before] - target + masses[..., 0][before]
+    return jnp.concatenate([surprisal[..., None], masses[..., :1] - masses[..., 1:]], axis=-1) / jnp.log(2)
+
+
+def check_window(window: int | None, context: int, bos: bool) -> int:
+    """The text tokens that the model reads at once: `window`, or all that its context holds."""
+    room = context - bos
+    window = room if window is None else window
+    if not 2 <= window <= room:
+        raise HeadwiseError(f"the window must hold 2 to {room} text tokens in this model, not {window}")
+    return window
+
+
+def token_surprisals(
+    model: Decoder,
+    texts: Sequence[Tokens],
+    *,
+    bos: int | None,
+    word_initial: Bool[np.ndarray, " vocab"] | None = None,
+    window: int | None = None,
+    cache: Cache | None = None,
+    progress: Progress | None = None,
+) -> list[Surprisals]:
+    """`texts` are token ids without BOS. `word_initial` marks the tokens that begin a word.
+
+    A longer text than `window` is read in windows that each start half a window after the last,
+    and each have a BOS. A token is scored in the first window that holds it.
+    """
+    config = model.config
+    window = check_window(window, config.context, bos is not None)
+    stride = window // 2
+    places = [
+        (text, start)
+        for text, tokens in enumerate(texts)
+        for start in range(0, max(len(tokens) - window + stride, 1), stride)
+    ]
+    pieces = [texts[text][start : start + window] for text, start in places]
+    check_texts(model, pieces, bos)
+    initial = np.zeros(config.vocab_size, bool) if word_initial is None else np.asarray(word_initial)
+    eos = np.isin(np.arange(config.vocab_size), config.eos_tokens)
+    classes = jax.device_put(np.stack([np.ones_like(eos), initial | eos, ~initial], axis=1))
+
+    def compute(packs: Sequence[Pack]) -> np.ndarray:
+        tokens, previous = (
+            np.stack([getattr(pack, name) for pack in packs]) for name in ("tokens", "previous")
+        )
+        scores = np.asarray(_score(final_states(model, packs), model.unembedding, tokens, previous, classes))
+        if not np.isfinite(scores[..., 0]).all():
+            raise HeadwiseError("the model gave NaN or infinity; check its weights")
+        return scores
+
+    found = [np.full((len(tokens) + 1, 3), np.nan) for tokens in texts]
+    for piece, scores in map_packs(compute, Packing(pieces, bos), config, cache, progress):
+        text, start = places[piece]
+        # Row i is the distribution before the piece's token i, so a token and its boundary share one.
+        own = np.full((len(pieces[piece]) + 1, 3), np.nan)
+        own[-len(scores) :, 1:], own[-len(scores) : -1, 0] = scores[:, 1:], scores[1:, 0]
+        first = window - stride if start else 0
+        stop = len(own) if start + window >= len(texts[text]) else window
+        found[text][start + first : start + stop] = own[first:stop]
+    return [Surprisals(each[:-1, 0], each[:, 1], each[0, 2]) for each in found]

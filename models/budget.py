@@ -1,0 +1,81 @@
+"""What a model costs, counted from the model itself, and a solver that matches one cost."""
+
+from bisect import bisect_left
+from dataclasses import replace
+from typing import NamedTuple
+
+from .config import ModelConfig
+from .decoder import Decoder, parameters
+from .errors import HeadwiseError
+
+TOLERANCE = 0.01
+ADJUSTABLE = ("ffn_width", "width", "layers", "experts.width")
+
+
+class Budget(NamedTuple):
+    parameters: int
+    active_parameters: int  # without the experts that a token does not choose
+    weights: int  # in the layers' matrices: no embeddings, norms or biases
+    active_weights: int
+    flops: int  # of the forward pass, for one token
+    kv_cache: int  # numbers stored for one token
+
+
+def count_budget(config: ModelConfig, length: int | None = None) -> Budget:
+    """Allocates nothing. FLOPs are the mean over a text of `length` tokens, by default the context."""
+    model = Decoder(config, rngs=None)
+    total = idle = weights = ends = 0
+    for name, parameter in parameters(model).items():
+        total += parameter.size
+        if ".experts." in name and config.experts:
+            idle += parameter.size // config.experts.count * (config.experts.count - config.experts.top_k)
+        weights += parameter.size * (name.startswith("blocks.") and parameter.ndim > 1)
+        ends += parameter.size * (".project." in name or name == "embedding.tokens")  # as the unembedding
+    length = length or config.context
+    keys = 0.0
+    for block in model.blocks:
+        window = min(block.attention.window or length, length)
+        keys += window - window * (window - 1) / (2 * length)
+    flops = 2 * (weights - idle + ends) + round(4 * config.heads * config.head_size * keys)
+    cache = 2 * config.layers * config.kv_heads * config.head_size
+    return Budget(total, total - idle, weights, weights - idle, flops, cache)
+
+
+def match_budget(
+    config: ModelConfig,
+    target: int,
+    *,
+    measure: str = "weights",
+    adjust: str = "ffn_width",
+    length: int | None = None,
+) -> ModelConfig:
+    """Changes the size named by `adjust` until that field of the budget is within 1% of `target`.
+
+    Of the sizes that are, it takes a multiple of 16, 8 or 4 if it can, since those run faster.
+    """
+    adjustable = ADJUSTABLE if config.experts else ADJUSTABLE[:-1]
+    if measure not in Budget._fields:
+        raise HeadwiseError(f"unknown budget {measure!r}; choose from {', '.join(Budget._fields)}")
+    if adjust not in adjustable:
+        raise HeadwiseError(f"cannot adjust {adjust!r} in this model; choose from {', '.join(adjustable)}")
+
+    def resized(size: int) -> ModelConfig:
+        if config.experts and adjust == "experts.width":
+            return replace(config, experts=replace(config.experts, width=size))
+        return replace(config, **{adjust: size})
+
+    def miss(size: int) -> float:
+        return getattr(count_budget(resized(size), length), measure) / target - 1
+
+    upper = 1
+    while miss(upper) < 0 and upper < (2**10 if adjust == "layers" else 2**24):
+        upper *= 2
+    above = bisect_left(range(upper), 0, lo=1, key=miss)
+    nearest = min(max(above - 1, 1), above, key=lambda size: abs(miss(size)))
+    for step in (1,) if adjust == "layers" else (16, 8, 4, 1):
+        if abs(miss(size := max(round(nearest / step), 1) * step)) <= TOLERANCE:
+            return resized(size)
+    raise HeadwiseError(
+        f"no {adjust} brings {measure} within 1% of {target:,}: the nearest, {nearest}, is off by "
+        f"{miss(nearest):+.1%}"
+    )

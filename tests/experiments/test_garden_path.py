@@ -1,0 +1,206 @@
+import itertools
+from collections import Counter
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from command_line import assert_refused, headwise
+from scipy import stats
+from tiny import checkpoint_folder
+
+from headwise.experiments import garden_path, surprisal
+from headwise.models import HeadwiseError
+from headwise.weights import load_model, load_tokenizer
+
+NOUNS = ["deer", "soup", "boat", "rain", "coat", "door"]
+PAIRS = pd.DataFrame(
+    [
+        {
+            "item": item,
+            "type": kind,
+            "garden_path": f"{start} the {noun} *fell* to the floor.",
+            "control": f"{start}{cue} the {noun} *fell* to the floor.",
+        }
+        for item, noun in enumerate(NOUNS)
+        for kind, start, cue in [("NPZ", "As we ate", ","), ("NPS", "We saw", " that")]
+    ]
+)
+
+
+def saved(table, path):
+    table.to_csv(path, index=False)
+    return path
+
+
+@pytest.fixture(scope="module")
+def stimuli(tmp_path_factory):
+    return saved(PAIRS, tmp_path_factory.mktemp("stimuli") / "pairs.csv")
+
+
+@pytest.fixture(scope="module")
+def biased(tmp_path_factory):
+    return checkpoint_folder(tmp_path_factory.mktemp("gpt2"), "gpt2", tokenizer=True, bos_token_id=0)
+
+
+@pytest.fixture(scope="module")
+def result(biased, stimuli):
+    return garden_path(biased, stimuli, ablate_layers="all")
+
+
+def slow_costs(folder, edit=None):
+    """Each pair's cost and the mean loss, from one plain pass over the padded sentences."""
+    model, tokenizer = load_model(folder), load_tokenizer(folder)
+    sentences = PAIRS[["garden_path", "control"]].to_numpy().ravel()
+    rows = [tokenizer.encode(sentence.replace("*", "")) for sentence in sentences]
+    logits = model(np.stack([np.pad(row, (0, 32 - len(row))) for row in rows]), edit=edit).logits
+    critical, every = [], []
+    for sentence, row, own in zip(sentences, rows, np.asarray(logits, np.float64), strict=True):
+        bits = (np.log(np.exp(own).sum(1))[: len(row) - 1] - own[range(len(row) - 1), row[1:]]) / np.log(2)
+        before = sentence.split(" *")[0]
+        start, stop = (len(tokenizer.encode(text, bos=False)) for text in (before, f"{before} fell"))
+        critical.append(bits[start:stop].sum())
+        every.extend(bits)
+    return np.subtract(critical[::2], critical[1::2]), np.mean(every)
+
+
+def test_costs_equal_a_plain_pass_and_pool_within_item_first(biased, result):
+    costs, _ = slow_costs(biased)
+    np.testing.assert_allclose(result["items"].cost, costs, atol=1e-4)
+    summary = result["summary"].set_index("type")
+    assert summary[["n", "unit"]].to_numpy().tolist() == [[6, "pair"], [6, "pair"], [6, "item"]]
+    for name, own in {"NPZ": costs[::2], "all": costs.reshape(-1, 2).mean(1)}.items():
+        expected = [own.mean(), stats.ttest_1samp(own, 0).pvalue, own.mean() / own.std(ddof=1)]
+        np.testing.assert_allclose(summary.loc[name, ["cost", "p", "d"]].astype(float), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("site", ["head", "channels", "bias"])
+def test_ablations_equal_edits_of_a_plain_pass(biased, result, site):
+    bias = load_model(biased).blocks[1].attention.output.bias[...]
+    edit = {
+        "head": {"1.head_output": jnp.zeros_like},
+        "channels": {"1.attention_output": jnp.zeros_like},
+        "bias": {"1.attention_output": lambda output: output - bias[None, None]},
+    }[site]
+    (intact, loss), (ablated, ablated_loss) = slow_costs(biased), slow_costs(biased, edit)
+    row = result["ablation"].query("layer == 1 and site == @site and replace == 'zero'").iloc[0]
+    assert (row.cost, row.loss_change) == pytest.approx((ablated.mean(), ablated_loss - loss), abs=1e-4)
+    assert row.removed == pytest.approx(1 - ablated.mean() / intact.mean(), abs=1e-3)
+
+
+def test_the_curves_meet_at_the_cost(result):
+    curves = result["curves"].query("offset == 0").pivot(index="type", columns="role", values="surprisal")
+    np.testing.assert_allclose(curves.garden_path - curves.control, result["summary"].cost)
+
+
+def test_the_order_of_the_rows_changes_nothing(biased, result, tmp_path):
+    other = garden_path(biased, saved(PAIRS[::-1], tmp_path / "reversed.csv"), ablate_layers="all")
+    for name in ("summary", "curves", "ablation"):
+        pd.testing.assert_frame_equal(other[name], result[name], atol=1e-5)
+
+
+def test_a_spill_over_word_that_is_missing_or_differs_is_empty_with_a_warning(biased, tmp_path):
+    pairs = {"garden_path": ["a b *c* d", "a b *c* d e"], "control": ["a, b *c* d", "a, b *c* x e"]}
+    found = garden_path(biased, saved(pd.DataFrame(pairs), tmp_path / "pairs.csv"), ablate_layers=None)
+    assert found["items"][["spillover_1", "spillover_2"]].isna().to_numpy().tolist() == [
+        [False, True],
+        [True, False],
+    ]
+    assert found["regions"].surprisal.isna().sum() == 4
+    assert sum("Spill-over" in note for note in found.notes) == 2
+
+
+def test_a_two_by_two_design_gives_its_interaction(biased, tmp_path):
+    rows = [
+        {
+            "item": noun,
+            "ambiguity": level,
+            "length": length,
+            "sentence": f"As we ate{cue} the {noun}{more} *fell* over.",
+        }
+        for noun, (level, cue), (length, more) in itertools.product(
+            NOUNS, [("ambiguous", ""), ("unambiguous", ",")], [("long", " we made"), ("short", "")]
+        )
+    ]
+    found = garden_path(biased, saved(pd.DataFrame(rows), tmp_path / "long.csv"), ablate_layers="none")
+    words = surprisal(biased, [row["sentence"].replace("*", "") for row in rows])["words"]
+    cells = words[words.word == "fell"].surprisal.to_numpy().reshape(-1, 4)
+    effects = found["contrasts"].query("type == 'all' and measure == 'surprisal'").effect
+    weights = np.array([[0.5, 0.5, -0.5, -0.5], [0.5, -0.5, 0.5, -0.5], [1, -1, -1, 1]])
+    np.testing.assert_allclose(effects, weights @ cells.mean(0), atol=1e-4)
+    assert {"ambiguity", "length"} <= set(found["regions"].columns)
+
+
+def test_human_effects_are_correlated_within_type(biased, stimuli, result, tmp_path):
+    human = result["items"][["item", "type"]].assign(effect=np.arange(12) ** 2)
+    found = garden_path(biased, stimuli, human=saved(human[::-1], tmp_path / "human.csv"), ablate_layers=None)
+    row = found["human"].query("type == 'NPZ' and measure == 'surprisal'").iloc[0]
+    assert row.r == pytest.approx(np.corrcoef(result["items"].cost[::2], human.effect[::2])[0, 1])
+    with pytest.raises(HeadwiseError, match="no row matches a pair"):
+        garden_path(
+            "no model is opened",
+            stimuli,
+            human=saved(human.assign(type=list("ab") * 6), tmp_path / "other.csv"),
+        )
+
+
+def test_fixation_equals_a_plain_loop_over_identical_tokens(stimuli, tmp_path):
+    folder = checkpoint_folder(tmp_path / "model", "olmoe", tokenizer=True, bos_token_id=0)
+    table = garden_path(folder, stimuli, out=tmp_path / "out")["fixation"]
+    model, tokenizer = load_model(folder), load_tokenizer(folder)
+
+    def measures(sentence, window):
+        text = sentence.replace("*", "")
+        tokens = tokenizer.encode(text)
+        first = (
+            model(np.pad(tokens, (0, 32 - len(tokens)))[None], capture="1.experts")
+            .captured["1.experts"][0, :, 0]
+            .tolist()
+        )
+        ends = (text.split(" fell")[0], text.removesuffix(" floor.")) if window == "critical" else ("", text)
+        first = first[slice(*(len(tokenizer.encode(each)) for each in ends))]
+        return [
+            stats.entropy(list(Counter(first).values()), base=2),
+            len(first) / len(list(itertools.groupby(first))),
+        ]
+
+    for window in ("critical", "sentence"):
+        differences = [
+            np.subtract(measures(row.garden_path, window), measures(row.control, window))
+            for row in PAIRS.itertuples()
+        ]
+        np.testing.assert_allclose(
+            table[(table.layer == 1) & (table.window == window)].difference,
+            np.mean(differences, 0),
+            atol=1e-4,
+        )
+    assert table.p_holm.min() == pytest.approx(min(table.p.min() * table.p.count(), 1))
+
+
+def test_the_command_keeps_users_text_as_text(biased, tmp_path):
+    pairs = {
+        "item": ["=1+1"],
+        "type": ["$\\x$ <script>"],
+        "garden_path": ["=1+1 <script> *$x$* b"],
+        "control": ["=1+1, <script> *$x$* b"],
+    }
+    process = headwise(
+        "garden-path",
+        biased,
+        "--stimuli",
+        saved(pd.DataFrame(pairs), tmp_path / "pairs.csv"),
+        "--out",
+        tmp_path / "out",
+    )
+    assert process.returncode == 0, process.stderr
+    assert "<script" not in (tmp_path / "out" / "report.html").read_text("utf-8")
+    row = pd.read_csv(tmp_path / "out" / "items.csv").iloc[0]
+    assert (row["item"], row.critical, row.garden_path) == ("'=1+1", "$x$", "'=1+1 <script> $x$ b")
+
+
+def test_a_sentence_beyond_the_context_is_refused_by_row(biased, tmp_path):
+    pairs = pd.DataFrame({"garden_path": ["a " * 300 + "*b*"], "control": ["a *b*"]})
+    assert_refused(
+        headwise("garden-path", biased, "--stimuli", saved(pairs, tmp_path / "pairs.csv"), cwd=tmp_path),
+        "pairs.csv, row 2",
+    )

@@ -1,0 +1,22 @@
+import numpy as np
+import pytest
+from minicons.scorer import IncrementalLMScorer
+from tiny import TEXTS
+
+from headwise.experiments import surprisal
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("corrected", [False, True])
+def test_surprisal_agrees_with_minicons_away_from_the_first_and_last_word(from_hub, corrected):
+    name, texts = from_hub("openai-community/gpt2"), TEXTS[:4]
+    words = surprisal(name, texts)["words"]
+    scorer = IncrementalLMScorer(name, "cpu")
+    for text, rows in words.groupby("text"):
+        (scores,) = scorer.token_score(
+            texts[text], surprisal=True, base_two=True, bos_token=True, bow_correction=corrected
+        )
+        starts = [0, *(place for place, (token, _) in enumerate(scores[1:]) if token.startswith("Ġ"))]
+        theirs = np.add.reduceat([bits for _, bits in scores[1:]], starts)
+        ours = rows.surprisal_corrected if corrected else rows.surprisal
+        np.testing.assert_allclose(ours[1:-1], theirs[1:-1], atol=1e-3)
