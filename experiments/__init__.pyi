@@ -1,4 +1,5 @@
 from .analyses.conversion import convert as convert
+from .analyses.curvature import curvature as curvature
 from .analyses.garden_path.analysis import garden_path as garden_path
 from .analyses.inspection import inspect_model as inspect_model
 from .analyses.redundancy import redundancy as redundancy

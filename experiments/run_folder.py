@@ -151,14 +151,17 @@ def _refuse_foreign(path: Path, names: Iterable[str]) -> None:
             )
 
 
+def _difference(key: str, was: Any, now: Any) -> tuple[str, Any, Any] | None:
+    """The first value that differs, with its name. An absent key is one without a value."""
+    if key == "input_hashes" or not (isinstance(was, dict) and isinstance(now, dict)):
+        return None if was == now else (key, was, now)
+    if key in ("arms", "factors") and list(was) != list(now):  # the first is the baseline
+        return key, list(was), list(now)
+    return next(filter(None, (_difference(name, was.get(name), now.get(name)) for name in now | was)), None)
+
+
 def _refuse_different(path: Path, earlier: dict[str, Any], record: dict[str, Any]) -> None:
-    for key in IDENTITY:
-        was, now = earlier.get(key), record[key]
-        if was == now:
-            continue
-        while key != "input_hashes" and isinstance(was, dict) and isinstance(now, dict):
-            key = next(option for option in now | was if was.get(option) != now.get(option))
-            was, now = was.get(key), now.get(key)
+    for key, was, now in filter(None, (_difference(key, earlier.get(key), record[key]) for key in IDENTITY)):
         short = key not in ("input_hashes", "model_revision")
         change = (
             f"{key} was {was!s:.80}, now {now!s:.80}" if short else f"its {key.replace('_', ' ')} changed"

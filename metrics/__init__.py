@@ -2,8 +2,10 @@
 
 from .ablations import Ablation, each_unit_and_all
 from .choices import chosen_experts
+from .curvature import curvature_proxy, fisher_rao_metric, gaussian_curvature, sectional_curvature
 from .redundancy import redundancy_score, redundancy_transition
 from .routing import routing_measures
+from .slices import slice_curvature
 from .surprisal import token_surprisals
 from .sweep import ablation_sweep
 
@@ -11,9 +13,14 @@ __all__ = [
     "Ablation",
     "ablation_sweep",
     "chosen_experts",
+    "curvature_proxy",
     "each_unit_and_all",
+    "fisher_rao_metric",
+    "gaussian_curvature",
     "redundancy_score",
     "redundancy_transition",
     "routing_measures",
+    "sectional_curvature",
+    "slice_curvature",
     "token_surprisals",
 ]

@@ -50,9 +50,11 @@ class Extension:
         self._start, self._end = cache.filled, cache.filled + count
         self._mask = jax.lax.dynamic_update_slice_in_dim(cache.mask, mask, cache.filled, axis=1)
         self._stored = {"k": list(cache.keys), "v": list(cache.values)}
-        whole = Layout.from_mask(self._mask)[:2]
-        own = (jax.lax.dynamic_slice_in_dim(each, cache.filled, count, axis=1) for each in whole)
-        self.layout = Layout(*own)._replace(cached=(*whole, cache.filled))
+        positions, segments, _ = Layout.from_mask(self._mask)
+        own = [
+            jax.lax.dynamic_slice_in_dim(each, cache.filled, count, axis=1) for each in (positions, segments)
+        ]
+        self.layout = Layout(own[0], own[1], (positions, segments, cache.filled))
 
     def at(self, layer: int, tap: Tap) -> Tap:
         def extend(site: str, value: Array) -> Array:

@@ -67,7 +67,7 @@ def _entries(family: Family, config: ModelConfig, shapes: Shapes) -> Iterator[_E
                     (f"blocks.{layer}{part}" if part[0] == "." else part) + suffix
                     for part in stored.parts.split()
                 )
-                if parts[0] in shapes:
+                if all(part in shapes for part in parts):
                     names = tuple(stored.name.format(layer=layer, expert=each) + suffix for each in experts)
                     yield _Entry(names, parts, by_expert, stored.transposed, groups)
 

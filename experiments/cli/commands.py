@@ -138,6 +138,25 @@ def garden_path(
 
 
 @app.command()
+def curvature(
+    model: opt.Model,
+    texts: opt.Texts = None,
+    column: opt.Column = None,
+    layers: Annotated[str, Option(metavar="LIST", help="Layers to measure: 0,5,11 or 0-3 or all.")] = "all",
+    planes: Annotated[int, Option(metavar="N", help="Random planes for each text.")] = 4,
+    max_length: Annotated[int, Option(metavar="N", help="Cut each text to this many tokens.")] = 256,
+    bos: opt.Bos = True,
+    revision: opt.Revision = None,
+    seed: opt.Seed = 0,
+    precision: opt.Precision = "highest",
+    out: opt.Out = None,
+    overwrite: opt.Overwrite = False,
+) -> None:
+    """Measure the curvature of each layer's representations."""
+    _analyse("curvature", **locals())
+
+
+@app.command()
 def train(
     config: Annotated[
         Path, Argument(metavar="CONFIG.toml", readable=False, help="The model, data and schedule.")

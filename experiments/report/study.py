@@ -11,7 +11,7 @@ _TINY = 10**7  # parameters
 LABELS = {
     "loss": "held-out loss (bits a token)",
     "contrast_kl": "length contrast of R by KL (log ratio)",
-    "tokens_to_target": "tokens to the target loss",
+    "first_token_attention": "attention on BOS (share)",
 }
 
 
@@ -54,6 +54,8 @@ def overview(tables: Tables) -> pd.DataFrame:
     columns["accuracy"] = tables["summary"].query("measure == 'accuracy'")["mean"].map(number).tolist()
     if "redundancy" in tables:
         columns |= {"KV cache": arms.kv_cache, "contrast of R": means(tables, "contrast_kl")}
+    if "first_token_attention" in tables["runs"]:
+        columns["attention on BOS"] = means(tables, "first_token_attention")
     if "reached_target" in arms:
         columns["target"] = arms.reached_target.map({True: "reached", False: "MISSED"})
     return arms[["arm"]].assign(**columns)
@@ -117,6 +119,14 @@ def sections(result: Result) -> list[Section]:
         )
     if "redundancy" in tables:
         found += _redundancy(tables, paired)
+    if "first_token_attention" in tables["runs"]:
+        name = "first_token_attention"
+        text = f"The weight on BOS, averaged over layers, heads and tokens. {paired}"
+        figure, table = (
+            figures.measure(tables, name, LABELS[name]),
+            differences_table(tables["differences"], name),
+        )
+        found.append(Section("Attention on the first token", text, figure, "first-token", table))
     if "routing" in tables:
         found.append(_routing(tables))
     if "share_of_ceiling" in tables["arms"]:

@@ -39,7 +39,8 @@ def expand_arms(plan: StudyConfig) -> list[Arm]:
             f"a study needs 2 to {_MOST_ARMS:,} arms, from [arms] or [factors], not {count:,}"
         )
     arms: list[Arm] = []
-    for (own, arm), *cell in product(given.items(), *(levels.items() for levels in plan.factors.values())):
+    cells = product(*(levels.items() for levels in plan.factors.values()))
+    for (own, arm), cell in product(given.items(), cells):
         if unknown := [each for each in arm.against or () if each not in given or each == own]:
             raise HeadwiseError(f"arms.{own}.against: {unknown[0]!r:.60} is not one of the other arms")
         names, parts = [name for name, _ in cell], [arm, *(level for _, level in cell)]

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, StringConstraints
 from ...models.errors import HeadwiseError
 from ..inputs.configs import ConfigSource, Section, merged, read_config
 from ..inputs.lists import parse_choice
-from ..training.settings import Rate, TrainConfig
+from ..training.settings import Count, Fraction, Rate, TrainConfig
 
 STUDIES = ("kv-sharing", "experts", "shape", "gating")
 PRESETS = ("quick", "cpu", "full")
@@ -30,13 +30,26 @@ class ArmSettings(Level):
     group: str = ""
 
 
+class ClassifierSettings(Section):
+    seeds: Annotated[int, Field(ge=2, le=1000)] = 10
+    steps: Count = 800
+    batch: Annotated[int, Field(ge=1, le=2**16)] = 64
+    width: Annotated[int, Field(ge=4, le=4096, multiple_of=4)] = 64
+    strengths: list[Fraction] = Field(default=[0.25, 0.5, 0.75])  # beside 0 and 1
+    depths: Annotated[list[Annotated[int, Field(ge=1, le=64)]], Field(min_length=1)] = Field(
+        default=[1, 2, 4]
+    )
+    learning_rates: Annotated[list[Rate], Field(min_length=1)] = Field(default=[0.003, 0.01, 0.03])
+
+
 class StudyConfig(TrainConfig):
     seeds: Annotated[int, Field(ge=1, le=1000)] = 3
     learning_rates: Annotated[list[Rate], Field(max_length=100)] = Field(default_factory=list)
     target_loss: Rate | None = None
     budget: str = "weights"
-    measures: list[Literal["redundancy", "routing", "speed"]] = Field(default_factory=list)
+    measures: list[Literal["redundancy", "routing", "speed", "first_token"]] = Field(default_factory=list)
     ablate_layer: Annotated[int, Field(ge=0)] = 0
+    classifiers: ClassifierSettings | None = None
     arms: dict[Name, ArmSettings] = Field(default_factory=dict)
     factors: dict[Name, Annotated[dict[Name, Level], Field(min_length=2)]] = Field(default_factory=dict)
 

@@ -140,6 +140,8 @@ class LanguageStudy:
             probes.add_redundancy(outcome, model, texts, data.bos, plan.ablate_layer, self.seed)
         if "routing" in plan.measures and config.sparse_layers:
             probes.add_routing(outcome, model, texts, data.bos, self.seed)
+        if "first_token" in plan.measures:
+            outcome.measures["first_token_attention"] = probes.first_token_attention(model, texts, data.bos)
         checkpoints.remove()
         return outcome
 
@@ -210,7 +212,7 @@ class LanguageStudy:
 def on_frontier(loss: np.ndarray, speed: np.ndarray) -> np.ndarray:
     """True where no other arm is at least as good in both ways, and better in one."""
     as_good = (loss[:, None] <= loss) & (speed[:, None] >= speed)
-    return ~(as_good & ~as_good.T).any(0)
+    return np.asarray(~(as_good & ~as_good.T).any(0))
 
 
 def _tokens_to(target: float, curve: pd.DataFrame) -> float:

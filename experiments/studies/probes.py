@@ -1,10 +1,15 @@
-"""What a study measures inside each trained model: head redundancy and routing, against length."""
+"""What a study measures inside each trained model: redundancy, routing, and attention on the first token."""
 
+from collections.abc import Sequence
+
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Array, Int
 
 from ...metrics.ablations import each_unit_and_all
 from ...metrics.choices import chosen_experts
+from ...metrics.packing import Pack, Packing
+from ...metrics.passes import captures, map_packs
 from ...metrics.redundancy import ROUNDING, length_contrast
 from ...metrics.sweep import ablation_sweep
 from ...models.decoder import Decoder
@@ -34,4 +39,18 @@ def add_routing(outcome: Outcome, model: Decoder, texts: Texts, bos: int, seed: 
     active = active[active["length"] == texts.shape[1]]
     outcome.measures.update(
         active_top1=active["mean"].mean(), active_over_shuffled=(active["mean"] / active.shuffled).mean()
+    )
+
+
+def first_token_attention(model: Decoder, texts: Texts, bos: int) -> float:
+    """The weight that a text's tokens give to BOS, averaged over layers, heads and tokens."""
+
+    def compute(packs: Sequence[Pack]) -> Array:
+        return jnp.mean(
+            jnp.stack([each["pattern"][..., 0].mean(1) for each in captures(model, packs, ("pattern",))]),
+            axis=0,
+        )
+
+    return float(
+        np.mean([own[1:] for _, own in map_packs(compute, Packing(texts.tolist(), bos), model.config, None, None)])
     )

@@ -90,7 +90,7 @@ def _decoded(stored: dict[str, Any]) -> Outcome:
         )
         for name, table in stored["tables"].items()
     }
-    return Outcome(**stored | {"tables": tables})
+    return Outcome(stored["validation_loss"], stored["measures"], tables, stored["draws"])
 
 
 def run_arms(
@@ -103,7 +103,11 @@ def run_arms(
 
         def run(trial: Trial) -> Outcome:
             nonlocal done
-            progress = advance and (lambda share: advance((done + 0.99 * share) / total))
+
+            def progress(share: float) -> None:
+                if advance is not None:
+                    advance((done + 0.99 * share) / total)
+
             key = f"{arms.index(trial.arm)}-{trial.seed}-{trial.rate}"
             outcome = _decoded(parts.remember(key, partial(_encoded, train, trial, progress)))
             done += 1

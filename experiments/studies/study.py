@@ -2,17 +2,20 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 from ...models.errors import HeadwiseError
 from ...weights.checkpoint import ModelName, open_checkpoint
 from ..inputs.configs import ConfigSource, merged, validated
 from ..job import Configured, Out, RunOptions, start_job
-from ..report import study as report
+from ..report import gating as gating_report
+from ..report import study as study_report
 from ..result import Result
+from . import gating
 from .definition import StudyConfig, overlaid, read_definition
 from .language import TABLES, LanguageStudy
 
@@ -60,19 +63,39 @@ def study(
     options = plan.model_dump(exclude={"seed": True, "data": {"files", "held_out", "tokenizer"}})
     options["model"].pop("from", None)
     data = language.data
-    inputs = {"text": (data.name, [data.identity(), list(map(asdict, language.configs.values()))])}
+    inputs, names = {"text": (data.name, data.identity())}, TABLES + gating.TABLES * bool(plan.classifiers)
     with start_job(
-        "study", Configured(title, language.start), run, options=options, inputs=inputs, tables=TABLES
+        "study", Configured(title, language.start), run, options=options, inputs=inputs, tables=names
     ) as job:
+        toys = plan.classifiers and gating.run_gating(plan.classifiers, run.seed, job)
         tables, notes = language.run(job)
-        subject = f"{language.start.name} on {data.name}" if language.start else data.name
+        notes = study_report.notes(tables, trained=language.start is None) + notes
+        if toys:
+            tables, notes = _joined({"classifiers": toys[0], "language": tables}), toys[1] + notes
+        report = gating_report if toys else study_report
         return job.finish(
-            finding=report.finding(subject, tables),
+            finding=report.finding(
+                f"{language.start.name} with {data.name}" if language.start else data.name, tables
+            ),
             tables=tables,
             overview=report.overview(tables),
-            notes=report.notes(tables, trained=language.start is None) + notes,
+            notes=notes,
             sections=report.sections,
         )
+
+
+def _joined(parts: dict[str, dict[str, pd.DataFrame]]) -> dict[str, pd.DataFrame]:
+    """A table that both parts have gets the column `part`."""
+    first, second = parts.values()
+    shared = (name for name in first if name in second)
+    return (
+        first
+        | second
+        | {
+            name: pd.concat([own[name].assign(part=part) for part, own in parts.items()], ignore_index=True)
+            for name in shared
+        }
+    )
 
 
 def _paths(given: Any) -> list[str]:

@@ -1,6 +1,7 @@
 """Means and paired differences over a study's seeds."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,7 +29,7 @@ def summary_tables(
     draws = {trial.arm: outcome.draws for trial, outcome in runs.chosen.items()}
     single = table.seed.nunique() == 1
 
-    def estimate(measure: str, values: pd.DataFrame, weights: dict[str, float]) -> dict[str, object]:
+    def estimate(measure: str, values: pd.DataFrame, weights: dict[str, float]) -> dict[str, Any]:
         own = values[list(weights)].to_numpy(float) @ list(weights.values())
         if single and np.isfinite(own[0]):
             drawn = np.array([draws[arm].get(measure, [np.nan] * DRAWS) for arm in weights]).T

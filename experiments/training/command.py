@@ -1,6 +1,5 @@
 """`headwise train`: a config in, a MODEL and its learning curve out."""
 
-from dataclasses import asdict
 from functools import partial
 
 import numpy as np
@@ -50,7 +49,7 @@ def train(
     require_training_memory(architecture, settings, data.length)
 
     options = {
-        "architecture": asdict(architecture),
+        "architecture": {key: value for key, value in plan.model.items() if key != "from"},
         "data": plan.data.model_dump(exclude={"files", "held_out", "tokenizer"}),
         "training": settings.model_dump(),
     }

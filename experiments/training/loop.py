@@ -130,7 +130,7 @@ class Training:
 
 def _check_finite(figures: list[list[float]], last_step: int) -> list[list[float]]:
     if not (finite := np.isfinite(figures).all(1)).all():
-        step = last_step - len(finite) + 1 + finite.argmin()
+        step = last_step - len(figures) + 1 + finite.argmin()
         raise Diverged(
             f"the loss or its gradient became NaN or infinite at step {step}; lower training.learning_rate"
         )

@@ -52,6 +52,9 @@ class TrainingSettings(Section):
     evaluate_every: Count | None = None
     checkpoint_every: Count | None = None
 
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
+
     @property
     def sequences(self) -> int:
         """In one step."""

@@ -18,6 +18,8 @@ _DEFAULTS = {
     "sliding_window": 4096,
 }
 _BY_LAYER = {"max_window_layers": 28, "layer_types": None}
+# Of Qiu et al.'s (2025) checkpoints. They are never exported, because transformers cannot load them.
+_GATES = {"headwise_attn_output_gate": False, "elementwise_attn_output_gate": False}
 _SPARSE = {
     "hidden_size": 2048,
     "num_hidden_layers": 24,
@@ -29,6 +31,17 @@ _SPARSE = {
 
 def _read_dense(settings: Settings) -> ModelConfig:
     return with_window(llama.read(settings), settings, lambda layer: layer >= settings["max_window_layers"])
+
+
+def _read_qwen3(settings: Settings) -> ModelConfig:
+    gate = (
+        "head"
+        if settings["headwise_attn_output_gate"]
+        else "element"
+        if settings["elementwise_attn_output_gate"]
+        else None
+    )
+    return replace(_read_dense(settings), qk_norm="head", attention_gate=gate)
 
 
 def _read_qwen2_moe(settings: Settings) -> ModelConfig:
@@ -63,8 +76,12 @@ QWEN3 = replace(
     QWEN2,
     model_type="qwen3",
     architecture="Qwen3ForCausalLM",
-    defaults={**_DEFAULTS, **_BY_LAYER, "head_dim": 128, "attention_bias": False},
-    read=lambda settings: replace(_read_dense(settings), qk_norm="head"),
+    defaults={**_DEFAULTS, **_BY_LAYER, "head_dim": 128, "attention_bias": False, **_GATES},
+    read=_read_qwen3,
+    tensors=(
+        Stored(f"{llama.LAYER}.self_attn.q_proj", ".attention.q .attention.gate", groups="kv_heads"),
+        *llama.TENSORS,
+    ),
 )
 
 QWEN2_MOE = replace(

@@ -1,0 +1,135 @@
+"""The curvature of a model's representations, on planes through the last token's embedding.
+
+Earlier tokens do not depend on the last, so they run once, without derivatives. A jet of the last
+token then goes from layer to layer, which needs one compilation and one layer's memory.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from ..models.block import Block
+from ..models.decoder import Decoder
+from ..models.ends import Embedding
+from ..models.errors import HeadwiseError
+from ..models.layout import Layout
+from .curvature import Jet, jet_curvature, jet_proxy, push_jet, random_planes
+from .packing import Tokens, canonical_order
+from .passes import Cache, Progress, check_texts, even_split, run_block, tokens_per_call
+
+SITES = ("attention_output", "residual_post")
+STREAMS = 9  # that each plane adds to the last token
+
+
+class Slices(NamedTuple):
+    """By text, plane, layer and site. The curvature is NaN at a singular point."""
+
+    curvature: Float[np.ndarray, "text plane layer site"]
+    scale_free: Float[np.ndarray, "text plane layer site"]  # times the site's variance over the texts
+    proxy: Float[np.ndarray, "text plane layer site"]
+
+
+@jax.jit
+def _start(
+    embedding: Embedding, tokens: Array, layout: Layout, planes: Float[Array, "text plane 2 embedding"]
+) -> tuple[Array, Jet]:
+    x = embedding(tokens, layout)
+    first = planes.astype(x.dtype) if embedding.project is None else embedding.project(planes.astype(x.dtype))
+    return x, jax.vmap(Jet.of_plane)(jnp.moveaxis(first, 0, 2))
+
+
+@jax.jit
+def _advance(
+    block: Block, x: Float[Array, "text slot width"], layout: Layout, earlier: dict[str, Array], jets: Jet
+) -> tuple[Jet, Array]:
+    """`jets` are [plane, derivative, text, width]. Also gives each site's value, curvatures and proxies."""
+    last = Layout(
+        layout.positions[:, -1:],
+        layout.segments[:, -1:],
+        (layout.positions, layout.segments, jnp.asarray(x.shape[1] - 1)),
+    )
+
+    def sites(own: Float[Array, "text width"]) -> Float[Array, "text site width"]:
+        seen = {}
+
+        def tap(site: str, value: Array) -> Array:
+            seen[site] = value
+            return jnp.concatenate([earlier[site][:, :-1], value], axis=1) if site in earlier else value
+
+        block(own[:, None], last, tap)
+        return jnp.concatenate([seen[site] for site in SITES], axis=1)
+
+    def measure(first: Array, second: Array) -> Array:
+        return jnp.stack([jet_curvature(Jet(first, second)), jet_proxy(Jet(first, second))])
+
+    jets = jax.vmap(lambda jet: push_jet(sites, x[:, -1], jet))(jets)
+    found = jnp.vectorize(measure, signature="(a,w),(b,w)->(m)")(
+        *(each.transpose(2, 3, 0, 1, 4) for each in jets)
+    )
+    values = jnp.concatenate([sites(x[:, -1]), found.reshape(*found.shape[:2], -1)], axis=-1)
+    return Jet(*(each[..., -1, :] for each in jets)), values
+
+
+def slice_curvature(
+    model: Decoder,
+    texts: Sequence[Tokens],
+    *,
+    bos: int | None,
+    planes: int = 4,
+    layers: Sequence[int] | None = None,
+    seed: int = 0,
+    cache: Cache | None = None,
+    progress: Progress | None = None,
+) -> Slices:
+    """At `attention_output` and `residual_post`. Each text has its own planes, the same in every layer."""
+    config = model.config
+    check_texts(model, texts, bos)
+    layers = list(range(config.layers) if layers is None else layers)
+    if not layers or planes < 1:
+        raise HeadwiseError("curvature needs at least one layer and one plane")
+    for layer in layers:
+        config.check_layer(layer)
+    order, front = canonical_order(texts), [bos] * (bos is not None)
+    slots = max(map(len, texts)) + len(front)
+    size = even_split(len(texts), tokens_per_call(config) // (slots + STREAMS * planes))
+
+    def compute(places: np.ndarray) -> np.ndarray:
+        rows = [[*front, *texts[order[place]]] for place in places]
+        tokens = np.stack([np.pad(row, (slots - len(row), 0)) for row in rows]).astype(np.int32)
+        layout = Layout.from_mask(jnp.asarray([np.arange(slots) >= slots - len(row) for row in rows]))
+        own = [
+            random_planes(model.unembedding.shape[1], planes, seed=seed * 2**32 + int(place))
+            for place in places
+        ]
+        x, jets = _start(model.embedding, tokens, layout, np.stack(own))
+        found = []
+        for layer in range(max(layers) + 1):
+            after, earlier = run_block(model.blocks[layer], x, layout, ("k", "v"))
+            jets, values = _advance(model.blocks[layer], x, layout, earlier, jets)
+            x, found = after, [*found, values]
+        return np.stack([found[layer] for layer in layers], axis=1)
+
+    measures = np.empty((len(texts), len(layers), len(SITES), 2 * planes))
+    origin, total, squares = None, 0.0, 0.0
+    for start in range(0, len(texts), size):
+        if (part := None if cache is None else cache.get(f"{start}-{size}")) is None:
+            part = compute(np.minimum(np.arange(start, start + size), len(texts) - 1))
+            if cache is not None:
+                cache[f"{start}-{size}"] = part
+        values, own = np.split(part[: len(texts) - start].astype(np.float64), [config.width], axis=-1)
+        if not np.isfinite(values).all():
+            raise HeadwiseError("the model gave NaN or infinity; check its weights")
+        measures[order[start : start + size]] = own
+        origin = values[0] if origin is None else origin
+        total, squares = total + (values - origin).sum(0), squares + np.square(values - origin).sum(0)
+        if progress is not None:
+            progress(min((start + size) / len(texts), 1))
+
+    variance = np.sum(squares / len(texts) - np.square(total / len(texts)), axis=-1)
+    curvature, proxy = measures.reshape(*measures.shape[:3], planes, 2).transpose(4, 0, 3, 1, 2)
+    varies = variance > 1e-10 * np.square(np.asarray(origin)).sum(-1)
+    return Slices(curvature, curvature * np.where(varies, variance, np.nan), proxy)
