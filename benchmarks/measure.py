@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 HEADWISE = str(Path(sys.executable).with_name("headwise"))
 GPT2 = "openai-community/gpt2"
+_COLD = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}  # whole processes include their compilation
 
 
 class Process(NamedTuple):
@@ -25,7 +26,9 @@ class Process(NamedTuple):
 def run(command: Sequence[object]) -> Process:
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         start = time.perf_counter()
-        with subprocess.Popen([str(part) for part in command], stdout=output, stderr=errors) as process:
+        with subprocess.Popen(
+            [str(part) for part in command], stdout=output, stderr=errors, env=_COLD
+        ) as process:
             _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         output.seek(0)

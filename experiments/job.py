@@ -15,11 +15,14 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import pandas as pd
+from jax.sharding import Mesh
 
-from ..metrics.passes import Cache, Progress
+from ..metrics.batching import Cache, Progress
 from ..models.errors import HeadwiseError
+from ..weights.hosts import is_first
 from .files import write_csv
 from .inputs.lists import parse_choice
+from .memory import mesh_sizes
 from .progress import progress_bar
 from .report.page import Section, write_report
 from .result import Result
@@ -36,6 +39,8 @@ class Named(Protocol):
 
     @property
     def name(self) -> str: ...
+    @property
+    def mesh(self) -> Mesh | None: ...
     def revision(self) -> str: ...
 
 
@@ -44,6 +49,7 @@ class Configured(NamedTuple):
 
     name: str
     start: Named | None
+    mesh: Mesh | None
 
     def revision(self) -> str:
         return "trained from scratch" if self.start is None else self.start.revision()
@@ -95,7 +101,7 @@ class Job:
         result = Result(
             finding, tables, overview, notes, self.record, self.folder.path if self.folder else None
         )
-        if self.folder:
+        if self.folder and is_first():
             for name, table in tables.items():
                 with self.folder.create(f"{name}.csv") as stream:
                     write_csv(table, stream)
@@ -132,7 +138,12 @@ def start_job(
         "inputs": {kind: name for kind, (name, _) in inputs.items()},
         "input_hashes": {kind: f"sha256:{_hash(content)}" for kind, (_, content) in inputs.items()},
         "seed": int(run.seed),
-        "device": {"platform": device.platform, "kind": device.device_kind},
+        "device": {
+            "platform": device.platform,
+            "kind": device.device_kind,
+            "mesh": mesh_sizes(subject.mesh),
+            "processes": jax.process_count(),
+        },
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
     }
     with ExitStack() as stack:
@@ -144,4 +155,4 @@ def start_job(
             names = [*(f"{name}.csv" for name in tables), "report.html"]
             folder = stack.enter_context(open_run_folder(path, record, names, run.overwrite))
         stack.enter_context(jax.default_matmul_precision(run.precision))
-        yield Job(record, folder, run.progress)
+        yield Job(record, folder, run.progress and is_first())

@@ -1,37 +1,62 @@
 """Estimates what a job needs, and refuses one that cannot fit."""
 
+import math
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import jax
 import numpy as np
 import psutil
+from jax.sharding import Mesh
 
+from ..metrics.batching import token_bytes, tokens_per_call
 from ..metrics.packing import candidate_sizes
-from ..metrics.passes import tokens_per_call
+from ..models.backend import device_bytes
 from ..models.config import ModelConfig
 from ..models.decoder import Decoder, parameters
 from ..models.errors import HeadwiseError
+from ..models.mesh import AXES
+from ..models.placement import partition
 
 RUNTIME_BYTES = 600 * 10**6  # Python, JAX and the compiler
 ROW_BYTES = 100  # one row of a result table, with the copies made on the way
 
 
-def working_bytes(config: ModelConfig, dtype: np.dtype, longest: int, *, distributions: bool = True) -> int:
-    """Beside the weights: a pass over texts of up to `longest` tokens, keeping `distributions` or not."""
+def working_bytes(
+    config: ModelConfig, dtype: np.dtype, longest: int, *, distributions: bool = True, parts: int = 1
+) -> int:
+    """Beside the weights: a pass over texts of up to `longest` tokens, keeping `distributions` or not.
+
+    On each device, where the model is split into `parts`.
+    """
     slots = max(candidate_sizes(longest)) + 1
-    tokens = max(tokens_per_call(config), slots)
-    stream = 8 * max(config.width, config.heads * config.head_size)
-    hidden = 3 * config.ffn_width
-    if config.experts:
-        hidden += 2 * config.experts.top_k * config.width
-    floats = tokens * (stream + hidden + 3 * config.heads * slots)
-    floats += slots * (3 * config.vocab_size * distributions + config.layers * config.width)
+    floats = max(tokens_per_call(config, slots), slots) * token_bytes(config, slots) // 4
+    floats += slots * (3 * config.vocab_size * distributions // parts + config.layers * config.width)
     sizes = {name: int(np.prod(each.shape)) for name, each in parameters(Decoder(config, rngs=None)).items()}
     if dtype.itemsize < 4:  # one layer is widened at a time, and of its experts only one
-        floats += sum(size for name, size in sizes.items() if "blocks.0." in name and ".experts." not in name)
+        floats += (
+            sum(size for name, size in sizes.items() if "blocks.0." in name and ".experts." not in name)
+            // parts
+        )
+        floats += 3 * config.width * config.experts.width if config.experts else 0
     # Loading holds one tensor twice.
-    return 4 * floats + max(sizes.values()) * dtype.itemsize
+    return 4 * floats + max(sizes.values()) * dtype.itemsize // parts
+
+
+def shard_parameters(config: ModelConfig, mesh: Mapping[str, int], *, over_data: bool = False) -> int:
+    """The parameters that each device holds."""
+    return sum(
+        each.size
+        // math.prod(
+            mesh[axis] for axis in partition(name, each.shape, config, mesh, over_data=over_data) if axis
+        )
+        for name, each in parameters(Decoder(config, rngs=None)).items()
+    )
+
+
+def mesh_sizes(mesh: Mesh | None) -> dict[str, int]:
+    return dict.fromkeys(AXES, 1) if mesh is None else dict(mesh.shape)
 
 
 def available_bytes() -> int:
@@ -44,22 +69,26 @@ def available_bytes() -> int:
     return min(limits)
 
 
-def require_memory(
-    *,
-    weights: int,
-    working: int,
-    rows: int,
-    advice: str = "use a smaller model, shorter lengths or fewer texts",
-) -> None:
-    """`rows` is the size of the result tables, which stay on the host."""
-    device = jax.local_devices()[0]
-    stats = (device.memory_stats() or {}) if device.platform != "cpu" else {}
-    parts = {"weights": weights, "working memory": working, "tables": rows * ROW_BYTES}
-    if "bytes_limit" in stats:
-        _check({"tables": parts.pop("tables")}, available_bytes(), "the host", advice)
-        _check(parts, stats["bytes_limit"] - stats["bytes_in_use"], f"the {device.device_kind}", advice)
+def require_memory(*, weights: int, working: int, rows: int, advice: str, mesh: Mesh | None = None) -> None:
+    """`weights` and `working` are bytes on each device. `rows` are of tables, which stay on the host."""
+    parts, tables = {"weights": weights, "working memory": working}, {"tables": rows * ROW_BYTES}
+    if memory := device_bytes():
+        device = jax.local_devices()[0]
+        _check(tables, available_bytes(), "the host", advice)
+        _check(
+            parts,
+            memory - device.memory_stats()["bytes_in_use"],
+            f"each {device.device_kind}",
+            f"{advice}, or a larger model axis in --mesh",
+        )
     else:
-        _check(parts, available_bytes(), "this machine", advice)
+        copies = 1 if mesh is None else len(mesh.local_devices)
+        _check(
+            {name: copies * size for name, size in parts.items()} | tables,
+            available_bytes(),
+            "this machine",
+            advice,
+        )
 
 
 def _check(parts: dict[str, int], free: int, where: str, advice: str) -> None:

@@ -11,6 +11,7 @@ import filelock
 import numpy as np
 
 from ..models.errors import HeadwiseError
+from ..weights.hosts import held_by_first, is_first, on_first
 from ..weights.saving import whole_folder
 from .files import draft_of, whole_file
 
@@ -30,14 +31,18 @@ class Parts:
         return self._folder / f"{self._name}-{key}.npy"
 
     def get(self, key: str, /) -> np.ndarray | None:
-        try:
-            return np.load(self._path(key), allow_pickle=False)
-        except (OSError, ValueError, EOFError):  # not made yet, or damaged: compute it
-            return None
+        def read() -> np.ndarray | None:
+            try:
+                return np.load(self._path(key), allow_pickle=False)
+            except (OSError, ValueError, EOFError):  # not made yet, or damaged: compute it
+                return None
+
+        return on_first(read)
 
     def __setitem__(self, key: str, value: np.ndarray, /) -> None:
-        with whole_file(self._path(key)) as stream:
-            np.save(stream, value, allow_pickle=False)
+        if is_first():
+            with whole_file(self._path(key)) as stream:
+                np.save(stream, value, allow_pickle=False)
 
     def remember(self, key: str, compute: Callable[[], Any], *, stale: bool = False) -> Any:
         """A piece that JSON can hold."""
@@ -47,7 +52,10 @@ class Parts:
 
 
 class RunFolder:
-    """`run.json` lists a file before it is written, so that a killed run leaves none unaccounted for."""
+    """`run.json` lists a file before it is written, so that a killed run leaves none unaccounted for.
+
+    Of several processes, only the first writes; for the others, claims and removals do nothing.
+    """
 
     def __init__(self, path: Path, record: dict[str, Any]) -> None:
         self.path, self.record = path, record
@@ -56,6 +64,8 @@ class RunFolder:
         return Parts(self.path / _PARTS, name)
 
     def claim(self, names: Iterable[str]) -> None:
+        if not is_first():
+            return
         new = [name for name in names if name not in self.record["files"]]
         _refuse_foreign(self.path, new)
         self.record["files"] += new
@@ -65,7 +75,7 @@ class RunFolder:
         """Refuses, before any long work, folders that exist and are not headwise's."""
         ours = {each.split("/")[0] for each in self.record["files"]}
         taken = [name for name in names if name not in ours and any((self.path / name).glob("[!.]*"))]
-        _refuse_foreign(self.path, taken)
+        on_first(lambda: _refuse_foreign(self.path, taken))
 
     def create(self, name: str) -> AbstractContextManager[BinaryIO]:
         self.claim([name])
@@ -75,7 +85,7 @@ class RunFolder:
     def create_folder(self, name: str) -> Iterator[Path]:
         """Yields an empty draft, which becomes `name` when it is whole."""
         self.remove(name)
-        _refuse_foreign(self.path, [name])
+        on_first(lambda: _refuse_foreign(self.path, [name]))
         with whole_folder(self.path / name) as draft:
             yield draft
             files = sorted(filter(Path.is_file, draft.rglob("*")))
@@ -83,12 +93,15 @@ class RunFolder:
 
     def remove(self, name: str) -> None:
         """Removes what headwise wrote in the folder `name`."""
-        if inside := {each for each in self.record["files"] if each.startswith(f"{name}/")}:
+        inside = {each for each in self.record["files"] if each.startswith(f"{name}/")}
+        if inside and is_first():
             _unlink(self.path, inside)
             self.record["files"] = [each for each in self.record["files"] if each not in inside]
             self.save_record()
 
     def save_record(self) -> None:
+        if not is_first():
+            return
         with whole_file(self.path / _RECORD) as stream:
             stream.write(json.dumps(self.record, indent=2).encode() + b"\n")
 
@@ -98,6 +111,13 @@ def open_run_folder(
     path: Path, record: dict[str, Any], names: list[str], overwrite: bool
 ) -> Iterator[RunFolder]:
     """Takes the folder for the run that `record` describes, which will write at least `names`."""
+    with held_by_first(_locked(path, record, names, overwrite)) as files:
+        record["files"] = files
+        yield RunFolder(path, record)
+
+
+@contextmanager
+def _locked(path: Path, record: dict[str, Any], names: list[str], overwrite: bool) -> Iterator[list[str]]:
     lock = filelock.FileLock(path / _LOCK, blocking=False)
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -117,9 +137,8 @@ def open_run_folder(
             _refuse_different(path, earlier, record)
         else:
             _clear(path, [])  # parts of an unknown run
-        folder = RunFolder(path, record)
-        folder.claim(names)
-        yield folder
+        RunFolder(path, record).claim(names)
+        yield record["files"]
     finally:
         lock.release()
 

@@ -5,18 +5,24 @@ import os
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from ..models.decoder import Decoder, count_parameters
+from ..models.decoder import Decoder, count_parameters, placed
 from ..models.errors import HeadwiseError
+from ..models.mesh import MeshSpec, make_mesh
+from ..models.placement import fetch, mesh_of
 from ..weights.checkpoint import ModelName, open_checkpoint
 from ..weights.tokenizer import Tokenizer
 from .inputs.lists import Numbers, parse_numbers
+from .memory import mesh_sizes, require_memory, shard_parameters, working_bytes
 
 Model = ModelName | Decoder
 
 
 class Subject:
-    def __init__(self, model: Model, revision: str | None, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, model: Model, revision: str | None, tokenizer: Tokenizer | None, mesh: MeshSpec
+    ) -> None:
         if isinstance(model, Decoder):
             if tokenizer is None or revision is not None:
                 raise HeadwiseError(
@@ -34,14 +40,37 @@ class Subject:
             )
         self.config = self._origin.config
         self.tokenizer = tokenizer
+        if (
+            mesh is None
+            and isinstance(model, Decoder)
+            and isinstance(own := mesh_of(model.unembedding), Mesh)
+        ):
+            mesh = own
+        self.mesh = make_mesh(mesh, [self.config], count_parameters(self.config) * self.dtype.itemsize)
 
-    @property
-    def weight_bytes(self) -> int:
-        return count_parameters(self.config) * self.dtype.itemsize
-
-    @property
-    def bytes_to_load(self) -> int:
-        return 0 if isinstance(self._origin, Decoder) else self.weight_bytes
+    def require_memory(
+        self,
+        longest: int,
+        *,
+        rows: int,
+        distributions: bool = True,
+        more: int = 0,
+        twin: bool = False,
+        advice: str = "use a smaller model, shorter lengths or fewer texts",
+    ) -> None:
+        """For passes over `longest` tokens, and `more` bytes. With `twin`, a second model will be made."""
+        sizes = mesh_sizes(self.mesh)
+        loads = twin or not isinstance(self._origin, Decoder)
+        require_memory(
+            weights=shard_parameters(self.config, sizes) * self.dtype.itemsize * loads,
+            working=working_bytes(
+                self.config, self.dtype, longest, distributions=distributions, parts=sizes["model"]
+            )
+            + more,
+            rows=rows,
+            advice=advice,
+            mesh=self.mesh,
+        )
 
     def layers(self, asked: Numbers) -> list[int]:
         count = self.config.layers
@@ -53,8 +82,11 @@ class Subject:
             return self._origin.revision()
         digest = hashlib.sha256(repr(self.config).encode())
         for leaf in jax.tree.leaves(self._origin):
-            digest.update(np.asarray(leaf).tobytes())
+            digest.update(fetch(leaf).tobytes())
         return f"sha256:{digest.hexdigest()}"
 
     def load(self) -> Decoder:
-        return self._origin if isinstance(self._origin, Decoder) else self._origin.model()
+        return self.load_on(self.mesh)
+
+    def load_on(self, mesh: Mesh | None) -> Decoder:
+        return placed(self._origin, mesh) if isinstance(self._origin, Decoder) else self._origin.model(mesh)

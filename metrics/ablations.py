@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from ..models.backend import fused_kernels
 from ..models.block import Block
 from ..models.config import ModelConfig
 from ..models.errors import HeadwiseError
 from ..models.layout import Layout
+from ..models.placement import split_batch
 
 SITES = ("head", "kv-group", "channels")
 BIAS = "bias"  # a control: the output projection's bias alone, which is always zeroed
@@ -78,6 +80,9 @@ def run_ablated_block(
             return value
         if site == "attention_output" and (bias := block.attention.output.bias) is not None:
             value = value - masks.bias[:, None, None] * bias[...][None, None].astype(value.dtype)
-        return jnp.where(where[site], 0 if replacement is None else replacement[site][None], value)
+        return split_batch(
+            jnp.where(where[site], 0 if replacement is None else replacement[site][None], value)
+        )
 
-    return block(x, layout, tap)
+    with fused_kernels():
+        return split_batch(block(x, layout, tap))

@@ -2,20 +2,30 @@
 
 from collections.abc import Sequence
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Array, Int
 
 from ..models.config import Experts, ModelConfig
 from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
+from .batching import Cache, Progress, map_packs
 from .packing import Pack, Packing, Tokens
-from .passes import Cache, Progress, captures, check_texts, map_packs
+from .passes import captures, check_texts
 
 
 def require_experts(config: ModelConfig, name: str = "the model") -> Experts:
     if config.experts is None or not config.sparse_layers:
         raise HeadwiseError(f"{name} is a dense model: it has no experts, so there is no routing to measure")
     return config.experts
+
+
+@jax.jit
+def _stacked(layers: list[dict[str, Array]]) -> Int[Array, "pack slot layer k"]:
+    return jnp.stack(
+        [jnp.where(jnp.isfinite(each["expert_weights"]), each["experts"], -1) for each in layers], axis=2
+    )
 
 
 def chosen_experts(
@@ -33,14 +43,13 @@ def chosen_experts(
     experts = require_experts(model.config)
     check_texts(model, texts, bos)
 
-    def compute(packs: Sequence[Pack]) -> np.ndarray:
-        layers = [each for each in captures(model, packs, ("experts", "expert_weights")) if each]
-        if not all(np.isfinite(each["expert_weights"]).all() for each in layers):
-            raise HeadwiseError("a router gave NaN or infinity; check the model's weights")
-        return np.stack([each["experts"] for each in layers], axis=2)
+    def compute(packs: Sequence[Pack]) -> Array:
+        return _stacked([each for each in captures(model, packs, ("experts", "expert_weights")) if each])
 
     shape = (len(texts), len(model.config.sparse_layers), max(map(len, texts)), experts.top_k)
     choices = np.full(shape, -1, np.int32)
-    for text, values in map_packs(compute, Packing(texts, bos), model.config, cache, progress):
+    for text, values in map_packs(compute, Packing(texts, bos), model, cache, progress):
+        if (values < 0).any():
+            raise HeadwiseError("a router gave NaN or infinity; check the model's weights")
         choices[text, :, : len(texts[text])] = values[bos is not None :].swapaxes(0, 1)
     return choices

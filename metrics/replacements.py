@@ -7,6 +7,7 @@ import numpy as np
 
 from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
+from ..models.placement import fetch
 from .ablations import CUT_AT
 from .packing import Pack, Packing, canonical_order
 from .passes import captures
@@ -50,7 +51,7 @@ class Replacement:
             range(max(self._layers) + 1), captures(self._model, [pack], CUT_AT), strict=False
         ):
             if layer in self._layers:
-                yield from ((layer, site, np.asarray(value)[0]) for site, value in captured.items())
+                yield from ((layer, site, fetch(value)[0]) for site, value in captured.items())
 
     @cached_property
     def _means(self) -> Values:

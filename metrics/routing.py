@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from scipy.special import entr, gammaln, xlog1py, xlogy
 
-from .passes import even_split
+from .batching import even_split
 from .statistics import DRAWS, bootstrap_means
 from .transition import Transition, fit_transition, too_little
 

@@ -5,6 +5,7 @@ token then goes from layer to layer, which needs one compilation and one layer's
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -17,9 +18,11 @@ from ..models.decoder import Decoder
 from ..models.ends import Embedding
 from ..models.errors import HeadwiseError
 from ..models.layout import Layout
+from ..models.placement import split_batch
+from .batching import Cache, Progress, collect, rows_per_call
 from .curvature import Jet, jet_curvature, jet_proxy, push_jet, random_planes
 from .packing import Tokens, canonical_order
-from .passes import Cache, Progress, check_texts, even_split, run_block, tokens_per_call
+from .passes import check_texts, run_block
 
 SITES = ("attention_output", "residual_post")
 STREAMS = 9  # that each plane adds to the last token
@@ -37,7 +40,7 @@ class Slices(NamedTuple):
 def _start(
     embedding: Embedding, tokens: Array, layout: Layout, planes: Float[Array, "text plane 2 embedding"]
 ) -> tuple[Array, Jet]:
-    x = embedding(tokens, layout)
+    x = split_batch(embedding(tokens, layout))
     first = planes.astype(x.dtype) if embedding.project is None else embedding.project(planes.astype(x.dtype))
     return x, jax.vmap(Jet.of_plane)(jnp.moveaxis(first, 0, 2))
 
@@ -95,9 +98,10 @@ def slice_curvature(
         config.check_layer(layer)
     order, front = canonical_order(texts), [bos] * (bos is not None)
     slots = max(map(len, texts)) + len(front)
-    size = even_split(len(texts), tokens_per_call(config) // (slots + STREAMS * planes))
+    size = rows_per_call(model, len(texts), slots + STREAMS * planes)
 
-    def compute(places: np.ndarray) -> np.ndarray:
+    def compute(start: int) -> list[Array]:
+        places = np.minimum(np.arange(start, start + size), len(texts) - 1)
         rows = [[*front, *texts[order[place]]] for place in places]
         tokens = np.stack([np.pad(row, (slots - len(row), 0)) for row in rows]).astype(np.int32)
         layout = Layout.from_mask(jnp.asarray([np.arange(slots) >= slots - len(row) for row in rows]))
@@ -111,15 +115,13 @@ def slice_curvature(
             after, earlier = run_block(model.blocks[layer], x, layout, ("k", "v"))
             jets, values = _advance(model.blocks[layer], x, layout, earlier, jets)
             x, found = after, [*found, values]
-        return np.stack([found[layer] for layer in layers], axis=1)
+        return [found[layer] for layer in layers]
 
     measures = np.empty((len(texts), len(layers), len(SITES), 2 * planes))
     origin, total, squares = None, 0.0, 0.0
-    for start in range(0, len(texts), size):
-        if (part := None if cache is None else cache.get(f"{start}-{size}")) is None:
-            part = compute(np.minimum(np.arange(start, start + size), len(texts) - 1))
-            if cache is not None:
-                cache[f"{start}-{size}"] = part
+    calls = ((start, f"{start}-{size}", partial(compute, start)) for start in range(0, len(texts), size))
+    for start, by_layer in collect(calls, cache):
+        part = by_layer.swapaxes(0, 1)
         values, own = np.split(part[: len(texts) - start].astype(np.float64), [config.width], axis=-1)
         if not np.isfinite(values).all():
             raise HeadwiseError("the model gave NaN or infinity; check its weights")

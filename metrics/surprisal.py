@@ -11,9 +11,10 @@ from jaxtyping import Array, Bool, Float, Int
 from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
 from ..models.layers import contract
+from .batching import Cache, Progress, map_packs
 from .packing import Pack, Packing, Tokens
-from .passes import Cache, Progress, check_texts, final_states, map_packs
-from .vocabulary import chunk_indices, take_chunk
+from .passes import check_texts, final_states
+from .vocabulary import Chunks
 
 
 class Surprisals(NamedTuple):
@@ -34,18 +35,18 @@ def _score(
     classes: Bool[Array, "vocab 3"],
 ) -> Float[Array, "pack slot 3"]:
     """Each slot's surprisal, and that of classes 1 and 2 after it. Class 0 is the whole vocabulary."""
-    flat = final.reshape(-1, final.shape[-1])
+    flat, chunks = final.reshape(-1, final.shape[-1]), Chunks(unembedding)
 
     def step(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], None]:
         top, masses = carry
-        rows, new = take_chunk(unembedding, index)
+        rows, new = chunks.take(unembedding, index)
         logits = contract("re,ve->rv", flat, rows)
         new_top = jnp.maximum(top, logits.max(-1, keepdims=True))
-        own = contract("rv,vc->rc", jnp.exp(logits - new_top), take_chunk(classes, index)[0] & new[:, None])
+        own = contract("rv,vc->rc", jnp.exp(logits - new_top), chunks.take(classes, index)[0] & new[:, None])
         return (new_top, masses * jnp.exp(top - new_top) + own), None
 
     start = (jnp.full_like(flat[:, :1], -jnp.inf), jnp.zeros_like(flat, shape=(len(flat), 3)))
-    top, masses = jax.lax.scan(step, start, chunk_indices(unembedding))[0]
+    top, masses = jax.lax.scan(step, start, chunks.indices)[0]
     top, masses = top.reshape(tokens.shape), jnp.log(masses).reshape(*tokens.shape, 3)
     before = jnp.arange(len(tokens))[:, None], previous
     target = jnp.sum(final[before] * unembedding[tokens].astype(final.dtype), axis=-1)
@@ -91,17 +92,16 @@ def token_surprisals(
     eos = np.isin(np.arange(config.vocab_size), config.eos_tokens)
     classes = jax.device_put(np.stack([np.ones_like(eos), initial | eos, ~initial], axis=1))
 
-    def compute(packs: Sequence[Pack]) -> np.ndarray:
+    def compute(packs: Sequence[Pack]) -> Array:
         tokens, previous = (
             np.stack([getattr(pack, name) for pack in packs]) for name in ("tokens", "previous")
         )
-        scores = np.asarray(_score(final_states(model, packs), model.unembedding, tokens, previous, classes))
-        if not np.isfinite(scores[..., 0]).all():
-            raise HeadwiseError("the model gave NaN or infinity; check its weights")
-        return scores
+        return _score(final_states(model, packs), model.unembedding, tokens, previous, classes)
 
     found = [np.full((len(tokens) + 1, 3), np.nan) for tokens in texts]
-    for piece, scores in map_packs(compute, Packing(pieces, bos), config, cache, progress):
+    for piece, scores in map_packs(compute, Packing(pieces, bos), model, cache, progress):
+        if not np.isfinite(scores[:, 0]).all():
+            raise HeadwiseError("the model gave NaN or infinity; check its weights")
         text, start = places[piece]
         # Row i is the distribution before the piece's token i, so a token and its boundary share one.
         own = np.full((len(pieces[piece]) + 1, 3), np.nan)

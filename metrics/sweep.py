@@ -1,18 +1,21 @@
 """The ablation sweep: the effect of every ablation, in every layer asked for, at every length."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
+from ..models.layout import Layout
 from .ablations import Ablation, Masks, distinct_masks, run_ablated_block
+from .batching import Cache, Progress, collect, rows_per_call
 from .packing import Pack, Packing, Tokens
-from .passes import Cache, Progress, check_texts, embed, even_split, read_out, run_block, tokens_per_call
+from .passes import check_texts, embed, read_out, run_block
 from .replacements import Replacement
-from .vocabulary import compare, summarise
+from .vocabulary import Intact, compare, summarise
 
 
 class Effects(NamedTuple):
@@ -53,22 +56,28 @@ def ablation_sweep(
     kl, token_loss = both = np.full((2, *shape), np.nan, np.float32)
     # A layer costs the blocks from there on, and the unembedding, which is about five more.
     costs = model.config.layers + 5 - np.array(layers)
-    for index in range(len(packing)):
-        pack = packing[index]
-        keys = [f"{index}-{layer}-{pack.checksum}" for layer in layers]
-        kept = [None if cache is None else cache.get(key) for key in keys]
-        pending = [layer for layer, part in zip(layers, kept, strict=True) if part is None]
-        fresh = _sweep_pack(model, pack, pending, masks, replacement)
-        for column, part in enumerate(kept):
-            if part is None:
-                part = next(fresh)
-                if cache is not None:
-                    cache[keys[column]] = part
-            for text, slots in pack.slots.items():
-                own = slots[bos is not None :]
-                both[:, text, column, :, : len(own)] = part[:, :, own][:, variant_of]
-            if progress is not None:
-                progress((index + costs[: column + 1].sum() / costs.sum()) / len(packing))
+
+    def calls() -> Iterator[tuple[tuple[int, Pack, int], str, Callable[[], list[Array]]]]:
+        for index in range(len(packing)):
+            sweep = _PackSweep(model, pack := packing[index], layers, masks, replacement)
+            for column, layer in enumerate(layers):
+                yield (
+                    (index, pack, column),
+                    f"{index}-{layer}-{sweep.size}-{pack.checksum}",
+                    partial(sweep.ablate, layer),
+                )
+
+    for (index, pack, column), parts in collect(calls(), cache):
+        part = np.concatenate(parts, axis=1)[:, variant_of]
+        if not np.isfinite(part[..., pack.segments >= 0]).all():
+            raise HeadwiseError(
+                f"ablating layer {layers[column]} gave NaN or infinity; check the model's weights"
+            )
+        for text, slots in pack.slots.items():
+            own = slots[bos is not None :]
+            both[:, text, column, :, : len(own)] = part[:, :, own]
+        if progress is not None:
+            progress((index + costs[: column + 1].sum() / costs.sum()) / len(packing))
 
     both[..., replacement.reach :] = np.nan
     first = int(bos is None)  # without BOS, nothing predicts the first token
@@ -78,32 +87,48 @@ def ablation_sweep(
     return Effects(kl, loss, token_loss)
 
 
-def _sweep_pack(
-    model: Decoder, pack: Pack, layers: Sequence[int], masks: Masks, replacement: Replacement
-) -> Iterator[Float[np.ndarray, "2 variant slot"]]:
-    """Runs the intact model once, then restarts a batch of variants at each of `layers`."""
-    x, layout = embed(model, [pack])
-    inputs = {}
-    for layer, block in enumerate(model.blocks):
-        if layer in layers:
-            inputs[layer] = x
-        x, _ = run_block(block, x, layout)
-    intact = summarise(read_out(model.readout, x), model.unembedding)
-    stand_in = replacement.for_pack(pack)
+class _PackSweep:
+    """Runs the intact model once, when first needed, and restarts a batch of variants at each layer."""
 
-    count = len(masks.heads)
-    size = even_split(count, tokens_per_call(model.config) // len(pack.tokens))
-    for layer in layers:
+    def __init__(
+        self, model: Decoder, pack: Pack, layers: Sequence[int], masks: Masks, replacement: Replacement
+    ) -> None:
+        self._model, self._pack, self._layers, self._masks, self._replacement = (
+            model,
+            pack,
+            layers,
+            masks,
+            replacement,
+        )
+        self.size = rows_per_call(model, len(masks.heads), len(pack.tokens))
+
+    @cached_property
+    def _intact(self) -> tuple[dict[int, Array], Layout, Intact, Callable]:
+        model, inputs = self._model, {}
+        x, layout = embed(model, [self._pack])
+        for layer, block in enumerate(model.blocks):
+            if layer in self._layers:
+                inputs[layer] = x
+            x, _ = run_block(block, x, layout)
+        return (
+            inputs,
+            layout,
+            summarise(read_out(model.readout, x), model.unembedding),
+            self._replacement.for_pack(self._pack),
+        )
+
+    def ablate(self, layer: int) -> list[Float[Array, "2 variant slot"]]:
+        """Reads nothing back from the devices."""
+        model, pack, count = self._model, self._pack, len(self._masks.heads)
+        inputs, layout, intact, stand_in = self._intact
         parts = []
-        for start in range(0, count, size):
+        for start in range(0, count, self.size):
             # The last call repeats a variant if it is short, so that it has the same shape.
-            batch = masks.take(np.minimum(np.arange(start, start + size), count - 1))
+            batch = self._masks.take(np.minimum(np.arange(start, start + self.size), count - 1))
             x = run_ablated_block(model.blocks[layer], inputs[layer], layout, batch, stand_in(layer))
             for later in range(layer + 1, model.config.layers):
                 x, _ = run_block(model.blocks[later], x, layout)
-            final = read_out(model.readout, x)
-            parts.append(compare(intact, final, model.unembedding, pack.tokens, pack.previous))
-        part = np.concatenate(parts, axis=1)[:, :count]
-        if not np.isfinite(part[..., pack.segments >= 0]).all():
-            raise HeadwiseError(f"ablating layer {layer} gave NaN or infinity; check the model's weights")
-        yield part
+            parts.append(
+                compare(intact, read_out(model.readout, x), model.unembedding, pack.tokens, pack.previous)
+            )
+        return parts

@@ -6,24 +6,30 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from ..models.backend import backend
 from ..models.layers import contract
+from ..models.placement import shards
 from ..models.widening import slice_rows
 
-CHUNK = 512
 
+class Chunks:
+    """Walks the vocabulary. Where a mesh splits it, a chunk has rows of every device, so none are sent."""
 
-def chunk_indices(unembedding: Float[Array, "vocab embedding"]) -> Int[Array, " chunks"]:
-    return jnp.arange(-(-unembedding.shape[0] // CHUNK))
+    def __init__(self, unembedding: Float[Array, "vocab embedding"]) -> None:
+        parts = shards(unembedding, "vocab")
+        self._parts = parts if len(unembedding) % parts == 0 else 1
+        self._rows = len(unembedding) // self._parts
+        self._size = min(backend().vocabulary_chunk, self._rows)
+        self.indices = jnp.arange(-(-self._rows // self._size))
 
+    def take(self, values: Array, index: Int[Array, ""]) -> tuple[Array, Bool[Array, " chunk"]]:
+        """A chunk of the vocabulary's rows, and which of them are new.
 
-def take_chunk(values: Array, index: Int[Array, ""]) -> tuple[Array, Bool[Array, " chunk"]]:
-    """A chunk of the vocabulary's rows, and which of them are new.
-
-    The last chunk overlaps the one before, because padding would copy the whole matrix.
-    """
-    size = min(CHUNK, values.shape[0])
-    start = jnp.minimum(index * size, values.shape[0] - size)
-    return slice_rows(values, start, size), start + jnp.arange(size) >= index * size
+        The last chunk overlaps the one before, because padding would copy the whole matrix.
+        """
+        start = jnp.minimum(index * self._size, self._rows - self._size)
+        new = start + jnp.arange(self._size) >= index * self._size
+        return slice_rows(values, start, self._size, self._parts), jnp.tile(new, self._parts)
 
 
 class Intact(NamedTuple):
@@ -39,11 +45,11 @@ class Intact(NamedTuple):
 def summarise(
     final: Float[Array, "1 slot embedding"], unembedding: Float[Array, "vocab embedding"]
 ) -> Intact:
-    final = final[0]
+    final, chunks = final[0], Chunks(unembedding)
 
     def step(carry: tuple[Array, Array, Array], index: Array) -> tuple[tuple[Array, Array, Array], Array]:
         top, total, centre = carry
-        rows, new = take_chunk(unembedding, index)
+        rows, new = chunks.take(unembedding, index)
         logits = jnp.where(new[None], contract("se,ve->sv", final, rows), -jnp.inf)
         new_top = jnp.maximum(top, logits.max(-1, keepdims=True))
         weights, decay = jnp.exp(logits - new_top), jnp.exp(top - new_top)
@@ -52,7 +58,7 @@ def summarise(
 
     zeros = jnp.zeros_like(final[:, :1])
     start = (zeros - jnp.inf, zeros, jnp.zeros_like(final))
-    (top, total, centre), logits = jax.lax.scan(step, start, chunk_indices(unembedding))
+    (top, total, centre), logits = jax.lax.scan(step, start, chunks.indices)
     log_probs = logits - top[None] - jnp.log(total)[None]
     return Intact(final, log_probs, jnp.exp(log_probs).sum(-1).sum(0), centre / total)
 
@@ -74,20 +80,23 @@ def compare(
     change = final - intact.final[None]
     shift = jnp.sum(change * intact.centre[None], axis=-1)
     flat = change.reshape(-1, change.shape[-1])
-    chunks = chunk_indices(unembedding)
+    chunks = Chunks(unembedding)
 
     def exponents(index: Array) -> Array:
-        delta = contract("re,ve->rv", flat, take_chunk(unembedding, index)[0]).reshape(*shift.shape, -1)
+        delta = contract("re,ve->rv", flat, chunks.take(unembedding, index)[0]).reshape(*shift.shape, -1)
         return delta - shift[..., None] + intact.log_probs[index][None]
 
     def with_maximum() -> Array:
-        parts = jax.lax.map(lambda index: jax.nn.logsumexp(exponents(index), -1), chunks)
+        parts = jax.lax.map(lambda index: jax.nn.logsumexp(exponents(index), -1), chunks.indices)
         return jax.nn.logsumexp(parts, 0) - jnp.log(intact.mass)[None]
 
-    # The sum is exp(KL), so it needs no running maximum, which would cost a fifth of the time,
-    # unless a KL passes 88 nats.
-    total = jax.lax.map(lambda index: jnp.exp(exponents(index)).sum(-1), chunks).sum(0)
-    kl = jax.lax.cond(jnp.isfinite(total).all(), lambda: jnp.log(total / intact.mass[None]), with_maximum)
+    if backend().cheap_branches:
+        # The sum is exp(KL), so it needs no running maximum, which would cost a fifth of the time,
+        # unless a KL passes 88 nats.
+        total = jax.lax.map(lambda index: jnp.exp(exponents(index)).sum(-1), chunks.indices).sum(0)
+        kl = jax.lax.cond(jnp.isfinite(total).all(), lambda: jnp.log(total / intact.mass[None]), with_maximum)
+    else:
+        kl = with_maximum()
 
     toward = unembedding[tokens].astype(final.dtype) - intact.centre[previous]
     loss = kl[:, previous] - jnp.sum(change[:, previous] * toward[None], axis=-1)

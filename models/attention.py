@@ -6,6 +6,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from .config import ModelConfig
+from .fused_attention import fused_attention
 from .layers import Initialiser, Linear, Norm, contract
 from .layout import Layout
 from .rotary import rotate
@@ -46,25 +47,33 @@ class Attention(nnx.Module):
             q, k = (rotate(each, layout, config.rotary, config.rotary_size) for each in (q, k))
         q, k, v = tap("q", q), tap("k", k), tap("v", self._heads(self.v(x), None))
 
-        # b: batch, g: KV head, q: its query heads' positions end to end, k: key position, s: head size.
-        # With the axes in this order, XLA transposes nothing as large as the pattern.
-        batch, length = x.shape[:2]
-        by_group, by_head = (
-            (batch, config.kv_heads, config.kv_ratio * length, -1),
-            (batch, config.heads, length, -1),
-        )
-        q, k, v = (each.swapaxes(1, 2) for each in (q, k, v))
-        scores = contract("bgqs,bgks->bgqk", self.scale * q.reshape(by_group), k)
-        scores = tap("scores", scores.reshape(by_head))
-        scores = jnp.where(layout.visible(self.window)[:, None], scores, -jnp.inf)
-        pattern = tap("pattern", jax.nn.softmax(scores, axis=-1))
-        heads = contract("bgqk,bgks->bgqs", pattern.reshape(by_group), v)
-        heads = heads.reshape(by_head).swapaxes(1, 2)
+        heads = self._attend(q, k, v, layout, tap)
         if self.gate is not None:
-            logits = self.gate(x).reshape(batch, length, config.heads, -1)
+            logits = self.gate(x).reshape(*x.shape[:2], config.heads, -1)
             heads = heads * tap("gate", gate_values(logits, config.gate_strength))
         heads = tap("head_output", heads)
         return tap("attention_output", self.output(heads.reshape(*heads.shape[:2], -1)))
+
+    def _attend(
+        self, q: Array, k: Array, v: Array, layout: Layout, tap: Tap
+    ) -> Float[Array, "batch position head size"]:
+        # b: batch, g: KV head, q: its query heads' positions end to end, k: key position, s: head size.
+        # With the axes in this order, XLA transposes nothing as large as the pattern.
+        config, (batch, length), visible = self.config, q.shape[:2], layout.visible(self.window)
+        by_group = (batch, config.kv_heads, config.kv_ratio * length, -1)
+        by_head = (batch, config.heads, length, -1)
+        queries = self.scale * q.swapaxes(1, 2).reshape(by_group)
+        scores = tap("scores", raw := contract("bgqs,bgks->bgqk", queries, k.swapaxes(1, 2)).reshape(by_head))
+        pattern = tap("pattern", weights := jax.nn.softmax(jnp.where(visible[:, None], scores, -jnp.inf)))
+        # Unless it was captured, the pattern above is then dead code, and the compiler drops it.
+        if (
+            scores is raw
+            and pattern is weights
+            and (heads := fused_attention(q, k, v, visible, self.scale)) is not None
+        ):
+            return heads
+        heads = contract("bgqk,bgks->bgqs", pattern.reshape(by_group), v.swapaxes(1, 2))
+        return heads.reshape(by_head).swapaxes(1, 2)
 
     def _heads(
         self, x: Float[Array, "batch position projection"], norm: Norm | None

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.core import Tracer
+from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
@@ -18,6 +19,7 @@ from .ends import Embedding, Readout
 from .errors import HeadwiseError
 from .layers import Initialiser, contract
 from .layout import Layout
+from .placement import putting, sharding_of
 from .sites import Edit, Probe
 
 
@@ -44,7 +46,7 @@ class Decoder(nnx.Module):
 
     @property
     def unembedding(self) -> Float[Array, "vocab embedding"]:
-        return (self.embedding.tokens if self.head is None else self.head)[...]
+        return (self.embedding.tokens if self.head is None else self.head).get_value()
 
     def __call__(
         self,
@@ -119,6 +121,38 @@ def with_parameters(config: ModelConfig, values: Mapping[str, Array]) -> Decoder
 
 def parameter_values(model: nnx.Module) -> dict[str, Array]:
     return {name: each.get_value() for name, each in parameters(model).items()}
+
+
+def placed(model: Decoder, mesh: Mesh | None, *, over_data: bool = False) -> Decoder:
+    """The model on `mesh`, or as it is if that is None."""
+    if mesh is None:
+        return model
+    put = putting(model.config, mesh, over_data=over_data)
+    return with_parameters(
+        model.config, {name: put(name, value) for name, value in parameter_values(model).items()}
+    )
+
+
+def untrained(
+    config: ModelConfig,
+    seed: int,
+    mesh: Mesh | None,
+    *,
+    dtype: DTypeLike = jnp.float32,
+    over_data: bool = False,
+) -> Decoder:
+    """`Decoder(config, rngs=nnx.Rngs(seed))`, drawn on its shards."""
+    if mesh is None:
+        return Decoder(config, rngs=nnx.Rngs(seed), dtype=dtype)
+    shapes = parameters(Decoder(config, rngs=None))
+    shardings = {
+        name: sharding_of(name, each.shape, config, mesh, over_data=over_data)
+        for name, each in shapes.items()
+    }
+    draw = jax.jit(
+        lambda: parameter_values(Decoder(config, rngs=nnx.Rngs(seed), dtype=dtype)), out_shardings=shardings
+    )
+    return with_parameters(config, draw())
 
 
 def count_parameters(config: ModelConfig) -> int:

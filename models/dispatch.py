@@ -1,18 +1,17 @@
-"""Runs each expert on its own tokens alone, dropping none.
-
-Compiled code needs fixed shapes, and small matmuls are slow. So each expert makes one pass over
-all its tokens, padded to the next of a few sizes that the loop chooses among as it runs.
-"""
+"""Runs each expert on its own tokens alone, dropping none, on one device or on a mesh."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from .backend import backend, matmul_precision
 from .config import Activation
 from .layers import ACTIVATIONS, contract
+from .placement import batch_spec, mesh_of, partition
 from .widening import slice_rows
 
 Weights = tuple[Array, ...]  # gate, up and down
@@ -25,15 +24,15 @@ def _padded_sizes(tokens: int, mean_load: float) -> list[int]:
 
 
 def _expert(
-    activation: Activation, weights: Weights, x: Float[Array, "row width"]
+    activation: Activation,
+    weights: Weights,
+    x: Float[Array, "row width"],
+    linear: Callable[[Array, Array], Array],
 ) -> Float[Array, "row width"]:
     gate, up, down = weights
-    hidden = ACTIVATIONS[activation](contract("ri,oi->ro", x, gate)) * contract("ri,oi->ro", x, up)
-    return contract("ri,oi->ro", hidden, down)
+    return linear(ACTIVATIONS[activation](linear(x, gate)) * linear(x, up), down)
 
 
-# Compiled here, or a model that is called outside `jit` would compile the loop anew on each call.
-@partial(jax.jit, static_argnames="activation")
 def dispatch(
     activation: Activation,
     weights: Weights,
@@ -42,6 +41,65 @@ def dispatch(
     shares: Float[Array, "token k"],
 ) -> Float[Array, "token width"]:
     """For each token, the outputs of its `chosen` experts, weighted by `shares` and summed."""
+    return _dispatch(activation, backend().grouped_matmul, weights, x, chosen, shares)
+
+
+# Compiled here, or a model that is called outside `jit` would compile the loop anew on each call.
+@partial(jax.jit, static_argnums=(0, 1))
+def _dispatch(
+    activation: Activation, grouped: bool, weights: Weights, x: Array, chosen: Array, shares: Array
+) -> Array:
+    count, mesh = len(weights[0]), mesh_of(weights[0])
+    run = partial(_grouped, activation) if grouped else partial(_looped, activation, count)
+    if mesh is None:
+        return run(weights, x, chosen, shares)
+    names = ("experts.gate", "experts.up", "experts.down")
+    specs = tuple(
+        partition(name, each.shape, None, mesh.shape) for name, each in zip(names, weights, strict=True)
+    )
+
+    def on_device(weights: Weights, x: Array, chosen: Array, shares: Array) -> Array:
+        """A device has some experts, or a slice of every expert, and adds its part to the sum."""
+        if axis := specs[0][0]:
+            chosen = chosen - jax.lax.axis_index(axis) * len(weights[0])
+            chosen = jnp.where(chosen < 0, count, chosen)
+        y = run(weights, x, chosen, shares)
+        return jax.lax.psum(y, "model") if "model" in specs[0] else y
+
+    rows = batch_spec(len(x), mesh)
+    return jax.shard_map(
+        on_device, mesh=mesh, in_specs=(specs, rows, rows, rows), out_specs=rows, check_vma=False
+    )(weights, x, chosen, shares)
+
+
+def _grouped(activation: Activation, weights: Weights, x: Array, chosen: Array, shares: Array) -> Array:
+    """Tokens sorted by expert, in one ragged matmul. A choice beyond `weights` is skipped."""
+    order = jnp.argsort(chosen.ravel())
+    sizes = jnp.zeros(len(weights[0]), jnp.int32).at[chosen.ravel()].add(1, mode="drop")
+    ours = (jnp.arange(chosen.size) < sizes.sum())[:, None]
+
+    def linear(x: Array, weight: Array) -> Array:
+        y = jax.lax.ragged_dot(
+            jnp.where(ours, x, 0), weight.swapaxes(1, 2).astype(x.dtype), sizes, precision=matmul_precision()
+        )
+        return jnp.where(ours, y, 0)
+
+    rows = order // chosen.shape[1]
+    return (
+        jnp.zeros_like(x)
+        .at[rows]
+        .add(_expert(activation, weights, x[rows], linear) * shares.ravel()[order, None])
+    )
+
+
+def _looped(
+    activation: Activation, among: int, weights: Weights, x: Array, chosen: Array, shares: Array
+) -> Array:
+    """A loop over `weights`, which are some of `among` experts. A choice beyond them is skipped.
+
+    Compiled code needs fixed shapes, and small matmuls are slow. So each expert makes one pass over
+    all its tokens, padded to the next of a few sizes that the loop chooses among as it runs.
+    """
     tokens, count = x.shape[0], weights[0].shape[0]
     token = jnp.broadcast_to(jnp.arange(tokens)[:, None], chosen.shape)
     # By expert and token. An edit may choose one expert twice; its shares then add.
@@ -50,14 +108,16 @@ def dispatch(
     # Each expert's tokens, in front; what follows them is out of range, so reads give 0 and writes vanish.
     place = jnp.cumsum(used, axis=1)[chosen, token] - 1
     queue = jnp.full((count, tokens), tokens).at[chosen, place].set(token)
-    sizes = _padded_sizes(tokens, chosen.size / count)
+    sizes = _padded_sizes(tokens, chosen.size / among)
     branch = (used.sum(1)[:, None] > jnp.array([sizes])).sum(1)
 
     def run(size: int, total: Array, own: Weights, queue: Array, share: Array) -> Array:
         if size == 0:
             return total
         rows = queue[:size]
-        y = _expert(activation, own, x.at[rows].get(mode="fill", fill_value=0))
+        y = _expert(
+            activation, own, x.at[rows].get(mode="fill", fill_value=0), partial(contract, "ri,oi->ro")
+        )
         return total.at[rows].add(y * share.at[rows].get(mode="fill", fill_value=0)[:, None], mode="drop")
 
     # Scanning over the weights gives the cheapest gradient, but would widen bfloat16 ones all at once.

@@ -10,6 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from .backend import matmul_precision
 from .config import Activation, ModelConfig
 
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
@@ -22,13 +23,8 @@ ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
 
 
 def contract(subscripts: str, x: Array, y: Array) -> Array:
-    """Every matmul goes through here: in the type of `x`, and at the highest precision.
-
-    Single-head effects are near 1e-4, which TF32 and TPU defaults drown. Only an explicit
-    `jax.default_matmul_precision` lowers the precision.
-    """
-    precision = jax.config.values["jax_default_matmul_precision"] or "highest"
-    return jnp.einsum(subscripts, x, y.astype(x.dtype), precision=precision)
+    """Every dense matmul goes through here: in the type of `x`, and by default at the highest precision."""
+    return jnp.einsum(subscripts, x, y.astype(x.dtype), precision=matmul_precision())
 
 
 @dataclass(frozen=True)

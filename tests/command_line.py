@@ -19,6 +19,21 @@ def headwise(*arguments, cwd=None, env=None):
     )
 
 
+def on_devices(count, code, *arguments):
+    """Runs Python with that many virtual CPU devices, and the tests' modules on its path."""
+    path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(count), "JAX_PLATFORMS": "cpu", "PYTHONPATH": path}
+    process = subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert process.returncode == 0, process.stderr[-4000:]
+    return process.stdout
+
+
 def assert_refused(process, message):
     assert process.returncode == 2, process.stderr
     assert len(process.stderr.splitlines()) == 1, process.stderr

@@ -11,6 +11,12 @@ from headwise.weights.hub import locate
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _commands_keep_their_compilations_here(tmp_path_factory):
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("compiled"))
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+
+
 @pytest.fixture(scope="session")
 def test_data():
     if not os.environ.get("HEADWISE_TEST_DATA"):

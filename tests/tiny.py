@@ -6,6 +6,7 @@ transformers gives in float64. `python tests/parity/oracle.py` writes those file
 
 import json
 import zlib
+from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -62,7 +63,16 @@ def checkpoint_folder(folder, case, *, tokenizer=False, **changes):
 
 def random_model(case, **changes):
     """Every parameter is random. For tests that need no files and no stored logits."""
-    model = Decoder(read_config(CASES[case] | changes), rngs=None)
+    return randomised(read_config(CASES[case] | changes))
+
+
+def variant(case, **changes):
+    """Likewise, with changes to the decoder's own config."""
+    return randomised(replace(read_config(CASES[case]), **changes))
+
+
+def randomised(config):
+    model = Decoder(config, rngs=None)
     shapes = {jax.tree_util.keystr(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(model)}
     values = random_tensors({name.removesuffix(".value"): shape for name, shape in shapes.items()})
     return jax.tree.unflatten(jax.tree.structure(model), [jax.device_put(each) for each in values.values()])

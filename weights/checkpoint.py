@@ -6,9 +6,11 @@ from contextlib import contextmanager
 
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
+from ..models.mesh import MeshSpec, make_mesh
 from . import orbax_store
 from .families import FAMILIES
 from .hub import Source, locate
@@ -56,21 +58,26 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(read_backend(self.source, self.family), self.config)
 
-    def model(self) -> Decoder:
+    def model(self, mesh: Mesh | None = None) -> Decoder:
         tensors = None if self.family == OWN_FAMILY else open_tensors(self.source)
         with _blaming(self.source.name):
             if tensors is None:
-                return orbax_store.read_orbax(self._content, self.source.folder)
-            return assemble(FAMILIES[self.family], self.config, tensors)
+                return orbax_store.read_orbax(self._content, self.source.folder, mesh)
+            return assemble(FAMILIES[self.family], self.config, tensors, mesh)
 
 
 def open_checkpoint(model: ModelName, revision: str | None = None) -> Checkpoint:
     return Checkpoint(locate(model, revision))
 
 
-def load_model(model: ModelName, *, revision: str | None = None) -> Decoder:
-    """Loads a hub name or a folder. Weights keep their stored type; arithmetic is in float32."""
-    return open_checkpoint(model, revision).model()
+def load_model(model: ModelName, *, revision: str | None = None, mesh: MeshSpec = None) -> Decoder:
+    """Loads a hub name or a folder. Weights keep their stored type; arithmetic is in float32.
+
+    With `mesh`, such as `"data=2,model=4"`, weights go straight to their shards, and the metrics
+    then run on that mesh. Without it the model is on one device.
+    """
+    checkpoint = open_checkpoint(model, revision)
+    return checkpoint.model(None if mesh is None else make_mesh(mesh, [checkpoint.config], 0))
 
 
 def load_tokenizer(model: ModelName, *, revision: str | None = None) -> Tokenizer:

@@ -8,10 +8,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from ..models.config import ModelConfig
 from ..models.decoder import Decoder, parameter_values, parameters
 from ..models.errors import HeadwiseError
+from ..models.placement import putting
+from .hosts import on_first
 from .hub import file_digest
 from .translation import validate_config
 
@@ -35,17 +38,35 @@ def write_arrays(arrays: Mapping[str, jax.Array], folder: Path, name: str) -> di
         if parts[-1] and sum(arrays[each].nbytes for each in parts[-1]) + array.nbytes > PART_BYTES:
             parts.append([])
         parts[-1].append(key)
-    (folder / name).mkdir()
+    on_first((folder / name).mkdir)
+    # Several processes each write their own shards.
+    stored = np.asarray if jax.process_count() == 1 else lambda array: array
     with _checkpointer() as checkpointer:
         for index, keys in enumerate(parts):
-            # A flat tree of host arrays with string keys opens on any number of devices.
             checkpointer.save(
-                folder.resolve() / name / str(index), {key: np.asarray(arrays[key]) for key in keys}
+                folder.resolve() / name / str(index), {key: stored(arrays[key]) for key in keys}
             )
-    files = (file for file in sorted((folder / name).rglob("*")) if file.is_file())
-    return {
-        file.relative_to(folder).as_posix(): file_digest(file) for file in files if file.name != _COMMIT_NOTE
-    }
+
+    def digests() -> dict[str, str]:
+        files = (
+            file
+            for file in sorted((folder / name).rglob("*"))
+            if file.is_file() and file.name != _COMMIT_NOTE
+        )
+        return {file.relative_to(folder).as_posix(): file_digest(file) for file in files}
+
+    return on_first(digests)
+
+
+def _restore(path: Path) -> dict[str, np.ndarray]:
+    """As host arrays, so that it does not matter how many devices wrote them."""
+    import orbax.checkpoint as ocp
+
+    with _checkpointer() as checkpointer:
+        names = checkpointer.metadata(path).item_metadata.tree
+        return checkpointer.restore(
+            path, restore_args=dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
+        )
 
 
 def read_arrays(digests: Mapping[str, str], folder: Path) -> Iterator[tuple[str, np.ndarray]]:
@@ -55,8 +76,7 @@ def read_arrays(digests: Mapping[str, str], folder: Path) -> Iterator[tuple[str,
             raise HeadwiseError(f"{name} is missing, truncated or damaged")
     for part in dict.fromkeys(Path(*Path(name).parts[:2]) for name in digests):
         try:
-            with _checkpointer() as checkpointer:
-                tree = checkpointer.restore(folder.resolve() / part)
+            tree = _restore(folder.resolve() / part)
         except Exception as error:  # Orbax and TensorStore raise many types
             raise HeadwiseError(f"Orbax cannot read {part} ({type(error).__name__})") from None
         while tree:
@@ -70,7 +90,7 @@ def write_orbax(model: Decoder, folder: Path) -> None:
         "config": asdict(model.config),
         "sha256": write_arrays(parameter_values(model), folder, WEIGHTS),
     }
-    (folder / RECORD).write_text(json.dumps(record, indent=2) + "\n")
+    on_first(lambda: (folder / RECORD).write_text(json.dumps(record, indent=2) + "\n"))
 
 
 def check_format(record: Mapping[str, Any], key: str, newest: int) -> None:
@@ -88,16 +108,16 @@ def read_record(record: dict[str, Any]) -> ModelConfig:
     return validate_config(record["config"])
 
 
-def read_orbax(record: dict[str, Any], folder: Path) -> Decoder:
+def read_orbax(record: dict[str, Any], folder: Path, mesh: Mesh | None) -> Decoder:
     model = Decoder(read_record(record), rngs=None)
-    slots = parameters(model)
+    slots, put = parameters(model), putting(model.config, mesh)
     for name, value in read_arrays(record["sha256"], folder):
         expected = slots[name].shape if name in slots else "absent"
         if value.shape != expected:
             raise HeadwiseError(
                 f"parameter {name} is {value.shape} in the weights, but {expected} by the config"
             )
-        slots.pop(name).set_value(jax.device_put(value).block_until_ready())
+        slots.pop(name).set_value(put(name, value))
     if slots:
         raise HeadwiseError(f"parameter {min(slots)} is absent in the weights, but the config has it")
     return model

@@ -3,14 +3,16 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import filelock
+import jax
 
 from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
 from .export import write_hugging_face
+from .hosts import held_by_first, on_first
 from .orbax_store import write_orbax
 from .tokenizer import Tokenizer
 
@@ -20,14 +22,21 @@ FORMATS = ("orbax", "safetensors")
 def check_destination(destination: str | os.PathLike[str], format: str) -> Path:
     if format not in FORMATS:
         raise HeadwiseError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
+    if format == "safetensors" and jax.process_count() > 1:
+        raise HeadwiseError("safetensors are written by a single process; save as orbax, and convert that")
     path = Path(destination).expanduser().resolve()
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise HeadwiseError(f"{destination} already exists; a model is saved only to a new or empty folder")
     return path
 
 
+def whole_folder(path: Path) -> AbstractContextManager[Path]:
+    """Gives a draft folder, in which every process may write, and which then becomes `path`."""
+    return held_by_first(_draft(path))
+
+
 @contextmanager
-def whole_folder(path: Path) -> Iterator[Path]:
+def _draft(path: Path) -> Iterator[Path]:
     """Yields a hidden draft beside `path`. What a killed save left there is cleared by the next."""
     scratch = path.with_name(f".{path.name}.headwise-partial")
     scratch.mkdir(parents=True, exist_ok=True)
@@ -89,7 +98,7 @@ def write_model(
     family: str | None = None,
 ) -> None:
     if tokenizer is not None:
-        (folder / "tokenizer.json").write_text(tokenizer.backend.to_str(), "utf-8")
+        on_first(lambda: (folder / "tokenizer.json").write_text(tokenizer.backend.to_str(), "utf-8"))
     if format == "orbax":
         write_orbax(model, folder)
     else:

@@ -7,11 +7,11 @@ from ...metrics.packing import canonical_order
 from ...metrics.slices import SITES, STREAMS, Slices, slice_curvature
 from ...metrics.statistics import mean_with_interval
 from ...models.errors import HeadwiseError
+from ...models.mesh import MeshSpec
 from ...weights.tokenizer import Tokenizer
 from ..corpus import TextSource, encode_texts, load_texts, texts_input, texts_table
 from ..inputs.lists import Numbers, format_numbers
 from ..job import Out, RunOptions, start_job
-from ..memory import require_memory, working_bytes
 from ..report import curvature as report
 from ..report.wording import counted
 from ..result import Result
@@ -34,6 +34,7 @@ def curvature(
     tokenizer: Tokenizer | None = None,
     seed: int = 0,
     precision: str = "highest",
+    mesh: MeshSpec = None,
     out: Out = None,
     overwrite: bool = False,
     progress: bool = False,
@@ -49,7 +50,7 @@ def curvature(
             f"{max_length}"
         )
     given = load_texts(texts, column, model)
-    subject = Subject(model, revision, tokenizer)
+    subject = Subject(model, revision, tokenizer, mesh)
     config, layers = subject.config, subject.layers(layers)
     whole, room = (
         [each.ids for each in encode_texts(given, subject.tokenizer)],
@@ -57,12 +58,16 @@ def curvature(
     )
     tokens, bos_id = [text[:room] for text in whole], subject.tokenizer.bos if bos else None
     longest = max(map(len, tokens))
-    require_memory(
-        weights=subject.bytes_to_load,
-        # Each stream has its own keys and values.
-        working=working_bytes(config, subject.dtype, longest, distributions=False)
-        + 8 * STREAMS * planes * longest * config.heads * config.head_size,
+    subject.require_memory(
+        longest,
         rows=len(tokens) * planes * len(layers) * len(SITES),
+        distributions=False,
+        more=8
+        * STREAMS
+        * planes
+        * longest
+        * config.heads
+        * config.head_size,  # each stream's keys and values
         advice="use a smaller model, fewer planes or a lower --max-length",
     )
     cut = sum(len(text) > room for text in whole)

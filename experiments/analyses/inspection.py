@@ -1,13 +1,16 @@
 """Describes a model from its config alone."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ...models.budget import count_budget
 from ...models.config import ModelConfig
+from ...models.mesh import check_fit, parse_mesh
 from ...weights.checkpoint import ModelName, open_checkpoint
 from ..corpus import DEFAULT_LONGEST
 from ..inputs.lists import format_numbers
-from ..memory import RUNTIME_BYTES, gigabytes, working_bytes
+from ..memory import RUNTIME_BYTES, gigabytes, shard_parameters, working_bytes
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Inspection:
     active_parameters: int  # those that one token uses
     weight_bytes: int
     analysis_bytes: int  # an estimate of the whole process, at the default lengths
+    device_bytes: int | None = None  # likewise, of each device of a mesh
 
     def __str__(self) -> str:
         config = self.config
@@ -47,6 +51,7 @@ class Inspection:
             "active": config.experts and f"{self.active_parameters:,} for each token",
             "weights": f"{gigabytes(self.weight_bytes)} in {self.dtype}",
             "memory need": f"about {gigabytes(self.analysis_bytes)} for texts of {DEFAULT_LONGEST} tokens",
+            "each device": self.device_bytes and f"about {gigabytes(self.device_bytes)}",
         }
         return "\n".join(f"{name:<14}{value}" for name, value in rows.items() if value)
 
@@ -68,12 +73,23 @@ def _experts(config: ModelConfig) -> str | None:
     return f"top {experts.top_k} of {experts.count}, width {experts.width}{shared}, in layers {layers}"
 
 
-def inspect_model(model: ModelName, *, revision: str | None = None) -> Inspection:
-    """Architecture, KV ratio, parameters and memory need. No weights are read or downloaded."""
+def inspect_model(
+    model: ModelName, *, revision: str | None = None, mesh: str | Mapping[str, int] | None = None
+) -> Inspection:
+    """Architecture, KV ratio, parameters and memory need. No weights are read or downloaded.
+
+    With `mesh`, whose devices need not be present, it also gives the need of each device.
+    """
     checkpoint = open_checkpoint(model, revision)
     config, dtype = checkpoint.config, checkpoint.dtype
     budget = count_budget(config)
     total, active = budget.parameters, budget.active_parameters
     weights = total * dtype.itemsize
     need = weights + working_bytes(config, dtype, DEFAULT_LONGEST) + RUNTIME_BYTES
-    return Inspection(checkpoint.family, config, dtype.name, total, active, weights, need)
+    each = None
+    if mesh is not None:
+        check_fit(sizes := parse_mesh(mesh), [config], math.prod(sizes.values()))
+        each = shard_parameters(config, sizes) * dtype.itemsize + working_bytes(
+            config, dtype, DEFAULT_LONGEST, parts=sizes["model"]
+        )
+    return Inspection(checkpoint.family, config, dtype.name, total, active, weights, need, each)

@@ -5,19 +5,18 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-from flax import nnx
 
 from ...metrics.ablations import SITES, each_unit_and_all
 from ...metrics.packing import canonical_order
 from ...metrics.replacements import REPLACEMENTS
 from ...metrics.sweep import Effects, ablation_sweep
-from ...models.decoder import Decoder
+from ...models.decoder import Decoder, untrained
 from ...models.errors import HeadwiseError
+from ...models.mesh import MeshSpec
 from ...weights.tokenizer import Tokenizer
 from ..corpus import TextSource, load_texts, tokenise
 from ..inputs.lists import Names, Numbers, format_numbers, parse_choice, parse_names
 from ..job import Out, RunOptions, start_job
-from ..memory import require_memory, working_bytes
 from ..report import redundancy as report
 from ..result import Result
 from ..subject import Model, Subject
@@ -41,6 +40,7 @@ def redundancy(
     tokenizer: Tokenizer | None = None,
     seed: int = 0,
     precision: str = "highest",
+    mesh: MeshSpec = None,
     out: Out = None,
     overwrite: bool = False,
     progress: bool = False,
@@ -64,16 +64,16 @@ def redundancy(
     if replace != "zero" and len(given.texts) < 2:
         raise HeadwiseError(f"{given.source}: {replace} replacement needs at least two texts")
 
-    subject = Subject(model, revision, tokenizer)
+    subject = Subject(model, revision, tokenizer, mesh)
     config = subject.config
     layers = subject.layers(layers)
     corpus = tokenise(given, subject, lengths, bos)
     tokens, lengths = corpus.tokens, corpus.lengths
     grid = Grid(layers, [each for name in sites for each in each_unit_and_all(config, name)], lengths)
-    require_memory(
-        weights=subject.weight_bytes if "untrained" in baselines else subject.bytes_to_load,
-        working=working_bytes(config, subject.dtype, lengths[-1]),
+    subject.require_memory(
+        lengths[-1],
         rows=len(tokens) * len(layers) * len(grid.ablations) * lengths[-1],
+        twin="untrained" in baselines,
     )
 
     options = {
@@ -112,7 +112,7 @@ def redundancy(
         for name in reversed(baselines):
             if name == "untrained":
                 del decoder  # so that two models are never in memory together
-                decoder = Decoder(config, rngs=nnx.Rngs(seed), dtype=subject.dtype)
+                decoder = untrained(config, seed, subject.mesh, dtype=subject.dtype)
             effects = measure(
                 f"{name} baseline", decoder, _shuffled(tokens, seed) if name == "shuffled" else tokens
             )

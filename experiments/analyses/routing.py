@@ -5,11 +5,11 @@ from ...metrics.packing import canonical_order
 from ...metrics.routing import (
     routing_measures,
 )
+from ...models.mesh import MeshSpec
 from ...weights.tokenizer import Tokenizer
 from ..corpus import TextSource, load_texts, tokenise
 from ..inputs.lists import Numbers, format_numbers
 from ..job import Out, RunOptions, start_job
-from ..memory import require_memory, working_bytes
 from ..report import routing as report
 from ..result import Result
 from ..subject import Model, Subject
@@ -29,6 +29,7 @@ def routing(
     tokenizer: Tokenizer | None = None,
     seed: int = 0,
     precision: str = "highest",
+    mesh: MeshSpec = None,
     out: Out = None,
     overwrite: bool = False,
     progress: bool = False,
@@ -39,16 +40,12 @@ def routing(
     """
     run = RunOptions(seed, precision, out, overwrite, progress)
     given = load_texts(texts, column, model)
-    subject = Subject(model, revision, tokenizer)
+    subject = Subject(model, revision, tokenizer, mesh)
     config = subject.config
     experts, layers = require_experts(config, subject.name), config.sparse_layers
     corpus = tokenise(given, subject, lengths, bos)
     longest = corpus.lengths[-1]
-    require_memory(
-        weights=subject.bytes_to_load,
-        working=working_bytes(config, subject.dtype, longest),
-        rows=3 * len(corpus.tokens) * len(layers) * longest,
-    )
+    subject.require_memory(longest, rows=3 * len(corpus.tokens) * len(layers) * longest, distributions=False)
 
     options = {"lengths": format_numbers(corpus.lengths), "bos": bos}
     with start_job("routing", subject, run, options=options, inputs=corpus.inputs(), tables=TABLES) as job:

@@ -8,10 +8,10 @@ import pandas as pd
 from ...metrics.packing import canonical_order
 from ...metrics.statistics import mean_with_interval
 from ...metrics.surprisal import check_window
+from ...models.mesh import MeshSpec
 from ...weights.tokenizer import Tokenizer
 from ..corpus import TextSource, load_texts, texts_input, texts_table, with_user_columns
 from ..job import Out, RunOptions, start_job
-from ..memory import require_memory, working_bytes
 from ..report import surprisal as report
 from ..report.wording import counted
 from ..result import Result
@@ -34,6 +34,7 @@ def surprisal(
     tokenizer: Tokenizer | None = None,
     seed: int = 0,
     precision: str = "highest",
+    mesh: MeshSpec = None,
     out: Out = None,
     overwrite: bool = False,
     progress: bool = False,
@@ -44,14 +45,14 @@ def surprisal(
     """
     run = RunOptions(seed, precision, out, overwrite, progress)
     given = load_texts(texts, column, model)
-    subject = Subject(model, revision, tokenizer)
+    subject = Subject(model, revision, tokenizer, mesh)
     window = check_window(window, subject.config.context, bos)
     spelled = Spelled(given, subject.tokenizer, prefix_space=prefix_space, bos=bos)
     counts = [len(tokens) for tokens in spelled.tokens]
-    require_memory(
-        weights=subject.bytes_to_load,
-        working=working_bytes(subject.config, subject.dtype, min(max(counts), window), distributions=False),
+    subject.require_memory(
+        min(max(counts), window),
         rows=2 * sum(counts),
+        distributions=False,
         advice="use a smaller model or a shorter --window",
     )
     if long := sum(count > window for count in counts):

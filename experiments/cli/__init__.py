@@ -4,10 +4,13 @@ import io
 import logging
 import os
 import sys
+import traceback
+from typing import NoReturn
 
 from ...models.errors import HeadwiseError
 from .allocator import keep_freed_memory
 from .commands import app
+from .devices import is_distributed
 
 
 def main() -> None:
@@ -23,6 +26,21 @@ def main() -> None:
     try:
         app(prog_name="headwise")
     except (HeadwiseError, OSError, MemoryError) as error:
-        message = " ".join(str(error).splitlines()) or "out of memory"
-        print(f"headwise: {message}", file=sys.stderr)
-        sys.exit(2)
+        _stop(" ".join(str(error).splitlines()) or "out of memory")
+    except Exception as error:
+        cause = (str(error).splitlines() or [""])[0][:300]
+        if "RESOURCE_EXHAUSTED" in cause:
+            _stop(
+                f"a device ran out of memory; use a larger model axis in --mesh, or a smaller job ({cause})"
+            )
+        if not is_distributed():
+            raise
+        traceback.print_exc()
+        _stop(f"this process or another has failed; the same command resumes the run ({cause})")
+
+
+def _stop(message: str) -> NoReturn:
+    print(f"headwise: {message}", file=sys.stderr, flush=True)
+    if is_distributed():
+        os._exit(2)  # an orderly exit would wait for the other processes
+    sys.exit(2)

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from ... import experiments
 from . import options as opt
+from .devices import join_hosts, keep_compilations
 
 _MAX_PRINTED_ROWS = 40
 
@@ -31,12 +32,32 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def headwise(
     version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+    distributed: Annotated[
+        bool, Option("--distributed", help="Run with the other hosts of a TPU slice or cluster job.")
+    ] = False,
+    coordinator: Annotated[
+        str | None,
+        Option(
+            metavar="HOST:PORT",
+            envvar="HEADWISE_COORDINATOR",
+            help="Where process 0 listens, if JAX cannot find that out.",
+        ),
+    ] = None,
+    processes: Annotated[
+        int | None, Option(metavar="N", envvar="HEADWISE_PROCESSES", help="How many processes there are.")
+    ] = None,
+    process_id: Annotated[
+        int | None, Option(metavar="N", envvar="HEADWISE_PROCESS_ID", help="Which this one is, from 0.")
+    ] = None,
 ) -> None:
     """Measure how a transformer's architecture shapes what happens inside it."""
+    if distributed or (coordinator, processes, process_id) != (None, None, None):
+        join_hosts(coordinator, processes, process_id)
 
 
 def _analyse(function: str, /, *, out: Path | None, **options: object) -> None:
     """A command's parameters are its function's, by name."""
+    keep_compilations()
     result = getattr(experiments, function)(**options, out=out or True, progress=True)
     print(result.finding, end="\n\n")
     print(result.overview.head(_MAX_PRINTED_ROWS).to_string(index=False))
@@ -63,6 +84,7 @@ def redundancy(
     revision: opt.Revision = None,
     seed: opt.Seed = 0,
     precision: opt.Precision = "highest",
+    mesh: opt.Mesh = None,
     out: opt.Out = None,
     overwrite: opt.Overwrite = False,
 ) -> None:
@@ -80,6 +102,7 @@ def routing(
     revision: opt.Revision = None,
     seed: opt.Seed = 0,
     precision: opt.Precision = "highest",
+    mesh: opt.Mesh = None,
     out: opt.Out = None,
     overwrite: opt.Overwrite = False,
 ) -> None:
@@ -105,6 +128,7 @@ def surprisal(
     revision: opt.Revision = None,
     seed: opt.Seed = 0,
     precision: opt.Precision = "highest",
+    mesh: opt.Mesh = None,
     out: opt.Out = None,
     overwrite: opt.Overwrite = False,
 ) -> None:
@@ -130,6 +154,7 @@ def garden_path(
     revision: opt.Revision = None,
     seed: opt.Seed = 0,
     precision: opt.Precision = "highest",
+    mesh: opt.Mesh = None,
     out: opt.Out = None,
     overwrite: opt.Overwrite = False,
 ) -> None:
@@ -149,6 +174,7 @@ def curvature(
     revision: opt.Revision = None,
     seed: opt.Seed = 0,
     precision: opt.Precision = "highest",
+    mesh: opt.Mesh = None,
     out: opt.Out = None,
     overwrite: opt.Overwrite = False,
 ) -> None:
@@ -163,6 +189,7 @@ def train(
     ],
     seed: opt.ConfigSeed = None,
     precision: opt.Precision = "highest",
+    mesh: opt.Mesh = None,
     out: opt.Out = None,
     overwrite: opt.Overwrite = False,
 ) -> None:
@@ -213,6 +240,7 @@ def study(
     revision: opt.Revision = None,
     seed: opt.ConfigSeed = None,
     precision: opt.Precision = "highest",
+    mesh: opt.Mesh = None,
     out: opt.Out = None,
     overwrite: opt.Overwrite = False,
 ) -> None:
@@ -238,6 +266,6 @@ def convert(
 
 
 @app.command()
-def inspect(model: opt.Model, revision: opt.Revision = None) -> None:
+def inspect(model: opt.Model, revision: opt.Revision = None, mesh: opt.Mesh = None) -> None:
     """Print a model's architecture, size and memory need."""
-    print(experiments.inspect_model(model, revision=revision))
+    print(experiments.inspect_model(**locals()))

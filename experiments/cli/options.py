@@ -58,3 +58,11 @@ ConfigSeed = Annotated[
     int | None,
     Option(metavar="N", help="For weights, data order and intervals.", show_default="the config's, or 0"),
 ]
+Mesh = Annotated[
+    str | None,
+    Option(
+        metavar="data=N,model=M",
+        help="Splits texts over N devices, and weights over M.",
+        show_default="all devices",
+    ),
+]

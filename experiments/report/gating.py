@@ -1,6 +1,7 @@
 """The words and figures of the gating study."""
 
 from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 from matplotlib.colors import ListedColormap
@@ -27,7 +28,7 @@ def finding(subject: str, tables: Tables) -> str:
     rows = tables["differences"].query("measure == 'accuracy'").set_index(["arm", "against"])
 
     def gain(task: str, against: str) -> str:
-        row = rows.loc[(f"{task}/alpha-1", f"{task}/{against}")]
+        row: Any = rows.loc[(f"{task}/alpha-1", f"{task}/{against}")]
         return with_interval(*(100 * row[name] for name in ("difference", "ci_low", "ci_high")))
 
     return (

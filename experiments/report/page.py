@@ -69,7 +69,7 @@ def _protocol(run: dict[str, Any]) -> dict[str, str]:
         **{kind: f"{name} ({run['input_hashes'][kind][:19]})" for kind, name in run["inputs"].items()},
         **{name.replace("_", " "): _shown(value) for name, value in run["options"].items() if _shown(value)},
         "seed": run["seed"],
-        "device": run["device"]["kind"],
+        "device": _shown(run["device"]),
         "versions": ", ".join(f"{name} {version}" for name, version in run["versions"].items()),
     }
 

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pandas as pd
 
+from ...metrics.batching import Progress
 from ...metrics.curvature import gaussian_curvature
 from ...metrics.paired import correlation, over_seeds
-from ...metrics.passes import Progress
 from ..job import Job
 from . import constructions
 from .arms import Comparison

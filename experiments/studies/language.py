@@ -8,12 +8,13 @@ import jax
 import numpy as np
 import pandas as pd
 
-from ...metrics.passes import Progress
+from ...metrics.batching import Progress
 from ...metrics.statistics import bootstrap_means
 from ...models.budget import Budget, count_budget, match_budget
 from ...models.config import ModelConfig
 from ...models.decoder import parameter_values
 from ...models.errors import HeadwiseError
+from ...models.mesh import MeshSpec
 from ..corpus import DEFAULT_LONGEST
 from ..inputs.lists import parse_choice
 from ..job import Job
@@ -21,7 +22,7 @@ from ..report.wording import listed, number
 from ..training.architecture import first_weights, open_start, read_architecture
 from ..training.checkpoints import Checkpoints, write_trained
 from ..training.evaluation import evaluate
-from ..training.loop import Training, require_training_memory
+from ..training.loop import Training, require_training_memory, training_mesh
 from ..training.sources import open_data
 from . import probes
 from .arms import Arm, comparisons, expand_arms
@@ -40,7 +41,7 @@ _SPEEDS = {"train_tokens_per_second": 1, "prefill_tokens_per_second": 1, "decode
 class LanguageStudy:
     """Making one checks every arm, and does no long work."""
 
-    def __init__(self, plan: StudyConfig, base: Path, seed: int) -> None:
+    def __init__(self, plan: StudyConfig, base: Path, seed: int, mesh: MeshSpec) -> None:
         self.plan, self.seed = plan, seed
         parse_choice(plan.budget, "budget", Budget._fields)
         self.start = open_start(plan.model, base)
@@ -54,6 +55,7 @@ class LanguageStudy:
                 raise HeadwiseError(f"arm {arm.name}: {error}") from None
         if not comparisons(self.arms):
             raise HeadwiseError("no arm is compared with another; give one an 'against'")
+        self.mesh = training_mesh(mesh, list(self.configs.values()))
 
     def _architecture(self, arm: Arm) -> ModelConfig:
         fixed = ("from", "revision")
@@ -71,7 +73,7 @@ class LanguageStudy:
 
     def require_memory(self) -> None:
         for config in self.configs.values():
-            require_training_memory(config, self.plan.training, self.data.length)
+            require_training_memory(config, self.plan.training, self.data.length, self.mesh)
 
     def run(self, job: Job) -> tuple[dict[str, pd.DataFrame], list[str]]:
         """The tables, and notes on them."""
@@ -108,12 +110,14 @@ class LanguageStudy:
     def _trial(self, job: Job, trial: Trial, progress: Progress | None) -> Outcome:
         plan, data, folder = self.plan, self.data, job.storage()
         config, settings = self.configs[trial.arm], plan.training
-        start = partial(first_weights, config, self.start, trial.seed)
+        start = partial(
+            first_weights, config, self.start, trial.seed, self.mesh, over_data=settings.shard_state
+        )
         tables, checkpoints = {}, Checkpoints(folder, f"checkpoints/{trial.path}")
         if settings.steps:
-            model, rows = Training(config, settings, data, trial.seed, trial.rate, checkpoints).run(
-                start, progress
-            )
+            model, rows = Training(
+                config, settings, data, trial.seed, trial.rate, checkpoints, self.mesh
+            ).run(start, progress)
             tables["curves"] = pd.DataFrame(rows)
             with folder.create_folder(f"models/{trial.path}") as draft:
                 write_trained(model, data, draft)
@@ -194,9 +198,9 @@ class LanguageStudy:
         """Timed after all training, anew on each resumption, so that arms meet the same conditions."""
         settings, rows = self.plan.training, []
         with job.stage("timing") as (_, advance):
-            ceiling = matmul_ceiling(settings)
+            ceiling = matmul_ceiling(settings) * (self.mesh.size if self.mesh else 1)
             for config in self.configs.values():
-                rows.append(measure_speed(config, settings, self.data.length, ceiling))
+                rows.append(measure_speed(config, settings, self.data.length, ceiling, self.mesh))
                 if advance is not None:
                     advance(len(rows) / len(arms))
         arms = pd.concat([arms, pd.DataFrame(rows)], axis=1).assign(

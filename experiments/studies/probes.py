@@ -7,9 +7,10 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from ...metrics.ablations import each_unit_and_all
+from ...metrics.batching import map_packs
 from ...metrics.choices import chosen_experts
 from ...metrics.packing import Pack, Packing
-from ...metrics.passes import captures, map_packs
+from ...metrics.passes import captures
 from ...metrics.redundancy import ROUNDING, length_contrast
 from ...metrics.sweep import ablation_sweep
 from ...models.decoder import Decoder
@@ -52,5 +53,5 @@ def first_token_attention(model: Decoder, texts: Texts, bos: int) -> float:
         )
 
     return float(
-        np.mean([own[1:] for _, own in map_packs(compute, Packing(texts.tolist(), bos), model.config, None, None)])
+        np.mean([own[1:] for _, own in map_packs(compute, Packing(texts.tolist(), bos), model, None, None)])
     )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ...metrics.passes import Progress
+from ...metrics.batching import Progress
 from ...models.errors import HeadwiseError
 from ..job import Job
 from ..training.loop import Diverged

@@ -1,5 +1,6 @@
 """How fast an architecture trains, reads and writes on this device."""
 
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -8,14 +9,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Array
 
+from ...models.backend import backend
 from ...models.budget import count_budget
 from ...models.cache import KVCache
 from ...models.config import ModelConfig
-from ...models.decoder import Decoder, parameter_values, with_parameters
+from ...models.decoder import parameter_values, untrained, with_parameters
 from ...models.layers import contract
+from ...weights.hosts import on_first
 from ..training.settings import TrainingSettings
 from ..training.step import Values, arithmetic, first_state, language_step
 
@@ -26,19 +29,21 @@ _SECONDS_A_ROUND = 0.05
 def _seconds(work: Callable[[], Any]) -> float:
     """The best of several rounds, after a call that compiles: whatever else a machine does only adds time."""
     jax.block_until_ready(work())
-    rounds = []
-    for _ in range(_ROUNDS):
-        start, calls = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < _SECONDS_A_ROUND or not calls:
+
+    def timed(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
             jax.block_until_ready(work())
-            calls += 1
-        rounds.append(elapsed / calls)
-    return min(rounds)
+        return (time.perf_counter() - start) / calls
+
+    once = timed(1)
+    calls = on_first(lambda: math.ceil(_SECONDS_A_ROUND / once))
+    return min(timed(calls) for _ in range(_ROUNDS))
 
 
 def matmul_ceiling(settings: TrainingSettings) -> float:
-    """FLOP/s of one large matmul on each of the devices, in the arithmetic of training."""
-    size = 2048 if jax.default_backend() == "cpu" else 8192
+    """FLOP/s of one large matmul on one device, in the arithmetic of training."""
+    size = backend().ceiling_size
     matrix = jax.random.normal(jax.random.key(0), (size, size))
     with arithmetic(settings):
         return 2 * size**3 / _seconds(partial(jax.jit(partial(contract, "ri,oi->ro")), matrix, matrix))
@@ -61,10 +66,10 @@ def _decode(values: Values, token: Array, cache: KVCache, config: ModelConfig, c
 
 
 def measure_speed(
-    config: ModelConfig, settings: TrainingSettings, length: int, ceiling: float
+    config: ModelConfig, settings: TrainingSettings, length: int, ceiling: float, mesh: Mesh | None
 ) -> dict[str, float]:
     """On untrained weights. Decoding is greedy, for one sequence, over the last tokens of `length`."""
-    values = parameter_values(Decoder(config, rngs=nnx.Rngs(0)))
+    values = parameter_values(untrained(config, 0, mesh, over_data=settings.shard_state))
     shape = (settings.accumulate, settings.batch, length)
     tokens = np.random.default_rng(0).integers(config.vocab_size, size=shape, dtype=np.int32)
     prompts, count = jnp.asarray(tokens[0]), min(length // 2, 32)

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from ...models.errors import HeadwiseError
+from ...models.mesh import MeshSpec
 from ...weights.checkpoint import ModelName, open_checkpoint
 from ..inputs.configs import ConfigSource, merged, validated
 from ..job import Configured, Out, RunOptions, start_job
@@ -34,6 +35,7 @@ def study(
     revision: str | None = None,
     seed: int | None = None,
     precision: str = "highest",
+    mesh: MeshSpec = None,
     out: Out = True,
     overwrite: bool = False,
     progress: bool = False,
@@ -55,17 +57,24 @@ def study(
     plan = validated(StudyConfig, content, title)
     run = RunOptions(plan.seed if seed is None else seed, precision, out or True, overwrite, progress)
     try:
-        language = LanguageStudy(plan, base, run.seed)
+        language = LanguageStudy(plan, base, run.seed, mesh)
     except HeadwiseError as error:
         raise HeadwiseError(f"{title}: {error}") from None
     language.require_memory()
 
-    options = plan.model_dump(exclude={"seed": True, "data": {"files", "held_out", "tokenizer"}})
+    options = plan.model_dump(
+        exclude={"seed": True, "data": {"files", "held_out", "tokenizer"}, "training": {"shard_state"}}
+    )
     options["model"].pop("from", None)
     data = language.data
     inputs, names = {"text": (data.name, data.identity())}, TABLES + gating.TABLES * bool(plan.classifiers)
     with start_job(
-        "study", Configured(title, language.start), run, options=options, inputs=inputs, tables=names
+        "study",
+        Configured(title, language.start, language.mesh),
+        run,
+        options=options,
+        inputs=inputs,
+        tables=names,
     ) as job:
         toys = plan.classifiers and gating.run_gating(plan.classifiers, run.seed, job)
         tables, notes = language.run(job)

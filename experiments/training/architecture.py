@@ -8,10 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+from jax.sharding import Mesh
 
 from ...models.config import Experts, ModelConfig, Rotary
-from ...models.decoder import Decoder
+from ...models.decoder import Decoder, placed, untrained
 from ...models.errors import HeadwiseError
 from ...weights.pooling import regrouped, with_kv_heads
 from ...weights.translation import MAX_LAYERS, validate_config
@@ -36,7 +36,7 @@ def open_start(table: Mapping[str, Any], base: Path) -> Subject | None:
         return None
     if not all(isinstance(table.get(key, ""), str) for key in ("from", "revision")):
         raise HeadwiseError("model: from and revision must be strings")
-    return Subject(beside(base, table["from"]), table.get("revision"), None)
+    return Subject(beside(base, table["from"]), table.get("revision"), None, None)
 
 
 def read_architecture(table: Mapping[str, Any], data: Data, start: Subject | None) -> ModelConfig:
@@ -77,8 +77,11 @@ def _fresh(table: Mapping[str, Any], data: Data) -> ModelConfig:
     )
 
 
-def first_weights(config: ModelConfig, start: Subject | None, seed: int) -> Decoder:
-    """In float32, and never the arrays of a model that the caller holds."""
+def first_weights(
+    config: ModelConfig, start: Subject | None, seed: int, mesh: Mesh | None, *, over_data: bool
+) -> Decoder:
+    """In float32, and in their places."""
     if start is None:
-        return Decoder(config, rngs=nnx.Rngs(seed))
-    return with_kv_heads(jax.tree.map(lambda each: each.astype(jnp.float32), start.load()), config.kv_heads)
+        return untrained(config, seed, mesh, over_data=over_data)
+    model = jax.tree.map(lambda each: each.astype(jnp.float32), start.load_on(mesh))
+    return placed(with_kv_heads(model, config.kv_heads), mesh, over_data=over_data)

@@ -2,14 +2,19 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
+from jax.sharding import Mesh
 
-from ...models.decoder import Decoder, parameter_values
+from ...models.decoder import Decoder, parameter_values, placed
 from ...models.errors import HeadwiseError
+from ...models.placement import mesh_of
 from ...weights.checkpoint import open_checkpoint
+from ...weights.hosts import on_first
 from ...weights.orbax_store import check_format, read_arrays, write_arrays
 from ...weights.saving import write_model
 from ...weights.tokenizer import Tokenizer
@@ -25,7 +30,7 @@ _RECORD = "training.json"
 def write_trained(model: Decoder, data: Data, folder: Path) -> None:
     write_model(model, folder, Tokenizer(data.backend(), model.config))
     for name, content in data.samples().items():
-        (folder / name).write_text(content, "utf-8")
+        on_first(partial((folder / name).write_text, content, "utf-8"))
 
 
 def _moments(optimiser: Any) -> dict[str, Any]:
@@ -36,23 +41,36 @@ def _moments(optimiser: Any) -> dict[str, Any]:
     }
 
 
-def read_checkpoint(path: Path, settings: TrainingSettings) -> tuple[State, dict[str, Any]]:
+def _beside(fresh: jax.Array, value: np.ndarray) -> jax.Array:
+    """`value`, in the place of `fresh`, whose memory is freed."""
+    sharding, spread = fresh.sharding, mesh_of(fresh) is not None
+    fresh.delete()
+    return (
+        jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
+        if spread
+        else jax.device_put(value)
+    )
+
+
+def read_checkpoint(
+    path: Path, settings: TrainingSettings, mesh: Mesh | None = None
+) -> tuple[State, dict[str, Any]]:
     """The state, and the log that was saved with it."""
     opened = open_checkpoint(path)
     record = opened.source.json(_RECORD)
-    state = first_state(parameter_values(opened.model()), settings)
+    state = first_state(
+        parameter_values(placed(opened.model(mesh), mesh, over_data=settings.shard_state)), settings
+    )
+    fresh = _moments(state.optimiser)
     try:
         check_format(record, "headwise_checkpoint_format", FORMAT_VERSION)
-        stored = dict(read_arrays(record["sha256"], path))
+        restored = {
+            id(fresh[name]): _beside(fresh[name], value)
+            for name, value in read_arrays(record["sha256"], path)
+        }
     except HeadwiseError as error:
         raise HeadwiseError(f"the checkpoint {path}: {error}") from None
-    restored = {
-        id(fresh): jax.device_put(stored[name], fresh.sharding)
-        for name, fresh in _moments(state.optimiser).items()
-    }
-    return State(state.values, jax.tree.map(lambda fresh: restored[id(fresh)], state.optimiser)), record[
-        "log"
-    ]
+    return State(state.values, jax.tree.map(lambda each: restored[id(each)], state.optimiser)), record["log"]
 
 
 class Checkpoints:
@@ -76,7 +94,7 @@ class Checkpoints:
             write_trained(model, data, draft)
             digests = write_arrays(_moments(optimiser), draft, "optimiser")
             record = {"headwise_checkpoint_format": FORMAT_VERSION, "sha256": digests, "log": log}
-            (draft / _RECORD).write_text(json.dumps(record) + "\n")
+            on_first(partial((draft / _RECORD).write_text, json.dumps(record) + "\n"))
         for earlier in self._steps():
             if earlier != step:
                 self._folder.remove(f"{self._name}/step-{earlier}")

@@ -9,7 +9,9 @@ from ...metrics.statistics import mean_with_interval
 from ...models.budget import count_budget
 from ...models.decoder import Decoder, parameter_values
 from ...models.errors import HeadwiseError
+from ...models.mesh import MeshSpec
 from ...weights.checkpoint import load_model
+from ...weights.hosts import on_first
 from ..inputs.configs import ConfigSource, read_config, validated
 from ..job import Configured, Out, RunOptions, start_job
 from ..report import training as report
@@ -18,7 +20,7 @@ from .architecture import first_weights, open_start, read_architecture
 from .checkpoints import Checkpoints, write_trained
 from .data import Data
 from .evaluation import evaluate
-from .loop import Training, require_training_memory
+from .loop import Training, require_training_memory, training_mesh
 from .settings import TrainConfig
 from .sources import open_data
 
@@ -28,6 +30,7 @@ def train(
     *,
     seed: int | None = None,
     precision: str = "highest",
+    mesh: MeshSpec = None,
     out: Out = True,
     overwrite: bool = False,
     progress: bool = False,
@@ -46,36 +49,50 @@ def train(
         architecture = read_architecture(plan.model, data, start)
     except HeadwiseError as error:
         raise HeadwiseError(f"{name}: {error}") from None
-    require_training_memory(architecture, settings, data.length)
+    devices = training_mesh(mesh, [architecture])
+    require_training_memory(architecture, settings, data.length, devices)
 
     options = {
         "architecture": {key: value for key, value in plan.model.items() if key != "from"},
         "data": plan.data.model_dump(exclude={"files", "held_out", "tokenizer"}),
-        "training": settings.model_dump(),
+        "training": settings.model_dump(exclude={"shard_state"}),  # like the mesh, it changes no result
     }
     tables = ["metrics", "summary", *["load"] * bool(architecture.sparse_layers)]
     inputs = {"text": (data.name, data.identity())}
     with start_job(
-        "train", Configured(name, start), run, options=options, inputs=inputs, tables=tables
+        "train", Configured(name, start, devices), run, options=options, inputs=inputs, tables=tables
     ) as job:
         folder = job.storage()
         folder.reserve("model", "checkpoints", "data")
         data.prepare(job)
         training = Training(
-            architecture, settings, data, run.seed, settings.learning_rate, Checkpoints(folder, "checkpoints")
+            architecture,
+            settings,
+            data,
+            run.seed,
+            settings.learning_rate,
+            Checkpoints(folder, "checkpoints"),
+            devices,
         )
 
         def fit() -> list[dict[str, float]]:
             with job.stage("training") as (_, advance):
-                model, rows = training.run(partial(first_weights, architecture, start, run.seed), advance)
+                model, rows = training.run(
+                    partial(
+                        first_weights, architecture, start, run.seed, devices, over_data=settings.shard_state
+                    ),
+                    advance,
+                )
             with folder.create_folder("model") as draft:
                 write_trained(model, data, draft)
             return rows
 
-        rows = folder.parts("training").remember("log", fit, stale=not (folder.path / "model").exists())
+        rows = folder.parts("training").remember(
+            "log", fit, stale=not on_first((folder.path / "model").exists)
+        )
         found = {
             "metrics": pd.DataFrame(rows),
-            **_final_tables(load_model(folder.path / "model"), data, settings.batch, run.seed),
+            **_final_tables(load_model(folder.path / "model", mesh=devices), data, settings.batch, run.seed),
         }
         return job.finish(
             finding=report.finding(data.name, found),

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from ...metrics.passes import even_split
+from ...metrics.batching import even_split
 from ...models.config import ModelConfig
 from ...models.decoder import with_parameters
+from ...models.placement import fetch
 from .data import Data, Samples
 from .loss import next_token_pass
 from .step import Values
@@ -39,7 +40,7 @@ def evaluate(config: ModelConfig, values: Values, data: Data, samples: Samples, 
         )
         for start in range(0, count, size)
     ]
-    nats, guesses, load = zip(*jax.device_get(parts), strict=True)
+    nats, guesses, load = zip(*fetch(parts), strict=True)
     classes = data.classes()
     right = (classes[np.concatenate(guesses)[:count]] == classes[samples.tokens])[samples.scored]
     accuracy = right.mean().item() if right.size else np.nan

@@ -1,19 +1,23 @@
 """Trains one model to the end, from its start or from its last checkpoint."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from ...metrics.passes import Progress
+from ...metrics.batching import Progress
 from ...models.budget import count_budget
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder, parameter_values, with_parameters
 from ...models.errors import HeadwiseError
-from ..memory import require_memory
+from ...models.mesh import MeshSpec, make_mesh
+from ...models.placement import fetch
+from ...weights.hosts import on_first
+from ..memory import mesh_sizes, require_memory, shard_parameters
 from .checkpoints import Checkpoints, read_checkpoint
 from .data import Data
 from .evaluation import evaluate
@@ -28,7 +32,16 @@ class Diverged(HeadwiseError):
     """The loss or the gradient is NaN or infinite."""
 
 
-def require_training_memory(config: ModelConfig, settings: TrainingSettings, length: int) -> None:
+def training_mesh(spec: MeshSpec, configs: Sequence[ModelConfig]) -> Mesh | None:
+    """By default, one on which the weights, their gradient and two moments fit."""
+    return make_mesh(spec, configs, 16 * max(count_budget(config).parameters for config in configs))
+
+
+def require_training_memory(
+    config: ModelConfig, settings: TrainingSettings, length: int, mesh: Mesh | None
+) -> None:
+    sizes = mesh_sizes(mesh)
+    tokens = -(-settings.batch // sizes["data"]) * length
     hidden = config.experts.top_k * config.experts.width if config.experts else config.ffn_width
     layer = (
         6 * config.heads * config.head_size
@@ -36,13 +49,14 @@ def require_training_memory(config: ModelConfig, settings: TrainingSettings, len
         + config.ffn_depth * (6 * config.width + 4 * hidden)
     )
     layers = layer + config.layers * config.width if settings.rematerialise else config.layers * layer
-    weights = 4 * count_budget(config).parameters
+    weights = 4 * shard_parameters(config, sizes, over_data=settings.shard_state)
     require_memory(
         weights=weights,
         # The gradient and two moments, and the activations of one micro-batch.
         working=3 * weights * bool(settings.steps)
-        + 4 * settings.batch * length * (layers + 3 * config.vocab_size),
+        + 4 * tokens * (layers + 3 * config.vocab_size) // sizes["model"],
         rows=0,
+        mesh=mesh,
         advice="use a smaller model, a smaller batch with more accumulation, or rematerialise",
     )
 
@@ -55,6 +69,7 @@ class Training:
     seed: int
     rate: float
     checkpoints: Checkpoints
+    mesh: Mesh | None
 
     def run(
         self, start: Callable[[], Decoder], progress: Progress | None
@@ -90,8 +105,8 @@ class Training:
                 "gradient_norm": norm,
             } | ({"balance_loss": balance, "z_loss": z} if config.sparse_layers else {})
 
-        if latest := self.checkpoints.latest():
-            state, log = read_checkpoint(latest, settings)
+        if latest := on_first(self.checkpoints.latest):
+            state, log = read_checkpoint(latest, settings, self.mesh)
         else:
             values = parameter_values(model := start())
             # `figures` are those of the steps since the last row.
@@ -111,9 +126,9 @@ class Training:
             saves = bool(settings.checkpoint_every and step % settings.checkpoint_every == 0)
             if not (evaluates or saves or step % _STEPS_BETWEEN_CHECKS == 0):
                 continue
-            log["figures"] += _check_finite(np.array(jax.device_get(waiting)).tolist(), step)
+            log["figures"] += _check_finite(np.array(fetch(waiting)).tolist(), step)
             waiting.clear()
-            saves |= not settings.checkpoint_every and time.monotonic() - saved > _SECONDS_BETWEEN_CHECKPOINTS
+            saves |= not settings.checkpoint_every and on_first(partial(_is_due, saved))
             if evaluates or saves:
                 latest_row = row(step, state.values, log["figures"])  # a checkpoint must be good too
                 if evaluates:
@@ -126,6 +141,10 @@ class Training:
             if progress is not None:
                 progress(step / settings.steps)
         return with_parameters(config, state.values), log["rows"]
+
+
+def _is_due(saved: float) -> bool:
+    return time.monotonic() - saved > _SECONDS_BETWEEN_CHECKPOINTS
 
 
 def _check_finite(figures: list[list[float]], last_step: int) -> list[list[float]]:

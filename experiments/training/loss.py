@@ -11,6 +11,7 @@ from ...metrics.passes import run_block
 from ...models.decoder import Decoder
 from ...models.layers import contract
 from ...models.layout import Layout
+from ...models.placement import shards, split_batch
 
 
 class Pass(NamedTuple):
@@ -39,9 +40,11 @@ def next_token_pass(
     model: Decoder, tokens: Int[Array, "batch position"], bos: int, *, rematerialise: bool = False
 ) -> Pass:
     """Predicts every one of `tokens`, the first from BOS."""
-    mask = jnp.ones((1, tokens.shape[1]), bool)
-    layout = Layout.from_mask(mask)
-    x = model.embedding(jnp.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=bos), layout)
+    count, layout = len(tokens), Layout.from_mask(jnp.ones((1, tokens.shape[1]), bool))
+    # Rows that only fill up the mesh's data axis count towards nothing.
+    tokens = jnp.pad(tokens, ((0, -count % shards(model.unembedding, "batch")), (0, 0)))
+    mask = jnp.broadcast_to(jnp.arange(len(tokens))[:, None] < count, tokens.shape)
+    x = split_batch(model.embedding(jnp.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=bos), layout))
     run = partial(run_block, capture=("router_logits", "experts"))
     routers = []
     for block in model.blocks:
@@ -56,4 +59,4 @@ def next_token_pass(
     balance, z, load = map(
         jnp.stack, zip(*routers or [(jnp.zeros(()), jnp.zeros(()), jnp.zeros(0))], strict=True)
     )
-    return Pass(nats, logits.argmax(-1).reshape(tokens.shape), balance.mean(), z.mean(), load)
+    return Pass(nats[:count], logits.argmax(-1).reshape(tokens.shape)[:count], balance.mean(), z.mean(), load)

@@ -49,6 +49,7 @@ class TrainingSettings(Section):
     z_loss: Weight = 0.001
     mixed_precision: bool = False
     rematerialise: bool = False
+    shard_state: bool = False
     evaluate_every: Count | None = None
     checkpoint_every: Count | None = None
 

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from ...models.config import ModelConfig
 from ...models.decoder import with_parameters
+from ...models.placement import mesh_of, sharding_of
 from .loss import next_token_pass
 from .settings import TrainingSettings
 
@@ -38,13 +39,15 @@ def _adamw(settings: TrainingSettings) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(settings.clip), adamw)
 
 
-@partial(jax.jit, static_argnames="settings")
-def _first_moments(values: Values, settings: TrainingSettings) -> Any:
-    return _adamw(settings).init(values)
-
-
 def first_state(values: Values, settings: TrainingSettings) -> State:
-    return State(values, _first_moments(values, settings))
+    """Each moment lies where its parameter does."""
+    moments, mesh = _adamw(settings).init(values), mesh_of(next(iter(values.values())))
+    if mesh is not None:
+        everywhere = jax.NamedSharding(mesh, jax.P())
+        moments = jax.tree.map(
+            lambda each: each if each.ndim else jax.device_put(np.asarray(each), everywhere), moments
+        )
+    return State(values, moments)
 
 
 def schedule(settings: TrainingSettings, peak: float) -> Float[np.ndarray, " step"]:
@@ -62,13 +65,14 @@ def arithmetic(settings: TrainingSettings) -> AbstractContextManager[object]:
 
 
 def compile_step(
-    objective: Objective, settings: TrainingSettings
+    objective: Objective, settings: TrainingSettings, in_place: Callable[[Values], Values] = dict
 ) -> Callable[[State, Any, Any], tuple[State, Array]]:
     """The step takes micro-batches stacked in front. It adds the gradient's norm to the figures."""
 
     def gradient(values: Values, batch: Any) -> tuple[Values, Array]:
         with arithmetic(settings):
-            return jax.grad(objective, has_aux=True)(values, batch)
+            gradients, figures = jax.grad(objective, has_aux=True)(values, batch)
+        return in_place(gradients), figures
 
     @partial(jax.jit, donate_argnums=0)
     def step(state: State, batches: Any, rate: Array) -> tuple[State, Array]:
@@ -85,7 +89,7 @@ def compile_step(
             gradients, figures = jax.lax.scan(add, zeros, batches)[0]
         updates, moments = _adamw(settings).update(gradients, state.optimiser, state.values)
         values = jax.tree.map(lambda value, update: value + rate * update, state.values, updates)
-        return State(values, moments), jnp.append(figures, optax.tree.norm(gradients))
+        return State(in_place(values), moments), jnp.append(figures, optax.tree.norm(gradients))
 
     return step
 
@@ -104,4 +108,13 @@ def language_step(
         total = loss + settings.balance_loss * found.balance + settings.z_loss * found.z
         return total, jnp.stack([loss / jnp.log(2), found.balance, found.z])
 
-    return compile_step(objective, settings)
+    def in_place(values: Values) -> Values:
+        if (mesh := mesh_of(values["embedding.tokens"])) is None:
+            return values
+        shardings = {
+            name: sharding_of(name, each.shape, config, mesh, over_data=settings.shard_state)
+            for name, each in values.items()
+        }
+        return jax.lax.with_sharding_constraint(values, shardings)
+
+    return compile_step(objective, settings, in_place)

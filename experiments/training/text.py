@@ -2,18 +2,19 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import tokenizers
 
-from ...metrics.passes import Progress
+from ...metrics.batching import Progress
 from ...metrics.transition import MIN_TEXTS
 from ...models.config import ModelConfig
 from ...models.errors import HeadwiseError
 from ...weights.checkpoint import load_tokenizer
+from ...weights.hosts import on_first
 from ...weights.hub import file_digest
 from ...weights.tokenizer import Tokenizer
 from ..inputs.streams import read_lines, text_files
@@ -109,14 +110,19 @@ class Text(Data):
     def prepare(self, job: Job) -> None:
         folder = job.storage()
         if self._tokenizer is None:
-            if not (path := folder.path / "data/tokenizer.json").exists():
-                learned = _learn_tokenizer(self._files["training"], self.vocab_size)
-                with folder.create("data/tokenizer.json") as stream:
-                    stream.write(learned.to_str().encode())
-            folder.claim(["data/tokenizer.json"])
+            path = on_first(partial(self._store_tokenizer, folder))
             self._tokenizer = _bare(tokenizers.Tokenizer.from_file(str(path)), self.vocab_size, self.bos)
-        with job.stage("tokenising") as (_, advance):
-            training, test = (self._sequences(folder, name, self._tokenizer, advance) for name in self._files)
+        dtype, tokenizer = np.dtype("<u2" if self.vocab_size <= 2**16 else "<u4"), self._tokenizer
+
+        def stored(name: str) -> np.ndarray:
+            if not self._files[name]:
+                return np.empty((0, self.length), dtype)
+            with job.stage(f"tokenising the {name} text") as (_, advance):
+                path = on_first(partial(self._store_tokens, folder, name, tokenizer, dtype, advance))
+            tokens = np.memmap(path, dtype, "r")
+            return tokens[: len(tokens) // self.length * self.length].reshape(-1, self.length)
+
+        training, test = map(stored, self._files)
         if not self._files["training"]:  # nothing will be trained or chosen
             self._splits = {"test": test, "validation": test}
         else:
@@ -131,12 +137,18 @@ class Text(Data):
                     "text or lower data.length"
                 )
 
-    def _sequences(
-        self, folder: RunFolder, name: str, tokenizer: Tokenizer, advance: Progress | None
-    ) -> np.ndarray:
-        dtype, files = np.dtype("<u2" if self.vocab_size <= 2**16 else "<u4"), self._files[name]
-        if not files:
-            return np.empty((0, self.length), dtype)
+    def _store_tokenizer(self, folder: RunFolder) -> Path:
+        folder.claim([stored := "data/tokenizer.json"])
+        if not (folder.path / stored).exists():
+            learned = _learn_tokenizer(self._files["training"], self.vocab_size)
+            with folder.create(stored) as stream:
+                stream.write(learned.to_str().encode())
+        return folder.path / stored
+
+    def _store_tokens(
+        self, folder: RunFolder, name: str, tokenizer: Tokenizer, dtype: np.dtype, advance: Progress | None
+    ) -> Path:
+        files = self._files[name]
         folder.claim([stored := f"data/{name}.tokens"])
         if not (folder.path / stored).exists():
             total, done = sum(path.stat().st_size for path in files), 0
@@ -150,8 +162,7 @@ class Text(Data):
                     done += sum(len(text) for text, _ in block)
                     if advance is not None:
                         advance(min(done / total, 0.99))
-        tokens = np.memmap(folder.path / stored, dtype, "r")
-        return tokens[: len(tokens) // self.length * self.length].reshape(-1, self.length)
+        return folder.path / stored
 
     def batch(self, seed: int, step: int, size: int) -> np.ndarray:
         sequences = self._splits["training"]

@@ -6,6 +6,7 @@ from flax import nnx
 from tiny import TOKENS, random_model
 
 from headwise.models import Decoder, HeadwiseError, ModelConfig, Rotary, count_parameters
+from headwise.models.layout import Layout
 from headwise.models.rotary import rotate
 from headwise.models.widening import slice_rows
 
@@ -57,7 +58,7 @@ def test_every_matmul_asks_for_the_highest_precision_unless_told_otherwise():
 
 def test_rotary_angles_at_position_2047_agree_with_float64():
     x = jnp.concatenate([jnp.ones((1, 2048, 1, 16)), jnp.zeros((1, 2048, 1, 16))], axis=-1)
-    turned = rotate(x, jnp.arange(2048)[None], Rotary(), 32)[0, -1, 0]
+    turned = rotate(x, Layout.from_mask(jnp.ones((1, 2048), bool)), Rotary(), 32)[0, -1, 0]
     angles = 2047 / 10_000 ** (np.arange(16) / 16)
     np.testing.assert_allclose(turned, np.concatenate([np.cos(angles), np.sin(angles)]), atol=1e-7)
 

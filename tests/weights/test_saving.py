@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 from cases import CASES
-from command_line import assert_refused, headwise
+from command_line import assert_refused, headwise, on_devices
 from flax import nnx
 from safetensors.numpy import load_file
 from tiny import KEPT, TEXTS, TOKENS, case_tensors, checkpoint_folder, expected, random_model
@@ -56,6 +56,13 @@ def test_a_large_export_is_sharded(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 3
 
 
+def test_a_large_orbax_folder_is_written_in_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr("headwise.weights.orbax_store.PART_BYTES", 40_000)
+    model = random_model("llama")
+    assert_same_bits(load_model(save_model(model, tmp_path)), model)
+    assert len(list(tmp_path.glob("weights/*"))) > 2
+
+
 def test_a_converted_folder_serves_as_a_model(tiny_folder, tmp_path):
     assert headwise("convert", tiny_folder, tmp_path / "saved").returncode == 0
     first, second = (redundancy(each, TEXTS[:2], lengths="1-3") for each in (tiny_folder, tmp_path / "saved"))
@@ -64,7 +71,7 @@ def test_a_converted_folder_serves_as_a_model(tiny_folder, tmp_path):
 
 
 def test_a_model_saved_in_format_1_still_opens():
-    folder = Path(__file__).parent / "saved-format-1"
+    folder = Path(__file__).parents[1] / "stored" / "model-format-1"
     np.testing.assert_allclose(
         jax.jit(lambda model: model(TOKENS).logits)(load_model(folder))[KEPT],
         expected("qwen2-moe")["logits"],
@@ -89,8 +96,7 @@ mesh = jax.sharding.Mesh(jax.devices(), "model")
 assert mesh.size == 4
 save_model(jax.device_put(load_model(sys.argv[1]), jax.NamedSharding(mesh, jax.P("model"))), sys.argv[2])
 """
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
-    subprocess.run([sys.executable, "-c", code, tiny_folder, tmp_path], env=environment, check=True)
+    on_devices(4, code, tiny_folder, tmp_path)
     assert_same_bits(load_model(tmp_path), load_model(tiny_folder))
 
 
@@ -123,7 +129,7 @@ def test_a_full_disk_gets_a_clear_error_and_leaves_nothing(tmp_path, monkeypatch
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("headwise.weights.export.save_file", full)
-    with pytest.raises(HeadwiseError, match=r"cannot save to .* No space left"):
+    with pytest.raises(HeadwiseError, match=r"cannot save to .* the disk is full"):
         save_model(random_model("gpt2"), tmp_path / "saved", format="safetensors")
     assert not os.listdir(tmp_path)
 

@@ -8,13 +8,13 @@ import pandas as pd
 
 from ....metrics.choices import chosen_experts
 from ....models.errors import HeadwiseError
+from ....models.mesh import MeshSpec
 from ....weights.tokenizer import Tokenizer
 from ...corpus import STIMULI_FILE, own_samples
 from ...inputs import Texts
 from ...inputs.lists import Numbers, format_numbers
 from ...inputs.stimuli import Stimuli, read_human_effects, read_stimuli
 from ...job import Out, RunOptions, start_job
-from ...memory import require_memory, working_bytes
 from ...report import garden_path as report
 from ...result import Result
 from ...subject import Model, Subject
@@ -41,6 +41,7 @@ def garden_path(
     tokenizer: Tokenizer | None = None,
     seed: int = 0,
     precision: str = "highest",
+    mesh: MeshSpec = None,
     out: Out = None,
     overwrite: bool = False,
     progress: bool = False,
@@ -64,7 +65,7 @@ def garden_path(
         notes += unmatched
         inputs["human"] = (people.source, list(map(astuple, people.rows)))
 
-    subject = Subject(model, revision, tokenizer)
+    subject = Subject(model, revision, tokenizer, mesh)
     config = subject.config
     layers = (
         []
@@ -73,10 +74,8 @@ def garden_path(
     )
     spelled = _spell(given, subject, prefix_space, bos)
     longest = max(map(len, spelled.tokens))
-    require_memory(
-        weights=subject.bytes_to_load,
-        working=working_bytes(config, subject.dtype, longest),
-        rows=len(spelled.tokens) * longest * (2 + (len(layers) + len(config.sparse_layers)) // 2),
+    subject.require_memory(
+        longest, rows=len(spelled.tokens) * longest * (2 + (len(layers) + len(config.sparse_layers)) // 2)
     )
 
     options = {

@@ -1,0 +1,42 @@
+"""Sets up JAX for a command: joins the other hosts, and keeps compiled code between runs."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from ...models.errors import HeadwiseError
+
+_SECONDS_TO_NOTICE_A_LOST_HOST = 30
+_CACHE_BYTES = 2 * 10**9
+
+
+def join_hosts(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    """What is None, JAX finds out on a TPU slice or under Slurm, Open MPI or Kubernetes."""
+    import jax
+
+    try:
+        jax.distributed.initialize(
+            coordinator, processes, process_id, heartbeat_timeout_seconds=_SECONDS_TO_NOTICE_A_LOST_HOST
+        )
+    except (ValueError, RuntimeError) as error:
+        raise HeadwiseError(
+            f"cannot join the other processes ({error}); give --coordinator, --processes and --process-id"
+        ) from None
+
+
+def is_distributed() -> bool:
+    return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
+
+
+def keep_compilations() -> None:
+    """JAX_COMPILATION_CACHE_DIR moves the cache, and JAX_ENABLE_COMPILATION_CACHE=false turns it off."""
+    import jax
+
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        with suppress(OSError, RuntimeError):  # no home to write in
+            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "headwise", "compiled")
+            folder.mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)

@@ -1,0 +1,35 @@
+"""Attention as one kernel, which never holds the pattern and computes in bfloat16."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from .backend import backend, matmul_precision
+
+_LOW_PRECISIONS = ("default", "bfloat16", "BF16_BF16_F32")
+
+
+def fused_attention(
+    q: Float[Array, "batch query head size"],
+    k: Float[Array, "batch key kv_head size"],
+    v: Float[Array, "batch key kv_head size"],
+    visible: Bool[Array, "#batch query key"],
+    scale: float,
+) -> Float[Array, "batch query head size"] | None:
+    """None if the backend has no such kernel, or if the precision or the shapes rule it out."""
+    implementation, length = backend().attention, q.shape[1]
+    if implementation is None or matmul_precision() not in _LOW_PRECISIONS or k.shape[1] != length:
+        return None
+    extra = (0, length % 2)  # cuDNN differentiates only even lengths
+    mask = jnp.pad(visible, ((0, 0), extra, extra)) | jnp.eye(length + extra[1], dtype=bool)[None]
+    mask = jnp.broadcast_to(mask[:, None], (len(q), 1, *mask.shape[1:]))
+    inputs = [jnp.pad(each, ((0, 0), extra, (0, 0), (0, 0))).astype(jnp.bfloat16) for each in (q, k, v)]
+
+    def attend(q: Array, k: Array, v: Array) -> Array:
+        return jax.nn.dot_product_attention(q, k, v, mask=mask, scale=scale, implementation=implementation)
+
+    try:  # the card, the cuDNN release and the head size are checked while tracing
+        jax.eval_shape(jax.grad(lambda *inputs: attend(*inputs).sum()), *inputs)
+    except (NotImplementedError, RuntimeError, ValueError):
+        return None
+    return attend(*inputs)[:, :length].astype(q.dtype)

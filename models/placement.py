@@ -1,0 +1,143 @@
+"""Where weights and batches lie on a mesh of devices. XLA works out the rest."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import Tracer
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from .config import ModelConfig
+
+# The one table from logical axes to the mesh.
+MESH_AXES = {
+    "batch": "data",
+    "heads": "model",
+    "kv_heads": "model",
+    "ffn": "model",
+    "experts": "model",
+    "vocab": "model",
+}
+
+# A parameter takes the first of these that matches its name. A bias has only the first axis.
+_LOGICAL_AXES = {
+    r"attention\.(q|gate)\.": ("heads", "width"),
+    r"attention\.[kv]\.": ("kv_heads", "width"),
+    r"attention\.output\.weight": ("width", "heads"),
+    r"experts\.(gate|up)$": ("experts", "ffn", "width"),
+    r"experts\.down$": ("experts", "width", "ffn"),
+    r"\.(gate|up)\.": ("ffn", "width"),
+    r"\.down\.weight": ("width", "ffn"),
+    r"^(embedding\.tokens|head)$": ("vocab", "width"),
+    r"\.positions$|\.project\.": (None, "width"),
+}
+
+
+def partition(
+    name: str,
+    shape: Sequence[int],
+    config: ModelConfig | None,
+    mesh: Mapping[str, int],
+    *,
+    over_data: bool = False,
+) -> PartitionSpec:
+    """Splits a parameter along its first logical axis that the mesh divides.
+
+    If none does, as with few KV heads or an odd vocabulary, it splits the width. `over_data` also
+    splits a matrix over the data axis, which training may ask for to save memory.
+    """
+    logical = next((axes for pattern, axes in _LOGICAL_AXES.items() if re.search(pattern, name)), ())[
+        : len(shape)
+    ]
+    whole_units = {} if config is None else {"heads": config.heads, "kv_heads": config.kv_heads}
+    choices = [(at, MESH_AXES[axis]) for at, axis in enumerate(logical) if axis in MESH_AXES]
+    if len(logical) == 2:
+        choices.append((logical.index("width"), "model"))
+    if over_data and len(logical) > 1:
+        choices += [(at, "data") for at in reversed(range(len(shape)))]
+    spec: list[str | None] = [None] * len(shape)
+    for at, axis in choices:
+        if (
+            axis not in spec
+            and spec[at] is None
+            and whole_units.get(logical[at] or "", shape[at]) % mesh[axis] == 0
+        ):
+            spec[at] = axis
+    return PartitionSpec(*spec)
+
+
+def sharding_of(
+    name: str,
+    shape: Sequence[int],
+    config: ModelConfig,
+    mesh: Mesh | AbstractMesh,
+    *,
+    over_data: bool = False,
+) -> NamedSharding:
+    return NamedSharding(mesh, partition(name, shape, config, mesh.shape, over_data=over_data))
+
+
+Put = Callable[[str, Any], Array]
+
+
+def putting(config: ModelConfig, mesh: Mesh | None, *, over_data: bool = False) -> Put:
+    """A function that puts a named parameter in its place. Each device gets its own slice alone."""
+
+    def put(name: str, value: np.ndarray | Array) -> Array:
+        if mesh is None:
+            return jax.block_until_ready(jax.device_put(value))
+        sharding = sharding_of(name, value.shape, config, mesh, over_data=over_data)
+        if isinstance(value, jax.Array) and value.sharding.is_equivalent_to(sharding, value.ndim):
+            return value
+        return jax.make_array_from_callback(
+            value.shape, sharding, fetch(value).__getitem__
+        ).block_until_ready()
+
+    return put
+
+
+def mesh_of(array: Any) -> Mesh | AbstractMesh | None:
+    """Of an array or a tracer. None on one device, and on a mesh that has other axes than ours."""
+    mesh = getattr((jax.typeof(array) if isinstance(array, Tracer) else array).sharding, "mesh", None)
+    return mesh if mesh is not None and set(mesh.axis_names) == {"data", "model"} else None
+
+
+def shards(array: Any, logical: str) -> int:
+    """The size of the mesh axis to which a logical axis maps."""
+    mesh = mesh_of(array)
+    return 1 if mesh is None else mesh.shape[MESH_AXES[logical]]
+
+
+def batch_spec(count: int, mesh: Mesh | AbstractMesh) -> PartitionSpec:
+    axis = MESH_AXES["batch"]
+    return PartitionSpec(axis if count % mesh.shape[axis] == 0 else None)
+
+
+def split_batch(x: Array) -> Array:
+    """In compiled code, splits the first axis over the data axis, and keeps the others whole."""
+    mesh = mesh_of(x)
+    return (
+        x
+        if mesh is None
+        else jax.lax.with_sharding_constraint(x, NamedSharding(mesh, batch_spec(len(x), mesh)))
+    )
+
+
+def fetch(values: Any) -> Any:
+    """Whole host copies of a tree of arrays. In a run of several processes, all must call this together."""
+
+    def whole(value: Any) -> np.ndarray:
+        if isinstance(value, jax.Array) and not (value.is_fully_addressable or value.is_fully_replicated):
+            value = _replicating(NamedSharding(value.sharding.mesh, PartitionSpec()))(value)  # pyright: ignore[reportAttributeAccessIssue]
+        return np.asarray(value)
+
+    return jax.tree.map(whole, values)
+
+
+@cache
+def _replicating(sharding: NamedSharding) -> Callable[[Array], Array]:
+    return jax.jit(lambda value: value, out_shardings=sharding)

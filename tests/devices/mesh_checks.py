@@ -1,0 +1,98 @@
+"""Checks that need several devices. `test_meshes.py` runs each in a process of its own."""
+
+import collections
+from functools import partial
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from tiny import TEXTS, byte_level_tokenizer, variant
+
+from headwise.experiments import curvature, redundancy, routing, surprisal
+from headwise.experiments.training.settings import TrainingSettings
+from headwise.experiments.training.step import first_state, language_step
+from headwise.models import Experts, HeadwiseError
+from headwise.models.decoder import parameter_values, placed, untrained
+from headwise.models.mesh import make_mesh
+from headwise.weights import Tokenizer, load_model, save_model
+
+MESHES = ("data=8,model=1", "data=2,model=4", "data=1,model=8")
+SIZES = {"width": 32, "heads": 8, "head_size": 4, "ffn_width": 48}
+# An odd vocabulary; fewer KV heads than devices; and experts that 4 divides but 8 does not.
+KINDS = {
+    "MHA": partial(variant, "gpt2", **SIZES, layers=2, kv_heads=8, vocab_size=1301),
+    "GQA": partial(variant, "llama", **SIZES, kv_heads=2, vocab_size=4800),
+    "MoE": partial(variant, "olmoe", **SIZES, kv_heads=4, experts=Experts(count=12, top_k=2, width=16)),
+}
+
+
+def tables_agree(kind):
+    model = KINDS[kind]()
+    options = {
+        "texts": [text[:20] for text in TEXTS[:5]],
+        "tokenizer": Tokenizer(byte_level_tokenizer(), model.config),
+    }
+
+    def tables(mesh):
+        found = {
+            "effects": redundancy(model, **options, replace="mean" if kind == "MHA" else "zero", mesh=mesh)[
+                "effects"
+            ]
+        }
+        if kind == "MoE":
+            found["choices"] = routing(model, **options, mesh=mesh)["choices"]
+        else:
+            found["words"] = surprisal(model, **options, mesh=mesh)["words"]
+        if kind == "GQA" and mesh in ("data=1", MESHES[1]):
+            found["curvature"] = curvature(model, **options, planes=1, mesh=mesh)["curvature"]
+        return found
+
+    alone = tables("data=1")
+    for mesh in MESHES:
+        for name, table in tables(mesh).items():
+            pd.testing.assert_frame_equal(table, alone[name], atol=1e-4, rtol=1e-3, obj=f"{name} on {mesh}")
+
+
+def losses_agree(kind):
+    config = KINDS[kind](layers=1).config
+    batches = np.random.default_rng(0).integers(320, size=(4, 1, 3, 8), dtype=np.int32)
+
+    def losses(spec):
+        mesh, settings = make_mesh(spec, [config], 0), TrainingSettings(shard_state=spec == MESHES[1])
+        state = first_state(
+            parameter_values(untrained(config, 0, mesh, over_data=settings.shard_state)), settings
+        )
+        found = []
+        for batch in batches:
+            state, figures = language_step(config, settings, 0)(state, batch, np.float32(0.003))
+            found.append(figures)
+        if settings.shard_state:
+            assert largest_share(state) < 0.2
+        return np.array(found)
+
+    alone = losses("data=1")
+    for mesh in MESHES:
+        np.testing.assert_allclose(losses(mesh), alone, atol=1e-4, err_msg=mesh)
+
+
+def largest_share(tree):
+    held = collections.Counter()
+    for leaf in jax.tree.leaves(tree):
+        held.update({shard.device: shard.data.nbytes for shard in leaf.addressable_shards})
+    return max(held.values()) / sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+def weights_load_into_shards(folder):
+    for kind, build in KINDS.items():
+        path = save_model(build(), f"{folder}/{kind}", format="orbax" if kind == "MHA" else "safetensors")
+        model = load_model(path, mesh="data=2,model=4")
+        assert largest_share(model) < 0.35
+        assert all(
+            np.array_equal(a, b)
+            for a, b in zip(jax.tree.leaves(model), jax.tree.leaves(build()), strict=True)
+        )
+    assert placed(model, None) is model
+    assert dict(make_mesh(None, [model.config], 0).shape) == {"data": 8, "model": 1}
+    with pytest.raises(HeadwiseError, match=r"query heads, 6; use data=8,model=1 or data=4,model=2$"):
+        make_mesh("data=2,model=4", [variant("llama").config], 0)

@@ -1,0 +1,41 @@
+import pytest
+from command_line import assert_refused, headwise, on_devices
+
+from headwise.models import HeadwiseError
+from headwise.models.mesh import parse_mesh
+
+
+def on_eight(check, argument):
+    return on_devices(
+        8,
+        f"import sys; from devices import mesh_checks; mesh_checks.{check}(sys.argv[1]); print('held')",
+        argument,
+    )
+
+
+@pytest.mark.parametrize("kind", ["MHA", "GQA", "MoE"])
+@pytest.mark.parametrize("check", ["tables_agree", "losses_agree"])
+def test_every_mesh_of_8_devices_gives_the_single_device_result(check, kind):
+    assert on_eight(check, kind) == "held\n"
+
+
+def test_with_a_model_axis_of_4_each_device_holds_under_35_percent(tmp_path):
+    assert on_eight("weights_load_into_shards", tmp_path) == "held\n"
+
+
+def test_a_mesh_that_does_not_fit_the_devices_names_those_that_do(tiny_folder, tmp_path):
+    process = headwise(
+        "redundancy",
+        tiny_folder,
+        "--mesh",
+        "data=3",
+        cwd=tmp_path,
+        env={"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"},
+    )
+    assert_refused(process, "use data=4,model=1 or data=2,model=2")
+
+
+@pytest.mark.parametrize("text", ["", "2x4", "data=0", "data=2,data=2", "tensor=2"])
+def test_a_mesh_that_cannot_be_read_is_refused(text):
+    with pytest.raises(HeadwiseError, match="write it as data=2,model=4"):
+        parse_mesh(text)

@@ -1,0 +1,95 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from headwise.experiments import study
+from headwise.experiments.studies.arms import comparisons, expand_arms
+from headwise.experiments.studies.definition import PRESETS, STUDIES, StudyConfig, overlaid, packaged
+from headwise.experiments.studies.language import LanguageStudy, on_frontier
+from headwise.metrics.paired import over_seeds
+from headwise.models import HeadwiseError, count_budget
+
+
+def budgets(name, preset):
+    plan = StudyConfig.model_validate(overlaid(packaged(name, preset), {"data": {"task": "induction"}}))
+    language = LanguageStudy(plan, Path(), 0, None)
+    return language, {
+        arm: getattr(count_budget(config), plan.budget) for arm, config in language.configs.items()
+    }
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("name", STUDIES)
+def test_every_preset_is_valid_and_its_adjusted_arms_match(name, preset):
+    language, found = budgets(name, preset)
+    assert language.plan.seeds >= (2 if preset == "quick" else 3)
+    for arm in language.arms:
+        if arm.adjust:
+            assert found[arm.name] == pytest.approx(found[language.arms[0].name], rel=0.01)
+
+
+def test_the_published_shapes_have_the_published_counts():
+    _, found = budgets("shape", "full")
+    assert [round(found[arm] / 1e6, 1) for arm in ("906M", "906M-hourglass")] == [906.0, 908.6]
+    assert [round(found[arm] / 1e6) for arm in ("3B", "3B-hourglass", "8B", "8B-hourglass")] == [
+        3171,
+        3168,
+        7785,
+        7788,
+    ]
+    assert all(found[f"{size}-control"] == found[f"{size}-hourglass"] for size in ("906M", "3B", "8B"))
+
+
+def test_crossed_factors_give_main_effects_and_their_interaction():
+    levels = {"gate": {"off": {}, "on": {}}, "ffn": {"wide": {}, "narrow": {}}}
+    arms = expand_arms(StudyConfig.model_validate({"data": {"task": "recall"}, "factors": levels}))
+    values = {"off/wide": 1, "off/narrow": 3, "on/wide": 10, "on/narrow": 20}
+    found = {
+        each.arm: sum(weight * values[arm] for arm, weight in each.weights.items())
+        for each in comparisons(arms)
+    }
+    assert found == {
+        "off/narrow": 2,
+        "on/wide": 9,
+        "on/narrow": 19,
+        "gate: on": 13,
+        "ffn: narrow": 6,
+        "gate: on × ffn: narrow": 8,
+    }
+
+
+def test_intervals_over_seeds_agree_with_scipy_and_the_detectable_effect_is_found_80_percent_of_the_time():
+    values = np.array([0.3, 0.1, 0.5])
+    found, test = over_seeds(values), stats.ttest_1samp(values, 0)
+    assert (found.ci_low, found.ci_high, found.p) == pytest.approx((*test.confidence_interval(), test.pvalue))
+    draws = np.random.default_rng(0).normal(found.detectable, values.std(ddof=1), (3, 20_000))
+    assert np.mean(stats.ttest_1samp(draws, 0).pvalue < 0.05) == pytest.approx(0.8, abs=0.01)
+
+
+def test_the_frontier_holds_the_arms_that_nothing_beats():
+    assert on_frontier(np.array([1, 2, 3, 2]), np.array([1, 5, 4, 5])).tolist() == [True, True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "name a study"),
+        ({"name": "shape", "preset": "full"}, "give it with --texts"),
+        ({"name": "shape", "pool": "x"}, "--pool belongs to"),
+        (
+            {"name": "shape", "config": {"arms": {"a": {}, "b": {"model": {"widht": 3}}}}},
+            "arm b: model: unknown key 'widht'",
+        ),
+        (
+            {"name": "shape", "config": {"arms": {"a": {}, "b": {"against": "c"}}}},
+            "'c' is not one of the other arms",
+        ),
+        ({"name": "shape", "config": {"arms": {"a": {}, "../b": {}}}}, r"arms\.\.\./b"),
+    ],
+)
+def test_a_wrong_study_is_refused(options, message, tmp_path):
+    with pytest.raises(HeadwiseError, match=message):
+        study(**options, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()

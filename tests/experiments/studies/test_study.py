@@ -1,0 +1,105 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from tiny import TEXTS
+
+from headwise.experiments import redundancy, study, train
+from headwise.experiments.studies import language
+
+TINY = {
+    "seeds": 2,
+    "model": {"width": 16, "layers": 1, "heads": 2, "head_size": 8, "ffn_width": 64},
+    "data": {"task": "grammar", "length": 12, "samples": 16},
+    "training": {"steps": 20, "batch": 4, "evaluate_every": 5},
+}
+OWN = TINY | {
+    "learning_rates": [1e-5, 0.02, 1e30],
+    "target_loss": 5.0,
+    "measures": ["redundancy", "routing", "speed", "first_token"],
+    "budget": "active_weights",
+    "arms": {
+        "dense": {},
+        "sparse": {"model": {"experts": {"count": 3, "top_k": 1, "width": 1}}, "adjust": "experts.width"},
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def own(tmp_path_factory):
+    return study(config=OWN, out=tmp_path_factory.mktemp("study"))
+
+
+def test_the_search_passes_over_a_rate_that_diverges_and_keeps_only_the_chosen_models(own):
+    assert own["search"].chosen.tolist() == [False, True, False] * 2
+    assert own["search"].validation_loss.isna().tolist() == [False, False, True] * 2
+    assert (
+        sorted(path.relative_to(own.folder).as_posix() for path in own.folder.glob("models/*/*"))
+        == own["runs"].model.tolist()
+    )
+
+
+def test_a_run_of_a_study_is_what_train_and_redundancy_give_alone(own, tmp_path):
+    config = {key: TINY[key] for key in ("model", "data")} | {
+        "training": TINY["training"] | {"learning_rate": 0.02}
+    }
+    alone, run = (
+        train(config, seed=1, out=tmp_path),
+        own["runs"].query("arm == 'dense' and seed == 1").iloc[0],
+    )
+    assert run.loss == alone["summary"].loss[0]
+    curve = alone["metrics"]
+    assert np.interp(run.tokens_to_target, curve.tokens, curve.loss) == pytest.approx(5.0)
+    logs = np.log(
+        redundancy(tmp_path / "model", site="head")["redundancy"].query("effect == 'kl'").score.to_numpy()
+    )
+    assert run.contrast_kl == pytest.approx(logs[7:].mean() - logs[:3].mean(), abs=1e-3)
+
+
+def test_differences_are_paired_by_seed(own):
+    losses = own["runs"].pivot(index="seed", columns="arm", values="loss")
+    test, row = (
+        stats.ttest_rel(losses["sparse"], losses["dense"]),
+        own["differences"].query("measure == 'loss'").iloc[0],
+    )
+    assert (row.ci_low, row.ci_high, row.p) == pytest.approx((*test.confidence_interval(), test.pvalue))
+    assert set(own["routing"].arm) == {"sparse"}
+    assert (own["arms"][["train_tokens_per_second", "decode_ms_per_token", "share_of_ceiling"]] > 0).all(
+        axis=None
+    )
+
+
+def test_a_study_resumes_without_training_again(own, monkeypatch):
+    monkeypatch.setattr(language, "Training", None)
+    again = study(config=OWN, out=own.folder)
+    for name in ("runs", "summary", "transitions", "curves"):
+        pd.testing.assert_frame_equal(again[name], own[name])
+
+
+@pytest.mark.parametrize("uptrain", [0, 3])
+def test_pooling_has_an_arm_for_each_ratio_and_an_unpooled_control(tiny_folder, tmp_path, uptrain):
+    (tmp_path / "a.txt").write_text("\n".join(TEXTS), "utf-8")
+    result = study(
+        "kv-sharing",
+        pool=tiny_folder,
+        uptrain=uptrain,
+        texts=tmp_path / "a.txt" if uptrain else None,
+        out=tmp_path / "out",
+    )
+    assert result["arms"][["kv_ratio", "kv_cache", "tokens"]].to_numpy().tolist() == [
+        [3, 64, uptrain * 64],
+        [6, 32, uptrain * 64],
+    ]
+    row = result["differences"].query("measure == 'contrast_kl'").iloc[0]
+    assert row.unit == ("seed" if uptrain else "text")
+    assert row.ci_low < row.difference < row.ci_high
+
+
+def test_the_gating_study_finds_one_ungated_head_flat(tmp_path):
+    classifiers = {"steps": 60, "width": 8, "depths": [1]}
+    result = study("gating", config=TINY | {"classifiers": classifiers}, out=tmp_path)
+    runs = result["runs"].query("part == 'classifiers'").groupby("arm").mean(numeric_only=True)
+    assert runs.scale_free["curved/alpha-0"] < 1e-6 < 1e-4 < runs.scale_free["curved/alpha-1"]
+    assert runs.parameters["curved/ungated-wider"] == runs.parameters["curved/alpha-1"]
+    assert runs.accuracy["linear/alpha-0"] > 0.9
+    assert result["depth"].exponent[0] == pytest.approx(2)

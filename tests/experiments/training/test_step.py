@@ -1,0 +1,72 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from tiny import TOKENS, variant
+
+from headwise.experiments.training.loss import router_losses
+from headwise.experiments.training.settings import TrainingSettings
+from headwise.experiments.training.step import first_state, language_step, schedule
+from headwise.models.decoder import parameter_values, with_parameters
+
+BATCH = TOKENS[0, :32].reshape(4, 8).astype(np.int32)
+
+
+def two_steps(**options):
+    model, settings = variant("llama", layers=1), TrainingSettings(**options)
+    state, step = first_state(parameter_values(model), settings), language_step(model.config, settings, 0)
+    for _ in range(2):
+        state, figures = step(state, BATCH.reshape(settings.accumulate, -1, 8), np.float32(0.01))
+    return state.values, figures
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return two_steps(clip=0.5)
+
+
+def test_a_step_is_adamw_with_clipping_on_the_plain_loss(plain):
+    model = variant("llama", layers=1)
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(values):
+        logits = with_parameters(model.config, values)(np.pad(BATCH[:, :-1], ((0, 0), (1, 0)))).logits
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), BATCH[..., None], -1).mean()
+
+    values = jax.device_get(parameter_values(model))
+    moments = dict.fromkeys(values, (0, 0))
+    for count in (1, 2):
+        nats, gradients = jax.device_get(loss(values))
+        norm = np.sqrt(sum(np.square(each).sum() for each in gradients.values()))
+        assert norm > 0.5
+        for name, gradient in gradients.items():
+            g, (m, v) = gradient * 0.5 / norm, moments[name]
+            moments[name] = m, v = 0.9 * m + 0.1 * g, 0.95 * v + 0.05 * g**2
+            update = m / (1 - 0.9**count) / (np.sqrt(v / (1 - 0.95**count)) + 1e-8)
+            values[name] = values[name] - 0.01 * (update + 0.1 * values[name] * (g.ndim > 1))
+    np.testing.assert_allclose(plain[1], [nats / np.log(2), 0, 0, norm], rtol=1e-4)
+    for name, value in values.items():
+        np.testing.assert_allclose(plain[0][name], value, atol=1e-4)
+
+
+def test_accumulation_and_rematerialisation_change_nothing(plain):
+    np.testing.assert_allclose(two_steps(clip=0.5, accumulate=2, rematerialise=True)[1], plain[1], rtol=1e-5)
+
+
+def test_mixed_precision_rounds_the_matmuls_and_keeps_float32_weights(plain):
+    values, figures = two_steps(clip=0.5, mixed_precision=True)
+    assert {each.dtype.name for each in values.values()} == {"float32"}
+    assert 0 < abs(figures[0] - plain[1][0]) < 0.02
+
+
+def test_the_rate_warms_up_and_then_follows_a_cosine():
+    rates = schedule(TrainingSettings(steps=100, warmup=0.1), 2.0)
+    np.testing.assert_allclose(rates[[0, 9, 54, 99]], [0.2, 2, 1.1, 0.2], rtol=1e-5)
+
+
+def test_router_losses_have_their_closed_forms_and_ignore_padding():
+    logits, chosen = jnp.zeros((1, 6, 4)).at[0, 4:, 0].set(50), jnp.array([[[0], [1], [2], [3], [0], [0]]])
+    balance, z, load = router_losses(logits, chosen, jnp.arange(6)[None] < 4)
+    np.testing.assert_allclose([balance, z, *load], [1, np.log(4) ** 2, *[0.25] * 4], rtol=1e-6)
+    assert router_losses(logits, chosen, jnp.arange(6)[None] >= 4)[0] == pytest.approx(4)
