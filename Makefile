@@ -1,7 +1,7 @@
 # Each target sets up the environment that it needs. Only parity and bench install PyTorch.
 PYTHON ?= python3
 
-.PHONY: demo test lint parity bench clean
+.PHONY: demo test lint parity bench test-accelerator bench-accelerator clean
 
 demo: .venv/.installed
 	.venv/bin/headwise redundancy openai-community/gpt2
@@ -18,9 +18,18 @@ parity: .venv-torch/.installed-parity
 	.venv-torch/bin/pytest tests/parity
 
 # One benchmark alone: make bench BENCH=sweep. real_size runs only when named.
-BENCH ?= sweep scaling experts surprisal
+BENCH ?= sweep scaling experts surprisal training curvature mesh_memory
 bench: .venv-torch/.installed-bench
 	for name in $(BENCH); do .venv-torch/bin/python -m benchmarks.$$name || exit; done
+
+# ACCELERATOR is cuda or tpu. RUN_WITH names a Python that has everything, and then nothing is installed.
+ACCELERATOR ?= cuda
+test-accelerator: $(if $(RUN_WITH),,.venv/.installed-test .venv/.installed-$(ACCELERATOR))
+	JAX_PLATFORMS=$(ACCELERATOR),cpu $(or $(RUN_WITH),.venv/bin/python) -m pytest tests/accelerator
+
+bench-accelerator: $(if $(RUN_WITH),,.venv-torch/.installed-parity .venv-torch/.installed-$(ACCELERATOR))
+	JAX_PLATFORMS=$(ACCELERATOR),cpu XLA_PYTHON_CLIENT_PREALLOCATE=false \
+		$(or $(RUN_WITH),.venv-torch/bin/python) -m benchmarks.accelerator
 
 clean:
 	rm -rf .venv .venv-torch build dist *.egg-info

@@ -1,6 +1,5 @@
 """One MoE block on random weights: width 1024, 64 experts of width 512, top 8, 2,048 tokens."""
 
-import time
 from functools import partial
 
 import jax
@@ -12,20 +11,24 @@ from transformers.models.olmoe.modeling_olmoe import OlmoeSparseMoeBlock
 
 from headwise.experiments.cli.allocator import keep_freed_memory
 from headwise.models import Decoder, Experts, ModelConfig
+from headwise.models.backend import fused_kernels
 from headwise.models.experts import MixtureOfExperts
 from headwise.models.sites import untapped
 
-from .measure import describe_machine, target, timed
+from .measure import describe_machine, target
+from .peers import TORCH_DEVICE, best_seconds, to_numpy
 
 WIDTH, EXPERTS, HIDDEN, TOP_K, TOKENS = 1024, 64, 512, 8, 2048
 
 
 @jax.jit
 def sparse(ffn: MixtureOfExperts, x: jax.Array) -> jax.Array:
-    return ffn(x[None], untapped)[0]
+    with fused_kernels():
+        return ffn(x[None], untapped)[0]
 
 
 @jax.jit
+@jax.default_matmul_precision("highest")
 def all_experts(ffn: MixtureOfExperts, x: jax.Array) -> jax.Array:
     probs = jax.nn.softmax(ffn.router(x))
     shares = jax.numpy.where(probs >= jax.lax.top_k(probs, TOP_K)[0][:, -1:], probs, 0)
@@ -50,7 +53,7 @@ def in_transformers(ffn: MixtureOfExperts, implementation: str) -> OlmoeSparseMo
         "experts.down_proj": ffn.experts.down[...],
     }
     block.load_state_dict({name: torch.tensor(np.asarray(value)) for name, value in weights.items()})
-    return block.eval().requires_grad_(False)
+    return block.eval().requires_grad_(False).to(TORCH_DEVICE)
 
 
 def main() -> None:
@@ -67,24 +70,20 @@ def main() -> None:
     }
     config = ModelConfig(**sizes, width=WIDTH, experts=Experts(count=EXPERTS, top_k=TOP_K, width=HIDDEN))
     ffn = Decoder(config, rngs=nnx.Rngs(0)).blocks[0].ffn
-    x = np.random.default_rng(0).standard_normal((TOKENS, WIDTH), np.float32)
+    x = jax.device_put(np.random.default_rng(0).standard_normal((TOKENS, WIDTH), np.float32))
     ways = {"headwise": partial(sparse, ffn, x), "all experts": partial(all_experts, ffn, x)}
     for implementation in ("eager", "grouped_mm"):
         ways[f"transformers, {implementation}"] = partial(
-            in_transformers(ffn, implementation), torch.tensor(x[None])
+            in_transformers(ffn, implementation), torch.tensor(np.asarray(x)[None], device=TORCH_DEVICE)
         )
 
     ours = np.asarray(ways["headwise"]())
     for name, way in ways.items():
-        np.testing.assert_allclose(np.asarray(way()).reshape(ours.shape), ours, atol=1e-5, err_msg=name)
-    seconds = dict.fromkeys(ways, float("inf"))
-    for _ in range(7):
-        for name, way in ways.items():
-            time.sleep(0.3)  # lets the other library's threads stop spinning
-            seconds[name] = min(seconds[name], timed(lambda: np.asarray(way())))  # noqa: B023  (called at once)
+        np.testing.assert_allclose(to_numpy(way()).reshape(ours.shape), ours, atol=1e-5, err_msg=name)
+    seconds = best_seconds(ways)
     print("The answers agree.")
     for name, best in seconds.items():
-        print(f"{name:<28}{best:>7.3f} s")
+        print(f"{name:<28}{best:>8.4f} s")
     target("Times as fast as all experts", seconds["all experts"] / seconds["headwise"], 4)
     peer = min(best for name, best in seconds.items() if name.startswith("transformers"))
     target("Times as fast as transformers' faster way", peer / seconds["headwise"], 1)

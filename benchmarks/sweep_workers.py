@@ -36,28 +36,34 @@ def headwise() -> Sweep:
 
 
 def _with_torch(tokenizer: Any, logits: Callable[[Any, int, Any], Any]) -> Sweep:
+    import torch
+
+    lines = tokenizer(TEXTS.read_text().splitlines(), add_special_tokens=False)["input_ids"]
+    return hook_loop(torch.tensor([[tokenizer.bos_token_id, *line[:LENGTH]] for line in lines]), logits)
+
+
+def hook_loop(tokens: Any, logits: Callable[[Any, int, Any], Any]) -> Sweep:
     """A peer used well: the texts batched, one pass for all lengths, no gradients, nothing cached.
 
     `logits(tokens, layer, keep)` multiplies that layer's head outputs by `keep`.
     """
     import torch
 
-    lines = tokenizer(TEXTS.read_text().splitlines(), add_special_tokens=False)["input_ids"]
-    tokens = torch.tensor([[tokenizer.bos_token_id, *line[:LENGTH]] for line in lines])
-    keeps = torch.cat([1 - torch.eye(HEADS), torch.zeros(1, HEADS)])
+    keeps = torch.cat([1 - torch.eye(HEADS), torch.zeros(1, HEADS)]).to(tokens.device)
+    counts = torch.arange(1, LENGTH + 1, device=tokens.device)
 
     @torch.no_grad()
     def sweep() -> np.ndarray:
-        intact = logits(tokens, 0, torch.ones(HEADS)).log_softmax(-1)
+        intact = logits(tokens, 0, 1 - keeps[-1]).log_softmax(-1)
         probs = intact.exp()
-        effects = torch.empty(2, len(tokens), LAYERS, len(keeps), LENGTH)
+        effects = torch.empty(2, len(tokens), LAYERS, len(keeps), LENGTH, device=tokens.device)
         for layer in range(LAYERS):
             for index, keep in enumerate(keeps):
                 change = intact - logits(tokens, layer, keep).log_softmax(-1)
                 losses = change[:, :-1].gather(-1, tokens[:, 1:, None])[..., 0]
                 effects[0, :, layer, index] = (probs * change).sum(-1)[:, 1:]
-                effects[1, :, layer, index] = losses.cumsum(-1) / torch.arange(1, LENGTH + 1)
-        return effects.numpy() / np.log(2)
+                effects[1, :, layer, index] = losses.cumsum(-1) / counts
+        return effects.cpu().numpy() / np.log(2)
 
     return sweep
 

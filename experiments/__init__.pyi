@@ -1,3 +1,4 @@
+from .analyses.comparison.analysis import compare as compare
 from .analyses.conversion import convert as convert
 from .analyses.curvature import curvature as curvature
 from .analyses.garden_path.analysis import garden_path as garden_path

@@ -16,7 +16,7 @@ from .inputs.lists import Numbers, parse_numbers
 from .report.wording import counted
 from .subject import Subject
 
-TextSource = str | os.PathLike[str] | Sequence[str] | None
+TextSource = str | os.PathLike[str] | Sequence[str] | Texts | None
 
 DEFAULT_LONGEST = 32
 # In the folder of a model that was trained on a synthetic task.
@@ -31,6 +31,8 @@ def own_samples(model: object, name: str) -> Path | None:
 
 def load_texts(source: TextSource, column: str | None, model: object) -> Texts:
     """Without a source: the model's own held-out samples, or else the packaged texts."""
+    if isinstance(source, Texts):
+        return source
     source = own_samples(model, TEXTS_FILE) if source is None else source
     if source is not None:
         return read_texts(source, column=column)

@@ -71,11 +71,10 @@ class RunFolder:
         self.record["files"] += new
         self.save_record()
 
-    def reserve(self, *names: str) -> None:
-        """Refuses, before any long work, folders that exist and are not headwise's."""
-        ours = {each.split("/")[0] for each in self.record["files"]}
-        taken = [name for name in names if name not in ours and any((self.path / name).glob("[!.]*"))]
-        on_first(lambda: _refuse_foreign(self.path, taken))
+    def reserve(self, name: str) -> None:
+        """Refuses, before any long work, a folder that exists and is not headwise's."""
+        ours = any(each.startswith(f"{name}/") for each in self.record["files"])
+        on_first(lambda: _refuse_foreign(self.path, [] if ours else [name]))
 
     def create(self, name: str) -> AbstractContextManager[BinaryIO]:
         self.claim([name])
@@ -201,3 +200,10 @@ def _unlink(path: Path, names: Iterable[str]) -> None:
         with suppress(OSError):  # stops at the first folder that is not empty
             for parent in Path(name).parents[:-1]:
                 (path / parent).rmdir()
+
+
+def remove_run(path: Path) -> None:
+    """Removes what a run wrote in its folder."""
+    if record := _read_record(path):
+        _clear(path, record["files"])
+        _unlink(path, [_RECORD, _LOCK])

@@ -64,7 +64,7 @@ class Spelled:
         self.bos = tokenizer.bos if bos else None
         self._tokenizer = tokenizer
         prefix = " " if prefix_space else ""
-        if prefix_space and tokenizer.word_initial[tokenizer.encode("a", bos=False)[:1]].any():
+        if prefix_space and tokenizer.adds_space:
             prefix = ""
             self.notes.append("--prefix-space changes nothing: this tokenizer puts a space in front itself.")
         encodings = encode_texts(texts, tokenizer, prefix)

@@ -44,10 +44,20 @@ class Tokenizer:
     @cached_property
     def word_initial(self) -> np.ndarray:
         """For each id, whether its token begins with a space, be that written Ġ, ▁ or plainly."""
-        written = "".join(self._plain.encode("a a", add_special_tokens=False).tokens)
-        marks = (" ", *(mark for mark in "Ġ▁" if mark in written))
+        marks = (" ", *(mark for mark in "Ġ▁" if mark in self._written("a a")))
         initial = [number for token, number in self._plain.get_vocab().items() if token.startswith(marks)]
         return np.isin(np.arange(self.config.vocab_size), initial)
+
+    @property
+    def adds_space(self) -> bool:
+        """Whether it puts a space before a text's first word."""
+        return self._written("a").startswith((" ", "Ġ", "▁"))
+
+    def _written(self, text: str) -> str:
+        """As the vocabulary spells it."""
+        normalizer, splitter = self._plain.normalizer, self._plain.pre_tokenizer
+        text = text if normalizer is None else normalizer.normalize_str(text)
+        return text if splitter is None else "".join(piece for piece, _ in splitter.pre_tokenize_str(text))
 
     def encode(self, text: str, *, bos: bool = True) -> list[int]:
         return ([self.bos] if bos else []) + self.encode_all([text])[0].ids

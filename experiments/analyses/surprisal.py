@@ -100,7 +100,9 @@ def words_table(texts: Sequence[Spelling], by_word: Sequence[np.ndarray]) -> pd.
 
 
 def _positions_table(by_word: Sequence[np.ndarray], seed: int) -> pd.DataFrame:
-    plain = pd.DataFrame([each[0, :_SUMMARISED_POSITIONS] for each in by_word]).to_numpy(float)
+    plain = pd.DataFrame([dict(enumerate(each[0, :_SUMMARISED_POSITIONS])) for each in by_word]).to_numpy(
+        float
+    )
     columns = dict(
         zip(("texts", "surprisal", "ci_low", "ci_high"), mean_with_interval(plain, seed), strict=True)
     )

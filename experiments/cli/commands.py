@@ -1,7 +1,7 @@
 """Each command parses its options, calls one function and prints the result."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -55,7 +55,7 @@ def headwise(
         join_hosts(coordinator, processes, process_id)
 
 
-def _analyse(function: str, /, *, out: Path | None, **options: object) -> None:
+def _analyse(function: str, /, *, out: Path | None, **options: object) -> Any:
     """A command's parameters are its function's, by name."""
     keep_compilations()
     result = getattr(experiments, function)(**options, out=out or True, progress=True)
@@ -66,6 +66,7 @@ def _analyse(function: str, /, *, out: Path | None, **options: object) -> None:
     print("".join(f"\nNote: {note}" for note in result.notes))
     if result.folder:
         print(f"Report: {result.folder / 'report.html'}")
+    return result
 
 
 @app.command()
@@ -73,7 +74,7 @@ def redundancy(
     model: opt.Model,
     texts: opt.Texts = None,
     column: opt.Column = None,
-    layers: Annotated[str, Option(metavar="LIST", help="Layers to ablate: 0,5,11 or 0-3 or all.")] = "0",
+    layers: opt.Layers = "0",
     lengths: opt.Lengths = None,
     site: Annotated[str, Option(metavar="LIST", help="Of head, kv-group and channels.")] = "head,channels",
     replace: Annotated[str, Option(metavar="zero|mean|resample", help="What stands in for a unit.")] = "zero",
@@ -167,7 +168,7 @@ def curvature(
     model: opt.Model,
     texts: opt.Texts = None,
     column: opt.Column = None,
-    layers: Annotated[str, Option(metavar="LIST", help="Layers to measure: 0,5,11 or 0-3 or all.")] = "all",
+    layers: opt.Layers = "all",
     planes: Annotated[int, Option(metavar="N", help="Random planes for each text.")] = 4,
     max_length: Annotated[int, Option(metavar="N", help="Cut each text to this many tokens.")] = 256,
     bos: opt.Bos = True,
@@ -180,6 +181,32 @@ def curvature(
 ) -> None:
     """Measure the curvature of each layer's representations."""
     _analyse("curvature", **locals())
+
+
+@app.command()
+def compare(
+    models: Annotated[
+        list[str], Argument(metavar="MODEL...", help="Hub names, each perhaps with @revision, or folders.")
+    ],
+    texts: opt.Texts = None,
+    column: opt.Column = None,
+    stimuli: opt.Stimuli = None,
+    layers: opt.Layers = "0",
+    lengths: opt.Lengths = None,
+    prefix_space: opt.PrefixSpace = False,
+    bos: opt.Bos = True,
+    factors: opt.Factors = None,
+    contrast: opt.Contrast = None,
+    region: opt.Region = None,
+    seed: opt.Seed = 0,
+    precision: opt.Precision = "highest",
+    mesh: opt.Mesh = None,
+    out: opt.Out = None,
+    overwrite: opt.Overwrite = False,
+) -> None:
+    """Run the processing-mode study on several models, and judge its claims."""
+    if any(_analyse("compare", **locals())["models"].error):
+        raise typer.Exit(1)
 
 
 @app.command()

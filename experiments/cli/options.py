@@ -66,3 +66,4 @@ Mesh = Annotated[
         show_default="all devices",
     ),
 ]
+Layers = Annotated[str, Option(metavar="LIST", help="Layers to measure: 0,5,11 or 0-3 or all.")]

@@ -28,6 +28,7 @@ class Section:
     name: str = ""  # of the figure's files
     table: pd.DataFrame | None = None
     passages: Sequence[Passage] = ()
+    prose: bool = False  # whether the table's cells are sentences, which wrap
 
 
 def write_report(result: Result, sections: Callable[[Result], Sequence[Section]], folder: RunFolder) -> None:

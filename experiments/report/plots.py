@@ -19,6 +19,7 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 GREY = "#666666"
 LENGTH = "length (tokens)"
 TOKENS = "training tokens (millions)"
+NULLS = {"shuffled null": {"linestyle": "--"}, "uniform null": {"linestyle": ":"}}
 
 STYLE = {
     "text.parse_math": False,  # a user's $x$ stays text
@@ -89,7 +90,9 @@ def _layer_scale(layers: Sequence[int]) -> ScalarMappable:
     return ScalarMappable(Normalize(min(layers), max(layers)), "viridis")
 
 
-def legend(figure: Figure, styles: dict[str, dict[str, Any]], layers: Sequence[int] = ()) -> None:
+def legend(
+    figure: Figure, styles: dict[str, dict[str, Any]], layers: Sequence[int] = (), *, columns: int = 4
+) -> None:
     """Names line styles, and the layers' colours: one by one if they are few, else on a bar."""
     if len(layers) > len(COLOURS):
         bar = figure.colorbar(_layer_scale(layers), ax=figure.axes, label="layer", shrink=0.6, aspect=30)
@@ -101,7 +104,7 @@ def legend(figure: Figure, styles: dict[str, dict[str, Any]], layers: Sequence[i
     if styles:
         grey: dict[str, Any] = {"color": GREY}
         handles = [Line2D([], [], **(grey | style)) for style in styles.values()]
-        figure.legend(handles, list(styles), loc="outside upper center", ncols=min(len(styles), 4))
+        figure.legend(handles, list(styles), loc="outside upper center", ncols=min(len(styles), columns))
 
 
 def band(
@@ -166,3 +169,10 @@ def zero_line(axes: Axes, *, across: bool = False) -> None:
 
 def whole_ticks(axis: Axis) -> None:
     axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def against_nulls(axes: Axes, by_length: pd.DataFrame, **style: Any) -> None:
+    """A routing measure's `mean`, with its `shuffled` and `uniform` nulls."""
+    axes.plot(by_length.index, by_length["mean"], **({"markersize": 3} | style))
+    for column, null in zip(("shuffled", "uniform"), NULLS.values(), strict=True):
+        axes.plot(by_length.index, by_length[column], null["linestyle"], color=style["color"], linewidth=1)

@@ -18,7 +18,7 @@ from .wording import (
     verdict_phrase,
 )
 
-_EFFECTS = {"kl": "KL", "loss": "mean loss", "token_loss": "last-token loss"}
+EFFECTS = {"kl": "KL", "loss": "mean loss", "token_loss": "last-token loss"}
 _UNITS = {"head": "head", "kv-group": "KV group", "channels": "run of channels"}
 _BASELINES = {"untrained": "--", "shuffled": ":"}
 
@@ -113,11 +113,11 @@ def _cells(
 ) -> tuple[Figure, list[tuple[Axes, str, str, pd.DataFrame]]]:
     """A panel for each effect (rows) and site (columns), with the table's rows for it."""
     sites = table.site.unique().tolist()
-    figure, grid = plots.panels(len(_EFFECTS), len(sites), **options)  # pyright: ignore[reportArgumentType]
+    figure, grid = plots.panels(len(EFFECTS), len(sites), **options)  # pyright: ignore[reportArgumentType]
     cells = []
-    for row, effect in zip(grid, _EFFECTS, strict=True):
+    for row, effect in zip(grid, EFFECTS, strict=True):
         for axes, site in zip(row, sites, strict=True):
-            axes.set_title(f"{site}: {_EFFECTS[effect]}")
+            axes.set_title(f"{site}: {EFFECTS[effect]}")
             cells.append((axes, site, effect, table[(table.site == site) & (table.effect == effect)]))
     return figure, cells
 

@@ -117,17 +117,13 @@ def routing(tables: Tables) -> Figure:
         style = styles[str(arm)] | {"markersize": 3}
         by_seed = own.groupby(["length", "seed"])[["mean", "shuffled", "uniform"]].mean()
         mean, ratio = by_seed.groupby("length").mean(), (by_seed["mean"] / by_seed.shuffled).groupby("length")
-        left.plot(mean.index, mean["mean"], **style)
-        left.plot(
-            mean.index, mean.shuffled, "--", mean.index, mean.uniform, ":", color=style["color"], linewidth=1
-        )
+        plots.against_nulls(left, mean, **style)
         plots.band(right, mean.index, ratio.mean(), ratio.min(), ratio.max(), **style)
     right.axhline(1, color=plots.GREY, linestyle="--", linewidth=0.9)
     for axes, label in ((left, "active experts"), (right, "ratio to shuffled null")):
         plots.length_axis(axes, rows["length"].tolist())
         axes.set(xlabel=plots.LENGTH, ylabel=label)
-    nulls = {"shuffled null": {"linestyle": "--"}, "uniform null": {"linestyle": ":"}}
-    plots.legend(figure, {arm: styles[arm] for arm in rows.arm.unique()} | nulls)
+    plots.legend(figure, {arm: styles[arm] for arm in rows.arm.unique()} | plots.NULLS)
     return figure
 
 

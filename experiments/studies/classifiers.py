@@ -13,7 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float
 
 from ...metrics.curvature import Jet, jet_curvature, jet_proxy, push_jet
-from ...models.decoder import parameter_values, parameters
+from ...models.decoder import parameters
 from ...models.layers import Initialiser, Linear
 from ...models.layout import Layout
 from ..training.loop import Diverged
@@ -88,7 +88,7 @@ class Classifier(nnx.Module):
 
 def _first_values(design: Design, width: int, seed: int) -> Values:
     """Normal, with a variance of 1 / inputs, since no norm restores the scale. Arms share what they can."""
-    shapes = {name: each.shape for name, each in parameter_values(Classifier(design, width, None)).items()}
+    shapes = {name: each.shape for name, each in parameters(Classifier(design, width, None)).items()}
     return {
         name: jnp.asarray(
             np.random.default_rng([seed, *name.encode()]).normal(size=shape)

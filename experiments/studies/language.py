@@ -78,7 +78,6 @@ class LanguageStudy:
     def run(self, job: Job) -> tuple[dict[str, pd.DataFrame], list[str]]:
         """The tables, and notes on them."""
         plan, folder = self.plan, job.storage()
-        folder.reserve("models", "checkpoints", "data")
         self.data.prepare(job)
         trains = plan.training.steps > 0
         rates = list(dict.fromkeys(plan.learning_rates if trains else [])) or [plan.training.learning_rate]

@@ -63,7 +63,7 @@ def train(
         "train", Configured(name, start, devices), run, options=options, inputs=inputs, tables=tables
     ) as job:
         folder = job.storage()
-        folder.reserve("model", "checkpoints", "data")
+        folder.reserve("model")
         data.prepare(job)
         training = Training(
             architecture,

@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+from browser import assert_displays_well
 from tiny import TEXTS, byte_level_tokenizer, variant
 
 from headwise.experiments import curvature
@@ -38,3 +39,4 @@ def test_singular_points_are_counted_and_left_empty(tmp_path):
     assert (table.curvature.isna() == ((table.layer == 1) & (table.site == "attention_output"))).all()
     assert result["summary"].query("measure == 'curvature'").singular.tolist() == [0, 0, 12, 0]
     assert "12 of 48 points are singular" in " ".join(result.notes)
+    assert_displays_well(result)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from browser import assert_displays_well
 from command_line import assert_refused, headwise
 from scipy import stats
 from tiny import checkpoint_folder
@@ -146,7 +147,8 @@ def test_human_effects_are_correlated_within_type(biased, stimuli, result, tmp_p
 
 def test_fixation_equals_a_plain_loop_over_identical_tokens(stimuli, tmp_path):
     folder = checkpoint_folder(tmp_path / "model", "olmoe", tokenizer=True, bos_token_id=0)
-    table = garden_path(folder, stimuli, out=tmp_path / "out")["fixation"]
+    result = garden_path(folder, stimuli, out=tmp_path / "out")
+    table = result["fixation"]
     model, tokenizer = load_model(folder), load_tokenizer(folder)
 
     def measures(sentence, window):
@@ -175,6 +177,7 @@ def test_fixation_equals_a_plain_loop_over_identical_tokens(stimuli, tmp_path):
             atol=1e-4,
         )
     assert table.p_holm.min() == pytest.approx(min(table.p.min() * table.p.count(), 1))
+    assert_displays_well(result)
 
 
 def test_the_command_keeps_users_text_as_text(biased, tmp_path):

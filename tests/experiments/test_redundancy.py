@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from browser import assert_displays_well
 from tiny import TEXTS, checkpoint_folder
 
 from headwise.experiments import redundancy
@@ -140,3 +141,7 @@ def test_gpt2_gives_the_known_scores_on_long_sentences(from_hub, test_data):
     }
     for key, values in known.items():
         assert scores.groupby(["site", "effect"]).get_group(key).score.round(1).tolist() == values
+
+
+def test_the_report_displays_well(tiny_folder, tmp_path):
+    assert_displays_well(redundancy(tiny_folder, TEXTS[:6], lengths="1-4", out=tmp_path))

@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tokenizers
+from browser import assert_displays_well
 from command_line import headwise
 from tiny import byte_level_tokenizer, distributions, random_model, sentencepiece_tokenizer
 
@@ -94,3 +95,7 @@ def test_the_command_slides_over_a_long_text_and_keeps_users_text_as_text(tiny_f
     page = (tmp_path / "out" / "report.html").read_text("utf-8")
     assert "<script" not in page
     assert "&lt;script&gt;alert(1)" in page
+
+
+def test_the_report_displays_well(model, tmp_path):
+    assert_displays_well(run(model, byte_level_tokenizer(), [*AWKWARD, "x" * 100], out=tmp_path))

@@ -28,7 +28,7 @@ from .pairs import Pairs
 
 def garden_path(
     model: Model,
-    stimuli: str | os.PathLike[str] | None = None,
+    stimuli: str | os.PathLike[str] | Stimuli | None = None,
     *,
     prefix_space: bool = False,
     bos: bool = True,
@@ -54,7 +54,11 @@ def garden_path(
     """
     run = RunOptions(seed, precision, out, overwrite, progress)
     stimuli = own_samples(model, STIMULI_FILE) if stimuli is None else stimuli
-    given = read_stimuli(stimuli, factors=factors, contrast=contrast, region=region)
+    given = (
+        stimuli
+        if isinstance(stimuli, Stimuli)
+        else read_stimuli(stimuli, factors=factors, contrast=contrast, region=region)
+    )
     pairs = Pairs(given)
     notes = [*given.notes, *pairs.notes()]
     inputs: dict[str, tuple[str, object]] = {}
@@ -84,7 +88,7 @@ def garden_path(
         "ablate_layers": format_numbers(layers),
         "cost": given.comparison,
     }
-    inputs["stimuli"] = (given.source, [_content(given), spelled.tokens, spelled.bos])
+    inputs["stimuli"] = (given.source, [stimuli_content(given), spelled.tokens, spelled.bos])
     optional = {
         "ablation": layers,
         "fixation": config.sparse_layers,
@@ -147,7 +151,7 @@ def _spell(stimuli: Stimuli, subject: Subject, prefix_space: bool, bos: bool) ->
     return spelled
 
 
-def _content(stimuli: Stimuli) -> list[object]:
+def stimuli_content(stimuli: Stimuli) -> list[object]:
     """All that the tables depend on. Row numbers are not, so that a title row changes nothing."""
     return [
         [

@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from browser import assert_displays_well
 from scipy import stats
 from tiny import TEXTS
 
@@ -103,3 +104,8 @@ def test_the_gating_study_finds_one_ungated_head_flat(tmp_path):
     assert runs.parameters["curved/ungated-wider"] == runs.parameters["curved/alpha-1"]
     assert runs.accuracy["linear/alpha-0"] > 0.9
     assert result["depth"].exponent[0] == pytest.approx(2)
+    assert_displays_well(result)
+
+
+def test_the_report_displays_well(own):
+    assert_displays_well(own)

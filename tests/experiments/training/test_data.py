@@ -24,7 +24,7 @@ def test_the_optimal_loss_is_that_of_counting_what_follows_each_prefix(task, voc
 
 
 def test_the_grammars_class_probabilities_are_calibrated_throughout():
-    grammar = Grammar(DataSettings(task="grammar", length=12))
+    grammar = Grammar(DataSettings(task="grammar", length=8))
     tokens, scored, optimal = grammar.sample(np.random.default_rng(0), 50_000)
     classes = grammar.classes()[tokens]
     sizes = np.bincount(grammar.classes()[1:])

@@ -54,10 +54,14 @@ def test_accumulation_and_rematerialisation_change_nothing(plain):
     np.testing.assert_allclose(two_steps(clip=0.5, accumulate=2, rematerialise=True)[1], plain[1], rtol=1e-5)
 
 
-def test_mixed_precision_rounds_the_matmuls_and_keeps_float32_weights(plain):
-    values, figures = two_steps(clip=0.5, mixed_precision=True)
-    assert {each.dtype.name for each in values.values()} == {"float32"}
-    assert 0 < abs(figures[0] - plain[1][0]) < 0.02
+def test_mixed_precision_asks_for_bfloat16_matmuls_and_keeps_float32_weights():
+    model, settings = variant("llama", layers=1), TrainingSettings(mixed_precision=True)
+    arguments = first_state(parameter_values(model), settings), BATCH[None], np.float32(0.01)
+    exported = jax.export.export(language_step(model.config, settings, 0), platforms=["cuda"])(*arguments)
+    dots = [line for line in exported.mlir_module().splitlines() if ".dot_general" in line]
+    assert len(dots) > 20
+    assert all("lhs_precision_type = bf16" in line and "accumulation_type = f32" in line for line in dots)
+    assert {each.dtype.name for each in exported.out_avals} == {"float32", "int32"}
 
 
 def test_the_rate_warms_up_and_then_follows_a_cosine():

@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from browser import assert_displays_well
 from command_line import COMMAND, assert_refused, headwise
 from tiny import TEXTS
 
@@ -31,7 +32,7 @@ def mixture(tmp_path_factory):
     config = {
         "model": model,
         "data": {"task": "grammar", "length": 16},
-        "training": {"steps": 900, "batch": 8, "learning_rate": 0.01},
+        "training": {"steps": 1000, "learning_rate": 0.005},
     }
     return train(config, out=tmp_path_factory.mktemp("mixture"))
 
@@ -147,3 +148,7 @@ def test_a_wrong_config_is_refused_by_name_before_any_work(changes, message, tmp
 def test_broken_toml_gets_one_line(tmp_path):
     (tmp_path / "a.toml").write_text("[model\nwidth = 3")
     assert_refused(headwise("train", tmp_path / "a.toml", cwd=tmp_path), "line 1")
+
+
+def test_the_report_displays_well(mixture):
+    assert_displays_well(mixture)

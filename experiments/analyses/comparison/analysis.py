@@ -1,0 +1,196 @@
+"""Runs the analyses on one model after another, and gathers their tables."""
+
+import gc
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import pandas as pd
+
+from ....models.errors import HeadwiseError
+from ....models.mesh import MeshSpec, parse_mesh
+from ....weights.checkpoint import ModelName
+from ....weights.hosts import is_first, on_first
+from ...corpus import TextSource, load_texts, texts_input
+from ...inputs.lists import Numbers, format_numbers, parse_numbers
+from ...inputs.stimuli import read_stimuli
+from ...job import Out, RunOptions, start_job
+from ...report import comparison as report
+from ...result import Result
+from ...run_folder import remove_run
+from ..garden_path.analysis import garden_path, stimuli_content
+from ..inspection import inspect_model
+from ..redundancy import redundancy
+from ..routing import routing
+from .claims import claims_table
+from .differences import contrasts_table, cost_differences
+from .entries import SITES, Entry, add_contrasts, architecture
+
+# Each of these is a command's table, stacked over the models.
+_STACKED = {
+    "redundancy": ("redundancy", "redundancy"),
+    "transitions": ("redundancy", "transitions"),
+    "routing": ("routing", "summary"),
+    "costs": ("garden-path", "summary"),
+    "ablation": ("garden-path", "ablation"),
+}
+TABLES = ("claims", "models", "contrasts", "differences", *_STACKED)
+
+
+class _Models(NamedTuple):
+    name: str
+    mesh: None = None
+
+    def revision(self) -> str:
+        return "in each model's own run.json"
+
+
+def compare(
+    models: Sequence[ModelName],
+    texts: TextSource = None,
+    stimuli: str | os.PathLike[str] | None = None,
+    *,
+    layers: Numbers = 0,
+    lengths: Numbers | None = None,
+    prefix_space: bool = False,
+    bos: bool = True,
+    column: str | None = None,
+    factors: str | Sequence[str] | None = None,
+    contrast: str | None = None,
+    region: str | int | None = None,
+    seed: int = 0,
+    precision: str = "highest",
+    mesh: MeshSpec = None,
+    out: Out = None,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> Result:
+    """Runs `redundancy`, `garden_path` and, where it applies, `routing` on each model, and judges the claims.
+
+    A hub name may end in `@revision`. A model that fails is listed in `models`, and the others finish.
+    """
+    run = RunOptions(seed, precision, out, overwrite, progress)
+    names = [] if isinstance(models, str | os.PathLike) else list(dict.fromkeys(map(os.fspath, models)))
+    if not names:
+        raise HeadwiseError("give a list of one model or more")
+    given, pairs = (
+        load_texts(texts, column, None),
+        read_stimuli(stimuli, factors=factors, contrast=contrast, region=region),
+    )
+    if isinstance(mesh, str):
+        parse_mesh(mesh)
+    options = {
+        "models": names,
+        "layers": _spelled(layers, "layer"),
+        "lengths": _spelled(lengths, "length"),
+        "prefix_space": prefix_space,
+        "bos": bos,
+    }
+    inputs = texts_input(given, [], None) | {"stimuli": (pairs.source, stimuli_content(pairs))}
+    subject = _Models(names[0] if len(names) == 1 else f"{len(names)} models")
+    with start_job("compare", subject, run, options=options, inputs=inputs, tables=TABLES) as job:
+        if job.folder and overwrite:
+            on_first(partial(_remove_runs, job.folder.path / "models"))
+        shared = {"bos": bos, "seed": seed, "precision": precision, "mesh": mesh, "progress": progress}
+        analyses: dict[str, Callable[..., Result]] = {
+            "redundancy": partial(
+                redundancy,
+                texts=given,
+                layers=options["layers"],
+                lengths=options["lengths"],
+                site=SITES,
+                **shared,
+            ),
+            "routing": partial(routing, texts=given, lengths=options["lengths"], **shared),
+            "garden-path": partial(garden_path, stimuli=pairs, prefix_space=prefix_space, **shared),
+        }
+        entries = [Entry(name, f"models/{place}-{_slug(name)}") for place, name in enumerate(names)]
+        for entry in entries:
+            _analyse(entry, analyses, job.folder.path if job.folder else None, progress and is_first())
+        if not any(entry.results for entry in entries):
+            raise HeadwiseError(f"no model could be analysed; {entries[0].name}: {entries[0].errors[0]}")
+        add_contrasts(entries, given.texts, seed)
+        entries.sort(key=lambda each: (each.config is None, each.sparse, each.kv_ratio, each.parameters))
+        tables = {
+            "claims": claims_table(entries, seed),
+            "models": _models_table(entries),
+            "contrasts": contrasts_table(entries),
+            "differences": cost_differences(entries, seed),
+        }
+        for name, (command, table) in _STACKED.items():
+            if parts := {
+                each.name: each.results[command][table] for each in entries if command in each.results
+            }:
+                tables[name] = (
+                    pd.concat(parts, names=["model", None]).reset_index("model").reset_index(drop=True)
+                )
+        notes = [f"{entry.name} failed: {error}." for entry in entries for error in entry.errors]
+        return job.finish(
+            finding=report.finding(tables),
+            tables=tables,
+            overview=report.overview(tables),
+            notes=notes + list(pairs.notes) + report.notes(tables, packaged=texts is None or stimuli is None),
+            sections=report.sections,
+        )
+
+
+def _spelled(numbers: Any, noun: str) -> str | None:
+    """Checks a list's form. Whether it is in range depends on the model."""
+    if numbers is None or (isinstance(numbers, str) and numbers.strip().lower() == "all"):
+        return numbers
+    return format_numbers(parse_numbers(numbers, noun, range(noun == "length", 2**20), "no model has it"))
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"[^\w.]+", "-", Path(name).name)[:60]
+
+
+def _remove_runs(folder: Path) -> None:
+    for record in list(folder.glob("*/*/run.json")):
+        remove_run(record.parent)
+
+
+def _analyse(
+    entry: Entry, analyses: dict[str, Callable[..., Result]], root: Path | None, announce: bool
+) -> None:
+    model, _, revision = (entry.name, "", "") if os.path.exists(entry.name) else entry.name.partition("@")
+    for command in ("inspect", *analyses):
+        if command == "routing" and not entry.sparse:
+            continue
+        try:
+            if command == "inspect":
+                found = inspect_model(model, revision=revision or None)
+                entry.config, entry.parameters = found.config, found.parameters
+                continue
+            if announce:
+                print(f"{entry.name}: {command}", file=sys.stderr)
+            entry.results[command] = analyses[command](
+                model, revision=revision or None, out=root and root / entry.folder / command
+            )
+        except (HeadwiseError, MemoryError, jax.errors.JaxRuntimeError) as error:
+            if (message := (str(error).splitlines() or ["out of memory"])[0]) not in entry.errors:
+                entry.errors.append(message)
+            if entry.config is None:
+                return
+        gc.collect()  # the weights must be gone before the next ones load
+
+
+def _models_table(entries: Sequence[Entry]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "model": each.name,
+            "architecture": architecture(each.config) if each.config else "",
+            "kv_ratio": each.kv_ratio or None,
+            "parameters": each.parameters or None,
+            "vocab_size": each.config and each.config.vocab_size,
+            "analyses": ", ".join(each.results),
+            "error": "; ".join(each.errors),
+            "folder": each.folder if each.results else "",
+        }
+        for each in entries
+    ).astype(dict.fromkeys(("kv_ratio", "parameters", "vocab_size"), "Int64"))

@@ -1,0 +1,190 @@
+"""For each claim, what each model showed under each protocol. docs/compare.md states these criteria."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from math import nan
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ....metrics.paired import paired_test
+from ....metrics.statistics import interval
+from .differences import COSTS, cost_difference
+from .entries import PROTOCOLS, Entry
+
+EVERY = "every protocol"  # evidence that each of a claim's protocols needs
+SMALL = 10**9  # parameters
+_NEAR_FOUR = (3, 6)
+
+
+class Evidence(NamedTuple):
+    protocol: str
+    model: str
+    measure: str
+    measured: float = nan
+    ci_low: float = nan
+    ci_high: float = nan
+    holds: bool | None = None  # None: it cannot be judged, or is there only to be read beside the rest
+    detail: str = ""
+
+
+def _having(entries: Sequence[Entry], command: str) -> list[Entry]:
+    return [each for each in entries if command in each.results]
+
+
+def _transitions(entry: Entry) -> Iterator[tuple[Evidence, Any]]:
+    """For each protocol, how R changes with length, and the verdict's row."""
+    table = entry.results["redundancy"]["transitions"]
+    table = table[table.layer == table.layer.min()].set_index(["site", "effect"])
+    for protocol in PROTOCOLS:
+        row: Any = table.loc[protocol]
+        value, draws = entry.contrasts[protocol]
+        detail = (
+            row.reason
+            if pd.isna(row.verdict)
+            else " ".join(each for each in (row.verdict, row.direction) if isinstance(each, str))
+        )
+        detail += f" at {row['length']} tokens" * (row.verdict == "step")
+        ratios = np.exp([value, *interval(draws)]).tolist()
+        yield (
+            Evidence(
+                ", ".join(protocol), entry.name, "R from 8 tokens over R below 4", *ratios, detail=detail
+            ),
+            row,
+        )
+
+
+def _judged(found: Evidence, row: Any, holds: bool) -> Evidence:
+    return found if pd.isna(row.verdict) else found._replace(holds=bool(holds))
+
+
+def _routing_changes(entry: Entry) -> bool | None:
+    verdicts = entry.results["routing"]["transitions"].verdict.dropna() if "routing" in entry.results else ()
+    return bool(np.mean([each != "none" for each in verdicts]) > 0.5) if len(verdicts) else None
+
+
+def mha_transition(entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
+    for entry in _having(entries, "redundancy"):
+        if entry.kv_ratio == 1 and not entry.sparse and entry.parameters < SMALL:
+            for found, row in _transitions(entry):
+                steps = row.verdict == "step" and row.direction == "up"
+                yield _judged(found, row, steps and _NEAR_FOUR[0] <= row["length"] <= _NEAR_FOUR[1])
+
+
+def every_architecture(entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
+    for entry in _having(entries, "redundancy"):
+        routes = bool(_routing_changes(entry))
+        for found, row in _transitions(entry):
+            found = found._replace(detail=found.detail + "; routing changes" * routes)
+            yield _judged(found, row, row.verdict != "none" or routes)
+
+
+def kv_sharing(entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
+    eights, fours = (
+        [each for each in _having(entries, "redundancy") if each.kv_ratio == ratio and not each.sparse]
+        for ratio in (8, 4)
+    )
+    for eight, four, protocol in product(eights, fours, PROTOCOLS):
+        (a, a_draws), (b, b_draws) = eight.contrasts[protocol], four.contrasts[protocol]
+        low, high = interval(np.abs(a_draws) - np.abs(b_draws)).tolist()
+        measure, holds = "difference in the size of the length contrast", None if np.isnan(low) else low > 0
+        yield Evidence(
+            ", ".join(protocol), f"{eight.name} − {four.name}", measure, abs(a) - abs(b), low, high, holds
+        )
+
+
+def moe_routing(entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
+    for entry in _having(_having(entries, "routing"), "redundancy"):
+        yield from (_judged(found, row, row.verdict == "none") for found, row in _transitions(entry))
+        result = entry.results["routing"]
+        active, verdicts = result["summary"].query("measure == 'active_top1'"), result["transitions"].verdict
+        by_text = result["routing"].groupby(["length", "text"]).active_top1.mean()
+        lengths = active["length"].unique()
+        for length in dict.fromkeys([lengths[min(1, len(lengths) - 1)], lengths[-1]]):
+            found = paired_test(by_text.loc[length].to_numpy(), seed=seed)
+            nulls = active[active["length"] == length][["shuffled", "uniform"]].mean()
+            detail = f"shuffled null {nulls.shuffled:.1f}, uniform {nulls.uniform:.1f}"
+            last = length == lengths[-1]
+            detail += (
+                f"; a transition in {verdicts.isin(['step', 'gradual']).sum()} of {len(verdicts)} layers"
+                * bool(last)
+            )
+            holds = _routing_changes(entry) if last else None
+            yield Evidence(
+                EVERY,
+                entry.name,
+                f"active experts at {length} tokens",
+                found.mean,
+                found.ci_low,
+                found.ci_high,
+                holds,
+                detail,
+            )
+
+
+def fixation(measure: str, entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
+    for entry in (each for each in _having(entries, "garden-path") if each.sparse):
+        table = entry.results["garden-path"]["fixation"].dropna(subset="p")
+        for window, rows in table[table.measure == measure].groupby("window"):
+            lower = rows[rows.difference < 0]
+            row = (lower if len(lower) else rows).nsmallest(1, "p").iloc[0]
+            protocol = "identical tokens" if window == "critical" else "whole sentence"
+            holds, detail = (
+                bool(row.difference < 0 and row.p_holm < 0.05),
+                f"layer {row.layer}: p = {row.p:.2g}, Holm {row.p_holm:.2g}",
+            )
+            yield Evidence(
+                protocol,
+                entry.name,
+                f"difference in {measure}",
+                row.difference,
+                row.ci_low,
+                row.ci_high,
+                holds,
+                detail,
+            )
+
+
+def moe_cost(entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
+    entries = _having(entries, "garden-path")
+    for sparse, dense, measure in product(entries, entries, COSTS):
+        if sparse.sparse and not dense.sparse and dense.kv_ratio == 1:
+            found = cost_difference(sparse, dense, measure, seed)
+            holds = None if np.isnan(found.ci_low) else found.ci_low > 0
+            yield Evidence(
+                measure,
+                f"{sparse.name} − {dense.name}",
+                "difference in cost (bits)",
+                found.mean,
+                found.ci_low,
+                found.ci_high,
+                holds,
+            )
+
+
+def layer_zero(entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
+    for entry in (each for each in _having(entries, "garden-path") if each.parameters < SMALL):
+        result = entry.results["garden-path"]
+        has_effect = result["summary"].ci_low.iloc[-1] > 0
+        for _, row in result["ablation"].query("layer == 0").iterrows():
+            control = row.site == "bias"
+            holds = (
+                bool(row.removed_low > 0.5)
+                if has_effect and not control and pd.notna(row.removed_low)
+                else None
+            )
+            detail = f"loss rises by {row.loss_change:.2f} bits" + "; there is no cost to remove" * (
+                not has_effect
+            )
+            protocol = "bias alone (a control)" if control else f"{row.site}, {row['replace']}"
+            yield Evidence(
+                protocol,
+                entry.name,
+                "share removed",
+                row.removed,
+                row.removed_low,
+                row.removed_high,
+                holds,
+                detail,
+            )

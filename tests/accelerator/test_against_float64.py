@@ -1,0 +1,91 @@
+"""Whatever devices JAX finds, against float64 on the CPU. Nothing is downloaded.
+
+On an accelerator the models have real widths, and use all its devices.
+"""
+
+import jax
+import numpy as np
+import pytest
+
+from headwise.experiments.training.settings import TrainingSettings
+from headwise.experiments.training.step import first_state, language_step
+from headwise.metrics import (
+    ablation_sweep,
+    chosen_experts,
+    each_unit_and_all,
+    slice_curvature,
+    token_surprisals,
+)
+from headwise.models import Experts, ModelConfig
+from headwise.models.backend import compiling_for
+from headwise.models.decoder import parameter_values, placed, untrained
+from headwise.models.mesh import make_mesh
+
+WIDTH, VOCAB, LAYERS = (32, 300, 1) if jax.default_backend() == "cpu" else (1024, 50_257, 4)
+SIZES = {
+    "vocab_size": VOCAB,
+    "context": 64,
+    "width": WIDTH,
+    "layers": LAYERS,
+    "heads": 8,
+    "head_size": WIDTH // 8,
+    "ffn_width": 4 * WIDTH,
+}
+CONFIGS = {
+    "dense": ModelConfig(
+        **SIZES, kv_heads=8, rotary=None, norm="layer", activation="gelu_tanh", output_bias=True
+    ),
+    "sparse": ModelConfig(
+        **SIZES, kv_heads=2, attention_gate="head", experts=Experts(count=8, top_k=2, width=WIDTH // 2)
+    ),
+}
+TOKENS = np.random.default_rng(0).integers(1, VOCAB, (1, 2, 8), dtype=np.int32)
+TEXTS = [TOKENS[0, 0].tolist(), TOKENS[0, 1, :5].tolist()]
+
+
+def both(kind, measure, dtype="float32"):
+    model = untrained(CONFIGS[kind], 0, None, dtype=dtype)
+    on_host = jax.device_get(model)
+    found = measure(placed(model, make_mesh(None, [model.config], 0)))
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]), compiling_for("cpu"):
+        return found, measure(jax.tree.map(lambda each: jax.numpy.asarray(each.astype("float64")), on_host))
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("dense", "float32"), ("sparse", "bfloat16")])
+def test_ablation_effects_and_surprisals(kind, dtype):
+    def measure(model):
+        effects = ablation_sweep(model, TEXTS, each_unit_and_all(model.config, "head"), layers=[0], bos=0)
+        choices = chosen_experts(model, TEXTS, bos=0) if model.config.experts else 0
+        return effects, token_surprisals(model, TEXTS, bos=0)[0].tokens, choices
+
+    (effects, bits, choices), (exact, exact_bits, exact_choices) = both(kind, measure, dtype)
+    np.testing.assert_allclose(effects.kl, exact.kl, atol=1e-4, rtol=1e-3)
+    np.testing.assert_allclose(effects.loss, exact.loss, atol=1e-3, rtol=1e-3)
+    np.testing.assert_allclose(bits, exact_bits, atol=1e-3)
+    np.testing.assert_array_equal(choices, exact_choices)
+
+
+def test_curvature():
+    found, exact = both("dense", lambda model: slice_curvature(model, TEXTS, bos=0, planes=2).curvature)
+    np.testing.assert_allclose(found, exact, rtol=1e-2)
+
+
+def losses(model, **options):
+    settings = TrainingSettings(**options)
+    state, found = first_state(parameter_values(model), settings), []
+    for _ in range(3):
+        state, figures = language_step(model.config, settings, 0)(state, TOKENS, np.float32(1e-5))
+        found.append(float(figures[0]))
+    return found
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_training_losses(kind):
+    np.testing.assert_allclose(*both(kind, losses), atol=1e-4)
+
+
+def test_mixed_precision_training_with_any_fused_attention():
+    found, exact = both(
+        "dense", lambda model: losses(model, mixed_precision=model.unembedding.dtype == "float32")
+    )
+    np.testing.assert_allclose(found, exact, atol=0.05)

@@ -1,0 +1,120 @@
+import weakref
+
+import numpy as np
+import pandas as pd
+import pytest
+from browser import assert_displays_well
+from command_line import headwise
+from scipy import stats
+from tiny import TEXTS, checkpoint_folder
+
+from headwise.experiments import compare
+from headwise.experiments.analyses.comparison.claims import verdict
+from headwise.experiments.analyses.comparison.evidence import EVERY, Evidence
+from headwise.weights.checkpoint import Checkpoint
+
+PAIRS = pd.DataFrame(
+    {
+        "garden_path": [f"As we ate the {n} *fell*." for n in "abcdef"],
+        "control": [f"As we ate, the {n} *fell*." for n in "abcdef"],
+    }
+)
+
+
+@pytest.fixture(scope="module")
+def options(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compare")
+    PAIRS.to_csv(folder / "pairs.csv", index=False)
+    models = [checkpoint_folder(folder / case, case, tokenizer=True) for case in ("olmoe", "gpt2")]
+    return {
+        "models": [models[0], folder / "no such model", models[1]],
+        "texts": TEXTS[:16],
+        "stimuli": folder / "pairs.csv",
+        "lengths": "1-9",
+        "out": folder / "out",
+    }
+
+
+@pytest.fixture(scope="module")
+def result(options):
+    return compare(**options)
+
+
+def test_one_models_failure_is_reported_and_the_others_finish(result):
+    models = result["models"]
+    assert models.architecture.tolist() == ["MHA", "MoE, GQA 3:1", ""]
+    assert models.analyses.tolist() == ["redundancy, garden-path", "redundancy, routing, garden-path", ""]
+    assert "no such model failed: unknown model" in result.notes[0]
+    assert (result.folder / models.folder[1] / "routing" / "routing.csv").exists()
+
+
+def test_differences_are_paired_on_the_models_own_tables(result):
+    folders = [result.folder / each for each in result["models"].folder[:2]]
+    dense, sparse = (pd.read_csv(each / "garden-path/items.csv").cost for each in folders)
+    row = result["differences"].iloc[0]
+    assert (row.difference, row.p) == pytest.approx(
+        ((sparse - dense).mean(), stats.ttest_rel(sparse, dense).pvalue)
+    )
+    logs = [
+        np.log(
+            pd.read_csv(each / "redundancy/redundancy.csv")
+            .query("site == 'channels' and effect == 'kl'")
+            .score.to_numpy()
+        )
+        for each in folders
+    ]
+    expected = [each[7:].mean() - each[:3].mean() for each in logs]
+    found = result["contrasts"].query("site == 'channels' and effect == 'kl'").contrast
+    np.testing.assert_allclose(found, [*expected, expected[1] - expected[0]], atol=1e-6)
+
+
+def test_claims_that_these_models_cannot_test_say_so(result):
+    verdicts = result.overview.set_index("claim")
+    assert len(verdicts) == 8
+    assert verdicts.loc["kv-sharing"].tolist() == [
+        "not testable with these models",
+        "it needs a dense model at 8:1 and one at 4:1",
+    ]
+    assert verdicts.verdict["mha-transition"] == "not supported"
+
+
+def test_it_resumes_and_holds_one_model_at_a_time(options, result, monkeypatch):
+    loaded, load = [], Checkpoint.model
+
+    def watched(self, mesh=None):
+        assert all(each() is None for each in loaded)
+        model = load(self, mesh)
+        loaded.append(weakref.ref(model.unembedding))
+        return model
+
+    monkeypatch.setattr(Checkpoint, "model", watched)
+    monkeypatch.setattr("headwise.metrics.sweep.run_ablated_block", None)
+    monkeypatch.setattr("headwise.experiments.job.write_report", lambda *_: None)
+    pd.testing.assert_frame_equal(compare(**options)["claims"], result["claims"])
+    assert len(loaded) == 5
+
+
+@pytest.mark.parametrize(
+    ("checks", "expected"),
+    [
+        ([("a", True), ("a", True), ("b", True), ("c", None)], "supported"),
+        ([("a", True), ("b", True), ("b", False)], "depends on the protocol"),
+        ([("a", True), ("a", False), ("b", False)], "not supported"),
+        ([("a", True), ("b", True), (EVERY, False)], "not supported"),
+        ([("a", None)], "not testable with these models"),
+    ],
+)
+def test_the_rule_for_a_verdict(checks, expected):
+    assert (
+        verdict([Evidence(protocol, "", "", holds=holds) for protocol, holds in checks], "more")[0]
+        == expected
+    )
+
+
+def test_if_every_model_fails_the_command_refuses(tmp_path):
+    process = headwise("compare", "no such model", cwd=tmp_path)
+    assert (process.returncode, "no model could be analysed" in process.stderr) == (2, True)
+
+
+def test_the_report_displays_well(result):
+    assert_displays_well(result)
