@@ -1,7 +1,7 @@
 # Each target sets up the environment that it needs. Only parity and bench install PyTorch.
 PYTHON ?= python3
 
-.PHONY: demo test lint parity bench test-accelerator bench-accelerator clean
+.PHONY: demo test lint parity bench test-docs test-accelerator bench-accelerator clean
 
 demo: .venv/.installed
 	.venv/bin/headwise redundancy openai-community/gpt2
@@ -21,6 +21,10 @@ parity: .venv-torch/.installed-parity
 BENCH ?= sweep scaling experts surprisal training curvature mesh_memory
 bench: .venv-torch/.installed-bench
 	for name in $(BENCH); do .venv-torch/bin/python -m benchmarks.$$name || exit; done
+
+# Takes half an hour on two cores.
+test-docs:
+	$(PYTHON) tests/manual_commands.py
 
 # ACCELERATOR is cuda or tpu. RUN_WITH names a Python that has everything, and then nothing is installed.
 ACCELERATOR ?= cuda

@@ -7,7 +7,7 @@ from .redundancy import redundancy_score, redundancy_transition
 from .routing import routing_measures
 from .slices import slice_curvature
 from .surprisal import token_surprisals
-from .sweep import ablation_sweep
+from .sweep import ablation_sweep, sweep_metric
 
 __all__ = [
     "Ablation",
@@ -22,5 +22,6 @@ __all__ = [
     "routing_measures",
     "sectional_curvature",
     "slice_curvature",
+    "sweep_metric",
     "token_surprisals",
 ]

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from ..models.backend import matmul_precision
 from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
 from ..models.layout import Layout
@@ -15,7 +17,11 @@ from .batching import Cache, Progress, collect, rows_per_call
 from .packing import Pack, Packing, Tokens
 from .passes import check_texts, embed, read_out, run_block
 from .replacements import Replacement
-from .vocabulary import Intact, compare, summarise
+from .vocabulary import compare, summarise
+
+Metric = Callable[[Array, Array, Array], Array]
+# From a pack's intact final state and the unembedding, to a function of a batch of ablated ones.
+Reducer = Callable[[Array, Array, Pack], Callable[[Array], Float[Array, "measure variant slot"]]]
 
 
 class Effects(NamedTuple):
@@ -43,6 +49,71 @@ def ablation_sweep(
     `texts` are token ids of any lengths, without BOS. `bos` is the id to put in front, or None.
     `replace` is `zero`, `mean` or `resample`, which draws on `seed`.
     """
+    kl, token_loss = _sweep(
+        _divergences, model, texts, ablations, layers, bos, replace, seed, cache, progress
+    )
+    first = int(bos is None)  # without BOS, nothing predicts the first token
+    token_loss[..., :first] = np.nan
+    loss = np.full_like(kl, np.nan)
+    loss[..., first:] = np.cumsum(token_loss[..., first:], axis=-1) / np.arange(1, kl.shape[-1] - first + 1)
+    return Effects(kl, loss, token_loss)
+
+
+def sweep_metric(
+    metric: Metric,
+    model: Decoder,
+    texts: Sequence[Tokens],
+    ablations: Sequence[Ablation],
+    *,
+    layers: Sequence[int],
+    bos: int | None,
+    replace: str = "zero",
+    seed: int = 0,
+    progress: Progress | None = None,
+) -> Float[np.ndarray, "text layer ablation length"]:
+    """As `ablation_sweep`, for `metric(intact, ablated, unembedding)`, which is compiled.
+
+    Its first two arguments are the site `final`, [position, embedding]. It returns a number for each
+    position, and must treat each on its own, because texts are packed end to end.
+    """
+
+    def reducer(final: Array, unembedding: Array, _: Pack) -> Callable[[Array], Array]:
+        return lambda ablated: _apply(metric, final, ablated, unembedding)
+
+    return _sweep(reducer, model, texts, ablations, layers, bos, replace, seed, None, progress)[0]
+
+
+@partial(jax.jit, static_argnums=0)
+def _apply(
+    metric: Metric, intact: Array, ablated: Array, unembedding: Array
+) -> Float[Array, "1 variant slot"]:
+    with jax.default_matmul_precision(matmul_precision()):
+        values = jax.vmap(metric, (None, 0, None))(intact[0], ablated, unembedding.astype(intact.dtype))
+    if values.shape != ablated.shape[:2]:
+        raise HeadwiseError(
+            f"a metric must return a number for each position, shape {ablated.shape[1:2]}, not "
+            f"{values.shape[1:]}"
+        )
+    return values[None]
+
+
+def _divergences(final: Array, unembedding: Array, pack: Pack) -> Callable[[Array], Array]:
+    intact = summarise(final, unembedding)
+    return lambda ablated: compare(intact, ablated, unembedding, pack.tokens, pack.previous)
+
+
+def _sweep(
+    reducer: Reducer,
+    model: Decoder,
+    texts: Sequence[Tokens],
+    ablations: Sequence[Ablation],
+    layers: Sequence[int],
+    bos: int | None,
+    replace: str,
+    seed: int,
+    cache: Cache | None,
+    progress: Progress | None,
+) -> Float[np.ndarray, "measure text layer ablation length"]:
     check_texts(model, texts, bos)
     if not len(layers) or not len(ablations):
         raise HeadwiseError("a sweep needs at least one layer and one ablation")
@@ -53,13 +124,13 @@ def ablation_sweep(
     replacement = Replacement(replace, model, packing, layers, seed)
 
     shape = (len(texts), len(layers), len(ablations), max(len(text) for text in texts))
-    kl, token_loss = both = np.full((2, *shape), np.nan, np.float32)
+    found = np.full((2 if reducer is _divergences else 1, *shape), np.nan, np.float32)
     # A layer costs the blocks from there on, and the unembedding, which is about five more.
     costs = model.config.layers + 5 - np.array(layers)
 
     def calls() -> Iterator[tuple[tuple[int, Pack, int], str, Callable[[], list[Array]]]]:
         for index in range(len(packing)):
-            sweep = _PackSweep(model, pack := packing[index], layers, masks, replacement)
+            sweep = _PackSweep(model, pack := packing[index], layers, masks, replacement, reducer)
             for column, layer in enumerate(layers):
                 yield (
                     (index, pack, column),
@@ -69,41 +140,38 @@ def ablation_sweep(
 
     for (index, pack, column), parts in collect(calls(), cache):
         part = np.concatenate(parts, axis=1)[:, variant_of]
-        if not np.isfinite(part[..., pack.segments >= 0]).all():
+        if reducer is _divergences and not np.isfinite(part[..., pack.segments >= 0]).all():
             raise HeadwiseError(
                 f"ablating layer {layers[column]} gave NaN or infinity; check the model's weights"
             )
         for text, slots in pack.slots.items():
             own = slots[bos is not None :]
-            both[:, text, column, :, : len(own)] = part[:, :, own]
+            found[:, text, column, :, : len(own)] = part[:, :, own]
         if progress is not None:
             progress((index + costs[: column + 1].sum() / costs.sum()) / len(packing))
 
-    both[..., replacement.reach :] = np.nan
-    first = int(bos is None)  # without BOS, nothing predicts the first token
-    token_loss[..., :first] = np.nan
-    loss = np.full(shape, np.nan, np.float32)
-    loss[..., first:] = np.cumsum(token_loss[..., first:], axis=-1) / np.arange(1, shape[-1] - first + 1)
-    return Effects(kl, loss, token_loss)
+    found[..., replacement.reach :] = np.nan
+    return found
 
 
 class _PackSweep:
     """Runs the intact model once, when first needed, and restarts a batch of variants at each layer."""
 
     def __init__(
-        self, model: Decoder, pack: Pack, layers: Sequence[int], masks: Masks, replacement: Replacement
+        self,
+        model: Decoder,
+        pack: Pack,
+        layers: Sequence[int],
+        masks: Masks,
+        replacement: Replacement,
+        reducer: Reducer,
     ) -> None:
-        self._model, self._pack, self._layers, self._masks, self._replacement = (
-            model,
-            pack,
-            layers,
-            masks,
-            replacement,
-        )
+        self._model, self._pack, self._layers = model, pack, layers
+        self._masks, self._replacement, self._reducer = masks, replacement, reducer
         self.size = rows_per_call(model, len(masks.heads), len(pack.tokens))
 
     @cached_property
-    def _intact(self) -> tuple[dict[int, Array], Layout, Intact, Callable]:
+    def _intact(self) -> tuple[dict[int, Array], Layout, Callable, Callable]:
         model, inputs = self._model, {}
         x, layout = embed(model, [self._pack])
         for layer, block in enumerate(model.blocks):
@@ -113,14 +181,14 @@ class _PackSweep:
         return (
             inputs,
             layout,
-            summarise(read_out(model.readout, x), model.unembedding),
+            self._reducer(read_out(model.readout, x), model.unembedding, self._pack),
             self._replacement.for_pack(self._pack),
         )
 
-    def ablate(self, layer: int) -> list[Float[Array, "2 variant slot"]]:
+    def ablate(self, layer: int) -> list[Float[Array, "measure variant slot"]]:
         """Reads nothing back from the devices."""
-        model, pack, count = self._model, self._pack, len(self._masks.heads)
-        inputs, layout, intact, stand_in = self._intact
+        model, count = self._model, len(self._masks.heads)
+        inputs, layout, reduce, stand_in = self._intact
         parts = []
         for start in range(0, count, self.size):
             # The last call repeats a variant if it is short, so that it has the same shape.
@@ -128,7 +196,5 @@ class _PackSweep:
             x = run_ablated_block(model.blocks[layer], inputs[layer], layout, batch, stand_in(layer))
             for later in range(layer + 1, model.config.layers):
                 x, _ = run_block(model.blocks[later], x, layout)
-            parts.append(
-                compare(intact, read_out(model.readout, x), model.unembedding, pack.tokens, pack.previous)
-            )
+            parts.append(reduce(read_out(model.readout, x)))
         return parts

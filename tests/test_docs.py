@@ -1,12 +1,15 @@
 """Runs the Python examples of the README and the manual. The blocks of one page share their variables."""
 
+import inspect
 import re
-from pathlib import Path
+import shlex
 
 import pytest
+import typer
+from manual_commands import PAGES, commands
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+from headwise import experiments
+from headwise.experiments.cli import app
 
 
 def examples(page):
@@ -31,3 +34,43 @@ def test_examples_run_and_print_what_their_comments_say(page, from_hub, tmp_path
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_headings(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", page.read_text("utf-8")):
+        headings = re.findall(
+            r"^#+ (.*)", (page.parent / file if file else page).read_text("utf-8"), re.MULTILINE
+        )
+        assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_every_command_in_the_manual_parses():
+    """`make test-docs` runs them."""
+    group, lines = (
+        typer.main.get_command(app),
+        [line for page in PAGES for line in commands(page, "sh|console")],
+    )
+    assert len(lines) > 20
+    for line in lines:
+        words = shlex.split(line.partition("headwise ")[2].rstrip("'"), comments=True)
+        start = next(at for at, word in enumerate(words) if word in group.commands)
+        group.make_context("headwise", words[: start + 1])
+        group.commands[words[start]].make_context(words[start], words[start + 1 :])
+
+
+def test_an_option_means_the_same_in_every_command_and_has_its_functions_default():
+    helps = {}
+    for name, command in typer.main.get_command(app).commands.items():
+        function = inspect.signature(
+            getattr(experiments, {"inspect": "inspect_model"}.get(name, name.replace("-", "_")))
+        )
+        assert {each.name for each in command.params} == function.parameters.keys() - {
+            "tokenizer",
+            "progress",
+        }
+        for option in (each for each in command.params if each.opts[0].startswith("--")):
+            helps.setdefault(option.name, set()).add(option.help)
+            if option.name not in ("out", "site"):
+                assert str(option.default) == str(function.parameters[option.name].default)
+    assert {name for name in helps if len(helps[name]) > 1} == {"texts"}  # a study trains on its texts

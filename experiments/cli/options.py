@@ -24,7 +24,8 @@ Lengths = Annotated[
     Option(metavar="LIST", help="In tokens, without BOS.", show_default="1-32, as far as the texts reach"),
 ]
 Bos = Annotated[bool, Option(help="Put one BOS token in front of each text.")]
-Seed = Annotated[int, Option(metavar="N", help="For intervals and all else that is random.")]
+_SEED = "For all that is random: intervals, baselines, weights and data order."
+Seed = Annotated[int, Option(metavar="N", help=_SEED)]
 Precision = Annotated[
     str,
     Option(
@@ -56,7 +57,7 @@ Contrast = Annotated[str | None, Option(metavar="[FACTOR=]A-B", help="The cost i
 Region = Annotated[str | None, Option(metavar="N", help="A SyntaxGym suite's critical region.")]
 ConfigSeed = Annotated[
     int | None,
-    Option(metavar="N", help="For weights, data order and intervals.", show_default="the config's, or 0"),
+    Option(metavar="N", help=_SEED, show_default="the config's, or 0"),
 ]
 Mesh = Annotated[
     str | None,

@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 from tiny import random_model
 
 from headwise.experiments import redundancy
-from headwise.metrics import Ablation, ablation_sweep, each_unit_and_all, passes, vocabulary
+from headwise.metrics import Ablation, ablation_sweep, each_unit_and_all, passes, sweep_metric, vocabulary
 from headwise.models import HeadwiseError
 
 REFERENCE = Path(__file__).parents[1] / "reference"
@@ -210,3 +210,18 @@ def test_published_models_give_the_reference_effects(name, from_hub):
     assert len(both) == len(reference) == len(result["effects"])
     np.testing.assert_allclose(both.kl, both.kl_ref, atol=1e-4, rtol=1e-3)
     np.testing.assert_allclose(both.loss, both.loss_ref, atol=1e-3, rtol=1e-3)
+
+
+def test_a_users_metric_equals_an_edit_of_the_plain_pass():
+    model, texts = random_model("llama"), [[5, 9, 2, 7], [3, 1]]
+    found = sweep_metric(
+        lambda a, b, rows: (b - a) @ rows[11], model, texts, [Ablation("head", 4)], layers=[1], bos=0
+    )
+    edit = {"1.head_output": lambda heads: heads.at[:, :, 4].set(0)}
+    change = jax.jit(lambda tokens: model(tokens, edit=edit).logits - model(tokens).logits)(
+        np.array([[0, *texts[0]]])
+    )
+    np.testing.assert_allclose(found[0, 0, 0], change[0, 1:, 11], atol=1e-5)
+    assert np.isnan(found[1, 0, 0]).tolist() == [False, False, True, True]
+    with pytest.raises(HeadwiseError, match="a number for each position"):
+        sweep_metric(lambda a, b, rows: b.sum(), model, texts, [Ablation("head")], layers=[1], bos=0)

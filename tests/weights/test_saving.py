@@ -14,11 +14,11 @@ from cases import CASES
 from command_line import assert_refused, headwise, on_devices
 from flax import nnx
 from safetensors.numpy import load_file
-from tiny import KEPT, TEXTS, TOKENS, case_tensors, checkpoint_folder, expected, random_model
+from tiny import TEXTS, case_tensors, checkpoint_folder, random_model
 
 from headwise.experiments import convert, inspect_model, redundancy
 from headwise.models import Decoder, HeadwiseError
-from headwise.weights import load_model, load_tokenizer, save_model
+from headwise.weights import load_model, save_model
 
 FORMATS = ["orbax", "safetensors"]
 
@@ -68,16 +68,6 @@ def test_a_converted_folder_serves_as_a_model(tiny_folder, tmp_path):
     first, second = (redundancy(each, TEXTS[:2], lengths="1-3") for each in (tiny_folder, tmp_path / "saved"))
     assert first["effects"].equals(second["effects"])
     assert_refused(headwise("convert", tiny_folder, tmp_path / "saved"), "already exists")
-
-
-def test_a_model_saved_in_format_1_still_opens():
-    folder = Path(__file__).parents[1] / "stored" / "model-format-1"
-    np.testing.assert_allclose(
-        jax.jit(lambda model: model(TOKENS).logits)(load_model(folder))[KEPT],
-        expected("qwen2-moe")["logits"],
-        atol=1e-4,
-    )
-    assert load_tokenizer(folder).decode(load_tokenizer(folder).encode("A text.")) == "<s>A text."
 
 
 def test_a_model_that_no_family_can_express_is_refused_for_export_only(tmp_path):

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -6,6 +8,8 @@ from headwise.experiments.inputs import limits, read_texts
 from headwise.models.errors import HeadwiseError
 
 PAST_A_LIMIT = {
+    "bytes.txt": (limits.FILE_BYTES, lambda n: "a" * n),
+    "config.toml": (limits.CONFIG_BYTES, lambda n: "#" * n),
     "rows.txt": (limits.ROWS, lambda n: "a\n" * n),
     "line.txt": (limits.CELL_LENGTH, lambda n: "a" * n),
     "cell.csv": (limits.CELL_LENGTH, lambda n: "id,text\n1," + "a" * n),
@@ -19,10 +23,30 @@ PAST_A_LIMIT = {
 }
 
 
+_CAPPED = """
+import resource, sys
+resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9,) * 2)
+from headwise.experiments.inputs import read_texts
+from headwise.experiments.inputs.configs import read_config
+from headwise.experiments.inputs.stimuli import read_stimuli
+from headwise.models import HeadwiseError
+for read in [read_config] if sys.argv[1].endswith("toml") else [read_texts, read_stimuli]:
+    try:
+        read(sys.argv[1])
+    except HeadwiseError as error:
+        print(error)
+"""
+
+
 @pytest.mark.parametrize("name", PAST_A_LIMIT)
-def test_input_past_a_limit_is_refused_with_the_limit(refusal, name):
+def test_input_past_a_limit_is_refused_with_the_limit_in_2_gb(saved, name):
     limit, content = PAST_A_LIMIT[name]
-    assert f"{limit.most:,} {limit.unit}" in refusal(name, content(limit.most + 1))
+    path = saved(name, content(limit.most + 1))
+    lines = subprocess.run(
+        [sys.executable, "-c", _CAPPED, path], capture_output=True, text=True, check=True
+    ).stdout.splitlines()
+    assert [line.startswith(name) for line in lines] == [True] * (1 if name.endswith("toml") else 2)
+    assert f"{limit.most:,} {limit.unit}" in lines[0]
 
 
 def test_a_cell_at_the_limit_is_read(saved):
