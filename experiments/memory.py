@@ -46,13 +46,11 @@ def working_bytes(
 
 def shard_parameters(config: ModelConfig, mesh: Mapping[str, int], *, over_data: bool = False) -> int:
     """The parameters that each device holds."""
-    return sum(
-        each.size
-        // math.prod(
-            mesh[axis] for axis in partition(name, each.shape, config, mesh, over_data=over_data) if axis
-        )
-        for name, each in parameters(Decoder(config, rngs=None)).items()
-    )
+    total = 0
+    for name, each in parameters(Decoder(config, rngs=None)).items():
+        axes = jax.tree.leaves(tuple(partition(name, each.shape, config, mesh, over_data=over_data)))
+        total += each.size // math.prod(mesh[axis] for axis in axes)
+    return total
 
 
 def mesh_sizes(mesh: Mesh | None) -> dict[str, int]:

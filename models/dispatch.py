@@ -17,10 +17,13 @@ from .widening import slice_rows
 Weights = tuple[Array, ...]  # gate, up and down
 # Multiples of an expert's mean load: close together where most loads fall.
 _LOADS = (0.25, 0.5, 0.75, 1, 1.125, 1.25, 1.5, 2, 3, 4, 8, 16)
+# Each size is compiled. Where an expert's matrix is this small, that costs more than padding does.
+_TINY_EXPERT, _TINY_LOADS = 2**12, (1.5, 4)
 
 
-def _padded_sizes(tokens: int, mean_load: float) -> list[int]:
-    return sorted({0, tokens, *(min(16 * math.ceil(load * mean_load / 16), tokens) for load in _LOADS)})
+def _padded_sizes(tokens: int, mean_load: float, expert_size: int) -> list[int]:
+    loads = _TINY_LOADS if expert_size < _TINY_EXPERT else _LOADS
+    return sorted({0, tokens, *(min(16 * math.ceil(load * mean_load / 16), tokens) for load in loads)})
 
 
 def _expert(
@@ -108,7 +111,7 @@ def _looped(
     # Each expert's tokens, in front; what follows them is out of range, so reads give 0 and writes vanish.
     place = jnp.cumsum(used, axis=1)[chosen, token] - 1
     queue = jnp.full((count, tokens), tokens).at[chosen, place].set(token)
-    sizes = _padded_sizes(tokens, chosen.size / among)
+    sizes = _padded_sizes(tokens, chosen.size / among, weights[0].size // count)
     branch = (used.sum(1)[:, None] > jnp.array([sizes])).sum(1)
 
     def run(size: int, total: Array, own: Weights, queue: Array, share: Array) -> Array:

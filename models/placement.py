@@ -57,9 +57,7 @@ def partition(
     choices = [(at, MESH_AXES[axis]) for at, axis in enumerate(logical) if axis in MESH_AXES]
     if len(logical) == 2:
         choices.append((logical.index("width"), "model"))
-    if over_data and len(logical) > 1:
-        choices += [(at, "data") for at in reversed(range(len(shape)))]
-    spec: list[str | None] = [None] * len(shape)
+    spec: list[Any] = [None] * len(shape)
     for at, axis in choices:
         if (
             axis not in spec
@@ -67,6 +65,10 @@ def partition(
             and whole_units.get(logical[at] or "", shape[at]) % mesh[axis] == 0
         ):
             spec[at] = axis
+    for at in reversed(range(len(shape))) if over_data and len(logical) > 1 else ():
+        if shape[at] % (mesh["data"] * (mesh["model"] if spec[at] else 1)) == 0:
+            spec[at] = (spec[at], "data") if spec[at] else "data"
+            break
     return PartitionSpec(*spec)
 
 
