@@ -39,7 +39,7 @@ clean:
 	rm -rf .venv .venv-torch build dist *.egg-info
 
 .venv/bin/python .venv-torch/bin/python:
-	$(PYTHON) -m venv $(firstword $(subst /, ,$@))
+	$(PYTHON) -m venv $(firstword $(subst /, ,$@)) || { rm -f $@; exit 1; }
 
 .venv/.installed: pyproject.toml | .venv/bin/python
 	.venv/bin/python -m pip install --quiet --editable .

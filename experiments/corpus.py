@@ -61,10 +61,11 @@ def _choose_lengths(
         raise HeadwiseError(f"the model's context of {context} leaves no room for text")
     notes = []
     if asked is None:
-        asked = range(1, min(DEFAULT_LONGEST, room, longest) + 1)
+        enough = sorted(counts)[-MIN_TEXTS] if len(counts) >= MIN_TEXTS else longest  # for a verdict
+        asked = range(1, min(DEFAULT_LONGEST, room, enough) + 1)
         if len(asked) < DEFAULT_LONGEST:
             notes.append(
-                f"Lengths stop at {len(asked)}, the most that the texts and the model's context allow."
+                f"Lengths stop at {len(asked)}, the most that enough texts and the model's context allow."
             )
     why = f"the model's context holds 1-{room} text tokens" + (" after BOS" if bos else "")
     if longest < room:

@@ -19,7 +19,7 @@ from jax.sharding import Mesh
 
 from ..metrics.batching import Cache, Progress
 from ..models.errors import HeadwiseError
-from ..weights.hosts import is_first
+from ..weights.hosts import is_first, on_first
 from .files import write_csv
 from .inputs.lists import parse_choice
 from .memory import mesh_sizes
@@ -146,6 +146,11 @@ def start_job(
         },
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
     }
+    identity = _hash([record[key] for key in (*IDENTITY, "device", "versions")])
+    if on_first(lambda: identity) != identity:
+        raise HeadwiseError(
+            "this process differs from process 0 in its options, input, model or package versions"
+        )
     with ExitStack() as stack:
         folder = None
         if run.out:

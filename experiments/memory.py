@@ -24,14 +24,20 @@ ROW_BYTES = 100  # one row of a result table, with the copies made on the way
 
 
 def working_bytes(
-    config: ModelConfig, dtype: np.dtype, longest: int, *, distributions: bool = True, parts: int = 1
+    config: ModelConfig,
+    dtype: np.dtype,
+    longest: int,
+    *,
+    distributions: bool = True,
+    parts: int = 1,
+    batch: int = 2**16,
 ) -> int:
     """Beside the weights: a pass over texts of up to `longest` tokens, keeping `distributions` or not.
 
-    On each device, where the model is split into `parts`.
+    On each device, where the model is split into `parts`, and a call has at most `batch` rows.
     """
     slots = max(candidate_sizes(longest)) + 1
-    floats = max(tokens_per_call(config, slots), slots) * token_bytes(config, slots) // 4
+    floats = min(max(tokens_per_call(config, slots), slots), batch * slots) * token_bytes(config, slots) // 4
     floats += slots * (3 * config.vocab_size * distributions // parts + config.layers * config.width)
     sizes = {name: int(np.prod(each.shape)) for name, each in parameters(Decoder(config, rngs=None)).items()}
     if dtype.itemsize < 4:  # one layer is widened at a time, and of its experts only one
@@ -72,7 +78,7 @@ def require_memory(*, weights: int, working: int, rows: int, advice: str, mesh: 
     parts, tables = {"weights": weights, "working memory": working}, {"tables": rows * ROW_BYTES}
     if memory := device_bytes():
         device = jax.local_devices()[0]
-        _check(tables, available_bytes(), "the host", advice)
+        require_host_memory(tables, advice)
         _check(
             parts,
             memory - device.memory_stats()["bytes_in_use"],
@@ -81,12 +87,11 @@ def require_memory(*, weights: int, working: int, rows: int, advice: str, mesh: 
         )
     else:
         copies = 1 if mesh is None else len(mesh.local_devices)
-        _check(
-            {name: copies * size for name, size in parts.items()} | tables,
-            available_bytes(),
-            "this machine",
-            advice,
-        )
+        require_host_memory({name: copies * size for name, size in parts.items()} | tables, advice)
+
+
+def require_host_memory(parts: dict[str, int], advice: str) -> None:
+    _check(parts, available_bytes(), "this machine", advice)
 
 
 def _check(parts: dict[str, int], free: int, where: str, advice: str) -> None:

@@ -26,6 +26,8 @@ class Parts:
 
     def __init__(self, folder: Path, name: str) -> None:
         self._folder, self._name = folder, name
+        # Listed once, so that the processes of a run need not agree on each part that is absent.
+        self._present = on_first(lambda: {path.name for path in folder.glob("*.npy")})
 
     def _path(self, key: str) -> Path:
         return self._folder / f"{self._name}-{key}.npy"
@@ -37,9 +39,10 @@ class Parts:
             except (OSError, ValueError, EOFError):  # not made yet, or damaged: compute it
                 return None
 
-        return on_first(read)
+        return on_first(read) if self._path(key).name in self._present else None
 
     def __setitem__(self, key: str, value: np.ndarray, /) -> None:
+        self._present.add(self._path(key).name)
         if is_first():
             with whole_file(self._path(key)) as stream:
                 np.save(stream, value, allow_pickle=False)
@@ -129,7 +132,7 @@ def _locked(path: Path, record: dict[str, Any], names: list[str], overwrite: boo
         earlier = _read_record(path)
         record["files"] = earlier["files"] if earlier else []
         _refuse_foreign(path, [name for name in names if name not in record["files"]])
-        if earlier and overwrite:
+        if earlier and (overwrite or _holds_nothing(path, earlier)):
             _clear(path, earlier["files"])
             record["files"] = []
         elif earlier:
@@ -140,6 +143,13 @@ def _locked(path: Path, record: dict[str, Any], names: list[str], overwrite: boo
         yield record["files"]
     finally:
         lock.release()
+
+
+def _holds_nothing(path: Path, record: dict[str, Any]) -> bool:
+    """As after a run that stopped while its weights were loading."""
+    return not any((path / _PARTS).glob("*.npy")) and not any(
+        (path / name).exists() for name in record["files"]
+    )
 
 
 def _read_record(path: Path) -> dict[str, Any] | None:

@@ -55,6 +55,7 @@ class Subject:
         rows: int,
         distributions: bool = True,
         more: int = 0,
+        batch: int = 2**16,
         twin: bool = False,
         advice: str = "use a smaller model, shorter lengths or fewer texts",
     ) -> None:
@@ -64,7 +65,12 @@ class Subject:
         require_memory(
             weights=shard_parameters(self.config, sizes) * self.dtype.itemsize * loads,
             working=working_bytes(
-                self.config, self.dtype, longest, distributions=distributions, parts=sizes["model"]
+                self.config,
+                self.dtype,
+                longest,
+                distributions=distributions,
+                parts=sizes["model"],
+                batch=-(-batch // sizes["data"]),
             )
             + more,
             rows=rows,
@@ -88,5 +94,7 @@ class Subject:
     def load(self) -> Decoder:
         return self.load_on(self.mesh)
 
-    def load_on(self, mesh: Mesh | None) -> Decoder:
-        return placed(self._origin, mesh) if isinstance(self._origin, Decoder) else self._origin.model(mesh)
+    def load_on(self, mesh: Mesh | None, *, over_data: bool = False) -> Decoder:
+        if isinstance(self._origin, Decoder):
+            return placed(self._origin, mesh, over_data=over_data)
+        return self._origin.model(mesh, over_data=over_data)

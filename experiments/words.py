@@ -24,6 +24,7 @@ class Spelling:
     words: list[str]
     tokens: list[int]
     edges: np.ndarray
+    spaced: np.ndarray  # whether a plain space, or the end of the text, follows the word
     separate: np.ndarray  # false where a word has no token, or shares one with its neighbour
 
     @staticmethod
@@ -37,7 +38,13 @@ class Spelling:
         separate = np.diff(edges) > 0
         for token in np.flatnonzero(last > first):
             separate[first[token] : last[token] + 1] = False
-        return Spelling([match[0] for match in matches], encoding.ids, edges, separate)
+        return Spelling(
+            [match[0] for match in matches],
+            encoding.ids,
+            edges,
+            np.array([text[end : end + 1] in " " for end in ends]),
+            separate,
+        )
 
     def sums(self, values: Float[np.ndarray, "... token"]) -> Float[np.ndarray, "... word"]:
         own = values[..., : len(self.tokens)].astype(np.float64)
@@ -53,7 +60,7 @@ class Spelling:
             before[0] = found.unmarked
         with np.errstate(invalid="ignore"):
             corrected = plain + found.boundary[self.edges[1:]] - before
-        return np.stack([plain, np.where(np.isfinite(corrected), corrected, np.nan)])
+        return np.stack([plain, np.where(np.isfinite(corrected) & self.spaced, corrected, np.nan)])
 
 
 class Spelled:
@@ -100,7 +107,7 @@ class Spelled:
         words = [text.surprisals(own, initial) for text, own in zip(self.texts, found, strict=True)]
         if lacking := sum(int((np.isnan(each[1]) & ~np.isnan(each[0])).sum()) for each in words):
             self.notes.append(
-                f"The corrected surprisal is empty for {counted(lacking, 'word')} whose first token does not "
-                "begin with a space, as after a tab or a line break."
+                f"The corrected surprisal is empty for {counted(lacking, 'word')} whose boundary is not a "
+                "plain space, as at a tab or a line break."
             )
         return found, words

@@ -1,9 +1,10 @@
 """What each kind of device does differently. Nothing else asks which device it is on."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 
@@ -30,6 +31,10 @@ _fused = ContextVar("fused", default=False)
 
 def backend() -> Backend:
     found = BACKENDS.get(compiling_for.value or jax.default_backend(), BACKENDS["cpu"])
+    if found.attention == "cudnn" and re.match(
+        r"[0-7]\.", getattr(jax.local_devices()[0], "compute_capability", "")
+    ):
+        found = found._replace(attention=None)  # cards before Ampere have no such kernel
     return found if _fused.get() else found._replace(attention=None, grouped_matmul=False)
 
 
@@ -55,3 +60,11 @@ def device_bytes() -> int | None:
     """One accelerator's memory. None on a CPU, whose devices share the host's."""
     device = jax.local_devices()[0]
     return None if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit")
+
+
+def host_device() -> Any:
+    """The CPU; or None, which stands for the default device, if JAX_PLATFORMS leaves it out."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return None

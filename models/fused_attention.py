@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from .backend import backend, matmul_precision
+from .placement import MESH_AXES, batch_spec, mesh_of, shards
 
 _LOW_PRECISIONS = ("default", "bfloat16", "BF16_BF16_F32")
 
@@ -25,11 +26,21 @@ def fused_attention(
     mask = jnp.broadcast_to(mask[:, None], (len(q), 1, *mask.shape[1:]))
     inputs = [jnp.pad(each, ((0, 0), extra, (0, 0), (0, 0))).astype(jnp.bfloat16) for each in (q, k, v)]
 
-    def attend(q: Array, k: Array, v: Array) -> Array:
+    def attend(q: Array, k: Array, v: Array, mask: Array) -> Array:
         return jax.nn.dot_product_attention(q, k, v, mask=mask, scale=scale, implementation=implementation)
 
-    try:  # the card, the cuDNN release and the head size are checked while tracing
-        jax.eval_shape(jax.grad(lambda *inputs: attend(*inputs).sum()), *inputs)
+    try:  # the cuDNN release and the head size are checked while tracing
+        jax.eval_shape(jax.grad(lambda *inputs: attend(*inputs).sum()), *inputs, mask)
     except (NotImplementedError, RuntimeError, ValueError):
         return None
-    return attend(*inputs)[:, :length].astype(q.dtype)
+    if (mesh := mesh_of(q)) is None:
+        return attend(*inputs, mask)[:, :length].astype(q.dtype)
+    # Each device runs the kernel on its rows and heads, since its own partitioning keeps the mask whole.
+    if k.shape[2] % shards(q, "kv_heads"):
+        inputs[1:] = [jnp.repeat(each, q.shape[2] // k.shape[2], axis=2) for each in inputs[1:]]
+    rows = batch_spec(len(q), mesh)
+    heads = jax.P(*rows, None, MESH_AXES["heads"])
+    on_devices = jax.shard_map(
+        attend, mesh=mesh, in_specs=(heads, heads, heads, rows), out_specs=heads, check_vma=False
+    )
+    return on_devices(*inputs, mask)[:, :length].astype(q.dtype)

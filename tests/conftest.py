@@ -9,6 +9,15 @@ from headwise.models import HeadwiseError
 from headwise.weights.hub import locate
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Tiny models spend their time compiling. This holds for the commands that tests start, too.
+jax.config.update("jax_disable_most_optimizations", True)
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def _real_models_are_compiled_as_users_compile_them(request):
+    real = request.node.get_closest_marker("hub") or jax.default_backend() != "cpu"
+    jax.config.update("jax_disable_most_optimizations", not real)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
 from ..models.mesh import MeshSpec, make_mesh
+from ..models.placement import putting
 from . import orbax_store
 from .families import FAMILIES
 from .hub import Source, locate
@@ -58,12 +59,13 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(read_backend(self.source, self.family), self.config)
 
-    def model(self, mesh: Mesh | None = None) -> Decoder:
+    def model(self, mesh: Mesh | None = None, *, over_data: bool = False) -> Decoder:
+        put = putting(self.config, mesh, over_data=over_data)
         tensors = None if self.family == OWN_FAMILY else open_tensors(self.source)
         with _blaming(self.source.name):
             if tensors is None:
-                return orbax_store.read_orbax(self._content, self.source.folder, mesh)
-            return assemble(FAMILIES[self.family], self.config, tensors, mesh)
+                return orbax_store.read_orbax(self._content, self.source.folder, put)
+            return assemble(FAMILIES[self.family], self.config, tensors, put)
 
 
 def open_checkpoint(model: ModelName, revision: str | None = None) -> Checkpoint:

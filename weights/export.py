@@ -27,6 +27,7 @@ def write_hugging_face(model: Decoder, folder: Path, tokenizer: Tokenizer | None
 
     def flush() -> None:
         save_file(shard, folder / f"{len(shards)}", metadata={"format": "pt"})
+        (folder / f"{len(shards)}").chmod(folder.stat().st_mode & 0o666)  # it is written for its owner alone
         shards.append(list(shard))
         shard.clear()
 

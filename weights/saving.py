@@ -27,6 +27,8 @@ def check_destination(destination: str | os.PathLike[str], format: str) -> Path:
     path = Path(destination).expanduser().resolve()
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise HeadwiseError(f"{destination} already exists; a model is saved only to a new or empty folder")
+    if path == Path.cwd() or os.path.ismount(path):
+        raise HeadwiseError(f"{destination} cannot be replaced by a model; name a new folder inside it")
     return path
 
 

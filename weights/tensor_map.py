@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from jax.sharding import Mesh
 
 from ..models.config import ModelConfig
 from ..models.decoder import Decoder, parameters
 from ..models.errors import HeadwiseError
-from ..models.placement import putting
+from ..models.placement import Put, putting
 from .families.family import Family
 from .tensor_files import Tensors
 
@@ -85,7 +84,7 @@ def _resolve_tying(family: Family, config: ModelConfig, tensors: Tensors) -> Mod
     return config
 
 
-def assemble(family: Family, config: ModelConfig, tensors: Tensors, mesh: Mesh | None = None) -> Decoder:
+def assemble(family: Family, config: ModelConfig, tensors: Tensors, put: Put | None = None) -> Decoder:
     """Builds a decoder from a family's tensors. One that is missing or unused is an error."""
     unprefixed = {stored.name for stored in family.tensors if not stored.name.startswith(family.prefix)}
     tensors = {
@@ -112,7 +111,7 @@ def assemble(family: Family, config: ModelConfig, tensors: Tensors, mesh: Mesh |
     _refuse("missing from the files", names - tensors.keys())
     _refuse("in the files but not in the model that the config describes", tensors.keys() - names)
 
-    put = putting(config, mesh)
+    put = put or putting(config, None)
     for entry in needed:
         for part, value in zip(entry.parts, entry.split(tensors, shapes), strict=True):
             slots[part].set_value(put(part, np.ascontiguousarray(value)))

@@ -4,7 +4,11 @@ import os
 import shutil
 from pathlib import Path
 
+import jax
+
+from ...models.backend import host_device
 from ...models.decoder import count_parameters
+from ...models.errors import HeadwiseError
 from ...weights.checkpoint import OWN_FAMILY, ModelName, open_checkpoint
 from ...weights.export import SHARD_BYTES
 from ...weights.pooling import regrouped, with_kv_heads
@@ -12,7 +16,7 @@ from ...weights.saving import check_destination, whole_folder, write_model
 from ...weights.tokenizer_files import tokenizer_files
 from ...weights.translation import write_config
 from ..corpus import STIMULI_FILE, TEXTS_FILE, own_samples
-from ..memory import require_memory
+from ..memory import require_host_memory
 
 
 def convert(
@@ -27,18 +31,23 @@ def convert(
 
     `kv_heads` pools the KV heads by averaging, or repeats them. An export keeps the model's family.
     """
+    if jax.process_count() > 1:
+        raise HeadwiseError("convert runs in a single process")
     path = check_destination(destination, format)
     checkpoint = open_checkpoint(model, revision)
     config = checkpoint.config if kv_heads is None else regrouped(checkpoint.config, kv_heads)
     family = None if checkpoint.family == OWN_FAMILY else checkpoint.family
     if format == "safetensors":
         write_config(config, family)  # refuses before the weights load
-    tokenizer = checkpoint.tokenizer() if tokenizer_files(checkpoint.source) else None
+    # Where the hub was not reached, a tokenizer that is not in the cache may still exist.
+    unreached = checkpoint.source.commit and not checkpoint.source.remote
+    tokenizer = checkpoint.tokenizer() if unreached or tokenizer_files(checkpoint.source) else None
     weights = count_parameters(config) * checkpoint.dtype.itemsize
-    require_memory(
-        weights=weights, working=min(weights, 2 * SHARD_BYTES), rows=0, advice="use a smaller model"
+    require_host_memory(
+        {"weights": weights, "working memory": min(weights, 2 * SHARD_BYTES)}, "use a smaller model"
     )
-    decoder = with_kv_heads(checkpoint.model(), config.kv_heads)
+    with jax.default_device(host_device()):
+        decoder = with_kv_heads(checkpoint.model(), config.kv_heads)
     with whole_folder(path) as draft:
         write_model(decoder, draft, tokenizer, format, family)
         for name in (TEXTS_FILE, STIMULI_FILE):

@@ -90,6 +90,10 @@ def inspect_model(
     if mesh is not None:
         check_fit(sizes := parse_mesh(mesh), [config], math.prod(sizes.values()))
         each = shard_parameters(config, sizes) * dtype.itemsize + working_bytes(
-            config, dtype, DEFAULT_LONGEST, parts=sizes["model"]
+            config,
+            dtype,
+            DEFAULT_LONGEST,
+            parts=sizes["model"],
+            batch=-(-2 * (config.heads + 1) // sizes["data"]),
         )
     return Inspection(checkpoint.family, config, dtype.name, total, active, weights, need, each)

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from ...metrics.ablations import SITES, each_unit_and_all
-from ...metrics.packing import canonical_order
 from ...metrics.replacements import REPLACEMENTS
 from ...metrics.sweep import Effects, ablation_sweep
 from ...models.decoder import Decoder, untrained
@@ -73,6 +72,7 @@ def redundancy(
     subject.require_memory(
         lengths[-1],
         rows=len(tokens) * len(layers) * len(grid.ablations) * lengths[-1],
+        batch=len(grid.ablations),
         twin="untrained" in baselines,
     )
 
@@ -95,11 +95,14 @@ def redundancy(
             seed=seed,
         )
 
+        # Texts that are the same once cut still differ in what replaces their units.
+        order = sorted(range(len(tokens)), key=lambda text: (tokens[text], given.texts[text]))
+
         def measure(name: str, decoder: Decoder, texts: Sequence[Sequence[int]]) -> Effects:
             with job.stage(name) as (cache, advance):
-                return sweep(decoder, texts, cache=cache, progress=advance)
+                found = sweep(decoder, [texts[text] for text in order], cache=cache, progress=advance)
+            return Effects(*(each[np.argsort(order)] for each in found))
 
-        order = canonical_order(tokens)
         decoder = subject.load()
         effects = measure("ablating", decoder, tokens)
         tables = {
@@ -114,7 +117,7 @@ def redundancy(
                 del decoder  # so that two models are never in memory together
                 decoder = untrained(config, seed, subject.mesh, dtype=subject.dtype)
             effects = measure(
-                f"{name} baseline", decoder, _shuffled(tokens, seed) if name == "shuffled" else tokens
+                f"{name} baseline", decoder, _shuffled(tokens, order, seed) if name == "shuffled" else tokens
             )
             scores.append(score_tables(effects, grid, order, seed)["redundancy"].assign(baseline=name))
         if scores:
@@ -129,8 +132,8 @@ def redundancy(
         )
 
 
-def _shuffled(tokens: Sequence[Sequence[int]], seed: int) -> list[Sequence[int]]:
+def _shuffled(tokens: Sequence[Sequence[int]], order: Sequence[int], seed: int) -> list[Sequence[int]]:
     """Each text's tokens in a random order."""
     rng = np.random.default_rng(seed)
-    shuffled = {text: rng.permutation(tokens[text]).tolist() for text in canonical_order(tokens)}
+    shuffled = {text: rng.permutation(tokens[text]).tolist() for text in order}
     return [shuffled[text] for text in range(len(tokens))]

@@ -68,7 +68,9 @@ def surprisal(
         words = words_table(spelled.texts, by_word)
         totals = {
             "words": [len(text.words) for text in spelled.texts],
-            "surprisal": [each.tokens.sum() for each in found],
+            "surprisal": [
+                each.tokens[not bos :].sum() if len(each.tokens) > (not bos) else np.nan for each in found
+            ],
         }
         tables = {
             "words": with_user_columns(words, given.columns, words.text.tolist()),

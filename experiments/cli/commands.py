@@ -289,7 +289,10 @@ def convert(
     revision: opt.Revision = None,
 ) -> None:
     """Save a model in another format."""
-    print("Saved", experiments.convert(**locals()))
+    saved = experiments.convert(**locals())
+    print(f"Saved {saved}")
+    if not (saved / "tokenizer.json").exists():
+        print("Note: it has no tokenizer that headwise reads; the analyses need a tokenizer.json there.")
 
 
 @app.command()

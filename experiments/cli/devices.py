@@ -15,6 +15,7 @@ def join_hosts(coordinator: str | None, processes: int | None, process_id: int |
     """What is None, JAX finds out on a TPU slice or under Slurm, Open MPI or Kubernetes."""
     import jax
 
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     try:
         jax.distributed.initialize(
             coordinator, processes, process_id, heartbeat_timeout_seconds=_SECONDS_TO_NOTICE_A_LOST_HOST
@@ -33,7 +34,8 @@ def keep_compilations() -> None:
     """JAX_COMPILATION_CACHE_DIR moves the cache, and JAX_ENABLE_COMPILATION_CACHE=false turns it off."""
     import jax
 
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    # Hosts wait for each other while compiling, so a cache that only the first has would hang them.
+    if jax.config.values["jax_compilation_cache_dir"] is None and not is_distributed():
         with suppress(OSError, RuntimeError):  # no home to write in
             folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "headwise", "compiled")
             folder.mkdir(parents=True, exist_ok=True)

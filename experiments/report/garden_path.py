@@ -10,6 +10,8 @@ from .page import Section
 from .passages import SHADING, passages
 from .wording import counted, intervals, number, p_value, with_interval
 
+_FEW = 30
+
 
 def finding(model: str, tables: Tables) -> str:
     row = tables["summary"].iloc[-1]
@@ -34,6 +36,10 @@ def _tests(rows: pd.DataFrame, value: str) -> dict[str, Any]:
     return {
         "n": rows.n,
         f"{value} (bits)": intervals(rows, value),
+        "t interval": [
+            f"[{number(low)}, {number(high)}]" if pd.notna(low) else ""
+            for low, high in zip(rows.t_low, rows.t_high, strict=True)
+        ],
         "d": rows.d.map(number),
         "p": rows.p.map(p_value),
         "p, sign flips": rows.p_permutation.map(p_value),
@@ -53,13 +59,16 @@ def notes(tables: Tables) -> list[str]:
         found.append(
             f"The critical region has no surprisal in {counted(empty, 'pair')}, so the cost is empty."
         )
-    if tables["summary"].ci_low.isna().any():
-        found.append("Some types have too few items for an interval.")
+    if (tables["summary"].n < _FEW).any():
+        found.append(
+            f"Under {_FEW} items a bootstrap interval runs narrow, and under 5 there is none; prefer the t "
+            "interval there."
+        )
     if "ablation" in tables:
         if "bias" not in tables["ablation"].site.tolist():
             found.append("There is no bias-only control: this model's output projection has no bias.")
         pooled = tables["summary"].iloc[-1]
-        if not pooled.ci_low * pooled.ci_high > 0:
+        if not pooled.t_low * pooled.t_high > 0:
             found.append(
                 "The pooled cost is not shown to differ from 0, so a share of it that is removed means "
                 "little."
@@ -129,7 +138,9 @@ def _ablation(tables: Tables) -> Section:
     rows = tables["ablation"]
     removed = map(with_interval, *(100 * rows[name] for name in ("removed", "removed_low", "removed_high")))
     columns = {
-        "cost (bits)": rows.cost.map(number),
+        "n": rows.n,
+        "intact (bits)": rows.cost_intact.map(number),
+        "ablated (bits)": rows.cost.map(number),
         "removed (%)": list(removed),
         "loss change (bits a token)": rows.loss_change.map(number),
     }
@@ -138,7 +149,9 @@ def _ablation(tables: Tables) -> Section:
         "The share of the pooled cost that goes when a layer's attention is cut, beside the rise in loss "
         "over all tokens of the stimuli. A cut that damages the whole model removes the cost too, without "
         "having carried it. Two controls help to tell: replacing by the mean, and removing only the output "
-        "projection's bias, with every head intact. “channels” cuts after that projection, bias included.",
+        "projection's bias, with every head intact. “channels” cuts after that projection, bias included. "
+        "With the mean, the two sites are the same cut, and a pair drops out if no other sentence is as "
+        "long.",
         figures.ablation(rows),
         "ablation",
         rows[["layer", "site", "replace"]].assign(**columns),

@@ -36,6 +36,7 @@ def finding(model: str, tables: Tables) -> str:
         else:
             values = f"{number(first.score)} at {counted(first['length'], 'token')}"
             values += f", {number(last.score)} at {last['length']}" * (len(rows) > 1)
+            values += f", which {last.texts} of {first.texts} texts reach" * bool(last.texts < first.texts)
         clauses.append(
             f"{verdict} at the {site} site ({values})" if verdict else f"is {values} at the {site} site"
         )

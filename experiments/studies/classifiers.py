@@ -1,8 +1,8 @@
 """Small classifiers of noisy points in the plane: lift, attend, gate, pool, classify."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from ...models.layers import Initialiser, Linear
 from ...models.layout import Layout
 from ..training.loop import Diverged
 from ..training.settings import TrainingSettings
-from ..training.step import Values, compile_step, first_state, schedule
+from ..training.step import State, Values, compile_step, first_state, schedule
 from .constructions import one_head
 from .definition import ClassifierSettings
 from .runner import Outcome
@@ -26,161 +26,159 @@ from .runner import Outcome
 TASKS = ("curved", "linear")
 POINTS, NOISE, EDGE = 8, 0.2, 2.0
 _HELD_OUT, _CENTRES = 4096, 256
-_GRID = np.linspace(-EDGE, EDGE, 49)
+_GRID = np.stack(np.meshgrid(*[np.linspace(-EDGE, EDGE, 64)] * 2), axis=-1).reshape(-1, 2)
 _CLEARLY_POSITIVE = 0.01  # scale-free; rounding leaves a flat surface far below this
 
 
-def label(centres: Float[Array, "... 2"], task: str | Array) -> Bool[Array, "..."]:
-    """`task` is a name, or in compiled code its place in `TASKS`."""
+def label(centres: Float[np.ndarray, "... 2"], task: str) -> Bool[np.ndarray, "..."]:
     x, y = centres[..., 0], centres[..., 1]
-    curved = jnp.sin(3 * jnp.arctan2(y, x) + 1.5 * jnp.hypot(x, y))
-    return jnp.where((TASKS.index(task) if isinstance(task, str) else task) == 0, curved, x + 0.6 * y) > 0
+    return (np.sin(3 * np.arctan2(y, x) + 1.5 * np.hypot(x, y)) if task == "curved" else x + 0.6 * y) > 0
 
 
-def _draw(key: Array, count: int) -> tuple[Array, Array]:
-    """Centres, and the noise of their copies."""
-    keys = jax.random.split(key)
-    return jax.random.uniform(keys[0], (count, 2), minval=-EDGE, maxval=EDGE), NOISE * jax.random.normal(
-        keys[1], (count, POINTS, 2)
-    )
+def _draw(rng: np.random.Generator, count: int, task: str) -> tuple[np.ndarray, np.ndarray]:
+    """Noisy copies of random centres, and the centres' labels."""
+    centres = rng.uniform(-EDGE, EDGE, (count, 2))
+    return (centres[:, None] + rng.normal(0, NOISE, (count, POINTS, 2))).astype("f"), label(centres, task)
 
 
-@dataclass(frozen=True)
-class Design:
+class Design(NamedTuple):
     strength: float | None  # None: there is no gate
     wider: bool = False  # by as many parameters as a gate has
     nonlinear: bool = False  # SiLU where the gate would be
     residual_layers: int = 0  # 0: one layer, and no residual stream
 
+    @property
+    def switches(self) -> np.ndarray:
+        """What arms of one shape differ in, as data, so that they share a compilation."""
+        return np.array([self.strength or 0, self.nonlinear, self.residual_layers > 0], "f")
+
 
 class Classifier(nnx.Module):
     """The readout is linear, so whatever bends the boundary is in the pooled representation."""
 
-    def __init__(self, design: Design, width: int, rngs: nnx.Rngs | None) -> None:
-        init, self.design = Initialiser(rngs, jnp.float32), design
-        gate = (
-            {} if design.strength is None else {"attention_gate": "element", "gate_strength": design.strength}
-        )
-        size = width * 5 // 4 if design.wider else width
+    def __init__(self, width: int, head_size: int, layers: int) -> None:
+        init = Initialiser(None, jnp.float32)
         self.lift, self.readout = Linear(2, width, init, bias=True), Linear(width, 1, init, bias=True)
         self.layers = nnx.List(
-            [one_head(width, size, init, qkv_bias=False, **gate) for _ in range(design.residual_layers or 1)]
+            [one_head(width, head_size, init, attention_gate="element") for _ in range(layers)]
         )
 
     def represent(
-        self, centres: Float[Array, "batch 2"], noise: Float[Array, "batch point 2"]
+        self, points: Float[Array, "batch point 2"], switches: Array
     ) -> Float[Array, "batch width"]:
+        strength, nonlinear, residual = switches
+
         def tap(site: str, value: Array) -> Array:
-            return jax.nn.silu(value) if site == "head_output" and self.design.nonlinear else value
+            if site == "gate":
+                return 1 - strength + strength * value
+            return jnp.where(nonlinear, jax.nn.silu(value), value) if site == "head_output" else value
 
         # The points are a set: each stands after all the keys, and so sees them all.
         same = jnp.zeros((1, POINTS), int)
-        layout, x = Layout(same, same, (same, same, jnp.asarray(POINTS))), self.lift(centres[:, None] + noise)
+        layout, x = Layout(same, same, (same, same, jnp.asarray(POINTS))), self.lift(points)
         for attention in self.layers:
-            x = attention(x, layout, tap) + (x if self.design.residual_layers else 0)
+            x = attention(x, layout, tap) + residual * x
         return x.mean(1)
 
-    def __call__(
-        self, centres: Float[Array, "batch 2"], noise: Float[Array, "batch point 2"]
-    ) -> Float[Array, " batch"]:
-        return self.readout(self.represent(centres, noise))[:, 0]
+
+Shape = tuple[int, int, int]  # a classifier's arguments
 
 
-def _first_values(design: Design, width: int, seed: int) -> Values:
+def _built(shape: Shape, values: Values) -> Classifier:
+    model = Classifier(*shape)
+    for name, slot in parameters(model).items():
+        slot.set_value(values[name])
+    return model
+
+
+def _first_values(shape: Shape, seed: int) -> Values:
     """Normal, with a variance of 1 / inputs, since no norm restores the scale. Arms share what they can."""
-    shapes = {name: each.shape for name, each in parameters(Classifier(design, width, None)).items()}
-    return {
-        name: jnp.asarray(
-            np.random.default_rng([seed, *name.encode()]).normal(size=shape)
-            / np.sqrt(shape[-1])
-            * (len(shape) > 1),
-            jnp.float32,
-        )
-        for name, shape in shapes.items()
-    }
+    values = {}
+    for name, each in parameters(Classifier(*shape)).items():
+        noise = np.random.default_rng([seed, *name.encode()]).normal(0, each.shape[-1] ** -0.5, each.shape)
+        values[name] = jax.device_put(noise.astype("f") * (each.ndim > 1))
+    return values
+
+
+@partial(jax.jit, static_argnums=0)
+def _logits(shape: Shape, values: Values, points: Array, switches: Array) -> Float[Array, " batch"]:
+    model = _built(shape, values)
+    return model.readout(model.represent(points, switches))[:, 0]
 
 
 @lru_cache(maxsize=64)
-def _compiled(design: Design, width: int, settings: TrainingSettings) -> Callable[..., dict[str, Array]]:
-    """A whole run is one call, which serves both tasks, every seed and every rate."""
-
-    def built(values: Values) -> Classifier:
-        model = Classifier(design, width, None)
-        for name, slot in parameters(model).items():
-            slot.set_value(values[name])
-        return model
-
+def _step(shape: Shape, settings: TrainingSettings) -> Callable[[State, Any, Any], tuple[State, Array]]:
     def objective(values: Values, batch: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        logits = built(values)(*batch[:2])
-        loss = optax.sigmoid_binary_cross_entropy(logits, batch[2].astype(logits.dtype)).mean()
-        return loss, jnp.stack([loss / jnp.log(2), jnp.mean((logits > 0) == batch[2])])
+        points, labels, switches = batch
+        loss = optax.sigmoid_binary_cross_entropy(
+            _logits(shape, values, points, switches), 1.0 * labels
+        ).mean()
+        return loss, loss
 
-    step = compile_step(objective, settings)
+    return compile_step(objective, settings)
 
-    @jax.jit
-    def run(values: Values, key: Array, task: Array, rates: Array) -> dict[str, Array]:
-        def sample(key: Array, count: int) -> tuple[Array, Array, Array]:
-            centres, noise = _draw(key, count)
-            return centres, noise, label(centres, task)
 
-        def advance(state: object, at: tuple[Array, Array]) -> tuple[object, Array]:
-            return step(state, jax.tree.map(lambda each: each[None], sample(at[0], settings.batch)), at[1])  # pyright: ignore[reportArgumentType]
+@partial(jax.jit, static_argnums=0)
+def _jets(shape: Shape, values: Values, points: Array, switches: Array) -> tuple[Jet, Array]:
+    """As the centre moves and its noise stays; and the representation's variance."""
+    represent = partial(_built(shape, values).represent, switches=switches)
+    plane = jnp.broadcast_to(jnp.eye(2, dtype=points.dtype)[:, None, None], (2, *points.shape))
+    return push_jet(represent, points, Jet.of_plane(plane)), represent(points).var(0).sum()
 
-        values = jax.lax.scan(
-            advance, first_state(values, settings), (jax.random.split(key, len(rates)), rates)
-        )[0].values  # pyright: ignore[reportAttributeAccessIssue]
-        held_out = jax.lax.map(
-            lambda key: objective(values, sample(key, _HELD_OUT))[1],
-            jax.random.split(jax.random.key(0), 3)[:2],
-        )
-        model, (centres, noise) = built(values), _draw(jax.random.key(1), _CENTRES)
-        plane = jnp.broadcast_to(jnp.eye(2)[:, None], (2, _CENTRES, 2))
-        jets = push_jet(partial(model.represent, noise=noise), centres, Jet.of_plane(plane))
-        grid = np.stack(np.meshgrid(_GRID, _GRID), axis=-1).reshape(-1, 2)
-        return {
-            "held_out": held_out,
-            "curvature": jax.vmap(jet_curvature, 1)(jets),
-            "proxy": jax.vmap(jet_proxy, 1)(jets),
-            "variance": model.represent(centres, noise).var(0).sum(),
-            "boundary": model(
-                jnp.asarray(grid, jnp.float32),
-                jnp.broadcast_to(noise[0] - noise[0].mean(0, keepdims=True), (len(grid), POINTS, 2)),
-            ),
-        }
 
-    return run
+_geometry = jax.jit(jax.vmap(lambda jet: (jet_curvature(jet), jet_proxy(jet)), 1))
 
 
 def train_classifier(
     design: Design, task: str, plan: ClassifierSettings, seed: int, rate: float, *, boundary: bool
 ) -> Outcome:
+    shape = (plan.width, plan.width * 5 // 4 if design.wider else plan.width, design.residual_layers or 1)
     settings = TrainingSettings(steps=plan.steps, batch=plan.batch, weight_decay=1e-4)
-    values = _first_values(design, plan.width, seed)
-    key = jax.random.fold_in(jax.random.key(2), seed)
-    found = jax.device_get(
-        _compiled(design, plan.width, settings)(values, key, TASKS.index(task), schedule(settings, rate))
+    state, step, rng = (
+        first_state(_first_values(shape, seed), settings),
+        _step(shape, settings),
+        np.random.default_rng([0, seed]),
     )
-    if not np.isfinite(found["held_out"]).all():
+    for own_rate in schedule(settings, rate):
+        state, _ = step(
+            state, tuple(each[None] for each in (*_draw(rng, plan.batch, task), design.switches)), own_rate
+        )
+
+    def logits(points: np.ndarray) -> np.ndarray:
+        return np.asarray(_logits(shape, state.values, points, design.switches), float)
+
+    held_out = [_draw(np.random.default_rng([split]), _HELD_OUT, task) for split in (1, 2)]
+    validation, test = margins = np.array(
+        [np.where(labels, 1, -1) * logits(points) for points, labels in held_out]
+    )
+    if not np.isfinite(margins).all():
         raise Diverged
-    (validation, _), (loss, accuracy) = found["held_out"].tolist()
-    curvature = pd.Series(found["curvature"], dtype=float).dropna()
-    scale_free = curvature * float(found["variance"])
+    points = held_out[1][0][:_CENTRES]
+    jets, variance = _jets(shape, state.values, points, design.switches)
+    curvature, proxy = (pd.Series(np.asarray(each), dtype=float).dropna() for each in _geometry(jets))
+    gated = design.strength is not None
     measures = {
-        "loss": loss,
-        "accuracy": accuracy,
+        "loss": np.logaddexp(0, -test).mean() / np.log(2),
+        "accuracy": (test > 0).mean(),
         # Medians, because K grows without bound near a fold.
         "curvature": curvature.abs().median(),
-        "scale_free": scale_free.abs().median(),
-        "positive": (scale_free > _CLEARLY_POSITIVE).mean(),
-        "proxy": found["proxy"].mean(),
+        "scale_free": curvature.abs().median() * float(variance),
+        "positive": (curvature * float(variance) > _CLEARLY_POSITIVE).mean(),
+        "proxy": proxy.mean(),
         "singular": _CENTRES - len(curvature),
-        "parameters": sum(each.size for each in values.values()),
+        "parameters": sum(each.size for name, each in state.values.items() if gated or ".gate." not in name),
     }
-    x, y = (each.ravel() for each in np.meshgrid(_GRID, _GRID))
-    truth = np.asarray(label(jnp.stack([x, y], axis=-1), task))
-    tables = (
-        {"boundaries": pd.DataFrame({"x": x, "y": y, "logit": found["boundary"], "label": truth})}
-        if boundary
-        else {}
+    outcome = Outcome(
+        np.logaddexp(0, -validation).mean() / np.log(2),
+        {name: float(value) for name, value in measures.items()},
     )
-    return Outcome(validation, {name: float(value) for name, value in measures.items()}, tables)
+    if boundary:
+        around = (_GRID[:, None] + points[0] - points[0].mean(0)).astype("f")
+        columns = {
+            "x": _GRID[:, 0],
+            "y": _GRID[:, 1],
+            "logit": logits(around).round(3),
+            "label": label(_GRID, task),
+        }
+        outcome.tables["boundaries"] = pd.DataFrame(columns)
+    return outcome

@@ -7,6 +7,7 @@ import pandas as pd
 from ...metrics.batching import Progress
 from ...metrics.curvature import gaussian_curvature
 from ...metrics.paired import correlation, over_seeds
+from ...models.backend import host_device
 from ..job import Job
 from . import constructions
 from .arms import Comparison
@@ -82,7 +83,7 @@ def _constructions_table() -> pd.DataFrame:
         ("stack", depth, lambda depth=depth: constructions.stack(depth), [0.0, 0.0], depth**2)
         for depth in _CONSTRUCTED_DEPTHS
     ]
-    with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
+    with jax.enable_x64(), jax.default_device(host_device()):
         rows = [
             (name, depth, float(gaussian_curvature(build(), np.array(point))), exact)
             for name, depth, build, point, exact in cases

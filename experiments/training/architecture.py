@@ -83,5 +83,5 @@ def first_weights(
     """In float32, and in their places."""
     if start is None:
         return untrained(config, seed, mesh, over_data=over_data)
-    model = jax.tree.map(lambda each: each.astype(jnp.float32), start.load_on(mesh))
+    model = jax.tree.map(lambda each: each.astype(jnp.float32), start.load_on(mesh, over_data=over_data))
     return placed(with_kv_heads(model, config.kv_heads), mesh, over_data=over_data)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ...models.decoder import Decoder, parameter_values, placed
+from ...models.decoder import Decoder, parameter_values
 from ...models.errors import HeadwiseError
 from ...models.placement import mesh_of
 from ...weights.checkpoint import open_checkpoint
@@ -58,9 +58,7 @@ def read_checkpoint(
     """The state, and the log that was saved with it."""
     opened = open_checkpoint(path)
     record = opened.source.json(_RECORD)
-    state = first_state(
-        parameter_values(placed(opened.model(mesh), mesh, over_data=settings.shard_state)), settings
-    )
+    state = first_state(parameter_values(opened.model(mesh, over_data=settings.shard_state)), settings)
     fresh = _moments(state.optimiser)
     try:
         check_format(record, "headwise_checkpoint_format", FORMAT_VERSION)

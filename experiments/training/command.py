@@ -10,7 +10,7 @@ from ...models.budget import count_budget
 from ...models.decoder import Decoder, parameter_values
 from ...models.errors import HeadwiseError
 from ...models.mesh import MeshSpec
-from ...weights.checkpoint import load_model
+from ...weights.checkpoint import open_checkpoint
 from ...weights.hosts import on_first
 from ..inputs.configs import ConfigSource, read_config, validated
 from ..job import Configured, Out, RunOptions, start_job
@@ -92,7 +92,12 @@ def train(
         )
         found = {
             "metrics": pd.DataFrame(rows),
-            **_final_tables(load_model(folder.path / "model", mesh=devices), data, settings.batch, run.seed),
+            **_final_tables(
+                open_checkpoint(folder.path / "model").model(devices, over_data=settings.shard_state),
+                data,
+                settings.batch,
+                run.seed,
+            ),
         }
         return job.finish(
             finding=report.finding(data.name, found),

@@ -3,6 +3,8 @@
 On an accelerator the models have real widths, and use all its devices.
 """
 
+import math
+
 import jax
 import numpy as np
 import pytest
@@ -16,6 +18,8 @@ from headwise.metrics import (
     slice_curvature,
     token_surprisals,
 )
+from headwise.metrics.packing import Packing
+from headwise.metrics.passes import embed, run_block
 from headwise.models import Experts, ModelConfig
 from headwise.models.backend import compiling_for
 from headwise.models.decoder import parameter_values, placed, untrained
@@ -46,7 +50,10 @@ TEXTS = [TOKENS[0, 0].tolist(), TOKENS[0, 1, :5].tolist()]
 def both(kind, measure, dtype="float32"):
     model = untrained(CONFIGS[kind], 0, None, dtype=dtype)
     on_host = jax.device_get(model)
-    found = measure(placed(model, make_mesh(None, [model.config], 0)))
+    split = math.gcd(jax.device_count(), 4) if kind == "sparse" else 1  # more than its KV heads, if it can be
+    found = measure(
+        placed(model, make_mesh({"data": jax.device_count() // split, "model": split}, [model.config], 0))
+    )
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]), compiling_for("cpu"):
         return found, measure(jax.tree.map(lambda each: jax.numpy.asarray(each.astype("float64")), on_host))
 
@@ -89,3 +96,14 @@ def test_mixed_precision_training_with_any_fused_attention():
         "dense", lambda model: losses(model, mixed_precision=model.unembedding.dtype == "float32")
     )
     np.testing.assert_allclose(found, exact, atol=0.05)
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="only a GPU has cuDNN")
+def test_cudnn_attends_to_packed_texts_with_grouped_queries():
+    model = untrained(CONFIGS["sparse"], 0, None)
+    x, layout = embed(model, [Packing(TEXTS, 0)[0]])
+    arguments = model.blocks[0], x, layout, ("head_output",)
+    plain = run_block(*arguments)[1]["head_output"]
+    with jax.default_matmul_precision("default"):
+        assert "__cudnn" in run_block.lower(*arguments).as_text(), "this card or cuDNN release falls back"
+        np.testing.assert_allclose(run_block(*arguments)[1]["head_output"], plain, atol=0.05)

@@ -12,7 +12,10 @@ from tiny import TEXTS, byte_level_tokenizer, variant
 from headwise.experiments import curvature, redundancy, routing, surprisal
 from headwise.experiments.training.settings import TrainingSettings
 from headwise.experiments.training.step import first_state, language_step
+from headwise.metrics.packing import Packing
+from headwise.metrics.passes import embed, run_block
 from headwise.models import Experts, HeadwiseError
+from headwise.models.backend import compiling_for
 from headwise.models.decoder import parameter_values, placed, untrained
 from headwise.models.mesh import make_mesh
 from headwise.weights import Tokenizer, load_model, save_model
@@ -23,7 +26,7 @@ SIZES = {"width": 32, "heads": 8, "head_size": 4, "ffn_width": 48}
 KINDS = {
     "MHA": partial(variant, "gpt2", **SIZES, layers=2, kv_heads=8, vocab_size=1301),
     "GQA": partial(variant, "llama", **SIZES, kv_heads=2, vocab_size=4800),
-    "MoE": partial(variant, "olmoe", **SIZES, kv_heads=4, experts=Experts(count=12, top_k=2, width=16)),
+    "MoE": partial(variant, "olmoe", **SIZES, kv_heads=2, experts=Experts(count=12, top_k=2, width=16)),
 }
 
 
@@ -74,6 +77,18 @@ def losses_agree(kind):
     alone = losses("data=1")
     for mesh in MESHES:
         np.testing.assert_allclose(losses(mesh), alone, atol=1e-4, err_msg=mesh)
+
+
+def fused_paths_agree(kind):
+    model, packs = KINDS[kind](), [Packing([[3, 4, 5], [each, 7]], 0)[0] for each in (1, 2)]
+
+    def first_layer(model):
+        return run_block(model.blocks[0], *embed(model, packs))[0]
+
+    with compiling_for("tpu"), jax.default_matmul_precision("default"):
+        np.testing.assert_allclose(
+            first_layer(placed(model, make_mesh(MESHES[1], [model.config], 0))), first_layer(model), atol=0.02
+        )
 
 
 def largest_share(tree):

@@ -60,7 +60,11 @@ def train_step(model, **options):
 def test_it_lowers_with_the_highest_precision_on_every_dot(model, work, platform, backend):
     with compiling_for(backend):
         text = jax.export.export(jax.jit(work), platforms=[platform])(model).mlir_module()
-    dots = [line for line in text.splitlines() if re.search(r'stablehlo.dot_general|composite "chlo.ragged_dot|= "?chlo.ragged_dot', line)]
+    dots = [
+        line
+        for line in text.splitlines()
+        if re.search(r'stablehlo.dot_general|composite "chlo.ragged_dot|= "?chlo.ragged_dot', line)
+    ]
     assert len(dots) > 10
     assert [line for line in dots if line.count("HIGHEST") != 2] == []
     assert any("ragged_dot" in line for line in dots) == (platform == "tpu" and work in (sweep, train_step))

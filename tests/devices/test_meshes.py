@@ -19,6 +19,10 @@ def test_every_mesh_of_8_devices_gives_the_single_device_result(check, kind):
     assert on_eight(check, kind) == "held\n"
 
 
+def test_fused_attention_and_grouped_experts_work_on_a_mesh():
+    assert on_eight("fused_paths_agree", "MoE") == "held\n"
+
+
 def test_with_a_model_axis_of_4_each_device_holds_under_35_percent(tmp_path):
     assert on_eight("weights_load_into_shards", tmp_path) == "held\n"
 

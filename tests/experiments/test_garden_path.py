@@ -108,6 +108,12 @@ def test_a_spill_over_word_that_is_missing_or_differs_is_empty_with_a_warning(bi
         [True, False],
     ]
     assert found["regions"].surprisal.isna().sum() == 4
+    assert found["curves"].query("type == 'all' and role == 'control' and offset >= 0").n.tolist() == [
+        2,
+        1,
+        1,
+        0,
+    ]
     assert sum("Spill-over" in note for note in found.notes) == 2
 
 

@@ -145,3 +145,12 @@ def test_gpt2_gives_the_known_scores_on_long_sentences(from_hub, test_data):
 
 def test_the_report_displays_well(tiny_folder, tmp_path):
     assert_displays_well(redundancy(tiny_folder, TEXTS[:6], lengths="1-4", out=tmp_path))
+
+
+def test_texts_that_are_the_same_once_cut_are_resampled_alike_in_any_order(tiny_folder):
+    texts = ["The old man rows", "The old man sings", "A boat", "Rain fell"]
+    first, second = (
+        redundancy(tiny_folder, own, lengths="1-2", site="head", replace="resample")["effects"]
+        for own in (texts, texts[::-1])
+    )
+    np.testing.assert_allclose(first.query("text == 0").kl, second.query("text == 3").kl, atol=1e-6)

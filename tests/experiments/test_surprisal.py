@@ -69,6 +69,11 @@ def test_without_bos_the_first_word_is_empty_and_not_zero(model):
     )
 
 
+def test_a_word_beside_a_line_break_has_no_corrected_surprisal(model):
+    words = run(model, byte_level_tokenizer(), ["we left.\n\nThey came back"])["words"]
+    assert words.surprisal_corrected.isna().tolist() == [False, True, True, False, False]
+
+
 def test_words_that_share_a_token_are_empty(model):
     backend = tokenizers.Tokenizer.from_str(byte_level_tokenizer().to_str())
     backend.add_tokens(["of the"])

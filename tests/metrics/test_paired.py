@@ -35,7 +35,7 @@ def test_what_cannot_be_tested_is_empty():
     assert same.p_permutation == 1
 
 
-@pytest.mark.parametrize(("items", "rate"), [(24, 0.93), (105, 0.946)])
+@pytest.mark.parametrize(("items", "rate"), [(15, 0.92), (24, 0.93), (105, 0.946)])
 def test_the_bootstrap_covers_at_the_rate_that_the_manual_states(items, rate):
     # In theory, the chance that |t| < 1.96 sqrt((n - 1) / n).
     assert 2 * stats.t.cdf(1.96 * np.sqrt(1 - 1 / items), items - 1) - 1 == pytest.approx(rate, abs=0.004)

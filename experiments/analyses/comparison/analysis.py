@@ -173,6 +173,8 @@ def _analyse(
                 model, revision=revision or None, out=root and root / entry.folder / command
             )
         except (HeadwiseError, MemoryError, jax.errors.JaxRuntimeError) as error:
+            if jax.process_count() > 1:  # the others may not have failed, and would be left waiting
+                raise
             if (message := (str(error).splitlines() or ["out of memory"])[0]) not in entry.errors:
                 entry.errors.append(message)
             if entry.config is None:

@@ -53,4 +53,11 @@ def _share_removed(pairs: Pairs, intact: np.ndarray, ablated: np.ndarray, seed: 
     with np.errstate(divide="ignore", invalid="ignore"):
         low, high = interval(1 - draws[:, 1] / draws[:, 0]) if bounded else (np.nan, np.nan)
     removed = 1 - after / before if before else np.nan
-    return {"n": len(both), "cost": after, "removed": removed, "removed_low": low, "removed_high": high}
+    return {
+        "n": len(both),
+        "cost_intact": before,
+        "cost": after,
+        "removed": removed,
+        "removed_low": low,
+        "removed_high": high,
+    }

@@ -20,7 +20,14 @@ from ...result import Result
 from ...subject import Model, Subject
 from ...words import Spelled
 from .ablation import ablation_table
-from .costs import accuracy_tables, contrasts_table, cost_tables, curves_table, sentence_tables
+from .costs import (
+    accuracy_tables,
+    contrast_notes,
+    contrasts_table,
+    cost_tables,
+    curves_table,
+    sentence_tables,
+)
 from .fixation import fixation_table
 from .human import human_tables, match_effects
 from .pairs import Pairs
@@ -60,12 +67,16 @@ def garden_path(
         else read_stimuli(stimuli, factors=factors, contrast=contrast, region=region)
     )
     pairs = Pairs(given)
-    notes = [*given.notes, *pairs.notes()]
+    notes = [*given.notes, *pairs.notes(), *contrast_notes(given, pairs)]
     inputs: dict[str, tuple[str, object]] = {}
     effects = None
     if human is not None:
         people = read_human_effects(human)
         effects, unmatched = match_effects(people, pairs)
+        if unmatched and stimuli is None:  # item numbers and types can coincide by chance
+            raise HeadwiseError(
+                f"{people.source} is not about the packaged stimuli; name its own with --stimuli"
+            )
         notes += unmatched
         inputs["human"] = (people.source, list(map(astuple, people.rows)))
 

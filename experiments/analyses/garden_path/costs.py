@@ -54,11 +54,14 @@ def cost_tables(pairs: Pairs, by_word: ByWord, seed: int) -> dict[str, pd.DataFr
 def sentence_tables(pairs: Pairs, spellings: Sequence[Spelling], by_word: ByWord) -> dict[str, pd.DataFrame]:
     """`words` and `regions`, for a user's own statistics."""
     sentences = pairs.sentences
-    roles = {
-        sentence: role for members in pairs.members for sentence, role in zip(members, ROLES, strict=True)
+    paired = {
+        sentence: {"type": kind, "role": role}
+        for members, kind in zip(pairs.members, pairs.keys["type"], strict=True)
+        for sentence, role in zip(members, ROLES, strict=True)
     }
     keys = pd.DataFrame(
-        {"item": each.item, "type": each.type, "condition": each.condition, "role": roles.get(index, "")}
+        {"item": each.item, "type": each.type, "condition": each.condition, "role": "unpaired"}
+        | paired.get(index, {})
         for index, each in enumerate(sentences)
     )
     columns = {name: [each.columns[name] for each in sentences] for name in sentences[0].columns}
@@ -102,6 +105,13 @@ def _offset(word: int, critical: range) -> int | None:
 def curves_table(pairs: Pairs, by_word: ByWord, seed: int) -> pd.DataFrame:
     """Mean surprisal in each condition, by distance in words from the critical region."""
     parts = []
+    # From the critical region on, only the same words are compared.
+    same = np.array(
+        [
+            [offset < 0 or pairs.words(a, offset) == pairs.words(b, offset) for offset in _CURVE]
+            for a, b in pairs.members
+        ]
+    )
     for role, members in zip(ROLES, zip(*pairs.members, strict=True), strict=True):
         values = np.array(
             [
@@ -109,7 +119,7 @@ def curves_table(pairs: Pairs, by_word: ByWord, seed: int) -> pd.DataFrame:
                 for each in members
             ]
         )
-        for name, own in by_type(pairs.keys, values):
+        for name, own in by_type(pairs.keys, np.where(same, values, np.nan)):
             n, mean, low, high = mean_with_interval(own[np.lexsort(own.T)], seed)
             columns = {"type": name, "role": role, "offset": _CURVE, "n": n, "surprisal": mean}
             parts.append(pd.DataFrame(columns | {"ci_low": low, "ci_high": high}))
@@ -134,6 +144,19 @@ def contrasts_table(stimuli: Stimuli, by_word: ByWord, seed: int) -> pd.DataFram
         for name, own in by_type(rows, values[rows.index])
         for column, measure in enumerate(MEASURES)
     ).rename(columns={"cost": "effect"})
+
+
+def contrast_notes(stimuli: Stimuli, pairs: Pairs) -> list[str]:
+    """Names the contrasts whose weights do not cancel within each critical wording."""
+    confounded = {}
+    for contrast in stimuli.contrasts:
+        totals = pd.Series(contrast.weights).groupby(lambda sentence: pairs.words(sentence, 0)).sum()
+        if (totals.abs() > 1e-9).any():
+            confounded[contrast.name] = None
+    return [
+        f"“{name}” compares different critical words, so it mixes the factor with the words."
+        for name in confounded
+    ]
 
 
 def accuracy_tables(stimuli: Stimuli, by_word: ByWord) -> dict[str, pd.DataFrame]:
