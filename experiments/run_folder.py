@@ -183,8 +183,6 @@ def _difference(key: str, was: Any, now: Any) -> tuple[str, Any, Any] | None:
     """The first value that differs, with its name. An absent key is one without a value."""
     if key == "input_hashes" or not (isinstance(was, dict) and isinstance(now, dict)):
         return None if was == now else (key, was, now)
-    if key in ("arms", "factors") and list(was) != list(now):  # the first is the baseline
-        return key, list(was), list(now)
     return next(filter(None, (_difference(name, was.get(name), now.get(name)) for name in now | was)), None)
 
 

@@ -67,11 +67,12 @@ def match_budget(
     def miss(size: int) -> float:
         return getattr(count_budget(resized(size), length), measure) / target - 1
 
-    upper = 1
+    named = config.full_attention_layers + (config.experts.dense_layers if config.experts else ())
+    upper = lowest = 1 + max(named, default=0) * (adjust == "layers")
     while miss(upper) < 0 and upper < (2**10 if adjust == "layers" else 2**24):
         upper *= 2
-    above = bisect_left(range(upper), 0, lo=1, key=miss)
-    nearest = min(max(above - 1, 1), above, key=lambda size: abs(miss(size)))
+    above = bisect_left(range(upper), 0, lo=lowest, key=miss)
+    nearest = min(max(above - 1, lowest), above, key=lambda size: abs(miss(size)))
     for step in (1,) if adjust == "layers" else (16, 8, 4, 1):
         if abs(miss(size := max(round(nearest / step), 1) * step)) <= TOLERANCE:
             return resized(size)

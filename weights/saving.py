@@ -17,6 +17,7 @@ from .orbax_store import write_orbax
 from .tokenizer import Tokenizer
 
 FORMATS = ("orbax", "safetensors")
+DRAFT_SUFFIX = ".headwise-partial"
 
 
 def check_destination(destination: str | os.PathLike[str], format: str) -> Path:
@@ -40,7 +41,7 @@ def whole_folder(path: Path) -> AbstractContextManager[Path]:
 @contextmanager
 def _draft(path: Path) -> Iterator[Path]:
     """Yields a hidden draft beside `path`. What a killed save left there is cleared by the next."""
-    scratch = path.with_name(f".{path.name}.headwise-partial")
+    scratch = path.with_name(f".{path.name}{DRAFT_SUFFIX}")
     scratch.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(scratch / "lock", blocking=False)
     try:

@@ -17,7 +17,7 @@ def text_files(paths: Sequence[str], base: Path) -> list[Path]:
     """The files named, and the `.txt` files in the folders named. Each is checked by its beginning."""
     found = []
     for path in (base / os.path.expanduser(each) for each in paths):
-        own = sorted(path.rglob("*.txt")) if os.path.isdir(path) else [path]
+        own = _folder_texts(path) if os.path.isdir(path) else [path]
         if not own or not os.path.isfile(own[0]):
             raise HeadwiseError(f"{str(path)!r:.200} is neither a file nor a folder with .txt files in it")
         found += own
@@ -32,6 +32,17 @@ def text_files(paths: Sequence[str], base: Path) -> list[Path]:
             head = head.decode(unicode_encoding(head), "ignore").encode()
         decode(File(path.name, path.suffix, head))
     return found
+
+
+def _folder_texts(root: Path) -> list[Path]:
+    """Leaves out hidden folders, and the runs and models that headwise wrote."""
+    found = []
+    for folder, inner, names in os.walk(root):
+        if "run.json" in names or "headwise.json" in names:
+            inner[:], names = [], []
+        inner[:] = [name for name in inner if not name.startswith(".")]
+        found += [Path(folder, name) for name in names if name.endswith(".txt")]
+    return sorted(found)
 
 
 def _encoding(path: Path) -> str:

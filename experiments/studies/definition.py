@@ -13,6 +13,11 @@ from ..training.settings import Count, Fraction, Rate, TrainConfig
 
 STUDIES = ("kv-sharing", "experts", "shape", "gating")
 PRESETS = ("quick", "cpu", "full")
+_ALTERNATIVES = {
+    "task": ("files", "held_out", "vocab_size"),
+    "files": ("task",),
+    "tokenizer": ("vocab_size",),
+}
 
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+=-]{0,39}$")]  # of a folder too
 
@@ -55,12 +60,16 @@ class StudyConfig(TrainConfig):
 
 
 def overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Arms and factors are replaced whole, and a new source of data replaces the old."""
+    """Arms and factors are replaced whole, and a choice removes the alternatives to it."""
     base = {key: value for key, value in base.items() if key not in {"arms", "factors"} & changes.keys()}
-    data = changes.get("data")
-    if isinstance(data, dict) and data.keys() & {"task", "files"}:
-        dropped = ["task", "files", "held_out", *["vocab_size"] * ("task" in data or "tokenizer" in data)]
-        base["data"] = {key: value for key, value in base.get("data", {}).items() if key not in dropped}
+    data, training = (
+        own if isinstance(own := changes.get(key), dict) else {} for key in ("data", "training")
+    )
+    dropped = [each for key in data for each in _ALTERNATIVES.get(key, ())]
+    if "data" in base:
+        base["data"] = {key: value for key, value in base["data"].items() if key not in dropped}
+    if "learning_rate" in training:
+        base.pop("learning_rates", None)
     return merged(base, changes)
 
 

@@ -20,7 +20,7 @@ from ..inputs.lists import parse_choice
 from ..job import Job
 from ..report.wording import listed, number
 from ..training.architecture import first_weights, open_start, read_architecture
-from ..training.checkpoints import Checkpoints, write_trained
+from ..training.checkpoints import Checkpoints
 from ..training.evaluation import evaluate
 from ..training.loop import Training, require_training_memory, training_mesh
 from ..training.sources import open_data
@@ -116,10 +116,8 @@ class LanguageStudy:
         if settings.steps:
             model, rows = Training(
                 config, settings, data, trial.seed, trial.rate, checkpoints, self.mesh
-            ).run(start, progress)
+            ).run(start, f"models/{trial.path}", progress)
             tables["curves"] = pd.DataFrame(rows)
-            with folder.create_folder(f"models/{trial.path}") as draft:
-                write_trained(model, data, draft)
         else:
             model = start()
 

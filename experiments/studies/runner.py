@@ -1,5 +1,6 @@
 """The one runner: every arm gets the same learning-rate search and the same seeds."""
 
+import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -108,7 +109,7 @@ def run_arms(
                 if advance is not None:
                     advance((done + 0.99 * share) / total)
 
-            key = f"{arms.index(trial.arm)}-{trial.seed}-{trial.rate}"
+            key = f"{hashlib.sha256(trial.arm.encode()).hexdigest()[:16]}-{trial.seed}-{trial.rate}"
             outcome = _decoded(parts.remember(key, partial(_encoded, train, trial, progress)))
             done += 1
             if advance is not None:

@@ -1,6 +1,7 @@
 """`headwise study`: from options to a definition, and from its runs to a result."""
 
 import os
+import re
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -47,6 +48,8 @@ def study(
     """
     title, content, base = read_definition(name, preset, config, pool is not None)
     paths = {key: _paths(given) for key, given in (("files", texts), ("held_out", held_out)) if given}
+    if not isinstance(content.setdefault("data", {}), dict):
+        raise HeadwiseError(f"{title}: data must be a table")
     content = overlaid(content, {"data": paths})
     if pool is not None:
         content = _pooling(content, pool, revision, uptrain)
@@ -60,12 +63,18 @@ def study(
         language = LanguageStudy(plan, base, run.seed, mesh)
     except HeadwiseError as error:
         raise HeadwiseError(f"{title}: {error}") from None
+    for arm, own in language.configs.items() if name == "kv-sharing" else ():
+        if (named := re.match(r"ratio-(\d+)", arm)) and int(named[1]) != own.kv_ratio:
+            raise HeadwiseError(
+                f"{title}: arm {arm} would have a KV ratio of {own.kv_ratio}; give [arms] of your own"
+            )
     language.require_memory()
 
     options = plan.model_dump(
         exclude={"seed": True, "data": {"files", "held_out", "tokenizer"}, "training": {"shard_state"}}
     )
     options["model"].pop("from", None)
+    options["order"] = [arm.name for arm in language.arms]  # the first is the baseline
     data = language.data
     inputs, names = {"text": (data.name, data.identity())}, TABLES + gating.TABLES * bool(plan.classifiers)
     with start_job(

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from ...models.placement import mesh_of
 from ...weights.checkpoint import open_checkpoint
 from ...weights.hosts import on_first
 from ...weights.orbax_store import check_format, read_arrays, write_arrays
-from ...weights.saving import write_model
+from ...weights.saving import DRAFT_SUFFIX, write_model
 from ...weights.tokenizer import Tokenizer
 from ..run_folder import RunFolder
 from .data import Data
@@ -75,27 +76,32 @@ class Checkpoints:
     """Those of one training run, in the folder `name`. The last is removed only when the next is whole."""
 
     def __init__(self, folder: RunFolder, name: str) -> None:
-        self._folder, self._name = folder, name
+        self.folder, self._name = folder, name
 
     def _steps(self) -> list[int]:
         found = (
-            re.match(rf"{re.escape(self._name)}/step-(\d+)/", each) for each in self._folder.record["files"]
+            re.match(rf"{re.escape(self._name)}/step-(\d+)/", each) for each in self.folder.record["files"]
         )
         return sorted({int(match[1]) for match in found if match})
 
     def latest(self) -> Path | None:
-        paths = [self._folder.path / self._name / f"step-{step}" for step in self._steps()]
+        paths = [self.folder.path / self._name / f"step-{step}" for step in self._steps()]
         return next((path for path in reversed(paths) if (path / _RECORD).exists()), None)
 
+    def clear_drafts(self) -> None:
+        """Those that a kill during a save left behind."""
+        for draft in (self.folder.path / self._name).glob(f".step-*{DRAFT_SUFFIX}"):
+            shutil.rmtree(draft, ignore_errors=True)
+
     def save(self, step: int, model: Decoder, optimiser: Any, log: dict[str, Any], data: Data) -> None:
-        with self._folder.create_folder(f"{self._name}/step-{step}") as draft:
+        with self.folder.create_folder(f"{self._name}/step-{step}") as draft:
             write_trained(model, data, draft)
             digests = write_arrays(_moments(optimiser), draft, "optimiser")
             record = {"headwise_checkpoint_format": FORMAT_VERSION, "sha256": digests, "log": log}
             on_first(partial((draft / _RECORD).write_text, json.dumps(record) + "\n"))
         for earlier in self._steps():
             if earlier != step:
-                self._folder.remove(f"{self._name}/step-{earlier}")
+                self.folder.remove(f"{self._name}/step-{earlier}")
 
     def remove(self) -> None:
-        self._folder.remove(self._name)
+        self.folder.remove(self._name)

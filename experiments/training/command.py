@@ -17,7 +17,7 @@ from ..job import Configured, Out, RunOptions, start_job
 from ..report import training as report
 from ..result import Result
 from .architecture import first_weights, open_start, read_architecture
-from .checkpoints import Checkpoints, write_trained
+from .checkpoints import Checkpoints
 from .data import Data
 from .evaluation import evaluate
 from .loop import Training, require_training_memory, training_mesh
@@ -77,15 +77,10 @@ def train(
 
         def fit() -> list[dict[str, float]]:
             with job.stage("training") as (_, advance):
-                model, rows = training.run(
-                    partial(
-                        first_weights, architecture, start, run.seed, devices, over_data=settings.shard_state
-                    ),
-                    advance,
+                first = partial(
+                    first_weights, architecture, start, run.seed, devices, over_data=settings.shard_state
                 )
-            with folder.create_folder("model") as draft:
-                write_trained(model, data, draft)
-            return rows
+                return training.run(first, "model", advance)[1]
 
         rows = folder.parts("training").remember(
             "log", fit, stale=not on_first((folder.path / "model").exists)

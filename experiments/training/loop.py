@@ -18,7 +18,7 @@ from ...models.mesh import MeshSpec, make_mesh
 from ...models.placement import fetch
 from ...weights.hosts import on_first
 from ..memory import mesh_sizes, require_memory, shard_parameters
-from .checkpoints import Checkpoints, read_checkpoint
+from .checkpoints import Checkpoints, read_checkpoint, write_trained
 from .data import Data
 from .evaluation import evaluate
 from .settings import TrainingSettings
@@ -26,6 +26,7 @@ from .step import first_state, language_step, schedule
 
 _STEPS_BETWEEN_CHECKS = 20  # reading a loss makes the host wait for the device
 _SECONDS_BETWEEN_CHECKPOINTS = 120
+_RUNAWAY_BITS = 1000  # beyond this, a perplexity is infinite too
 
 
 class Diverged(HeadwiseError):
@@ -72,11 +73,15 @@ class Training:
     mesh: Mesh | None
 
     def run(
-        self, start: Callable[[], Decoder], progress: Progress | None
+        self, start: Callable[[], Decoder], name: str, progress: Progress | None
     ) -> tuple[Decoder, list[dict[str, Any]]]:
-        """Returns the model, and a row for each evaluation."""
+        """Saves the model in the run's folder as `name`. Returns it, and a row for each evaluation."""
+        on_first(self.checkpoints.clear_drafts)
         try:
-            return self._run(start, progress)
+            model, rows = self._run(start, progress)
+            with self.checkpoints.folder.create_folder(name) as draft:
+                write_trained(model, self.data, draft)
+            return model, rows
         except (HeadwiseError, OSError) as error:
             if (latest := self.checkpoints.latest()) is None or str(latest) in str(error):
                 raise
@@ -92,7 +97,7 @@ class Training:
 
         def row(step: int, values: dict[str, Any], figures: list[list[float]]) -> dict[str, Any]:
             found = evaluate(config, values, data, samples, settings.batch)
-            _check_finite([[found.losses.mean()]], step)
+            _check_finite([[found.losses.mean() if found.losses.max() < _RUNAWAY_BITS else np.inf]], step)
             loss, balance, z, norm = np.mean(figures, axis=0).tolist() if figures else [np.nan] * 4
             return {
                 "step": step,

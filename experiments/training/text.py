@@ -86,7 +86,7 @@ class Text(Data):
         ):
             raise HeadwiseError(f"data: {min(both).name} is both trained on and held out")
         self.name = "the text of " + ", ".join(
-            Path(each).name for each in settings.files or settings.held_out
+            (base / each).resolve().name for each in settings.files or settings.held_out
         )
         self.length, self._count, self._tokenizer = settings.length, settings.samples, tokenizer
         self.vocab_size = settings.vocab_size or _DEFAULT_VOCAB
