@@ -128,7 +128,7 @@ def texts_input(texts: Texts, tokens: list[list[int]], bos: int | None) -> dict[
     return {"texts": (texts.source, [texts.texts, dict(texts.columns), tokens, bos])}
 
 
-def texts_table(texts: Texts, counts: Sequence[int], **measures: Sequence[float]) -> pd.DataFrame:
+def texts_table(texts: Texts, counts: Sequence[int], **measures: Sequence[object]) -> pd.DataFrame:
     """What the numbers in a `text` column stand for."""
     numbers = range(len(counts))
     table = pd.DataFrame(

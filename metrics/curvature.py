@@ -4,8 +4,7 @@ Every measure takes one point or a batch of them, and computes in their type. Th
 directional, so no Hessian of the input is ever formed.
 """
 
-from collections.abc import Callable, Hashable
-from functools import partial
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -49,16 +48,18 @@ def push_jet(fn: Map, point: Array, jet: Jet) -> Jet:
     return Jet(first[:2], second)
 
 
-def jet_curvature(jet: Jet, tangents: Float[Array, "direction output"] | None = None) -> Float[Array, ""]:
-    """The Gauss equation. `tangents` span the manifold, if that is more than the jet's surface.
+def jet_curvature(
+    jet: Jet, value: Float[Array, " output"], tangents: Float[Array, "direction output"] | None = None
+) -> Float[Array, ""]:
+    """The Gauss equation at `value`. `tangents` span the manifold, if that is more than the jet's surface.
 
     NaN where the metric is singular to within rounding.
     """
-    basis, regular = _orthonormal(jet.first)
+    basis, regular = _orthonormal(jet.first, value)
     lengths = jnp.linalg.norm(jet.first, axis=-1)
     sine = jnp.abs(contract("o,o->", basis[1], jet.first[1] / lengths[1]))
     if tangents is not None:
-        basis, whole = _orthonormal(tangents)
+        basis, whole = _orthonormal(tangents, value)
         regular &= whole
     # In units of arc length, so that no product leaves the range of float32.
     normal = jet.second / lengths[np.array([0, 0, 1]), None] / lengths[np.array([0, 1, 1]), None]
@@ -68,13 +69,15 @@ def jet_curvature(jet: Jet, tangents: Float[Array, "direction output"] | None = 
     return jnp.where(regular, gauss / sine**2, jnp.nan)
 
 
-def _orthonormal(tangents: Float[Array, "direction output"]) -> tuple[Array, Array]:
+def _orthonormal(tangents: Float[Array, "direction output"], value: Array) -> tuple[Array, Array]:
     """A basis of their span, and whether they are independent."""
     if tangents.shape[0] > tangents.shape[1]:
         return tangents, jnp.array(False)
     eps, lengths = jnp.finfo(tangents.dtype).eps, jnp.linalg.norm(tangents, axis=-1)
     basis, triangle = jnp.linalg.qr((tangents / lengths[:, None]).T)
-    regular = (lengths.min() > 100 * eps * lengths.max()) & (jnp.abs(jnp.diag(triangle)).min() > eps**0.5)
+    rounding = eps * jnp.maximum(100 * lengths.max(), 10 * jnp.linalg.norm(value))
+    # The error in K grows as eps over the square of the sine between the tangents.
+    regular = (lengths.min() > rounding) & (jnp.abs(jnp.diag(triangle)).min() > eps ** (1 / 3))
     return basis.T, regular
 
 
@@ -99,14 +102,15 @@ def _metric(fn: Map, point: Array, _: None) -> Array:
 
 def _sectional(fn: Map, point: Array, planes: Array) -> Array:
     tangents = jax.jacfwd(fn)(point).T if len(point) > 2 else None
-    return jax.vmap(lambda plane: jet_curvature(push_jet(fn, point, Jet.of_plane(plane)), tangents))(planes)
+    return jax.vmap(
+        lambda plane: jet_curvature(push_jet(fn, point, Jet.of_plane(plane)), fn(point), tangents)
+    )(planes)
 
 
 def _proxy(fn: Map, point: Array, planes: Array) -> Array:
     return jax.vmap(lambda plane: jet_proxy(push_jet(fn, point, Jet.of_plane(plane))))(planes).mean()
 
 
-@partial(jax.jit, static_argnums=(0, 1))
 def _over_points(
     measure: Callable, fn: Map, points: Array, planes: Array | None, root: Array | None
 ) -> Array:
@@ -154,15 +158,13 @@ def _root(precision: ArrayLike | None, outputs: int) -> Array:
 def _measure(
     measure: Callable, fn: Map, points: Array, planes: ArrayLike | None, precision: ArrayLike | None
 ) -> Array:
-    if not isinstance(fn, Hashable):
-        fn = partial(fn)
     root = None
     if precision is not None:
         one = jax.ShapeDtypeStruct(points.shape[-1:], points.dtype)
         root = _root(precision, jax.eval_shape(lambda point: jnp.asarray(fn(point)), one).size)
-    return _over_points(
-        measure, fn, points, None if planes is None else jnp.asarray(planes, points.dtype), root
-    )
+    # Compiled anew for each call, since what `fn` closes over, such as a model's weights, may have changed.
+    compiled = jax.jit(lambda *arrays: _over_points(measure, fn, *arrays))
+    return compiled(points, None if planes is None else jnp.asarray(planes, points.dtype), root)
 
 
 def fisher_rao_metric(

@@ -32,7 +32,7 @@ class Slices(NamedTuple):
     """By text, plane, layer and site. The curvature is NaN at a singular point."""
 
     curvature: Float[np.ndarray, "text plane layer site"]
-    scale_free: Float[np.ndarray, "text plane layer site"]  # times the site's variance over the texts
+    scale_free: Float[np.ndarray, "text plane layer site"]  # times the site's variance over all tokens
     proxy: Float[np.ndarray, "text plane layer site"]
 
 
@@ -47,9 +47,18 @@ def _start(
 
 @jax.jit
 def _advance(
-    block: Block, x: Float[Array, "text slot width"], layout: Layout, earlier: dict[str, Array], jets: Jet
+    block: Block,
+    x: Float[Array, "text slot width"],
+    layout: Layout,
+    earlier: dict[str, Array],
+    counted: Array,
+    jets: Jet,
 ) -> tuple[Jet, Array]:
-    """`jets` are [plane, derivative, text, width]. Also gives each site's value, curvatures and proxies."""
+    """`jets` are [plane, derivative, text, width].
+
+    Also gives, for each text and site, its mean and variance over the `counted` slots, and the measures.
+    """
+    whole = jnp.stack([earlier[site] for site in SITES], axis=1)
     last = Layout(
         layout.positions[:, -1:],
         layout.segments[:, -1:],
@@ -61,19 +70,21 @@ def _advance(
 
         def tap(site: str, value: Array) -> Array:
             seen[site] = value
-            return jnp.concatenate([earlier[site][:, :-1], value], axis=1) if site in earlier else value
+            return jnp.concatenate([earlier[site][:, :-1], value], axis=1) if site in ("k", "v") else value
 
         block(own[:, None], last, tap)
         return jnp.concatenate([seen[site] for site in SITES], axis=1)
 
-    def measure(first: Array, second: Array) -> Array:
-        return jnp.stack([jet_curvature(Jet(first, second)), jet_proxy(Jet(first, second))])
+    def measure(value: Array, first: Array, second: Array) -> Array:
+        return jnp.stack([jet_curvature(Jet(first, second), value), jet_proxy(Jet(first, second))])
 
     jets = jax.vmap(lambda jet: push_jet(sites, x[:, -1], jet))(jets)
-    found = jnp.vectorize(measure, signature="(a,w),(b,w)->(m)")(
-        *(each.transpose(2, 3, 0, 1, 4) for each in jets)
-    )
-    values = jnp.concatenate([sites(x[:, -1]), found.reshape(*found.shape[:2], -1)], axis=-1)
+    by_text = (each.transpose(2, 3, 0, 1, 4) for each in jets)
+    found = jnp.vectorize(measure, signature="(w),(a,w),(b,w)->(m)")(whole[:, :, -1:], *by_text)
+    weights = (counted / counted.sum(1, keepdims=True))[:, None, :, None]
+    mean = (weights * whole).sum(2)
+    variance = (weights * jnp.square(whole - mean[:, :, None])).sum((2, 3))
+    values = jnp.concatenate([mean, variance[..., None], found.reshape(*found.shape[:2], -1)], axis=-1)
     return Jet(*(each[..., -1, :] for each in jets)), values
 
 
@@ -110,28 +121,31 @@ def slice_curvature(
             for place in places
         ]
         x, jets = _start(model.embedding, tokens, layout, np.stack(own))
+        counted = np.array([np.arange(slots) >= slots - len(row) + len(front) for row in rows], np.float32)
         found = []
         for layer in range(max(layers) + 1):
-            after, earlier = run_block(model.blocks[layer], x, layout, ("k", "v"))
-            jets, values = _advance(model.blocks[layer], x, layout, earlier, jets)
+            after, earlier = run_block(model.blocks[layer], x, layout, ("k", "v", *SITES))
+            jets, values = _advance(model.blocks[layer], x, layout, earlier, counted, jets)
             x, found = after, [*found, values]
         return [found[layer] for layer in layers]
 
     measures = np.empty((len(texts), len(layers), len(SITES), 2 * planes))
-    origin, total, squares = None, 0.0, 0.0
+    total, squares = np.zeros((len(layers), len(SITES), config.width)), np.zeros((len(layers), len(SITES)))
+    shares = np.array([len(texts[text]) for text in order]) / sum(map(len, texts))
     calls = ((start, f"{start}-{size}", partial(compute, start)) for start in range(0, len(texts), size))
     for start, by_layer in collect(calls, cache):
         part = by_layer.swapaxes(0, 1)
-        values, own = np.split(part[: len(texts) - start].astype(np.float64), [config.width], axis=-1)
-        if not np.isfinite(values).all():
+        means, variances, own = np.split(
+            part[: len(texts) - start].astype(np.float64), [config.width, config.width + 1], axis=-1
+        )
+        if not np.isfinite(means).all():
             raise HeadwiseError("the model gave NaN or infinity; check its weights")
         measures[order[start : start + size]] = own
-        origin = values[0] if origin is None else origin
-        total, squares = total + (values - origin).sum(0), squares + np.square(values - origin).sum(0)
+        total += np.tensordot(shares[start : start + size], means, 1)
+        squares += np.tensordot(shares[start : start + size], variances[..., 0] + np.square(means).sum(-1), 1)
         if progress is not None:
             progress(min((start + size) / len(texts), 1))
 
-    variance = np.sum(squares / len(texts) - np.square(total / len(texts)), axis=-1)
+    variance = squares - np.square(total).sum(-1)
     curvature, proxy = measures.reshape(*measures.shape[:3], planes, 2).transpose(4, 0, 3, 1, 2)
-    varies = variance > 1e-10 * np.square(np.asarray(origin)).sum(-1)
-    return Slices(curvature, curvature * np.where(varies, variance, np.nan), proxy)
+    return Slices(curvature, curvature * np.where(variance > 1e-10 * squares, variance, np.nan), proxy)

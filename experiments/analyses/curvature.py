@@ -1,5 +1,7 @@
 """The curvature of each layer's attention output and residual stream."""
 
+from collections import Counter
+
 import numpy as np
 import pandas as pd
 
@@ -74,6 +76,13 @@ def curvature(
     notes = [
         f"{counted(cut, 'text')} had more than {room} tokens; the last of those is the one that moves."
     ] * bool(cut)
+    moved = [subject.tokenizer.decode(text[-1:]) for text in tokens]
+    token, count = Counter(moved).most_common(1)[0]
+    if count > max(len(moved) / 2, 1):
+        notes.append(
+            f"In {count} of {len(moved)} texts the token that moves is {token!r}; --max-length picks an "
+            "earlier one."
+        )
 
     options = {"layers": format_numbers(layers), "planes": planes, "max_length": room, "bos": bos}
     inputs = texts_input(given, tokens, bos_id)
@@ -100,7 +109,7 @@ def curvature(
             "summary": _summary_table(
                 Slices(*(each[canonical_order(tokens)] for each in found)), layers, seed
             ),
-            "texts": texts_table(given, list(map(len, whole))),
+            "texts": texts_table(given, list(map(len, whole)), moved=moved),
         }
         return job.finish(
             finding=report.finding(subject.name, tables),

@@ -70,7 +70,7 @@ def sections(result: Result) -> list[Section]:
             "Curvature against depth",
             "K is the Gaussian curvature of the surface that a site traces as the last token's embedding "
             "moves in a random plane. K changes with the scale of the site; its product with the site's "
-            "variance over the texts does not. The proxy, the size of the second derivative, is not "
+            "variance over all tokens does not. The proxy, the size of the second derivative, is not "
             "intrinsic: a cylinder is flat and has one. Bands are 95% intervals of the mean over texts; "
             "where it is far above the median, a few planes decide it.",
             _profile(result.tables),

@@ -15,7 +15,7 @@ from .wording import intervals, number, p_value, with_interval
 _MEASURES = {
     "accuracy": "accuracy (share correct)",
     "scale_free": "median |K| × variance (no unit)",
-    "proxy": "proxy (1 / input²)",
+    "proxy": "proxy (output / input²)",
 }
 _TASKS = ("curved", "linear")
 
@@ -41,7 +41,12 @@ def finding(subject: str, tables: Tables) -> str:
 
 def overview(tables: Tables) -> pd.DataFrame:
     own = _part(tables, "classifiers")
-    names = {"accuracy": "accuracy", "scale_free": "scale-free |K|", "proxy": "proxy"}
+    names = {
+        "accuracy": "accuracy",
+        "scale_free": "scale-free |K|",
+        "positive": "share with K > 0",
+        "proxy": "proxy",
+    }
     arms = own["summary"].query("measure == 'accuracy'")[["arm"]]
     return arms.assign(**{label: study.means(own, name) for name, label in names.items()})
 
@@ -55,7 +60,8 @@ def sections(result: Result) -> list[Section]:
             "A classifier lifts 8 noisy copies of a point, attends with one head, gates, pools and reads "
             "out linearly. Curvature is that of the pooled representation over the point, with the noise "
             "held fixed. The controls have no gate: one is wider by a gate's parameters, and one has a "
-            "SiLU in its place. Intervals are 95% t intervals over seeds.",
+            "SiLU in its place. Without either, one layer is flat by construction. Intervals are 95% t "
+            "intervals over seeds.",
             _strengths(tables["summary"]),
             "strength",
             result.overview,
@@ -67,7 +73,7 @@ def sections(result: Result) -> list[Section]:
         ),
         Section(
             "Curvature against accuracy",
-            "Over the runs with a gate. Across α, the strength drives both. Within α only the seed "
+            "Over all α, 0 included. Across α, the strength drives both. Within α only the seed "
             "differs. Runs share seeds, so the intervals and p values, which take them as independent, are "
             "approximate.",
             table=correlations[["task", "scope", "measure", "n"]].assign(
@@ -151,7 +157,7 @@ def _depth(constructions: pd.DataFrame, summary: pd.DataFrame) -> Figure:
     figure, grid = plots.panels(1, 3)
     stack = constructions[constructions.surface == "stack"]
     grid[0, 0].plot(stack.layers, stack.curvature, "o-", color=plots.GREY, markersize=3)
-    grid[0, 0].set(title="constructed", ylabel="K (1 / input²)")
+    grid[0, 0].set(title="constructed", ylabel="K (1 / output²)")
     styles = {kind: plots.series_style(place) for place, kind in enumerate(("gated", "ungated"))}
     for axes, measure in zip(grid[0, 1:], ("scale_free", "proxy"), strict=True):
         for kind, style in styles.items():

@@ -120,13 +120,13 @@ def _step(shape: Shape, settings: TrainingSettings) -> Callable[[State, Any, Any
 
 @partial(jax.jit, static_argnums=0)
 def _jets(shape: Shape, values: Values, points: Array, switches: Array) -> tuple[Jet, Array]:
-    """As the centre moves and its noise stays; and the representation's variance."""
+    """As the centre moves and its noise stays; and the representation itself."""
     represent = partial(_built(shape, values).represent, switches=switches)
     plane = jnp.broadcast_to(jnp.eye(2, dtype=points.dtype)[:, None, None], (2, *points.shape))
-    return push_jet(represent, points, Jet.of_plane(plane)), represent(points).var(0).sum()
+    return push_jet(represent, points, Jet.of_plane(plane)), represent(points)
 
 
-_geometry = jax.jit(jax.vmap(lambda jet: (jet_curvature(jet), jet_proxy(jet)), 1))
+_geometry = jax.jit(jax.vmap(lambda jet, value: (jet_curvature(jet, value), jet_proxy(jet)), (1, 0)))
 
 
 def train_classifier(
@@ -154,8 +154,9 @@ def train_classifier(
     if not np.isfinite(margins).all():
         raise Diverged
     points = held_out[1][0][:_CENTRES]
-    jets, variance = _jets(shape, state.values, points, design.switches)
-    curvature, proxy = (pd.Series(np.asarray(each), dtype=float).dropna() for each in _geometry(jets))
+    jets, values = _jets(shape, state.values, points, design.switches)
+    variance = np.asarray(values).var(0).sum()
+    curvature, proxy = (pd.Series(np.asarray(each), dtype=float).dropna() for each in _geometry(jets, values))
     gated = design.strength is not None
     measures = {
         "loss": np.logaddexp(0, -test).mean() / np.log(2),

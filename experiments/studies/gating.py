@@ -6,7 +6,7 @@ import pandas as pd
 
 from ...metrics.batching import Progress
 from ...metrics.curvature import gaussian_curvature
-from ...metrics.paired import correlation, over_seeds
+from ...metrics.paired import Correlation, correlation, over_seeds
 from ...models.backend import host_device
 from ..job import Job
 from . import constructions
@@ -62,7 +62,7 @@ def _correlations_table(runs: pd.DataFrame) -> pd.DataFrame:
     """Over all runs with a gate, where α drives both; and within arm, where only the seed does."""
     rows = []
     for task in TASKS:
-        gated = runs[runs.arm.str.startswith(f"{task}/alpha") & (runs.arm != f"{task}/alpha-0")]
+        gated = runs[runs.arm.str.startswith(f"{task}/alpha")]
         values = gated[["accuracy", *_CURVATURES]]
         for scope, own in {
             "across α": values,
@@ -70,6 +70,8 @@ def _correlations_table(runs: pd.DataFrame) -> pd.DataFrame:
         }.items():
             for measure in _CURVATURES:
                 found = correlation(own[measure].to_numpy(), own.accuracy.to_numpy())
+                if scope == "within α":  # the arms' means use up degrees of freedom that the test would count
+                    found = Correlation(found.n, found.r, rho=found.rho)
                 rows.append({"task": task, "scope": scope, "measure": measure} | found._asdict())
     return pd.DataFrame(rows)
 

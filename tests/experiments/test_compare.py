@@ -81,9 +81,9 @@ def test_claims_that_these_models_cannot_test_say_so(result):
 def test_it_resumes_and_holds_one_model_at_a_time(options, result, monkeypatch):
     loaded, load = [], Checkpoint.model
 
-    def watched(self, mesh=None):
+    def watched(self, *arguments, **options):
         assert all(each() is None for each in loaded)
-        model = load(self, mesh)
+        model = load(self, *arguments, **options)
         loaded.append(weakref.ref(model.unembedding))
         return model
 

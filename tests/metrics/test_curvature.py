@@ -74,6 +74,17 @@ def test_ungated_attention_over_four_values_can_be_curved():
     np.testing.assert_allclose(gaussian_curvature(surface, POINTS), -1 / (1 + p**2 + q**2) ** 2, atol=1e-6)
 
 
+def test_a_function_whose_weights_change_is_measured_afresh():
+    radius = np.ones(())
+
+    def surface(x):
+        return radius.item() * sphere(x)
+
+    assert gaussian_curvature(surface, POINTS[0]) == pytest.approx(1)
+    radius *= 2
+    assert gaussian_curvature(surface, POINTS[0]) == pytest.approx(1 / 4)
+
+
 def test_reparametrising_the_domain_changes_nothing():
     def change(x):
         return jnp.stack([x[0] + 0.3 * jnp.sin(x[1]), 1e-3 * jnp.exp(x[1]) + x[0] ** 2])
@@ -100,7 +111,8 @@ def test_a_singular_point_has_no_curvature(dtype):
     points = np.array([[np.pi / 2, 0.3], [0.1, 0.3]], dtype)
     np.testing.assert_allclose(gaussian_curvature(sphere, points), [np.nan, 1], atol=1e-4)
     assert np.isnan(gaussian_curvature(lambda x: sphere(jnp.stack([x.sum(), 2 * x.sum()])), points)).all()
-    assert np.isnan(gaussian_curvature(lambda x: jnp.ones(3) + 0 * x[0], points)).all()
+    constant = constructions.mixture(np.full((4, 3), 0.7), lambda x: jnp.append(x, x * x))
+    assert np.isnan(gaussian_curvature(constant, POINTS)).all()
 
 
 def test_sectional_curvature_is_that_of_the_manifold_and_not_of_a_slice():
@@ -153,16 +165,15 @@ def test_a_models_slices_equal_finite_differences_of_the_whole_pass(case, change
             capture=sites,
             edit={"embedding": lambda x: x.at[:, last].add(shifts)},
         ).captured
-        return jnp.stack([captured[site][:, last] for site in sites])
+        return jnp.stack([captured[site] for site in sites])
 
     step, centres = 1e-4, []
     for place, text in enumerate(texts):
         plane = random_planes(model.unembedding.shape[1], 2, seed=place)[1]
         shifts = step * (np.indices((3, 3)).reshape(2, 9).T - 1) @ plane
-        grids = np.asarray(run(shifts, np.pad([0, *text], (0, 5 - len(text))), len(text))).reshape(
-            2, 3, 3, -1
-        )
-        centres.append(grids[:, 1, 1])
+        values = np.asarray(run(shifts, np.pad([0, *text], (0, 5 - len(text))), len(text)))
+        grids = values[:, :, len(text)].reshape(2, 3, 3, -1)
+        centres.extend(values[:, 4, 1 : len(text) + 1].swapaxes(0, 1))
         for site, f in enumerate(grids):
             jacobian = np.stack([f[2, 1] - f[0, 1], f[1, 2] - f[1, 0]], axis=1) / (2 * step)
             second = (

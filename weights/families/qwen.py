@@ -19,7 +19,12 @@ _DEFAULTS = {
 }
 _BY_LAYER = {"max_window_layers": 28, "layer_types": None}
 # Of Qiu et al.'s (2025) checkpoints. They are never exported, because transformers cannot load them.
-_GATES = {"headwise_attn_output_gate": False, "elementwise_attn_output_gate": False}
+_GATES = {
+    "headwise_attn_output_gate": False,
+    "elementwise_attn_output_gate": False,
+    "use_qk_norm": True,
+    "qkv_bias": False,
+}
 _SPARSE = {
     "hidden_size": 2048,
     "num_hidden_layers": 24,
@@ -41,7 +46,10 @@ def _read_qwen3(settings: Settings) -> ModelConfig:
         if settings["elementwise_attn_output_gate"]
         else None
     )
-    return replace(_read_dense(settings), qk_norm="head", attention_gate=gate)
+    config = replace(
+        _read_dense(settings), qk_norm="head" if settings["use_qk_norm"] else None, attention_gate=gate
+    )
+    return replace(config, qkv_bias=True, output_bias=True) if gate and settings["qkv_bias"] else config
 
 
 def _read_qwen2_moe(settings: Settings) -> ModelConfig:
@@ -78,6 +86,7 @@ QWEN3 = replace(
     architecture="Qwen3ForCausalLM",
     defaults={**_DEFAULTS, **_BY_LAYER, "head_dim": 128, "attention_bias": False, **_GATES},
     read=_read_qwen3,
+    write=lambda config: {key: value for key, value in _write(config).items() if key not in _GATES},
     tensors=(
         Stored(f"{llama.LAYER}.self_attn.q_proj", ".attention.q .attention.gate", groups="kv_heads"),
         *llama.TENSORS,

@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from headwise.experiments.inputs.streams import read_lines
+from headwise.experiments.inputs.streams import read_lines, text_files
 from headwise.experiments.training.grammar import Grammar
 from headwise.experiments.training.settings import DataSettings
 from headwise.experiments.training.tasks import Induction, Recall
@@ -49,3 +49,10 @@ def test_a_control_character_is_refused_by_row(tmp_path):
     (tmp_path / "a.txt").write_text("one\n" * 5000 + "t\x01wo\n")
     with pytest.raises(HeadwiseError, match=r"a\.txt, row 5001"):
         list(read_lines(tmp_path / "a.txt"))
+
+
+def test_a_folder_of_text_leaves_out_the_runs_inside_it(tmp_path):
+    for name in ("a.txt", "more/b.txt", "run/run.json", "run/model/c.txt", ".hidden/d.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("text")
+    assert [path.name for path in text_files(["."], tmp_path)] == ["a.txt", "b.txt"]
