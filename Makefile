@@ -7,7 +7,7 @@ demo: .venv/.installed
 	.venv/bin/headwise redundancy openai-community/gpt2
 
 test: .venv/.installed-test
-	.venv/bin/pytest --numprocesses 2 --dist loadfile --ignore tests/parity
+	.venv/bin/pytest --numprocesses 2 --dist loadfile --ignore tests/parity -m 'not published'
 
 lint: .venv/.installed-lint
 	.venv/bin/ruff check
@@ -16,6 +16,7 @@ lint: .venv/.installed-lint
 
 parity: .venv-torch/.installed-parity
 	.venv-torch/bin/pytest tests/parity
+	.venv-torch/bin/pytest tests/experiments -m published
 
 # One benchmark alone: make bench BENCH=sweep. real_size runs only when named.
 BENCH ?= sweep scaling experts surprisal training curvature mesh_memory

@@ -55,7 +55,7 @@ def read_config(published: Settings) -> ModelConfig:
     except KeyError as error:
         raise HeadwiseError(f"the setting {error} is missing") from None
     except (TypeError, AttributeError, ArithmeticError) as error:
-        raise HeadwiseError(f"a setting has an impossible value ({error})") from None
+        raise HeadwiseError(f"a setting has an impossible value ({str(error).splitlines()[0]})") from None
     return validate_config(asdict(config))
 
 

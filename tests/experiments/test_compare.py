@@ -11,6 +11,7 @@ from tiny import TEXTS, checkpoint_folder
 from headwise.experiments import compare
 from headwise.experiments.analyses.comparison.claims import verdict
 from headwise.experiments.analyses.comparison.evidence import EVERY, Evidence
+from headwise.experiments.report.page import write_report
 from headwise.weights.checkpoint import Checkpoint
 
 PAIRS = pd.DataFrame(
@@ -37,7 +38,13 @@ def options(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def result(options):
-    return compare(**options)
+    def only_the_comparisons(result, *rest):
+        if result.run["command"] == "compare":
+            write_report(result, *rest)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("headwise.experiments.job.write_report", only_the_comparisons)
+        return compare(**options)
 
 
 def test_one_models_failure_is_reported_and_the_others_finish(result):

@@ -5,7 +5,7 @@ import pytest
 
 from headwise.experiments import garden_path, surprisal
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.published]
 
 
 @pytest.fixture(scope="module")

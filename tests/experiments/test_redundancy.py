@@ -131,6 +131,7 @@ def test_the_packaged_texts_number_64_and_reach_32_tokens(from_hub):
 
 
 @pytest.mark.hub
+@pytest.mark.published
 def test_gpt2_gives_the_known_scores_on_long_sentences(from_hub, test_data):
     texts = (test_data / "corpus" / "long_sentences.txt").read_text("utf-8").splitlines()[:48]
     scores = redundancy(from_hub("openai-community/gpt2"), texts, lengths="1,2,4,8,16")["redundancy"]

@@ -11,7 +11,9 @@ from tiny import random_model
 
 from headwise.experiments import redundancy
 from headwise.metrics import Ablation, ablation_sweep, each_unit_and_all, passes, sweep_metric, vocabulary
+from headwise.metrics.batching import tokens_per_call
 from headwise.models import HeadwiseError
+from headwise.models.backend import backend
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 SITES = ("head", "kv-group", "channels")
@@ -130,7 +132,9 @@ def test_results_do_not_depend_on_batching():
 
 
 def test_a_text_of_1000_tokens_runs_and_a_vocabulary_of_several_chunks_is_counted_once():
-    model = random_model("llama", max_position_embeddings=1024, vocab_size=2 * vocabulary.CHUNK + 37)
+    model = random_model(
+        "llama", max_position_embeddings=1024, vocab_size=2 * backend().vocabulary_chunk + 37
+    )
     texts = random_texts([1000])
     effects = ablation_sweep(model, texts, each_unit_and_all(model.config, "kv-group"), layers=[0], bos=0)
     slow = slow_effects(model, texts, 0, Ablation("kv-group", 1), 0, STAND_INS["zero"])
@@ -185,7 +189,7 @@ def test_no_compiled_call_grows_with_the_job(monkeypatch):
 
     monkeypatch.setattr("headwise.metrics.sweep.run_block", spy)
     ablation_sweep(model, random_texts([32] * 40), all_ablations(model), layers=[0], bos=0)
-    assert 500 < max(sizes) <= passes.tokens_per_call(model.config)
+    assert 500 < max(sizes) <= tokens_per_call(model.config, 257)
 
 
 def test_a_bfloat16_unembedding_is_never_widened_whole():
