@@ -5,8 +5,8 @@ share their BOS.
 """
 
 import zlib
-from bisect import bisect_left, insort
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,19 +40,37 @@ def canonical_order(texts: Sequence[Tokens]) -> list[int]:
     return sorted(range(len(texts)), key=lambda text: tuple(texts[text]))
 
 
-def _best_fit(lengths: dict[int, int], size: int) -> list[list[int]]:
-    """Longest first, each into the fullest pack that has room."""
-    groups: list[list[int]] = []
-    room: list[tuple[int, int]] = []
-    for text in sorted(lengths, key=lambda text: -lengths[text]):
-        found = bisect_left(room, (lengths[text], 0))
-        if found == len(room):
-            groups.append([])
-            room.append((size, len(groups) - 1))
-        free, group = room.pop(found)
-        groups[group].append(text)
-        if free > lengths[text]:
-            insort(room, (free - lengths[text], group))
+def _filling(counts: Mapping[int, int], room: int) -> Counter[int]:
+    """Those of `counts`' lengths that fill most of `room`. Long ones go first, being hard to place."""
+    lengths = [
+        length for length in sorted(counts, reverse=True) for _ in range(min(counts[length], room // length))
+    ]
+    sums = [1]  # bit n of sums[i]: whether some of the first i lengths add up to n
+    for length in lengths:
+        sums.append((sums[-1] | sums[-1] << length) & (2 << room) - 1)
+        if sums[-1] >> room:
+            break
+    left, chosen = sums[-1].bit_length() - 1, Counter()
+    for index in reversed(range(len(sums) - 1)):
+        if not sums[index] >> left & 1:
+            chosen[lengths[index]] += 1
+            left -= lengths[index]
+    return chosen
+
+
+def _fill_packs(lengths: dict[int, int], size: int) -> list[list[int]]:
+    """Each pack takes the longest text left, and those that best fill the rest."""
+    waiting: dict[int, deque[int]] = {}
+    for text, length in lengths.items():
+        waiting.setdefault(length, deque()).append(text)
+    counts, groups = Counter(lengths.values()), []
+    while counts:
+        longest = Counter([max(counts)])
+        pattern = longest + _filling(counts - longest, size - max(counts))
+        repeats = min(counts[length] // pattern[length] for length in pattern)
+        for _ in range(repeats):
+            groups.append([waiting[length].popleft() for length in pattern.elements()])
+        counts -= Counter({length: repeats * count for length, count in pattern.items()})
     return groups
 
 
@@ -68,7 +86,7 @@ class Packing:
         lengths = {text: len(texts[text]) for text in canonical_order(texts)}
         sizes = candidate_sizes(max(lengths.values())) if size is None else [size]
         self.size, self._groups = min(
-            ((size, _best_fit(lengths, size)) for size in sizes),
+            ((size, _fill_packs(lengths, size)) for size in sizes),
             key=lambda plan: len(plan[1]) * (_CALL_COST + plan[0] + _PAIR_COST * plan[0] ** 2),
         )
         self.width = self.size + (bos is not None)

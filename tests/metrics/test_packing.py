@@ -27,3 +27,10 @@ def test_ragged_texts_leave_little_padding():
     lengths = np.random.default_rng(0).integers(5, 90, 500)
     packing = Packing([[1] * length for length in lengths], 0)
     assert len(packing) * packing.size < 1.05 * lengths.sum()
+
+
+def test_sentences_of_many_lengths_leave_almost_no_padding():
+    lengths = np.random.default_rng(0).integers(35, 70, 500)
+    packing = Packing([[1] * length for length in lengths], 0)
+    assert sorted(text for index in range(len(packing)) for text in packing[index].slots) == list(range(500))
+    assert len(packing) * packing.size < 1.03 * lengths.sum()
