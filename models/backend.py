@@ -16,10 +16,12 @@ class Backend(NamedTuple):
     # These two have no forward derivative or no batching rule, so they apply only within `fused_kernels`.
     attention: Literal["cudnn", "xla"] | None = None
     grouped_matmul: bool = False
+    # This doubles a matmul's work to round less, so it applies only outside `fused_kernels`.
+    outliers_apart: bool = False
 
 
 BACKENDS = {
-    "cpu": Backend(512, 2048, cheap_branches=True),
+    "cpu": Backend(512, 2048, cheap_branches=True, outliers_apart=True),
     "gpu": Backend(8192, 8192, cheap_branches=False, attention="cudnn"),
     "tpu": Backend(8192, 8192, cheap_branches=False, attention="xla", grouped_matmul=True),
 }
@@ -35,7 +37,11 @@ def backend() -> Backend:
         r"[0-7]\.", getattr(jax.local_devices()[0], "compute_capability", "")
     ):
         found = found._replace(attention=None)  # cards before Ampere have no such kernel
-    return found if _fused.get() else found._replace(attention=None, grouped_matmul=False)
+    return (
+        found._replace(outliers_apart=False)
+        if _fused.get()
+        else found._replace(attention=None, grouped_matmul=False)
+    )
 
 
 @contextmanager

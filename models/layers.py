@@ -10,8 +10,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from .backend import matmul_precision
+from .backend import backend, matmul_precision
 from .config import Activation, ModelConfig
+
+_FEW_ROWS, _LONG_SUM = 256, 256
 
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     # Not jax.nn.gelu(approximate=False): its erfc is several times slower than erf on CPU.
@@ -49,6 +51,17 @@ def _broadcast(parameter: nnx.Param, x: Array) -> Array:
     return jnp.broadcast_to(parameter[...].astype(x.dtype), x.shape)
 
 
+def _outliers_apart(x: Float[Array, "row inputs"], weight: Array) -> Float[Array, "row outputs"]:
+    """x Wᵀ, with x's few huge channels summed on their own.
+
+    Trained models have such channels, and every later term of a running sum is rounded at their
+    scale. At SmolLM2's worst token that is an error of 2e-3 in a log-probability; this leaves a fifth.
+    """
+    huge = jnp.square(x) > 16 * jnp.square(x).mean(-1, keepdims=True)
+    both = contract("ri,oi->ro", jnp.concatenate([jnp.where(huge, x, 0), jnp.where(huge, 0, x)]), weight)
+    return both[: len(x)] + both[len(x) :]
+
+
 class Linear(nnx.Module):
     """x Wᵀ + b, with W stored [outputs, inputs] as most checkpoints have it."""
 
@@ -57,7 +70,9 @@ class Linear(nnx.Module):
         self.bias = init.constant(0, outputs) if bias else None
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        y = contract("ri,oi->ro", x.reshape(-1, x.shape[-1]), self.weight[...])
+        rows, weight = x.reshape(-1, x.shape[-1]), self.weight[...]
+        careful = backend().outliers_apart and len(rows) <= _FEW_ROWS and x.shape[-1] >= _LONG_SUM
+        y = _outliers_apart(rows, weight) if careful else contract("ri,oi->ro", rows, weight)
         if self.bias is not None:
             y = y + _broadcast(self.bias, y)
         return y.reshape(*x.shape[:-1], -1)

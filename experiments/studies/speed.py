@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from ...models.backend import backend
+from ...models.backend import backend, fused_kernels
 from ...models.budget import count_budget
 from ...models.cache import KVCache
 from ...models.config import ModelConfig
@@ -50,6 +50,7 @@ def matmul_ceiling(settings: TrainingSettings) -> float:
 
 
 @partial(jax.jit, static_argnames=("config", "slots"))
+@fused_kernels()
 def _prefill(values: Values, tokens: Array, config: ModelConfig, slots: int) -> tuple[Array, KVCache | None]:
     model = with_parameters(config, values)
     output = model(tokens, capture="final", cache=KVCache.empty(config, batch=len(tokens), slots=slots))
@@ -57,6 +58,7 @@ def _prefill(values: Values, tokens: Array, config: ModelConfig, slots: int) -> 
 
 
 @partial(jax.jit, static_argnames=("config", "count"))
+@fused_kernels()
 def _decode(values: Values, token: Array, cache: KVCache, config: ModelConfig, count: int) -> Array:
     def step(_: int, carry: tuple[Array, Any]) -> tuple[Array, Any]:
         output = with_parameters(config, values)(carry[0][:, None], cache=carry[1])

@@ -9,7 +9,8 @@ from headwise.experiments import surprisal
 @pytest.mark.hub
 @pytest.mark.parametrize("corrected", [False, True])
 def test_surprisal_agrees_with_minicons_away_from_the_first_and_last_word(from_hub, corrected):
-    name, texts = from_hub("openai-community/gpt2"), TEXTS[:4]
+    # Single sentences: minicons leaves EOS out of a boundary, which matters after a full stop.
+    name, texts = from_hub("openai-community/gpt2"), [text.split(". ")[0] for text in TEXTS[:4]]
     words = surprisal(name, texts)["words"]
     scorer = IncrementalLMScorer(name, "cpu")
     for text, rows in words.groupby("text"):
