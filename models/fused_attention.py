@@ -24,23 +24,25 @@ def fused_attention(
     extra = (0, length % 2)  # cuDNN differentiates only even lengths
     mask = jnp.pad(visible, ((0, 0), extra, extra)) | jnp.eye(length + extra[1], dtype=bool)[None]
     mask = jnp.broadcast_to(mask[:, None], (len(q), 1, *mask.shape[1:]))
-    inputs = [jnp.pad(each, ((0, 0), extra, (0, 0), (0, 0))).astype(jnp.bfloat16) for each in (q, k, v)]
+    queries, keys, values = [
+        jnp.pad(each, ((0, 0), extra, (0, 0), (0, 0))).astype(jnp.bfloat16) for each in (q, k, v)
+    ]
 
     def attend(q: Array, k: Array, v: Array, mask: Array) -> Array:
         return jax.nn.dot_product_attention(q, k, v, mask=mask, scale=scale, implementation=implementation)
 
     try:  # the cuDNN release and the head size are checked while tracing
-        jax.eval_shape(jax.grad(lambda *inputs: attend(*inputs).sum()), *inputs, mask)
+        jax.eval_shape(jax.grad(lambda *inputs: attend(*inputs).sum()), queries, keys, values, mask)
     except (NotImplementedError, RuntimeError, ValueError):
         return None
     if (mesh := mesh_of(q)) is None:
-        return attend(*inputs, mask)[:, :length].astype(q.dtype)
+        return attend(queries, keys, values, mask)[:, :length].astype(q.dtype)
     # Each device runs the kernel on its rows and heads, since its own partitioning keeps the mask whole.
     if k.shape[2] % shards(q, "kv_heads"):
-        inputs[1:] = [jnp.repeat(each, q.shape[2] // k.shape[2], axis=2) for each in inputs[1:]]
+        keys, values = [jnp.repeat(each, q.shape[2] // k.shape[2], axis=2) for each in (keys, values)]
     rows = batch_spec(len(q), mesh)
     heads = jax.P(*rows, None, MESH_AXES["heads"])
     on_devices = jax.shard_map(
         attend, mesh=mesh, in_specs=(heads, heads, heads, rows), out_specs=heads, check_vma=False
     )
-    return on_devices(*inputs, mask)[:, :length].astype(q.dtype)
+    return on_devices(queries, keys, values, mask)[:, :length].astype(q.dtype)

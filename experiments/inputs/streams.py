@@ -73,7 +73,7 @@ def read_lines(path: Path) -> Iterator[tuple[str, bool]]:
                 read = stream.readline(_LONGEST_PIECE)
                 text = rest + read.replace("\ufeff", "").removesuffix("\x1a")
                 check_characters(text, f"{path.name}, row {row}")
-                ended = not read or read.endswith("\n")
+                ended = len(read) < _LONGEST_PIECE or read.endswith("\n")
                 cut = len(text) if ended or text.rfind(" ") <= 0 else text.rfind(" ")
                 text, rest = text[:cut] if started else text[:cut].lstrip(), text[cut:]
                 if text or started:

@@ -157,7 +157,7 @@ def _routing(tables: Tables) -> Figure:
     figure, grid = plots.panels(1, 1)
     for name, own in rows.groupby("model"):
         mean, style = own.groupby("length")[["mean", "shuffled", "uniform"]].mean(), styles[str(name)]
-        plots.against_nulls(grid[0, 0], mean, **style)
+        plots.against_nulls(grid[0, 0], mean, markersize=3, **style)
     plots.length_axis(grid[0, 0], rows["length"].tolist())
     grid[0, 0].set(xlabel=plots.LENGTH, ylabel="active experts")
     plots.legend(

@@ -173,6 +173,6 @@ def whole_ticks(axis: Axis) -> None:
 
 def against_nulls(axes: Axes, by_length: pd.DataFrame, **style: Any) -> None:
     """A routing measure's `mean`, with its `shuffled` and `uniform` nulls."""
-    axes.plot(by_length.index, by_length["mean"], **({"markersize": 3} | style))
+    axes.plot(by_length.index, by_length["mean"], **style)
     for column, null in zip(("shuffled", "uniform"), NULLS.values(), strict=True):
         axes.plot(by_length.index, by_length[column], null["linestyle"], color=style["color"], linewidth=1)

@@ -75,7 +75,11 @@ def compare(
     A hub name may end in `@revision`. A model that fails is listed in `models`, and the others finish.
     """
     run = RunOptions(seed, precision, out, overwrite, progress)
-    names = [] if isinstance(models, str | os.PathLike) else list(dict.fromkeys(map(os.fspath, models)))
+    names = (
+        []
+        if isinstance(models, str | os.PathLike)
+        else list(dict.fromkeys(os.fspath(each) for each in models))
+    )
     if not names:
         raise HeadwiseError("give a list of one model or more")
     given, pairs = (
