@@ -216,7 +216,7 @@ def _speed(tables: Tables) -> Section:
         "Quality against speed",
         f"On this device ({arms.device.iloc[0]}), whose matmul ceiling was "
         f"{number(arms.ceiling_gflops.iloc[0])} GFLOP/s. The line joins the arms that no other beats in "
-        "both loss and speed, by their means alone. Timings are the best of seven rounds, and need a quiet "
+        "both loss and speed, by their means alone. Timings are the best of eight rounds, and need a quiet "
         "machine; the same command repeats them without retraining.",
         figures.frontier(tables),
         "frontier",

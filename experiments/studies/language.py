@@ -35,6 +35,7 @@ TABLES = ("runs", "summary", "differences", "arms", "search", "curves")
 _PROBED_TEXTS = 64
 # The default target: this much above a task's optimal loss, or on text above the baseline's loss.
 _ABOVE_OPTIMAL, _ABOVE_BASELINE = 1.05, 1.02
+_TIMING_PASSES = 4  # the arms take turns, so that a slow spell of the machine does not fall on one alone
 _SPEEDS = {"train_tokens_per_second": 1, "prefill_tokens_per_second": 1, "decode_ms_per_token": -1}
 
 
@@ -195,12 +196,16 @@ class LanguageStudy:
         """Timed after all training, anew on each resumption, so that arms meet the same conditions."""
         settings, rows = self.plan.training, []
         with job.stage("timing") as (_, advance):
-            ceiling = matmul_ceiling(settings) * (self.mesh.size if self.mesh else 1)
-            for config in self.configs.values():
+            ceiling = max(matmul_ceiling(settings) for _ in range(_TIMING_PASSES)) * (
+                self.mesh.size if self.mesh else 1
+            )
+            for config in [*self.configs.values()] * _TIMING_PASSES:
                 rows.append(measure_speed(config, settings, self.data.length, ceiling, self.mesh))
                 if advance is not None:
-                    advance(len(rows) / len(arms))
-        arms = pd.concat([arms, pd.DataFrame(rows)], axis=1).assign(
+                    advance(len(rows) / len(arms) / _TIMING_PASSES)
+        passes = pd.DataFrame(rows).groupby(np.arange(len(rows)) % len(arms))
+        best = passes.max().assign(decode_ms_per_token=passes.decode_ms_per_token.min())
+        arms = pd.concat([arms, best], axis=1).assign(
             ceiling_gflops=ceiling / 1e9, device=jax.devices()[0].device_kind
         )
         for speed, sign in _SPEEDS.items():

@@ -22,7 +22,7 @@ from ...weights.hosts import on_first
 from ..training.settings import TrainingSettings
 from ..training.step import Values, arithmetic, first_state, language_step
 
-_ROUNDS = 7
+_ROUNDS = 2
 _SECONDS_A_ROUND = 0.05
 
 
