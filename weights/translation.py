@@ -45,18 +45,20 @@ def read_config(published: Settings) -> ModelConfig:
     settings = {
         key: _checked(key, given.get(key, default), default) for key, default in family.defaults.items()
     }
-    eos = published.get("eos_token_id")
     try:
-        config = replace(
-            family.read(settings),
-            bos_token=published.get("bos_token_id"),
-            eos_tokens=() if eos is None else tuple(eos) if isinstance(eos, list) else (eos,),
-        )
+        config = family.read(settings)
     except KeyError as error:
         raise HeadwiseError(f"the setting {error} is missing") from None
     except (TypeError, AttributeError, ArithmeticError) as error:
-        raise HeadwiseError(f"a setting has an impossible value ({str(error).splitlines()[0]})") from None
-    return validate_config(asdict(config))
+        nulls = [key for key, value in settings.items() if value is None and family.defaults[key] is not None]
+        cause = f"these are null: {', '.join(nulls)}" if nulls else str(error).splitlines()[0]
+        raise HeadwiseError(f"a setting has an impossible value ({cause})") from None
+    eos = published.get("eos_token_id")
+    tokens = {
+        "bos_token": published.get("bos_token_id"),
+        "eos_tokens": () if eos is None else eos if isinstance(eos, list) else (eos,),
+    }
+    return validate_config(asdict(config) | tokens)
 
 
 def _checked(key: str, value: Any, default: Any) -> Any:

@@ -74,6 +74,7 @@ def test_keys_that_change_no_arithmetic_are_ignored():
         ({"num_hidden_layers": 10**9}, "the limit is 4096"),
         ({"num_key_value_heads": 4}, "must divide"),
         ({"vocab_size": None}, "vocab_size"),
+        ({"hidden_size": None, "head_dim": None}, "null: hidden_size"),
         ({"bos_token_id": "x"}, "bos_token"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
     ],
