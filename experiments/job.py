@@ -112,6 +112,11 @@ class Job:
         return result
 
 
+def slug(name: str) -> str:
+    """A model's or a file's name, fit to be part of a folder's."""
+    return re.sub(r"[^\w.]+", "-", Path(name).name or "model")[:60]
+
+
 def _hash(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
@@ -154,8 +159,9 @@ def start_job(
     with ExitStack() as stack:
         folder = None
         if run.out:
-            slug = re.sub(r"[^\w.]+", "-", Path(subject.name).name or "model")[:60]
-            default = Path("runs", f"{command}-{slug}-{_hash([record[key] for key in IDENTITY])[:8]}")
+            default = Path(
+                "runs", f"{command}-{slug(subject.name)}-{_hash([record[key] for key in IDENTITY])[:8]}"
+            )
             path = default if run.out is True else Path(run.out).expanduser()
             names = [*(f"{name}.csv" for name in tables), "report.html"]
             folder = stack.enter_context(open_run_folder(path, record, names, run.overwrite))

@@ -20,8 +20,13 @@ from .replacements import Replacement
 from .vocabulary import compare, summarise
 
 Metric = Callable[[Array, Array, Array], Array]
-# From a pack's intact final state and the unembedding, to a function of a batch of ablated ones.
-Reducer = Callable[[Array, Array, Pack], Callable[[Array], Float[Array, "measure variant slot"]]]
+
+
+class _Reducer(NamedTuple):
+    # From a pack's intact final state and the unembedding, to a function of a batch of ablated ones.
+    start: Callable[[Array, Array, Pack], Callable[[Array], Float[Array, "measure variant slot"]]]
+    measures: int
+    finite: bool  # whether only broken weights give NaN or infinity
 
 
 class Effects(NamedTuple):
@@ -49,9 +54,8 @@ def ablation_sweep(
     `texts` are token ids of any lengths, without BOS. `bos` is the id to put in front, or None.
     `replace` is `zero`, `mean` or `resample`, which draws on `seed`.
     """
-    kl, token_loss = _sweep(
-        _divergences, model, texts, ablations, layers, bos, replace, seed, cache, progress
-    )
+    reducer = _Reducer(_divergences, measures=2, finite=True)
+    kl, token_loss = _sweep(reducer, model, texts, ablations, layers, bos, replace, seed, cache, progress)
     first = int(bos is None)  # without BOS, nothing predicts the first token
     token_loss[..., :first] = np.nan
     loss = np.full_like(kl, np.nan)
@@ -77,9 +81,10 @@ def sweep_metric(
     position, and must treat each on its own, because texts are packed end to end.
     """
 
-    def reducer(final: Array, unembedding: Array, _: Pack) -> Callable[[Array], Array]:
+    def start(final: Array, unembedding: Array, _: Pack) -> Callable[[Array], Array]:
         return lambda ablated: _apply(metric, final, ablated, unembedding)
 
+    reducer = _Reducer(start, measures=1, finite=False)
     return _sweep(reducer, model, texts, ablations, layers, bos, replace, seed, None, progress)[0]
 
 
@@ -103,7 +108,7 @@ def _divergences(final: Array, unembedding: Array, pack: Pack) -> Callable[[Arra
 
 
 def _sweep(
-    reducer: Reducer,
+    reducer: _Reducer,
     model: Decoder,
     texts: Sequence[Tokens],
     ablations: Sequence[Ablation],
@@ -124,7 +129,7 @@ def _sweep(
     replacement = Replacement(replace, model, packing, layers, seed)
 
     shape = (len(texts), len(layers), len(ablations), max(len(text) for text in texts))
-    found = np.full((2 if reducer is _divergences else 1, *shape), np.nan, np.float32)
+    found = np.full((reducer.measures, *shape), np.nan, np.float32)
     # A layer costs the blocks from there on, and the unembedding, which is about five more.
     costs = model.config.layers + 5 - np.array(layers)
 
@@ -140,7 +145,7 @@ def _sweep(
 
     for (index, pack, column), parts in collect(calls(), cache):
         part = np.concatenate(parts, axis=1)[:, variant_of]
-        if reducer is _divergences and not np.isfinite(part[..., pack.segments >= 0]).all():
+        if reducer.finite and not np.isfinite(part[..., pack.segments >= 0]).all():
             raise HeadwiseError(
                 f"ablating layer {layers[column]} gave NaN or infinity; check the model's weights"
             )
@@ -164,7 +169,7 @@ class _PackSweep:
         layers: Sequence[int],
         masks: Masks,
         replacement: Replacement,
-        reducer: Reducer,
+        reducer: _Reducer,
     ) -> None:
         self._model, self._pack, self._layers = model, pack, layers
         self._masks, self._replacement, self._reducer = masks, replacement, reducer
@@ -181,7 +186,7 @@ class _PackSweep:
         return (
             inputs,
             layout,
-            self._reducer(read_out(model.readout, x), model.unembedding, self._pack),
+            self._reducer.start(read_out(model.readout, x), model.unembedding, self._pack),
             self._replacement.for_pack(self._pack),
         )
 

@@ -1,7 +1,7 @@
 """The one decoder."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,8 @@ from .layers import Initialiser, contract
 from .layout import Layout
 from .placement import putting, sharding_of
 from .sites import Edit, Probe
+
+Module = TypeVar("Module", bound=nnx.Module)
 
 
 class Output(NamedTuple):
@@ -111,12 +113,16 @@ def parameters(model: nnx.Module) -> dict[str, nnx.Param]:
     }
 
 
-def with_parameters(config: ModelConfig, values: Mapping[str, Array]) -> Decoder:
-    """The inverse of `parameter_values`."""
-    model = Decoder(config, rngs=None)
+def filled(model: Module, values: Mapping[str, Array]) -> Module:
+    """Puts `values` in the place of the model's parameters."""
     for name, slot in parameters(model).items():
         slot.set_value(values[name])
     return model
+
+
+def with_parameters(config: ModelConfig, values: Mapping[str, Array]) -> Decoder:
+    """The inverse of `parameter_values`."""
+    return filled(Decoder(config, rngs=None), values)
 
 
 def parameter_values(model: nnx.Module) -> dict[str, Array]:

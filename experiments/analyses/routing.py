@@ -2,9 +2,7 @@
 
 from ...metrics.choices import chosen_experts, require_experts
 from ...metrics.packing import canonical_order
-from ...metrics.routing import (
-    routing_measures,
-)
+from ...metrics.routing import routing_measures
 from ...models.mesh import MeshSpec
 from ...weights.tokenizer import Tokenizer
 from ..corpus import TextSource, load_texts, tokenise

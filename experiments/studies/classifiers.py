@@ -13,7 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float
 
 from ...metrics.curvature import Jet, jet_curvature, jet_proxy, push_jet
-from ...models.decoder import parameters
+from ...models.decoder import filled, parameters
 from ...models.layers import Initialiser, Linear
 from ...models.layout import Layout
 from ..training.loop import Diverged
@@ -84,13 +84,6 @@ class Classifier(nnx.Module):
 Shape = tuple[int, int, int]  # a classifier's arguments
 
 
-def _built(shape: Shape, values: Values) -> Classifier:
-    model = Classifier(*shape)
-    for name, slot in parameters(model).items():
-        slot.set_value(values[name])
-    return model
-
-
 def _first_values(shape: Shape, seed: int) -> Values:
     """Normal, with a variance of 1 / inputs, since no norm restores the scale. Arms share what they can."""
     values = {}
@@ -102,7 +95,7 @@ def _first_values(shape: Shape, seed: int) -> Values:
 
 @partial(jax.jit, static_argnums=0)
 def _logits(shape: Shape, values: Values, points: Array, switches: Array) -> Float[Array, " batch"]:
-    model = _built(shape, values)
+    model = filled(Classifier(*shape), values)
     return model.readout(model.represent(points, switches))[:, 0]
 
 
@@ -121,7 +114,7 @@ def _step(shape: Shape, settings: TrainingSettings) -> Callable[[State, Any, Any
 @partial(jax.jit, static_argnums=0)
 def _jets(shape: Shape, values: Values, points: Array, switches: Array) -> tuple[Jet, Array]:
     """As the centre moves and its noise stays; and the representation itself."""
-    represent = partial(_built(shape, values).represent, switches=switches)
+    represent = partial(filled(Classifier(*shape), values).represent, switches=switches)
     plane = jnp.broadcast_to(jnp.eye(2, dtype=points.dtype)[:, None, None], (2, *points.shape))
     return push_jet(represent, points, Jet.of_plane(plane)), represent(points)
 

@@ -4,7 +4,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 
@@ -28,15 +27,13 @@ from . import probes
 from .arms import Arm, comparisons, expand_arms
 from .definition import StudyConfig
 from .runner import Outcome, Trial, run_arms
-from .speed import matmul_ceiling, measure_speed
+from .speed import with_speeds
 from .summary import search_notes, summary_tables
 
 TABLES = ("runs", "summary", "differences", "arms", "search", "curves")
 _PROBED_TEXTS = 64
 # The default target: this much above a task's optimal loss, or on text above the baseline's loss.
 _ABOVE_OPTIMAL, _ABOVE_BASELINE = 1.05, 1.02
-_TIMING_PASSES = 4  # the arms take turns, so that a slow spell of the machine does not fall on one alone
-_SPEEDS = {"train_tokens_per_second": 1, "prefill_tokens_per_second": 1, "decode_ms_per_token": -1}
 
 
 class LanguageStudy:
@@ -190,35 +187,10 @@ class LanguageStudy:
                 | ({"reached_target": own.reached_target.all()} if settings.steps else {})
             )
         table = pd.DataFrame(rows)
-        return self._with_speed(table, job) if "speed" in self.plan.measures else table
-
-    def _with_speed(self, arms: pd.DataFrame, job: Job) -> pd.DataFrame:
-        """Timed after all training, anew on each resumption, so that arms meet the same conditions."""
-        settings, rows = self.plan.training, []
+        if "speed" not in self.plan.measures:
+            return table
         with job.stage("timing") as (_, advance):
-            ceiling = max(matmul_ceiling(settings) for _ in range(_TIMING_PASSES)) * (
-                self.mesh.size if self.mesh else 1
-            )
-            for config in [*self.configs.values()] * _TIMING_PASSES:
-                rows.append(measure_speed(config, settings, self.data.length, ceiling, self.mesh))
-                if advance is not None:
-                    advance(len(rows) / len(arms) / _TIMING_PASSES)
-        passes = pd.DataFrame(rows).groupby(np.arange(len(rows)) % len(arms))
-        best = passes.max().assign(decode_ms_per_token=passes.decode_ms_per_token.min())
-        arms = pd.concat([arms, best], axis=1).assign(
-            ceiling_gflops=ceiling / 1e9, device=jax.devices()[0].device_kind
-        )
-        for speed, sign in _SPEEDS.items():
-            arms[f"frontier_{speed.split('_')[0]}"] = on_frontier(
-                arms.loss.to_numpy(), sign * arms[speed].to_numpy()
-            )
-        return arms
-
-
-def on_frontier(loss: np.ndarray, speed: np.ndarray) -> np.ndarray:
-    """True where no other arm is at least as good in both ways, and better in one."""
-    as_good = (loss[:, None] <= loss) & (speed[:, None] >= speed)
-    return np.asarray(~(as_good & ~as_good.T).any(0))
+            return with_speeds(table, [*self.configs.values()], settings, data.length, self.mesh, advance)
 
 
 def _tokens_to(target: float, curve: pd.DataFrame) -> float:

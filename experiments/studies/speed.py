@@ -2,16 +2,18 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from jax.sharding import Mesh
 from jaxtyping import Array
 
+from ...metrics.batching import Progress
 from ...models.backend import backend, fused_kernels
 from ...models.budget import count_budget
 from ...models.cache import KVCache
@@ -24,6 +26,8 @@ from ..training.step import Values, arithmetic, first_state, language_step
 
 _ROUNDS = 2
 _SECONDS_A_ROUND = 0.05
+_PASSES = 4  # the arms take turns, so that a slow spell of the machine does not fall on one alone
+_BETTER = {"train_tokens_per_second": 1, "prefill_tokens_per_second": 1, "decode_ms_per_token": -1}
 
 
 def _seconds(work: Callable[[], Any]) -> float:
@@ -95,3 +99,36 @@ def measure_speed(
         "prefill_tokens_per_second": prompts.size / prefill,
         "decode_ms_per_token": 1e3 * decode / count,
     }
+
+
+def with_speeds(
+    arms: pd.DataFrame,
+    configs: Sequence[ModelConfig],
+    settings: TrainingSettings,
+    length: int,
+    mesh: Mesh | None,
+    progress: Progress | None,
+) -> pd.DataFrame:
+    """Timed after all training, anew on each resumption, so that arms meet the same conditions."""
+    ceiling = max(matmul_ceiling(settings) for _ in range(_PASSES)) * (mesh.size if mesh else 1)
+    rows = []
+    for config in [*configs] * _PASSES:
+        rows.append(measure_speed(config, settings, length, ceiling, mesh))
+        if progress is not None:
+            progress(len(rows) / len(arms) / _PASSES)
+    passes = pd.DataFrame(rows).groupby(np.arange(len(rows)) % len(arms))
+    best = passes.max().assign(decode_ms_per_token=passes.decode_ms_per_token.min())
+    arms = pd.concat([arms, best], axis=1).assign(
+        ceiling_gflops=ceiling / 1e9, device=jax.devices()[0].device_kind
+    )
+    for speed, sign in _BETTER.items():
+        arms[f"frontier_{speed.split('_')[0]}"] = on_frontier(
+            arms.loss.to_numpy(), sign * arms[speed].to_numpy()
+        )
+    return arms
+
+
+def on_frontier(loss: np.ndarray, speed: np.ndarray) -> np.ndarray:
+    """True where no other arm is at least as good in both ways, and better in one."""
+    as_good = (loss[:, None] <= loss) & (speed[:, None] >= speed)
+    return np.asarray(~(as_good & ~as_good.T).any(0))

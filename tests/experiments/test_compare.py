@@ -118,6 +118,14 @@ def test_the_rule_for_a_verdict(checks, expected):
     )
 
 
+def test_a_failure_that_nothing_foresaw_stops_only_its_analysis(options, monkeypatch):
+    monkeypatch.setattr(
+        "headwise.experiments.analyses.comparison.analysis.redundancy", lambda *_, **__: {}["x"]
+    )
+    models = compare(options["models"][2:], stimuli=options["stimuli"])["models"]
+    assert (models.analyses[0], models.error[0]) == ("garden-path", "KeyError: 'x'")
+
+
 def test_if_every_model_fails_the_command_refuses(tmp_path):
     process = headwise("compare", "no such model", cwd=tmp_path)
     assert (process.returncode, "no model could be analysed" in process.stderr) == (2, True)

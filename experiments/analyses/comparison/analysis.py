@@ -2,7 +2,6 @@
 
 import gc
 import os
-import re
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,7 +18,7 @@ from ....weights.hosts import is_first, on_first
 from ...corpus import TextSource, load_texts, texts_input
 from ...inputs.lists import Numbers, format_numbers, parse_numbers
 from ...inputs.stimuli import read_stimuli
-from ...job import Out, RunOptions, start_job
+from ...job import Out, RunOptions, slug, start_job
 from ...report import comparison as report
 from ...result import Result
 from ...run_folder import remove_run
@@ -113,7 +112,7 @@ def compare(
             "routing": partial(routing, texts=given, lengths=options["lengths"], **shared),
             "garden-path": partial(garden_path, stimuli=pairs, prefix_space=prefix_space, **shared),
         }
-        entries = [Entry(name, f"models/{place}-{_slug(name)}") for place, name in enumerate(names)]
+        entries = [Entry(name, f"models/{place}-{slug(name)}") for place, name in enumerate(names)]
         for entry in entries:
             _analyse(entry, analyses, job.folder.path if job.folder else None, progress and is_first())
         if not any(entry.results for entry in entries):
@@ -150,10 +149,6 @@ def _spelled(numbers: Any, noun: str) -> str | None:
     return format_numbers(parse_numbers(numbers, noun, range(noun == "length", 2**20), "no model has it"))
 
 
-def _slug(name: str) -> str:
-    return re.sub(r"[^\w.]+", "-", Path(name).name)[:60]
-
-
 def _remove_runs(folder: Path) -> None:
     for record in list(folder.glob("*/*/run.json")):
         remove_run(record.parent)
@@ -176,10 +171,11 @@ def _analyse(
             entry.results[command] = analyses[command](
                 model, revision=revision or None, out=root and root / entry.folder / command
             )
-        except (HeadwiseError, MemoryError, jax.errors.JaxRuntimeError) as error:
+        except Exception as error:  # whatever it is, the other models' hours of work go on
             if jax.process_count() > 1:  # the others may not have failed, and would be left waiting
                 raise
-            if (message := (str(error).splitlines() or ["out of memory"])[0]) not in entry.errors:
+            kind = [] if isinstance(error, HeadwiseError) else [type(error).__name__]
+            if (message := ": ".join(kind + str(error).splitlines()[:1])) not in entry.errors:
                 entry.errors.append(message)
             if entry.config is None:
                 return
