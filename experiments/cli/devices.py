@@ -35,7 +35,10 @@ def keep_compilations() -> None:
     import jax
 
     # Hosts wait for each other while compiling, so a cache that only the first has would hang them.
-    if jax.config.values["jax_compilation_cache_dir"] is None and not is_distributed():
+    # CPU hosts cannot share one: each has keys of its own, and only the first writes.
+    if is_distributed() and jax.default_backend() == "cpu":
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif jax.config.values["jax_compilation_cache_dir"] is None and not is_distributed():
         with suppress(OSError, RuntimeError):  # no home to write in
             folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "headwise", "compiled")
             folder.mkdir(parents=True, exist_ok=True)
