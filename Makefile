@@ -7,7 +7,7 @@ demo: .venv/.installed
 	.venv/bin/headwise redundancy openai-community/gpt2
 
 test: .venv/.installed-test
-	.venv/bin/pytest --numprocesses 2 --dist loadfile --ignore tests/parity -m 'not published'
+	.venv/bin/pytest --numprocesses 2 --dist worksteal --ignore tests/parity -m 'not published'
 
 lint: .venv/.installed-lint
 	.venv/bin/ruff check

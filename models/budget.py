@@ -1,6 +1,5 @@
 """What a model costs, counted from the model itself, and a solver that matches one cost."""
 
-from bisect import bisect_left
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -68,11 +67,12 @@ def match_budget(
         return getattr(count_budget(resized(size), length), measure) / target - 1
 
     named = config.full_attention_layers + (config.experts.dense_layers if config.experts else ())
-    upper = lowest = 1 + max(named, default=0) * (adjust == "layers")
-    while miss(upper) < 0 and upper < (2**10 if adjust == "layers" else 2**24):
-        upper *= 2
-    above = bisect_left(range(upper), 0, lo=lowest, key=miss)
-    nearest = min(max(above - 1, lowest), above, key=lambda size: abs(miss(size)))
+    lowest = 1 + max(named, default=0) * (adjust == "layers")
+    # From there on, every budget is linear in each of the sizes.
+    start = miss(lowest)
+    slope = miss(lowest + 1) - start
+    solved = lowest - round(start / slope) if slope else lowest
+    nearest = min(max(solved, lowest), 2**10 if adjust == "layers" else 2**24)
     for step in (1,) if adjust == "layers" else (16, 8, 4, 1):
         if abs(miss(size := max(round(nearest / step), 1) * step)) <= TOLERANCE:
             return resized(size)

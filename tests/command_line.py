@@ -1,9 +1,16 @@
-"""Runs the installed command in a process of its own."""
+"""Runs the installed command."""
 
+import contextlib
+import io
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
+
+import pytest
+
+from headwise.experiments import cli
 
 COMMAND = str(Path(sys.executable).with_name("headwise"))
 
@@ -17,6 +24,28 @@ def headwise(*arguments, cwd=None, env=None):
         env=os.environ | (env or {}),
         timeout=600,
     )
+
+
+def refusal(*arguments, cwd):
+    """As `headwise`, for a command that must stop. It runs in this process, which saves importing JAX."""
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()) as stderr:
+        patch.chdir(cwd)
+        patch.setattr(sys, "argv", ["headwise", *map(str, arguments)])
+        patch.setattr(cli, "keep_freed_memory", lambda: None)
+        patch.setattr(cli.commands, "keep_compilations", lambda: None)
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+    return subprocess.CompletedProcess(arguments, stopped.value.code, "", stderr.getvalue())
+
+
+def wait_for(pattern, folder, process):
+    """Returns as soon as a file appears. A process that ends or hangs before that fails the test."""
+    deadline = time.monotonic() + 300
+    while not any(folder.glob(pattern)):
+        if process.poll() is not None or time.monotonic() > deadline:
+            process.kill()
+            pytest.fail(f"{pattern} never appeared in {folder}")
+        time.sleep(0.002)
 
 
 def on_devices(count, code, *arguments):

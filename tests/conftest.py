@@ -5,9 +5,11 @@ import jax
 import pytest
 from tiny import checkpoint_folder
 
+from headwise.experiments.cli.allocator import collect_garbage_rarely
 from headwise.models import HeadwiseError
 from headwise.weights.hub import locate
 
+collect_garbage_rarely()
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Tiny models spend their time compiling. This holds for the commands that tests start, too.
 jax.config.update("jax_disable_most_optimizations", True)

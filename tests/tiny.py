@@ -7,7 +7,7 @@ transformers gives in float64. `python tests/parity/oracle.py` writes those file
 import json
 import zlib
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from pathlib import Path
 
@@ -79,6 +79,12 @@ def randomised(config):
 
 
 _forward = jax.jit(lambda model, tokens: model(tokens).logits)
+
+
+@partial(jax.jit, static_argnums=2)
+def captured(model, tokens, site):
+    """One compilation, where a plain call would compile each operation."""
+    return model(tokens, capture=site).captured[site]
 
 
 def distributions(model, tokens):

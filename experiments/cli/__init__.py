@@ -8,7 +8,7 @@ import traceback
 from typing import NoReturn
 
 from ...models.errors import HeadwiseError
-from .allocator import keep_freed_memory
+from .allocator import collect_garbage_rarely, keep_freed_memory
 from .commands import app
 from .devices import is_distributed
 
@@ -23,6 +23,7 @@ def main() -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     keep_freed_memory()
+    collect_garbage_rarely()
     try:
         app(prog_name="headwise")
     except (HeadwiseError, OSError, MemoryError) as error:

@@ -4,11 +4,10 @@ import os
 import shutil
 import socket
 import subprocess
-import time
 from contextlib import ExitStack, contextmanager
 
 import pandas as pd
-from command_line import COMMAND
+from command_line import COMMAND, wait_for
 from tiny import TEXTS
 
 from headwise.experiments import redundancy, train
@@ -98,12 +97,10 @@ def test_when_one_is_killed_the_other_stops_and_training_resumes_on_two_processe
     (tmp_path / "a.toml").write_text(CONFIG)
     job = ["train", "a.toml", "--mesh", "data=4,model=2", "--out", "out"]
     with two_processes(tmp_path, *job) as (first, second):
-        while first.poll() is None and not (tmp_path / "out/checkpoints/step-20").exists():
-            time.sleep(0.002)
+        wait_for("out/checkpoints/step-20", tmp_path, first)
         second.kill()
         assert first.wait(200) != 0
     assert not (tmp_path / "out/model").exists()
-    assert (tmp_path / "out/checkpoints/step-20").exists(), (tmp_path / "log-0").read_text()
     shutil.copytree(tmp_path / "out", tmp_path / "moved")
     finish(tmp_path, *job)
     alone, moved = (train(tmp_path / "a.toml", out=tmp_path / name)["metrics"] for name in ("alone", "moved"))

@@ -5,26 +5,22 @@ from headwise.models import HeadwiseError
 from headwise.models.mesh import parse_mesh
 
 
-def on_eight(check, argument):
-    return on_devices(
-        8,
-        f"import sys; from devices import mesh_checks; mesh_checks.{check}(sys.argv[1]); print('held')",
-        argument,
-    )
+def on_eight(argument, *checks):
+    calls = "".join(f"mesh_checks.{check}(sys.argv[1]); " for check in checks)
+    return on_devices(8, f"import sys; from devices import mesh_checks; {calls}print('held')", argument)
 
 
 @pytest.mark.parametrize("kind", ["MHA", "GQA", "MoE"])
-@pytest.mark.parametrize("check", ["tables_agree", "losses_agree"])
-def test_every_mesh_of_8_devices_gives_the_single_device_result(check, kind):
-    assert on_eight(check, kind) == "held\n"
+def test_every_mesh_of_8_devices_gives_the_single_device_tables_and_losses(kind):
+    assert on_eight(kind, "tables_agree", "losses_agree") == "held\n"
 
 
 def test_fused_attention_and_grouped_experts_work_on_a_mesh():
-    assert on_eight("fused_paths_agree", "MoE") == "held\n"
+    assert on_eight("MoE", "fused_paths_agree") == "held\n"
 
 
 def test_with_a_model_axis_of_4_each_device_holds_under_35_percent(tmp_path):
-    assert on_eight("weights_load_into_shards", tmp_path) == "held\n"
+    assert on_eight(tmp_path, "weights_load_into_shards") == "held\n"
 
 
 def test_a_mesh_that_does_not_fit_the_devices_names_those_that_do(tiny_folder, tmp_path):

@@ -1,10 +1,9 @@
 import shutil
 import subprocess
 import sys
-import time
 
 import pytest
-from command_line import COMMAND, assert_refused, headwise
+from command_line import COMMAND, assert_refused, headwise, refusal, wait_for
 from tiny import TEXTS, checkpoint_folder
 
 from headwise.experiments import inspect_model
@@ -46,7 +45,7 @@ def test_inspect_needs_the_config_alone(tiny_folder, tmp_path):
 def test_bad_input_gets_one_line_and_status_2(tiny_folder, tmp_path, content, options, message):
     (tmp_path / "texts.txt").write_bytes(content)
     assert_refused(
-        headwise("redundancy", tiny_folder, "--texts", "texts.txt", *options, cwd=tmp_path), message
+        refusal("redundancy", tiny_folder, "--texts", "texts.txt", *options, cwd=tmp_path), message
     )
 
 
@@ -61,7 +60,7 @@ def test_bad_input_gets_one_line_and_status_2(tiny_folder, tmp_path, content, op
 def test_a_bad_model_gets_one_line_and_status_2(tmp_path, changes, message):
     weights = checkpoint_folder(tmp_path, "llama", tokenizer=True, **changes) / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
-    assert_refused(headwise("redundancy", tmp_path, cwd=tmp_path), message)
+    assert_refused(refusal("redundancy", tmp_path, cwd=tmp_path), message)
 
 
 def test_a_run_killed_while_computing_and_again_while_writing_resumes_to_the_same_tables(
@@ -75,8 +74,7 @@ def test_a_run_killed_while_computing_and_again_while_writing_resumes_to_the_sam
 
     for sign in (".headwise-parts/*.npy", "effects.csv"):
         with subprocess.Popen([COMMAND, *job, "--out", "killed"], cwd=tmp_path) as process:
-            while process.poll() is None and not list(tmp_path.glob(f"killed/{sign}")):
-                time.sleep(0.002)
+            wait_for(f"killed/{sign}", tmp_path, process)
             process.kill()
         assert not (tmp_path / "killed" / "report.html").exists()
     kept = {path: path.stat().st_mtime_ns for path in tmp_path.glob("killed/.headwise-parts/*.npy")}

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from browser import assert_displays_well
-from command_line import headwise
+from command_line import refusal
 from scipy import stats
 from tiny import TEXTS, checkpoint_folder
 
@@ -127,7 +127,7 @@ def test_a_failure_that_nothing_foresaw_stops_only_its_analysis(options, monkeyp
 
 
 def test_if_every_model_fails_the_command_refuses(tmp_path):
-    process = headwise("compare", "no such model", cwd=tmp_path)
+    process = refusal("compare", "no such model", cwd=tmp_path)
     assert (process.returncode, "no model could be analysed" in process.stderr) == (2, True)
 
 

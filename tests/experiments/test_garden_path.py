@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from browser import assert_displays_well
-from command_line import assert_refused, headwise
+from command_line import assert_refused, headwise, refusal
 from scipy import stats
-from tiny import checkpoint_folder
+from tiny import captured, checkpoint_folder
 
 from headwise.experiments import garden_path, surprisal
 from headwise.models import HeadwiseError
@@ -160,11 +160,7 @@ def test_fixation_equals_a_plain_loop_over_identical_tokens(stimuli, tmp_path):
     def measures(sentence, window):
         text = sentence.replace("*", "")
         tokens = tokenizer.encode(text)
-        first = (
-            model(np.pad(tokens, (0, 32 - len(tokens)))[None], capture="1.experts")
-            .captured["1.experts"][0, :, 0]
-            .tolist()
-        )
+        first = captured(model, np.pad(tokens, (0, 32 - len(tokens)))[None], "1.experts")[0, :, 0].tolist()
         ends = (text.split(" fell")[0], text.removesuffix(" floor.")) if window == "critical" else ("", text)
         first = first[slice(*(len(tokenizer.encode(each)) for each in ends))]
         return [
@@ -210,6 +206,6 @@ def test_the_command_keeps_users_text_as_text(biased, tmp_path):
 def test_a_sentence_beyond_the_context_is_refused_by_row(biased, tmp_path):
     pairs = pd.DataFrame({"garden_path": ["a " * 300 + "*b*"], "control": ["a *b*"]})
     assert_refused(
-        headwise("garden-path", biased, "--stimuli", saved(pairs, tmp_path / "pairs.csv"), cwd=tmp_path),
+        refusal("garden-path", biased, "--stimuli", saved(pairs, tmp_path / "pairs.csv"), cwd=tmp_path),
         "pairs.csv, row 2",
     )

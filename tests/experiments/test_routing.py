@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from browser import assert_displays_well
-from command_line import assert_refused, headwise
+from command_line import assert_refused, headwise, refusal
 from tiny import TEXTS, checkpoint_folder
 
 from headwise.experiments import routing
@@ -63,7 +63,7 @@ def test_the_command_reports_on_one_awkward_text(mixture, tmp_path):
 
 
 def test_a_dense_model_is_refused(tiny_folder, tmp_path):
-    assert_refused(headwise("routing", tiny_folder, cwd=tmp_path), "is a dense model: it has no experts")
+    assert_refused(refusal("routing", tiny_folder, cwd=tmp_path), "is a dense model: it has no experts")
 
 
 def test_the_report_displays_well(mixture, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import hypergeom
-from tiny import random_model
+from tiny import captured, random_model
 
 from headwise.metrics import chosen_experts, routing_measures
 from headwise.metrics.routing import routing_transition, shuffled_routing, uniform_routing
@@ -81,6 +81,6 @@ def test_packed_texts_choose_the_experts_that_they_choose_alone(bos):
     choices = chosen_experts(model, texts, bos=bos)
     front = [] if bos is None else [bos]
     for text, own in zip(texts, choices, strict=True):
-        alone = model([front + text], capture="experts").captured["experts"][:, 0, len(front) :]
+        alone = np.asarray(captured(model, np.array([front + text]), "experts"))[:, 0, len(front) :]
         np.testing.assert_array_equal(own[:, : len(text)], alone)
         assert (own[:, len(text) :] == -1).all()

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from cases import CASES
-from tiny import KEPT, TOKENS, checkpoint_folder, expected, random_model
+from tiny import KEPT, TOKENS, captured, checkpoint_folder, expected, random_model
 
 from headwise.models import HeadwiseError, count_parameters
 from headwise.weights import load_model
@@ -23,9 +23,7 @@ def test_random_checkpoints_give_the_stored_logits_of_transformers(case, tmp_pat
 
 def test_a_window_of_2_sees_2_keys_and_a_disabled_one_sees_all():
     def seen(case):
-        return (random_model(case)(TOKENS[:, :5], capture="1.pattern").captured["1.pattern"][0, 0] > 0).sum(
-            -1
-        )
+        return (captured(random_model(case), TOKENS[:, :5], "1.pattern")[0, 0] > 0).sum(-1)
 
     assert seen("mistral").tolist() == [1, 2, 2, 2, 2]
     assert seen("qwen2-window-off").tolist() == [1, 2, 3, 4, 5]

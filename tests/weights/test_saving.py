@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 from cases import CASES
-from command_line import assert_refused, headwise, on_devices
+from command_line import assert_refused, headwise, on_devices, refusal
 from flax import nnx
 from safetensors.numpy import load_file
 from tiny import TEXTS, case_tensors, checkpoint_folder, random_model
@@ -67,7 +67,7 @@ def test_a_converted_folder_serves_as_a_model(tiny_folder, tmp_path):
     assert headwise("convert", tiny_folder, tmp_path / "saved").returncode == 0
     first, second = (redundancy(each, TEXTS[:2], lengths="1-3") for each in (tiny_folder, tmp_path / "saved"))
     assert first["effects"].equals(second["effects"])
-    assert_refused(headwise("convert", tiny_folder, tmp_path / "saved"), "already exists")
+    assert_refused(refusal("convert", tiny_folder, tmp_path / "saved", cwd=tmp_path), "already exists")
 
 
 def test_a_model_that_no_family_can_express_is_refused_for_export_only(tmp_path):

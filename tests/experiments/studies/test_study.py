@@ -72,6 +72,7 @@ def test_differences_are_paired_by_seed(own):
 
 def test_a_study_resumes_without_training_again(own, monkeypatch):
     monkeypatch.setattr(language, "Training", None)
+    monkeypatch.setattr("headwise.experiments.job.write_report", lambda *_: None)
     again = study(config=OWN, out=own.folder)
     for name in ("runs", "summary", "transitions", "curves"):
         pd.testing.assert_frame_equal(again[name], own[name])

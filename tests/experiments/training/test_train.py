@@ -1,12 +1,11 @@
 import subprocess
-import time
 
 import jax
 import numpy as np
 import pandas as pd
 import pytest
 from browser import assert_displays_well
-from command_line import COMMAND, assert_refused, headwise
+from command_line import COMMAND, assert_refused, headwise, refusal, wait_for
 from tiny import TEXTS
 
 from headwise.experiments import garden_path, redundancy, routing, surprisal, train
@@ -57,8 +56,7 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
         "[training]\nsteps = 600\nevaluate_every = 250\ncheckpoint_every = 200\n"
     )
     with subprocess.Popen([COMMAND, "train", "a.toml", "--out", "killed"], cwd=tmp_path) as process:
-        while process.poll() is None and not (tmp_path / "killed/checkpoints/step-200").exists():
-            time.sleep(0.002)
+        wait_for("killed/checkpoints/step-200", tmp_path, process)
         process.kill()
     assert not (tmp_path / "killed/model").exists()
     for out in ("killed", "whole"):
@@ -147,7 +145,7 @@ def test_a_wrong_config_is_refused_by_name_before_any_work(changes, message, tmp
 
 def test_broken_toml_gets_one_line(tmp_path):
     (tmp_path / "a.toml").write_text("[model\nwidth = 3")
-    assert_refused(headwise("train", tmp_path / "a.toml", cwd=tmp_path), "line 1")
+    assert_refused(refusal("train", tmp_path / "a.toml", cwd=tmp_path), "line 1")
 
 
 def test_the_report_displays_well(mixture):
