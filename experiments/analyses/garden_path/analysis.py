@@ -14,6 +14,7 @@ from ...corpus import STIMULI_FILE, own_samples
 from ...inputs import Texts
 from ...inputs.lists import Numbers, format_numbers
 from ...inputs.stimuli import Stimuli, read_human_effects, read_stimuli
+from ...inputs.stimuli.reading import PACKAGED
 from ...job import Out, RunOptions, start_job
 from ...report import garden_path as report
 from ...result import Result
@@ -137,7 +138,7 @@ def garden_path(
             tables |= accuracy_tables(given, by_word)
         if effects is not None:
             tables |= human_tables(effects, pairs, by_word)
-        if stimuli is None:
+        if given.source == PACKAGED:
             notes.append("The packaged stimuli are model-written, and not normed on people.")
         return job.finish(
             finding=report.finding(subject.name, tables),

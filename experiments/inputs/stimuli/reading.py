@@ -11,7 +11,8 @@ from .layouts import read_sheet
 from .records import Stimuli
 from .suites import is_suite, read_suite
 
-_PACKAGED = Path(__file__).parents[2] / "data" / "stimuli.csv"
+PACKAGED = "the packaged, model-written stimuli"  # their `source`
+_PATH = Path(__file__).parents[2] / "data" / "stimuli.csv"
 
 
 def read_stimuli(
@@ -27,10 +28,7 @@ def read_stimuli(
     subtracts from what, as in "ambiguity=ambiguous-unambiguous"; the factor may be left out. `region` is a
     suite's critical region: a number, a span such as "5-6", or a name.
     """
-    if source is None:
-        file = replace(read_file(_PACKAGED), name="the packaged, model-written stimuli")
-    else:
-        file = read_file(source)
+    file = replace(read_file(_PATH), name=PACKAGED) if source is None else read_file(source)
     if is_suite(file):
         if factors is not None:
             raise HeadwiseError(f"{file.name}: a SyntaxGym suite has no factor columns; leave --factors out")
