@@ -9,9 +9,7 @@ from ..result import Result, Tables
 from . import plots
 from .page import Section
 from .redundancy import EFFECTS
-from .wording import counted, intervals, listed, number, p_value
-
-_TINY = 10**7  # parameters
+from .wording import TINY, counted, intervals, listed, number, p_value
 
 
 def _short(names: Any) -> Any:
@@ -43,9 +41,9 @@ def notes(tables: Tables, *, packaged: bool) -> list[str]:
     found = [
         "These models differ in tokenizer, size and training data as well as in architecture, so no "
         "difference here shows what the architecture causes, and a length in tokens is not the same text "
-        "in each. `headwise study kv-sharing` and `headwise study experts` vary one thing at a time."
+        "in each. “headwise study kv-sharing” and “headwise study experts” vary one thing at a time."
     ]
-    if tiny := models[(models.parameters < _TINY).fillna(False)].model.tolist():
+    if tiny := models[(models.parameters < TINY).fillna(False)].model.tolist():
         found.append(
             f"Tiny, at under 10 million parameters, and weak evidence about large models: {listed(tiny)}."
         )
@@ -54,9 +52,6 @@ def notes(tables: Tables, *, packaged: bool) -> list[str]:
 
 def sections(result: Result) -> list[Section]:
     tables, claims = result.tables, result["claims"]
-    summary = claims.drop_duplicates("claim")[["statement", "published", "verdict", "reason"]].rename(
-        columns={"statement": "claim"}
-    )
     models = tables["models"].assign(parameters=lambda own: own.parameters.astype(float).map(number))
     found = [
         Section(
@@ -64,8 +59,9 @@ def sections(result: Result) -> list[Section]:
             "They are those of Ichikawa (2026) and its predecessor, as the abstracts state them; the "
             "measures are headwise's own. A protocol supports a claim if its criterion holds for every "
             "model that it can judge. A claim is supported if every protocol does, and not supported if "
-            "none does. The measured figures follow below.",
-            table=summary,
+            "none does. Each protocol has its lowest and highest figure over the models, with 95% intervals. "
+            "Every model's figures follow below.",
+            table=_claims(claims),
             prose=True,
         ),
         Section(
@@ -99,6 +95,29 @@ def sections(result: Result) -> list[Section]:
         text = "The pooled cost at the critical region. Differences between models are paired by item."
         found.append(Section("Reanalysis cost", text, _costs(tables), "costs", table))
     return found + [_evidence(rows) for _, rows in claims[claims.protocol != ""].groupby("claim", sort=False)]
+
+
+def _claims(claims: pd.DataFrame) -> pd.DataFrame:
+    rows = claims.drop_duplicates("claim")
+    return pd.DataFrame(
+        {
+            "claim": rows.statement,
+            "published": rows.published,
+            "measured": [_measured(claims[claims.claim == claim]) for claim in rows.claim],
+            "verdict": rows.verdict.str.capitalize() + ":\n" + rows.reason,
+        }
+    )
+
+
+def _measured(rows: pd.DataFrame) -> str:
+    """A line for each measure, and under it one for each protocol."""
+    lines = []
+    for measure, own in rows.dropna(subset="measured").groupby("measure", sort=False):
+        lines.append(str(measure))
+        for protocol, found in own.groupby("protocol", sort=False):
+            ends = intervals(found.sort_values("measured").iloc[[0, -1]], "measured")
+            lines.append(f"· {protocol}: {' to '.join(dict.fromkeys(ends))}")
+    return "\n".join(lines)
 
 
 def _evidence(rows: pd.DataFrame) -> Section:

@@ -5,9 +5,8 @@ import pandas as pd
 from ..result import Result, Tables
 from . import study_figures as figures
 from .page import Section
-from .wording import counted, intervals, listed, number, p_value, with_interval
+from .wording import TINY, counted, intervals, listed, number, p_value, with_interval
 
-_TINY = 10**7  # parameters
 LABELS = {
     "loss": "held-out loss (bits a token)",
     "contrast_kl": "length contrast of R by KL (log ratio)",
@@ -63,7 +62,7 @@ def overview(tables: Tables) -> pd.DataFrame:
 
 def notes(tables: Tables, *, trained: bool) -> list[str]:
     arms, found = tables["arms"], []
-    if trained and arms.parameters.max() < _TINY:
+    if trained and arms.parameters.max() < TINY:
         found.append(
             f"These are tiny models, of at most {arms.parameters.max():,} parameters, trained on "
             f"{arms.tokens.max():,} tokens. Larger ones may behave otherwise."

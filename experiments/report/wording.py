@@ -5,6 +5,8 @@ from typing import Any
 
 import pandas as pd
 
+TINY = 10**7  # parameters: below this, a report calls a model tiny
+
 
 def number(value: Any) -> str:
     """Three significant digits, and nothing for what could not be computed."""

@@ -83,6 +83,14 @@ def test_claims_that_these_models_cannot_test_say_so(result):
         "it needs a dense model at 8:1 and one at 4:1",
     ]
     assert verdicts.verdict["mha-transition"] == "not supported"
+    assert verdicts.reason["moe-cost"].endswith("this rests on a tiny mixture")
+
+
+def test_the_table_that_opens_the_report_has_each_protocols_figure_and_interval(result):
+    opening = (result.folder / "report.html").read_text("utf-8").partition("</table>")[0]
+    for row in result["claims"].query("claim == 'moe-cost'").itertuples():
+        assert f"{row.protocol}: {row.measured:.3g} [{row.ci_low:.3g}, {row.ci_high:.3g}]" in opening
+    assert "+4.42 bits against +3.03" in opening
 
 
 def test_it_resumes_and_holds_one_model_at_a_time(options, result, monkeypatch):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from ...report.wording import listed
+from ...report.wording import TINY, listed
 from . import evidence
 from .entries import Entry
 from .evidence import EVERY, SMALL, Evidence
@@ -97,8 +97,20 @@ def verdict(found: Sequence[Evidence], needs: str) -> tuple[str, str]:
             "depends on the protocol",
             f"it holds only under {listed([f'“{name}”' for name in supporting])}",
         )
-    passing = sum(bool(each.holds) for each in judged)
-    return "not supported", f"it holds under no protocol; {passing} of its {len(judged)} single checks pass"
+    if shared := [each for each in judged if each.protocol == EVERY and not each.holds]:
+        return (
+            "not supported",
+            f"it fails in {shared[0].model} under any protocol ({shared[0].detail})",
+        )
+    checks = {name: [bool(each.holds) for each in judged if each.protocol == name] for name in protocols}
+    nearest = max(protocols, key=lambda name: sum(checks[name]))
+    passing = sum(checks[nearest])
+    return "not supported", (
+        f"no protocol supports it; the nearest is “{nearest}”, with {passing} of {len(checks[nearest])} "
+        "checks"
+        if passing
+        else "it fails every check"
+    )
 
 
 def _lacking_types(entries: Sequence[Entry]) -> list[str]:
@@ -115,12 +127,14 @@ def _lacking_types(entries: Sequence[Entry]) -> list[str]:
 
 def claims_table(entries: Sequence[Entry], seed: int) -> pd.DataFrame:
     """A row for each claim, protocol and model. A claim without evidence has one row."""
-    rows = []
+    rows, mixtures = [], [each.parameters for each in entries if each.sparse and each.results]
     for claim in CLAIMS:
         found = list(claim.gather(entries, seed))
         outcome, reason = verdict(found, claim.needs)
         if claim.claim == "every-architecture" and (lacking := _lacking_types(entries)):
             outcome, reason = NOT_TESTABLE, f"it also needs {listed(lacking)}"
+        if "mixture" in claim.needs and mixtures and max(mixtures) < TINY:
+            reason += "; this rests on a tiny mixture"
         rows += [(*claim[:3], outcome, reason, *each) for each in found or [Evidence("", "", "")]]
     return pd.DataFrame(rows, columns=[*Claim._fields[:3], "verdict", "reason", *Evidence._fields]).astype(
         {"holds": "boolean"}

@@ -174,7 +174,7 @@ def layer_zero(entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
                 if has_effect and not control and pd.notna(row.removed_low)
                 else None
             )
-            detail = f"loss rises by {row.loss_change:.2f} bits" + "; there is no cost to remove" * (
+            detail = f"loss changes by {row.loss_change:+.2f} bits" + "; there is no cost to remove" * (
                 not has_effect
             )
             protocol = "bias alone (a control)" if control else f"{row.site}, {row['replace']}"
