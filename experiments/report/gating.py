@@ -14,7 +14,7 @@ from .wording import intervals, number, p_value, with_interval
 
 _MEASURES = {
     "accuracy": "accuracy (share correct)",
-    "scale_free": "median |K| × variance (no unit)",
+    "scale_free": "median |K| × variance\n(no unit)",
     "proxy": "proxy (output / input²)",
 }
 _TASKS = ("curved", "linear")
@@ -105,6 +105,7 @@ def sections(result: Result) -> list[Section]:
 
 def _strengths(summary: pd.DataFrame) -> Figure:
     figure, grid = plots.panels(len(_TASKS), len(_MEASURES))
+    grid[1, 0].sharey(grid[0, 0])  # or the linear task's tiny differences would look large
     styles = {
         name: plots.series_style(place)
         for place, name in enumerate(("alpha", "ungated-wider", "ungated-nonlinear"))
