@@ -117,7 +117,7 @@ def slug(name: str) -> str:
     return re.sub(r"[^\w.]+", "-", Path(name).name or "model")[:60]
 
 
-def _hash(content: object) -> str:
+def digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
@@ -141,7 +141,7 @@ def start_job(
         "model_revision": subject.revision(),
         "options": json.loads(json.dumps({**options, "precision": run.precision})),
         "inputs": {kind: name for kind, (name, _) in inputs.items()},
-        "input_hashes": {kind: f"sha256:{_hash(content)}" for kind, (_, content) in inputs.items()},
+        "input_hashes": {kind: f"sha256:{digest(content)}" for kind, (_, content) in inputs.items()},
         "seed": int(run.seed),
         "device": {
             "platform": device.platform,
@@ -151,7 +151,7 @@ def start_job(
         },
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
     }
-    identity = _hash([record[key] for key in (*IDENTITY, "device", "versions")])
+    identity = digest([record[key] for key in (*IDENTITY, "device", "versions")])
     if on_first(lambda: identity) != identity:
         raise HeadwiseError(
             "this process differs from process 0 in its options, input, model or package versions"
@@ -160,7 +160,7 @@ def start_job(
         folder = None
         if run.out:
             default = Path(
-                "runs", f"{command}-{slug(subject.name)}-{_hash([record[key] for key in IDENTITY])[:8]}"
+                "runs", f"{command}-{slug(subject.name)}-{digest([record[key] for key in IDENTITY])[:8]}"
             )
             path = default if run.out is True else Path(run.out).expanduser()
             names = [*(f"{name}.csv" for name in tables), "report.html"]

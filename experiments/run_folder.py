@@ -21,6 +21,17 @@ IDENTITY = ("command", "options", "model_revision", "input_hashes", "seed")
 _RECORD, _PARTS, _LOCK = "run.json", ".headwise-parts", ".headwise-lock"
 
 
+class DifferentRun(HeadwiseError):
+    """The folder holds another run. `cause` is the message without its advice."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.cause}; add --overwrite or choose another --out"
+
+
 class Parts:
     """Finished pieces of one computation, a file each."""
 
@@ -94,8 +105,8 @@ class RunFolder:
             self.claim(f"{name}/{file.relative_to(draft).as_posix()}" for file in files)
 
     def remove(self, name: str) -> None:
-        """Removes what headwise wrote in the folder `name`."""
-        inside = {each for each in self.record["files"] if each.startswith(f"{name}/")}
+        """Removes what headwise wrote as the file, or in the folder, `name`."""
+        inside = {each for each in self.record["files"] if f"{each}/".startswith(f"{name}/")}
         if inside and is_first():
             _unlink(self.path, inside)
             self.record["files"] = [each for each in self.record["files"] if each not in inside]
@@ -192,9 +203,7 @@ def _refuse_different(path: Path, earlier: dict[str, Any], record: dict[str, Any
         change = (
             f"{key} was {was!s:.80}, now {now!s:.80}" if short else f"its {key.replace('_', ' ')} changed"
         )
-        raise HeadwiseError(
-            f"{path} holds a different run ({change}); add --overwrite or choose another --out"
-        )
+        raise DifferentRun(f"{path} holds a different run ({change})")
 
 
 def _clear(path: Path, names: Iterable[str]) -> None:
@@ -210,8 +219,8 @@ def _unlink(path: Path, names: Iterable[str]) -> None:
                 (path / parent).rmdir()
 
 
-def remove_run(path: Path) -> None:
-    """Removes what a run wrote in its folder."""
-    if record := _read_record(path):
-        _clear(path, record["files"])
-        _unlink(path, [_RECORD, _LOCK])
+def remove_run(root: Path, name: str) -> None:
+    """Removes what the run in `root / name` wrote, and the folders that this leaves empty."""
+    if record := _read_record(root / name):
+        _clear(root / name, record["files"])
+        _unlink(root, [f"{name}/{_RECORD}", f"{name}/{_LOCK}"])

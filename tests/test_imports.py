@@ -1,5 +1,7 @@
+import ast
 import re
 from importlib import import_module
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -8,12 +10,22 @@ ROOT = Path(__file__).parents[1]
 ALLOWED = {"models": set(), "weights": {"models"}, "metrics": {"models"}}
 
 
+def imported(path):
+    """The absolute, dotted name of everything that a file imports."""
+    package = ".".join(["headwise", *path.relative_to(ROOT).parts[:-1]])
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{each.name}" for each in node.names)
+
+
 @pytest.mark.parametrize("package", ALLOWED)
 def test_imports_run_one_way(package):
-    source = "\n".join(path.read_text("utf-8") for path in (ROOT / package).rglob("*.py"))
-    siblings = set(re.findall(r"from (?:\.\.+|headwise\.)(models|weights|metrics|experiments)\b", source))
-    assert siblings <= ALLOWED[package]
-    assert not re.findall(r"(?:import|from) (?:pandas|matplotlib|rich)\b", source)
+    names = [name.split(".") for path in (ROOT / package).rglob("*.py") for name in imported(path)]
+    assert {name[1] for name in names if name[0] == "headwise"} == ALLOWED[package] | {package}
+    assert not {name[0] for name in names} & {"pandas", "matplotlib", "rich"}
 
 
 @pytest.mark.parametrize("package", [*ALLOWED, "experiments"])

@@ -7,6 +7,9 @@ from pathlib import Path
 from ...models.errors import HeadwiseError
 from . import limits
 
+DELIMITED_SUFFIXES = (".csv", ".tsv", ".tab")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+
 
 @dataclass(frozen=True)
 class File:

@@ -10,7 +10,7 @@ from typing import Any
 from ...models.errors import HeadwiseError
 from . import limits
 from .decoding import check_characters, decode, line_at
-from .files import File, read_file
+from .files import JSON_SUFFIXES, File, read_file
 from .headers import Row, header_key
 
 _VISIBLE = re.compile(r"\S")
@@ -32,7 +32,7 @@ def load_json(source: str | os.PathLike[str] | File) -> Any:
 
 
 def is_json(file: File, text: str) -> bool:
-    if file.suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*+(\[\s*+)?\{\s*+"', text):
+    if file.suffix in JSON_SUFFIXES or re.match(r'\s*+(\[\s*+)?\{\s*+"', text):
         return True
     return not file.suffix and _STRING_LINES.fullmatch(text) is not None
 

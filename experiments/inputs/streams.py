@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...models.errors import HeadwiseError
 from .decoding import check_characters, decode, unicode_encoding
-from .files import File
+from .files import DELIMITED_SUFFIXES, JSON_SUFFIXES, File
 
 _BLOCK = 2**20
 _LONGEST_PIECE = 2**16
@@ -22,7 +22,7 @@ def text_files(paths: Sequence[str], base: Path) -> list[Path]:
             raise HeadwiseError(f"{str(path)!r:.200} is neither a file nor a folder with .txt files in it")
         found += own
     for path in found:
-        if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".json", ".jsonl"):
+        if path.suffix.lower() in (*DELIMITED_SUFFIXES, *JSON_SUFFIXES, ".xlsx"):
             raise HeadwiseError(
                 f"{path.name}: training reads plain text, a document a line; save the texts so"
             )

@@ -9,7 +9,7 @@ from ...models.errors import HeadwiseError
 from . import limits
 from .decoding import decode
 from .delimited import check_widths, find_delimiter, split_rows, take_sep_line
-from .files import File, read_file
+from .files import DELIMITED_SUFFIXES, File, read_file
 from .headers import Row, find_header, guess_header, header_key
 from .json_files import is_json, json_rows
 from .plain import plain_rows, table_delimiter
@@ -48,7 +48,7 @@ def read_table(source: str | os.PathLike[str] | File, *, expect: Collection[str]
         return _table(file.name, *json_rows(text, file.name))
     text, delimiter = take_sep_line(text)
     if delimiter is None:
-        named_as_table = file.suffix in (".csv", ".tsv", ".tab")
+        named_as_table = file.suffix in DELIMITED_SUFFIXES
         delimiter = find_delimiter(text, expect) if named_as_table else table_delimiter(text, expect)
     if delimiter is None:
         return _table(file.name, None, plain_rows(file, text))

@@ -2,6 +2,7 @@
 
 import datetime
 import io
+import re
 import warnings
 import zipfile
 from collections.abc import Collection, Iterator
@@ -68,8 +69,11 @@ def _check_archive(file: File) -> None:
                 content = stream.read(member.file_size)
             if b"<!ENTITY" in content and "/media/" not in member.filename:  # would outgrow the limit
                 raise zipfile.BadZipFile("XML entities")
-            tags += content.count(b"<")
-        limits.WORKBOOK_TAGS.check(tags, file.name)
+            limits.WORKBOOK_TAGS.check(tags := tags + content.count(b"<"), file.name)
+            # openpyxl builds a whole row before it shows any of it.
+            for row in re.split(rb"<(?:\w{1,16}:)?row\b", content)[1:]:
+                if len(row) > limits.COLUMNS.most:
+                    limits.COLUMNS.check(len(re.findall(rb"<(?:\w{1,16}:)?c[\s/>]", row)), file.name)
 
 
 def _filled_sheets(file: File) -> dict[str, list[Row]]:

@@ -1,3 +1,4 @@
+import shutil
 import weakref
 
 import numpy as np
@@ -6,12 +7,14 @@ import pytest
 from browser import assert_displays_well
 from command_line import refusal
 from scipy import stats
-from tiny import TEXTS, checkpoint_folder
+from tiny import TEXTS, byte_level_tokenizer, checkpoint_folder, variant
 
 from headwise.experiments import compare
 from headwise.experiments.analyses.comparison.claims import verdict
 from headwise.experiments.analyses.comparison.evidence import EVERY, Evidence
 from headwise.experiments.report.page import write_report
+from headwise.models import HeadwiseError
+from headwise.weights import Tokenizer, save_model
 from headwise.weights.checkpoint import Checkpoint
 
 PAIRS = pd.DataFrame(
@@ -80,10 +83,10 @@ def test_claims_that_these_models_cannot_test_say_so(result):
     assert len(verdicts) == 8
     assert verdicts.loc["kv-sharing"].tolist() == [
         "not testable with these models",
-        "it needs a dense model at 8:1 and one at 4:1",
+        "it needs a dense model at 8:1 and one at 4:1; a model that failed does not count",
     ]
     assert verdicts.verdict["mha-transition"] == "not supported"
-    assert verdicts.reason["moe-cost"].endswith("this rests on a tiny mixture")
+    assert verdicts.reason["moe-cost"].endswith("every check rests on a tiny model")
 
 
 def test_the_table_that_opens_the_report_has_each_protocols_figure_and_interval(result):
@@ -107,6 +110,44 @@ def test_it_resumes_and_holds_one_model_at_a_time(options, result, monkeypatch):
     monkeypatch.setattr("headwise.experiments.job.write_report", lambda *_: None)
     pd.testing.assert_frame_equal(compare(**options)["claims"], result["claims"])
     assert len(loaded) == 5
+
+
+def test_a_folder_takes_another_list_of_models_and_redoes_none(options, result, tmp_path, monkeypatch):
+    monkeypatch.setattr("headwise.metrics.sweep.run_ablated_block", None)
+    monkeypatch.setattr("headwise.experiments.job.write_report", lambda *_: None)
+    out, dense = shutil.copytree(result.folder, tmp_path / "out"), options["models"][2]
+    fewer = compare(**options | {"models": [dense, f"{dense}/"], "out": out})
+    assert fewer["models"].analyses.tolist() == ["redundancy, garden-path"]
+    assert not (out / "routing.csv").exists()
+    assert not (out / "figures/routing.png").exists()
+    assert (out / result["models"].folder[1] / "routing/routing.csv").exists()
+
+    (out / "models/notes.txt").write_text("mine")
+    with pytest.raises(HeadwiseError, match="no model could be analysed"):
+        compare(**options | {"models": ["no such model"], "out": out, "overwrite": True})
+    assert [path.name for path in (out / "models").iterdir()] == ["notes.txt"]
+
+
+def test_kv_sharing_is_judged_by_the_paired_contrast_and_only_on_enough_texts(options, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "headwise.experiments.analyses.comparison.analysis.garden_path", lambda *_, **__: 1 / 0
+    )
+    folders = []
+    for kv_heads in (1, 2):
+        model = variant("llama", layers=1, heads=8, kv_heads=kv_heads)
+        tokenizer = Tokenizer(byte_level_tokenizer(), model.config)
+        folders.append(save_model(model, tmp_path / str(kv_heads), tokenizer=tokenizer, format="safetensors"))
+    few, enough = (compare(folders, TEXTS[:count], lengths="1-9") for count in (8, 16))
+    assert few["claims"].query("claim == 'kv-sharing'").holds.isna().all()
+    rows = enough["claims"].query("claim == 'kv-sharing'")
+    assert rows.holds.tolist() == (rows.ci_low > 0).tolist()
+    logs = np.log(
+        enough["redundancy"]
+        .query("site == 'head' and effect == 'kl'")
+        .pivot(index="length", columns="model", values="score")
+    )
+    eight, four = (logs.loc[8:].mean() - logs.loc[:3].mean()).abs()
+    assert rows.measured.iloc[0] == pytest.approx(eight - four, abs=1e-6)
 
 
 @pytest.mark.parametrize(

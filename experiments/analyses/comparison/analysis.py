@@ -18,10 +18,11 @@ from ....weights.hosts import is_first, on_first
 from ...corpus import TextSource, load_texts, texts_input
 from ...inputs.lists import Numbers, format_numbers, parse_numbers
 from ...inputs.stimuli import read_stimuli
-from ...job import Out, RunOptions, slug, start_job
+from ...job import Out, RunOptions, digest, slug, start_job
 from ...report import comparison as report
+from ...report.wording import counted
 from ...result import Result
-from ...run_folder import remove_run
+from ...run_folder import DifferentRun, remove_run
 from ..garden_path.analysis import garden_path, stimuli_content
 from ..inspection import inspect_model
 from ..redundancy import redundancy
@@ -74,11 +75,7 @@ def compare(
     A hub name may end in `@revision`. A model that fails is listed in `models`, and the others finish.
     """
     run = RunOptions(seed, precision, out, overwrite, progress)
-    names = (
-        []
-        if isinstance(models, str | os.PathLike)
-        else list(dict.fromkeys(os.fspath(each) for each in models))
-    )
+    names = [] if isinstance(models, str | os.PathLike) else list(dict.fromkeys(map(_plain, models)))
     if not names:
         raise HeadwiseError("give a list of one model or more")
     given, pairs = (
@@ -87,18 +84,18 @@ def compare(
     )
     if isinstance(mesh, str):
         parse_mesh(mesh)
-    options = {
-        "models": names,
+    options = {  # without the models, so that one folder can take more of them, or fewer
         "layers": _spelled(layers, "layer"),
         "lengths": _spelled(lengths, "length"),
         "prefix_space": prefix_space,
         "bos": bos,
     }
     inputs = texts_input(given, [], None) | {"stimuli": (pairs.source, stimuli_content(pairs))}
-    subject = _Models(names[0] if len(names) == 1 else f"{len(names)} models")
+    # The digest gives each list a default folder of its own.
+    subject = _Models(f"{counted(len(names), 'model')}, list {digest(sorted(names))[:6]}")
     with start_job("compare", subject, run, options=options, inputs=inputs, tables=TABLES) as job:
         if job.folder and overwrite:
-            on_first(partial(_remove_runs, job.folder.path / "models"))
+            on_first(partial(_remove_runs, job.folder.path))
         shared = {"bos": bos, "seed": seed, "precision": precision, "mesh": mesh, "progress": progress}
         analyses: dict[str, Callable[..., Result]] = {
             "redundancy": partial(
@@ -112,7 +109,7 @@ def compare(
             "routing": partial(routing, texts=given, lengths=options["lengths"], **shared),
             "garden-path": partial(garden_path, stimuli=pairs, prefix_space=prefix_space, **shared),
         }
-        entries = [Entry(name, f"models/{place}-{slug(name)}") for place, name in enumerate(names)]
+        entries = [Entry(name, f"models/{slug(name)}-{digest(name)[:6]}") for name in names]
         for entry in entries:
             _analyse(entry, analyses, job.folder.path if job.folder else None, progress and is_first())
         if not any(entry.results for entry in entries):
@@ -132,6 +129,9 @@ def compare(
                 tables[name] = (
                     pd.concat(parts, names=["model", None]).reset_index("model").reset_index(drop=True)
                 )
+        if job.folder:  # what an earlier list of models left, and this one will not replace
+            for name in ("figures", *(f"{name}.csv" for name in TABLES if name not in tables)):
+                job.folder.remove(name)
         notes = [f"{entry.name} failed: {error}." for entry in entries for error in entry.errors]
         return job.finish(
             finding=report.finding(tables),
@@ -149,9 +149,21 @@ def _spelled(numbers: Any, noun: str) -> str | None:
     return format_numbers(parse_numbers(numbers, noun, range(noun == "length", 2**20), "no model has it"))
 
 
-def _remove_runs(folder: Path) -> None:
-    for record in list(folder.glob("*/*/run.json")):
-        remove_run(record.parent)
+def _plain(model: ModelName) -> str:
+    """One spelling for a folder."""
+    return os.path.normpath(model) if os.path.isdir(model) else os.fspath(model)
+
+
+def _remove_runs(root: Path) -> None:
+    for record in list(root.glob("models/*/*/run.json")):
+        remove_run(root, record.parent.relative_to(root).as_posix())
+
+
+def _described(error: Exception) -> str:
+    if isinstance(error, DifferentRun):
+        return f"{error.cause}; delete that folder to redo this analysis alone"
+    kind = [] if isinstance(error, HeadwiseError) else [type(error).__name__]
+    return ": ".join(kind + str(error).splitlines()[:1])
 
 
 def _analyse(
@@ -174,8 +186,7 @@ def _analyse(
         except Exception as error:  # whatever it is, the other models' hours of work go on
             if jax.process_count() > 1:  # the others may not have failed, and would be left waiting
                 raise
-            kind = [] if isinstance(error, HeadwiseError) else [type(error).__name__]
-            if (message := ": ".join(kind + str(error).splitlines()[:1])) not in entry.errors:
+            if (message := _described(error)) not in entry.errors:
                 entry.errors.append(message)
             if entry.config is None:
                 return

@@ -127,14 +127,16 @@ def _lacking_types(entries: Sequence[Entry]) -> list[str]:
 
 def claims_table(entries: Sequence[Entry], seed: int) -> pd.DataFrame:
     """A row for each claim, protocol and model. A claim without evidence has one row."""
-    rows, mixtures = [], [each.parameters for each in entries if each.sparse and each.results]
+    rows, tiny = [], {each.name for each in entries if each.parameters < TINY}
     for claim in CLAIMS:
         found = list(claim.gather(entries, seed))
         outcome, reason = verdict(found, claim.needs)
         if claim.claim == "every-architecture" and (lacking := _lacking_types(entries)):
             outcome, reason = NOT_TESTABLE, f"it also needs {listed(lacking)}"
-        if "mixture" in claim.needs and mixtures and max(mixtures) < TINY:
-            reason += "; this rests on a tiny mixture"
+        if outcome == NOT_TESTABLE:
+            reason += "; a model that failed does not count" * any(each.errors for each in entries)
+        elif all(tiny & set(each.model.split(" − ")) for each in found if each.holds is not None):
+            reason += "; every check rests on a tiny model"
         rows += [(*claim[:3], outcome, reason, *each) for each in found or [Evidence("", "", "")]]
     return pd.DataFrame(rows, columns=[*Claim._fields[:3], "verdict", "reason", *Evidence._fields]).astype(
         {"holds": "boolean"}

@@ -33,10 +33,14 @@ def _having(entries: Sequence[Entry], command: str) -> list[Entry]:
     return [each for each in entries if command in each.results]
 
 
+def _verdicts(entry: Entry) -> pd.DataFrame:
+    table = entry.results["redundancy"]["transitions"]
+    return table[table.layer == table.layer.min()].set_index(["site", "effect"])
+
+
 def _transitions(entry: Entry) -> Iterator[tuple[Evidence, Any]]:
     """For each protocol, how R changes with length, and the verdict's row."""
-    table = entry.results["redundancy"]["transitions"]
-    table = table[table.layer == table.layer.min()].set_index(["site", "effect"])
+    table = _verdicts(entry)
     for protocol in PROTOCOLS:
         row: Any = table.loc[protocol]
         value, draws = entry.contrasts[protocol]
@@ -86,9 +90,11 @@ def kv_sharing(entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
         for ratio in (8, 4)
     )
     for eight, four, protocol in product(eights, fours, PROTOCOLS):
+        judged = all(pd.notna(_verdicts(each).verdict[protocol]) for each in (eight, four))
         (a, a_draws), (b, b_draws) = eight.contrasts[protocol], four.contrasts[protocol]
         low, high = interval(np.abs(a_draws) - np.abs(b_draws)).tolist()
-        measure, holds = "difference in the size of the length contrast", None if np.isnan(low) else low > 0
+        measure = "difference in the size of the length contrast"
+        holds = low > 0 if judged and not np.isnan(low) else None
         yield Evidence(
             ", ".join(protocol), f"{eight.name} − {four.name}", measure, abs(a) - abs(b), low, high, holds
         )
@@ -96,9 +102,14 @@ def kv_sharing(entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
 
 def moe_routing(entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
     for entry in _having(_having(entries, "routing"), "redundancy"):
-        yield from (_judged(found, row, row.verdict == "none") for found, row in _transitions(entry))
+        routes = _routing_changes(entry)
+        for found, row in _transitions(entry):
+            yield found if routes is None else _judged(found, row, row.verdict == "none")
         result = entry.results["routing"]
-        active, verdicts = result["summary"].query("measure == 'active_top1'"), result["transitions"].verdict
+        active, verdicts = (
+            result["summary"].query("measure == 'active_top1'"),
+            result["transitions"].verdict.dropna(),
+        )
         by_text = result["routing"].groupby(["length", "text"]).active_top1.mean()
         lengths = active["length"].unique()
         for length in dict.fromkeys([lengths[min(1, len(lengths) - 1)], lengths[-1]]):
@@ -106,11 +117,9 @@ def moe_routing(entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
             nulls = active[active["length"] == length][["shuffled", "uniform"]].mean()
             detail = f"shuffled null {nulls.shuffled:.1f}, uniform {nulls.uniform:.1f}"
             last = length == lengths[-1]
-            detail += (
-                f"; a transition in {verdicts.isin(['step', 'gradual']).sum()} of {len(verdicts)} layers"
-                * bool(last)
-            )
-            holds = _routing_changes(entry) if last else None
+            if last and routes is not None:
+                detail += f"; a transition in {(verdicts != 'none').sum()} of {len(verdicts)} layers"
+            holds = routes if last else None
             yield Evidence(
                 EVERY,
                 entry.name,

@@ -1,5 +1,7 @@
+import io
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -38,15 +40,40 @@ for read in [read_config] if sys.argv[1].endswith("toml") else [read_texts, read
 """
 
 
-@pytest.mark.parametrize("name", PAST_A_LIMIT)
-def test_input_past_a_limit_is_refused_with_the_limit_in_2_gb(saved, name):
-    limit, content = PAST_A_LIMIT[name]
-    path = saved(name, content(limit.most + 1))
+def assert_refused_in_2_gb(path, limit):
     lines = subprocess.run(
         [sys.executable, "-c", _CAPPED, path], capture_output=True, text=True, check=True
     ).stdout.splitlines()
-    assert [line.startswith(name) for line in lines] == [True] * (1 if name.endswith("toml") else 2)
+    assert [line.startswith(path.name) for line in lines] == [True] * (1 if path.suffix == ".toml" else 2)
     assert f"{limit.most:,} {limit.unit}" in lines[0]
+
+
+@pytest.mark.parametrize("name", PAST_A_LIMIT)
+def test_input_past_a_limit_is_refused_with_the_limit_in_2_gb(saved, name):
+    limit, content = PAST_A_LIMIT[name]
+    assert_refused_in_2_gb(saved(name, content(limit.most + 1)), limit)
+
+
+@pytest.mark.parametrize(
+    ("limit", "piece", "count"),
+    [
+        (limits.COLUMNS, b"<c/>", 3_900_000),
+        (limits.WORKBOOK_TAGS, b"<c/>", limits.WORKBOOK_TAGS.most),
+        (limits.WORKBOOK_BYTES, b" ", limits.WORKBOOK_BYTES.most),
+    ],
+    ids=["columns", "tags", "bytes"],
+)
+def test_a_small_workbook_that_unpacks_past_a_limit_is_refused_in_2_gb(xlsx, tmp_path, limit, piece, count):
+    with (
+        zipfile.ZipFile(io.BytesIO(xlsx([["text"], ["a"]]))) as small,
+        zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as large,
+    ):
+        for name in small.namelist():
+            large.writestr(
+                name,
+                small.read(name).replace(b"</sheetData>", b"<row>%b</row></sheetData>" % (piece * count)),
+            )
+    assert_refused_in_2_gb(tmp_path / "a.xlsx", limit)
 
 
 def test_a_cell_at_the_limit_is_read(saved):
@@ -59,7 +86,7 @@ def test_an_endless_file_is_refused():
         read_texts("/dev/zero")
 
 
-@pytest.mark.parametrize("name", ["WORKBOOK_BYTES", "WORKBOOK_TAGS", "ROWS", "CELLS"])
+@pytest.mark.parametrize("name", ["ROWS", "CELLS"])
 def test_a_workbook_past_a_limit_is_refused(refusal, xlsx, monkeypatch, name):
     limit = getattr(limits, name)._replace(most=2)
     monkeypatch.setattr(limits, name, limit)
