@@ -86,7 +86,7 @@ def test_claims_that_these_models_cannot_test_say_so(result):
         "it needs a dense model at 8:1 and one at 4:1; a model that failed does not count",
     ]
     assert verdicts.verdict["mha-transition"] == "not supported"
-    assert verdicts.reason["moe-cost"].endswith("every check rests on a tiny model")
+    assert verdicts.reason["moe-cost"].endswith("this rests on a tiny model")
 
 
 def test_the_table_that_opens_the_report_has_each_protocols_figure_and_interval(result):

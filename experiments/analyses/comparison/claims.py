@@ -136,7 +136,7 @@ def claims_table(entries: Sequence[Entry], seed: int) -> pd.DataFrame:
         if outcome == NOT_TESTABLE:
             reason += "; a model that failed does not count" * any(each.errors for each in entries)
         elif all(tiny & set(each.model.split(" − ")) for each in found if each.holds is not None):
-            reason += "; every check rests on a tiny model"
+            reason += "; this rests on a tiny model"
         rows += [(*claim[:3], outcome, reason, *each) for each in found or [Evidence("", "", "")]]
     return pd.DataFrame(rows, columns=[*Claim._fields[:3], "verdict", "reason", *Evidence._fields]).astype(
         {"holds": "boolean"}
