@@ -22,14 +22,10 @@ _RECORD, _PARTS, _LOCK = "run.json", ".headwise-parts", ".headwise-lock"
 
 
 class DifferentRun(HeadwiseError):
-    """The folder holds another run. `cause` is the message without its advice."""
-
-    def __init__(self, cause: str) -> None:
-        super().__init__(cause)
-        self.cause = cause
+    """The folder holds another run. Its argument is the message without the advice."""
 
     def __str__(self) -> str:
-        return f"{self.cause}; add --overwrite or choose another --out"
+        return f"{self.args[0]}; add --overwrite or choose another --out"
 
 
 class Parts:

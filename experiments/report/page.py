@@ -28,9 +28,7 @@ class Section:
     name: str = ""  # of the figure's files
     table: pd.DataFrame | None = None
     passages: Sequence[Passage] = ()
-    prose: bool = (
-        False  # whether the table's cells are sentences, which wrap; the third column keeps its lines
-    )
+    prose: bool = False  # whether the table's cells wrap as sentences; the third column keeps its lines
 
 
 def write_report(result: Result, sections: Callable[[Result], Sequence[Section]], folder: RunFolder) -> None:

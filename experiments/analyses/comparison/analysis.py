@@ -150,8 +150,8 @@ def _spelled(numbers: Any, noun: str) -> str | None:
 
 
 def _plain(model: ModelName) -> str:
-    """One spelling for a folder."""
-    return os.path.normpath(model) if os.path.isdir(model) else os.fspath(model)
+    """One spelling for a folder. `..` stays, since after a link it does not undo the step before."""
+    return os.fspath(Path(model) if os.path.isdir(model) else model)
 
 
 def _remove_runs(root: Path) -> None:
@@ -161,7 +161,7 @@ def _remove_runs(root: Path) -> None:
 
 def _described(error: Exception) -> str:
     if isinstance(error, DifferentRun):
-        return f"{error.cause}; delete that folder to redo this analysis alone"
+        return f"{error.args[0]}; delete that folder to redo this analysis alone"
     kind = [] if isinstance(error, HeadwiseError) else [type(error).__name__]
     return ": ".join(kind + str(error).splitlines()[:1])
 
