@@ -3,6 +3,7 @@
 from .ablations import Ablation, each_unit_and_all
 from .choices import chosen_experts
 from .curvature import curvature_proxy, fisher_rao_metric, gaussian_curvature, sectional_curvature
+from .prefixes import shared_prefixes
 from .redundancy import redundancy_score, redundancy_transition
 from .routing import routing_measures
 from .slices import slice_curvature
@@ -21,6 +22,7 @@ __all__ = [
     "redundancy_transition",
     "routing_measures",
     "sectional_curvature",
+    "shared_prefixes",
     "slice_curvature",
     "sweep_metric",
     "token_surprisals",

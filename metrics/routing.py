@@ -11,8 +11,9 @@ from jaxtyping import Array, Float, Int
 from scipy.special import entr, gammaln, xlog1py, xlogy
 
 from .batching import even_split
-from .statistics import DRAWS, bootstrap_means
-from .transition import Transition, fit_transition, too_little
+from .prefixes import Prefixes, all_distinct
+from .statistics import DRAWS
+from .transition import Transition, ratio_transition
 
 STEP_FACTOR = 1.25
 _CHOICES_PER_CALL = 2**21
@@ -91,13 +92,19 @@ def uniform_routing(length: int, count: int, top_k: int) -> Routing:
     return Routing(active(1), active(top_k), entropy(1), entropy(top_k), persistence)
 
 
-def shuffled_routing(choices: Int[np.ndarray, "text position k"], count: int, *, seed: int = 0) -> Routing:
+def shuffled_routing(
+    choices: Int[np.ndarray, "text position k"], count: int, *, prefixes: Prefixes | None = None, seed: int = 0
+) -> Routing:
     """One layer's means by length, with its tokens shuffled across texts and positions.
 
-    The tokens keep their experts. They are dealt out anew until there are 2,000 texts.
+    The tokens keep their experts. They are dealt out anew until there are 2,000 texts. With `prefixes`,
+    which has a column for each position, the tokens of an opening that texts share are dealt once.
     """
     rng = np.random.default_rng(seed)
-    pool = choices[choices[..., 0] >= 0]
+    dealt = choices[..., 0] >= 0
+    for position, labels in enumerate(() if prefixes is None else prefixes.T):
+        dealt[:, position] &= np.isin(np.arange(len(labels)), np.unique(labels, return_index=True)[1])
+    pool = choices[dealt]
     length = int((choices[..., 0] >= 0).sum(1).max())
     per_deal = len(pool) // length
     deals = [rng.permutation(len(pool))[: per_deal * length] for _ in range(-(-DRAWS // per_deal))]
@@ -106,17 +113,24 @@ def shuffled_routing(choices: Int[np.ndarray, "text position k"], count: int, *,
 
 
 def routing_transition(
-    choices: Int[np.ndarray, "text position k"], count: int, lengths: Sequence[int], *, seed: int = 0
+    choices: Int[np.ndarray, "text position k"],
+    count: int,
+    lengths: Sequence[int],
+    *,
+    prefixes: Prefixes | None = None,
+    seed: int = 0,
 ) -> Transition:
-    """The verdict on `active_top1` over its shuffled null, from 2 tokens, in the texts that reach the end."""
-    usable = np.array([length for length in lengths if length >= 2], int)
-    choices = choices[choices[:, max(lengths) - 1, 0] >= 0, : max(lengths), :1]
-    if empty := too_little(len(choices), len(usable)):
-        return empty
-    ratios = (
-        routing_measures(choices, count).active_top1 / shuffled_routing(choices, count, seed=seed).active_top1
-    )
-    ratios = ratios[:, usable - 1]
-    return fit_transition(
-        usable, ratios.mean(0), bootstrap_means(ratios, seed), texts=len(choices), factor=STEP_FACTOR
+    """The verdict on `active_top1` over its shuffled null, from 2 tokens, in the texts that reach the end.
+
+    `prefixes` has a column for each position.
+    """
+    at, longest = np.array(lengths) - 1, max(lengths)
+    reaching = choices[:, longest - 1, 0] >= 0
+    prefixes = (all_distinct(*choices.shape[:2]) if prefixes is None else prefixes)[reaching, :longest]
+    choices = choices[reaching, :longest, :1]
+    active = routing_measures(choices, count).active_top1
+    null = shuffled_routing(choices, count, prefixes=prefixes, seed=seed).active_top1
+    parts = np.stack(np.broadcast_arrays(active, null), axis=1)
+    return ratio_transition(
+        parts[..., at], lengths, prefixes[:, at], usable=at > 0, factor=STEP_FACTOR, seed=seed
     )

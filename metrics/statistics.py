@@ -1,15 +1,19 @@
-"""Percentile bootstraps over texts or items, in float64 on the host."""
+"""Bootstraps over texts or items, in float64 on the host."""
 
 from collections.abc import Iterator
 
 import numpy as np
 from jaxtyping import Float
 
+from .prefixes import Prefixes, observations
+
 DRAWS = 2000
-# A percentile interval from fewer texts is too narrow to be worth printing.
+# A bootstrap interval from fewer texts is too unreliable to be worth printing.
 MIN_FOR_INTERVAL = 5
 # Weights made at once, which bounds memory however many texts there are.
 _BLOCK = 2**22
+# A change in a log ratio that is smaller than this is float64 rounding.
+_NEGLIGIBLE = 1e-7
 
 
 def _resampling_weights(count: int, seed: int) -> Iterator[Float[np.ndarray, "draw text"]]:
@@ -34,23 +38,72 @@ def interval(draws: Float[np.ndarray, "draw ..."]) -> Float[np.ndarray, "2 ..."]
         return np.percentile(draws, [2.5, 97.5], axis=0)
 
 
-def by_reach(present: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Groups the columns of a bool [text, length] by the texts that they have: (texts, columns).
+def mean_with_interval(
+    values: Float[np.ndarray, "text column"], seed: int, prefixes: Prefixes | None = None
+) -> tuple[np.ndarray, ...]:
+    """For each column: how many texts are not NaN there, their mean, and its percentile interval.
 
-    Columns that no text reaches are left out.
+    With `prefixes`, the mean and the interval count each distinct prefix once.
     """
-    patterns, group = np.unique(present, axis=1, return_inverse=True)
-    for index, texts in enumerate(patterns.T):
-        if texts.any():
-            yield np.flatnonzero(texts), np.flatnonzero(group.reshape(-1) == index)
+    mean, low, high = estimates = np.full((3, values.shape[1]), np.nan)
+    for distinct, columns in observations(values, prefixes):
+        estimates[0, columns] = distinct.mean(0)
+        estimates[1:, columns] = interval(bootstrap_means(distinct, seed))
+    return (~np.isnan(values)).sum(0), mean, low, high
 
 
-def mean_with_interval(values: Float[np.ndarray, "text column"], seed: int) -> tuple[np.ndarray, ...]:
-    """Each column's count, mean and interval, over the texts that are not NaN there."""
-    present = ~np.isnan(values)
-    mean, low, high = found = np.full((3, values.shape[1]), np.nan)
-    for texts, columns in by_reach(present):
-        group = values[texts][:, columns]
-        found[0, columns] = group.mean(0, dtype=np.float64)
-        found[1:, columns] = interval(bootstrap_means(group, seed))
-    return present.sum(0), mean, low, high
+def ratio_interval(
+    numerators: Float[np.ndarray, "text column"], denominators: Float[np.ndarray, "text column"], seed: int
+) -> Float[np.ndarray, "2 column"]:
+    """A 95% interval for the ratio of two means of sizes: a bootstrap-t on its logarithm.
+
+    Each end is that of the symmetric or of the equal-tailed interval, whichever lies further out; with
+    very heavy tails either alone covers less. It is NaN if there are too few texts, or if so few are
+    above 0 that it has no bound.
+    """
+    with np.errstate(all="ignore"):
+        ratio = numerators.mean(0) / denominators.mean(0)
+        x, y = numerators / numerators.mean(0), denominators / denominators.mean(0)
+        moments = bootstrap_means(np.stack([x, y, x * x, y * y, x * y], axis=1), seed)
+        mean_x, mean_y, xx, yy, xy = moments.swapaxes(0, 1)
+        # The delta method's standard deviation. Its factor 1 / √texts cancels in the half-width.
+        spread = np.sqrt(np.maximum(xx / mean_x**2 + yy / mean_y**2 - 2 * xy / (mean_x * mean_y), 0))
+        shift = np.log(mean_x / mean_y)
+        t = np.where(np.abs(shift) < _NEGLIGIBLE, 0, shift / spread)
+        t = np.where(np.isnan(t), np.inf, t)  # a draw whose mean is 0
+        symmetric = np.quantile(np.abs(t), 0.95, axis=0, method="higher")
+        below, above = (np.quantile(side, 0.975, axis=0, method="higher") for side in (t, -t))
+        reach = np.stack([-np.maximum(symmetric, below), np.maximum(symmetric, above)])
+        log_bounds = reach * (x - y).std(0)
+        bounds = ratio * np.exp(log_bounds)
+    return np.where((np.isfinite(log_bounds) & np.isfinite(bounds)).all(0), bounds, np.nan)
+
+
+def log_contrast_draws(
+    parts: Float[np.ndarray, "text 2 column"], weights: Float[np.ndarray, " column"], seed: int
+) -> Float[np.ndarray, " draw"]:
+    """Bootstrap-t draws of the error in Σ weight × log(mean numerator / mean denominator).
+
+    Added to the estimate, their percentiles are its symmetric bootstrap-t interval.
+    """
+    if len(parts) < MIN_FOR_INTERVAL:
+        return np.full(DRAWS, np.nan)
+    flat, signed = parts.reshape(len(parts), -1), np.concatenate([weights, -weights])
+
+    def estimates(resamples: Float[np.ndarray, "draw text"]) -> Float[np.ndarray, "2 draw"]:
+        means = resamples @ flat
+        influences = (signed / means) @ flat.T
+        return np.stack([np.log(means) @ signed, np.sqrt((resamples * influences**2).sum(1))])
+
+    with np.errstate(all="ignore"):
+        value, spread = estimates(np.full((1, len(flat)), 1 / len(flat)))
+        values, spreads = np.hstack([estimates(block) for block in _resampling_weights(len(flat), seed)])
+        errors = np.where(np.abs(values - value) < _NEGLIGIBLE, 0, (values - value) * spread / spreads)
+    errors[::2] *= -1
+    return errors
+
+
+def effective_count(sizes: Float[np.ndarray, "text ..."]) -> Float[np.ndarray, "..."]:
+    """(Σx)² / Σx²: how many texts of equal size would carry the mean as evenly. NaN if all are 0."""
+    with np.errstate(invalid="ignore"):
+        return np.square(sizes.sum(0)) / np.square(sizes).sum(0)

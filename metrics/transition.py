@@ -6,9 +6,10 @@ from math import nan
 from typing import Literal
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
-from .statistics import interval
+from .prefixes import Prefixes, cluster_sums, count_distinct
+from .statistics import bootstrap_means, interval
 
 MIN_TEXTS = 16
 MIN_LENGTHS = 4  # a break needs two lengths on each side
@@ -19,6 +20,7 @@ class Transition:
     """For a step, `length` is the first after the jump and `ratio` the jump.
 
     Otherwise `ratio` is the fitted line's, from end to end. Without a verdict, `reason` says why.
+    `from_length` is the shortest length fitted, if shorter ones were left out because the texts open alike.
     """
 
     verdict: Literal["step", "gradual", "none"] | None = None
@@ -31,16 +33,47 @@ class Transition:
     ratio_high: float = nan
     texts: int = 0
     reason: str = ""
+    from_length: float = nan
 
 
-def too_little(texts: int, lengths: int) -> Transition | None:
-    """The empty verdict, if there are too few texts or lengths for one."""
-    if lengths < MIN_LENGTHS:
-        reason = f"a verdict needs a score at {MIN_LENGTHS} lengths, not {lengths}"
+def ratio_transition(
+    parts: Float[np.ndarray, "text 2 length"],
+    lengths: Sequence[int],
+    prefixes: Prefixes,
+    *,
+    usable: Bool[np.ndarray, " length"],
+    factor: float,
+    seed: int,
+) -> Transition:
+    """The verdict on a ratio of means, from each text's numerator and denominator at the `usable` lengths.
+
+    Draws resample whole texts, so a length at which few texts differ would seem certain in every draw.
+    Such lengths are left out.
+    """
+    distinct = count_distinct(prefixes)
+    texts, kept = int(distinct[-1]), usable & (distinct >= MIN_TEXTS)
+    if usable.sum() < MIN_LENGTHS:
+        reason = f"a verdict needs a score at {MIN_LENGTHS} lengths, not {usable.sum()}"
     elif texts < MIN_TEXTS:
         reason = f"a verdict needs {MIN_TEXTS} texts that reach the longest length, not {texts}"
+        if texts < len(parts):
+            reason += " (texts that are the same up to there count once)"
+    elif kept.sum() < MIN_LENGTHS:
+        reason = (
+            f"a verdict needs {MIN_LENGTHS} lengths at which {MIN_TEXTS} texts differ, not {kept.sum()}; "
+            "the texts open alike"
+        )
     else:
-        return None
+        sums = cluster_sums(parts[..., kept], prefixes[:, kept])
+        means = np.concatenate([sums.mean(0, keepdims=True), bootstrap_means(sums, seed)])
+        with np.errstate(divide="ignore", invalid="ignore"):
+            curves = means[:, 0] / means[:, 1]
+        fitted = np.asarray(lengths)[kept]
+        verdict = fit_transition(fitted, curves[0], curves[1:], texts=texts, factor=factor)
+        if (kept == usable).all():
+            return verdict
+        left_out = f"lengths below {fitted[0]} are left out, since under {MIN_TEXTS} texts differ there"
+        return replace(verdict, reason=f"{verdict.reason}; {left_out}", from_length=fitted[0].item())
     return Transition(texts=texts, reason=reason)
 
 
@@ -75,8 +108,6 @@ def fit_transition(
     beyond `factor`, up or down.
     """
     count = len(lengths)
-    if empty := too_little(texts, count):
-        return empty
     if not (np.isfinite(draws) & (draws > 0)).all():
         return Transition(texts=texts, reason="the score is zero or undefined in some resamples of the texts")
     x, y = np.log(lengths), np.log(np.vstack([curve, draws])).T

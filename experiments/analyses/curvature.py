@@ -84,6 +84,9 @@ def curvature(
             "earlier one."
         )
 
+    if copies := len(tokens) - len(set(map(tuple, tokens))):
+        notes.append(f"Copies of other texts, which count once in the means and intervals: {copies:,}.")
+
     options = {"layers": format_numbers(layers), "planes": planes, "max_length": room, "bos": bos}
     inputs = texts_input(given, tokens, bos_id)
     with start_job("curvature", subject, run, options=options, inputs=inputs, tables=TABLES) as job:
@@ -106,9 +109,7 @@ def curvature(
             "curvature": pd.DataFrame(
                 {name: each.ravel() for name, each in found._asdict().items()}, keys
             ).reset_index(),
-            "summary": _summary_table(
-                Slices(*(each[canonical_order(tokens)] for each in found)), layers, seed
-            ),
+            "summary": _summary_table(found, tokens, layers, seed),
             "texts": texts_table(given, list(map(len, whole)), moved=moved),
         }
         return job.finish(
@@ -120,8 +121,11 @@ def curvature(
         )
 
 
-def _summary_table(found: Slices, layers: list[int], seed: int) -> pd.DataFrame:
-    """A text's planes are averaged first, since texts are what is resampled."""
+def _summary_table(found: Slices, tokens: list[list[int]], layers: list[int], seed: int) -> pd.DataFrame:
+    """A text's planes are averaged first, and so are its copies, since texts are what is resampled."""
+    order, first_copy = canonical_order(tokens), {}
+    found = Slices(*(each[order] for each in found))
+    copies = np.array([[first_copy.setdefault(tuple(tokens[text]), place)] for place, text in enumerate(order)])
     singular = np.isnan(found.curvature)
     measures = {
         "curvature": found.curvature,
@@ -135,7 +139,7 @@ def _summary_table(found: Slices, layers: list[int], seed: int) -> pd.DataFrame:
     parts = []
     for name, values in measures.items():
         by_text = np.ma.masked_invalid(values).mean(1).filled(np.nan).reshape(len(values), -1)
-        texts, mean, low, high = mean_with_interval(by_text, seed)
+        texts, mean, low, high = mean_with_interval(by_text, seed, copies.repeat(len(keys), axis=1))
         median = pd.DataFrame(values.reshape(-1, len(keys))).median()
         parts.append(
             keys.assign(

@@ -107,19 +107,22 @@ def redundancy(
         effects = measure("ablating", decoder, tokens)
         tables = {
             "effects": effects_table(effects, grid, corpus.counts),
-            **score_tables(effects, grid, order, seed),
+            **score_tables(effects, grid, tokens, order, seed),
         }
         tables["texts"] = corpus.table()
 
-        scores = []
+        scores, stored_config, dtype = [], decoder.config, decoder.unembedding.dtype
+        # Copies of a text are shuffled differently, and must not become independent by that.
+        without_copies = list({tuple(tokens[text]): text for text in order}.values())
         for name in reversed(baselines):
             if name == "untrained":
                 del decoder  # so that two models are never in memory together
-                decoder = untrained(config, seed, subject.mesh, dtype=subject.dtype)
-            effects = measure(
-                f"{name} baseline", decoder, _shuffled(tokens, order, seed) if name == "shuffled" else tokens
+                decoder = untrained(stored_config, seed, subject.mesh, dtype=dtype)
+            shown, scored = (
+                (_shuffled(tokens, order, seed), without_copies) if name == "shuffled" else (tokens, order)
             )
-            scores.append(score_tables(effects, grid, order, seed)["redundancy"].assign(baseline=name))
+            effects = measure(f"{name} baseline", decoder, shown)
+            scores.append(score_tables(effects, grid, shown, scored, seed)["redundancy"].assign(baseline=name))
         if scores:
             tables["baselines"] = pd.concat(scores, ignore_index=True)
 

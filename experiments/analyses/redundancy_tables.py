@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 
 from ...metrics.ablations import Ablation
-from ...metrics.redundancy import ROUNDING, Score, redundancy_score, redundancy_transition
+from ...metrics.prefixes import shared_prefixes
+from ...metrics.redundancy import ROUNDING, Score, Support, redundancy_score, redundancy_transition, score_support
+from ...metrics.statistics import MIN_FOR_INTERVAL
 from ...metrics.sweep import Effects
 
 
@@ -49,20 +51,25 @@ def effects_table(effects: Effects, grid: Grid, counts: Sequence[int]) -> pd.Dat
     return pd.concat(parts, ignore_index=True)
 
 
-def score_tables(effects: Effects, grid: Grid, order: Sequence[int], seed: int) -> dict[str, pd.DataFrame]:
-    """`order` is the texts' canonical order, in which they are resampled."""
+def score_tables(
+    effects: Effects, grid: Grid, tokens: Sequence[Sequence[int]], order: Sequence[int], seed: int
+) -> dict[str, pd.DataFrame]:
+    """`order` lists the texts to score, in the order in which they are resampled."""
+    prefixes = shared_prefixes([tokens[text] for text in order], grid.lengths)
     scores, transitions, units = [], [], []
     for site, places in grid.sites().items():
         for effect, array in effects._asdict().items():
             for column, layer in enumerate(grid.layers):
                 values = array[:, column][np.ix_(order, places, [n - 1 for n in grid.lengths])]
                 key = {"site": site, "effect": effect, "layer": layer}
-                score = redundancy_score(values, rounding=ROUNDING[effect], seed=seed)
-                reasons = _reasons(score, len(places) - 1)
-                scores.append(
-                    pd.DataFrame(key | {"length": grid.lengths, **score._asdict(), "reason": reasons})
+                score = redundancy_score(values, prefixes=prefixes, rounding=ROUNDING[effect], seed=seed)
+                support = score_support(values, prefixes)
+                reasons = _reasons(score, support, len(places) - 1)
+                columns = {"length": grid.lengths, **score._asdict(), "reason": reasons, **support._asdict()}
+                scores.append(pd.DataFrame(key | columns))
+                verdict = redundancy_transition(
+                    values, grid.lengths, prefixes=prefixes, rounding=ROUNDING[effect], seed=seed
                 )
-                verdict = redundancy_transition(values, grid.lengths, rounding=ROUNDING[effect], seed=seed)
                 transitions.append(key | asdict(verdict))
                 sizes = pd.DataFrame(
                     np.abs(values, dtype=np.float64).swapaxes(1, 2).reshape(-1, len(places))
@@ -77,16 +84,19 @@ def score_tables(effects: Effects, grid: Grid, order: Sequence[int], seed: int) 
 
 
 def transitions_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
-    return pd.DataFrame(rows).astype(dict.fromkeys(("length", "length_low", "length_high"), "Int64"))
+    lengths = ("length", "length_low", "length_high", "from_length")
+    return pd.DataFrame(rows).astype(dict.fromkeys(lengths, "Int64"))
 
 
-def _reasons(score: Score, units: int) -> np.ndarray:
+def _reasons(score: Score, support: Support, units: int) -> np.ndarray:
     """Why R or its interval is empty."""
     return np.select(
         [
             score.texts == 0,
             np.full(len(score.texts), units == 1),
             np.isnan(score.score),
+            score.texts < MIN_FOR_INTERVAL,
+            support.distinct_prefixes < MIN_FOR_INTERVAL,
             np.isnan(score.ci_low),
         ],
         [
@@ -94,6 +104,8 @@ def _reasons(score: Score, units: int) -> np.ndarray:
             "the site has one unit",
             "single effects are within rounding error of 0",
             "too few texts for an interval",
+            "too few texts differ up to this length for an interval",
+            "too few texts have any effect for an interval",
         ],
         "",
     )

@@ -51,9 +51,10 @@ def routing(
         with job.stage("routing") as (cache, advance):
             choices = chosen_experts(decoder, corpus.tokens, bos=corpus.bos, cache=cache, progress=advance)
         del decoder
+        order = canonical_order(corpus.tokens)
         tables = {
             "routing": routing_table(routing_measures(choices, experts.count), layers, corpus.lengths),
-            **layer_tables(choices[canonical_order(corpus.tokens)], config, corpus.lengths, seed),
+            **layer_tables(choices[order], [corpus.tokens[text] for text in order], config, corpus.lengths, seed),
             "choices": choices_table(choices, layers, corpus.tokens, subject.tokenizer),
             "texts": corpus.table(),
         }

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ...metrics.choices import require_experts
+from ...metrics.prefixes import Prefixes, count_distinct, shared_prefixes
 from ...metrics.routing import (
     Routing,
     routing_measures,
@@ -21,18 +22,19 @@ from .redundancy_tables import transitions_table
 
 
 def layer_tables(
-    choices: np.ndarray, config: ModelConfig, lengths: list[int], seed: int
+    choices: np.ndarray, tokens: Sequence[Sequence[int]], config: ModelConfig, lengths: list[int], seed: int
 ) -> dict[str, pd.DataFrame]:
-    """`choices` has the texts in their canonical order, in which they are resampled."""
+    """`choices` and `tokens` have the texts in the order in which they are resampled."""
     experts = require_experts(config)
     by_layer = dict(zip(config.sparse_layers, choices.swapaxes(0, 1), strict=True))
+    prefixes = shared_prefixes(tokens, range(1, choices.shape[2] + 1))
     verdicts = [
         {"layer": layer, "measure": "active_top1"}
-        | asdict(routing_transition(own, experts.count, lengths, seed=seed))
+        | asdict(routing_transition(own, experts.count, lengths, prefixes=prefixes, seed=seed))
         for layer, own in by_layer.items()
     ]
     return {
-        "summary": _summary_table(by_layer, experts, lengths, seed),
+        "summary": _summary_table(by_layer, prefixes, experts, lengths, seed),
         "transitions": transitions_table(verdicts),
         "load": _load_table(by_layer, experts.count),
     }
@@ -47,21 +49,23 @@ def routing_table(measures: Routing, layers: Sequence[int], lengths: list[int]) 
 
 
 def _summary_table(
-    by_layer: dict[int, np.ndarray], experts: Experts, lengths: list[int], seed: int
+    by_layer: dict[int, np.ndarray], prefixes: Prefixes, experts: Experts, lengths: list[int], seed: int
 ) -> pd.DataFrame:
     at = np.array(lengths) - 1
     uniform = uniform_routing(lengths[-1], experts.count, experts.top_k)
     parts = []
     for layer, choices in by_layer.items():
         measures = routing_measures(choices, experts.count)
-        shuffled = shuffled_routing(choices, experts.count, seed=seed)
+        shuffled = shuffled_routing(choices, experts.count, prefixes=prefixes, seed=seed)
+        distinct = count_distinct(prefixes[:, at], among=choices[:, at, 0] >= 0)
         for name, values, by_chance, by_shuffle in zip(
             Routing._fields, measures, uniform, shuffled, strict=True
         ):
-            texts, mean, low, high = mean_with_interval(values[:, at], seed)
+            texts, mean, low, high = mean_with_interval(values[:, at], seed, prefixes[:, at])
             columns = {"layer": layer, "measure": name, "length": lengths, "texts": texts, "mean": mean}
             nulls = {"uniform": by_chance[at], "shuffled": by_shuffle[at]}
-            parts.append(pd.DataFrame(columns | {"ci_low": low, "ci_high": high} | nulls))
+            interval = {"ci_low": low, "ci_high": high}
+            parts.append(pd.DataFrame(columns | interval | nulls | {"distinct_prefixes": distinct}))
     return pd.concat(parts, ignore_index=True)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ...metrics.packing import canonical_order
+from ...metrics.prefixes import count_distinct, shared_prefixes
 from ...metrics.statistics import mean_with_interval
 from ...metrics.surprisal import check_window
 from ...models.mesh import MeshSpec
@@ -75,7 +76,7 @@ def surprisal(
         tables = {
             "words": with_user_columns(words, given.columns, words.text.tolist()),
             "texts": texts_table(given, counts, **totals),
-            "positions": _positions_table([by_word[text] for text in canonical_order(spelled.tokens)], seed),
+            "positions": _positions_table(spelled, by_word, seed),
         }
         return job.finish(
             finding=report.finding(subject.name, tables),
@@ -101,11 +102,13 @@ def words_table(texts: Sequence[Spelling], by_word: Sequence[np.ndarray]) -> pd.
     )
 
 
-def _positions_table(by_word: Sequence[np.ndarray], seed: int) -> pd.DataFrame:
-    plain = pd.DataFrame([dict(enumerate(each[0, :_SUMMARISED_POSITIONS])) for each in by_word]).to_numpy(
-        float
-    )
-    columns = dict(
-        zip(("texts", "surprisal", "ci_low", "ci_high"), mean_with_interval(plain, seed), strict=True)
-    )
-    return pd.DataFrame({"position": range(plain.shape[1])} | columns)
+def _positions_table(spelled: Spelled, by_word: Sequence[np.ndarray], seed: int) -> pd.DataFrame:
+    """Texts that have the same words up to a position count once there."""
+    order = canonical_order(spelled.tokens)
+    plain = pd.DataFrame([by_word[text][0, :_SUMMARISED_POSITIONS] for text in order]).to_numpy(float)
+    positions = range(plain.shape[1])
+    prefixes = shared_prefixes([spelled.texts[text].words for text in order], [at + 1 for at in positions])
+    texts, mean, low, high = mean_with_interval(plain, seed, prefixes)
+    distinct = count_distinct(prefixes, among=~np.isnan(plain))
+    columns = {"texts": texts, "surprisal": mean, "ci_low": low, "ci_high": high}
+    return pd.DataFrame({"position": positions} | columns | {"distinct_prefixes": distinct})

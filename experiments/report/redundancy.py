@@ -4,6 +4,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ...metrics.statistics import MIN_FOR_INTERVAL
 from ..inputs.lists import format_numbers
 from ..result import Result, Tables
 from . import plots
@@ -13,6 +14,7 @@ from .wording import (
     intervals,
     listed,
     number,
+    shared_opening_notes,
     verdict_columns,
     verdict_notes,
     verdict_phrase,
@@ -30,21 +32,33 @@ def finding(model: str, tables: Tables) -> str:
     clauses = []
     for site, rows in scores.dropna(subset="score").groupby("site", sort=False):
         verdict = verdict_phrase(transitions[transitions.site == site])
-        first, last = rows.iloc[0], rows.iloc[-1]
-        if len(layers) > 1:
-            values = f"{number(rows.score.min())} to {number(rows.score.max())}"
-        else:
-            values = f"{number(first.score)} at {counted(first['length'], 'token')}"
-            values += f", {number(last.score)} at {last['length']}" * (len(rows) > 1)
-            values += f", which {last.texts} of {first.texts} texts reach" * bool(last.texts < first.texts)
+        values = _at_both_ends(rows, len(layers))
         clauses.append(
             f"{verdict} at the {site} site ({values})" if verdict else f"is {values} at the {site} site"
         )
     if not clauses:
         return f"In {where}, redundancy cannot be scored: {scores.reason.iloc[-1]}."
-    sentence = f"In {where}, as inputs grow longer, redundancy R by KL {listed(clauses)}."
+    course = "as inputs grow longer, " if transitions.verdict.notna().any() else ""
+    sentence = f"In {where}, {course}redundancy R by KL {listed(clauses)}."
     verdicts = tables["transitions"].dropna(subset="verdict").groupby(["site", "layer"]).verdict.nunique()
     return sentence + " The verdict depends on which effect is measured." * bool((verdicts > 1).any())
+
+
+def _at_both_ends(rows: pd.DataFrame, layers: int) -> str:
+    """R at the shortest and the longest length. Of several layers it is the range over them."""
+    shortest, longest = (rows[rows["length"] == end] for end in (rows["length"].min(), rows["length"].max()))
+    first, last = shortest.iloc[0], longest.iloc[0]
+
+    def span(end: pd.DataFrame) -> str:
+        return " to ".join(dict.fromkeys([number(end.score.min()), number(end.score.max())]))
+
+    values = f"{span(shortest)} across layers" if layers > 1 else span(shortest)
+    values += f" at {counted(first['length'], 'token')}"
+    if last["length"] > first["length"]:
+        values += f", {span(longest)} at {last['length']}"
+    if last.texts < first.texts:
+        values += f", which {last.texts} of {first.texts} texts reach"
+    return values
 
 
 def overview(tables: Tables) -> pd.DataFrame:
@@ -63,7 +77,23 @@ def notes(tables: Tables) -> list[str]:
         sites, effects = (listed(rows[column].unique().tolist()) for column in ("site", "effect"))
         lengths = format_numbers(sorted(rows["length"].unique()))
         found.append(f"{what} for {effects} at {sites}, lengths {lengths}: {reason}.")
-    return found + verdict_notes(tables["transitions"])
+    scores = tables["redundancy"]
+    return found + shared_opening_notes(scores) + few_texts_notes(scores) + verdict_notes(tables["transitions"])
+
+
+def few_texts_notes(scores: pd.DataFrame) -> list[str]:
+    """Warns where a handful of texts carries one of R's two means, since no interval can allow for that."""
+    scores = scores.dropna(subset="ci_low")
+    carried = scores[scores.effective_texts < MIN_FOR_INTERVAL]
+    if carried.empty:
+        return []
+    worst = carried.iloc[carried.effective_texts.argmin()]
+    return [
+        f"Few texts carry the mean in {len(carried):,} of {len(scores):,} values of R, so those intervals "
+        f"may be too narrow: the effective number of texts is below {MIN_FOR_INTERVAL}, and as low as "
+        f"{worst.effective_texts:.1f} (by {EFFECTS[worst.effect]} at the {worst.site} site, layer "
+        f"{worst.layer}, length {worst['length']}). redundancy.csv gives it as effective_texts."
+    ]
 
 
 def sections(result: Result) -> list[Section]:
@@ -73,7 +103,7 @@ def sections(result: Result) -> list[Section]:
         Section(
             "Redundancy against length",
             "R is the effect of ablating all of a site's units, over the mean effect of ablating one. Bands "
-            "are 95% intervals over texts. A large R alone does not show cooperation: H small effects that "
+            "are 95% bootstrap-t intervals over texts. A large R alone does not show cooperation: H small effects that "
             "simply add give a KL ratio near H if they are orthogonal, and near H² if they are aligned. The "
             "site decides the result: “head” cuts a head's output before the output projection, while "
             "“channels” cuts runs of residual channels after it, which are not heads.",

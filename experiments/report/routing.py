@@ -9,7 +9,7 @@ from ...metrics.routing import STEP_FACTOR
 from ..result import Result, Tables
 from . import plots
 from .page import Section
-from .wording import counted, intervals, number, verdict_columns, verdict_notes, verdict_phrase
+from .wording import counted, intervals, number, shared_opening_notes, verdict_columns, verdict_notes, verdict_phrase
 
 MEASURES = {
     "active_top1": "active experts, first choices",
@@ -50,8 +50,10 @@ def overview(tables: Tables) -> pd.DataFrame:
 
 
 def notes(tables: Tables) -> list[str]:
-    few = ["Some lengths have too few texts for an interval."] * bool(tables["summary"].ci_low.isna().any())
-    return few + verdict_notes(tables["transitions"])
+    notes = shared_opening_notes(tables["summary"])
+    if tables["summary"].ci_low.isna().any():
+        notes.append("Some lengths have too few different texts for an interval.")
+    return notes + verdict_notes(tables["transitions"])
 
 
 def sections(result: Result) -> list[Section]:

@@ -16,7 +16,8 @@ def finding(data: str, tables: Tables) -> str:
     beside = (
         f"a perplexity of {number(row.perplexity)}"
         if pd.isna(row.optimal_loss)
-        else f"{row.loss / row.optimal_loss - 1:.1%} above the optimal {number(row.optimal_loss)}"
+        else f"{abs(row.loss / row.optimal_loss - 1):.1%} {'below' if row.loss < row.optimal_loss else 'above'} "
+        f"the optimal {number(row.optimal_loss)}"
     )
     return (
         f"After {last.tokens:,.0f} tokens of {data}, a model of {row.parameters:,.0f} parameters has a "

@@ -5,6 +5,8 @@ from typing import Any
 
 import pandas as pd
 
+from ...metrics.transition import MIN_TEXTS
+
 TINY = 10**7  # parameters: below this, a report calls a model tiny
 
 
@@ -64,4 +66,23 @@ def verdict_columns(transitions: pd.DataFrame) -> dict[str, list[str]]:
 
 
 def verdict_notes(transitions: pd.DataFrame) -> list[str]:
-    return [f"No verdict: {reason}." for reason in transitions[transitions.verdict.isna()].reason.unique()]
+    notes = [f"No verdict: {reason}." for reason in transitions[transitions.verdict.isna()].reason.unique()]
+    if pd.notna(shortest := transitions.from_length.max()):
+        notes.append(
+            f"Verdicts leave out the lengths below {shortest} tokens: fewer than {MIN_TEXTS} texts differ "
+            "there, so a step in that range cannot be found."
+        )
+    return notes
+
+
+def shared_opening_notes(rows: pd.DataFrame) -> list[str]:
+    """From a table with the columns `length`, `texts` and `distinct_prefixes`."""
+    shared = rows[rows.distinct_prefixes < rows.texts]
+    if shared.empty:
+        return []
+    ends = shared.iloc[[shared["length"].argmin(), shared["length"].argmax()]].drop_duplicates("length")
+    counts = [
+        f"{row.distinct_prefixes:,} of {row.texts:,} differ at {counted(row['length'], 'token')}"
+        for _, row in ends.iterrows()
+    ]
+    return [f"Texts with the same first n tokens count once at length n; {listed(counts)}."]

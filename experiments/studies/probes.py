@@ -11,6 +11,7 @@ from ...metrics.batching import map_packs
 from ...metrics.choices import chosen_experts
 from ...metrics.packing import Pack, Packing
 from ...metrics.passes import captures
+from ...metrics.prefixes import shared_prefixes
 from ...metrics.redundancy import ROUNDING, length_contrast
 from ...metrics.sweep import ablation_sweep
 from ...models.decoder import Decoder
@@ -25,16 +26,17 @@ def add_redundancy(outcome: Outcome, model: Decoder, texts: Texts, bos: int, lay
     """At the head site, whose number of units does not change with the KV ratio."""
     grid = Grid([layer], each_unit_and_all(model.config, "head"), list(range(1, texts.shape[1] + 1)))
     effects = ablation_sweep(model, texts.tolist(), grid.ablations, layers=grid.layers, bos=bos)
-    tables = score_tables(effects, grid, range(len(texts)), seed)
+    tables = score_tables(effects, grid, texts.tolist(), range(len(texts)), seed)
+    prefixes = shared_prefixes(texts.tolist(), grid.lengths)
     outcome.tables.update({name: tables[name] for name in ("redundancy", "transitions")})
     for effect, values in effects._asdict().items():
-        contrast, draws = length_contrast(values[:, 0], grid.lengths, rounding=ROUNDING[effect], seed=seed)
+        contrast, draws = length_contrast(values[:, 0], grid.lengths, prefixes=prefixes, rounding=ROUNDING[effect], seed=seed)
         outcome.measures[f"contrast_{effect}"], outcome.draws[f"contrast_{effect}"] = contrast, draws.tolist()
 
 
 def add_routing(outcome: Outcome, model: Decoder, texts: Texts, bos: int, seed: int) -> None:
     choices = chosen_experts(model, texts.tolist(), bos=bos)
-    tables = layer_tables(choices, model.config, list(range(1, texts.shape[1] + 1)), seed)
+    tables = layer_tables(choices, texts.tolist(), model.config, list(range(1, texts.shape[1] + 1)), seed)
     outcome.tables.update(routing=tables["summary"], routing_transitions=tables["transitions"])
     active = tables["summary"].query("measure == 'active_top1'")
     active = active[active["length"] == texts.shape[1]]

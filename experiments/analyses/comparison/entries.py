@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
+from ....metrics.prefixes import shared_prefixes
 from ....metrics.redundancy import ROUNDING, length_contrast
 from ....metrics.statistics import DRAWS
 from ....models.config import ModelConfig
@@ -26,6 +28,8 @@ class Entry:
     folder: str
     config: ModelConfig | None = None
     parameters: int = 0
+    bos: str = ""  # the token in front of each text, as a report names it
+    tokens: list[list[int]] = field(default_factory=list)  # of the texts, without BOS
     results: dict[str, Result] = field(default_factory=dict)  # by command
     errors: list[str] = field(default_factory=list)
     # By site and effect, in the first layer that was ablated: the length contrast and its draws.
@@ -40,6 +44,14 @@ class Entry:
         return self.config.kv_ratio if self.config else 0
 
 
+def _joint_clusters(openings: Sequence[np.ndarray]) -> np.ndarray:
+    """Labels texts alike if they open alike under any model's tokenizer."""
+    count = len(openings[0])
+    texts, firsts = np.tile(np.arange(count), len(openings)), np.concatenate(openings)
+    links = sparse.coo_array((np.ones(len(texts)), (texts, firsts)), shape=(count, count))
+    return sparse.csgraph.connected_components(links, directed=False)[1]
+
+
 def add_contrasts(entries: Sequence[Entry], texts: Sequence[str], seed: int) -> None:
     """On the texts and lengths that every model reaches, resampled alike, so that the draws are paired."""
     tables = {
@@ -52,7 +64,10 @@ def add_contrasts(entries: Sequence[Entry], texts: Sequence[str], seed: int) -> 
     lengths = sorted(set.intersection(*(set(table["length"]) for table in tables.values())))
     shared = set.intersection(*(set(table[table["length"] == lengths[-1]].text) for table in tables.values()))
     order = sorted(shared, key=texts.__getitem__)
-    for entry in (entry for entry in entries if entry.name in tables):
+    measured = [entry for entry in entries if entry.name in tables]
+    prefixes = [shared_prefixes([entry.tokens[text] for text in order], lengths) for entry in measured]
+    clusters = _joint_clusters([each[:, 0] for each in prefixes])
+    for entry, entry_prefixes in zip(measured, prefixes, strict=True):
         table = tables[entry.name]
         for site, effect in PROTOCOLS:
             rows = table[(table.site == site) & (table.layer == table.layer.min())]
@@ -67,6 +82,8 @@ def add_contrasts(entries: Sequence[Entry], texts: Sequence[str], seed: int) -> 
                 length_contrast(
                     values[..., usable],
                     np.array(lengths)[usable].tolist(),
+                    prefixes=entry_prefixes[:, usable],
+                    clusters=clusters,
                     rounding=ROUNDING[effect],
                     seed=seed,
                 )

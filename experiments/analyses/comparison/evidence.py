@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ....metrics.paired import paired_test
+from ....metrics.prefixes import shared_prefixes
 from ....metrics.statistics import interval
 from .differences import COSTS, cost_difference
 from .entries import PROTOCOLS, Entry
@@ -113,7 +114,9 @@ def moe_routing(entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
         by_text = result["routing"].groupby(["length", "text"]).active_top1.mean()
         lengths = active["length"].unique()
         for length in dict.fromkeys([lengths[min(1, len(lengths) - 1)], lengths[-1]]):
-            found = paired_test(by_text.loc[length].to_numpy(), seed=seed)
+            counts = by_text.loc[length]
+            by_prefix = counts.groupby(shared_prefixes(entry.tokens, [length])[counts.index, 0]).mean()
+            found = paired_test(by_prefix.to_numpy(), seed=seed)
             nulls = active[active["length"] == length][["shuffled", "uniform"]].mean()
             detail = f"shuffled null {nulls.shuffled:.1f}, uniform {nulls.uniform:.1f}"
             last = length == lengths[-1]

@@ -12,7 +12,7 @@ from ...corpus import with_user_columns
 from ...inputs.stimuli import Stimuli, judge
 from ...words import Spelling
 from ..surprisal import words_table
-from .pairs import POOLED, REGIONS, Pairs, by_type, region_sum
+from .pairs import POOLED, REGIONS, Pairs, by_type, region_sum, repeated_items
 
 MEASURES = ("surprisal", "surprisal_corrected")
 ROLES = ("garden_path", "control")
@@ -30,12 +30,13 @@ def _test(values: np.ndarray, seed: int) -> dict[str, Any]:
 
 def cost_tables(pairs: Pairs, by_word: ByWord, seed: int) -> dict[str, pd.DataFrame]:
     costs = np.stack([pairs.costs(by_word, region) for region in REGIONS], axis=1)
-    items = pairs.keys.assign(cost=costs[:, 0, 0], cost_corrected=costs[:, 0, 1])
+    items = pairs.keys[["item", "type"]].assign(cost=costs[:, 0, 0], cost_corrected=costs[:, 0, 1])
     for region in REGIONS[1:]:
         items[f"spillover_{region}"], items[f"spillover_{region}_corrected"] = costs[:, region].T
     items["critical"] = [pairs.words(garden_path, 0) for garden_path, _ in pairs.members]
     for role, members in zip(ROLES, zip(*pairs.members, strict=True), strict=True):
         items[role] = [pairs.sentences[each].text for each in members]
+    items["repeats"] = pairs.keys.repeats
 
     tests = pd.DataFrame(
         {"type": name, "region": region, "measure": measure} | _test(own[:, region, column], seed)
@@ -138,10 +139,18 @@ def contrasts_table(stimuli: Stimuli, by_word: ByWord, seed: int) -> pd.DataFram
     keys = pd.DataFrame(
         {"contrast": each.name, "item": each.item, "type": each.type} for each in stimuli.contrasts
     )
+
+    def with_repeats(rows: pd.DataFrame) -> pd.DataFrame:
+        members = [
+            sorted(stimuli.contrasts[row].weights, key=lambda index: stimuli.sentences[index].condition)
+            for row in rows.index
+        ]
+        return rows.assign(repeats=repeated_items(rows, members, stimuli.sentences))
+
     return pd.DataFrame(
         {"contrast": contrast, "type": name, "measure": measure} | _test(own[:, column], seed)
         for contrast, rows in keys.groupby("contrast", sort=False)
-        for name, own in by_type(rows, values[rows.index])
+        for name, own in by_type(with_repeats(rows), values[rows.index])
         for column, measure in enumerate(MEASURES)
     ).rename(columns={"cost": "effect"})
 

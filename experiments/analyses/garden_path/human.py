@@ -23,7 +23,7 @@ def match_effects(human: HumanEffects, pairs: Pairs) -> tuple[np.ndarray, list[s
         raise HeadwiseError(f"{human.source}: items recur across the stimuli's types; add a column 'type'")
     places = {
         (key(item), key(kind) if typed else ""): pair
-        for pair, (item, kind) in enumerate(pairs.keys.to_numpy())
+        for pair, (item, kind) in enumerate(pairs.keys[["item", "type"]].to_numpy())
     }
     effects, unmatched = np.full((len(pairs.keys), len(REGIONS)), np.nan), {}
     for row in human.rows:
@@ -49,7 +49,7 @@ def human_tables(effects: np.ndarray, pairs: Pairs, by_word: ByWord) -> dict[str
     for region in REGIONS:
         plain, corrected = pairs.costs(by_word, region).T
         parts.append(
-            pairs.keys.assign(region=region, human=effects[:, region], cost=plain, cost_corrected=corrected)
+            pairs.keys[["item", "type"]].assign(region=region, human=effects[:, region], cost=plain, cost_corrected=corrected)
         )
     items = pd.concat(parts).dropna(subset="human").reset_index(drop=True)
     correlations = pd.DataFrame(

@@ -1,6 +1,7 @@
 """Which words of a pair are compared, and how pairs are pooled."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,7 @@ class Pairs:
         self.keys = pd.DataFrame(
             {"item": [pair.item for pair in stimuli.pairs], "type": [pair.type for pair in stimuli.pairs]}
         )
+        self.keys["repeats"] = repeated_items(self.keys, self.members, self.sentences)
         # By pair and region: whether both sentences have the same words there.
         self.comparable = np.array(
             [
@@ -70,8 +72,24 @@ class Pairs:
     def recurring(self) -> bool:
         return bool(self.keys["item"].duplicated().any())
 
+    def _example(self) -> str:
+        """Shows what is scored, since a position that is off by one gives plausible numbers."""
+        index = self.members[0][0]
+        sentence = self.sentences[index]
+        words, critical = sentence.text.split(), self.words(index, 0)
+        before, after = words[: sentence.critical.start], words[sentence.critical.stop :]
+        shown = [*(before if len(before) <= 30 else ["…", *before[-30:]]), f"*{critical}*", *after[:12]]
+        if after[12:]:
+            shown.append("…")
+        return f"The critical region of the first pair is {quoted(critical)}: “{' '.join(shown)}”"
+
     def notes(self) -> list[str]:
-        notes = []
+        notes = [self._example()]
+        if len(repeats := self.keys[self.keys.repeats != ""]):
+            notes.append(
+                f"Left out of the statistics: {counted(len(repeats), 'pair')} whose sentences repeat another "
+                f"item's up to the critical region, {quoted(*(repeats['item'] + ' ' + repeats['type']))}."
+            )
         for region in REGIONS[1:]:
             if len(unlike := self.keys[~self.comparable[:, region]]):
                 names = quoted(*(unlike["item"] + " " + unlike["type"]))
@@ -87,14 +105,41 @@ class Pairs:
         return notes
 
 
+def repeated_items(
+    keys: pd.DataFrame, members: Iterable[Iterable[int]], sentences: Sequence[Sentence]
+) -> list[str]:
+    """For each row of `keys`, the item of its type that it repeats, or "" if there is none.
+
+    A row repeats another if its sentences, `members`, are the same up to the end of the critical region.
+    The item with the first label is the original, so that the file's order changes nothing.
+    """
+
+    def opening(sentence: Sentence) -> tuple[int, str]:
+        ends = [word.end() for word in re.finditer(r"\S+", sentence.text)]
+        return sentence.critical.start, sentence.text[: ends[sentence.critical.stop - 1]]
+
+    contents = [
+        (kind, *(opening(sentences[index]) for index in indices))
+        for kind, indices in zip(keys["type"], members, strict=True)
+    ]
+    originals = {}
+    for item, content in sorted(zip(keys["item"], contents, strict=True)):
+        originals.setdefault(content, item)
+    return [
+        "" if originals[content] == item else originals[content]
+        for item, content in zip(keys["item"], contents, strict=True)
+    ]
+
+
 def pooled(keys: pd.DataFrame, values: Float[np.ndarray, "row ..."]) -> Float[np.ndarray, "item ..."]:
-    """Each item's mean over its rows that are not NaN."""
-    means = pd.DataFrame(values.reshape(len(values), -1)).groupby(keys["item"].to_numpy()).mean()
+    """Each item's mean over its rows that are not NaN and repeat no other."""
+    new = (keys.repeats == "").to_numpy()
+    means = pd.DataFrame(values[new].reshape(new.sum(), -1)).groupby(keys["item"].to_numpy()[new]).mean()
     return means.to_numpy().reshape(-1, *values.shape[1:])
 
 
 def by_type(keys: pd.DataFrame, values: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
-    """Each type's values, and then the pooled ones."""
+    """Each type's values without repeats, and then the pooled ones."""
     for name in sorted(keys["type"].unique()):
-        yield name, values[(keys["type"] == name).to_numpy()]
+        yield name, values[((keys["type"] == name) & (keys.repeats == "")).to_numpy()]
     yield POOLED, pooled(keys, values)
