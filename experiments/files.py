@@ -1,11 +1,12 @@
 """Writing files so that they appear whole or not at all."""
 
+import io
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TextIO, cast
 
 import pandas as pd
 
@@ -27,6 +28,10 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
             stream.flush()
             os.fsync(stream.fileno())
         draft.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(draft)):
+            error.filename = str(path)  # a failed write names no file
+        raise
     finally:
         draft.unlink(missing_ok=True)
 
@@ -38,9 +43,23 @@ def _escape(cell: object) -> object:
     return cell
 
 
+class _Rows(io.TextIOBase):
+    """Takes CSV rows, one at a time, that end in CR LF, and writes them ending in LF.
+
+    The csv module quotes a cell with a carriage return only if its rows end in one.
+    """
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+
+    def write(self, row: str, /) -> int:
+        self._stream.write(row.removesuffix("\r\n").encode() + b"\n")
+        return len(row)
+
+
 def write_csv(table: pd.DataFrame, stream: BinaryIO) -> None:
     safe = table.copy(deep=False)
     for name in table.select_dtypes(exclude=["number", "bool"]):
         safe[name] = table[name].map(_escape, na_action="ignore")
     header = [str(_escape(name)) for name in table.columns]
-    safe.to_csv(stream, index=False, header=header, encoding="utf-8", lineterminator="\n")
+    safe.to_csv(cast(TextIO, _Rows(stream)), index=False, header=header, lineterminator="\r\n")

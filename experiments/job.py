@@ -7,7 +7,7 @@ import platform
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from numbers import Integral
 from pathlib import Path
@@ -17,19 +17,24 @@ import jax
 import pandas as pd
 from jax.sharding import Mesh
 
-from ..metrics.batching import Cache, Progress
+from ..metrics.batching import Progress
+from ..metrics.caching import Cache
 from ..models.errors import HeadwiseError
 from ..weights.hosts import is_first, on_first
+from ..weights.saving import refuse_url
+from ..weights.tokenizer import Tokenizer
 from .files import write_csv
 from .inputs.lists import parse_choice
 from .memory import mesh_sizes
 from .progress import progress_bar
 from .report.page import Section, write_report
 from .result import Result
-from .run_folder import FORMAT_VERSION, IDENTITY, RunFolder, open_run_folder
+from .run_folder import RunFolder, open_run_folder
+from .run_record import FORMAT_VERSION, FROM_SCRATCH, IDENTITY
 
 PRECISIONS = ("highest", "high", "default")
 _PACKAGES = ("headwise", "jax", "jaxlib", "flax", "optax", "numpy", "scipy", "pandas", "tokenizers")
+_RESUMES = "the same command, without --overwrite, resumes the run"
 
 Out = str | os.PathLike[str] | bool | None
 
@@ -42,6 +47,7 @@ class Named(Protocol):
     @property
     def mesh(self) -> Mesh | None: ...
     def revision(self) -> str: ...
+    def files(self) -> list[Path]: ...
 
 
 class Configured(NamedTuple):
@@ -52,7 +58,10 @@ class Configured(NamedTuple):
     mesh: Mesh | None
 
     def revision(self) -> str:
-        return "trained from scratch" if self.start is None else self.start.revision()
+        return FROM_SCRATCH if self.start is None else self.start.revision()
+
+    def files(self) -> list[Path]:
+        return [] if self.start is None else self.start.files()
 
 
 @dataclass(frozen=True)
@@ -67,6 +76,8 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         parse_choice(self.precision, "precision", PRECISIONS)
+        if isinstance(self.out, str | os.PathLike):
+            refuse_url(self.out)
         if not isinstance(self.seed, Integral) or not 0 <= self.seed < 2**32:
             raise HeadwiseError(f"the seed must be a whole number from 0 to {2**32 - 1}, not {self.seed!r}")
 
@@ -76,6 +87,12 @@ class Job:
     record: dict[str, Any]
     folder: RunFolder | None
     show_progress: bool
+    notes: list[str] = field(default_factory=list)  # on how the model was read
+
+    def describe_tokenizer(self, tokenizer: Tokenizer, *, bos: bool = True) -> None:
+        """Names the BOS token in the record and the report, and passes on the tokenizer's notes."""
+        self.record["bos_token"] = tokenizer.describe(tokenizer.bos) if bos else "none"
+        self.notes.extend(tokenizer.notes(bos=bos))
 
     def storage(self) -> RunFolder:
         """For jobs that always have a folder."""
@@ -98,6 +115,7 @@ class Job:
         notes: list[str],
         sections: Callable[[Result], Sequence[Section]],
     ) -> Result:
+        notes = self.notes + notes
         result = Result(
             finding, tables, overview, notes, self.record, self.folder.path if self.folder else None
         )
@@ -130,8 +148,14 @@ def start_job(
     options: Mapping[str, Any],
     inputs: Mapping[str, tuple[str, object]],
     tables: Sequence[str],
+    reads: Sequence[object],
+    inner_runs: Sequence[str] = (),
 ) -> Iterator[Job]:
-    """`inputs` gives each input's name and its content as read, so that a file saved anew still resumes."""
+    """Takes the run's folder, if it has one, and sets the precision.
+
+    `inputs` gives each input's name and its content as read, so that a file saved anew still resumes.
+    `reads` are the inputs as the user gave them; those that are paths are never cleared away.
+    """
     device = jax.devices()[0]
     record = {
         "headwise_run_format": FORMAT_VERSION,
@@ -164,6 +188,17 @@ def start_job(
             )
             path = default if run.out is True else Path(run.out).expanduser()
             names = [*(f"{name}.csv" for name in tables), "report.html"]
-            folder = stack.enter_context(open_run_folder(path, record, names, run.overwrite))
+            given = [Path(each).expanduser() for each in reads if isinstance(each, str | os.PathLike)]
+            folder = stack.enter_context(
+                open_run_folder(
+                    path, record, names, run.overwrite, reads=given + subject.files(), inner_runs=inner_runs
+                )
+            )
         stack.enter_context(jax.default_matmul_precision(run.precision))
-        yield Job(record, folder, run.progress and is_first())
+        try:
+            yield Job(record, folder, run.progress and is_first())
+        except BaseException as error:
+            is_interrupt, notes = not isinstance(error, Exception), getattr(error, "__notes__", ())
+            if folder and is_interrupt and _RESUMES not in notes:  # an inner run may have said so
+                error.add_note(_RESUMES)
+            raise

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from jaxtyping import Array, Shaped
@@ -12,17 +12,11 @@ from ..models.backend import backend, device_bytes
 from ..models.config import ModelConfig
 from ..models.decoder import Decoder
 from ..models.placement import fetch, shards
+from .caching import Cache
 from .packing import Pack, Packing
 
 T = TypeVar("T")
 Progress = Callable[[float], None]  # called with the share of the work that is done
-
-
-class Cache(Protocol):
-    """Keeps the finished parts of one job. A dict will do."""
-
-    def get(self, key: str, /) -> np.ndarray | None: ...
-    def __setitem__(self, key: str, value: np.ndarray, /) -> None: ...
 
 
 def token_bytes(config: ModelConfig, slots: int) -> int:
@@ -89,20 +83,24 @@ def map_packs(
     cache: Cache | None,
     progress: Progress | None,
 ) -> Iterator[tuple[int, Shaped[np.ndarray, "position ..."]]]:
-    """Computes on batches of packs, all of one shape. Yields each text with its values, BOS included."""
-    count = len(packing)
-    size = rows_per_call(model, count, packing.width)
+    """Computes on batches of packs, of one shape a band. Yields each text with its values, BOS included."""
 
-    def call(start: int) -> tuple[tuple[int, list[Pack]], str, Callable[[], Array]]:
-        packs = [packing[index] for index in range(start, min(start + size, count))]
-        return (
-            (start, packs),
-            f"{start}-{size}-{packs[-1].checksum}",
-            partial(compute, packs + packs[-1:] * (size - len(packs))),
-        )
+    def calls() -> Iterator[tuple[list[Pack], str, Callable[[], Array]]]:
+        for band in packing.bands:
+            size = rows_per_call(model, len(band), len(packing[band.start].tokens))
+            for start in band[::size]:
+                packs = [packing[index] for index in range(start, min(start + size, band.stop))]
+                key = f"{start}-{size}-{packs[-1].checksum}"
+                yield (
+                    packs,
+                    key if len(packing.bands) == 1 else f"{key}-band-{band.start}",
+                    partial(compute, packs + packs[-1:] * (size - len(packs))),
+                )
 
-    for (start, packs), values in collect(map(call, range(0, count, size)), cache):
+    done = 0
+    for packs, values in collect(calls(), cache):
         for pack, own in zip(packs, values, strict=False):
             yield from ((text, own[slots]) for text, slots in pack.slots.items())
+            done += len(pack.tokens)
         if progress is not None:
-            progress((start + len(packs)) / count)
+            progress(done / packing.total_slots)

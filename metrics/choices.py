@@ -10,9 +10,13 @@ from jaxtyping import Array, Int
 from ..models.config import Experts, ModelConfig
 from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
-from .batching import Cache, Progress, map_packs
+from .batching import Progress, map_packs
+from .caching import Cache, for_job
+from .custom_models import check_model
 from .packing import Pack, Packing, Tokens
 from .passes import captures, check_texts
+
+_SITES = ("experts", "expert_weights")
 
 
 def require_experts(config: ModelConfig, name: str = "the model") -> Experts:
@@ -42,9 +46,11 @@ def chosen_experts(
     """
     experts = require_experts(model.config)
     check_texts(model, texts, bos)
+    check_model(model, _SITES)
+    cache = for_job(cache, model, texts, "experts", bos)
 
     def compute(packs: Sequence[Pack]) -> Array:
-        return _stacked([each for each in captures(model, packs, ("experts", "expert_weights")) if each])
+        return _stacked([each for each in captures(model, packs, _SITES) if each])
 
     shape = (len(texts), len(model.config.sparse_layers), max(map(len, texts)), experts.top_k)
     choices = np.full(shape, -1, np.int32)

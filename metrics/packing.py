@@ -1,12 +1,13 @@
 """Packs texts of any lengths end to end into rows of one size.
 
 A whole job then needs one compiled shape and computes almost no padding, and the texts of a pack
-share their BOS.
+share their BOS. Attention costs the square of a row's size, so texts that are far longer than the rest
+go into a band of larger rows of their own.
 """
 
 import zlib
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,7 @@ _SIZES = (16, 32, 48, 64, 96, 128, 160, 192, 256)
 # In units of one token's arithmetic: a compiled call's overhead, and attention across a pack.
 _CALL_COST = 4
 _PAIR_COST = 1 / 1000
+_COMPILATION_COST = 2000  # of one more shape
 
 
 @dataclass(frozen=True)
@@ -78,26 +80,71 @@ def candidate_sizes(longest: int) -> list[int]:
     return [size for size in _SIZES if size >= longest] or [-(-longest // 64) * 64]
 
 
+def split_by_length(
+    lengths: dict[int, int], cost: Callable[[dict[int, int]], float], *, shortest_limit: int
+) -> list[dict[int, int]]:
+    """Splits texts, given with their lengths, into bands that are each computed in one shape.
+
+    The limits of the bands double from `shortest_limit`, and a band joins the next longer one unless that
+    raises the total `cost`. The longest band comes first, and texts keep their order.
+    """
+    rank = {text: ((length - 1) // shortest_limit).bit_length() for text, length in lengths.items()}
+
+    def band(ranks: list[int]) -> dict[int, int]:
+        return {text: length for text, length in lengths.items() if rank[text] in ranks}
+
+    joined: list[list[int]] = []
+    for new in sorted(set(rank.values()), reverse=True):
+        if joined and cost(band([*joined[-1], new])) <= cost(band(joined[-1])) + cost(band([new])):
+            joined[-1].append(new)
+        else:
+            joined.append([new])
+    return list(map(band, joined))
+
+
+def _cheapest_packs(lengths: dict[int, int], size: int | None = None) -> tuple[float, int, list[list[int]]]:
+    """The cost, the size of a pack, and the texts of each pack."""
+    sizes = candidate_sizes(max(lengths.values())) if size is None else [size]
+    plans = ((each, _fill_packs(lengths, each)) for each in sizes)
+    return min(
+        (len(groups) * (_CALL_COST + each + _PAIR_COST * each**2), each, groups) for each, groups in plans
+    )
+
+
 class Packing:
-    """The packs of a job, made on demand. `texts` have no BOS; `bos` is its id, or None for none."""
+    """The packs of a job, made on demand. `texts` have no BOS; `bos` is its id, or None for none.
+
+    `bands` are the ranges of packs that have one size. `size` is the largest, and `width` includes BOS.
+    """
 
     def __init__(self, texts: Sequence[Tokens], bos: int | None, *, size: int | None = None) -> None:
         self.texts, self.bos = texts, bos
         lengths = {text: len(texts[text]) for text in canonical_order(texts)}
-        sizes = candidate_sizes(max(lengths.values())) if size is None else [size]
-        self.size, self._groups = min(
-            ((size, _fill_packs(lengths, size)) for size in sizes),
-            key=lambda plan: len(plan[1]) * (_CALL_COST + plan[0] + _PAIR_COST * plan[0] ** 2),
-        )
+        bands = [lengths]
+        if size is None:
+            bands = split_by_length(
+                lengths, lambda band: _cheapest_packs(band)[0] + _COMPILATION_COST, shortest_limit=_SIZES[-1]
+            )
+        self.bands: list[range] = []
+        self._groups: list[list[int]] = []
+        self._sizes: list[int] = []
+        for band in bands:
+            _, band_size, groups = _cheapest_packs(band, size)
+            self.bands.append(range(len(self._groups), len(self._groups) + len(groups)))
+            self._groups += groups
+            self._sizes += [band_size] * len(groups)
+        self.size = self._sizes[0]
         self.width = self.size + (bos is not None)
+        self.total_slots = sum(self._sizes) + len(self._sizes) * (bos is not None)
 
     def __len__(self) -> int:
         return len(self._groups)
 
     def __getitem__(self, index: int) -> Pack:
-        tokens, positions, previous = np.zeros((3, self.width), np.int32)
-        segments = np.full(self.width, -1, np.int32)
         shared = np.arange(self.width - self.size)
+        width = len(shared) + self._sizes[index]
+        tokens, positions, previous = np.zeros((3, width), np.int32)
+        segments = np.full(width, -1, np.int32)
         tokens[shared], segments[shared] = self.bos or 0, 0
         slots, start = {}, len(shared)
         for segment, text in enumerate(self._groups[index], 1):

@@ -38,8 +38,8 @@ class Replacement:
             return lambda layer: {site: mean[pack.positions] for site, mean in self._means[layer].items()}
         return self._resampled(pack).__getitem__
 
-    def _zeros(self, dtype: type) -> Values:
-        config, width = self._model.config, self._packing.width
+    def _zeros(self, width: int, dtype: type) -> Values:
+        config = self._model.config
         shapes = dict(zip(CUT_AT, [(config.heads, config.head_size), (config.width,)], strict=True))
         return {
             layer: {site: np.zeros((width, *shape), dtype) for site, shape in shapes.items()}
@@ -55,7 +55,7 @@ class Replacement:
 
     @cached_property
     def _means(self) -> Values:
-        means = self._zeros(np.float64)
+        means = self._zeros(self._packing.width, np.float64)
         bos = self._packing.width - self._packing.size
         ends = np.sort([len(text) + bos for text in self._packing.texts])
         reaching = len(ends) - np.searchsorted(ends, np.arange(self._packing.width), side="right")
@@ -101,8 +101,9 @@ class Replacement:
             for donor, span in self._donors(text)
         ]
         packing = self._packing
-        donors = Packing([packing.texts[donor] for _, donor, _ in needs], packing.bos, size=packing.size)
-        values = self._zeros(np.float32)
+        size = len(pack.tokens) - (packing.bos is not None)  # nothing beyond it is needed of a longer donor
+        donors = Packing([packing.texts[donor][:size] for _, donor, _ in needs], packing.bos, size=size)
+        values = self._zeros(len(pack.tokens), np.float32)
         for index in range(len(donors)):
             donor_pack = donors[index]
             for layer, site, value in self._intact(donor_pack):

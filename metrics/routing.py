@@ -93,7 +93,11 @@ def uniform_routing(length: int, count: int, top_k: int) -> Routing:
 
 
 def shuffled_routing(
-    choices: Int[np.ndarray, "text position k"], count: int, *, prefixes: Prefixes | None = None, seed: int = 0
+    choices: Int[np.ndarray, "text position k"],
+    count: int,
+    *,
+    prefixes: Prefixes | None = None,
+    seed: int = 0,
 ) -> Routing:
     """One layer's means by length, with its tokens shuffled across texts and positions.
 

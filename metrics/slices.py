@@ -4,7 +4,7 @@ Earlier tokens do not depend on the last, so they run once, without derivatives.
 token then goes from layer to layer, which needs one compilation and one layer's memory.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -19,13 +19,17 @@ from ..models.ends import Embedding
 from ..models.errors import HeadwiseError
 from ..models.layout import Layout
 from ..models.placement import split_batch
-from .batching import Cache, Progress, collect, rows_per_call
+from .batching import Progress, collect, rows_per_call
+from .caching import Cache, for_job
 from .curvature import Jet, jet_curvature, jet_proxy, push_jet, random_planes
-from .packing import Tokens, canonical_order
+from .custom_models import check_model
+from .packing import Tokens, canonical_order, split_by_length
 from .passes import check_texts, run_block
 
 SITES = ("attention_output", "residual_post")
 STREAMS = 9  # that each plane adds to the last token
+_SHORTEST_BAND = 64
+_COMPILATION_COST = 10_000  # of one more shape, in units of one token's arithmetic
 
 
 class Slices(NamedTuple):
@@ -107,12 +111,25 @@ def slice_curvature(
         raise HeadwiseError("curvature needs at least one layer and one plane")
     for layer in layers:
         config.check_layer(layer)
-    order, front = canonical_order(texts), [bos] * (bos is not None)
-    slots = max(map(len, texts)) + len(front)
-    size = rows_per_call(model, len(texts), slots + STREAMS * planes)
+    check_model(model, ("k", "v", *SITES))
+    cache = for_job(cache, model, texts, "curvature", bos, planes, layers, seed)
+    order, front = np.array(canonical_order(texts)), [bos] * (bos is not None)
+    bands = split_by_length(
+        {place: len(texts[text]) for place, text in enumerate(order)},
+        lambda band: len(band) * max(band.values()) + _COMPILATION_COST,
+        shortest_limit=_SHORTEST_BAND,
+    )
 
-    def compute(start: int) -> list[Array]:
-        places = np.minimum(np.arange(start, start + size), len(texts) - 1)
+    def calls() -> Iterator[tuple[list[int], str, Callable[[], list[Array]]]]:
+        for band in bands:
+            slots, band_places = max(band.values()) + len(front), list(band)
+            size = rows_per_call(model, len(band), slots + STREAMS * planes)
+            for start in range(0, len(band), size):
+                places = band_places[start : start + size]
+                key = f"{start}-{size}" if len(bands) == 1 else f"{start}-{size}-band-{slots}"
+                yield places, key, partial(compute, places + places[-1:] * (size - len(places)), slots)
+
+    def compute(places: list[int], slots: int) -> list[Array]:
         rows = [[*front, *texts[order[place]]] for place in places]
         tokens = np.stack([np.pad(row, (slots - len(row), 0)) for row in rows]).astype(np.int32)
         layout = Layout.from_mask(jnp.asarray([np.arange(slots) >= slots - len(row) for row in rows]))
@@ -132,19 +149,20 @@ def slice_curvature(
     measures = np.empty((len(texts), len(layers), len(SITES), 2 * planes))
     total, squares = np.zeros((len(layers), len(SITES), config.width)), np.zeros((len(layers), len(SITES)))
     shares = np.array([len(texts[text]) for text in order]) / sum(map(len, texts))
-    calls = ((start, f"{start}-{size}", partial(compute, start)) for start in range(0, len(texts), size))
-    for start, by_layer in collect(calls, cache):
+    done = 0
+    for places, by_layer in collect(calls(), cache):
         part = by_layer.swapaxes(0, 1)
         means, variances, own = np.split(
-            part[: len(texts) - start].astype(np.float64), [config.width, config.width + 1], axis=-1
+            part[: len(places)].astype(np.float64), [config.width, config.width + 1], axis=-1
         )
         if not np.isfinite(means).all():
             raise HeadwiseError("the model gave NaN or infinity; check its weights")
-        measures[order[start : start + size]] = own
-        total += np.tensordot(shares[start : start + size], means, 1)
-        squares += np.tensordot(shares[start : start + size], variances[..., 0] + np.square(means).sum(-1), 1)
+        measures[order[places]] = own
+        total += np.tensordot(shares[places], means, 1)
+        squares += np.tensordot(shares[places], variances[..., 0] + np.square(means).sum(-1), 1)
+        done += len(places)
         if progress is not None:
-            progress(min((start + size) / len(texts), 1))
+            progress(done / len(texts))
 
     variance = squares - np.square(total).sum(-1)
     curvature, proxy = measures.reshape(*measures.shape[:3], planes, 2).transpose(4, 0, 3, 1, 2)

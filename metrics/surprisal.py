@@ -11,7 +11,9 @@ from jaxtyping import Array, Bool, Float, Int
 from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
 from ..models.layers import contract
-from .batching import Cache, Progress, map_packs
+from .batching import Progress, map_packs
+from .caching import Cache, for_job
+from .custom_models import check_model
 from .packing import Pack, Packing, Tokens
 from .passes import check_texts, final_states
 from .vocabulary import Chunks
@@ -88,9 +90,11 @@ def token_surprisals(
     ]
     pieces = [texts[text][start : start + window] for text, start in places]
     check_texts(model, pieces, bos)
+    check_model(model)
     initial = np.zeros(config.vocab_size, bool) if word_initial is None else np.asarray(word_initial)
     eos = np.isin(np.arange(config.vocab_size), config.eos_tokens)
     classes = jax.device_put(np.stack([np.ones_like(eos), initial | eos, ~initial], axis=1))
+    cache = for_job(cache, model, texts, "surprisal", bos, window, initial)
 
     def compute(packs: Sequence[Pack]) -> Array:
         tokens, previous = (

@@ -12,8 +12,10 @@ from ..models.backend import matmul_precision
 from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
 from ..models.layout import Layout
-from .ablations import Ablation, Masks, distinct_masks, run_ablated_block
-from .batching import Cache, Progress, collect, rows_per_call
+from .ablations import CUT_AT, Ablation, Masks, distinct_masks, run_ablated_block
+from .batching import Progress, collect, rows_per_call
+from .caching import Cache, for_job
+from .custom_models import check_model
 from .packing import Pack, Packing, Tokens
 from .passes import check_texts, embed, read_out, run_block
 from .replacements import Replacement
@@ -80,15 +82,16 @@ def sweep_metric(
     Its first two arguments are the site `final`, [position, embedding]. It returns a number for each
     position, and must treat each on its own, because texts are packed end to end.
     """
+    # Compiled anew for each sweep: the values that `metric` closes over may have changed since the last.
+    apply = jax.jit(lambda *arrays: _apply(metric, *arrays))
 
     def start(final: Array, unembedding: Array, _: Pack) -> Callable[[Array], Array]:
-        return lambda ablated: _apply(metric, final, ablated, unembedding)
+        return lambda ablated: apply(final, ablated, unembedding)
 
     reducer = _Reducer(start, measures=1, finite=False)
     return _sweep(reducer, model, texts, ablations, layers, bos, replace, seed, None, progress)[0]
 
 
-@partial(jax.jit, static_argnums=0)
 def _apply(
     metric: Metric, intact: Array, ablated: Array, unembedding: Array
 ) -> Float[Array, "1 variant slot"]:
@@ -125,6 +128,8 @@ def _sweep(
     for layer in layers:
         model.config.check_layer(layer)
     masks, variant_of = distinct_masks(model.config, ablations)
+    check_model(model, CUT_AT)
+    cache = for_job(cache, model, texts, "sweep", bos, replace, seed, *masks)
     packing = Packing(texts, bos)
     replacement = Replacement(replace, model, packing, layers, seed)
 

@@ -69,6 +69,11 @@ class Decoder(nnx.Module):
             tokens = check_tokens(tokens, self.config)
         tokens = jnp.asarray(tokens)
         mask = jnp.ones(tokens.shape, bool) if mask is None else jnp.asarray(mask, bool)
+        if tokens.ndim == 1:
+            raise HeadwiseError(
+                f"tokens must be [batch, position], not of shape {tokens.shape}; add a batch axis, as in "
+                "model([tokens])"
+            )
         if tokens.ndim != 2 or mask.shape != tokens.shape:
             raise HeadwiseError(
                 f"tokens and mask must have one shape [batch, position], not {tokens.shape} and {mask.shape}"
@@ -134,9 +139,8 @@ def placed(model: Decoder, mesh: Mesh | None, *, over_data: bool = False) -> Dec
     if mesh is None:
         return model
     put = putting(model.config, mesh, over_data=over_data)
-    return with_parameters(
-        model.config, {name: put(name, value) for name, value in parameter_values(model).items()}
-    )
+    copy = jax.tree.map(lambda leaf: leaf, model)  # of the same classes, with parameters of its own
+    return filled(copy, {name: put(name, value) for name, value in parameter_values(model).items()})
 
 
 def untrained(

@@ -3,22 +3,27 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+import tokenizers
 from jax.sharding import Mesh
 
-from ..models.decoder import Decoder
+from ..models.config import ModelConfig
+from ..models.decoder import Decoder, count_parameters
 from ..models.errors import HeadwiseError
 from ..models.mesh import MeshSpec, make_mesh
 from ..models.placement import putting
 from . import orbax_store
 from .families import FAMILIES
 from .hub import Source, locate
-from .tensor_files import open_tensors, stored_dtype, weight_files
-from .tensor_map import assemble
+from .tensor_files import listed_dtype, open_tensors, stored_dtype, weight_files, weight_paths
+from .tensor_map import assemble, stored_config
 from .tokenizer import Tokenizer
-from .tokenizer_files import read_backend, tokenizer_files
+from .tokenizer_files import read_backend, read_settings, tokenizer_files
+from .tokenizer_settings import apply_settings
 from .translation import family_of, read_config
 
 ModelName = str | os.PathLike[str]
@@ -45,8 +50,37 @@ class Checkpoint:
         with _blaming(f"{source.name}: {self._config_file}"):
             self.family = OWN_FAMILY if own else family_of(content).model_type
             self.config = orbax_store.read_record(content) if own else read_config(content)
-        stated = stored_dtype(source) or content.get("dtype") or content.get("torch_dtype")
-        self.dtype: np.dtype = jnp.dtype(stated if stated in ("float16", "bfloat16") else "float32")
+
+    @property
+    def known_dtype(self) -> str | None:
+        """The weights' type, if their files or the hub's listing show it. A config's is often wrong."""
+        if self.family == OWN_FAMILY:
+            return self._content.get("dtype")
+        return stored_dtype(self.source) or listed_dtype(self.source, self._parameters, self._stated_dtype)
+
+    @property
+    def dtype(self) -> np.dtype:
+        name = self.known_dtype or self._stated_dtype
+        return jnp.dtype(name if name in ("float16", "bfloat16") else "float32")
+
+    @property
+    def _stated_dtype(self) -> object:
+        return self._content.get("dtype") or self._content.get("torch_dtype")
+
+    @cached_property
+    def _parameters(self) -> int:
+        return count_parameters(self.config)
+
+    def fetch_weights(self) -> None:
+        """Downloads the weights, if they are on the hub and not in the cache."""
+        if self.source.commit:
+            weight_paths(self.source)
+
+    def stored_config(self) -> ModelConfig:
+        """As `config`, but untied if a model marked as tied stores a head of its own. Fetches the weights."""
+        if self.family == OWN_FAMILY or not self.config.tied_embeddings:
+            return self.config
+        return stored_config(FAMILIES[self.family], self.config, open_tensors(self.source))
 
     def revision(self) -> str:
         """The commit on the hub, or a hash of the folder's files."""
@@ -57,7 +91,21 @@ class Checkpoint:
         return source.digest([self._config_file, *tokenizer_files(source), *weights])
 
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(read_backend(self.source, self.family), self.config)
+        if self.family != OWN_FAMILY:
+            backend = read_backend(self.source, self.family)
+            notes = apply_settings(backend, read_settings(self.source), self.config.bos_token)
+            return Tokenizer(backend, self.config, notes=notes)
+        with _blaming(self.source.name):
+            orbax_store.check_tokenizer(self._content, self.source.folder)
+        backend = read_backend(self.source, self.family)
+        return Tokenizer(backend, self.config, bos=self._trained_bos(backend))
+
+    def _trained_bos(self, backend: tokenizers.Tokenizer) -> int | None:
+        """Release 0.1.0 trained on a given tokenizer's first special token, and saved it unchanged."""
+        special = [number for number, token in backend.get_added_tokens_decoder().items() if token.special]
+        bos = self.config.bos_token
+        released = orbax_store.TOKENIZER_CHECKSUM not in self._content and self.known_dtype == "float32"
+        return bos if released and special and self.config.eos_tokens == (bos,) == (min(special),) else None
 
     def model(self, mesh: Mesh | None = None, *, over_data: bool = False) -> Decoder:
         put = putting(self.config, mesh, over_data=over_data)
@@ -70,6 +118,13 @@ class Checkpoint:
 
 def open_checkpoint(model: ModelName, revision: str | None = None) -> Checkpoint:
     return Checkpoint(locate(model, revision))
+
+
+def model_files(model: ModelName) -> list[Path]:
+    """The files that a model in a folder may be read from. A hub name has none."""
+    folder = Path(os.path.expanduser(model))
+    patterns = ("*.json", "*.txt", "*.safetensors", "*.bin", f"{orbax_store.WEIGHTS}/**/*")
+    return [file for pattern in patterns for file in folder.glob(pattern)] if os.path.isdir(folder) else []
 
 
 def load_model(model: ModelName, *, revision: str | None = None, mesh: MeshSpec = None) -> Decoder:

@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tokenizers
 from safetensors.numpy import save_file
 
 from ..models.decoder import Decoder
 from .tensor_map import disassemble
 from .tokenizer import Tokenizer
+from .tokenizer_settings import added_bos
 from .translation import family_of, write_config
 
 SHARD_BYTES = 2 * 10**9  # one shard is in memory beside the model
@@ -50,7 +52,11 @@ def write_hugging_face(model: Decoder, folder: Path, tokenizer: Tokenizer | None
 
     if tokenizer is not None:
         config = model.config
-        special = {"bos_token": config.bos_token, "eos_token": next(iter(config.eos_tokens), None)}
+        added = added_bos(tokenizers.Tokenizer.from_str(tokenizer.to_json()))
+        special = {
+            "bos_token": config.bos_token if added is None else added,
+            "eos_token": next(iter(config.eos_tokens), None),
+        }
         names = {
             key: tokenizer.backend.id_to_token(token)
             for key, token in special.items()

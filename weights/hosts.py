@@ -41,6 +41,15 @@ def on_first(work: Callable[[], T]) -> T:
     return result
 
 
+def highest_of_all(number: int) -> int:
+    """The highest of the numbers that the processes give."""
+    if jax.process_count() == 1:
+        return number
+    from jax.experimental.multihost_utils import process_allgather
+
+    return int(process_allgather(np.int32(number)).max())
+
+
 @contextmanager
 def held_by_first(manager: AbstractContextManager[T]) -> Iterator[T]:
     """The first process enters `manager`, and leaves it once every process has finished the body."""

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,8 @@ from huggingface_hub import errors
 from huggingface_hub.utils import validate_repo_id  # pyright: ignore[reportPrivateImportUsage]
 
 from ..models.errors import HeadwiseError
+from .hub_client import download, explain, model_info, why_unreached
 
-_TIMEOUT_SECONDS = 15
 _MAX_JSON_BYTES = 64 * 2**20
 
 
@@ -24,7 +26,12 @@ class Source:
     name: str
     folder: Path
     commit: str | None = None  # None for a user's folder
-    remote: frozenset[str] = frozenset()  # empty if the hub was not reached
+    # What the hub said, if it was reached: the files with their sizes, and the weights' count by type.
+    remote: Mapping[str, int | None] = field(default_factory=dict)
+    parameter_types: Mapping[str, int] = field(default_factory=dict)
+    unreached: str = ""  # if it was not, why
+    # If the cache has another commit under the revision that was asked for: that revision and its folder.
+    outdated: tuple[str | None, Path] | None = None
 
     def has(self, file: str) -> bool:
         return file in self.remote or (self.folder / file).is_file()
@@ -33,13 +40,25 @@ class Source:
         if (self.folder / file).is_file():
             return self.folder / file
         if file in self.remote:
-            return _download(self.name, file, self.commit)
+            return download(self.name, file, self.commit)
         raise self.missing(file)
 
     def missing(self, what: str) -> HeadwiseError:
-        if self.commit and not self.remote:
-            return HeadwiseError(f"{self.name}: {what} is not in the cache, and the hub cannot be reached")
-        return HeadwiseError(f"{self.name}: {what} is missing")
+        if not self.unreached:
+            return HeadwiseError(f"{self.name}: {what} is missing")
+        others = sorted(self.folder.parent.glob(f"*/{what}"), key=os.path.getmtime)
+        hint = f"; the cache has it at revision {others[-1].parent.name}" if others else ""
+        return HeadwiseError(f"{self.name}: {what} is not in the cache, and {self.unreached}{hint}")
+
+    def keep_for_offline_use(self) -> None:
+        """Call once the weights are fetched. Until then, the revision names the older, whole commit."""
+        if self.outdated:
+            revision, older = self.outdated
+            with suppress(HeadwiseError):  # the older commit then goes on serving
+                for file in older.iterdir():
+                    if file.name in self.remote and file.suffix in (".json", ".txt"):
+                        self.path(file.name)
+                download(self.name, "config.json", revision)
 
     def json(self, file: str) -> dict[str, Any]:
         path = self.path(file)
@@ -70,55 +89,41 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Source
     if name and os.path.isdir(path):
         if revision is not None:
             raise HeadwiseError(f"{name} is a folder; a revision applies only to models on the hub")
-        return Source(name, path)
+        return _without_adapter(Source(name, path))
     if os.path.isfile(path):
         raise HeadwiseError(f"{name} is a file; give the folder that holds the model")
     try:
         validate_repo_id(name)
     except errors.HFValidationError:
         raise HeadwiseError(f"unknown model {name!r}: no such folder, and not a hub name") from None
+    cached = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
+    older = Path(cached).parent if isinstance(cached, str) else None
     try:
-        info = huggingface_hub.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
-    # The hub client's transport, and so the type of its connection errors, differs between releases.
-    except Exception as error:
-        cached = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
-        if not isinstance(cached, str):
-            raise _explain(error, name, revision) from None
-        return Source(name, Path(cached).parent, Path(cached).parent.name)
-    remote = frozenset(sibling.rfilename for sibling in info.siblings or ())
+        info = model_info(name, revision)
+    except Exception as error:  # the type of a connection error differs between the client's releases
+        if older is None:
+            raise explain(error, name, revision) from None
+        return _without_adapter(Source(name, older, older.name, unreached=why_unreached(error)))
+    remote = {sibling.rfilename: sibling.size for sibling in info.siblings or ()}
+    _refuse_adapter(name, remote.__contains__)
     if "config.json" not in remote:
         raise HeadwiseError(f"{name}: config.json is missing")
-    # Asking by revision, not by commit, records the revision in the cache for offline use.
-    folder = _download(name, "config.json", revision).parent
-    return Source(name, folder, folder.name, remote)
+    # Asking by revision points the cache's name for it at the new commit, and asking by commit does not.
+    outdated = (revision, older) if older and info.sha and older.name != info.sha else None
+    folder = download(name, "config.json", info.sha if outdated else revision).parent
+    types = info.safetensors.parameters if info.safetensors else {}
+    return Source(name, folder, folder.name, remote, types, outdated=outdated)
 
 
-def _download(name: str, file: str, revision: str | None) -> Path:
-    try:
-        return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
-    except Exception as error:
-        raise _explain(error, name, revision) from None
-
-
-def _explain(error: BaseException, name: str, revision: str | None) -> HeadwiseError:
-    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__
-    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-    if isinstance(error, errors.GatedRepoError):
-        return HeadwiseError(
-            f"{name} is gated: accept its licence at huggingface.co/{name}, then run `hf auth login`"
+def _refuse_adapter(name: str, has: Callable[[str], bool]) -> None:
+    if has("adapter_config.json"):
+        raise HeadwiseError(
+            f"{name} holds a LoRA or other PEFT adapter (adapter_config.json), which headwise does not "
+            "apply; merge it with PEFT's merge_and_unload() and save_pretrained() into a new folder, or "
+            "give the base model alone"
         )
-    if isinstance(error, errors.RevisionNotFoundError):
-        return HeadwiseError(f"{name} has no revision {revision!r}")
-    if status in (401, 403, 404):
-        at = f" at revision {revision!r}" if revision else ""
-        return HeadwiseError(
-            f"unknown model {name!r}{at}: no such folder, and the hub does not serve it "
-            "(if it is private, run `hf auth login`)"
-        )
-    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-        return HeadwiseError(f"{name} could not be downloaded: {error}")
-    cause = f"HTTP {status}" if status else type(error).__name__
-    return HeadwiseError(
-        f"the hub cannot be reached ({cause}), and {name!r} is neither a folder nor wholly in the cache"
-    )
+
+
+def _without_adapter(source: Source) -> Source:
+    _refuse_adapter(source.name, source.has)
+    return source

@@ -1,7 +1,9 @@
 """headwise's own model folder: `headwise.json`, the parameters under `weights/`, and a tokenizer."""
 
 import json
+import logging
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,21 +15,35 @@ from ..models.config import ModelConfig
 from ..models.decoder import Decoder, parameter_values, parameters
 from ..models.errors import HeadwiseError
 from ..models.placement import Put
+from . import checksums
 from .hosts import on_first
 from .hub import file_digest
+from .interrupts import held_signals
 from .translation import validate_config
 
 FORMAT_VERSION = 1
-RECORD, WEIGHTS = "headwise.json", "weights"
+RECORD, WEIGHTS, TOKENIZER = "headwise.json", "weights", "tokenizer.json"
+TOKENIZER_CHECKSUM = "tokenizer_sha256"
+_IF_EDITED = f"if you changed it yourself, delete the entry {checksums.KEY!r} from {RECORD}"
 _COMMIT_NOTE = "commit_success.txt"  # Orbax's; it holds only the path at the time of saving
 # Orbax holds copies of all that it writes or reads at once, so a large model is several checkpoints.
 PART_BYTES = 5 * 10**8
 
 
-def _checkpointer() -> Any:
+@contextmanager
+def _checkpointer() -> Iterator[Any]:
+    """Orbax works in threads, which print tracebacks if it is interrupted, and log the errors it raises."""
     import orbax.checkpoint as ocp  # takes a second, which only these folders should cost
 
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+    def drop(_: logging.LogRecord) -> bool:
+        return False
+
+    loggers = [logging.getLogger(name) for name in ("absl", "asyncio")]
+    with held_signals(), ExitStack() as stack:
+        for logger in loggers:
+            logger.addFilter(drop)
+            stack.callback(logger.removeFilter, drop)
+        yield stack.enter_context(ocp.Checkpointer(ocp.PyTreeCheckpointHandler()))
 
 
 def write_arrays(arrays: Mapping[str, jax.Array], folder: Path, name: str) -> dict[str, str]:
@@ -40,8 +56,8 @@ def write_arrays(arrays: Mapping[str, jax.Array], folder: Path, name: str) -> di
     on_first((folder / name).mkdir)
     # Several processes each write their own shards.
     stored = np.asarray if jax.process_count() == 1 else lambda array: array
-    with _checkpointer() as checkpointer:
-        for index, keys in enumerate(parts):
+    for index, keys in enumerate(parts):
+        with _checkpointer() as checkpointer:
             checkpointer.save(
                 folder.resolve() / name / str(index), {key: stored(arrays[key]) for key in keys}
             )
@@ -89,7 +105,13 @@ def write_orbax(model: Decoder, folder: Path) -> None:
         "config": asdict(model.config),
         "sha256": write_arrays(parameter_values(model), folder, WEIGHTS),
     }
-    on_first(lambda: (folder / RECORD).write_text(json.dumps(record, indent=2) + "\n"))
+
+    def write_record() -> None:
+        tokenizer = folder / TOKENIZER
+        record[TOKENIZER_CHECKSUM] = file_digest(tokenizer) if tokenizer.exists() else None
+        (folder / RECORD).write_text(json.dumps(checksums.with_checksum(record), indent=2) + "\n")
+
+    on_first(write_record)
 
 
 def check_format(record: Mapping[str, Any], key: str, newest: int) -> None:
@@ -119,4 +141,12 @@ def read_orbax(record: dict[str, Any], folder: Path, put: Put) -> Decoder:
         slots.pop(name).set_value(put(name, value))
     if slots:
         raise HeadwiseError(f"parameter {min(slots)} is absent in the weights, but the config has it")
+    if checksums.is_damaged(record):
+        raise HeadwiseError(f"{RECORD} is damaged: it is not as it was saved; {_IF_EDITED}")
     return model
+
+
+def check_tokenizer(record: Mapping[str, Any], folder: Path) -> None:
+    saved, file = record.get(TOKENIZER_CHECKSUM), folder / TOKENIZER
+    if saved and checksums.KEY in record and file.is_file() and file_digest(file) != saved:
+        raise HeadwiseError(f"{TOKENIZER} is damaged: it is not as it was saved; {_IF_EDITED}")

@@ -6,6 +6,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 
 from ..models.config import ModelConfig
+from ..models.custom import require_stock
 from ..models.decoder import Decoder, parameter_values, with_parameters
 from ..models.errors import HeadwiseError
 
@@ -26,6 +27,7 @@ def regrouped(config: ModelConfig, kv_heads: int) -> ModelConfig:
 
 def with_kv_heads(model: Decoder, kv_heads: int) -> Decoder:
     """Fewer KV heads are means of neighbours, which does damage. More are copies, which does none."""
+    require_stock(model, "the new model, which is built from the config,")
     old, config = model.config, regrouped(model.config, kv_heads)
     values = parameter_values(model)
     by_head = r"\.attention\.(k|v|k_norm)\." if config.qk_norm == "projection" else r"\.attention\.[kv]\."

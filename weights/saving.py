@@ -1,6 +1,7 @@
 """Saves a model so that its folder appears whole or not at all."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -9,18 +10,29 @@ from pathlib import Path
 import filelock
 import jax
 
+from ..models.custom import require_stock
 from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
 from .export import write_hugging_face
 from .hosts import held_by_first, on_first
-from .orbax_store import write_orbax
+from .orbax_store import TOKENIZER, write_orbax
 from .tokenizer import Tokenizer
 
 FORMATS = ("orbax", "safetensors")
 DRAFT_SUFFIX = ".headwise-partial"
 
 
+def refuse_url(destination: str | os.PathLike[str]) -> None:
+    """A URL would become a local folder such as `gs:`. A `Path` keeps only one of its two slashes."""
+    if scheme := re.match(r"([A-Za-z][A-Za-z0-9+.-]+):/", os.fspath(destination)):
+        raise HeadwiseError(
+            f"cannot write to a URL ({scheme[1]}://); give a local folder and copy it afterwards, or mount "
+            "the bucket, as with gcsfuse, and give the path of the mount"
+        )
+
+
 def check_destination(destination: str | os.PathLike[str], format: str) -> Path:
+    refuse_url(destination)
     if format not in FORMATS:
         raise HeadwiseError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
     if format == "safetensors" and jax.process_count() > 1:
@@ -62,6 +74,9 @@ def _draft(path: Path) -> Iterator[Path]:
                 "the disk is full" if full else (str(error).splitlines() or [type(error).__name__])[0][:300]
             )
             raise HeadwiseError(f"cannot save to {path}: {cause}") from error
+        except BaseException as interrupt:
+            interrupt.add_note(f"{path} was not saved")
+            raise
         for file in filter(Path.is_file, draft.rglob("*")):
             with file.open("rb+") as stream:
                 os.fsync(stream.fileno())
@@ -85,7 +100,7 @@ def save_model(
     """Saves to a new or empty folder, bit for bit. Commands need the `tokenizer` to be saved too.
 
     `orbax` holds any model. `safetensors` is a Hugging Face folder of the `family` given, or else
-    of the first family that can express the model.
+    of the first family that can express the model. A model with custom modules is refused.
     """
     path = check_destination(destination, format)
     with whole_folder(path) as draft:
@@ -100,8 +115,9 @@ def write_model(
     format: str = "orbax",
     family: str | None = None,
 ) -> None:
+    require_stock(model, "a saved model, which holds weights and no code,")
     if tokenizer is not None:
-        on_first(lambda: (folder / "tokenizer.json").write_text(tokenizer.backend.to_str(), "utf-8"))
+        on_first(lambda: (folder / TOKENIZER).write_text(tokenizer.to_json(), "utf-8"))
     if format == "orbax":
         write_orbax(model, folder)
     else:

@@ -1,6 +1,8 @@
 """Reads the tensors of a Hugging Face folder one at a time, so that loading needs no second copy."""
 
+import fnmatch
 import math
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -35,14 +37,20 @@ def weight_files(source: Source) -> list[str]:
     raise source.missing("model.safetensors")
 
 
-def open_tensors(source: Source) -> Tensors:
-    """Each tensor's name, and a function that reads it."""
+def weight_paths(source: Source) -> list[Path]:
+    """Downloads those that are on the hub and not in the cache."""
     files = weight_files(source)
     if any(file.endswith(".bin") for file in files):
         require_torch(source.name)  # before a long download
+    return [source.path(file) for file in files]
+
+
+def open_tensors(source: Source) -> Tensors:
+    """Each tensor's name, and a function that reads it."""
     tensors: Tensors = {}
-    for path in [source.path(file) for file in files]:
+    for path in weight_paths(source):
         tensors |= open_pickled(path) if path.suffix == ".bin" else _open_safetensors(path)
+    source.keep_for_offline_use()
     return tensors
 
 
@@ -52,6 +60,21 @@ def stored_dtype(source: Source) -> str | None:
         file = safetensors.safe_open(min(source.folder.glob("model*.safetensors")), "numpy", backend="pread")
         tensors = map(file.get_slice, file.keys())
         return _DTYPES.get(max(tensors, key=lambda each: math.prod(each.get_shape())).get_dtype())
+    return None
+
+
+def listed_dtype(source: Source, parameters: int, stated: object) -> str | None:
+    """The weights' type by the hub's listing, or by the size of their files. `stated` is the config's."""
+    if types := source.parameter_types:
+        return _DTYPES.get(max(types, key=types.__getitem__))
+    for pattern in ("model*.safetensors", "pytorch_model*.bin"):
+        sizes = {path.name: path.stat().st_size for path in source.folder.glob(pattern) if path.is_file()}
+        sizes |= {name: source.remote[name] or 0 for name in fnmatch.filter(source.remote, pattern)}
+        whole = [size for name, size in sizes.items() if re.fullmatch(r"\w+(-\d+-of-\d+)?\.\w+", name)]
+        if sum(whole) >= 4 * parameters:
+            return "float32"
+        if sum(whole) >= 2 * parameters:
+            return "bfloat16" if stated == "bfloat16" else "float16"
     return None
 
 

@@ -84,14 +84,23 @@ def _resolve_tying(family: Family, config: ModelConfig, tensors: Tensors) -> Mod
     return config
 
 
-def assemble(family: Family, config: ModelConfig, tensors: Tensors, put: Put | None = None) -> Decoder:
-    """Builds a decoder from a family's tensors. One that is missing or unused is an error."""
+def _with_full_names(family: Family, tensors: Tensors) -> Tensors:
     unprefixed = {stored.name for stored in family.tensors if not stored.name.startswith(family.prefix)}
-    tensors = {
+    return {
         name if name.startswith(family.prefix) or name in unprefixed else family.prefix + name: read
         for name, read in tensors.items()
         if not _BUFFER.search(name)
     }
+
+
+def stored_config(family: Family, config: ModelConfig, tensors: Tensors) -> ModelConfig:
+    """The config of the model that `assemble` would build."""
+    return _resolve_tying(family, config, _with_full_names(family, tensors))
+
+
+def assemble(family: Family, config: ModelConfig, tensors: Tensors, put: Put | None = None) -> Decoder:
+    """Builds a decoder from a family's tensors. One that is missing or unused is an error."""
+    tensors = _with_full_names(family, tensors)
     config = _resolve_tying(family, config, tensors)
     model = Decoder(config, rngs=None)
     slots = parameters(model)

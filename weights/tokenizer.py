@@ -9,6 +9,7 @@ import tokenizers
 
 from ..models.config import ModelConfig
 from ..models.errors import HeadwiseError
+from .tokenizer_settings import added_bos, adds_space, set_added_bos, written
 
 
 class Encoding(NamedTuple):
@@ -17,11 +18,22 @@ class Encoding(NamedTuple):
 
 
 class Tokenizer:
-    """Wraps a `tokenizers.Tokenizer`, which is `backend`, for the model that `config` describes."""
+    """Wraps a `tokenizers.Tokenizer`, which is `backend`, for the model that `config` describes.
 
-    def __init__(self, backend: tokenizers.Tokenizer, config: ModelConfig) -> None:
+    `bos` overrules the choice of BOS token. `notes` are passed on in reports.
+    """
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        config: ModelConfig,
+        *,
+        bos: int | None = None,
+        notes: Sequence[str] = (),
+    ) -> None:
         self.backend = backend
         self.config = config
+        self._chosen_bos, self._added_bos, self._notes = bos, added_bos(backend), list(notes)
         # Some published files ask for truncation or padding, or have offsets trimmed of spaces.
         self._plain = tokenizers.Tokenizer.from_str(backend.to_str())
         self._plain.no_truncation()
@@ -32,38 +44,70 @@ class Tokenizer:
 
     @property
     def bos(self) -> int:
-        """The config's BOS, or else its first EOS."""
-        candidates = (self.config.bos_token, *self.config.eos_tokens)
-        token = next((each for each in candidates if each is not None), None)
+        """The token that the tokenizer itself puts in front; or the config's BOS; or its first EOS."""
+        token = self._default_bos if self._chosen_bos is None else self._chosen_bos
         if token is None or not 0 <= token < self.config.vocab_size:
             raise HeadwiseError(
-                "the model's config names no BOS or EOS token within its vocabulary; use --no-bos (bos=False)"
+                "the model names no BOS or EOS token within its vocabulary; use --no-bos (bos=False)"
             )
         return token
+
+    @property
+    def _default_bos(self) -> int | None:
+        candidates = (self._added_bos, self.config.bos_token, *self.config.eos_tokens)
+        return next((each for each in candidates if each is not None), None)
+
+    def describe(self, token: int) -> str:
+        """A token as a report names it, such as `<s> (id 1)`."""
+        spelling = self.backend.id_to_token(token) if 0 <= token < self.config.vocab_size else None
+        return f"id {token}" if spelling is None else f"{spelling} (id {token})"
+
+    def notes(self, *, bos: bool = True) -> list[str]:
+        """Where the model's files disagree about the tokens, and which of them is followed."""
+        stated, added = self.config.bos_token, self._added_bos
+        if not bos or stated is None or added is None or stated == added:
+            return list(self._notes)
+        chosen = (
+            "the tokenizer's is used" if self.bos == added else "the config's, on which it trained, is used"
+        )
+        disagreement = (
+            f"The tokenizer puts {self.describe(added)} in front of a text, but the model's config names "
+            f"{self.describe(stated)} as BOS; {chosen}."
+        )
+        return [disagreement, *self._notes]
+
+    def to_json(self) -> str:
+        """A `tokenizer.json` that reads back with the same BOS."""
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        if self._chosen_bos not in (None, self._default_bos):
+            set_added_bos(backend, self.bos)
+        return backend.to_str()
 
     @cached_property
     def word_initial(self) -> np.ndarray:
         """For each id, whether its token begins with a space, be that written Ġ, ▁ or plainly."""
-        marks = (" ", *(mark for mark in "Ġ▁" if mark in self._written("a a")))
+        marks = (" ", *(mark for mark in "Ġ▁" if mark in written(self._plain, "a a")))
         initial = [number for token, number in self._plain.get_vocab().items() if token.startswith(marks)]
         return np.isin(np.arange(self.config.vocab_size), initial)
 
     @property
     def adds_space(self) -> bool:
         """Whether it puts a space before a text's first word."""
-        return self._written("a").startswith((" ", "Ġ", "▁"))
-
-    def _written(self, text: str) -> str:
-        """As the vocabulary spells it."""
-        normalizer, splitter = self._plain.normalizer, self._plain.pre_tokenizer
-        text = text if normalizer is None else normalizer.normalize_str(text)
-        return text if splitter is None else "".join(piece for piece, _ in splitter.pre_tokenize_str(text))
+        return adds_space(self._plain)
 
     def encode(self, text: str, *, bos: bool = True) -> list[int]:
+        if not isinstance(text, str):
+            raise HeadwiseError(
+                f"encode takes one string, not a {type(text).__name__}; for several texts, use "
+                "[tokenizer.encode(text) for text in texts]"
+            )
         return ([self.bos] if bos else []) + self.encode_all([text])[0].ids
 
     def encode_all(self, texts: Sequence[str]) -> list[Encoding]:
         """Without BOS."""
+        # The backend would read a string as a text a character, and an inner list as a pair to be joined.
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+            raise HeadwiseError("encode_all takes a list of strings; for one text, use encode")
         encodings = []
         for start in range(0, len(texts), 1024):  # the backend's own records are large
             try:

@@ -1,5 +1,7 @@
 """Reads a model's tokenizer: `tokenizer.json`, or a byte-level BPE's `vocab.json` and `merges.txt`."""
 
+from typing import Any
+
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
@@ -26,11 +28,15 @@ def tokenizer_files(source: Source) -> list[str]:
     return []
 
 
+def read_settings(source: Source) -> dict[str, Any]:
+    return source.json("tokenizer_config.json") if source.has("tokenizer_config.json") else {}
+
+
 def read_backend(source: Source, family: str) -> tokenizers.Tokenizer:
     paths = [str(source.path(file)) for file in tokenizer_files(source)]
     if not paths:
         raise source.missing("the tokenizer (tokenizer.json, or vocab.json with merges.txt)")
-    settings = source.json("tokenizer_config.json") if len(paths) == 3 else {}
+    settings = read_settings(source) if len(paths) > 1 else {}
     try:
         if len(paths) == 1:
             return tokenizers.Tokenizer.from_file(paths[0])

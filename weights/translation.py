@@ -41,6 +41,9 @@ def read_config(published: Settings) -> ModelConfig:
     family = family_of(published)
     if published.get("quantization_config"):
         raise HeadwiseError("quantised checkpoints are not supported; use the model's 16- or 32-bit release")
+    if published.get("is_causal") is False or published.get("use_bidirectional_attention"):
+        setting = "is_causal is false" if published.get("is_causal") is False else "it is bidirectional"
+        raise HeadwiseError(f"{setting}, so tokens attend to later ones; headwise runs causal models only")
     given = {key: published[alias] for alias, key in family.aliases if alias in published} | dict(published)
     settings = {
         key: _checked(key, given.get(key, default), default) for key, default in family.defaults.items()

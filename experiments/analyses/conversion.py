@@ -40,12 +40,18 @@ def convert(
     if format == "safetensors":
         write_config(config, family)  # refuses before the weights load
     # Where the hub was not reached, a tokenizer that is not in the cache may still exist.
-    unreached = checkpoint.source.commit and not checkpoint.source.remote
+    unreached = checkpoint.source.unreached
     tokenizer = checkpoint.tokenizer() if unreached or tokenizer_files(checkpoint.source) else None
-    weights = count_parameters(config) * checkpoint.dtype.itemsize
-    require_host_memory(
-        {"weights": weights, "working memory": min(weights, 2 * SHARD_BYTES)}, "use a smaller model"
-    )
+
+    def require_memory() -> None:
+        weights = count_parameters(config) * checkpoint.dtype.itemsize
+        require_host_memory(
+            {"weights": weights, "working memory": min(weights, 2 * SHARD_BYTES)}, "use a smaller model"
+        )
+
+    require_memory()
+    checkpoint.fetch_weights()
+    require_memory()  # the weights' type is now certain
     with jax.default_device(host_device()):
         decoder = with_kv_heads(checkpoint.model(), config.kv_heads)
     with whole_folder(path) as draft:

@@ -89,7 +89,10 @@ def curvature(
 
     options = {"layers": format_numbers(layers), "planes": planes, "max_length": room, "bos": bos}
     inputs = texts_input(given, tokens, bos_id)
-    with start_job("curvature", subject, run, options=options, inputs=inputs, tables=TABLES) as job:
+    with start_job(
+        "curvature", subject, run, options=options, inputs=inputs, tables=TABLES, reads=[texts]
+    ) as job:
+        job.describe_tokenizer(subject.tokenizer, bos=bos)
         decoder = subject.load()
         with job.stage("differentiating") as (cache, advance):
             found = slice_curvature(
@@ -125,7 +128,9 @@ def _summary_table(found: Slices, tokens: list[list[int]], layers: list[int], se
     """A text's planes are averaged first, and so are its copies, since texts are what is resampled."""
     order, first_copy = canonical_order(tokens), {}
     found = Slices(*(each[order] for each in found))
-    copies = np.array([[first_copy.setdefault(tuple(tokens[text]), place)] for place, text in enumerate(order)])
+    copies = np.array(
+        [[first_copy.setdefault(tuple(tokens[text]), place)] for place, text in enumerate(order)]
+    )
     singular = np.isnan(found.curvature)
     measures = {
         "curvature": found.curvature,

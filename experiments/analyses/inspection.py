@@ -1,11 +1,13 @@
-"""Describes a model from its config alone."""
+"""Describes a model from its config, without loading it."""
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ...models.budget import count_budget
 from ...models.config import ModelConfig
+from ...models.errors import HeadwiseError
 from ...models.mesh import check_fit, parse_mesh
 from ...weights.checkpoint import ModelName, open_checkpoint
 from ..corpus import DEFAULT_LONGEST
@@ -23,6 +25,7 @@ class Inspection:
     weight_bytes: int
     analysis_bytes: int  # an estimate of the whole process, at the default lengths
     device_bytes: int | None = None  # likewise, of each device of a mesh
+    dtype_is_known: bool = True  # if not, it is the config's word, or float32
 
     def __str__(self) -> str:
         config = self.config
@@ -49,7 +52,8 @@ class Inspection:
             "context": f"{config.context:,} tokens",
             "parameters": f"{self.parameters:,}",
             "active": config.experts and f"{self.active_parameters:,} for each token",
-            "weights": f"{gigabytes(self.weight_bytes)} in {self.dtype}",
+            "weights": f"{gigabytes(self.weight_bytes)} in {self.dtype}"
+            + ("" if self.dtype_is_known else " (a guess from the config)"),
             "memory need": f"about {gigabytes(self.analysis_bytes)} for texts of {DEFAULT_LONGEST} tokens",
             "each device": self.device_bytes and f"about {gigabytes(self.device_bytes)}",
         }
@@ -76,12 +80,15 @@ def _experts(config: ModelConfig) -> str | None:
 def inspect_model(
     model: ModelName, *, revision: str | None = None, mesh: str | Mapping[str, int] | None = None
 ) -> Inspection:
-    """Architecture, KV ratio, parameters and memory need. No weights are read or downloaded.
+    """Architecture, KV ratio, parameters and memory need. No weights are downloaded.
 
     With `mesh`, whose devices need not be present, it also gives the need of each device.
     """
     checkpoint = open_checkpoint(model, revision)
     config, dtype = checkpoint.config, checkpoint.dtype
+    if checkpoint.source.commit is None:
+        with suppress(HeadwiseError):  # a config alone is enough
+            config = checkpoint.stored_config()
     budget = count_budget(config)
     total, active = budget.parameters, budget.active_parameters
     weights = total * dtype.itemsize
@@ -96,4 +103,14 @@ def inspect_model(
             parts=sizes["model"],
             batch=-(-2 * (config.heads + 1) // sizes["data"]),
         )
-    return Inspection(checkpoint.family, config, dtype.name, total, active, weights, need, each)
+    return Inspection(
+        checkpoint.family,
+        config,
+        dtype.name,
+        total,
+        active,
+        weights,
+        need,
+        each,
+        checkpoint.known_dtype is not None,
+    )

@@ -9,6 +9,7 @@ import pandas as pd
 from ...metrics.ablations import SITES, each_unit_and_all
 from ...metrics.replacements import REPLACEMENTS
 from ...metrics.sweep import Effects, ablation_sweep
+from ...models.custom import require_stock
 from ...models.decoder import Decoder, untrained
 from ...models.errors import HeadwiseError
 from ...models.mesh import MeshSpec
@@ -65,6 +66,8 @@ def redundancy(
 
     subject = Subject(model, revision, tokenizer, mesh)
     config = subject.config
+    if "untrained" in baselines and isinstance(model, Decoder):
+        require_stock(model, "an untrained baseline, which is built from the config,")
     layers = subject.layers(layers)
     corpus = tokenise(given, subject, lengths, bos)
     tokens, lengths = corpus.tokens, corpus.lengths
@@ -85,7 +88,10 @@ def redundancy(
         "baselines": ",".join(baselines),
     }
     names = ["effects", "redundancy", "transitions", "units", "texts", *(["baselines"] if baselines else [])]
-    with start_job("redundancy", subject, run, options=options, inputs=corpus.inputs(), tables=names) as job:
+    with start_job(
+        "redundancy", subject, run, options=options, inputs=corpus.inputs(), tables=names, reads=[texts]
+    ) as job:
+        job.describe_tokenizer(subject.tokenizer, bos=bos)
         sweep = partial(
             ablation_sweep,
             ablations=grid.ablations,
@@ -122,7 +128,9 @@ def redundancy(
                 (_shuffled(tokens, order, seed), without_copies) if name == "shuffled" else (tokens, order)
             )
             effects = measure(f"{name} baseline", decoder, shown)
-            scores.append(score_tables(effects, grid, shown, scored, seed)["redundancy"].assign(baseline=name))
+            scores.append(
+                score_tables(effects, grid, shown, scored, seed)["redundancy"].assign(baseline=name)
+            )
         if scores:
             tables["baselines"] = pd.concat(scores, ignore_index=True)
 

@@ -9,7 +9,14 @@ import pandas as pd
 
 from ...metrics.ablations import Ablation
 from ...metrics.prefixes import shared_prefixes
-from ...metrics.redundancy import ROUNDING, Score, Support, redundancy_score, redundancy_transition, score_support
+from ...metrics.redundancy import (
+    ROUNDING,
+    Score,
+    Support,
+    redundancy_score,
+    redundancy_transition,
+    score_support,
+)
 from ...metrics.statistics import MIN_FOR_INTERVAL
 from ...metrics.sweep import Effects
 

@@ -46,7 +46,10 @@ def routing(
     subject.require_memory(longest, rows=3 * len(corpus.tokens) * len(layers) * longest, distributions=False)
 
     options = {"lengths": format_numbers(corpus.lengths), "bos": bos}
-    with start_job("routing", subject, run, options=options, inputs=corpus.inputs(), tables=TABLES) as job:
+    with start_job(
+        "routing", subject, run, options=options, inputs=corpus.inputs(), tables=TABLES, reads=[texts]
+    ) as job:
+        job.describe_tokenizer(subject.tokenizer, bos=bos)
         decoder = subject.load()
         with job.stage("routing") as (cache, advance):
             choices = chosen_experts(decoder, corpus.tokens, bos=corpus.bos, cache=cache, progress=advance)
@@ -54,7 +57,9 @@ def routing(
         order = canonical_order(corpus.tokens)
         tables = {
             "routing": routing_table(routing_measures(choices, experts.count), layers, corpus.lengths),
-            **layer_tables(choices[order], [corpus.tokens[text] for text in order], config, corpus.lengths, seed),
+            **layer_tables(
+                choices[order], [corpus.tokens[text] for text in order], config, corpus.lengths, seed
+            ),
             "choices": choices_table(choices, layers, corpus.tokens, subject.tokenizer),
             "texts": corpus.table(),
         }

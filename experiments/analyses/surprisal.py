@@ -64,7 +64,10 @@ def surprisal(
 
     options = {"prefix_space": prefix_space, "bos": bos, "window": window}
     inputs = texts_input(given, spelled.tokens, spelled.bos)
-    with start_job("surprisal", subject, run, options=options, inputs=inputs, tables=TABLES) as job:
+    with start_job(
+        "surprisal", subject, run, options=options, inputs=inputs, tables=TABLES, reads=[texts]
+    ) as job:
+        job.describe_tokenizer(subject.tokenizer, bos=bos)
         found, by_word = spelled.measure(subject.load(), job, window)
         words = words_table(spelled.texts, by_word)
         totals = {
@@ -82,7 +85,7 @@ def surprisal(
             finding=report.finding(subject.name, tables),
             tables=tables,
             overview=report.overview(tables),
-            notes=spelled.notes,
+            notes=spelled.notes + _shared_opening_notes(tables["positions"]),
             sections=report.sections,
         )
 
@@ -112,3 +115,9 @@ def _positions_table(spelled: Spelled, by_word: Sequence[np.ndarray], seed: int)
     distinct = count_distinct(prefixes, among=~np.isnan(plain))
     columns = {"texts": texts, "surprisal": mean, "ci_low": low, "ci_high": high}
     return pd.DataFrame({"position": positions} | columns | {"distinct_prefixes": distinct})
+
+
+def _shared_opening_notes(positions: pd.DataFrame) -> list[str]:
+    if (positions.distinct_prefixes == positions.texts).all():
+        return []
+    return ["In the means by position, texts that have the same words up to that position count once."]

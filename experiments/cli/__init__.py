@@ -1,47 +1,84 @@
 """The `headwise` command. Nothing here imports JAX until a command runs."""
 
-import io
+import errno
 import logging
 import os
+import signal
 import sys
 import traceback
+import warnings
+from types import FrameType
 from typing import NoReturn
 
 from ...models.errors import HeadwiseError
 from .allocator import collect_garbage_rarely, keep_freed_memory
 from .commands import app
 from .devices import is_distributed
+from .streams import prepare_streams
+
+_STOPPED_BY = {signal.SIGINT: "interrupted by Ctrl-C", signal.SIGTERM: "stopped by SIGTERM"}
+
+
+class _Stopped(BaseException):
+    """In the place of KeyboardInterrupt, on which Typer would exit without a word."""
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # a user's text in an ASCII locale
-    # A refusal is one line, without the hub client's retries or matplotlib's notices before it.
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    logging.getLogger("matplotlib").setLevel(logging.ERROR)
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    prepare_streams()
+    _quieten_libraries()
     keep_freed_memory()
     collect_garbage_rarely()
+    received: list[signal.Signals] = []
+
+    def stop(number: int, _: FrameType | None) -> None:
+        received.append(signal.Signals(number))
+        raise _Stopped
+
+    handlers = {
+        number: signal.signal(number, stop)
+        for number in _STOPPED_BY
+        if signal.getsignal(number) not in (None, signal.SIG_IGN)
+    }
     try:
         app(prog_name="headwise")
-    except (HeadwiseError, OSError, MemoryError) as error:
-        _stop(" ".join(str(error).splitlines()) or "out of memory")
-    except Exception as error:
-        cause = (str(error).splitlines() or [""])[0][:300]
-        if "RESOURCE_EXHAUSTED" in cause:
-            _stop(
-                f"a device ran out of memory; use a larger model axis in --mesh, or a smaller job ({cause})"
-            )
-        if not is_distributed():
-            raise
-        traceback.print_exc()
-        _stop(f"this process or another has failed; the same command resumes the run ({cause})")
+    except BaseException as error:
+        if received:  # on its way here, a library may have turned the stop into another error
+            notes = getattr(error, "__notes__", [])
+            _stop("; ".join([_STOPPED_BY[received[0]], *notes]), 128 + received[0])
+        if message := _explained(error):
+            _stop(message)
+        raise
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
-def _stop(message: str) -> NoReturn:
+def _quieten_libraries() -> None:
+    """A refusal is one line, without the hub client's retries or Orbax's tracebacks before it."""
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+
+
+def _explained(error: BaseException) -> str | None:
+    """One line for an error that a user can act on, and None for a fault in headwise."""
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        return f"cannot write {error.filename or 'the output'}: the disk is full"
+    if isinstance(error, HeadwiseError | OSError | MemoryError):
+        return " ".join(str(error).splitlines()) or "out of memory"
+    cause = (str(error).splitlines() or [""])[0][:300]
+    if "RESOURCE_EXHAUSTED" in cause:
+        return f"a device ran out of memory; use a larger model axis in --mesh, or a smaller job ({cause})"
+    if isinstance(error, Exception) and is_distributed():
+        traceback.print_exception(error)
+        return f"this process or another has failed; the same command resumes the run ({cause})"
+    return None
+
+
+def _stop(message: str, status: int = 2) -> NoReturn:
     print(f"headwise: {message}", file=sys.stderr, flush=True)
     if is_distributed():
-        os._exit(2)  # an orderly exit would wait for the other processes
-    sys.exit(2)
+        os._exit(status)  # an orderly exit would wait for the other processes
+    sys.exit(status)

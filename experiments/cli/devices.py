@@ -1,6 +1,7 @@
 """Sets up JAX for a command: joins the other hosts, and keeps compiled code between runs."""
 
 import os
+import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ def join_hosts(coordinator: str | None, processes: int | None, process_id: int |
     import jax
 
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # no Python handler runs while waiting for another host
     try:
         jax.distributed.initialize(
             coordinator, processes, process_id, heartbeat_timeout_seconds=_SECONDS_TO_NOTICE_A_LOST_HOST

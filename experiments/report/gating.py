@@ -31,11 +31,12 @@ def finding(subject: str, tables: Tables) -> str:
         row: Any = rows.loc[(f"{task}/alpha-1", f"{task}/{against}")]
         return with_interval(*(100 * row[name] for name in ("difference", "ci_low", "ci_high")))
 
+    language = study.shown_differences(_part(tables, "language")["differences"], "loss", "loss")
     return (
         f"A full gate changes accuracy by {gain('curved', 'alpha-0')} points on the curved task and by "
         f"{gain('linear', 'alpha-0')} on the linear one; against a pointwise nonlinearity, its gain on the "
-        f"curved task is {gain('curved', 'ungated-nonlinear')}. In language models on {subject}, "
-        f"{study.shown_differences(_part(tables, 'language')['differences'], 'loss', 'loss')}."
+        f"curved task is {gain('curved', 'ungated-nonlinear')}. In language models on {subject}: "
+        f"{language[0].lower()}{language[1:]}"
     )
 
 

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 from ..result import Result
 from ..run_folder import RunFolder
+from ..run_record import FROM_SCRATCH
 from .passages import Passage
 from .plots import STYLE
 
@@ -53,13 +54,13 @@ def _save_figure(section: Section, folder: RunFolder) -> str | None:
     """Returns the PNG in base64."""
     if section.figure is None:
         return None
-    png = io.BytesIO()
+    png, pdf = io.BytesIO(), io.BytesIO()
     section.figure.savefig(png, format="png")
-    with folder.create(f"figures/{section.name}.png") as stream:
-        stream.write(png.getvalue())
     section.figure.set_layout_engine("none")  # laid out already, which is most of the time
-    with folder.create(f"figures/{section.name}.pdf") as stream:
-        section.figure.savefig(stream, format="pdf", metadata={"CreationDate": None})
+    section.figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    for suffix, content in (("png", png), ("pdf", pdf)):
+        with folder.create(f"figures/{section.name}.{suffix}") as stream:
+            stream.write(content.getvalue())
     return base64.b64encode(png.getvalue()).decode()
 
 
@@ -68,11 +69,22 @@ def _protocol(run: dict[str, Any]) -> dict[str, str]:
         "model": run["model"],
         "revision": run["model_revision"],
         **{kind: f"{name} ({run['input_hashes'][kind][:19]})" for kind, name in run["inputs"].items()},
-        **{name.replace("_", " "): _shown(value) for name, value in run["options"].items() if _shown(value)},
+        **{name.replace("_", " "): _shown(value) for name, value in _options(run).items() if _shown(value)},
+        "BOS token": run["bos_token"],
         "seed": run["seed"],
         "device": _shown(run["device"]),
         "versions": ", ".join(f"{name} {version}" for name, version in run["versions"].items()),
     }
+
+
+def _options(run: dict[str, Any]) -> dict[str, Any]:
+    """A study that only measures a trained model leaves its settings for training unused."""
+    options = run["options"]
+    from_scratch = run["model_revision"] == FROM_SCRATCH
+    if run["command"] != "study" or options["training"]["steps"]:
+        return options
+    unused = {"training", "learning_rates", "target_loss", *(() if from_scratch else ["seeds"])}
+    return {name: value for name, value in options.items() if name not in unused}
 
 
 def _shown(value: object) -> str:

@@ -78,7 +78,9 @@ def notes(tables: Tables) -> list[str]:
         lengths = format_numbers(sorted(rows["length"].unique()))
         found.append(f"{what} for {effects} at {sites}, lengths {lengths}: {reason}.")
     scores = tables["redundancy"]
-    return found + shared_opening_notes(scores) + few_texts_notes(scores) + verdict_notes(tables["transitions"])
+    return (
+        found + shared_opening_notes(scores) + few_texts_notes(scores) + verdict_notes(tables["transitions"])
+    )
 
 
 def few_texts_notes(scores: pd.DataFrame) -> list[str]:
@@ -103,10 +105,10 @@ def sections(result: Result) -> list[Section]:
         Section(
             "Redundancy against length",
             "R is the effect of ablating all of a site's units, over the mean effect of ablating one. Bands "
-            "are 95% bootstrap-t intervals over texts. A large R alone does not show cooperation: H small effects that "
-            "simply add give a KL ratio near H if they are orthogonal, and near H² if they are aligned. The "
-            "site decides the result: “head” cuts a head's output before the output projection, while "
-            "“channels” cuts runs of residual channels after it, which are not heads.",
+            "are 95% bootstrap-t intervals over texts. A large R alone does not show cooperation: H small "
+            "effects that simply add give a KL ratio near H if they are orthogonal, and near H² if they are "
+            "aligned. The site decides the result: “head” cuts a head's output before the output projection, "
+            "while “channels” cuts runs of residual channels after it, which are not heads.",
             _score_figure(result),
             "redundancy",
         ),

@@ -9,7 +9,15 @@ from ...metrics.routing import STEP_FACTOR
 from ..result import Result, Tables
 from . import plots
 from .page import Section
-from .wording import counted, intervals, number, shared_opening_notes, verdict_columns, verdict_notes, verdict_phrase
+from .wording import (
+    counted,
+    intervals,
+    number,
+    shared_opening_notes,
+    verdict_columns,
+    verdict_notes,
+    verdict_phrase,
+)
 
 MEASURES = {
     "active_top1": "active experts, first choices",

@@ -5,7 +5,9 @@ import pandas as pd
 from ..result import Result, Tables
 from . import study_figures as figures
 from .page import Section
-from .wording import TINY, counted, intervals, listed, number, p_value, with_interval
+from .wording import TINY, counted, intervals, listed, number, p_value, shared_opening_notes, with_interval
+
+_FEW_TOKENS = 2000
 
 LABELS = {
     "loss": "held-out loss (bits a token)",
@@ -14,32 +16,47 @@ LABELS = {
 }
 
 
+def is_trained(tables: Tables) -> bool:
+    return bool(tables["arms"].tokens.max() > 0)
+
+
 def shown_differences(differences: pd.DataFrame, measure: str, what: str) -> str:
-    """A clause on which of a measure's differences pass Holm's correction."""
+    """A sentence on which of a measure's differences pass Holm's correction."""
     rows = differences[differences.measure == measure].dropna(subset="p_holm")
     if rows.empty:
-        return f"differences in {what} cannot be tested"
+        return f"Differences in {what} cannot be tested."
     shown = rows[rows.p_holm < 0.05]
     if shown.empty:
-        return f"no difference in {what} could be shown in {counted(len(rows), 'comparison')}"
+        basis = counted(int(rows.n.min()), "seed") if rows.unit.iloc[0] == "seed" else "over held-out texts"
+        return f"The arms could not be told apart in {what} ({counted(len(rows), 'comparison')}, {basis})."
     row = shown.iloc[shown.difference.abs().argmax()]
     return (
-        f"{what} differs in {len(shown)} of {counted(len(rows), 'comparison')}, most for {row.arm} against "
-        f"{row.against} ({with_interval(row.difference, row.ci_low, row.ci_high)})"
+        f"After Holm's correction, {what} differs in {len(shown)} of {counted(len(rows), 'comparison')}, "
+        f"most for {row.arm} against {row.against} ({with_interval(row.difference, row.ci_low, row.ci_high)})."
     )
+
+
+def is_untested(tables: Tables) -> bool:
+    """Whether the arms are subject to training noise, and have only one seed to show it."""
+    differences = tables["differences"]
+    return bool((differences.unit == "seed").all() and differences.n.max() <= 1)
 
 
 def finding(subject: str, tables: Tables) -> str:
     arms, differences = tables["arms"], tables["differences"]
-    best = arms.iloc[arms.loss.argmin()]
-    sentence = (
-        f"On {subject}, {best.arm} has the lowest held-out loss of {len(arms)} arms, {number(best.loss)} "
-        f"bits a token; after Holm's correction, {shown_differences(differences, 'loss', 'loss')}."
-    )
-    if "redundancy" in tables:
-        clause = shown_differences(differences, "contrast_kl", "the growth of log R with length")
-        sentence += f" {clause[0].upper()}{clause[1:]}."
-    return sentence
+    low, high = arms.iloc[arms.loss.argmin()], arms.iloc[arms.loss.argmax()]
+    sentences = [
+        f"On {subject}, {'' if is_trained(tables) else 'with no training, '}the loss on "
+        f"{counted(int(low.held_out_tokens), 'held-out token')} ranges from {number(low.loss)} bits a token "
+        f"({low.arm}) to {number(high.loss)} ({high.arm})."
+    ]
+    if is_untested(tables):
+        sentences.append("With one seed there is no verdict: training alone makes models differ.")
+    else:
+        sentences.append(shown_differences(differences, "loss", "loss"))
+        if "redundancy" in tables:
+            sentences.append(shown_differences(differences, "contrast_kl", "the growth of log R with length"))
+    return " ".join(sentences)
 
 
 def means(tables: Tables, measure: str) -> list[str]:
@@ -60,17 +77,28 @@ def overview(tables: Tables) -> pd.DataFrame:
     return arms[["arm"]].assign(**columns)
 
 
-def notes(tables: Tables, *, trained: bool) -> list[str]:
+def notes(tables: Tables, *, from_scratch: bool) -> list[str]:
     arms, found = tables["arms"], []
-    if trained and arms.parameters.max() < TINY:
+    if from_scratch and arms.parameters.max() < TINY:
+        weights = f"trained on {arms.tokens.max():,} tokens" if is_trained(tables) else "with random weights"
         found.append(
-            f"These are tiny models, of at most {arms.parameters.max():,} parameters, trained on "
-            f"{arms.tokens.max():,} tokens. Larger ones may behave otherwise."
+            f"These are tiny models, of at most {arms.parameters.max():,} parameters, {weights}. Larger ones "
+            "may behave otherwise."
         )
-    if tables["runs"].seed.nunique() == 1:
+    if not (from_scratch or is_trained(tables)):
+        found.append("Nothing was trained, so intervals and tests are over held-out texts.")
+    elif tables["runs"].seed.nunique() == 1:
         found.append(
-            "There is one seed, so intervals are over held-out texts, and say nothing of training noise."
+            "There is one seed, so each arm's interval is over held-out texts, and says nothing of training "
+            "noise. Set seeds to 2 or more to test the differences."
         )
+    if (held_out := arms.held_out_tokens.min()) < _FEW_TOKENS:
+        found.append(
+            f"Loss and perplexity rest on only {held_out:,} held-out tokens. A larger --preset, or a higher "
+            "data.samples, uses more of the held-out text."
+        )
+    if "distinct_prefixes" in tables.get("redundancy", ()):
+        found += shared_opening_notes(tables["redundancy"].dropna(subset="distinct_prefixes"))
     if arms.epochs.max() > 1:
         found.append(f"Training went through the text {number(arms.epochs.max())} times.")
     return found
@@ -95,15 +123,20 @@ PAIRED = (
 
 def sections(result: Result) -> list[Section]:
     tables = result.tables
-    paired = (
-        PAIRED
-        if tables["runs"].seed.nunique() > 1
-        else "Differences are paired bootstraps over held-out texts."
-    )
+    several_seeds = tables["runs"].seed.nunique() > 1
+    paired = PAIRED if several_seeds else "Differences are paired bootstraps over held-out texts."
+    if is_untested(tables):
+        paired = "With one seed, differences have no interval and no test."
+    shared = f"Every arm is scored on the same {tables['arms'].held_out_tokens.min():,} held-out tokens."
+    if is_trained(tables):
+        search = tables["search"].learning_rate.nunique() > 1
+        shared += (
+            f" Arms share their seeds, data order, steps and learning{'-rate search' if search else ' rate'}."
+        )
     found = [
         Section(
             "Loss",
-            f"Arms share their seeds, data order, steps and learning-rate search. {paired}",
+            f"{shared} {paired}",
             figures.measure(tables, "loss", LABELS["loss"]),
             "loss",
             differences_table(tables["differences"], "loss"),
@@ -117,7 +150,7 @@ def sections(result: Result) -> list[Section]:
             )
         )
     if "redundancy" in tables:
-        found += _redundancy(tables, paired)
+        found += _redundancy(tables, paired, several_seeds)
     if "first_token_attention" in tables["runs"]:
         name = "first_token_attention"
         text = f"The weight on BOS, averaged over layers, heads and tokens. {paired}"
@@ -141,14 +174,16 @@ def _arms(tables: Tables) -> Section:
         "FLOPs a token": arms.flops,
     }
     table = overview(tables).assign(**{name: each.map("{:,}".format) for name, each in counts.items()})
+    target = ""
     if "reached_target" in arms:
+        target = "Tokens to the target are over the seeds that reach it. "
         table = table.assign(
             **{"tokens to target": means(tables, "tokens_to_target"), "learning rate": arms.learning_rate}
         )
     return Section(
         "The arms",
         "Weights are those of the layers' matrices, without embeddings. The KV cache is in numbers a token. "
-        "Tokens to the target are over the seeds that reach it. arms.csv has each architecture.",
+        f"{target}arms.csv has each architecture.",
         table=table,
     )
 
@@ -165,15 +200,20 @@ def _verdicts(transitions: pd.DataFrame) -> pd.Series:
     )
 
 
-def _redundancy(tables: Tables, paired: str) -> list[Section]:
+def _redundancy(tables: Tables, paired: str, several_seeds: bool) -> list[Section]:
     transitions = tables["transitions"]
     verdicts = pd.DataFrame({effect: _verdicts(rows) for effect, rows in transitions.groupby("effect")})
+    reading = "Bands are 95% intervals over texts. The table has each arm's verdict"
+    if several_seeds:
+        reading = (
+            "Lines are geometric means over seeds, and bands span them. The table counts each arm's "
+            "verdicts over its seeds"
+        )
     return [
         Section(
             "Head redundancy against length",
-            f"R by KL in layer {transitions.layer.iloc[0]}, at the head site. Lines are geometric means over "
-            "seeds. Bands span the seeds, or for one seed the 95% interval over texts. The table counts each "
-            "arm's verdicts over its seeds; two different verdicts are not a test.",
+            f"R by KL in layer {transitions.layer.iloc[0]}, at the head site. {reading}; two different "
+            "verdicts are not a test.",
             figures.redundancy(tables),
             "redundancy",
             verdicts.reset_index(),

@@ -13,11 +13,11 @@ from .wording import number, with_interval
 def finding(data: str, tables: Tables) -> str:
     row, last = tables["summary"].iloc[0], tables["metrics"].iloc[-1]
     loss = with_interval(row.loss, row.ci_low, row.ci_high)
+    side = "below" if row.loss < row.optimal_loss else "above"
     beside = (
         f"a perplexity of {number(row.perplexity)}"
         if pd.isna(row.optimal_loss)
-        else f"{abs(row.loss / row.optimal_loss - 1):.1%} {'below' if row.loss < row.optimal_loss else 'above'} "
-        f"the optimal {number(row.optimal_loss)}"
+        else f"{abs(row.loss / row.optimal_loss - 1):.1%} {side} the optimal {number(row.optimal_loss)}"
     )
     return (
         f"After {last.tokens:,.0f} tokens of {data}, a model of {row.parameters:,.0f} parameters has a "

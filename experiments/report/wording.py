@@ -80,7 +80,9 @@ def shared_opening_notes(rows: pd.DataFrame) -> list[str]:
     shared = rows[rows.distinct_prefixes < rows.texts]
     if shared.empty:
         return []
-    ends = shared.iloc[[shared["length"].argmin(), shared["length"].argmax()]].drop_duplicates("length")
+    ends = shared.iloc[[int(shared["length"].argmin()), int(shared["length"].argmax())]].drop_duplicates(
+        "length"
+    )
     counts = [
         f"{row.distinct_prefixes:,} of {row.texts:,} differ at {counted(row['length'], 'token')}"
         for _, row in ends.iterrows()

@@ -11,14 +11,16 @@ from ...metrics.batching import Progress
 from ...metrics.statistics import bootstrap_means
 from ...models.budget import Budget, count_budget, match_budget
 from ...models.config import ModelConfig
-from ...models.decoder import parameter_values
+from ...models.decoder import Decoder, parameter_values
 from ...models.errors import HeadwiseError
 from ...models.mesh import MeshSpec
+from ...weights.checkpoint import open_checkpoint
+from ...weights.hosts import on_first
 from ..corpus import DEFAULT_LONGEST
 from ..inputs.lists import parse_choice
 from ..job import Job
 from ..report.wording import listed, number
-from ..training.architecture import first_weights, open_start, read_architecture
+from ..training.architecture import first_weights, head_notes, open_start, read_architecture
 from ..training.checkpoints import Checkpoints
 from ..training.evaluation import evaluate
 from ..training.loop import Training, require_training_memory, training_mesh
@@ -26,7 +28,7 @@ from ..training.sources import open_data
 from . import probes
 from .arms import Arm, comparisons, expand_arms
 from .definition import StudyConfig
-from .runner import Outcome, Trial, run_arms
+from .runner import MEASURES_VERSION, Outcome, Trial, run_arms
 from .speed import with_speeds
 from .summary import search_notes, summary_tables
 
@@ -45,15 +47,23 @@ class LanguageStudy:
         self.start = open_start(plan.model, base)
         self.data = open_data(plan.data, base, self.start, plan.training.steps)
         self.arms = expand_arms(plan)
+        self._read_architectures()
+        if not comparisons(self.arms):
+            raise HeadwiseError("no arm is compared with another; give one an 'against'")
+        self.mesh = training_mesh(mesh, list(self.configs.values()))
+
+    @property
+    def has_training_noise(self) -> bool:
+        """Whether another seed would give other models."""
+        return self.plan.training.steps > 0 or self.start is None
+
+    def _read_architectures(self) -> None:
         self.configs: dict[str, ModelConfig] = {}
         for arm in self.arms:
             try:
                 self.configs[arm.name] = self._architecture(arm)
             except HeadwiseError as error:
                 raise HeadwiseError(f"arm {arm.name}: {error}") from None
-        if not comparisons(self.arms):
-            raise HeadwiseError("no arm is compared with another; give one an 'against'")
-        self.mesh = training_mesh(mesh, list(self.configs.values()))
 
     def _architecture(self, arm: Arm) -> ModelConfig:
         fixed = ("from", "revision")
@@ -73,19 +83,44 @@ class LanguageStudy:
         for config in self.configs.values():
             require_training_memory(config, self.plan.training, self.data.length, self.mesh)
 
+    def keep_stored_head(self) -> None:
+        """Gives every arm the starting model's own output head, if it has one. Fetches its weights."""
+        if self.start and self.start.keep_stored_head():
+            self._read_architectures()
+            self.require_memory()
+
     def run(self, job: Job) -> tuple[dict[str, pd.DataFrame], list[str]]:
         """The tables, and notes on them."""
         plan, folder = self.plan, job.storage()
         self.data.prepare(job)
+        self.data.describe(job, self.configs[self.arms[0].name])
         trains = plan.training.steps > 0
         rates = list(dict.fromkeys(plan.learning_rates if trains else [])) or [plan.training.learning_rate]
-        seeds = [(self.seed + each) % 2**32 for each in range(plan.seeds if trains or not self.start else 1)]
-        runs = run_arms("training", list(self.configs), seeds, rates, partial(self._trial, job), job)
+        seeds = [(self.seed + each) % 2**32 for each in range(plan.seeds if self.has_training_noise else 1)]
+        runs = run_arms(
+            "training",
+            list(self.configs),
+            seeds,
+            rates,
+            partial(self._trial, job),
+            job,
+            label="training" if trains else "measuring",
+            measure_again=partial(self._measure_again, job),
+        )
         folder.remove("checkpoints")
         for trial in runs.searched.keys() - runs.chosen.keys():
             folder.remove(f"models/{trial.path}")
 
-        table, own, notes = runs.table(), runs.stacked(), search_notes(runs)
+        table, own, notes = runs.table(), runs.stacked(), head_notes(self.start) + search_notes(runs)
+        if old := [
+            trial.path
+            for trial, outcome in runs.chosen.items()
+            if outcome.measures and outcome.version < MEASURES_VERSION
+        ]:
+            notes.append(
+                f"The saved models of {listed(old)} are gone, so their measures are still those of release "
+                "0.1.0, whose intervals for R are too narrow."
+            )
         if trains:
             target = self._target(table)
             reached = {key: _tokens_to(target, rows) for key, rows in own["curves"].groupby(["arm", "seed"])}
@@ -101,24 +136,38 @@ class LanguageStudy:
                 f"The target loss is {number(target)} bits."
                 + f" It is missed, in one seed or more, by {listed(missed)}." * bool(missed)
             )
-        tables = summary_tables(runs, table, comparisons(self.arms))
+        tables = summary_tables(
+            runs, table, comparisons(self.arms), has_training_noise=self.has_training_noise
+        )
         return tables | {"arms": self._arms_table(table, job)} | own, notes
 
     def _trial(self, job: Job, trial: Trial, progress: Progress | None) -> Outcome:
-        plan, data, folder = self.plan, self.data, job.storage()
-        config, settings = self.configs[trial.arm], plan.training
+        settings, checkpoints = self.plan.training, Checkpoints(job.storage(), f"checkpoints/{trial.path}")
+        config = self.configs[trial.arm]
         start = partial(
             first_weights, config, self.start, trial.seed, self.mesh, over_data=settings.shard_state
         )
-        tables, checkpoints = {}, Checkpoints(folder, f"checkpoints/{trial.path}")
-        if settings.steps:
-            model, rows = Training(
-                config, settings, data, trial.seed, trial.rate, checkpoints, self.mesh
-            ).run(start, f"models/{trial.path}", progress)
-            tables["curves"] = pd.DataFrame(rows)
-        else:
-            model = start()
+        if not settings.steps:
+            return self._measure(start(), {})
+        model, rows = Training(
+            config, settings, self.data, trial.seed, trial.rate, checkpoints, self.mesh
+        ).run(start, f"models/{trial.path}", progress)
+        outcome = self._measure(model, {"curves": pd.DataFrame(rows)})
+        checkpoints.remove()
+        return outcome
 
+    def _measure_again(self, job: Job, trial: Trial, stored: Outcome) -> Outcome:
+        """Trains nothing. If the saved model is gone, the stored outcome stands."""
+        settings, saved = self.plan.training, job.storage().path / "models" / trial.path
+        if not settings.steps:
+            return self._trial(job, trial, None)
+        if not on_first(saved.is_dir):
+            return stored
+        model = open_checkpoint(saved).model(self.mesh, over_data=settings.shard_state)
+        return self._measure(model, {"curves": stored.tables["curves"]})
+
+    def _measure(self, model: Decoder, tables: dict[str, pd.DataFrame]) -> Outcome:
+        plan, data, config, settings = self.plan, self.data, model.config, self.plan.training
         score = partial(evaluate, config, parameter_values(model), data, batch=settings.batch)
         test = score(data.held_out("test"))
         loss = test.losses.mean().item()
@@ -141,7 +190,6 @@ class LanguageStudy:
             probes.add_routing(outcome, model, texts, data.bos, self.seed)
         if "first_token" in plan.measures:
             outcome.measures["first_token_attention"] = probes.first_token_attention(model, texts, data.bos)
-        checkpoints.remove()
         return outcome
 
     def _target(self, runs: pd.DataFrame) -> float:
@@ -185,6 +233,7 @@ class LanguageStudy:
                 | {"learning_rate": own.learning_rate.iloc[0], "loss": own.loss.mean()}
                 | ({} if optimal is None else {"optimal_loss": optimal.mean()})
                 | ({"reached_target": own.reached_target.all()} if settings.steps else {})
+                | {"held_out_tokens": data.held_out("test").tokens.size}
             )
         table = pd.DataFrame(rows)
         if "speed" not in self.plan.measures:

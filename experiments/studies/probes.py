@@ -30,7 +30,9 @@ def add_redundancy(outcome: Outcome, model: Decoder, texts: Texts, bos: int, lay
     prefixes = shared_prefixes(texts.tolist(), grid.lengths)
     outcome.tables.update({name: tables[name] for name in ("redundancy", "transitions")})
     for effect, values in effects._asdict().items():
-        contrast, draws = length_contrast(values[:, 0], grid.lengths, prefixes=prefixes, rounding=ROUNDING[effect], seed=seed)
+        contrast, draws = length_contrast(
+            values[:, 0], grid.lengths, prefixes=prefixes, rounding=ROUNDING[effect], seed=seed
+        )
         outcome.measures[f"contrast_{effect}"], outcome.draws[f"contrast_{effect}"] = contrast, draws.tolist()
 
 

@@ -14,6 +14,8 @@ from ...models.errors import HeadwiseError
 from ..job import Job
 from ..training.loop import Diverged
 
+MEASURES_VERSION = 2
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -23,6 +25,8 @@ class Outcome:
     measures: dict[str, float] = field(default_factory=dict)
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     draws: dict[str, list[float]] = field(default_factory=dict)  # bootstrap draws of measures, over texts
+    # Raised whenever a measure's method is corrected, so that stored outcomes are measured again.
+    version: int = MEASURES_VERSION
 
 
 class Trial(NamedTuple):
@@ -69,9 +73,9 @@ def _keys(trial: Trial) -> dict[str, Any]:
 Train = Callable[[Trial, Progress | None], Outcome]
 
 
-def _encoded(train: Train, trial: Trial, progress: Progress | None) -> dict[str, Any]:
+def _encoded(compute: Callable[[], Outcome]) -> dict[str, Any]:
     try:
-        outcome = train(trial, progress)
+        outcome = compute()
     except Diverged:
         outcome = Outcome()
     tables = {
@@ -91,16 +95,30 @@ def _decoded(stored: dict[str, Any]) -> Outcome:
         )
         for name, table in stored["tables"].items()
     }
-    return Outcome(stored["validation_loss"], stored["measures"], tables, stored["draws"])
+    return Outcome(
+        stored["validation_loss"], stored["measures"], tables, stored["draws"], stored.get("version", 1)
+    )
 
 
 def run_arms(
-    name: str, arms: Sequence[str], seeds: Sequence[int], rates: Sequence[float], train: Train, job: Job
+    name: str,
+    arms: Sequence[str],
+    seeds: Sequence[int],
+    rates: Sequence[float],
+    train: Train,
+    job: Job,
+    *,
+    label: str | None = None,
+    measure_again: Callable[[Trial, Outcome], Outcome] | None = None,
 ) -> Runs:
-    """The first seed tries every rate, and the other seeds take the one with the lowest validation loss."""
+    """The first seed tries every rate, and the other seeds take the one with the lowest validation loss.
+
+    `name` is that of the stored parts, and `label` that of the progress bar. `measure_again` brings up to
+    date an outcome that an earlier release stored.
+    """
     parts, runs = job.storage().parts(name), Runs({}, {})
     total, done = len(arms) * (len(rates) + len(seeds) - 1), 0
-    with job.stage(name) as (_, advance):
+    with job.stage(label or name) as (_, advance):
 
         def run(trial: Trial) -> Outcome:
             nonlocal done
@@ -109,8 +127,9 @@ def run_arms(
                 if advance is not None:
                     advance((done + 0.99 * share) / total)
 
-            key = f"{hashlib.sha256(trial.arm.encode()).hexdigest()[:16]}-{trial.seed}-{trial.rate}"
-            outcome = _decoded(parts.remember(key, partial(_encoded, train, trial, progress)))
+            outcome = _decoded(
+                parts.remember(_key(trial), partial(_encoded, partial(train, trial, progress)))
+            )
             done += 1
             if advance is not None:
                 advance(done / total)
@@ -128,4 +147,12 @@ def run_arms(
             runs.chosen.update(
                 {trial: run(trial) for trial in (best._replace(seed=seed) for seed in seeds[1:])}
             )
+    for trial, outcome in runs.chosen.items():
+        if measure_again and outcome.measures and outcome.version < MEASURES_VERSION:
+            compute = partial(_encoded, partial(measure_again, trial, outcome))
+            runs.chosen[trial] = _decoded(parts.remember(_key(trial), compute, stale=True))
     return runs
+
+
+def _key(trial: Trial) -> str:
+    return f"{hashlib.sha256(trial.arm.encode()).hexdigest()[:16]}-{trial.seed}-{trial.rate}"

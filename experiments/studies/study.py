@@ -17,6 +17,7 @@ from ..job import Configured, Out, RunOptions, start_job
 from ..report import gating as gating_report
 from ..report import study as study_report
 from ..result import Result
+from ..training.architecture import head_option
 from . import gating
 from .definition import StudyConfig, overlaid, read_definition
 from .language import TABLES, LanguageStudy
@@ -69,12 +70,14 @@ def study(
                 f"{title}: arm {arm} would have a KV ratio of {own.kv_ratio}; give [arms] of your own"
             )
     language.require_memory()
+    language.keep_stored_head()
 
     options = plan.model_dump(
         exclude={"seed": True, "data": {"files", "held_out", "tokenizer"}, "training": {"shard_state"}}
     )
     options["model"].pop("from", None)
     options["order"] = [arm.name for arm in language.arms]  # the first is the baseline
+    options |= head_option(language.start)
     data = language.data
     inputs, names = {"text": (data.name, data.identity())}, TABLES + gating.TABLES * bool(plan.classifiers)
     with start_job(
@@ -84,10 +87,11 @@ def study(
         options=options,
         inputs=inputs,
         tables=names,
+        reads=[config, *data.files()],
     ) as job:
         toys = plan.classifiers and gating.run_gating(plan.classifiers, run.seed, job)
         tables, notes = language.run(job)
-        notes = study_report.notes(tables, trained=language.start is None) + notes
+        notes = study_report.notes(tables, from_scratch=language.start is None) + notes
         if toys:
             tables, notes = _joined({"classifiers": toys[0], "language": tables}), toys[1] + notes
         report = gating_report if toys else study_report

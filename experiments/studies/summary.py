@@ -22,16 +22,21 @@ def _over_texts(value: float, draws: np.ndarray) -> OverSeeds:
 
 
 def summary_tables(
-    runs: Runs, table: pd.DataFrame, comparisons: Sequence[Comparison]
+    runs: Runs, table: pd.DataFrame, comparisons: Sequence[Comparison], *, has_training_noise: bool = True
 ) -> dict[str, pd.DataFrame]:
-    """`table` is `runs.table()`, perhaps with more measures."""
+    """`table` is `runs.table()`, perhaps with more measures.
+
+    With one seed, two trained arms differ by chance however many texts show it, so they are not tested.
+    """
     measures = table.drop(columns=["seed", "learning_rate"]).select_dtypes("number").columns
     draws = {trial.arm: outcome.draws for trial, outcome in runs.chosen.items()}
     single = table.seed.nunique() == 1
 
-    def estimate(measure: str, values: pd.DataFrame, weights: dict[str, float]) -> dict[str, Any]:
+    def estimate(
+        measure: str, values: pd.DataFrame, weights: dict[str, float], over_texts: bool
+    ) -> dict[str, Any]:
         own = values[list(weights)].to_numpy(float) @ list(weights.values())
-        if single and np.isfinite(own[0]):
+        if over_texts and np.isfinite(own[0]):
             drawn = np.array([draws[arm].get(measure, [np.nan] * DRAWS) for arm in weights]).T
             return _over_texts(own[0], drawn @ list(weights.values()))._asdict() | {"unit": "text"}
         return over_seeds(own)._asdict() | {"unit": "seed"}
@@ -39,10 +44,12 @@ def summary_tables(
     means, differences = [], []
     for measure in measures:
         values = table.pivot(index="seed", columns="arm", values=measure)
-        means += [{"arm": arm, "measure": measure} | estimate(measure, values, {arm: 1}) for arm in draws]
+        means += [
+            {"arm": arm, "measure": measure} | estimate(measure, values, {arm: 1}, single) for arm in draws
+        ]
         own = pd.DataFrame(
             {"arm": each.arm, "against": each.against, "measure": measure}
-            | estimate(measure, values, dict(each.weights))
+            | estimate(measure, values, dict(each.weights), single and not has_training_noise)
             for each in comparisons
         )
         if len(own):

@@ -39,6 +39,17 @@ def open_start(table: Mapping[str, Any], base: Path) -> Subject | None:
     return Subject(beside(base, table["from"]), table.get("revision"), None, None)
 
 
+def head_option(start: Subject | None) -> dict[str, str]:
+    """Keeps a run with the stored head apart from one of release 0.1.0, which dropped that head."""
+    return {"output_head": "as stored"} if start and start.has_own_head else {}
+
+
+def head_notes(start: Subject | None) -> list[str]:
+    if not (start and start.has_own_head):
+        return []
+    return [f"{start.name} is marked as tied, but its stored output head differs; the head is kept, untied."]
+
+
 def read_architecture(table: Mapping[str, Any], data: Data, start: Subject | None) -> ModelConfig:
     try:
         config = _fresh(table, data) if start is None else _continued(table, start.config)

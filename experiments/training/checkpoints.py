@@ -15,10 +15,10 @@ from ...models.decoder import Decoder, parameter_values
 from ...models.errors import HeadwiseError
 from ...models.placement import mesh_of
 from ...weights.checkpoint import open_checkpoint
+from ...weights.checksums import is_damaged, with_checksum
 from ...weights.hosts import on_first
 from ...weights.orbax_store import check_format, read_arrays, write_arrays
 from ...weights.saving import DRAFT_SUFFIX, write_model
-from ...weights.tokenizer import Tokenizer
 from ..run_folder import RunFolder
 from .data import Data
 from .settings import TrainingSettings
@@ -29,7 +29,7 @@ _RECORD = "training.json"
 
 
 def write_trained(model: Decoder, data: Data, folder: Path) -> None:
-    write_model(model, folder, Tokenizer(data.backend(), model.config))
+    write_model(model, folder, data.tokenizer(model.config))
     for name, content in data.samples().items():
         on_first(partial((folder / name).write_text, content, "utf-8"))
 
@@ -43,7 +43,7 @@ def _moments(optimiser: Any) -> dict[str, Any]:
 
 
 def _beside(fresh: jax.Array, value: np.ndarray) -> jax.Array:
-    """`value`, in the place of `fresh`, whose memory is freed."""
+    """Restores `value` with the sharding of `fresh`, whose memory is freed."""
     sharding, spread = fresh.sharding, mesh_of(fresh) is not None
     fresh.delete()
     return (
@@ -57,19 +57,29 @@ def read_checkpoint(
     path: Path, settings: TrainingSettings, mesh: Mesh | None = None
 ) -> tuple[State, dict[str, Any]]:
     """The state, and the log that was saved with it."""
-    opened = open_checkpoint(path)
-    record = opened.source.json(_RECORD)
-    state = first_state(parameter_values(opened.model(mesh, over_data=settings.shard_state)), settings)
-    fresh = _moments(state.optimiser)
     try:
+        opened = open_checkpoint(path)
+        record = opened.source.json(_RECORD)
         check_format(record, "headwise_checkpoint_format", FORMAT_VERSION)
-        restored = {
-            id(fresh[name]): _beside(fresh[name], value)
-            for name, value in read_arrays(record["sha256"], path)
-        }
+        if is_damaged(record) or not _is_complete(record):
+            raise HeadwiseError(f"{_RECORD} is damaged")
+        state = first_state(parameter_values(opened.model(mesh, over_data=settings.shard_state)), settings)
+        fresh, restored = _moments(state.optimiser), {}
+        for name, value in read_arrays(record["sha256"], path):
+            # For a record without a checksum: the optimiser counts the steps too.
+            if name == "count" and value != record["log"]["step"]:
+                raise HeadwiseError(f"{_RECORD} is damaged")
+            restored[id(fresh[name])] = _beside(fresh[name], value)
     except HeadwiseError as error:
-        raise HeadwiseError(f"the checkpoint {path}: {error}") from None
+        cause = str(error).removeprefix(f"{path}: ")
+        advice = "" if "upgrade" in cause else "; restore it, or delete it to train again from the start"
+        raise HeadwiseError(f"the checkpoint {path}: {cause}{advice}") from None
     return State(state.values, jax.tree.map(lambda each: restored[id(each)], state.optimiser)), record["log"]
+
+
+def _is_complete(record: dict[str, Any]) -> bool:
+    log = record.get("log")
+    return bool(record.get("sha256")) and isinstance(log, dict) and log.keys() >= {"step", "rows", "figures"}
 
 
 class Checkpoints:
@@ -98,7 +108,7 @@ class Checkpoints:
             write_trained(model, data, draft)
             digests = write_arrays(_moments(optimiser), draft, "optimiser")
             record = {"headwise_checkpoint_format": FORMAT_VERSION, "sha256": digests, "log": log}
-            on_first(partial((draft / _RECORD).write_text, json.dumps(record) + "\n"))
+            on_first(partial((draft / _RECORD).write_text, json.dumps(with_checksum(record)) + "\n"))
         for earlier in self._steps():
             if earlier != step:
                 self.folder.remove(f"{self._name}/step-{earlier}")

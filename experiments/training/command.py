@@ -16,7 +16,7 @@ from ..inputs.configs import ConfigSource, read_config, validated
 from ..job import Configured, Out, RunOptions, start_job
 from ..report import training as report
 from ..result import Result
-from .architecture import first_weights, open_start, read_architecture
+from .architecture import first_weights, head_notes, head_option, open_start, read_architecture
 from .checkpoints import Checkpoints
 from .data import Data
 from .evaluation import evaluate
@@ -51,20 +51,30 @@ def train(
         raise HeadwiseError(f"{name}: {error}") from None
     devices = training_mesh(mesh, [architecture])
     require_training_memory(architecture, settings, data.length, devices)
+    if start and start.keep_stored_head():
+        architecture = read_architecture(plan.model, data, start)
+        require_training_memory(architecture, settings, data.length, devices)
 
     options = {
         "architecture": {key: value for key, value in plan.model.items() if key != "from"},
         "data": plan.data.model_dump(exclude={"files", "held_out", "tokenizer"}),
         "training": settings.model_dump(exclude={"shard_state"}),  # like the mesh, it changes no result
-    }
+    } | head_option(start)
     tables = ["metrics", "summary", *["load"] * bool(architecture.sparse_layers)]
     inputs = {"text": (data.name, data.identity())}
     with start_job(
-        "train", Configured(name, start, devices), run, options=options, inputs=inputs, tables=tables
+        "train",
+        Configured(name, start, devices),
+        run,
+        options=options,
+        inputs=inputs,
+        tables=tables,
+        reads=[config, *data.files()],
     ) as job:
         folder = job.storage()
         folder.reserve("model")
         data.prepare(job)
+        data.describe(job, architecture)
         training = Training(
             architecture,
             settings,
@@ -98,7 +108,11 @@ def train(
             finding=report.finding(data.name, found),
             tables=found,
             overview=report.overview(found),
-            notes=[f"The trained model is {folder.path / 'model'}.", *report.notes(found)],
+            notes=[
+                f"The trained model is {folder.path / 'model'}.",
+                *head_notes(start),
+                *report.notes(found),
+            ],
             sections=report.sections,
         )
 

@@ -1,12 +1,15 @@
 """What training needs from its data, be that a synthetic task or text."""
 
 from abc import ABC, abstractmethod
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
 import tokenizers
 from jaxtyping import Bool, Float, Int
 
+from ...models.config import ModelConfig
+from ...weights.tokenizer import Tokenizer
 from ..job import Job
 
 # The learning rate is chosen on one split, and results come from the other.
@@ -46,6 +49,18 @@ class Data(ABC):
 
     @abstractmethod
     def held_out(self, split: Split) -> Samples: ...
+
+    def tokenizer(self, config: ModelConfig) -> Tokenizer:
+        """The tokenizer of a model that is trained on this data."""
+        return Tokenizer(self.backend(), config, bos=self.bos)
+
+    def describe(self, job: Job, config: ModelConfig) -> None:
+        """Names the BOS token in the job's record, with any notes on the tokenizer."""
+        job.describe_tokenizer(self.tokenizer(config))
+
+    def files(self) -> list[Path]:
+        """The user's files that it reads."""
+        return []
 
     def openings(self, count: int, length: int) -> Int[np.ndarray, "text position"]:
         """The beginnings of held-out texts, for measures by length."""

@@ -23,25 +23,30 @@ class Evaluation(NamedTuple):
 
 
 @partial(jax.jit, static_argnames=("config", "bos"))
-def _evaluate(values: Values, tokens: Array, config: ModelConfig, bos: int) -> tuple[Array, Array, Array]:
-    found = next_token_pass(with_parameters(config, values), tokens, bos)
+def _evaluate(
+    values: Values, tokens: Array, counted: Array, config: ModelConfig, bos: int
+) -> tuple[Array, Array, Array]:
+    found = next_token_pass(with_parameters(config, values), tokens, bos, counted=counted)
     return found.nats.mean(1), found.guesses, found.load
 
 
 def evaluate(config: ModelConfig, values: Values, data: Data, samples: Samples, batch: int) -> Evaluation:
     count = len(samples.tokens)
     size = even_split(count, batch)
+    counted = {start: min(size, count - start) for start in range(0, count, size)}
     parts = [
         _evaluate(
             values,
             samples.tokens.take(range(start, start + size), axis=0, mode="wrap").astype(np.int32),
+            np.int32(rows),
             config,
             data.bos,
         )
-        for start in range(0, count, size)
+        for start, rows in counted.items()
     ]
-    nats, guesses, load = zip(*fetch(parts), strict=True)
+    nats, guesses, loads = zip(*fetch(parts), strict=True)
+    load = np.average(loads, axis=0, weights=np.array([*counted.values()], np.float32))
     classes = data.classes()
     right = (classes[np.concatenate(guesses)[:count]] == classes[samples.tokens])[samples.scored]
     accuracy = right.mean().item() if right.size else np.nan
-    return Evaluation(np.concatenate(nats)[:count].astype(float) / np.log(2), accuracy, np.mean(load, axis=0))
+    return Evaluation(np.concatenate(nats)[:count].astype(float) / np.log(2), accuracy, load)

@@ -3,9 +3,10 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -17,12 +18,13 @@ from ...models.errors import HeadwiseError
 from ...models.mesh import MeshSpec, make_mesh
 from ...models.placement import fetch
 from ...weights.hosts import on_first
+from ...weights.interrupts import HeldSignal, held_signals
 from ..memory import mesh_sizes, require_memory, shard_parameters
 from .checkpoints import Checkpoints, read_checkpoint, write_trained
-from .data import Data
+from .data import Data, Samples
 from .evaluation import evaluate
 from .settings import TrainingSettings
-from .step import first_state, language_step, schedule
+from .step import State, first_state, language_step, schedule
 
 _STEPS_BETWEEN_CHECKS = 20  # reading a loss makes the host wait for the device
 _SECONDS_BETWEEN_CHECKPOINTS = 120
@@ -75,77 +77,117 @@ class Training:
     def run(
         self, start: Callable[[], Decoder], name: str, progress: Progress | None
     ) -> tuple[Decoder, list[dict[str, Any]]]:
-        """Saves the model in the run's folder as `name`. Returns it, and a row for each evaluation."""
+        """Saves the model in the run's folder as `name`. Returns it, and a row for each evaluation.
+
+        On Ctrl-C or SIGTERM it saves a checkpoint, and then lets the signal take its course.
+        """
         on_first(self.checkpoints.clear_drafts)
         try:
-            model, rows = self._run(start, progress)
-            with self.checkpoints.folder.create_folder(name) as draft:
-                write_trained(model, self.data, draft)
-            return model, rows
+            return self._run(start, name, progress)
         except (HeadwiseError, OSError) as error:
-            if (latest := self.checkpoints.latest()) is None or str(latest) in str(error):
+            if (latest := self.checkpoints.latest()) is None or f"checkpoint {latest}" in str(error):
                 raise
             kind = Diverged if isinstance(error, Diverged) else HeadwiseError
             raise kind(f"{error}. The last good checkpoint is {latest}") from error
+        except BaseException as error:
+            if not isinstance(error, Exception) and (latest := self.checkpoints.latest()):  # an interrupt
+                error.add_note(f"the last checkpoint is {latest}")
+            raise
 
     def _run(
-        self, start: Callable[[], Decoder], progress: Progress | None
+        self, start: Callable[[], Decoder], name: str, progress: Progress | None
     ) -> tuple[Decoder, list[dict[str, Any]]]:
-        config, settings, data = self.config, self.settings, self.data
-        samples, rates = data.held_out("test"), schedule(settings, self.rate)
-        every = settings.evaluate_every or max(settings.steps // 10, 1)
-
-        def row(step: int, values: dict[str, Any], figures: list[list[float]]) -> dict[str, Any]:
-            found = evaluate(config, values, data, samples, settings.batch)
-            _check_finite([[found.losses.mean() if found.losses.max() < _RUNAWAY_BITS else np.inf]], step)
-            loss, balance, z, norm = np.mean(figures, axis=0).tolist() if figures else [np.nan] * 4
-            return {
-                "step": step,
-                "tokens": step * settings.sequences * data.length,
-                "epochs": data.epochs(step * settings.sequences),
-                "learning_rate": rates[step - 1].item() if step else np.nan,
-                "train_loss": loss,
-                "loss": found.losses.mean().item(),
-                "accuracy": found.accuracy,
-                "gradient_norm": norm,
-            } | ({"balance_loss": balance, "z_loss": z} if config.sparse_layers else {})
-
         if latest := on_first(self.checkpoints.latest):
-            state, log = read_checkpoint(latest, settings, self.mesh)
+            state, log = read_checkpoint(latest, self.settings, self.mesh)
         else:
             values = parameter_values(model := start())
             # `figures` are those of the steps since the last row.
-            log = {"step": 0, "rows": [row(0, values, [])], "figures": []}
-            if not settings.steps:
-                return model, log["rows"]
-            state = first_state(values, settings)
+            log = {"step": 0, "rows": [self._row(0, values, [])], "figures": []}
+            if not self.settings.steps:
+                return self._save_model(model, name), log["rows"]
+            state = first_state(values, self.settings)
 
-        advance, waiting, saved = language_step(config, settings, data.bos), [], time.monotonic()
+        while True:  # again only if the program's own handler lets it go on after a signal
+            with held_signals() as signal:
+                state = self._take_steps(state, log, signal, progress)
+                if signal.has_reached_any_process():
+                    self._save_checkpoint(state, log)
+                    continue
+                model = self._save_model(with_parameters(self.config, state.values), name)
+                if signal.has_reached_any_process():  # the caller will not get to store the rows
+                    self._save_checkpoint(state, log)
+                return model, log["rows"]
+
+    def _take_steps(
+        self, state: State, log: dict[str, Any], signal: HeldSignal, progress: Progress | None
+    ) -> State:
+        """Trains to the end, or until a signal arrives. Keeps `log` up to date with the state."""
+        settings, alone = self.settings, jax.process_count() == 1
+        every = settings.evaluate_every or max(settings.steps // 10, 1)
+        advance = language_step(self.config, settings, self.data.bos)
+        waiting, saved = [], time.monotonic()
         for step in range(log["step"] + 1, settings.steps + 1):
-            tokens = data.batch(self.seed, step - 1, settings.sequences).astype(np.int32)
+            tokens = self.data.batch(self.seed, step - 1, settings.sequences).astype(np.int32)
             state, figures = advance(
-                state, tokens.reshape(settings.accumulate, settings.batch, -1), rates[step - 1]
+                state, tokens.reshape(settings.accumulate, settings.batch, -1), self._rates[step - 1]
             )
             waiting.append(figures)
             evaluates = step % every == 0 or step == settings.steps
             saves = bool(settings.checkpoint_every and step % settings.checkpoint_every == 0)
-            if not (evaluates or saves or step % _STEPS_BETWEEN_CHECKS == 0):
+            # Several processes can agree to stop only at a step at which all of them check.
+            if not (evaluates or saves or step % _STEPS_BETWEEN_CHECKS == 0 or (alone and signal.number)):
                 continue
             log["figures"] += _check_finite(np.array(fetch(waiting)).tolist(), step)
+            log["step"] = step
             waiting.clear()
             saves |= not settings.checkpoint_every and on_first(partial(_is_due, saved))
-            if evaluates or saves:
-                latest_row = row(step, state.values, log["figures"])  # a checkpoint must be good too
+            stops = signal.has_reached_any_process()
+            if evaluates or saves or stops:
+                row = self._row(step, state.values, log["figures"])  # a checkpoint must be good too
                 if evaluates:
-                    log |= {"rows": [*log["rows"], latest_row], "figures": []}
+                    log |= {"rows": [*log["rows"], row], "figures": []}
+            if stops:
+                break
             if saves:
-                self.checkpoints.save(
-                    step, with_parameters(config, state.values), state.optimiser, log | {"step": step}, data
-                )
+                self._save_checkpoint(state, log)
                 saved = time.monotonic()
             if progress is not None:
                 progress(step / settings.steps)
-        return with_parameters(config, state.values), log["rows"]
+        return state
+
+    @cached_property
+    def _rates(self) -> np.ndarray:
+        return schedule(self.settings, self.rate)
+
+    @cached_property
+    def _samples(self) -> Samples:
+        return self.data.held_out("test")
+
+    def _row(self, step: int, values: dict[str, Any], figures: list[list[float]]) -> dict[str, Any]:
+        """A row of the learning curve: the held-out loss now, and the means of the steps' `figures`."""
+        settings, data = self.settings, self.data
+        held_out = evaluate(self.config, values, data, self._samples, settings.batch)
+        _check_finite([[held_out.losses.mean() if held_out.losses.max() < _RUNAWAY_BITS else np.inf]], step)
+        loss, balance, z, norm = np.mean(figures, axis=0).tolist() if figures else [np.nan] * 4
+        return {
+            "step": step,
+            "tokens": step * settings.sequences * data.length,
+            "epochs": data.epochs(step * settings.sequences),
+            "learning_rate": self._rates[step - 1].item() if step else np.nan,
+            "train_loss": loss,
+            "loss": held_out.losses.mean().item(),
+            "accuracy": held_out.accuracy,
+            "gradient_norm": norm,
+        } | ({"balance_loss": balance, "z_loss": z} if self.config.sparse_layers else {})
+
+    def _save_checkpoint(self, state: State, log: dict[str, Any]) -> None:
+        model = with_parameters(self.config, state.values)
+        self.checkpoints.save(log["step"], model, state.optimiser, log, self.data)
+
+    def _save_model(self, model: Decoder, name: str) -> Decoder:
+        with self.checkpoints.folder.create_folder(name) as draft:
+            write_trained(model, self.data, draft)
+        return model
 
 
 def _is_due(saved: float) -> bool:

@@ -37,13 +37,23 @@ def router_losses(
 
 
 def next_token_pass(
-    model: Decoder, tokens: Int[Array, "batch position"], bos: int, *, rematerialise: bool = False
+    model: Decoder,
+    tokens: Int[Array, "batch position"],
+    bos: int,
+    *,
+    rematerialise: bool = False,
+    counted: Array | None = None,
 ) -> Pass:
-    """Predicts every one of `tokens`, the first from BOS."""
+    """Predicts every one of `tokens`, the first from BOS.
+
+    If the batch was filled up, `counted` is the number of real rows, which alone enter the routers' figures.
+    """
     count, layout = len(tokens), Layout.from_mask(jnp.ones((1, tokens.shape[1]), bool))
     # Rows that only fill up the mesh's data axis count towards nothing.
     tokens = jnp.pad(tokens, ((0, -count % shards(model.unembedding, "batch")), (0, 0)))
-    mask = jnp.broadcast_to(jnp.arange(len(tokens))[:, None] < count, tokens.shape)
+    mask = jnp.broadcast_to(
+        jnp.arange(len(tokens))[:, None] < (count if counted is None else counted), tokens.shape
+    )
     x = split_batch(model.embedding(jnp.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=bos), layout))
     run = partial(run_block, capture=("router_logits", "experts"))
     routers = []

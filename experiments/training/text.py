@@ -1,5 +1,6 @@
 """The user's text, tokenised once to disk, so that it may be larger than memory."""
 
+import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
@@ -13,7 +14,7 @@ from ...metrics.batching import Progress
 from ...metrics.transition import MIN_TEXTS
 from ...models.config import ModelConfig
 from ...models.errors import HeadwiseError
-from ...weights.checkpoint import load_tokenizer
+from ...weights.checkpoint import load_tokenizer, model_files
 from ...weights.hosts import on_first
 from ...weights.hub import file_digest
 from ...weights.tokenizer import Tokenizer
@@ -31,17 +32,23 @@ _SEPARATOR = "<s>"
 def _bare(backend: tokenizers.Tokenizer, vocab_size: int, bos: int) -> Tokenizer:
     """A tokenizer for a model that does not exist yet."""
     sizes = dict.fromkeys(("context", "width", "layers", "heads", "kv_heads", "head_size", "ffn_width"), 2)
-    return Tokenizer(backend, ModelConfig(vocab_size=vocab_size, bos_token=bos, eos_tokens=(bos,), **sizes))  # pyright: ignore[reportArgumentType]
+    return Tokenizer(
+        backend, ModelConfig(vocab_size=vocab_size, bos_token=bos, eos_tokens=(bos,), **sizes), bos=bos
+    )  # pyright: ignore[reportArgumentType]
+
+
+def _read_tokenizer(name: str) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_file(name)
+    except Exception as error:  # tokenizers raises no narrower type
+        raise HeadwiseError(f"{name} is not a tokenizer ({error})") from None
 
 
 def given_tokenizer(name: str) -> Tokenizer:
     """A MODEL's, or a `tokenizer.json`, whose BOS is then its first special token or else a new one."""
     if not os.path.isfile(name):
         return load_tokenizer(name)
-    try:
-        backend = tokenizers.Tokenizer.from_file(name)
-    except Exception as error:  # tokenizers raises no narrower type
-        raise HeadwiseError(f"{name} is not a tokenizer ({error})") from None
+    backend = _read_tokenizer(name)
     if not any(token.special for token in backend.get_added_tokens_decoder().values()):
         backend.add_special_tokens([_SEPARATOR])
     bos = min(number for number, token in backend.get_added_tokens_decoder().items() if token.special)
@@ -77,6 +84,7 @@ class Text(Data):
     """Lines end to end, with EOS after each, cut into sequences. Each epoch shuffles those."""
 
     def __init__(self, settings: DataSettings, base: Path, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer_path = base / os.path.expanduser(settings.tokenizer) if settings.tokenizer else None
         self._files = {
             "training": text_files(settings.files, base),
             "held-out": text_files(settings.held_out, base),
@@ -107,11 +115,20 @@ class Text(Data):
         assert self._tokenizer is not None
         return self._tokenizer.backend
 
+    def describe(self, job: Job, config: ModelConfig) -> None:
+        assert self._tokenizer is not None
+        job.describe_tokenizer(self._tokenizer)
+
+    def files(self) -> list[Path]:
+        tokenizer = self._tokenizer_path
+        given = [] if tokenizer is None else [tokenizer, *model_files(tokenizer)]
+        return [*given, *self._files["training"], *self._files["held-out"]]
+
     def prepare(self, job: Job) -> None:
         folder = job.storage()
         if self._tokenizer is None:
-            path = on_first(partial(self._store_tokenizer, folder))
-            self._tokenizer = _bare(tokenizers.Tokenizer.from_file(str(path)), self.vocab_size, self.bos)
+            learned = on_first(partial(self._store_tokenizer, folder))
+            self._tokenizer = _bare(_read_tokenizer(str(learned)), self.vocab_size, self.bos)
         dtype, tokenizer = np.dtype("<u2" if self.vocab_size <= 2**16 else "<u4"), self._tokenizer
 
         def stored(name: str) -> np.ndarray:
@@ -138,19 +155,27 @@ class Text(Data):
                 )
 
     def _store_tokenizer(self, folder: RunFolder) -> Path:
-        folder.claim([stored := "data/tokenizer.json"])
-        if not (folder.path / stored).exists():
-            learned = _learn_tokenizer(self._files["training"], self.vocab_size)
-            with folder.create(stored) as stream:
-                stream.write(learned.to_str().encode())
-        return folder.path / stored
+        """Learns the tokenizer, unless it is stored and intact. Learning it again must give the same one."""
+        folder.reserve(stored := "data/tokenizer.json")
+        path, checksum = folder.path / stored, folder.checksum(stored)
+        if folder.is_intact(stored) or (checksum is None and path.exists()):  # release 0.1.0 kept none
+            return path
+        learned = _learn_tokenizer(self._files["training"], self.vocab_size).to_str().encode()
+        if checksum not in (None, hashlib.sha256(learned).hexdigest()):
+            raise HeadwiseError(
+                f"{path} is damaged or missing, and cannot be made again as it was; restore it, or start "
+                "afresh with --overwrite"
+            )
+        with folder.create(stored) as stream:
+            stream.write(learned)
+        return path
 
     def _store_tokens(
         self, folder: RunFolder, name: str, tokenizer: Tokenizer, dtype: np.dtype, advance: Progress | None
     ) -> Path:
         files = self._files[name]
-        folder.claim([stored := f"data/{name}.tokens"])
-        if not (folder.path / stored).exists():
+        folder.reserve(stored := f"data/{name}.tokens")
+        if not folder.is_intact(stored):
             total, done = sum(path.stat().st_size for path in files), 0
             with folder.create(stored) as stream:
                 lines = (line for path in files for line in read_lines(path))

@@ -13,17 +13,18 @@ import pandas as pd
 
 from ....models.errors import HeadwiseError
 from ....models.mesh import MeshSpec, parse_mesh
-from ....weights.checkpoint import ModelName
-from ....weights.hosts import is_first, on_first
+from ....weights.checkpoint import ModelName, load_tokenizer, model_files
+from ....weights.hosts import is_first
 from ...corpus import TextSource, load_texts, texts_input
 from ...inputs.lists import Numbers, format_numbers, parse_numbers
 from ...inputs.stimuli import read_stimuli
 from ...job import Out, RunOptions, digest, slug, start_job
 from ...report import comparison as report
-from ...report.wording import counted
+from ...report.wording import counted, shared_opening_notes
 from ...result import Result
-from ...run_folder import DifferentRun, remove_run
+from ...run_record import DifferentRun
 from ..garden_path.analysis import garden_path, stimuli_content
+from ..garden_path.pairs import Pairs
 from ..inspection import inspect_model
 from ..redundancy import redundancy
 from ..routing import routing
@@ -44,10 +45,14 @@ TABLES = ("claims", "models", "contrasts", "differences", *_STACKED)
 
 class _Models(NamedTuple):
     name: str
+    models: Sequence[str]
     mesh: None = None
 
     def revision(self) -> str:
         return "in each model's own run.json"
+
+    def files(self) -> list[Path]:
+        return [file for model in self.models for file in model_files(model)]
 
 
 def compare(
@@ -92,10 +97,18 @@ def compare(
     }
     inputs = texts_input(given, [], None) | {"stimuli": (pairs.source, stimuli_content(pairs))}
     # The digest gives each list a default folder of its own.
-    subject = _Models(f"{counted(len(names), 'model')}, list {digest(sorted(names))[:6]}")
-    with start_job("compare", subject, run, options=options, inputs=inputs, tables=TABLES) as job:
-        if job.folder and overwrite:
-            on_first(partial(_remove_runs, job.folder.path))
+    subject = _Models(f"{counted(len(names), 'model')}, list {digest(sorted(names))[:6]}", names)
+    inner_runs = [f"models/*/{command}" for command in ("redundancy", "routing", "garden-path")]
+    with start_job(
+        "compare",
+        subject,
+        run,
+        options=options,
+        inputs=inputs,
+        tables=TABLES,
+        reads=[texts, stimuli],
+        inner_runs=inner_runs,
+    ) as job:
         shared = {"bos": bos, "seed": seed, "precision": precision, "mesh": mesh, "progress": progress}
         analyses: dict[str, Callable[..., Result]] = {
             "redundancy": partial(
@@ -111,7 +124,9 @@ def compare(
         }
         entries = [Entry(name, f"models/{slug(name)}-{digest(name)[:6]}") for name in names]
         for entry in entries:
-            _analyse(entry, analyses, job.folder.path if job.folder else None, progress and is_first())
+            _analyse(
+                entry, analyses, given.texts, job.folder.path if job.folder else None, progress and is_first()
+            )
         if not any(entry.results for entry in entries):
             raise HeadwiseError(f"no model could be analysed; {entries[0].name}: {entries[0].errors[0]}")
         add_contrasts(entries, given.texts, seed)
@@ -133,13 +148,23 @@ def compare(
             for name in ("figures", *(f"{name}.csv" for name in TABLES if name not in tables)):
                 job.folder.remove(name)
         notes = [f"{entry.name} failed: {error}." for entry in entries for error in entry.errors]
+        job.record["bos_token"] = "; ".join(f"{each.name}: {each.bos}" for each in entries if each.bos)
+        notes += [f"{entry.name}: {note}" for entry in entries for note in _caveats(entry)]
+        notes += [*pairs.notes, Pairs(pairs).example()]
         return job.finish(
             finding=report.finding(tables),
             tables=tables,
             overview=report.overview(tables),
-            notes=notes + list(pairs.notes) + report.notes(tables, packaged=texts is None or stimuli is None),
+            notes=notes + report.notes(tables, packaged=texts is None or stimuli is None),
             sections=report.sections,
         )
+
+
+def _caveats(entry: Entry) -> list[str]:
+    """What a model's own run says of its tokenizer, and of texts that open alike."""
+    if "redundancy" not in entry.results:
+        return []
+    return entry.tokenizer_notes + shared_opening_notes(entry.results["redundancy"]["redundancy"])
 
 
 def _spelled(numbers: Any, noun: str) -> str | None:
@@ -154,11 +179,6 @@ def _plain(model: ModelName) -> str:
     return os.fspath(Path(model) if os.path.isdir(model) else model)
 
 
-def _remove_runs(root: Path) -> None:
-    for record in list(root.glob("models/*/*/run.json")):
-        remove_run(root, record.parent.relative_to(root).as_posix())
-
-
 def _described(error: Exception) -> str:
     if isinstance(error, DifferentRun):
         return f"{error.args[0]}; delete that folder to redo this analysis alone"
@@ -167,7 +187,11 @@ def _described(error: Exception) -> str:
 
 
 def _analyse(
-    entry: Entry, analyses: dict[str, Callable[..., Result]], root: Path | None, announce: bool
+    entry: Entry,
+    analyses: dict[str, Callable[..., Result]],
+    texts: Sequence[str],
+    root: Path | None,
+    announce: bool,
 ) -> None:
     model, _, revision = (entry.name, "", "") if os.path.exists(entry.name) else entry.name.partition("@")
     for command in ("inspect", *analyses):
@@ -183,6 +207,10 @@ def _analyse(
             entry.results[command] = analyses[command](
                 model, revision=revision or None, out=root and root / entry.folder / command
             )
+            if command == "redundancy":  # the contrasts need to know which texts open alike
+                tokenizer = load_tokenizer(model, revision=_commit(entry.results[command]))
+                entry.tokens = [each.ids for each in tokenizer.encode_all(texts)]
+                entry.tokenizer_notes = tokenizer.notes(bos=entry.results[command].run["options"]["bos"])
         except Exception as error:  # whatever it is, the other models' hours of work go on
             if jax.process_count() > 1:  # the others may not have failed, and would be left waiting
                 raise
@@ -191,6 +219,12 @@ def _analyse(
             if entry.config is None:
                 return
         gc.collect()  # the weights must be gone before the next ones load
+
+
+def _commit(result: Result) -> str | None:
+    """The hub's commit that an analysis used, or None for a folder."""
+    revision = result.run["model_revision"]
+    return None if revision.startswith("sha256:") else revision
 
 
 def _models_table(entries: Sequence[Entry]) -> pd.DataFrame:
@@ -204,6 +238,7 @@ def _models_table(entries: Sequence[Entry]) -> pd.DataFrame:
             "analyses": ", ".join(each.results),
             "error": "; ".join(each.errors),
             "folder": each.folder if each.results else "",
+            "bos_token": each.bos,
         }
         for each in entries
     ).astype(dict.fromkeys(("kv_ratio", "parameters", "vocab_size"), "Int64"))

@@ -28,12 +28,17 @@ class Entry:
     folder: str
     config: ModelConfig | None = None
     parameters: int = 0
-    bos: str = ""  # the token in front of each text, as a report names it
+    tokenizer_notes: list[str] = field(default_factory=list)
     tokens: list[list[int]] = field(default_factory=list)  # of the texts, without BOS
     results: dict[str, Result] = field(default_factory=dict)  # by command
     errors: list[str] = field(default_factory=list)
     # By site and effect, in the first layer that was ablated: the length contrast and its draws.
     contrasts: dict[tuple[str, str], tuple[float, np.ndarray]] = field(default_factory=dict)
+
+    @property
+    def bos(self) -> str:
+        """The token in front of each text, as a report names it."""
+        return next((result.run["bos_token"] for result in self.results.values()), "")
 
     @property
     def sparse(self) -> bool:

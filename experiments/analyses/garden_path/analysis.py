@@ -117,7 +117,10 @@ def garden_path(
         "curves",
         *(name for name in optional if optional[name]),
     ]
-    with start_job("garden-path", subject, run, options=options, inputs=inputs, tables=names) as job:
+    with start_job(
+        "garden-path", subject, run, options=options, inputs=inputs, tables=names, reads=[stimuli, human]
+    ) as job:
+        job.describe_tokenizer(subject.tokenizer, bos=bos)
         decoder = subject.load()
         _, by_word = spelled.measure(decoder, job)
         tables: dict[str, pd.DataFrame] = cost_tables(pairs, by_word, seed)

@@ -49,7 +49,9 @@ def human_tables(effects: np.ndarray, pairs: Pairs, by_word: ByWord) -> dict[str
     for region in REGIONS:
         plain, corrected = pairs.costs(by_word, region).T
         parts.append(
-            pairs.keys[["item", "type"]].assign(region=region, human=effects[:, region], cost=plain, cost_corrected=corrected)
+            pairs.keys[["item", "type"]].assign(
+                region=region, human=effects[:, region], cost=plain, cost_corrected=corrected
+            )
         )
     items = pd.concat(parts).dropna(subset="human").reset_index(drop=True)
     correlations = pd.DataFrame(

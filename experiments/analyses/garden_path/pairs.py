@@ -72,7 +72,7 @@ class Pairs:
     def recurring(self) -> bool:
         return bool(self.keys["item"].duplicated().any())
 
-    def _example(self) -> str:
+    def example(self) -> str:
         """Shows what is scored, since a position that is off by one gives plausible numbers."""
         index = self.members[0][0]
         sentence = self.sentences[index]
@@ -84,7 +84,7 @@ class Pairs:
         return f"The critical region of the first pair is {quoted(critical)}: “{' '.join(shown)}”"
 
     def notes(self) -> list[str]:
-        notes = [self._example()]
+        notes = [self.example()]
         if len(repeats := self.keys[self.keys.repeats != ""]):
             notes.append(
                 f"Left out of the statistics: {counted(len(repeats), 'pair')} whose sentences repeat another "

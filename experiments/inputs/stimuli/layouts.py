@@ -13,14 +13,12 @@ from .factorial import factorial_contrasts
 from .factors import Design, choose_design
 from .marking import read_markers, read_position
 from .pairing import pair_sentences
+from .positions import SAP_POSITION, choose_positions
 from .records import UNTYPED, Sentence, Stimuli
 
 _GARDEN_PATH = ("garden_path", "ambiguous")
 _CONTROL = ("control", "unambiguous")
 _SAP_POSITIONS = {"ambiguous": "disambPositionAmb", "unambiguous": "disambPositionUnamb"}
-_SAP_POSITION = "disambPosition_0idx"
-_STATED_BASES = {"position_from_1": 1, "position_from_0": 0, _SAP_POSITION: 0}
-_POSITION_NAMES = (*_STATED_BASES, "critical_position", "position")
 _STRAY = {"a backslash": r"\\", "a double or no-break space, a tab or a line break": r"[^\S ]|  "}
 
 
@@ -117,13 +115,12 @@ def _with_level(columns: Mapping[str, str], factor: str, level: str) -> dict[str
 
 def _long(table: Table, text: str, notes: list[str]) -> list[Sentence]:
     item = need_column(table, ITEM_NAMES, "gives the sentences of a pair the same label")
-    position = find_column(table, _POSITION_NAMES)
-    if 2 * sum(cell.count("*") > 1 for cell in table.column(text)) >= len(table.rows):
-        position = None  # beside asterisks, a position may well be the order of trials
-    stated = next((base for name, base in _STATED_BASES.items() if position in table.find(name)), None)
+    # Beside asterisks, a position may well be the order of trials.
+    starred = 2 * sum(cell.count("*") > 1 for cell in table.column(text)) >= len(table.rows)
+    position, stated = (None if starred else choose_positions(table, notes)) or (None, None)
     marked = _marked(table, text, position, 1 if stated is None else stated)
     used = {item, text, position}
-    if position in table.find(_SAP_POSITION):
+    if position in table.find(SAP_POSITION):
         used |= {*table.find(*_SAP_POSITIONS.values()), "column 1"}  # the last is a row index
     sentences = [
         Sentence(item, UNTYPED, "", text, row, critical, columns, {})

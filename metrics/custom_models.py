@@ -1,0 +1,76 @@
+"""Checks that the metrics' layer-by-layer passes compute what a custom model's own call does."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from ..models.custom import code_digest, departure, overrides
+from ..models.decoder import Decoder
+from ..models.errors import HeadwiseError
+from ..models.placement import fetch
+from ..models.sites import layer_sites
+from .packing import Packing
+from .passes import embed, final_states
+
+_TOLERANCE = 0.02  # of the final state's size: above the rounding of the lowest precision
+# By model structure, the code that JAX's compiled functions were traced from.
+_traced_code: dict[object, str] = {}
+
+
+def refuse_own_call(model: Decoder) -> None:
+    if "__call__" in overrides(model, Decoder):
+        raise HeadwiseError(
+            f"{type(model).__name__} overrides Decoder.__call__, which measures never run: they go a layer "
+            "at a time. Put the change into a block, its attention or its FFN, or into model.readout"
+        )
+
+
+def check_model(model: Decoder, sites: Sequence[str] = ()) -> None:
+    """Refuses a custom model that a metric would measure wrongly. The metric reads or edits `sites`."""
+    if not departure(model):
+        return
+    refuse_own_call(model)
+    # JAX tells compiled functions apart by a module's class, and not by the values that its code reads.
+    structure, code = jax.tree.structure(model), code_digest(model)
+    if _traced_code.get(structure, code) != code:
+        jax.clear_caches()
+    _traced_code[structure] = code
+    _require_sites(model, sites)
+    _require_separate_texts(model)
+
+
+def _require_sites(model: Decoder, sites: Sequence[str]) -> None:
+    x, layout = embed(model, [Packing([[0]], None)[0]])
+    tapped = set()
+
+    def tap(site: str, value: Array) -> Array:
+        tapped.add(site)
+        return value
+
+    for layer, block in enumerate(model.blocks):
+        tapped.clear()
+        jax.eval_shape(lambda block: block(x, layout, tap), block)
+        for site in sites:
+            if site in layer_sites(model.config, layer) and site not in tapped:
+                raise HeadwiseError(
+                    f"this measure needs the site {site!r}, which layer {layer}'s custom module does not "
+                    f"offer; pass the value through tap({site!r}, value)"
+                )
+
+
+def _require_separate_texts(model: Decoder) -> None:
+    """A text's opening must come out as it does alone, whatever follows it or lies beside it."""
+    length = min(model.config.context, 6)
+    texts = np.random.default_rng(0).integers(model.config.vocab_size, size=(2, length))
+    pack = Packing(list(texts), None, size=16)[0]
+    packed, opening = fetch(final_states(model, [pack]))[0], -(-length // 2)
+    call = jax.jit(lambda model, tokens: model(tokens, capture="final").captured["final"])
+    for text, alone in enumerate(fetch(call(model, texts[:, :opening]))):
+        if np.abs(packed[pack.slots[text][:opening]] - alone).max() > _TOLERANCE * np.abs(alone).max():
+            raise HeadwiseError(
+                "with this model's custom modules, a token's output depends on later tokens or on other "
+                "texts in its row. Measures put texts end to end, so mask attention with "
+                "layout.visible(window), and take positions from layout.positions"
+            )

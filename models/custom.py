@@ -1,0 +1,92 @@
+"""Tells a model that its config describes from one with the user's own modules, and identifies either."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import replace
+from types import FunctionType
+
+import jax
+import numpy as np
+from flax import nnx
+
+from .config import ModelConfig
+from .decoder import Decoder
+from .errors import HeadwiseError
+from .placement import fetch
+
+
+def overrides(module: nnx.Module, stock: type) -> list[str]:
+    """The methods and properties of the class `stock` that `module` has replaced, apart from __init__."""
+    return [
+        name
+        for name, member in vars(stock).items()
+        if isinstance(member, FunctionType | property)
+        and name != "__init__"
+        and (getattr(type(module), name, None) is not member or name in vars(module))
+    ]
+
+
+def _arithmetic(config: ModelConfig) -> ModelConfig:
+    """Without what no module reads, which may be changed on the whole model alone."""
+    return replace(config, bos_token=None, eos_tokens=(), context=1)
+
+
+def _departures(given: object, stock: object, path: str) -> Iterator[str]:
+    name = path or "the model"
+    if isinstance(stock, nnx.Param):
+        if not isinstance(given, nnx.Param) or given.shape != stock.shape:
+            yield f"{name} is not a parameter of shape {stock.shape}"
+    elif isinstance(stock, nnx.List):
+        if not isinstance(given, nnx.List) or len(given) != len(stock):
+            yield f"{name} is not a list of {len(stock)}"
+        else:
+            for index, pair in enumerate(zip(given, stock, strict=True)):
+                yield from _departures(*pair, f"{path}.{index}")
+    elif isinstance(stock, nnx.Module):
+        if not isinstance(given, type(stock)) or overrides(given, type(stock)):
+            yield f"{name} is a custom module, {type(given).__name__}"
+            return
+        for key, value in vars(given).items():
+            where = f"{path}.{key}".lstrip(".")
+            if key.startswith("_pytree"):  # NNX's own
+                continue
+            if key in vars(stock):
+                yield from _departures(value, getattr(stock, key), where)
+            elif isinstance(value, nnx.Module | nnx.Variable):
+                yield f"{where} is not part of the architecture"
+    elif isinstance(stock, ModelConfig) and isinstance(given, ModelConfig):
+        if _arithmetic(given) != _arithmetic(stock):
+            yield f"{name} differs from the model's config"
+    elif isinstance(given, jax.Array | np.ndarray) or given != stock:
+        yield f"{name} is not {stock!r}, as the config says"
+
+
+def departure(model: Decoder) -> str | None:
+    """The first way in which `model` differs from `Decoder(model.config)`, its weights' values aside."""
+    return next(_departures(model, Decoder(model.config, rngs=None), ""), None)
+
+
+def require_stock(model: Decoder, what: str) -> None:
+    """Refuses a custom model where `what` would silently become a stock one."""
+    if difference := departure(model):
+        raise HeadwiseError(
+            f"{difference}, and {what} would lose that; use the model as it is in Python, and keep its "
+            "weights with nnx.state(model)"
+        )
+
+
+def code_digest(model: Decoder) -> str:
+    """Changes whenever the arithmetic does, be it through a method or a value that one closes over."""
+    tokens = np.zeros((1, min(model.config.context, 4)), np.int32)
+    program = jax.jit(lambda model, tokens: model(tokens).logits).lower(model, tokens).as_text()
+    return hashlib.sha256(program.encode()).hexdigest()
+
+
+def model_digest(model: Decoder) -> str:
+    """Changes whenever the config, the weights or a custom module's arithmetic do. It reads every weight."""
+    digest = hashlib.sha256(repr(model.config).encode())
+    for leaf in jax.tree.leaves(model):
+        digest.update(fetch(leaf).tobytes())
+    if departure(model):
+        digest.update(code_digest(model).encode())
+    return digest.hexdigest()
