@@ -32,7 +32,8 @@ def shown_differences(differences: pd.DataFrame, measure: str, what: str) -> str
     row = shown.iloc[shown.difference.abs().argmax()]
     return (
         f"After Holm's correction, {what} differs in {len(shown)} of {counted(len(rows), 'comparison')}, "
-        f"most for {row.arm} against {row.against} ({with_interval(row.difference, row.ci_low, row.ci_high)})."
+        f"most for {row.arm} against {row.against} "
+        f"({with_interval(row.difference, row.ci_low, row.ci_high)})."
     )
 
 

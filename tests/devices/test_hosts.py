@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,7 @@ from command_line import COMMAND, wait_for
 from tiny import TEXTS
 
 from headwise.experiments import redundancy, train
+from headwise.weights import load_model
 
 CONFIG = """
 [model]
@@ -106,3 +108,14 @@ def test_when_one_is_killed_the_other_stops_and_training_resumes_on_two_processe
     alone, moved = (train(tmp_path / "a.toml", out=tmp_path / name)["metrics"] for name in ("alone", "moved"))
     for resumed in (pd.read_csv(tmp_path / "out/metrics.csv"), moved):
         pd.testing.assert_frame_equal(resumed, alone, atol=1e-4, rtol=0)
+
+
+def test_sigterm_to_one_process_makes_both_save_a_checkpoint_and_stop(tmp_path):
+    (tmp_path / "texts.txt").write_text("\n".join(TEXTS), "utf-8")
+    (tmp_path / "a.toml").write_text(CONFIG.replace("steps = 60", "steps = 100000"))
+    with two_processes(tmp_path, "train", "a.toml", "--out", "out") as (first, second):
+        wait_for("out/checkpoints/step-20", tmp_path, first)
+        second.terminate()
+        assert [each.wait(200) for each in (first, second)] == [-signal.SIGTERM] * 2
+    (checkpoint,) = (tmp_path / "out/checkpoints").iterdir()
+    assert load_model(checkpoint).config.width == 16

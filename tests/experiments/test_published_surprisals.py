@@ -42,3 +42,9 @@ def test_the_published_mvrr_accuracy_is_that_of_the_first_two_clauses(gpt2, test
     by_item = judgements.correct.to_numpy(bool).reshape(28, 4)
     assert by_item[:, :2].all(1).sum() == 22
     assert (by_item[:, :3].all(1) == by_item[:, 3]).all()
+
+
+def test_saps_agreement_items_are_scored_at_the_verb(gpt2, test_data):
+    items = test_data / "sap" / "items_Agreement.pivot.csv"
+    result = garden_path(gpt2, items, contrast="condition=UNAGREE-AGREE", ablate_layers=None)
+    assert result["summary"].cost.iloc[-1] == pytest.approx(7.22, abs=0.005)

@@ -101,3 +101,11 @@ def test_formulas_are_escaped_and_numbers_and_gaps_are_not():
     rows = list(csv.reader(io.StringIO(stream.getvalue().decode())))
     assert [row[0] for row in rows] == ["'=head", "'=1+1", "'+x", "'-x", "'@x", *cells[4:]]
     assert [row[1] for row in rows[-2:]] == ["-1.5", ""]
+
+
+def test_a_carriage_return_stays_inside_its_cell():
+    cells = ["a\r=1+1", "b\r\nc", "d\ne", "f\r\n"]
+    write_csv(pd.DataFrame({"te\rxt": cells, "value": range(4)}), stream := io.BytesIO())
+    rows = list(csv.reader(io.StringIO(stream.getvalue().decode(), newline="")))
+    assert rows == [["te\rxt", "value"], *([cell, str(number)] for number, cell in enumerate(cells))]
+    assert stream.getvalue().endswith(b",3\n")

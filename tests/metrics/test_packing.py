@@ -1,7 +1,11 @@
+from functools import partial
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tiny import random_model
 
+from headwise.metrics import Ablation, ablation_sweep, chosen_experts, slice_curvature, token_surprisals
 from headwise.metrics.packing import Packing
 
 
@@ -34,3 +38,35 @@ def test_sentences_of_many_lengths_leave_almost_no_padding():
     packing = Packing([[1] * length for length in lengths], 0)
     assert sorted(text for index in range(len(packing)) for text in packing[index].slots) == list(range(500))
     assert len(packing) * packing.size < 1.03 * lengths.sum()
+
+
+def test_one_long_text_does_not_put_the_short_ones_into_long_rows():
+    short = [[1] * length for length in np.random.default_rng(0).integers(5, 15, 2000)]
+
+    def pairs_of_slots(texts):
+        packing = Packing(texts, 0)
+        return sum(len(packing[index].tokens) ** 2 for index in range(len(packing)))
+
+    assert pairs_of_slots([*short, [2] * 4000]) <= pairs_of_slots(short) + pairs_of_slots([[2] * 4000])
+
+
+def test_texts_in_several_bands_are_measured_as_they_are_in_one(monkeypatch):
+    model, rng = random_model("olmoe", max_position_embeddings=512), np.random.default_rng(0)
+    texts = [rng.integers(320, size=length).tolist() for length in (3, 300, 9, 5, 280, 12)]
+
+    def measures():
+        sweep = partial(ablation_sweep, model, texts, [Ablation("head", 1)], layers=[1], bos=0)
+        return [
+            *(each.tokens for each in token_surprisals(model, texts, bos=0, cache={})),
+            chosen_experts(model, texts, bos=0)[:, 0],
+            *(sweep(replace=kind).token_loss for kind in ("mean", "resample")),
+            slice_curvature(model, texts, bos=0, planes=1, layers=[0]).proxy,
+        ]
+
+    together = measures()
+    assert len(Packing(texts, 0).bands) == 1
+    for module in ("packing", "slices"):
+        monkeypatch.setattr(f"headwise.metrics.{module}._COMPILATION_COST", -1000)
+    assert len(Packing(texts, 0).bands) == 2
+    for apart, expected in zip(measures(), together, strict=True):
+        np.testing.assert_allclose(apart, expected, atol=1e-4, rtol=1e-4)

@@ -39,17 +39,16 @@ def test_one_unit_or_effects_at_rounding_level_leave_the_score_empty(effects):
     assert np.isnan([score.score, score.score_max, score.ci_low, score.ci_high]).all()
 
 
-def test_the_interval_agrees_with_scipys_bootstrap():
-    effects = simulate(np.array([5.0]), np.random.default_rng(0))
+def test_with_light_tails_and_many_texts_the_interval_agrees_with_scipys_bootstrap():
+    effects = simulate(np.array([5.0]), np.random.default_rng(0), texts=400, sigma=0.3)
     theirs = stats.bootstrap(
         (effects[:, -1, 0], effects[:, :-1, 0].mean(1)),
         lambda whole, single, axis: whole.mean(axis) / single.mean(axis),
         paired=True,
-        method="percentile",
         rng=1,
     )
     score = redundancy_score(effects)
-    np.testing.assert_allclose([score.ci_low[0], score.ci_high[0]], theirs.confidence_interval, rtol=0.03)
+    np.testing.assert_allclose([score.ci_low[0], score.ci_high[0]], theirs.confidence_interval, rtol=0.003)
 
 
 @pytest.mark.parametrize("name", CURVES)

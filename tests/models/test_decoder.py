@@ -109,3 +109,8 @@ def test_a_slice_of_bfloat16_weights_has_their_values_and_their_gradient():
     assert (slice_rows(weights, jnp.array(1), 2) == weights[1:3].astype("float32")).all()
     gradient = jax.grad(lambda weights: slice_rows(weights, jnp.array(1), 2).sum())(weights)
     assert gradient[:, 0].tolist() == [0, 1, 1, 0, 0, 0]
+
+
+def test_tokens_without_a_batch_axis_are_told_to_add_one():
+    with pytest.raises(HeadwiseError, match=r"add a batch axis, as in model\(\[tokens\]\)"):
+        random_model("llama")([1, 2, 3])

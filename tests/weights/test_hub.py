@@ -22,7 +22,10 @@ def hub(tiny_folder, tmp_path):
             api = parts[0] == "api"
             repo, rest = (parts[3], parts[4:]) if api else (parts[1], parts[2:])
             revision = rest[1] if rest else "main"
-            commit = revision if revision in COMMITS.values() else COMMITS.get(revision)
+            commit = revision if len(revision) == 40 else server.commits.get(revision)
+            wanted = "api" if api else f"{self.command} {rest[2]}"
+            if server.failures.get(wanted):
+                return server.failures[wanted].pop(), {"Retry-After": "0"}, b""
             if repo == "gated" and not api:
                 return 401, {"X-Error-Code": "GatedRepo"}, b""
             if repo not in ("tiny", "gated"):
@@ -30,8 +33,12 @@ def hub(tiny_folder, tmp_path):
             if commit is None:
                 return 404, {"X-Error-Code": "RevisionNotFound"}, b""
             if api:
-                siblings = [{"rfilename": name} for name in files]
-                return 200, {}, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode()
+                siblings = [{"rfilename": name, "size": server.sized and len(files[name])} for name in files]
+                return (
+                    200,
+                    {},
+                    json.dumps({"id": repo, "sha": commit, "siblings": siblings} | server.info).encode(),
+                )
             server.asked.add(rest[2])
             body = files[rest[2]]
             return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}, body
@@ -51,7 +58,9 @@ def hub(tiny_folder, tmp_path):
             pass
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.asked = set()
+    server.asked, server.files, server.commits = set(), files, dict(COMMITS)
+    server.sized, server.info = None, {}  # whether files are listed with sizes, and what else is listed
+    server.failures = {}  # by request, the statuses that it gets before it succeeds
     env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
     env |= {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
     server.run = lambda *arguments: headwise(*arguments, env=env, cwd=tmp_path)
@@ -97,3 +106,47 @@ def test_only_the_needed_files_are_fetched_and_they_serve_offline(hub, tmp_path)
 )
 def test_a_model_that_cannot_be_had_gets_one_line(hub, arguments, message):
     assert_refused(hub.run("inspect", *arguments), message)
+
+
+SCORE = ("surprisal", "lab/tiny", "--texts", "a.txt", "--out", "out", "--overwrite")
+
+
+@pytest.fixture
+def one_text(tmp_path):
+    (tmp_path / "a.txt").write_text("The ferry left.")
+
+
+def test_a_rate_limit_is_waited_out_or_named(hub, one_text):
+    hub.failures = {"api": [429] * 99}
+    assert_refused(hub.run("inspect", "lab/tiny"), "the hub is limiting requests (HTTP 429")
+    hub.failures = {request: [429] for request in ("api", "HEAD model.safetensors", "GET model.safetensors")}
+    assert hub.run(*SCORE).returncode == 0
+    assert not any(hub.failures.values())
+
+
+def test_forbidden_weights_are_not_an_unknown_model(hub, one_text):
+    hub.failures = {"HEAD model.safetensors": [403] * 99}
+    assert_refused(
+        hub.run(*SCORE), "lab/tiny exists, but the hub refuses its file model.safetensors (HTTP 403)"
+    )
+
+
+@pytest.mark.parametrize(("online", "commit"), [(("inspect", "lab/tiny"), "a"), (SCORE, "c")])
+def test_a_cached_model_works_offline_after_a_commit_to_its_readme(hub, one_text, tmp_path, online, commit):
+    assert hub.run(*SCORE).returncode == 0
+    hub.files["README.md"], hub.commits["main"] = b"new", "c" * 40
+    assert hub.run(*online).returncode == 0
+    hub.stop()
+    assert hub.run(*SCORE).returncode == 0
+    assert json.loads((tmp_path / "out/run.json").read_text())["model_revision"] == commit * 40
+
+
+def test_the_type_of_the_weights_comes_from_the_listing_before_the_config(hub):
+    config = json.loads(hub.files["config.json"]) | {"torch_dtype": "bfloat16"}
+    hub.files["config.json"] = json.dumps(config).encode()
+    assert "in bfloat16 (a guess from the config)" in hub.run("inspect", "lab/tiny").stdout
+    hub.sized = True
+    assert "in float32\n" in hub.run("inspect", "lab/tiny").stdout
+    hub.sized, hub.info = None, {"safetensors": {"parameters": {"F16": 900, "F32": 9}, "total": 909}}
+    assert "in float16\n" in hub.run("inspect", "lab/tiny").stdout
+    assert hub.asked == {"config.json"}

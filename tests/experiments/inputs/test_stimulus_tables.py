@@ -251,3 +251,23 @@ def test_the_packaged_set_is_105_minimal_pairs_with_two_shared_spill_over_words(
             added.subtract(ours)
             assert min(added.values()) == 0
             assert set(+added) <= {",", "that", "who", "whom", "which", "was", "were"}
+
+
+def two_positions(from_1, from_0):
+    rows = [f"1,{level},{from_1},The {noun} leaves early.,{from_0}" for level, noun in AGREEMENT.items()]
+    return "\n".join(["item,condition,disambPosition,Sentence,disambPosition_0idx", *rows])
+
+
+AGREEMENT = {"UNAGREE": "ferries", "AGREE": "ferry"}
+
+
+@pytest.mark.parametrize(("from_0", "noted"), [(3, True), (2, False)])
+def test_of_two_equal_position_columns_neither_counts_from_0(saved, from_0, noted):
+    stimuli = read_stimuli(saved("a.csv", two_positions(3, from_0)), contrast="condition=UNAGREE-AGREE")
+    assert [sentence.critical for sentence in stimuli.sentences] == [range(2, 3)] * 2
+    assert any("count words from 1" in note for note in stimuli.notes) == noted
+
+
+def test_position_columns_that_name_different_words_are_refused(saved):
+    with pytest.raises(HeadwiseError, match=r"row 2: columns .* name different words"):
+        read_stimuli(saved("a.csv", two_positions(3, 1)), contrast="condition=UNAGREE-AGREE")

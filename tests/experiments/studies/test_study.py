@@ -1,3 +1,7 @@
+import json
+import re
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -95,6 +99,37 @@ def test_pooling_has_an_arm_for_each_ratio_and_an_unpooled_control(tiny_folder, 
     row = result["differences"].query("measure == 'contrast_kl'").iloc[0]
     assert row.unit == ("seed" if uptrain else "text")
     assert row.ci_low < row.difference < row.ci_high
+
+
+def test_pooling_without_training_speaks_of_no_training(tiny_folder, tmp_path, capsys):
+    result = study("kv-sharing", pool=tiny_folder, out=tmp_path, progress=True)
+    assert f"with no training, the loss on {16 * 16} held-out tokens" in result.finding
+    assert capsys.readouterr().err.splitlines()[-1] == "measuring: 100%"
+    page = re.sub("base64,[^>]*", "", (tmp_path / "report.html").read_text("utf-8"))
+    assert not re.search("seeds|one seed|learning.rate", page)
+
+
+def test_trained_arms_with_one_seed_get_no_verdict(tmp_path):
+    arms = {"a": {}, "b": {"model": {"ffn_width": 65}}}
+    result = study(config=TINY | {"seeds": 1, "arms": arms, "measures": ["redundancy"]}, out=tmp_path)
+    assert result["differences"][["ci_low", "ci_high", "p", "p_holm"]].isna().all(axis=None)
+    assert result["differences"].query("measure == 'loss'").difference.notna().all()
+    assert "With one seed there is no verdict" in result.finding
+
+
+def test_outcomes_of_an_earlier_release_are_measured_again_from_the_saved_models(own, tmp_path, monkeypatch):
+    folder = shutil.copytree(own.folder, tmp_path / "copy")
+    for path in folder.glob(".headwise-parts/*.npy"):
+        stored = json.loads(np.load(path).tobytes())
+        del stored["version"]
+        stored["measures"] = dict.fromkeys(stored["measures"], 99.0)
+        np.save(path, np.frombuffer(json.dumps(stored).encode(), np.uint8))
+    shutil.rmtree(folder / own["runs"].model.iloc[-1])
+    monkeypatch.setattr(language, "Training", None)
+    monkeypatch.setattr("headwise.experiments.job.write_report", lambda *_: None)
+    again = study(config=OWN, out=folder)
+    assert again["runs"].loss.tolist() == [*own["runs"].loss[:-1], 99]
+    assert any("sparse/seed-1" in note and "are gone" in note for note in again.notes)
 
 
 def test_the_gating_study_finds_one_ungated_head_flat(tmp_path):

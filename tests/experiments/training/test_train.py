@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 from browser import assert_displays_well
 from command_line import COMMAND, assert_refused, headwise, refusal, wait_for
-from tiny import TEXTS
+from tiny import TEXTS, checkpoint_folder
 
-from headwise.experiments import garden_path, redundancy, routing, surprisal, train
+from headwise.experiments import garden_path, inspect_model, redundancy, routing, study, surprisal, train
 from headwise.experiments.training import checkpoints, loop
 from headwise.models import HeadwiseError
 from headwise.weights import load_model
@@ -141,6 +141,35 @@ def test_a_wrong_config_is_refused_by_name_before_any_work(changes, message, tmp
     with pytest.raises(HeadwiseError, match=message):
         train(SMALL | changes, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_stored_head_that_differs_is_kept_although_the_config_says_tied(tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(TEXTS), "utf-8")
+    losses = {}
+    for tied in (True, False):
+        model = checkpoint_folder(tmp_path / f"{tied}", "llama", tokenizer=True, tie_word_embeddings=tied)
+        data = {"files": str(tmp_path / "a.txt"), "length": 16}
+        config = {"model": {"from": str(model)}, "data": data, "training": {"steps": 2}}
+        trained, pooled = (
+            train(config, out=model / "train"),
+            study("kv-sharing", pool=model, out=model / "pool"),
+        )
+        losses[tied] = [*trained["metrics"].loss, *pooled["runs"].loss, inspect_model(model).parameters]
+        assert any("stored output head differs" in note for note in trained.notes) == tied
+    assert losses[True] == losses[False]
+
+
+def test_the_load_counts_no_sequence_twice(tmp_path):
+    model = SMALL["model"] | {"experts": {"count": 4, "top_k": 2, "width": 8}}
+    data = {"task": "recall", "length": 16, "samples": 5}
+    whole, padded = (
+        train(
+            {"model": model, "data": data, "training": {"steps": 0, "batch": batch}},
+            out=tmp_path / f"{batch}",
+        )
+        for batch in (5, 4)
+    )
+    np.testing.assert_allclose(padded["load"].share_topk, whole["load"].share_topk, atol=1e-6)
 
 
 def test_broken_toml_gets_one_line(tmp_path):
