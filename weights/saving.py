@@ -1,5 +1,6 @@
 """Saves a model so that its folder appears whole or not at all."""
 
+import errno
 import os
 import re
 import shutil
@@ -50,6 +51,14 @@ def whole_folder(path: Path) -> AbstractContextManager[Path]:
     return held_by_first(_draft(path))
 
 
+def _cause_of(error: Exception) -> str:
+    """TensorStore puts the system's words deep inside a long message."""
+    for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if (words := os.strerror(number)) in str(error):
+            return "the disk is full" if number == errno.ENOSPC else words
+    return (str(error).splitlines() or [type(error).__name__])[0][:300]
+
+
 @contextmanager
 def _draft(path: Path) -> Iterator[Path]:
     """Yields a hidden draft beside `path`. What a killed save left there is cleared by the next."""
@@ -69,11 +78,7 @@ def _draft(path: Path) -> Iterator[Path]:
         except HeadwiseError:
             raise
         except Exception as error:  # on a full disk, each library raises a type of its own
-            full = "No space left on device" in str(error)
-            cause = (
-                "the disk is full" if full else (str(error).splitlines() or [type(error).__name__])[0][:300]
-            )
-            raise HeadwiseError(f"cannot save to {path}: {cause}") from error
+            raise HeadwiseError(f"cannot save to {path}: {_cause_of(error)}") from error
         except BaseException as interrupt:
             interrupt.add_note(f"{path} was not saved")
             raise

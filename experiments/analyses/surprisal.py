@@ -108,8 +108,10 @@ def words_table(texts: Sequence[Spelling], by_word: Sequence[np.ndarray]) -> pd.
 def _positions_table(spelled: Spelled, by_word: Sequence[np.ndarray], seed: int) -> pd.DataFrame:
     """Texts that have the same words up to a position count once there."""
     order = canonical_order(spelled.tokens)
-    plain = pd.DataFrame([by_word[text][0, :_SUMMARISED_POSITIONS] for text in order]).to_numpy(float)
-    positions = range(plain.shape[1])
+    positions = range(min(_SUMMARISED_POSITIONS, max(words.shape[1] for words in by_word)))
+    plain = np.full((len(order), len(positions)), np.nan)
+    for row, text in enumerate(order):
+        plain[row, : by_word[text].shape[1]] = by_word[text][0, :_SUMMARISED_POSITIONS]
     prefixes = shared_prefixes([spelled.texts[text].words for text in order], [at + 1 for at in positions])
     texts, mean, low, high = mean_with_interval(plain, seed, prefixes)
     distinct = count_distinct(prefixes, among=~np.isnan(plain))

@@ -60,6 +60,13 @@ def _quieten_libraries() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.getLogger("matplotlib").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    sys.unraisablehook = _unless_left_by_a_failed_save
+
+
+def _unless_left_by_a_failed_save(unraisable: "sys.UnraisableHookArgs") -> None:
+    """When one of Orbax's writes fails, each of the others reports that nothing waits for it any more."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
 
 
 def _explained(error: BaseException) -> str | None:
