@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from .config import ModelConfig
-from .decoder import Decoder
+from .decoder import Decoder, parameters
 from .errors import HeadwiseError
 from .placement import fetch
 
@@ -63,7 +63,13 @@ def _departures(given: object, stock: object, path: str) -> Iterator[str]:
 
 def departure(model: Decoder) -> str | None:
     """The first way in which `model` differs from `Decoder(model.config)`, its weights' values aside."""
-    return next(_departures(model, Decoder(model.config, rngs=None), ""), None)
+    stock = Decoder(model.config, rngs=None)
+    if difference := next(_departures(model, stock, ""), None):
+        return difference
+    given, expected = parameters(model).keys(), parameters(stock).keys()
+    if given - expected:
+        return f"{min(given - expected)} is not part of the architecture"
+    return f"{min(expected - given)} is shared with another place" if expected - given else None
 
 
 def require_stock(model: Decoder, what: str) -> None:

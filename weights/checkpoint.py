@@ -93,7 +93,15 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer:
         if self.family != OWN_FAMILY:
             backend = read_backend(self.source, self.family)
-            notes = apply_settings(backend, read_settings(self.source), self.config.bos_token)
+            config_bos = self.config.bos_token
+            if config_bos is None:
+                config_bos = next(iter(self.config.eos_tokens), None)
+            notes = apply_settings(backend, read_settings(self.source), config_bos)
+            if self.source.unreached and not self.source.has("tokenizer_config.json"):
+                notes.append(
+                    f"No tokenizer_config.json is in the cache, and {self.source.unreached}; if the model "
+                    "has one, its settings are not followed."
+                )
             return Tokenizer(backend, self.config, notes=notes)
         with _blaming(self.source.name):
             orbax_store.check_tokenizer(self._content, self.source.folder)

@@ -123,4 +123,6 @@ class Tokenizer:
         return encodings
 
     def decode(self, ids: Sequence[int]) -> str:
+        if any(np.size(each) != 1 or isinstance(each, list | tuple) for each in ids):
+            raise HeadwiseError("decode takes the ids of one text; for several, decode each on its own")
         return self._plain.decode([int(each) for each in ids], skip_special_tokens=False)

@@ -39,14 +39,7 @@ def apply_settings(
     backend: tokenizers.Tokenizer, settings: Mapping[str, Any], config_bos: int | None
 ) -> list[str]:
     """Makes `backend` follow `tokenizer_config.json`. Returns notes on what could not be followed."""
-    notes = []
-    if settings.get("add_bos_token") is True and added_bos(backend) is None and settings.get("bos_token"):
-        named = settings["bos_token"]
-        spelling = str(named.get("content") if isinstance(named, dict) else named)
-        if (token := backend.token_to_id(spelling)) is None:
-            notes.append(f"tokenizer_config.json names the BOS {spelling!r:.40}, which is not a token.")
-        elif token != config_bos:
-            set_added_bos(backend, token)
+    notes = _follow_named_bos(backend, settings, config_bos)
     wanted = settings.get("add_prefix_space")
     if isinstance(wanted, bool) and wanted != adds_space(backend):
         _set_prefix_space(backend, wanted)
@@ -56,6 +49,24 @@ def apply_settings(
                 f"steps cannot express, so {'no' if wanted else 'a'} space goes before a text's first word."
             )
     return notes
+
+
+def _follow_named_bos(
+    backend: tokenizers.Tokenizer, settings: Mapping[str, Any], config_bos: int | None
+) -> list[str]:
+    if not (named := settings.get("bos_token")):
+        return []
+    spelling = str(named.get("content") if isinstance(named, dict) else named)
+    token, added = backend.token_to_id(spelling), added_bos(backend)
+    if token is None:
+        return [f"tokenizer_config.json names the BOS {spelling!r:.40}, which is not a token."]
+    if token == (config_bos if added is None else added):
+        return []
+    if added is None and settings.get("add_bos_token") is True:
+        set_added_bos(backend, token)
+        return []
+    followed = "config.json, since the tokenizer adds none" if added is None else "tokenizer.json"
+    return [f"tokenizer_config.json names another BOS, {spelling!r:.40}; the one used is from {followed}."]
 
 
 def _steps(component: Any) -> list[Any]:

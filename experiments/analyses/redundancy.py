@@ -72,9 +72,11 @@ def redundancy(
     corpus = tokenise(given, subject, lengths, bos)
     tokens, lengths = corpus.tokens, corpus.lengths
     grid = Grid(layers, [each for name in sites for each in each_unit_and_all(config, name)], lengths)
+    # The sweep's arrays also have a place where a text has ended, at under half the cost of a table's row.
+    reached, places = sum(map(len, tokens)), len(tokens) * lengths[-1]
     subject.require_memory(
         lengths[-1],
-        rows=len(tokens) * len(layers) * len(grid.ablations) * lengths[-1],
+        rows=len(layers) * len(grid.ablations) * (reached + (places - reached) * 2 // 5),
         batch=len(grid.ablations),
         twin="untrained" in baselines,
     )

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ...metrics.ablations import Ablation
-from ...metrics.prefixes import shared_prefixes
+from ...metrics.prefixes import Prefixes, observations, shared_prefixes
 from ...metrics.redundancy import (
     ROUNDING,
     Score,
@@ -78,16 +78,21 @@ def score_tables(
                     values, grid.lengths, prefixes=prefixes, rounding=ROUNDING[effect], seed=seed
                 )
                 transitions.append(key | asdict(verdict))
-                sizes = pd.DataFrame(
-                    np.abs(values, dtype=np.float64).swapaxes(1, 2).reshape(-1, len(places))
-                ).mean()
                 names = [str(grid.ablations[place].unit) for place in places]
-                units.append(pd.DataFrame(key | {"unit": names, "mean_size": sizes}))
+                units.append(pd.DataFrame(key | {"unit": names, "mean_size": _mean_sizes(values, prefixes)}))
     return {
         "redundancy": pd.concat(scores, ignore_index=True),
         "transitions": transitions_table(transitions),
         "units": pd.concat(units, ignore_index=True),
     }
+
+
+def _mean_sizes(values: np.ndarray, prefixes: Prefixes) -> np.ndarray:
+    """Each unit's absolute effect, averaged over lengths and the distinct prefixes at each."""
+    total, count = np.zeros(values.shape[1]), 0
+    for distinct, columns in observations(np.abs(values), prefixes):
+        total, count = total + distinct.sum((0, 2)), count + len(distinct) * len(columns)
+    return total / (count or np.nan)
 
 
 def transitions_table(rows: list[dict[str, Any]]) -> pd.DataFrame:

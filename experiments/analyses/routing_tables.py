@@ -36,7 +36,7 @@ def layer_tables(
     return {
         "summary": _summary_table(by_layer, prefixes, experts, lengths, seed),
         "transitions": transitions_table(verdicts),
-        "load": _load_table(by_layer, experts.count),
+        "load": _load_table(by_layer, prefixes, experts.count),
     }
 
 
@@ -69,8 +69,11 @@ def _summary_table(
     return pd.concat(parts, ignore_index=True)
 
 
-def _load_table(by_layer: dict[int, np.ndarray], count: int) -> pd.DataFrame:
+def _load_table(by_layer: dict[int, np.ndarray], prefixes: Prefixes, count: int) -> pd.DataFrame:
+    is_first_with_prefix = prefixes == np.arange(len(prefixes))[:, None]
+
     def shares(choices: np.ndarray) -> np.ndarray:
+        choices = choices[is_first_with_prefix]
         return np.bincount(choices[choices >= 0], minlength=count) / (choices >= 0).sum()
 
     parts = [

@@ -5,7 +5,17 @@ import pandas as pd
 from ..result import Result, Tables
 from . import study_figures as figures
 from .page import Section
-from .wording import TINY, counted, intervals, listed, number, p_value, shared_opening_notes, with_interval
+from .wording import (
+    TINY,
+    contrast_interval_notes,
+    counted,
+    intervals,
+    listed,
+    number,
+    p_value,
+    shared_opening_notes,
+    with_interval,
+)
 
 _FEW_TOKENS = 2000
 
@@ -46,10 +56,12 @@ def is_untested(tables: Tables) -> bool:
 def finding(subject: str, tables: Tables) -> str:
     arms, differences = tables["arms"], tables["differences"]
     low, high = arms.iloc[arms.loss.argmin()], arms.iloc[arms.loss.argmax()]
+    spread = f"ranges from {number(low.loss)} bits a token ({low.arm}) to {number(high.loss)} ({high.arm})"
+    if number(low.loss) == number(high.loss):
+        spread = f"is {number(low.loss)} bits a token in every arm"
     sentences = [
         f"On {subject}, {'' if is_trained(tables) else 'with no training, '}the loss on "
-        f"{counted(int(low.held_out_tokens), 'held-out token')} ranges from {number(low.loss)} bits a token "
-        f"({low.arm}) to {number(high.loss)} ({high.arm})."
+        f"{counted(int(low.held_out_tokens), 'held-out token')} {spread}."
     ]
     if is_untested(tables):
         sentences.append("With one seed there is no verdict: training alone makes models differ.")
@@ -99,7 +111,10 @@ def notes(tables: Tables, *, from_scratch: bool) -> list[str]:
             "data.samples, uses more of the held-out text."
         )
     if "distinct_prefixes" in tables.get("redundancy", ()):
-        found += shared_opening_notes(tables["redundancy"].dropna(subset="distinct_prefixes"))
+        scores = tables["redundancy"].dropna(subset="distinct_prefixes")
+        found += shared_opening_notes(scores)
+        if tables["runs"].seed.nunique() == 1:
+            found += contrast_interval_notes(scores)
     if arms.epochs.max() > 1:
         found.append(f"Training went through the text {number(arms.epochs.max())} times.")
     return found

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from ...metrics.statistics import MIN_FOR_INTERVAL
 from ...metrics.transition import MIN_TEXTS
 
 TINY = 10**7  # parameters: below this, a report calls a model tiny
@@ -73,6 +74,17 @@ def verdict_notes(transitions: pd.DataFrame) -> list[str]:
             "there, so a step in that range cannot be found."
         )
     return notes
+
+
+def contrast_interval_notes(scores: pd.DataFrame) -> list[str]:
+    """From a table of R. The length contrast resamples together the texts that open alike at all."""
+    first = scores.iloc[int(scores["length"].argmin())]
+    if not first.distinct_prefixes < MIN_FOR_INTERVAL <= first.texts:
+        return []
+    return [
+        f"The length contrast has no interval over texts: that needs {MIN_FOR_INTERVAL} different openings, "
+        f"and these texts have {first.distinct_prefixes} at {counted(first['length'], 'token')}."
+    ]
 
 
 def shared_opening_notes(rows: pd.DataFrame) -> list[str]:

@@ -139,6 +139,9 @@ class LanguageStudy:
         tables = summary_tables(
             runs, table, comparisons(self.arms), has_training_noise=self.has_training_noise
         )
+        if not trains:
+            for name in ("runs", "search"):
+                tables[name] = tables[name].assign(learning_rate=np.nan)
         return tables | {"arms": self._arms_table(table, job)} | own, notes
 
     def _trial(self, job: Job, trial: Trial, progress: Progress | None) -> Outcome:
@@ -149,12 +152,20 @@ class LanguageStudy:
         )
         if not settings.steps:
             return self._measure(start(), {})
-        model, rows = Training(
-            config, settings, self.data, trial.seed, trial.rate, checkpoints, self.mesh
-        ).run(start, f"models/{trial.path}", progress)
-        outcome = self._measure(model, {"curves": pd.DataFrame(rows)})
+        training = Training(config, settings, self.data, trial.seed, trial.rate, checkpoints, self.mesh)
+        saved = job.storage().path / "models" / trial.path
+        # Stored before the measures, so that a run that is stopped during those does not train again.
+        rows = (
+            job.storage()
+            .parts("curves")
+            .remember(
+                trial.key,
+                lambda: training.run(start, f"models/{trial.path}", progress)[1],
+                stale=not on_first(saved.is_dir),
+            )
+        )
         checkpoints.remove()
-        return outcome
+        return self._measure_saved(saved, pd.DataFrame(rows))
 
     def _measure_again(self, job: Job, trial: Trial, stored: Outcome) -> Outcome:
         """Trains nothing. If the saved model is gone, the stored outcome stands."""
@@ -163,8 +174,11 @@ class LanguageStudy:
             return self._trial(job, trial, None)
         if not on_first(saved.is_dir):
             return stored
-        model = open_checkpoint(saved).model(self.mesh, over_data=settings.shard_state)
-        return self._measure(model, {"curves": stored.tables["curves"]})
+        return self._measure_saved(saved, stored.tables["curves"])
+
+    def _measure_saved(self, saved: Path, curves: pd.DataFrame) -> Outcome:
+        model = open_checkpoint(saved).model(self.mesh, over_data=self.plan.training.shard_state)
+        return self._measure(model, {"curves": curves})
 
     def _measure(self, model: Decoder, tables: dict[str, pd.DataFrame]) -> Outcome:
         plan, data, config, settings = self.plan, self.data, model.config, self.plan.training

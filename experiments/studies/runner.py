@@ -38,6 +38,11 @@ class Trial(NamedTuple):
     def path(self) -> str:
         return f"{self.arm}/seed-{self.seed}-rate-{self.rate}"
 
+    @property
+    def key(self) -> str:
+        """Its name among the stored parts."""
+        return f"{hashlib.sha256(self.arm.encode()).hexdigest()[:16]}-{self.seed}-{self.rate}"
+
 
 class Runs(NamedTuple):
     chosen: dict[Trial, Outcome]  # each arm's seeds, at its best rate
@@ -127,9 +132,7 @@ def run_arms(
                 if advance is not None:
                     advance((done + 0.99 * share) / total)
 
-            outcome = _decoded(
-                parts.remember(_key(trial), partial(_encoded, partial(train, trial, progress)))
-            )
+            outcome = _decoded(parts.remember(trial.key, partial(_encoded, partial(train, trial, progress))))
             done += 1
             if advance is not None:
                 advance(done / total)
@@ -150,9 +153,5 @@ def run_arms(
     for trial, outcome in runs.chosen.items():
         if measure_again and outcome.measures and outcome.version < MEASURES_VERSION:
             compute = partial(_encoded, partial(measure_again, trial, outcome))
-            runs.chosen[trial] = _decoded(parts.remember(_key(trial), compute, stale=True))
+            runs.chosen[trial] = _decoded(parts.remember(trial.key, compute, stale=True))
     return runs
-
-
-def _key(trial: Trial) -> str:
-    return f"{hashlib.sha256(trial.arm.encode()).hexdigest()[:16]}-{trial.seed}-{trial.rate}"

@@ -72,7 +72,9 @@ def read_checkpoint(
             restored[id(fresh[name])] = _beside(fresh[name], value)
     except HeadwiseError as error:
         cause = str(error).removeprefix(f"{path}: ")
-        advice = "" if "upgrade" in cause else "; restore it, or delete it to train again from the start"
+        advice = (
+            "" if "upgrade" in cause else "; restore it, or delete that folder to train again from the start"
+        )
         raise HeadwiseError(f"the checkpoint {path}: {cause}{advice}") from None
     return State(state.values, jax.tree.map(lambda each: restored[id(each)], state.optimiser)), record["log"]
 
@@ -96,7 +98,7 @@ class Checkpoints:
 
     def latest(self) -> Path | None:
         paths = [self.folder.path / self._name / f"step-{step}" for step in self._steps()]
-        return next((path for path in reversed(paths) if (path / _RECORD).exists()), None)
+        return next((path for path in reversed(paths) if any(path.glob("*"))), None)
 
     def clear_drafts(self) -> None:
         """Those that a kill during a save left behind."""

@@ -82,10 +82,17 @@ def test_damaged_data_is_made_again(original, stopped, damage):
 @pytest.mark.parametrize("before", [b'"log": {"step": ', b'"loss": ', b'"ro'])
 def test_a_damaged_training_record_is_refused_and_training_can_start_again(original, stopped, before):
     flip_after(stopped / "checkpoints/step-4/training.json", before)
-    with pytest.raises(HeadwiseError, match=r"step-4: training\.json is damaged; restore it, or delete it"):
+    with pytest.raises(HeadwiseError, match=r"step-4: training\.json is damaged; restore it, or delete"):
         train(original[0], out=stopped)
     shutil.rmtree(stopped / "checkpoints/step-4")
     pd.testing.assert_frame_equal(train(original[0], out=stopped)["metrics"], original[1]["metrics"])
+
+
+def test_a_checkpoint_that_has_lost_its_record_is_refused_and_kept(original, stopped):
+    (stopped / "checkpoints/step-4/training.json").unlink()
+    with pytest.raises(HeadwiseError, match=r"step-4: training\.json is missing"):
+        train(original[0], out=stopped)
+    assert load_model(stopped / "checkpoints/step-4").config.width == 16
 
 
 def test_a_changed_step_is_noticed_in_a_checkpoint_of_format_1_without_a_checksum(tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tiny import TEXTS, byte_level_tokenizer, checkpoint_folder
 
-from headwise.experiments import curvature, garden_path, redundancy, routing, surprisal
+from headwise.experiments import compare, curvature, garden_path, redundancy, routing, surprisal
 
 OPENING = "It was said in town"
 SHARED = len(byte_level_tokenizer().encode(OPENING).ids)
@@ -28,6 +28,9 @@ def test_copies_change_no_mean_and_no_interval(mixture, analysis, options, table
     columns = [column, "ci_low", "ci_high"]
     np.testing.assert_allclose(copied[table][columns], once[table][columns], rtol=2e-3)
     assert any("count once" in note for note in copied.notes)
+    for name, mean in {"units": "mean_size", "load": "share_topk"}.items():
+        if name in once.tables:
+            np.testing.assert_allclose(copied[name][mean], once[name][mean], rtol=2e-3)
 
 
 def test_copies_of_one_text_give_no_interval_of_curvature(mixture):
@@ -42,6 +45,17 @@ def test_a_verdict_leaves_out_the_shared_opening_and_says_so(mixture, analysis):
     assert any("Verdicts leave out the lengths below" in note for note in result.notes)
 
 
+def test_a_claim_about_short_lengths_is_not_judged_on_texts_that_open_alike(tmp_path):
+    (tmp_path / "pairs.csv").write_text("garden_path,control\na dog *ran*,the dog *ran*")
+    model = checkpoint_folder(tmp_path / "dense", "gpt2", tokenizer=True)
+    texts = [f"{OPENING} {text}" for text in TEXTS[:20]]
+    result = compare([model], texts=texts, stimuli=tmp_path / "pairs.csv", lengths=f"1-{SHARED + 8}")
+    assert result["transitions"].verdict.notna().all()
+    assert result["claims"].query("claim == 'mha-transition'").verdict.str.startswith("not testable").all()
+    for phrase in ("Verdicts leave out the lengths below", "these texts have 1 at 1 token"):
+        assert any(phrase in note for note in result.notes)
+
+
 def test_copies_of_one_text_get_no_verdict(mixture):
     transitions = redundancy(mixture, TEXTS[:1] * 20, lengths="1-6", site="head")["transitions"]
     assert transitions.verdict.isna().all()
@@ -51,7 +65,9 @@ def test_copies_of_one_text_get_no_verdict(mixture):
 def test_a_pair_that_repeats_another_counts_once(mixture, tmp_path):
     rows = [f"a {word} *ran*,the {word} *ran*" for word in ("dog", "cat", "fox", "fox", "fox")]
     (tmp_path / "pairs.csv").write_text("\n".join(["garden_path,control", *rows]))
-    result = garden_path(mixture, tmp_path / "pairs.csv", ablate_layers=None)
+    (tmp_path / "human.csv").write_text("item,effect\n1,5\n2,9\n3,2\n4,2\n5,2")
+    result = garden_path(mixture, tmp_path / "pairs.csv", human=tmp_path / "human.csv", ablate_layers=None)
+    assert set(result["human"].n) == {3}
     pooled = result["summary"].iloc[-1]
     assert (pooled.n, pooled.cost) == (3, pytest.approx(result["items"].cost[:3].mean()))
     assert "“a dog *ran*”" in result.notes[0]

@@ -76,6 +76,12 @@ CUSTOM = {
     "readout.extra is not part": lambda: with_change(
         lambda model: setattr(model.readout, "extra", nnx.Param(jnp.ones(2)))
     ),
+    "probes.0 is not part": lambda: with_change(
+        lambda model: setattr(model, "probes", nnx.data([nnx.Param(jnp.ones(2))]))
+    ),
+    "blocks.1.attention.* is shared": lambda: with_change(
+        lambda model: setattr(model.blocks[1], "attention", model.blocks[0].attention)
+    ),
 }
 
 

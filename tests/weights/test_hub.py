@@ -90,7 +90,9 @@ def test_only_the_needed_files_are_fetched_and_they_serve_offline(hub, tmp_path)
     assert json.loads((tmp_path / "out" / "run.json").read_text())["model_revision"] == COMMITS["step10"]
 
     hub.stop()
-    assert hub.run(*job).returncode == 0
+    offline = hub.run(*job)
+    assert offline.returncode == 0
+    assert "No tokenizer_config.json is in the cache" in offline.stdout
     assert_refused(hub.run("redundancy", "lab/tiny"), "is not in the cache, and the hub cannot be reached")
     assert_refused(hub.run("inspect", "lab/other"), "the hub cannot be reached")
 

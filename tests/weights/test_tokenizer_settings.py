@@ -66,6 +66,12 @@ def test_a_model_is_analysed_with_the_bos_that_it_was_trained_with(tmp_path):
     assert load_tokenizer(model).bos == 0
 
 
+def test_a_bos_that_is_named_but_not_added_is_noted(tmp_path):
+    folder = model_folder(tmp_path, byte_level_tokenizer(), {"bos_token": "<s>"}, bos_token_id=50)
+    (note,) = load_tokenizer(folder).notes()
+    assert "names another BOS, '<s>'; the one used is from config.json" in note
+
+
 def test_add_prefix_space_is_followed_both_ways(tmp_path):
     spaced = model_folder(tmp_path / "spaced", byte_level_tokenizer(), {"add_prefix_space": True})
     assert (
@@ -95,6 +101,8 @@ def test_a_list_is_not_joined_into_one_text(tiny_folder):
     for texts in ("a b", [["a b", "c d"]]):
         with pytest.raises(HeadwiseError, match="a list of strings"):
             tokenizer.encode_all(texts)
+    with pytest.raises(HeadwiseError, match="the ids of one text"):
+        tokenizer.decode([[3, 4], [5, 6]])
 
 
 def test_a_model_that_is_not_causal_or_has_an_adapter_is_refused(tmp_path):

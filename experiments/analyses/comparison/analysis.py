@@ -20,7 +20,7 @@ from ...inputs.lists import Numbers, format_numbers, parse_numbers
 from ...inputs.stimuli import read_stimuli
 from ...job import Out, RunOptions, digest, slug, start_job
 from ...report import comparison as report
-from ...report.wording import counted, shared_opening_notes
+from ...report.wording import contrast_interval_notes, counted, shared_opening_notes, verdict_notes
 from ...result import Result
 from ...run_record import DifferentRun
 from ..garden_path.analysis import garden_path, stimuli_content
@@ -164,7 +164,13 @@ def _caveats(entry: Entry) -> list[str]:
     """What a model's own run says of its tokenizer, and of texts that open alike."""
     if "redundancy" not in entry.results:
         return []
-    return entry.tokenizer_notes + shared_opening_notes(entry.results["redundancy"]["redundancy"])
+    result = entry.results["redundancy"]
+    return [
+        *entry.tokenizer_notes,
+        *shared_opening_notes(result["redundancy"]),
+        *contrast_interval_notes(result["redundancy"]),
+        *verdict_notes(result["transitions"].dropna(subset="verdict")),
+    ]
 
 
 def _spelled(numbers: Any, noun: str) -> str | None:

@@ -17,6 +17,7 @@ from .entries import PROTOCOLS, Entry
 EVERY = "every protocol"  # evidence that each of a claim's protocols needs
 SMALL = 10**9  # parameters
 _NEAR_FOUR = (3, 6)
+_LATEST_START = 2  # of the fitted lengths, for a step at 4 tokens to be found
 
 
 class Evidence(NamedTuple):
@@ -39,6 +40,13 @@ def _verdicts(entry: Entry) -> pd.DataFrame:
     return table[table.layer == table.layer.min()].set_index(["site", "effect"])
 
 
+def _can_judge(verdict: Any) -> bool:
+    """Whether a row of a transitions table has a verdict that covers the short lengths of the claims."""
+    return pd.notna(verdict.verdict) and (
+        pd.isna(verdict.from_length) or verdict.from_length <= _LATEST_START
+    )
+
+
 def _transitions(entry: Entry) -> Iterator[tuple[Evidence, Any]]:
     """For each protocol, how R changes with length, and the verdict's row."""
     table = _verdicts(entry)
@@ -51,6 +59,8 @@ def _transitions(entry: Entry) -> Iterator[tuple[Evidence, Any]]:
             else " ".join(each for each in (row.verdict, row.direction) if isinstance(each, str))
         )
         detail += f" at {row['length']} tokens" * (row.verdict == "step")
+        if pd.notna(row.from_length):
+            detail += f"; the texts open alike, so lengths below {row.from_length} are left out"
         ratios = np.exp([value, *interval(draws)]).tolist()
         yield (
             Evidence(
@@ -61,12 +71,13 @@ def _transitions(entry: Entry) -> Iterator[tuple[Evidence, Any]]:
 
 
 def _judged(found: Evidence, row: Any, holds: bool) -> Evidence:
-    return found if pd.isna(row.verdict) else found._replace(holds=bool(holds))
+    return found._replace(holds=bool(holds)) if _can_judge(row) else found
 
 
 def _routing_changes(entry: Entry) -> bool | None:
-    verdicts = entry.results["routing"]["transitions"].verdict.dropna() if "routing" in entry.results else ()
-    return bool(np.mean([each != "none" for each in verdicts]) > 0.5) if len(verdicts) else None
+    rows: Any = entry.results["routing"]["transitions"].itertuples() if "routing" in entry.results else ()
+    changes = [row.verdict != "none" for row in rows if _can_judge(row)]
+    return bool(np.mean(changes) > 0.5) if changes else None
 
 
 def mha_transition(entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
@@ -91,7 +102,7 @@ def kv_sharing(entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
         for ratio in (8, 4)
     )
     for eight, four, protocol in product(eights, fours, PROTOCOLS):
-        judged = all(pd.notna(_verdicts(each).verdict[protocol]) for each in (eight, four))
+        judged = all(_can_judge(_verdicts(each).loc[protocol]) for each in (eight, four))
         (a, a_draws), (b, b_draws) = eight.contrasts[protocol], four.contrasts[protocol]
         low, high = interval(np.abs(a_draws) - np.abs(b_draws)).tolist()
         measure = "difference in the size of the length contrast"

@@ -31,7 +31,7 @@ def match_effects(human: HumanEffects, pairs: Pairs) -> tuple[np.ndarray, list[s
             unmatched[f"{row.item} {row.type or ''}".strip()] = None
         else:
             effects[pair, row.region] = row.effect
-    if np.isnan(effects).all():
+    if np.isnan(effects[pairs.keys.repeats == ""]).all():
         ours = quoted(*(pairs.keys["item"] + " " + pairs.keys["type"])[:3])
         raise HeadwiseError(
             f"{human.source}: no row matches a pair; it has {quoted(*list(unmatched)[:3])}, and the stimuli "
@@ -49,15 +49,14 @@ def human_tables(effects: np.ndarray, pairs: Pairs, by_word: ByWord) -> dict[str
     for region in REGIONS:
         plain, corrected = pairs.costs(by_word, region).T
         parts.append(
-            pairs.keys[["item", "type"]].assign(
-                region=region, human=effects[:, region], cost=plain, cost_corrected=corrected
-            )
+            pairs.keys.assign(region=region, human=effects[:, region], cost=plain, cost_corrected=corrected)
         )
     items = pd.concat(parts).dropna(subset="human").reset_index(drop=True)
+    distinct = items[items.repeats == ""]
     correlations = pd.DataFrame(
         {"type": name, "region": region, "measure": measure}
         | correlation(rows[column].to_numpy(), rows.human.to_numpy())._asdict()
-        for (name, region), rows in items.groupby(["type", "region"])
+        for (name, region), rows in distinct.groupby(["type", "region"])
         for measure, column in zip(MEASURES, ("cost", "cost_corrected"), strict=True)
     )
-    return {"human": correlations, "human_items": items}
+    return {"human": correlations, "human_items": items.drop(columns="repeats")}

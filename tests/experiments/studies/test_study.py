@@ -11,6 +11,7 @@ from tiny import TEXTS
 
 from headwise.experiments import redundancy, study, train
 from headwise.experiments.studies import language
+from headwise.experiments.studies.runner import Trial
 
 TINY = {
     "seeds": 2,
@@ -107,6 +108,7 @@ def test_pooling_without_training_speaks_of_no_training(tiny_folder, tmp_path, c
     assert capsys.readouterr().err.splitlines()[-1] == "measuring: 100%"
     page = re.sub("base64,[^>]*", "", (tmp_path / "report.html").read_text("utf-8"))
     assert not re.search("seeds|one seed|learning.rate", page)
+    assert result["runs"].learning_rate.isna().all()
 
 
 def test_trained_arms_with_one_seed_get_no_verdict(tmp_path):
@@ -117,9 +119,20 @@ def test_trained_arms_with_one_seed_get_no_verdict(tmp_path):
     assert "With one seed there is no verdict" in result.finding
 
 
+def test_a_study_that_stopped_while_measuring_trains_nothing_again(own, tmp_path, monkeypatch):
+    folder = shutil.copytree(own.folder, tmp_path / "copy")
+    dense = own["runs"].iloc[0]
+    (folder / f".headwise-parts/training-{Trial('dense', dense.seed, dense.learning_rate).key}.npy").unlink()
+    monkeypatch.setattr(language.Training, "run", None)
+    monkeypatch.setattr("headwise.experiments.job.write_report", lambda *_: None)
+    again = study(config=OWN, out=folder)
+    for table in ("runs", "curves"):
+        pd.testing.assert_frame_equal(again[table], own[table])
+
+
 def test_outcomes_of_an_earlier_release_are_measured_again_from_the_saved_models(own, tmp_path, monkeypatch):
     folder = shutil.copytree(own.folder, tmp_path / "copy")
-    for path in folder.glob(".headwise-parts/*.npy"):
+    for path in folder.glob(".headwise-parts/training-*.npy"):
         stored = json.loads(np.load(path).tobytes())
         del stored["version"]
         stored["measures"] = dict.fromkeys(stored["measures"], 99.0)
