@@ -120,3 +120,10 @@ def sentencepiece_tokenizer():
     _train(tokenizer, special_tokens=["<s>", "<unk>"])
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     return tokenizer
+
+
+def each_prefix_once(table, texts):
+    """Without the rows whose `text` has the same first `length` tokens as an earlier one."""
+    tokens = [each.ids for each in byte_level_tokenizer().encode_batch(texts)]
+    rows = zip(table.text, table["length"], strict=True)
+    return table[[all(other[:n] != tokens[text][:n] for other in tokens[:text]) for text, n in rows]]

@@ -21,7 +21,10 @@ def is_first() -> bool:
 
 
 def on_first(work: Callable[[], T]) -> T:
-    """Does `work` in the first process. Every process gets its result, or its refusal."""
+    """Does `work` in the first process. Every process gets its result, or its refusal.
+
+    `work` must not call it in turn, since the other processes would not.
+    """
     if jax.process_count() == 1:
         return work()
     from jax.experimental.multihost_utils import broadcast_one_to_all

@@ -26,6 +26,7 @@ from .settings import DataSettings
 
 _DEFAULT_VOCAB = 2048
 _TOKENIZER_CHARACTERS = 10**8  # a fresh tokenizer learns from this many, shared among the files
+_STORED_TOKENIZER = "data/tokenizer.json"
 _SEPARATOR = "<s>"
 
 
@@ -127,6 +128,7 @@ class Text(Data):
     def prepare(self, job: Job) -> None:
         folder = job.storage()
         if self._tokenizer is None:
+            folder.reserve(_STORED_TOKENIZER)
             learned = on_first(partial(self._store_tokenizer, folder))
             self._tokenizer = _bare(_read_tokenizer(str(learned)), self.vocab_size, self.bos)
         dtype, tokenizer = np.dtype("<u2" if self.vocab_size <= 2**16 else "<u4"), self._tokenizer
@@ -134,6 +136,7 @@ class Text(Data):
         def stored(name: str) -> np.ndarray:
             if not self._files[name]:
                 return np.empty((0, self.length), dtype)
+            folder.reserve(f"data/{name}.tokens")
             with job.stage(f"tokenising the {name} text") as (_, advance):
                 path = on_first(partial(self._store_tokens, folder, name, tokenizer, dtype, advance))
             tokens = np.memmap(path, dtype, "r")
@@ -156,7 +159,7 @@ class Text(Data):
 
     def _store_tokenizer(self, folder: RunFolder) -> Path:
         """Learns the tokenizer, unless it is stored and intact. Learning it again must give the same one."""
-        folder.reserve(stored := "data/tokenizer.json")
+        stored = _STORED_TOKENIZER
         path, checksum = folder.path / stored, folder.checksum(stored)
         if folder.is_intact(stored) or (checksum is None and path.exists()):  # release 0.1.0 kept none
             return path
@@ -173,8 +176,7 @@ class Text(Data):
     def _store_tokens(
         self, folder: RunFolder, name: str, tokenizer: Tokenizer, dtype: np.dtype, advance: Progress | None
     ) -> Path:
-        files = self._files[name]
-        folder.reserve(stored := f"data/{name}.tokens")
+        files, stored = self._files[name], f"data/{name}.tokens"
         if not folder.is_intact(stored):
             total, done = sum(path.stat().st_size for path in files), 0
             with folder.create(stored) as stream:

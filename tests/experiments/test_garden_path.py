@@ -101,7 +101,7 @@ def test_the_order_of_the_rows_changes_nothing(biased, result, tmp_path):
 
 
 def test_a_spill_over_word_that_is_missing_or_differs_is_empty_with_a_warning(biased, tmp_path):
-    pairs = {"garden_path": ["a b *c* d", "a b *c* d e"], "control": ["a, b *c* d", "a, b *c* x e"]}
+    pairs = {"garden_path": ["a b *c* d", "o b *c* d e"], "control": ["a, b *c* d", "o, b *c* x e"]}
     found = garden_path(biased, saved(pd.DataFrame(pairs), tmp_path / "pairs.csv"), ablate_layers=None)
     assert found["items"][["spillover_1", "spillover_2"]].isna().to_numpy().tolist() == [
         [False, True],

@@ -16,8 +16,9 @@ training = { steps = 30, evaluate_every = 10 }
 """
 # Runs the command, and sends it a signal when a function is called for the n-th time.
 SIGNALLED = """
-import os, pkgutil, sys
+import os, pkgutil, signal, sys
 from headwise.experiments.cli import main
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in a background job
 number, owner, name, left = int(sys.argv[1]), pkgutil.resolve_name(sys.argv[2]), sys.argv[3], int(sys.argv[4])
 original = getattr(owner, name)
 def counting(*arguments, **options):

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from browser import assert_displays_well
-from tiny import TEXTS, checkpoint_folder
+from tiny import TEXTS, checkpoint_folder, each_prefix_once
 
 from headwise.experiments import redundancy
 from headwise.models import HeadwiseError
@@ -42,7 +42,9 @@ def test_the_folder_holds_the_documented_tables_figures_and_record(full):
 
 
 def test_the_scores_follow_from_the_effects_table(full):
-    effects = full["effects"].melt(["site", "text", "layer", "length", "unit"], var_name="effect")
+    effects = each_prefix_once(full["effects"], TEXTS).melt(
+        ["site", "text", "layer", "length", "unit"], var_name="effect"
+    )
     means = effects.assign(value=effects.value.abs(), whole=effects.unit == "all").pivot_table(
         "value", ["site", "effect", "layer", "length"], "whole"
     )

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from browser import assert_displays_well
 from command_line import assert_refused, headwise, refusal
-from tiny import TEXTS, checkpoint_folder
+from tiny import TEXTS, checkpoint_folder, each_prefix_once
 
 from headwise.experiments import routing
 
@@ -38,9 +38,11 @@ def test_the_tables_agree_with_each_other(result):
     assert at_five.tolist() == distinct[at_five.index].tolist()
 
     summary = result["summary"].query("measure == 'entropy'")
-    np.testing.assert_allclose(summary["mean"], table.groupby(["layer", "length"]).entropy.mean(), atol=1e-6)
+    means = each_prefix_once(table, RAGGED).groupby(["layer", "length"]).entropy.mean()
+    np.testing.assert_allclose(summary["mean"], means, atol=1e-6)
     assert (summary.ci_low <= summary["mean"]).all()
     assert summary[["uniform", "shuffled"]].notna().all(axis=None)
+    choices = each_prefix_once(choices.assign(length=choices.position + 1), RAGGED)
     shares = (
         choices.query("layer == 2").expert_1.value_counts(normalize=True).reindex(range(12), fill_value=0)
     )

@@ -69,7 +69,7 @@ def test_rotary_angles_at_position_2047_agree_with_float64():
         ([[1, 320]], "token id 320 is outside the vocabulary, 0-319"),
         ([[-1]], "token id -1"),
         (np.array([[1.5]]), "integer ids"),
-        (np.array([1, 2]), r"shape \[batch, position\]"),
+        (np.array([1, 2]), r"must be \[batch, position\].*add a batch axis, as in model\(\[tokens\]\)"),
         ([[1, 2], [3]], "differ in length"),
         ([[1] * 129], "129 tokens exceed the model's context of 128"),
     ],
@@ -109,8 +109,3 @@ def test_a_slice_of_bfloat16_weights_has_their_values_and_their_gradient():
     assert (slice_rows(weights, jnp.array(1), 2) == weights[1:3].astype("float32")).all()
     gradient = jax.grad(lambda weights: slice_rows(weights, jnp.array(1), 2).sum())(weights)
     assert gradient[:, 0].tolist() == [0, 1, 1, 0, 0, 0]
-
-
-def test_tokens_without_a_batch_axis_are_told_to_add_one():
-    with pytest.raises(HeadwiseError, match=r"add a batch axis, as in model\(\[tokens\]\)"):
-        random_model("llama")([1, 2, 3])
