@@ -32,6 +32,7 @@ def refusal(*arguments, cwd):
         patch.chdir(cwd)
         patch.setattr(sys, "argv", ["headwise", *map(str, arguments)])
         patch.setattr(cli, "keep_freed_memory", lambda: None)
+        patch.setattr(cli.commands, "return_large_buffers", lambda: None)
         patch.setattr(cli.commands, "keep_compilations", lambda: None)
         with pytest.raises(SystemExit) as stopped:
             cli.main()

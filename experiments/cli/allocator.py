@@ -16,6 +16,15 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
+def return_large_buffers() -> None:
+    """Gives back buffers of 256 MB and more, such as a long text's attention scores, when they are freed.
+
+    Kept, one is soon split by a small allocation, and the next layer takes as much again beside it.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**28)
+
+
 def collect_garbage_rarely() -> None:
     """Importing and tracing make many objects that last, and Python's default walks them again and again."""
     gc.set_threshold(100_000)

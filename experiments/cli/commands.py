@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from ... import experiments
 from . import options as opt
+from .allocator import return_large_buffers
 from .devices import join_hosts, keep_compilations
 
 _MAX_PRINTED_ROWS = 40
@@ -58,6 +59,8 @@ def headwise(
 def _analyse(function: str, /, *, out: Path | None, **options: object) -> Any:
     """A command's parameters are its function's, by name."""
     keep_compilations()
+    if function not in ("train", "study"):  # each of their many short steps would fault the buffers in anew
+        return_large_buffers()
     result = getattr(experiments, function)(**options, out=out or True, progress=True)
     print(result.finding, end="\n\n")
     print(result.overview.head(_MAX_PRINTED_ROWS).to_string(index=False))
