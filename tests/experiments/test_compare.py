@@ -17,6 +17,8 @@ from headwise.models import HeadwiseError
 from headwise.weights import Tokenizer, save_model
 from headwise.weights.checkpoint import Checkpoint
 
+# Claims about length need 16 texts that differ by their second token. Of the first 16, only 15 do.
+DISTINCT = [*TEXTS[:16], TEXTS[21]]
 PAIRS = pd.DataFrame(
     {
         "garden_path": [f"As we ate the {n} *fell*." for n in "abcdef"],
@@ -32,7 +34,7 @@ def options(tmp_path_factory):
     models = [checkpoint_folder(folder / case, case, tokenizer=True) for case in ("olmoe", "gpt2")]
     return {
         "models": [models[0], folder / "no such model", models[1]],
-        "texts": TEXTS[:16],
+        "texts": DISTINCT,
         "stimuli": folder / "pairs.csv",
         "lengths": "1-9",
         "out": folder / "out",
@@ -137,8 +139,9 @@ def test_kv_sharing_is_judged_by_the_paired_contrast_and_only_on_enough_texts(op
         model = variant("llama", layers=1, heads=8, kv_heads=kv_heads)
         tokenizer = Tokenizer(byte_level_tokenizer(), model.config)
         folders.append(save_model(model, tmp_path / str(kv_heads), tokenizer=tokenizer, format="safetensors"))
-    few, enough = (compare(folders, TEXTS[:count], lengths="1-9") for count in (8, 16))
+    few, alike, enough = (compare(folders, DISTINCT[:count], lengths="1-9") for count in (8, 16, 17))
     assert few["claims"].query("claim == 'kv-sharing'").holds.isna().all()
+    assert alike["claims"].query("claim == 'kv-sharing'").holds.isna().all()
     rows = enough["claims"].query("claim == 'kv-sharing'")
     assert rows.holds.tolist() == (rows.ci_low > 0).tolist()
     logs = np.log(
