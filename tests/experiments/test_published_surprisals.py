@@ -44,7 +44,10 @@ def test_the_published_mvrr_accuracy_is_that_of_the_first_two_clauses(gpt2, test
     assert (by_item[:, :3].all(1) == by_item[:, 3]).all()
 
 
-def test_saps_agreement_items_are_scored_at_the_verb(gpt2, test_data):
+@pytest.mark.parametrize(("prefix_space", "bits"), [(True, 7.2228), (False, 7.3702)])  # from transformers
+def test_saps_agreement_items_are_scored_at_the_verb(gpt2, test_data, prefix_space, bits):
     items = test_data / "sap" / "items_Agreement.pivot.csv"
-    result = garden_path(gpt2, items, contrast="condition=UNAGREE-AGREE", ablate_layers=None)
-    assert result["summary"].cost.iloc[-1] == pytest.approx(7.22, abs=0.005)
+    result = garden_path(
+        gpt2, items, contrast="condition=UNAGREE-AGREE", prefix_space=prefix_space, ablate_layers=None
+    )
+    assert result["summary"].cost.iloc[-1] == pytest.approx(bits, abs=0.001)

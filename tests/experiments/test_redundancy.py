@@ -136,14 +136,28 @@ def test_the_packaged_texts_number_64_and_reach_32_tokens(from_hub):
 @pytest.mark.published
 def test_gpt2_gives_the_known_scores_on_long_sentences(from_hub, test_data):
     texts = (test_data / "corpus" / "long_sentences.txt").read_text("utf-8").splitlines()[:48]
-    scores = redundancy(from_hub("openai-community/gpt2"), texts, lengths="1,2,4,8,16")["redundancy"]
-    known = {
+    gpt2 = from_hub("openai-community/gpt2")
+    result, tokenizer = redundancy(gpt2, texts, lengths="1,2,4,8,16"), load_tokenizer(gpt2)
+    tokens = [tuple(tokenizer.encode(text, bos=False)) for text in texts]
+    effects = result["effects"]
+    effects["prefix"] = [tokens[text][:n] for text, n in zip(effects.text, effects["length"], strict=True)]
+    known = {  # with every text counted, though only 29 differ in their first token
         ("head", "kl"): [0.9, 2.7, 1.0, 0.8, 0.7],
         ("head", "loss"): [1.5, 1.3, 1.8, 1.4, 0.9],
         ("channels", "loss"): [10.1, 12.9, 21.4, 41.5, 76.0],
     }
-    for key, values in known.items():
-        assert scores.groupby(["site", "effect"]).get_group(key).score.round(1).tolist() == values
+
+    def ratios(rows, effect):
+        means = rows[effect].astype(float).abs().groupby([rows.unit == "all", rows["length"]]).mean()
+        return means[True] / means[False]
+
+    for (site, effect), values in known.items():
+        rows = effects[effects.site == site]
+        assert ratios(rows, effect).round(1).tolist() == values
+        scores = result["redundancy"].groupby(["site", "effect"]).get_group((site, effect)).score
+        np.testing.assert_allclose(
+            scores, ratios(rows.drop_duplicates(["prefix", "unit"]), effect), rtol=1e-4
+        )
 
 
 def test_the_report_displays_well(tiny_folder, tmp_path):
