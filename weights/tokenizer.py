@@ -1,6 +1,6 @@
 """Text to token ids, as typed and with at most one BOS."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -122,7 +122,8 @@ class Tokenizer:
             )
         return encodings
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Iterable[int]) -> str:
+        ids = list(ids)
         if any(np.size(each) != 1 or isinstance(each, list | tuple) for each in ids):
             raise HeadwiseError("decode takes the ids of one text; for several, decode each on its own")
         return self._plain.decode([int(each) for each in ids], skip_special_tokens=False)

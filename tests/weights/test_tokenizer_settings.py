@@ -105,6 +105,11 @@ def test_a_list_is_not_joined_into_one_text(tiny_folder):
         tokenizer.decode([[3, 4], [5, 6]])
 
 
+def test_ids_from_an_iterator_are_decoded(tiny_folder):
+    tokenizer = load_tokenizer(tiny_folder)
+    assert tokenizer.decode(iter(tokenizer.encode("a boat", bos=False))) == "a boat"
+
+
 def test_a_model_that_is_not_causal_or_has_an_adapter_is_refused(tmp_path):
     with pytest.raises(HeadwiseError, match="is_causal is false"):
         load_model(checkpoint_folder(tmp_path / "encoder", "llama", is_causal=False))
