@@ -23,7 +23,7 @@ from .tensor_files import listed_dtype, open_tensors, stored_dtype, weight_files
 from .tensor_map import assemble, stored_config
 from .tokenizer import Tokenizer
 from .tokenizer_files import read_backend, read_settings, tokenizer_files
-from .tokenizer_settings import apply_settings
+from .tokenizer_settings import apply_settings, configured_bos
 from .translation import family_of, read_config
 
 ModelName = str | os.PathLike[str]
@@ -93,10 +93,7 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer:
         if self.family != OWN_FAMILY:
             backend = read_backend(self.source, self.family)
-            config_bos = self.config.bos_token
-            if config_bos is None:
-                config_bos = next(iter(self.config.eos_tokens), None)
-            notes = apply_settings(backend, read_settings(self.source), config_bos)
+            notes = apply_settings(backend, read_settings(self.source), configured_bos(self.config))
             if self.source.unreached and not self.source.has("tokenizer_config.json"):
                 notes.append(
                     f"No tokenizer_config.json is in the cache, and {self.source.unreached}; if the model "

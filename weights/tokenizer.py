@@ -9,7 +9,7 @@ import tokenizers
 
 from ..models.config import ModelConfig
 from ..models.errors import HeadwiseError
-from .tokenizer_settings import added_bos, adds_space, set_added_bos, written
+from .tokenizer_settings import added_bos, adds_space, configured_bos, set_added_bos, written
 
 
 class Encoding(NamedTuple):
@@ -54,8 +54,7 @@ class Tokenizer:
 
     @property
     def _default_bos(self) -> int | None:
-        candidates = (self._added_bos, self.config.bos_token, *self.config.eos_tokens)
-        return next((each for each in candidates if each is not None), None)
+        return configured_bos(self.config) if self._added_bos is None else self._added_bos
 
     def describe(self, token: int) -> str:
         """A token as a report names it, such as `<s> (id 1)`."""

@@ -6,6 +6,13 @@ from typing import Any
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers, processors
 
+from ..models.config import ModelConfig
+
+
+def configured_bos(config: ModelConfig) -> int | None:
+    """The config's BOS, or else its first EOS."""
+    return next(iter(config.eos_tokens), None) if config.bos_token is None else config.bos_token
+
 
 def added_bos(backend: tokenizers.Tokenizer) -> int | None:
     """The first token that the backend's post-processor puts before a text, if it puts any."""

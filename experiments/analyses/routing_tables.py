@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ...metrics.choices import require_experts
-from ...metrics.prefixes import Prefixes, count_distinct, shared_prefixes
+from ...metrics.prefixes import Prefixes, all_distinct, count_distinct, shared_prefixes
 from ...metrics.routing import (
     Routing,
     routing_measures,
@@ -70,7 +70,7 @@ def _summary_table(
 
 
 def _load_table(by_layer: dict[int, np.ndarray], prefixes: Prefixes, count: int) -> pd.DataFrame:
-    is_first_with_prefix = prefixes == np.arange(len(prefixes))[:, None]
+    is_first_with_prefix = prefixes == all_distinct(*prefixes.shape)
 
     def shares(choices: np.ndarray) -> np.ndarray:
         choices = choices[is_first_with_prefix]
