@@ -1,7 +1,7 @@
 # Each target sets up the environment that it needs. Only parity and bench install PyTorch.
 PYTHON ?= python3
 
-.PHONY: demo test lint parity bench test-docs test-accelerator bench-accelerator clean
+.PHONY: demo test lint parity bench test-docs test-accelerator bench-accelerator offline-bundle clean
 
 demo: .venv/.installed
 	.venv/bin/headwise redundancy openai-community/gpt2
@@ -36,8 +36,16 @@ bench-accelerator: $(if $(RUN_WITH),,.venv-torch/.installed-parity .venv-torch/.
 	JAX_PLATFORMS=$(ACCELERATOR),cpu XLA_PYTHON_CLIENT_PREALLOCATE=false \
 		$(or $(RUN_WITH),.venv-torch/bin/python) -m benchmarks.accelerator
 
+# For benchmarks/offline.sh: what a Linux host with JAX, Flax, transformers and pytest may still lack.
+HOST_PYTHON ?= 3.12
+HOST_PLATFORM ?= manylinux2014_x86_64
+offline-bundle:
+	rm -rf wheels
+	$(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: --python-version $(HOST_PYTHON) \
+		--platform $(HOST_PLATFORM) beartype jaxtyping lazy_loader openpyxl pydantic pytest-xdist setuptools
+
 clean:
-	rm -rf .venv .venv-torch build dist *.egg-info
+	rm -rf .venv .venv-torch build dist wheels *.egg-info
 
 .venv/bin/python .venv-torch/bin/python:
 	$(PYTHON) -m venv $(firstword $(subst /, ,$@)) || { rm -f $@; exit 1; }

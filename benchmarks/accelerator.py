@@ -1,5 +1,6 @@
 """The sweep, the MoE block and training beside PyTorch on the same device, on random weights."""
 
+import sys
 from functools import partial
 from typing import Any
 
@@ -46,10 +47,7 @@ def sweep() -> None:
     target("Times as fast as a hook loop", seconds["a hook loop"] / seconds["headwise"], 10)
 
 
-def main() -> None:
-    print(f"JAX is on {jax.devices()[0].device_kind} and PyTorch on {TORCH_DEVICE}, both in full float32.")
-    sweep()
-    experts.main()
+def train() -> None:
     batch, length = (1, 64) if TORCH_DEVICE == "cpu" else (8, 1024)
     target(
         "Share of transformers' training throughput",
@@ -58,5 +56,9 @@ def main() -> None:
     )
 
 
+PARTS = {"sweep": sweep, "experts": experts.main, "training": train}
+
 if __name__ == "__main__":
-    main()
+    print(f"JAX is on {jax.devices()[0].device_kind} and PyTorch on {TORCH_DEVICE}, both in full float32.")
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()
