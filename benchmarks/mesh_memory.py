@@ -15,9 +15,9 @@ import numpy as np
 from headwise.experiments import inspect_model
 from headwise.metrics import each_unit_and_all
 from headwise.metrics.ablations import distinct_masks, run_ablated_block
-from headwise.metrics.batching import rows_per_call
-from headwise.metrics.passes import run_block
-from headwise.metrics.vocabulary import compare, summarise
+from headwise.metrics.engine.batching import rows_per_call
+from headwise.metrics.engine.passes import run_block
+from headwise.metrics.engine.vocabulary import compare, summarise
 from headwise.models import Decoder
 from headwise.models.decoder import parameters, with_parameters
 from headwise.models.layout import Layout

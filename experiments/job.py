@@ -17,8 +17,8 @@ import jax
 import pandas as pd
 from jax.sharding import Mesh
 
-from ..metrics.batching import Progress
-from ..metrics.caching import Cache
+from ..metrics.engine.batching import Progress
+from ..metrics.engine.caching import Cache
 from ..models.errors import HeadwiseError
 from ..weights.hosts import is_first, on_first
 from ..weights.saving import refuse_url

@@ -10,8 +10,8 @@ import numpy as np
 import psutil
 from jax.sharding import Mesh
 
-from ..metrics.batching import token_bytes, tokens_per_call
-from ..metrics.packing import candidate_sizes
+from ..metrics.engine.batching import token_bytes, tokens_per_call
+from ..metrics.engine.packing import candidate_sizes
 from ..models.backend import device_bytes
 from ..models.config import ModelConfig
 from ..models.decoder import Decoder, parameters

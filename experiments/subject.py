@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from jax.sharding import Mesh
 
-from ..metrics.custom_models import refuse_own_call
+from ..metrics.engine.custom_models import refuse_own_call
 from ..models.custom import model_digest
 from ..models.decoder import Decoder, count_parameters, placed
 from ..models.errors import HeadwiseError

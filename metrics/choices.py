@@ -10,11 +10,11 @@ from jaxtyping import Array, Int
 from ..models.config import Experts, ModelConfig
 from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
-from .batching import Progress, map_packs
-from .caching import Cache, for_job
-from .custom_models import check_model
-from .packing import Pack, Packing, Tokens
-from .passes import captures, check_texts
+from .engine.batching import Progress, map_packs
+from .engine.caching import Cache, for_job
+from .engine.custom_models import check_model
+from .engine.packing import Pack, Packing, Tokens
+from .engine.passes import captures, check_texts
 
 _SITES = ("experts", "expert_weights")
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from scipy.special import entr, gammaln, xlog1py, xlogy
 
-from .batching import even_split
+from .engine.batching import even_split
 from .prefixes import Prefixes, all_distinct
 from .statistics import DRAWS
 from .transition import Transition, ratio_transition

@@ -19,12 +19,12 @@ from ..models.ends import Embedding
 from ..models.errors import HeadwiseError
 from ..models.layout import Layout
 from ..models.placement import split_batch
-from .batching import Progress, collect, rows_per_call
-from .caching import Cache, for_job
 from .curvature import Jet, jet_curvature, jet_proxy, push_jet, random_planes
-from .custom_models import check_model
-from .packing import Tokens, canonical_order, split_by_length
-from .passes import check_texts, run_block
+from .engine.batching import Progress, collect, rows_per_call
+from .engine.caching import Cache, for_job
+from .engine.custom_models import check_model
+from .engine.packing import Tokens, canonical_order, split_by_length
+from .engine.passes import check_texts, run_block
 
 SITES = ("attention_output", "residual_post")
 STREAMS = 9  # that each plane adds to the last token

@@ -11,12 +11,12 @@ from jaxtyping import Array, Bool, Float, Int
 from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
 from ..models.layers import contract
-from .batching import Progress, map_packs
-from .caching import Cache, for_job
-from .custom_models import check_model
-from .packing import Pack, Packing, Tokens
-from .passes import check_texts, final_states
-from .vocabulary import Chunks
+from .engine.batching import Progress, map_packs
+from .engine.caching import Cache, for_job
+from .engine.custom_models import check_model
+from .engine.packing import Pack, Packing, Tokens
+from .engine.passes import check_texts, final_states
+from .engine.vocabulary import Chunks
 
 
 class Surprisals(NamedTuple):

@@ -13,13 +13,13 @@ from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
 from ..models.layout import Layout
 from .ablations import CUT_AT, Ablation, Masks, distinct_masks, run_ablated_block
-from .batching import Progress, collect, rows_per_call
-from .caching import Cache, for_job
-from .custom_models import check_model
-from .packing import Pack, Packing, Tokens
-from .passes import check_texts, embed, read_out, run_block
-from .replacements import Replacement
-from .vocabulary import compare, summarise
+from .engine.batching import Progress, collect, rows_per_call
+from .engine.caching import Cache, for_job
+from .engine.custom_models import check_model
+from .engine.packing import Pack, Packing, Tokens
+from .engine.passes import check_texts, embed, read_out, run_block
+from .engine.replacements import Replacement
+from .engine.vocabulary import compare, summarise
 
 Metric = Callable[[Array, Array, Array], Array]
 

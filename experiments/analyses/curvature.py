@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 
-from ...metrics.packing import canonical_order
+from ...metrics.engine.packing import canonical_order
 from ...metrics.slices import SITES, STREAMS, Slices, slice_curvature
 from ...metrics.statistics import mean_with_interval
 from ...models.errors import HeadwiseError

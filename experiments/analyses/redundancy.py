@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ...metrics.ablations import SITES, each_unit_and_all
-from ...metrics.replacements import REPLACEMENTS
+from ...metrics.engine.replacements import REPLACEMENTS
 from ...metrics.sweep import Effects, ablation_sweep
 from ...models.custom import require_stock
 from ...models.decoder import Decoder, untrained

@@ -1,7 +1,7 @@
 """Expert routing: how many experts a text uses, how evenly and how steadily, by layer and length."""
 
 from ...metrics.choices import chosen_experts, require_experts
-from ...metrics.packing import canonical_order
+from ...metrics.engine.packing import canonical_order
 from ...metrics.routing import routing_measures
 from ...models.mesh import MeshSpec
 from ...weights.tokenizer import Tokenizer

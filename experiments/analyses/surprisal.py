@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ...metrics.packing import canonical_order
+from ...metrics.engine.packing import canonical_order
 from ...metrics.prefixes import count_distinct, shared_prefixes
 from ...metrics.statistics import mean_with_interval
 from ...metrics.surprisal import check_window

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pandas as pd
 
-from ...metrics.batching import Progress
 from ...metrics.curvature import gaussian_curvature
+from ...metrics.engine.batching import Progress
 from ...metrics.paired import Correlation, correlation, over_seeds
 from ...models.backend import host_device
 from ..job import Job

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...metrics.batching import Progress
+from ...metrics.engine.batching import Progress
 from ...metrics.statistics import bootstrap_means
 from ...models.budget import Budget, count_budget, match_budget
 from ...models.config import ModelConfig

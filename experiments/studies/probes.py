@@ -7,10 +7,10 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from ...metrics.ablations import each_unit_and_all
-from ...metrics.batching import map_packs
 from ...metrics.choices import chosen_experts
-from ...metrics.packing import Pack, Packing
-from ...metrics.passes import captures
+from ...metrics.engine.batching import map_packs
+from ...metrics.engine.packing import Pack, Packing
+from ...metrics.engine.passes import captures
 from ...metrics.prefixes import shared_prefixes
 from ...metrics.redundancy import ROUNDING, length_contrast
 from ...metrics.sweep import ablation_sweep

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ...metrics.batching import Progress
+from ...metrics.engine.batching import Progress
 from ...models.errors import HeadwiseError
 from ..job import Job
 from ..training.loop import Diverged

@@ -13,7 +13,7 @@ import pandas as pd
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from ...metrics.batching import Progress
+from ...metrics.engine.batching import Progress
 from ...models.backend import backend, fused_kernels
 from ...models.budget import count_budget
 from ...models.cache import KVCache

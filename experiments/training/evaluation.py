@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from ...metrics.batching import even_split
+from ...metrics.engine.batching import even_split
 from ...models.config import ModelConfig
 from ...models.decoder import with_parameters
 from ...models.placement import fetch

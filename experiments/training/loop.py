@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ...metrics.batching import Progress
+from ...metrics.engine.batching import Progress
 from ...models.budget import count_budget
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder, parameter_values, with_parameters

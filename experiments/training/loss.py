@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from ...metrics.passes import run_block
+from ...metrics.engine.passes import run_block
 from ...models.decoder import Decoder
 from ...models.layers import contract
 from ...models.layout import Layout

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
-from ...metrics.batching import Progress
+from ...metrics.engine.batching import Progress
 from ...metrics.transition import MIN_TEXTS
 from ...models.config import ModelConfig
 from ...models.errors import HeadwiseError

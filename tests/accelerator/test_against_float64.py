@@ -18,8 +18,8 @@ from headwise.metrics import (
     slice_curvature,
     token_surprisals,
 )
-from headwise.metrics.packing import Packing
-from headwise.metrics.passes import embed, run_block
+from headwise.metrics.engine.packing import Packing
+from headwise.metrics.engine.passes import embed, run_block
 from headwise.models import Experts, ModelConfig
 from headwise.models.backend import compiling_for
 from headwise.models.decoder import parameter_values, placed, untrained

@@ -12,8 +12,8 @@ from tiny import TEXTS, byte_level_tokenizer, variant
 from headwise.experiments import curvature, redundancy, routing, surprisal
 from headwise.experiments.training.settings import TrainingSettings
 from headwise.experiments.training.step import first_state, language_step
-from headwise.metrics.packing import Packing
-from headwise.metrics.passes import embed, run_block
+from headwise.metrics.engine.packing import Packing
+from headwise.metrics.engine.passes import embed, run_block
 from headwise.models import Experts, HeadwiseError
 from headwise.models.backend import compiling_for
 from headwise.models.decoder import parameter_values, placed, untrained

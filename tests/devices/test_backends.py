@@ -10,11 +10,12 @@ from tiny import TOKENS, variant
 
 from headwise.experiments.training.settings import TrainingSettings
 from headwise.experiments.training.step import first_state, language_step
-from headwise.metrics import ablation_sweep, batching, each_unit_and_all
+from headwise.metrics import ablation_sweep, each_unit_and_all
 from headwise.metrics.ablations import distinct_masks, run_ablated_block
-from headwise.metrics.packing import Packing
-from headwise.metrics.passes import embed, read_out, run_block
-from headwise.metrics.vocabulary import compare, summarise
+from headwise.metrics.engine import batching
+from headwise.metrics.engine.packing import Packing
+from headwise.metrics.engine.passes import embed, read_out, run_block
+from headwise.metrics.engine.vocabulary import compare, summarise
 from headwise.models.backend import compiling_for
 from headwise.models.decoder import parameter_values
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tiny import random_model
 
 from headwise.metrics import Ablation, ablation_sweep, chosen_experts, slice_curvature, token_surprisals
-from headwise.metrics.packing import Packing
+from headwise.metrics.engine.packing import Packing
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)

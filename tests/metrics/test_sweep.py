@@ -10,8 +10,9 @@ from scipy.special import log_softmax
 from tiny import random_model
 
 from headwise.experiments import redundancy
-from headwise.metrics import Ablation, ablation_sweep, each_unit_and_all, passes, sweep_metric, vocabulary
-from headwise.metrics.batching import tokens_per_call
+from headwise.metrics import Ablation, ablation_sweep, each_unit_and_all, sweep_metric
+from headwise.metrics.engine import passes, vocabulary
+from headwise.metrics.engine.batching import tokens_per_call
 from headwise.models import HeadwiseError
 from headwise.models.backend import backend
 

@@ -7,7 +7,7 @@ import pytest
 from cases import CASES
 from tiny import TOKENS, random_model
 
-from headwise.metrics.passes import run_block
+from headwise.metrics.engine.passes import run_block
 from headwise.models import Decoder
 from headwise.models.layout import Layout
 from headwise.weights.translation import read_config

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from ..models.decoder import Decoder
-from ..models.errors import HeadwiseError
-from ..models.placement import fetch
-from .ablations import CUT_AT
+from ...models.decoder import Decoder
+from ...models.errors import HeadwiseError
+from ...models.placement import fetch
+from ..ablations import CUT_AT
 from .packing import Pack, Packing, canonical_order
 from .passes import captures
 

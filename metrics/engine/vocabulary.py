@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from ..models.backend import backend
-from ..models.layers import contract
-from ..models.placement import shards
-from ..models.widening import slice_rows
+from ...models.backend import backend
+from ...models.layers import contract
+from ...models.placement import shards
+from ...models.widening import slice_rows
 
 
 class Chunks:

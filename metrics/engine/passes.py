@@ -11,13 +11,13 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from ..models.backend import fused_kernels
-from ..models.block import Block
-from ..models.decoder import Decoder, check_length, check_tokens
-from ..models.ends import Embedding, Readout
-from ..models.errors import HeadwiseError
-from ..models.layout import Layout
-from ..models.placement import split_batch
+from ...models.backend import fused_kernels
+from ...models.block import Block
+from ...models.decoder import Decoder, check_length, check_tokens
+from ...models.ends import Embedding, Readout
+from ...models.errors import HeadwiseError
+from ...models.layout import Layout
+from ...models.placement import split_batch
 from .packing import Pack, Tokens
 
 

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import numpy as np
 from jaxtyping import Array, Shaped
 
-from ..models.backend import backend, device_bytes
-from ..models.config import ModelConfig
-from ..models.decoder import Decoder
-from ..models.placement import fetch, shards
+from ...models.backend import backend, device_bytes
+from ...models.config import ModelConfig
+from ...models.decoder import Decoder
+from ...models.placement import fetch, shards
 from .caching import Cache
 from .packing import Pack, Packing
 

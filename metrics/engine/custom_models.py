@@ -6,11 +6,11 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from ..models.custom import code_digest, departure, overrides
-from ..models.decoder import Decoder
-from ..models.errors import HeadwiseError
-from ..models.placement import fetch
-from ..models.sites import layer_sites
+from ...models.custom import code_digest, departure, overrides
+from ...models.decoder import Decoder
+from ...models.errors import HeadwiseError
+from ...models.placement import fetch
+from ...models.sites import layer_sites
 from .packing import Packing
 from .passes import embed, final_states
 
