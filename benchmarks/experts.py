@@ -11,7 +11,7 @@ from transformers.models.olmoe.modeling_olmoe import OlmoeSparseMoeBlock
 
 from headwise.experiments.cli.allocator import keep_freed_memory
 from headwise.models import Decoder, Experts, ModelConfig
-from headwise.models.backend import fused_kernels
+from headwise.models.backend import backend, with_kernels
 from headwise.models.experts import MixtureOfExperts
 from headwise.models.sites import untapped
 
@@ -23,8 +23,7 @@ WIDTH, EXPERTS, HIDDEN, TOP_K, TOKENS = 1024, 64, 512, 8, 2048
 
 @jax.jit
 def sparse(ffn: MixtureOfExperts, x: jax.Array) -> jax.Array:
-    with fused_kernels():
-        return ffn(x[None], untapped)[0]
+    return with_kernels(ffn, backend().fast_kernels)(x[None], untapped)[0]
 
 
 @jax.jit

@@ -1,23 +1,27 @@
 """Measures: arrays in, arrays out. Everything is in bits."""
 
-from .ablations import Ablation, each_unit_and_all
+from .ablations import Ablation, ablation_sweep, each_unit_and_all, sweep_metric
 from .choices import chosen_experts
 from .curvature import curvature_proxy, fisher_rao_metric, gaussian_curvature, sectional_curvature
+from .effects import intervention_sweep
+from .engine.interventions import Intervention, OtherRun
 from .prefixes import shared_prefixes
 from .redundancy import redundancy_score, redundancy_transition
 from .routing import routing_measures
 from .slices import slice_curvature
 from .surprisal import token_surprisals
-from .sweep import ablation_sweep, sweep_metric
 
 __all__ = [
     "Ablation",
+    "Intervention",
+    "OtherRun",
     "ablation_sweep",
     "chosen_experts",
     "curvature_proxy",
     "each_unit_and_all",
     "fisher_rao_metric",
     "gaussian_curvature",
+    "intervention_sweep",
     "redundancy_score",
     "redundancy_transition",
     "routing_measures",

@@ -1,24 +1,41 @@
-"""What an ablation cuts, as data: masks that one compiled block applies to a batch of variants."""
+"""The ablation sweep: the effect of removing each unit of a layer, in every layer asked for, at every length."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from ..models.backend import fused_kernels
-from ..models.block import Block
+from ..models.backend import matmul_precision
 from ..models.config import ModelConfig
+from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
-from ..models.layout import Layout
-from ..models.placement import split_batch
+from ..models.placement import fetch
+from ..models.sites import layer_sites, unit_shape
+from .engine.batching import Progress
+from .engine.caching import Cache, for_job
+from .engine.interventions import Intervention
+from .engine.packing import Pack, Packing, Tokens, stacked
+from .engine.passes import check_texts
+from .engine.replacements import Setting, check_replacement
+from .engine.variants import Variants
+from .engine.vocabulary import compare, summarise
+from .sweep import Reduce, Reducer, run_sweep
 
-SITES = ("head", "kv-group", "channels")
+# What can be ablated, and the decoder's site at which it is cut.
+CUT_AT = {
+    "head": "head_output",
+    "kv-group": "head_output",
+    "channels": "attention_output",
+    "ffn": "ffn_hidden",
+    "expert": "expert_output",
+}
+SITES = tuple(CUT_AT)
 BIAS = "bias"  # a control: the output projection's bias alone, which is always zeroed
-# The decoder's sites at which ablations cut.
-CUT_AT = ("head_output", "attention_output")
+
+Metric = Callable[[Array, Array, Array], Array]
 
 
 class Ablation(NamedTuple):
@@ -26,10 +43,23 @@ class Ablation(NamedTuple):
     unit: int | Literal["all"] = "all"
 
 
+class Effects(NamedTuple):
+    """In bits. Index n − 1 of the last axis is length n; what cannot be computed is NaN."""
+
+    kl: Float[np.ndarray, "text layer ablation length"]
+    loss: Float[np.ndarray, "text layer ablation length"]
+    token_loss: Float[np.ndarray, "text layer ablation length"]
+
+
 def unit_count(config: ModelConfig, site: str) -> int:
+    """Channels and FFN neurons are cut in as many blocks as there are heads."""
     if site not in SITES:
         raise HeadwiseError(f"unknown ablation site {site!r}; choose from {', '.join(SITES)}")
-    return config.kv_heads if site == "kv-group" else config.heads
+    if site == "expert":
+        if config.experts is None:
+            raise HeadwiseError("this model has no experts to ablate; its FFN is the site ffn")
+        return config.experts.count
+    return {"kv-group": config.kv_heads, "ffn": min(config.heads, config.ffn_width)}.get(site, config.heads)
 
 
 def each_unit_and_all(config: ModelConfig, site: str) -> list[Ablation]:
@@ -37,52 +67,147 @@ def each_unit_and_all(config: ModelConfig, site: str) -> list[Ablation]:
     return [*(Ablation(site, unit) for unit in range(unit_count(config, site))), Ablation(site)]
 
 
-class Masks(NamedTuple):
-    """True where a value is replaced."""
-
-    heads: Bool[np.ndarray | Array, "variant head"]
-    channels: Bool[np.ndarray | Array, "variant width"]
-    bias: Bool[np.ndarray | Array, " variant"]
-
-    def take(self, variants: np.ndarray) -> "Masks":
-        return Masks(*(mask[variants] for mask in self))
-
-
-def distinct_masks(config: ModelConfig, ablations: Sequence[Ablation]) -> tuple[Masks, np.ndarray]:
-    """Masks without repeats (in MHA a KV group is a head), and each ablation's row in them."""
-    cuts = np.zeros((len(ablations), config.heads + config.width + 1), bool)
-    for cut, (site, unit) in zip(cuts, ablations, strict=True):
-        if (site, unit) == (BIAS, "all"):
-            cut[-1] = True
-            continue
-        count = unit_count(config, site)
-        if unit != "all" and unit not in range(count):
-            raise HeadwiseError(f"site {site} has units 0-{count - 1} and 'all', not {unit!r}")
-        part = cut[config.heads : -1] if site == "channels" else cut[: config.heads]
-        (part if unit == "all" else np.array_split(part, count)[unit])[:] = True
-    cuts, rows = np.unique(cuts, axis=0, return_inverse=True)
-    return Masks(cuts[:, : config.heads], cuts[:, config.heads : -1], cuts[:, -1]), rows.reshape(-1)
-
-
-@jax.jit
-def run_ablated_block(
-    block: Block,
-    x: Float[Array, "1 slot width"],
-    layout: Layout,
-    masks: Masks,
-    replacement: dict[str, Array] | None,
-) -> Float[Array, "variant slot width"]:
-    """Attention is computed once; the variants part ways at the heads' outputs."""
-    where = {"head_output": masks.heads[:, None, :, None], "attention_output": masks.channels[:, None, :]}
-
-    def tap(site: str, value: Array) -> Array:
-        if site not in where:
-            return value
-        if site == "attention_output" and (bias := block.attention.output.bias) is not None:
-            value = value - masks.bias[:, None, None] * bias[...][None, None].astype(value.dtype)
-        return split_batch(
-            jnp.where(where[site], 0 if replacement is None else replacement[site][None], value)
+def check_ablations(config: ModelConfig, sites: Sequence[str], layers: Sequence[int], replace: str) -> None:
+    """Refuses layers that the model lacks, sites that those layers lack, and a replacement that cannot be."""
+    check_replacement(replace)
+    for layer in layers:
+        if config.layer(layer).experts and "ffn" in sites:
+            raise HeadwiseError(f"layer {layer} has experts in place of an FFN; ablate the site expert there")
+        if not config.layer(layer).experts and "expert" in sites:
+            raise HeadwiseError(f"layer {layer} has no experts; ablate the site ffn there")
+    if replace == "resample" and "expert" in sites:
+        raise HeadwiseError(
+            "experts cannot be resampled, since another text is routed to others; use zero or mean"
         )
 
-    with fused_kernels():
-        return split_batch(block(x, layout, tap))
+
+def ablation_sweep(
+    model: Decoder,
+    texts: Sequence[Tokens],
+    ablations: Sequence[Ablation],
+    *,
+    layers: Sequence[int],
+    bos: int | None,
+    replace: str = "zero",
+    seed: int = 0,
+    cache: Cache | None = None,
+    progress: Progress | None = None,
+) -> Effects:
+    """Applies each ablation to each layer in turn, at every position.
+
+    `texts` are token ids of any lengths, without BOS. `bos` is the id to put in front, or None.
+    `replace` is `zero`, `mean` or `resample`, which draws on `seed`.
+    """
+
+    def start(final: Array, packs: Sequence[Pack], _: np.ndarray) -> Reduce:
+        targets = jax.device_put((stacked(packs, "tokens"), stacked(packs, "previous")))
+        return partial(compare, summarise(final, model.unembed), model.unembed, *targets)
+
+    reducer = Reducer(start, measures=2, finite=True)
+    kl, token_loss = _sweep(reducer, model, texts, ablations, layers, bos, replace, seed, cache, progress)
+    first = int(bos is None)  # without BOS, nothing predicts the first token
+    token_loss[..., :first] = np.nan
+    loss = np.full_like(kl, np.nan)
+    loss[..., first:] = np.cumsum(token_loss[..., first:], axis=-1) / np.arange(1, kl.shape[-1] - first + 1)
+    return Effects(kl, loss, token_loss)
+
+
+def sweep_metric(
+    metric: Metric,
+    model: Decoder,
+    texts: Sequence[Tokens],
+    ablations: Sequence[Ablation],
+    *,
+    layers: Sequence[int],
+    bos: int | None,
+    replace: str = "zero",
+    seed: int = 0,
+    progress: Progress | None = None,
+) -> Float[np.ndarray, "text layer ablation length"]:
+    """As `ablation_sweep`, for `metric(intact, ablated, unembedding)`, which is compiled.
+
+    Its first two arguments are the site `final`, [position, embedding]. It returns a number for each
+    position, and must treat each on its own, because texts are packed end to end.
+    """
+
+    # Compiled anew for each sweep: the values that `metric` closes over may have changed since the last.
+    @jax.jit
+    def reduce(unembedding: Array, intact: Array, final: Array, _: None) -> Array:
+        ablated = final.reshape(len(intact), -1, *intact.shape[1:])
+        with jax.default_matmul_precision(matmul_precision()):
+            over_variants = jax.vmap(metric, (None, 0, None))
+            values = jax.vmap(over_variants, (0, 0, None))(intact, ablated, unembedding.astype(intact.dtype))
+        if values.shape != ablated.shape[:3]:
+            raise HeadwiseError(
+                f"a metric must return a number for each position, shape {ablated.shape[2:3]}, not "
+                f"{values.shape[2:]}"
+            )
+        return values[:, None]
+
+    reducer = Reducer(lambda final, *_: partial(reduce, model.unembedding, final), measures=1, finite=False)
+    return _sweep(reducer, model, texts, ablations, layers, bos, replace, seed, None, progress)[0]
+
+
+class _Cut(NamedTuple):
+    site: str  # of the decoder
+    units: tuple[int, ...]
+
+
+def _cut(config: ModelConfig, ablation: Ablation) -> _Cut:
+    """The units that an ablation removes. In MHA, a KV group and a head give the same."""
+    site, unit = ablation
+    if (site, unit) == (BIAS, "all"):
+        return _Cut(BIAS, ())
+    count = unit_count(config, site)
+    if unit != "all" and unit not in range(count):
+        raise HeadwiseError(f"site {site} has units 0-{count - 1} and 'all', not {unit!r}")
+    units = np.arange(unit_shape(config, CUT_AT[site])[0])
+    return _Cut(
+        CUT_AT[site], tuple((units if unit == "all" else np.array_split(units, count)[unit]).tolist())
+    )
+
+
+def _stored_order(cut: _Cut) -> tuple:
+    """The order of the variants in a run folder's parts: that of their masks, as binary numbers."""
+    sites = (BIAS, "attention_output", "head_output", "ffn_hidden", "expert_output")
+    return sites.index(cut.site), [-unit for unit in cut.units]
+
+
+def _interventions(model: Decoder, cut: _Cut, layer: int, replace: str) -> list[Intervention]:
+    site, units = cut
+    if site == BIAS:
+        bias = model.blocks[layer].attention.output.bias
+        value = 0 if bias is None else -fetch(bias[...]).astype(np.float32)
+        return [Intervention("attention_output", layers=layer, value=value, add=True)]
+    # An hourglass has the site once in each sub-block.
+    sites = [each for each in layer_sites(model.config, layer) if each.startswith(site)]
+    return [Intervention(each, layers=layer, units=units, value=replace) for each in sites]
+
+
+def _sweep(
+    reducer: Reducer,
+    model: Decoder,
+    texts: Sequence[Tokens],
+    ablations: Sequence[Ablation],
+    layers: Sequence[int],
+    bos: int | None,
+    replace: str,
+    seed: int,
+    cache: Cache | None,
+    progress: Progress | None,
+) -> Float[np.ndarray, "measure text layer ablation length"]:
+    check_texts(model, texts, bos)
+    if not len(layers) or not len(ablations):
+        raise HeadwiseError("a sweep needs at least one layer and one ablation")
+    asked = [_cut(model.config, ablation) for ablation in ablations]
+    cuts = sorted(set(asked), key=_stored_order)
+    check_ablations(model.config, [site for site, _ in ablations], layers, replace)
+    distinct_layers = list(dict.fromkeys(layers))
+    variants = Variants(
+        [_interventions(model, cut, layer, replace) for layer in distinct_layers for cut in cuts],
+        Setting(model, Packing(texts, bos), bos, seed),
+    )
+    cache = for_job(cache, model, texts, "sweep", bos, replace, seed, repr(cuts))
+    results = run_sweep(variants, reducer, cache=cache, progress=progress)
+    first_of_layer = np.array([distinct_layers.index(layer) for layer in layers]) * len(cuts)
+    return results[:, :, first_of_layer[:, None] + list(map(cuts.index, asked)), bos is not None :]

@@ -6,6 +6,7 @@ token then goes from layer to layer, which needs one compilation and one layer's
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import count, islice
 from typing import NamedTuple
 
 import jax
@@ -13,18 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..models.block import Block
 from ..models.decoder import Decoder
 from ..models.ends import Embedding
 from ..models.errors import HeadwiseError
 from ..models.layout import Layout
 from ..models.placement import split_batch
 from .curvature import Jet, jet_curvature, jet_proxy, push_jet, random_planes
-from .engine.batching import Progress, collect, rows_per_call
+from .engine.batching import Progress, batches, collect, rows_per_call
 from .engine.caching import Cache, for_job
 from .engine.custom_models import check_model
 from .engine.packing import Tokens, canonical_order, split_by_length
-from .engine.passes import check_texts, run_block
+from .engine.passes import Stage, check_texts, run_block, run_layers
 
 SITES = ("attention_output", "residual_post")
 STREAMS = 9  # that each plane adds to the last token
@@ -51,7 +51,7 @@ def _start(
 
 @jax.jit
 def _advance(
-    block: Block,
+    block: Stage,
     x: Float[Array, "text slot width"],
     layout: Layout,
     earlier: dict[str, Array],
@@ -66,17 +66,17 @@ def _advance(
     last = Layout(
         layout.positions[:, -1:],
         layout.segments[:, -1:],
-        (layout.positions, layout.segments, jnp.asarray(x.shape[1] - 1)),
+        (layout.positions, layout.segments, jnp.full((1, 1), x.shape[1] - 1)),
     )
 
-    def sites(own: Float[Array, "text width"]) -> Float[Array, "text site width"]:
+    def sites(token: Float[Array, "text width"]) -> Float[Array, "text site width"]:
         seen = {}
 
         def tap(site: str, value: Array) -> Array:
             seen[site] = value
             return jnp.concatenate([earlier[site][:, :-1], value], axis=1) if site in ("k", "v") else value
 
-        block(own[:, None], last, tap)
+        block(token[:, None], last, tap)
         return jnp.concatenate([seen[site] for site in SITES], axis=1)
 
     def measure(value: Array, first: Array, second: Array) -> Array:
@@ -84,11 +84,11 @@ def _advance(
 
     jets = jax.vmap(lambda jet: push_jet(sites, x[:, -1], jet))(jets)
     by_text = (each.transpose(2, 3, 0, 1, 4) for each in jets)
-    found = jnp.vectorize(measure, signature="(w),(a,w),(b,w)->(m)")(whole[:, :, -1:], *by_text)
+    measures = jnp.vectorize(measure, signature="(w),(a,w),(b,w)->(m)")(whole[:, :, -1:], *by_text)
     weights = (counted / counted.sum(1, keepdims=True))[:, None, :, None]
     mean = (weights * whole).sum(2)
     variance = (weights * jnp.square(whole - mean[:, :, None])).sum((2, 3))
-    values = jnp.concatenate([mean, variance[..., None], found.reshape(*found.shape[:2], -1)], axis=-1)
+    values = jnp.concatenate([mean, variance[..., None], measures.reshape(*measures.shape[:2], -1)], axis=-1)
     return Jet(*(each[..., -1, :] for each in jets)), values
 
 
@@ -122,29 +122,31 @@ def slice_curvature(
 
     def calls() -> Iterator[tuple[list[int], str, Callable[[], list[Array]]]]:
         for band in bands:
-            slots, band_places = max(band.values()) + len(front), list(band)
+            slots = max(band.values()) + len(front)
             size = rows_per_call(model, len(band), slots + STREAMS * planes)
-            for start in range(0, len(band), size):
-                places = band_places[start : start + size]
+            for start, (places, padded) in zip(count(0, size), batches(list(band), size)):
                 key = f"{start}-{size}" if len(bands) == 1 else f"{start}-{size}-band-{slots}"
-                yield places, key, partial(compute, places + places[-1:] * (size - len(places)), slots)
+                yield places, key, partial(compute, padded, slots)
 
     def compute(places: list[int], slots: int) -> list[Array]:
         rows = [[*front, *texts[order[place]]] for place in places]
         tokens = np.stack([np.pad(row, (slots - len(row), 0)) for row in rows]).astype(np.int32)
         layout = Layout.from_mask(jnp.asarray([np.arange(slots) >= slots - len(row) for row in rows]))
-        own = [
+        directions = [
             random_planes(model.unembedding.shape[1], planes, seed=seed * 2**32 + int(place))
             for place in places
         ]
-        x, jets = _start(model.embedding, tokens, layout, np.stack(own))
+        x, jets = _start(model.embedding, tokens, layout, np.stack(directions))
         counted = np.array([np.arange(slots) >= slots - len(row) + len(front) for row in rows], np.float32)
-        found = []
-        for layer in range(max(layers) + 1):
-            after, earlier = run_block(model.blocks[layer], x, layout, ("k", "v", *SITES))
-            jets, values = _advance(model.blocks[layer], x, layout, earlier, counted, jets)
-            x, found = after, [*found, values]
-        return [found[layer] for layer in layers]
+
+        def step(_: int, block: Stage, x: Array) -> tuple[Array, Array]:
+            nonlocal jets
+            after, earlier = run_block(block, x, layout, ("k", "v", *SITES))
+            jets, values = _advance(block, x, layout, earlier, counted, jets)
+            return after, values
+
+        by_layer = [values for *_, values in islice(run_layers(model, x, step, 0), max(layers) + 1)]
+        return [by_layer[layer] for layer in layers]
 
     measures = np.empty((len(texts), len(layers), len(SITES), 2 * planes))
     total, squares = np.zeros((len(layers), len(SITES), config.width)), np.zeros((len(layers), len(SITES)))
@@ -152,12 +154,12 @@ def slice_curvature(
     done = 0
     for places, by_layer in collect(calls(), cache):
         part = by_layer.swapaxes(0, 1)
-        means, variances, own = np.split(
+        means, variances, of_planes = np.split(
             part[: len(places)].astype(np.float64), [config.width, config.width + 1], axis=-1
         )
         if not np.isfinite(means).all():
             raise HeadwiseError("the model gave NaN or infinity; check its weights")
-        measures[order[places]] = own
+        measures[order[places]] = of_planes
         total += np.tensordot(shares[places], means, 1)
         squares += np.tensordot(shares[places], variances[..., 0] + np.square(means).sum(-1), 1)
         done += len(places)

@@ -9,12 +9,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ..models.decoder import Decoder
+from ..models.ends import Unembed
 from ..models.errors import HeadwiseError
 from ..models.layers import contract
 from .engine.batching import Progress, map_packs
 from .engine.caching import Cache, for_job
 from .engine.custom_models import check_model
-from .engine.packing import Pack, Packing, Tokens
+from .engine.packing import Pack, Packing, Tokens, stacked
 from .engine.passes import check_texts, final_states
 from .engine.vocabulary import Chunks
 
@@ -31,28 +32,27 @@ class Surprisals(NamedTuple):
 @jax.jit
 def _score(
     final: Float[Array, "pack slot embedding"],
-    unembedding: Float[Array, "vocab embedding"],
+    unembed: Unembed,
     tokens: Int[Array, "pack slot"],
     previous: Int[Array, "pack slot"],
     classes: Bool[Array, "vocab 3"],
 ) -> Float[Array, "pack slot 3"]:
     """Each slot's surprisal, and that of classes 1 and 2 after it. Class 0 is the whole vocabulary."""
-    flat, chunks = final.reshape(-1, final.shape[-1]), Chunks(unembedding)
+    flat, chunks = final.reshape(-1, final.shape[-1]), Chunks(unembed)
 
     def step(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], None]:
         top, masses = carry
-        rows, new = chunks.take(unembedding, index)
-        logits = contract("re,ve->rv", flat, rows)
+        logits = chunks.unembed(index).logits(flat)
         new_top = jnp.maximum(top, logits.max(-1, keepdims=True))
-        own = contract("rv,vc->rc", jnp.exp(logits - new_top), chunks.take(classes, index)[0] & new[:, None])
-        return (new_top, masses * jnp.exp(top - new_top) + own), None
+        members = chunks.take(classes, index) & chunks.is_new(index)[:, None]
+        added = contract("rv,vc->rc", jnp.exp(logits - new_top), members)
+        return (new_top, masses * jnp.exp(top - new_top) + added), None
 
     start = (jnp.full_like(flat[:, :1], -jnp.inf), jnp.zeros_like(flat, shape=(len(flat), 3)))
     top, masses = jax.lax.scan(step, start, chunks.indices)[0]
     top, masses = top.reshape(tokens.shape), jnp.log(masses).reshape(*tokens.shape, 3)
     before = jnp.arange(len(tokens))[:, None], previous
-    target = jnp.sum(final[before] * unembedding[tokens].astype(final.dtype), axis=-1)
-    surprisal = top[before] - target + masses[..., 0][before]
+    surprisal = top[before] - unembed.logit_of(final[before], tokens) + masses[..., 0][before]
     return jnp.concatenate([surprisal[..., None], masses[..., :1] - masses[..., 1:]], axis=-1) / jnp.log(2)
 
 
@@ -97,20 +97,18 @@ def token_surprisals(
     cache = for_job(cache, model, texts, "surprisal", bos, window, initial)
 
     def compute(packs: Sequence[Pack]) -> Array:
-        tokens, previous = (
-            np.stack([getattr(pack, name) for pack in packs]) for name in ("tokens", "previous")
-        )
-        return _score(final_states(model, packs), model.unembedding, tokens, previous, classes)
+        tokens, previous = stacked(packs, "tokens"), stacked(packs, "previous")
+        return _score(final_states(model, packs), model.unembed, tokens, previous, classes)
 
-    found = [np.full((len(tokens) + 1, 3), np.nan) for tokens in texts]
+    by_text = [np.full((len(tokens) + 1, 3), np.nan) for tokens in texts]
     for piece, scores in map_packs(compute, Packing(pieces, bos), model, cache, progress):
         if not np.isfinite(scores[:, 0]).all():
             raise HeadwiseError("the model gave NaN or infinity; check its weights")
         text, start = places[piece]
         # Row i is the distribution before the piece's token i, so a token and its boundary share one.
-        own = np.full((len(pieces[piece]) + 1, 3), np.nan)
-        own[-len(scores) :, 1:], own[-len(scores) : -1, 0] = scores[:, 1:], scores[1:, 0]
+        rows = np.full((len(pieces[piece]) + 1, 3), np.nan)
+        rows[-len(scores) :, 1:], rows[-len(scores) : -1, 0] = scores[:, 1:], scores[1:, 0]
         first = window - stride if start else 0
-        stop = len(own) if start + window >= len(texts[text]) else window
-        found[text][start + first : start + stop] = own[first:stop]
-    return [Surprisals(each[:-1, 0], each[:, 1], each[0, 2]) for each in found]
+        stop = len(rows) if start + window >= len(texts[text]) else window
+        by_text[text][start + first : start + stop] = rows[first:stop]
+    return [Surprisals(each[:-1, 0], each[:, 1], each[0, 2]) for each in by_text]

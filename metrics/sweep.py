@@ -1,210 +1,228 @@
-"""The ablation sweep: the effect of every ablation, in every layer asked for, at every length."""
+"""Runs every variant of a sweep on every text. What variants share is computed once.
+
+That is the layers below a variant's first change, and the tokens before it.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from ..models.backend import matmul_precision
-from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
-from ..models.layout import Layout
-from .ablations import CUT_AT, Ablation, Masks, distinct_masks, run_ablated_block
-from .engine.batching import Progress, collect, rows_per_call
-from .engine.caching import Cache, for_job
+from .engine.batching import Progress, batches, collect, sweep_batch
+from .engine.caching import ByRow, Cache
 from .engine.custom_models import check_model
-from .engine.packing import Pack, Packing, Tokens
-from .engine.passes import check_texts, embed, read_out, run_block
-from .engine.replacements import Replacement
-from .engine.vocabulary import compare, summarise
+from .engine.edits import run_ablated_block
+from .engine.packing import Pack, split_by_length, stacked
+from .engine.passes import EMBEDDING, Captured, Stage, last_output, model_input, run_block, run_layers
+from .engine.variants import PackEdits, Variants
 
-Metric = Callable[[Array, Array, Array], Array]
+_UNEMBEDDING_COST = 5  # in layers
+_COMPILATION_COST = 2000  # of one more shape, in units of one token's pass through the model
+
+# From the variants' final states [row, slot, embedding] and which of the intact slots those are
+# (None: all), to [pack, measure, variant, slot].
+Reduce = Callable[[Array, np.ndarray | None], Array]
 
 
-class _Reducer(NamedTuple):
-    # From a pack's intact final state and the unembedding, to a function of a batch of ablated ones.
-    start: Callable[[Array, Array, Pack], Callable[[Array], Float[Array, "measure variant slot"]]]
+class Reducer(NamedTuple):
+    """Turns final states into numbers."""
+
+    # Given the intact final states, their packs, and the slots of the packs that those states are at.
+    start: Callable[
+        [Float[Array, "pack slot embedding"], Sequence[Pack], Int[np.ndarray, "pack slot"]], Reduce
+    ]
     measures: int
-    finite: bool  # whether only broken weights give NaN or infinity
+    finite: bool  # whether NaN or infinity is an error
 
 
-class Effects(NamedTuple):
-    """In bits. Index n − 1 of the last axis is length n; what cannot be computed is NaN."""
+class _Group(NamedTuple):
+    """Variants that start at one layer, and run in calls of one shape."""
 
-    kl: Float[np.ndarray, "text layer ablation length"]
-    loss: Float[np.ndarray, "text layer ablation length"]
-    token_loss: Float[np.ndarray, "text layer ablation length"]
+    variants: list[int]
+    layer: int
+    batch: int  # variants in a call
+    computed: int  # slots in a row
 
 
-def ablation_sweep(
-    model: Decoder,
-    texts: Sequence[Tokens],
-    ablations: Sequence[Ablation],
+def run_sweep(
+    variants: Variants,
+    reducer: Reducer,
     *,
-    layers: Sequence[int],
-    bos: int | None,
-    replace: str = "zero",
-    seed: int = 0,
+    at: Int[np.ndarray, " text"] | None = None,
     cache: Cache | None = None,
     progress: Progress | None = None,
-) -> Effects:
-    """Applies each ablation to each layer in turn, at every position.
+) -> Float[np.ndarray, "measure text variant position"]:
+    """The reducer's measures at every position of the model's input, or only `at` one for each text.
 
-    `texts` are token ids of any lengths, without BOS. `bos` is the id to put in front, or None.
-    `replace` is `zero`, `mean` or `resample`, which draws on `seed`.
+    Without `at`, a variant may leave NaN at the positions before its first change.
     """
-    reducer = _Reducer(_divergences, measures=2, finite=True)
-    kl, token_loss = _sweep(reducer, model, texts, ablations, layers, bos, replace, seed, cache, progress)
-    first = int(bos is None)  # without BOS, nothing predicts the first token
-    token_loss[..., :first] = np.nan
-    loss = np.full_like(kl, np.nan)
-    loss[..., first:] = np.cumsum(token_loss[..., first:], axis=-1) / np.arange(1, kl.shape[-1] - first + 1)
-    return Effects(kl, loss, token_loss)
+    model, packing, lengths = variants.setting.model, variants.setting.packing, variants.setting.lengths
+    # A custom attention may not allow for queries that are fewer than the keys.
+    whole_rows = check_model(model, list(variants.sites)) or packing.bos is not None
+    plans = [(band, *_plan(variants, band, whole_rows)) for band in packing.bands]
 
+    def cost(group: _Group) -> int:
+        return len(group.variants) * group.computed * (model.config.layers + _UNEMBEDDING_COST - group.layer)
 
-def sweep_metric(
-    metric: Metric,
-    model: Decoder,
-    texts: Sequence[Tokens],
-    ablations: Sequence[Ablation],
-    *,
-    layers: Sequence[int],
-    bos: int | None,
-    replace: str = "zero",
-    seed: int = 0,
-    progress: Progress | None = None,
-) -> Float[np.ndarray, "text layer ablation length"]:
-    """As `ablation_sweep`, for `metric(intact, ablated, unembedding)`, which is compiled.
-
-    Its first two arguments are the site `final`, [position, embedding]. It returns a number for each
-    position, and must treat each on its own, because texts are packed end to end.
-    """
-    # Compiled anew for each sweep: the values that `metric` closes over may have changed since the last.
-    apply = jax.jit(lambda *arrays: _apply(metric, *arrays))
-
-    def start(final: Array, unembedding: Array, _: Pack) -> Callable[[Array], Array]:
-        return lambda ablated: apply(final, ablated, unembedding)
-
-    reducer = _Reducer(start, measures=1, finite=False)
-    return _sweep(reducer, model, texts, ablations, layers, bos, replace, seed, None, progress)[0]
-
-
-def _apply(
-    metric: Metric, intact: Array, ablated: Array, unembedding: Array
-) -> Float[Array, "1 variant slot"]:
-    with jax.default_matmul_precision(matmul_precision()):
-        values = jax.vmap(metric, (None, 0, None))(intact[0], ablated, unembedding.astype(intact.dtype))
-    if values.shape != ablated.shape[:2]:
-        raise HeadwiseError(
-            f"a metric must return a number for each position, shape {ablated.shape[1:2]}, not "
-            f"{values.shape[1:]}"
-        )
-    return values[None]
-
-
-def _divergences(final: Array, unembedding: Array, pack: Pack) -> Callable[[Array], Array]:
-    intact = summarise(final, unembedding)
-    return lambda ablated: compare(intact, ablated, unembedding, pack.tokens, pack.previous)
-
-
-def _sweep(
-    reducer: _Reducer,
-    model: Decoder,
-    texts: Sequence[Tokens],
-    ablations: Sequence[Ablation],
-    layers: Sequence[int],
-    bos: int | None,
-    replace: str,
-    seed: int,
-    cache: Cache | None,
-    progress: Progress | None,
-) -> Float[np.ndarray, "measure text layer ablation length"]:
-    check_texts(model, texts, bos)
-    if not len(layers) or not len(ablations):
-        raise HeadwiseError("a sweep needs at least one layer and one ablation")
-    for layer in layers:
-        model.config.check_layer(layer)
-    masks, variant_of = distinct_masks(model.config, ablations)
-    check_model(model, CUT_AT)
-    cache = for_job(cache, model, texts, "sweep", bos, replace, seed, *masks)
-    packing = Packing(texts, bos)
-    replacement = Replacement(replace, model, packing, layers, seed)
-
-    shape = (len(texts), len(layers), len(ablations), max(len(text) for text in texts))
-    found = np.full((reducer.measures, *shape), np.nan, np.float32)
-    # A layer costs the blocks from there on, and the unembedding, which is about five more.
-    costs = model.config.layers + 5 - np.array(layers)
-
-    def calls() -> Iterator[tuple[tuple[int, Pack, int], str, Callable[[], list[Array]]]]:
-        for index in range(len(packing)):
-            sweep = _PackSweep(model, pack := packing[index], layers, masks, replacement, reducer)
-            for column, layer in enumerate(layers):
-                yield (
-                    (index, pack, column),
-                    f"{index}-{layer}-{sweep.size}-{pack.checksum}",
-                    partial(sweep.ablate, layer),
+    def calls() -> Iterator[tuple[tuple[_PackSweep, _Group], str, Callable[[], list[Array]]]]:
+        for band, size, groups in plans:
+            reads = 0 if at is None else max(len(packing[index].slots) for index in band)
+            for indices, _ in batches(band, size):
+                sweep = _PackSweep(
+                    variants, [packing[index] for index in indices], size, groups, reducer, at, reads
                 )
+                for group in groups:
+                    keys = (
+                        f"{index}-{group.layer}-{group.batch}-{pack.checksum}"
+                        for index, pack in zip(indices, sweep.packs, strict=True)
+                    )
+                    yield (sweep, group), " ".join(keys), partial(sweep.run, group)
 
-    for (index, pack, column), parts in collect(calls(), cache):
-        part = np.concatenate(parts, axis=1)[:, variant_of]
-        if reducer.finite and not np.isfinite(part[..., pack.segments >= 0]).all():
-            raise HeadwiseError(
-                f"ablating layer {layers[column]} gave NaN or infinity; check the model's weights"
-            )
-        for text, slots in pack.slots.items():
-            own = slots[bos is not None :]
-            found[:, text, column, :, : len(own)] = part[:, :, own]
+    shape = (reducer.measures, len(lengths), len(variants.changes), lengths.max() if at is None else 1)
+    results = np.full(shape, np.nan, np.float32)
+    done, total = 0, sum(len(band) * cost(group) for band, _, groups in plans for group in groups)
+    for (sweep, group), parts in collect(calls(), None if cache is None else ByRow(cache)):
+        sweep.store(group, parts, results)
+        done += len(sweep.packs) * cost(group)
         if progress is not None:
-            progress((index + costs[: column + 1].sum() / costs.sum()) / len(packing))
+            progress(done / total)
 
-    found[..., replacement.reach :] = np.nan
-    return found
+    for variant in range(len(variants.changes)):
+        if unknown := variants.first_unknown(variant):
+            text, position = unknown
+            results[:, text, variant, position if at is None else int(at[text] < position) :] = np.nan
+    return results
+
+
+def _plan(variants: Variants, band: range, whole_rows: bool) -> tuple[int, list[_Group]]:
+    """For packs of one size: how many go into a call, and the groups of variants."""
+    packing, lengths = variants.setting.packing, variants.setting.lengths
+    slots = len(packing[band.start].tokens)
+    needed = dict.fromkeys(range(len(variants.changes)), slots)
+    if not whole_rows and any(use.some_positions for use in variants.sites.values()):
+        texts = [list(packing[index].slots) for index in band]
+        in_order, starts = np.concatenate(texts), np.cumsum([0, *map(len, texts[:-1])])
+        for variant in needed:
+            most = np.add.reduceat((lengths - variants.first_positions(variant))[in_order], starts).max()
+            if variants.changes[variant] and most <= 0.8 * slots:  # or attending to the rest costs more
+                needed[variant] = max(int(most), 1)
+
+    def cost(among: dict[int, int]) -> float:
+        return len(band) * len(among) * max(among.values()) + _COMPILATION_COST
+
+    size, groups = None, []
+    for alike in split_by_length(needed, cost, shortest_limit=-(-slots // 16)):
+        by_layer: dict[int, list[int]] = {}
+        for variant in alike:
+            by_layer.setdefault(variants.first_layer(variant), []).append(variant)
+        computed, mean_count = max(alike.values()), -(-len(alike) // len(by_layer))
+        size, batch = sweep_batch(variants.setting.model, len(band), mean_count, slots, computed, size=size)
+        groups += [_Group(members, layer, batch, computed) for layer, members in by_layer.items()]
+    return size or 1, groups
+
+
+@jax.jit
+def _states_at(
+    intact: Float[Array, "pack read embedding"], final: Array, places: Int[Array, "pack variant read"]
+) -> Float[Array, "row read embedding"]:
+    """The rows' final states at `places`, and the intact ones where a place is -1."""
+    final = final.reshape(*places.shape[:2], *final.shape[1:])
+    states = jnp.where(
+        places[..., None] < 0, intact[:, None], jnp.take_along_axis(final, places[..., None], 2)
+    )
+    return states.reshape(-1, *states.shape[2:])
 
 
 class _PackSweep:
-    """Runs the intact model once, when first needed, and restarts a batch of variants at each layer."""
+    """One batch of packs. It runs the intact model once, when first needed, and each group from there."""
 
     def __init__(
         self,
-        model: Decoder,
-        pack: Pack,
-        layers: Sequence[int],
-        masks: Masks,
-        replacement: Replacement,
-        reducer: _Reducer,
+        variants: Variants,
+        packs: list[Pack],
+        size: int,
+        groups: list[_Group],
+        reducer: Reducer,
+        at: np.ndarray | None,
+        reads: int,
     ) -> None:
-        self._model, self._pack, self._layers = model, pack, layers
-        self._masks, self._replacement, self._reducer = masks, replacement, reducer
-        self.size = rows_per_call(model, len(masks.heads), len(pack.tokens))
-
-    @cached_property
-    def _intact(self) -> tuple[dict[int, Array], Layout, Callable, Callable]:
-        model, inputs = self._model, {}
-        x, layout = embed(model, [self._pack])
-        for layer, block in enumerate(model.blocks):
-            if layer in self._layers:
-                inputs[layer] = x
-            x, _ = run_block(block, x, layout)
-        return (
-            inputs,
-            layout,
-            self._reducer.start(read_out(model.readout, x), model.unembedding, self._pack),
-            self._replacement.for_pack(self._pack),
+        self.packs, self._padded = next(batches(packs, size))
+        self._model, self._groups, self._reducer, self._at = variants.setting.model, groups, reducer, at
+        self._edits = PackEdits(variants, self._padded)
+        self._width = len(packs[0].tokens)
+        # The slots that are measured. With `at`, one for each text, repeated to fill `reads`.
+        self._read = np.array(
+            [
+                range(self._width)
+                if at is None
+                else np.resize([slots[at[text]] for text, slots in pack.slots.items()], reads)
+                for pack in self._padded
+            ]
         )
 
-    def ablate(self, layer: int) -> list[Float[Array, "measure variant slot"]]:
-        """Reads nothing back from the devices."""
-        model, count = self._model, len(self._masks.heads)
-        inputs, layout, reduce, stand_in = self._intact
-        parts = []
-        for start in range(0, count, self.size):
-            # The last call repeats a variant if it is short, so that it has the same shape.
-            batch = self._masks.take(np.minimum(np.arange(start, start + self.size), count - 1))
-            x = run_ablated_block(model.blocks[layer], inputs[layer], layout, batch, stand_in(layer))
-            for later in range(layer + 1, model.config.layers):
-                x, _ = run_block(model.blocks[later], x, layout)
-            parts.append(reduce(read_out(model.readout, x)))
-        return parts
+    @cached_property
+    def _intact(self) -> tuple[dict[int, Array], dict[int, Captured], Array, Reduce]:
+        """Where groups start, each layer's input; keys and values, if needed; the final states; the reducer."""
+        starts = {group.layer for group in self._groups}
+        capture = ("k", "v") if any(group.computed < self._width for group in self._groups) else ()
+        x, layout = model_input(self._padded)
+        inputs, keys_and_values = {EMBEDDING: x}, {}
+        for layer, x, captured in run_layers(
+            self._model, x, lambda _, stage, x: run_block(stage, x, layout, capture)
+        ):
+            if layer + 1 in starts:
+                inputs[layer + 1] = x
+            keys_and_values[layer] = captured if layer >= min(starts) else {}
+        final = x if self._at is None else x[np.arange(len(x))[:, None], self._read]
+        return inputs, keys_and_values, final, self._reducer.start(final, self._padded, self._read)
+
+    def run(self, group: _Group) -> list[Float[Array, "pack measure variant slot"]]:
+        """Starts a group's calls, and reads nothing back from the devices."""
+        return [self._run_batch(group, batch) for _, batch in batches(group.variants, group.batch)]
+
+    def _run_batch(self, group: _Group, batch: list[int]) -> Array:
+        inputs, keys_and_values, intact, reduce = self._intact
+        slots = self._edits.slots(batch, group.computed)
+        rows, shape = self._edits.rows(len(batch), slots), (len(self._padded), len(batch), group.computed)
+
+        def step(layer: int, stage: Stage, x: Array) -> tuple[Array, object]:
+            edits, first = self._edits.edits(batch, layer, slots), layer == group.layer
+            if not (edits or first or slots is not None):
+                return run_block(stage, x, rows.layout)
+            others = {} if slots is None else keys_and_values[layer]
+            return run_ablated_block(stage, x, rows, edits, others, shape=shape, first=first), None
+
+        final = last_output(run_layers(self._model, inputs[group.layer], step, group.layer))
+        if self._at is None:
+            return reduce(final, slots)
+        places = np.broadcast_to(self._read[:, None], (*shape[:2], self._read.shape[1]))
+        if slots is not None:
+            matches = places[..., None] == slots[:, :, None]
+            places = np.where(matches.any(-1), matches.argmax(-1), -1)
+        return reduce(_states_at(intact, final, places), None)
+
+    def store(self, group: _Group, parts: np.ndarray, results: np.ndarray) -> None:
+        """Writes what `run` gave into `results`, which is [measure, text, variant, position]."""
+        texts, positions, segments = (
+            stacked(self.packs, field) for field in ("texts", "positions", "segments")
+        )
+        count = len(self.packs)
+        for part, (batch, _) in zip(parts, batches(group.variants, group.batch), strict=True):
+            slots = self._edits.slots(batch, group.computed) if self._at is None else None
+            slots = (self._read[:, None] if slots is None else slots)[:count]
+            pack, row, slot = np.broadcast_arrays(np.arange(count)[:, None, None], np.c_[batch], slots)
+            real = segments[pack, slot] >= 0
+            values = part[:count, :, : len(batch)].swapaxes(0, 1)[:, real]
+            if self._reducer.finite and not np.isfinite(values).all():
+                raise HeadwiseError(
+                    f"changing layer {max(group.layer, 0)} gave NaN or infinity; check the model's weights"
+                )
+            pack, slot = pack[real], slot[real]
+            results[:, texts[pack, slot], row[real], positions[pack, slot] if self._at is None else 0] = (
+                values
+            )

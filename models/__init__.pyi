@@ -1,3 +1,4 @@
+from .backend import Kernels as Kernels
 from .budget import count_budget as count_budget
 from .budget import match_budget as match_budget
 from .cache import KVCache as KVCache

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from .backend import Kernels
 from .config import ModelConfig
 from .fused_attention import fused_attention
 from .layers import Initialiser, Linear, Norm, contract
@@ -19,10 +20,12 @@ def gate_values(logits: Float[Array, "*shape"], strength: float) -> Float[Array,
 
 
 class Attention(nnx.Module):
+    kernels = Kernels()
+
     def __init__(self, config: ModelConfig, layer: int, init: Initialiser) -> None:
         self.config = config
-        self.window = None if layer in config.full_attention_layers else config.window
-        self.scale = config.score_scale / (layer + 1 if config.scale_by_layer else 1)
+        settings = config.layer(layer)
+        self.window, self.scale, self.rotary = settings.window, settings.score_scale, settings.rotary
 
         q_width, kv_width = config.heads * config.head_size, config.kv_heads * config.head_size
         self.q = Linear(config.width, q_width, init, bias=config.qkv_bias)
@@ -38,13 +41,13 @@ class Attention(nnx.Module):
         )
 
     def __call__(
-        self, x: Float[Array, "#batch position width"], layout: Layout, tap: Tap
+        self, x: Float[Array, "batch position width"], layout: Layout, tap: Tap
     ) -> Float[Array, "batch position width"]:
         config = self.config
         x = tap("attention_input", x)
         q, k = self._heads(self.q(x), self.q_norm), self._heads(self.k(x), self.k_norm)
-        if config.rotary and config.rotary_size:
-            q, k = (rotate(each, layout, config.rotary, config.rotary_size) for each in (q, k))
+        if self.rotary:
+            q, k = (rotate(each, layout, self.rotary, config.rotary_size) for each in (q, k))
         q, k, v = tap("q", q), tap("k", k), tap("v", self._heads(self.v(x), None))
 
         heads = self._attend(q, k, v, layout, tap)
@@ -69,7 +72,7 @@ class Attention(nnx.Module):
         if (
             scores is raw
             and pattern is weights
-            and (heads := fused_attention(q, k, v, visible, self.scale)) is not None
+            and (heads := fused_attention(q, k, v, visible, self.scale, self.kernels)) is not None
         ):
             return heads
         heads = contract("bgqk,bgks->bgqs", pattern.reshape(by_group), v.swapaxes(1, 2))

@@ -1,63 +1,63 @@
 """What each kind of device does differently. Nothing else asks which device it is on."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
+from flax import nnx
+
+Module = TypeVar("Module")
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """How a model's modules compute. Every choice gives the same result, but for rounding.
+
+    The defaults are those of a plain call of the model: they work under `vmap` and forward derivatives.
+    """
+
+    attention: Literal["cudnn", "xla"] | None = None  # a fused kernel, used only at a low precision
+    experts: Literal["loop", "grouped"] = "loop"
+    outliers_apart: bool = True  # on a CPU, matmuls sum their largest input channels separately
+    expert_outputs: bool = False  # experts' outputs exist one by one, as the site `expert_output` needs
+
+
+def with_kernels(module: Module, kernels: Kernels) -> Module:
+    """A view of `module`, with the same weights, whose parts compute with `kernels`."""
+    return nnx.with_attributes(module, kernels=kernels, raise_if_not_found=False)
 
 
 class Backend(NamedTuple):
     vocabulary_chunk: int  # on a CPU, one chunk's logits stay in cache
     ceiling_size: int  # of a square matmul that runs at full speed
-    cheap_branches: bool  # on an accelerator, a branch on a computed value stalls the device
-    # These two have no forward derivative or no batching rule, so they apply only within `fused_kernels`.
-    attention: Literal["cudnn", "xla"] | None = None
-    grouped_matmul: bool = False
-    # This doubles a matmul's work to round less, so it applies only outside `fused_kernels`.
-    outliers_apart: bool = False
+    is_cpu: bool  # on an accelerator, a branch on a computed value stalls the device
+    fast_kernels: Kernels  # for headwise's own passes, which are never put under `vmap` or `jvp`
 
 
 BACKENDS = {
-    "cpu": Backend(512, 2048, cheap_branches=True, outliers_apart=True),
-    "gpu": Backend(8192, 8192, cheap_branches=False, attention="cudnn"),
-    "tpu": Backend(8192, 8192, cheap_branches=False, attention="xla", grouped_matmul=True),
+    "cpu": Backend(512, 2048, True, Kernels(outliers_apart=False)),
+    "gpu": Backend(8192, 8192, False, Kernels("cudnn", outliers_apart=False)),
+    "tpu": Backend(8192, 8192, False, Kernels("xla", "grouped", outliers_apart=False)),
 }
 
 # `with compiling_for("tpu")` takes that backend's paths, to export for it or to test them elsewhere.
 compiling_for = jax.make_user_context()
-_fused = ContextVar("fused", default=False)
 
 
 def backend() -> Backend:
-    found = BACKENDS.get(compiling_for.value or jax.default_backend(), BACKENDS["cpu"])
-    if found.attention == "cudnn" and re.match(
-        r"[0-7]\.", getattr(jax.local_devices()[0], "compute_capability", "")
-    ):
-        found = found._replace(attention=None)  # cards before Ampere have no such kernel
-    return (
-        found._replace(outliers_apart=False)
-        if _fused.get()
-        else found._replace(attention=None, grouped_matmul=False)
-    )
-
-
-@contextmanager
-def fused_kernels() -> Iterator[None]:
-    """For use inside a compiled function of headwise's own, which is never put under `vmap` or `jvp`."""
-    token = _fused.set(True)
-    try:
-        yield
-    finally:
-        _fused.reset(token)
+    """The settings for the kind of device in use."""
+    settings = BACKENDS.get(compiling_for.value or jax.default_backend(), BACKENDS["cpu"])
+    if re.match(r"[0-7]\.", getattr(jax.local_devices()[0], "compute_capability", "")):
+        # Cards before Ampere have no fused attention.
+        return settings._replace(fast_kernels=replace(settings.fast_kernels, attention=None))
+    return settings
 
 
 def matmul_precision() -> str:
-    """Single-head effects are near 1e-4, which TF32 and TPU defaults drown.
+    """The highest, unless `jax.default_matmul_precision` asks for another.
 
-    So only an explicit `jax.default_matmul_precision` lowers the precision.
+    Single-head effects are near 1e-4, which the defaults of GPUs and TPUs drown.
     """
     return jax.config.values["jax_default_matmul_precision"] or "highest"
 

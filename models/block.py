@@ -31,22 +31,20 @@ class Block(nnx.Module):
         self.attention_norm = Norm(config.width, config, init)
         self.attention = Attention(config, layer, init)
         self.ffn_norm = Norm(config.width, config, init)
-        if config.experts and layer in config.sparse_layers:
-            self.ffn = MixtureOfExperts(config, config.experts, init)
+        if experts := config.layer(layer).experts:
+            self.ffn = MixtureOfExperts(config, experts, init)
         else:
             self.ffn = FeedForward(config, config.ffn_width, init)
         self.further = nnx.List([SubBlock(config, init) for _ in range(1, config.ffn_depth)])
 
     def __call__(
-        self, x: Float[Array, "#batch position width"], layout: Layout, tap: Tap = untapped
+        self, x: Float[Array, "batch position width"], layout: Layout, tap: Tap = untapped
     ) -> Float[Array, "batch position width"]:
-        """A tap may widen a batch of 1 at `head_output` or later; what came before is computed once."""
-
         def tapped(ffn: FeedForward | MixtureOfExperts, suffix: str = "") -> Callable[[Array], Array]:
-            def own(site: str, value: Array) -> Array:
+            def suffixed(site: str, value: Array) -> Array:
                 return tap(site + suffix, value)
 
-            return lambda x: own("ffn_output", ffn(own("ffn_input", x), own))
+            return lambda x: suffixed("ffn_output", ffn(suffixed("ffn_input", x), suffixed))
 
         x = tap("residual_pre", x)
         with jax.named_scope("attention"):

@@ -32,8 +32,8 @@ def count_budget(config: ModelConfig, length: int | None = None) -> Budget:
         ends += parameter.size * (".project." in name or name == "embedding.tokens")  # as the unembedding
     length = length or config.context
     keys = 0.0
-    for block in model.blocks:
-        window = min(block.attention.window or length, length)
+    for layer in range(config.layers):
+        window = min(config.layer(layer).window or length, length)
         keys += window - window * (window - 1) / (2 * length)
     flops = 2 * (weights - idle + ends) + round(4 * config.heads * config.head_size * keys)
     cache = 2 * config.layers * config.kv_heads * config.head_size

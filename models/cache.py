@@ -51,10 +51,8 @@ class Extension:
         self._mask = jax.lax.dynamic_update_slice_in_dim(cache.mask, mask, cache.filled, axis=1)
         self._stored = {"k": list(cache.keys), "v": list(cache.values)}
         positions, segments, _ = Layout.from_mask(self._mask)
-        own = [
-            jax.lax.dynamic_slice_in_dim(each, cache.filled, count, axis=1) for each in (positions, segments)
-        ]
-        self.layout = Layout(own[0], own[1], (positions, segments, cache.filled))
+        new = cache.filled + jnp.arange(count)
+        self.layout = Layout(positions[:, new], segments[:, new], (positions, segments, new[None]))
 
     def at(self, layer: int, tap: Tap) -> Tap:
         def extend(site: str, value: Array) -> Array:

@@ -1,7 +1,7 @@
 """The frozen description of a decoder. Every architecture is a value of `ModelConfig`."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .errors import HeadwiseError
 
@@ -57,6 +57,15 @@ class Experts:
         _require_positive(self, "count", "top_k", "width", "shared_width")
         if self.top_k > self.count:
             raise HeadwiseError(f"top_k ({self.top_k}) exceeds the number of experts ({self.count})")
+
+
+class LayerConfig(NamedTuple):
+    """The settings that may differ from one layer of a model to the next."""
+
+    window: int | None  # keys that a query sees, its own included; None: all
+    score_scale: float
+    rotary: Rotary | None
+    experts: Experts | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,9 +152,17 @@ class ModelConfig:
     @property
     def sparse_layers(self) -> tuple[int, ...]:
         """The layers that have experts."""
-        if self.experts is None:
-            return ()
-        return tuple(layer for layer in range(self.layers) if layer not in self.experts.dense_layers)
+        return tuple(layer for layer in range(self.layers) if self.layer(layer).experts)
+
+    def layer(self, layer: int) -> LayerConfig:
+        """What one layer is. Modules ask this, and never read the lists of exceptions."""
+        self.check_layer(layer)
+        return LayerConfig(
+            window=None if layer in self.full_attention_layers else self.window,
+            score_scale=self.score_scale / (layer + 1 if self.scale_by_layer else 1),
+            rotary=self.rotary if self.rotary_size else None,
+            experts=self.experts if self.experts and layer not in self.experts.dense_layers else None,
+        )
 
     def check_layer(self, layer: int) -> None:
         if not 0 <= layer < self.layers:

@@ -12,15 +12,16 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
+from .backend import Kernels, with_kernels
 from .block import Block
 from .cache import Extension, KVCache
 from .config import ModelConfig
-from .ends import Embedding, Readout
+from .ends import Embedding, Readout, Unembed
 from .errors import HeadwiseError
-from .layers import Initialiser, contract
+from .layers import Initialiser
 from .layout import Layout
 from .placement import putting, sharding_of
-from .sites import Edit, Probe
+from .sites import Edit, Probe, kernels_for
 
 Module = TypeVar("Module", bound=nnx.Module)
 
@@ -50,6 +51,10 @@ class Decoder(nnx.Module):
     def unembedding(self) -> Float[Array, "vocab embedding"]:
         return (self.embedding.tokens if self.head is None else self.head).get_value()
 
+    @property
+    def unembed(self) -> Unembed:
+        return Unembed(self.unembedding)
+
     def __call__(
         self,
         tokens: ArrayLike | Sequence[Sequence[int]],
@@ -58,12 +63,13 @@ class Decoder(nnx.Module):
         capture: str | Iterable[str] = (),
         edit: Mapping[str, Edit] | None = None,
         cache: KVCache | None = None,
+        kernels: Kernels | None = None,
     ) -> Output:
         """Runs `tokens`, int [batch, position].
 
         `mask` is false at padding. `capture` names the sites to return, and `edit` maps sites to
         functions that replace their values. With a `cache`, the tokens follow those that it holds,
-        and the output has the cache with them added.
+        and the output has the cache with them added. `kernels` chooses faster ways to compute.
         """
         if not isinstance(tokens, Tracer):
             tokens = check_tokens(tokens, self.config)
@@ -83,18 +89,20 @@ class Decoder(nnx.Module):
         probe = Probe(self.config, [capture] if isinstance(capture, str) else capture, edit or {})
         extension = None if cache is None else Extension(cache, mask, self.config)
         layout = Layout.from_mask(mask) if extension is None else extension.layout
-        x = self.embedding(tokens, layout, probe)
-        for layer, block in enumerate(self.blocks):
+        kernels = kernels_for(probe.sites, kernels or Kernels())
+        model = self if kernels == Kernels() else with_kernels(self, kernels)
+        x = model.embedding(tokens, layout, probe)
+        for layer, block in enumerate(model.blocks):
             x = block(
                 x, layout, probe.at(layer) if extension is None else extension.at(layer, probe.at(layer))
             )
         with jax.named_scope("logits"):
-            logits = contract("bpe,ve->bpv", probe("final", self.readout(x)), self.unembedding)
+            logits = model.unembed.logits(probe("final", model.readout(x)))
         return Output(logits, probe.captured(), None if extension is None else extension.cache())
 
 
 def check_tokens(tokens: object, config: ModelConfig) -> np.ndarray:
-    """On the host, because a device clamps an id that is out of range or answers it with NaN."""
+    """Refuses ids that are not in the vocabulary. A device would clamp them, or answer with NaN."""
     try:
         ids = np.asarray(tokens)
     except ValueError:
@@ -119,7 +127,7 @@ def parameters(model: nnx.Module) -> dict[str, nnx.Param]:
 
 
 def filled(model: Module, values: Mapping[str, Array]) -> Module:
-    """Puts `values` in the place of the model's parameters."""
+    """Sets the model's parameters to `values`, and returns it."""
     for name, slot in parameters(model).items():
         slot.set_value(values[name])
     return model

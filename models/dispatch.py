@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .backend import backend, matmul_precision
+from .backend import Kernels, matmul_precision
 from .config import Activation
 from .layers import ACTIVATIONS, contract
 from .placement import batch_spec, mesh_of, partition
@@ -36,24 +36,21 @@ def _expert(
     return linear(ACTIVATIONS[activation](linear(x, gate)) * linear(x, up), down)
 
 
+# Compiled here, or a model that is called outside `jit` would compile the loop anew on each call.
+@partial(jax.jit, static_argnums=(0, 1))
 def dispatch(
     activation: Activation,
+    kernels: Kernels,
     weights: Weights,
     x: Float[Array, "token width"],
     chosen: Int[Array, "token k"],
     shares: Float[Array, "token k"],
 ) -> Float[Array, "token width"]:
     """For each token, the outputs of its `chosen` experts, weighted by `shares` and summed."""
-    return _dispatch(activation, backend().grouped_matmul, weights, x, chosen, shares)
-
-
-# Compiled here, or a model that is called outside `jit` would compile the loop anew on each call.
-@partial(jax.jit, static_argnums=(0, 1))
-def _dispatch(
-    activation: Activation, grouped: bool, weights: Weights, x: Array, chosen: Array, shares: Array
-) -> Array:
     count, mesh = len(weights[0]), mesh_of(weights[0])
-    run = partial(_grouped, activation) if grouped else partial(_looped, activation, count)
+    run = (
+        partial(_grouped, activation) if kernels.experts == "grouped" else partial(_looped, activation, count)
+    )
     if mesh is None:
         return run(weights, x, chosen, shares)
     names = ("experts.gate", "experts.up", "experts.down")

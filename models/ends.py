@@ -1,11 +1,13 @@
 """The two ends of the decoder: tokens into the residual stream, and the stream out to logits."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from .config import ModelConfig
-from .layers import Initialiser, Linear, Norm
+from .layers import Initialiser, Linear, Norm, contract
 from .layout import Layout
 from .sites import Tap, untapped
 
@@ -33,7 +35,7 @@ class Embedding(nnx.Module):
 
 
 class Readout(nnx.Module):
-    """Turns the last residual stream into the vector whose product with the unembedding is the logits."""
+    """Turns the last residual stream into the final state, from which `Unembed` forms the logits."""
 
     def __init__(self, config: ModelConfig, init: Initialiser) -> None:
         self.divisor = config.logit_divisor
@@ -46,3 +48,19 @@ class Readout(nnx.Module):
         if self.project is not None:
             x = self.project(x)
         return x / self.divisor
+
+
+class Unembed(NamedTuple):
+    """Turns final states into logits. Nothing else multiplies by the unembedding."""
+
+    weights: Float[Array, "vocab embedding"]  # of the whole vocabulary, or of a chunk of it
+
+    def logits(self, final: Float[Array, "*batch embedding"]) -> Float[Array, "*batch vocab"]:
+        rows = final.reshape(-1, final.shape[-1])
+        return contract("re,ve->rv", rows, self.weights).reshape(*final.shape[:-1], -1)
+
+    def logit_of(
+        self, final: Float[Array, "... embedding"], tokens: Int[Array, "..."]
+    ) -> Float[Array, "..."]:
+        """One token's logit for each final state, without the rest of the vocabulary."""
+        return jnp.sum(final * self.weights[tokens].astype(final.dtype), axis=-1)

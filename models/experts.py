@@ -1,10 +1,13 @@
 """The top-k mixture of experts."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from .backend import Kernels
 from .config import Activation, Experts, ModelConfig
 from .dispatch import dispatch
 from .feed_forward import FeedForward
@@ -22,6 +25,8 @@ class ExpertWeights(nnx.Module):
 
 
 class MixtureOfExperts(nnx.Module):
+    kernels = Kernels()
+
     def __init__(self, config: ModelConfig, experts: Experts, init: Initialiser) -> None:
         self.activation: Activation = config.activation
         self.settings = experts
@@ -43,8 +48,12 @@ class MixtureOfExperts(nnx.Module):
         shares = tap("expert_weights", shares)
 
         weights = (self.experts.gate[...], self.experts.up[...], self.experts.down[...])
-        flat = (each.reshape(-1, each.shape[-1]) for each in (x, chosen, shares))
-        y = dispatch(self.activation, weights, *flat).reshape(x.shape)
+        run, rows = partial(dispatch, self.activation, self.kernels, weights), x.reshape(-1, x.shape[-1])
+        if self.kernels.expert_outputs:  # each choice then counts as a token of its own
+            y = run(jnp.repeat(rows, chosen.shape[-1], axis=0), chosen.reshape(-1, 1), shares.reshape(-1, 1))
+            y = tap("expert_output", y.reshape(*chosen.shape, -1)).sum(2)
+        else:
+            y = run(rows, chosen.reshape(len(rows), -1), shares.reshape(len(rows), -1)).reshape(x.shape)
         # An edit that names no expert must not pass for one that removes it.
         y = jnp.where(((chosen >= 0) & (chosen < self.settings.count)).all(-1, keepdims=True), y, jnp.nan)
         if self.shared is not None:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from .backend import backend, matmul_precision
+from .backend import Kernels, matmul_precision
 from .placement import MESH_AXES, batch_spec, mesh_of, shards
 
 _LOW_PRECISIONS = ("default", "bfloat16", "BF16_BF16_F32")
@@ -16,9 +16,10 @@ def fused_attention(
     v: Float[Array, "batch key kv_head size"],
     visible: Bool[Array, "#batch query key"],
     scale: float,
+    kernels: Kernels,
 ) -> Float[Array, "batch query head size"] | None:
-    """None if the backend has no such kernel, or if the precision or the shapes rule it out."""
-    implementation, length = backend().attention, q.shape[1]
+    """The heads' outputs; or None if `kernels` names no such kernel, or if the precision or the shapes rule it out."""
+    implementation, length = kernels.attention, q.shape[1]
     if implementation is None or matmul_precision() not in _LOW_PRECISIONS or k.shape[1] != length:
         return None
     extra = (0, length % 2)  # cuDNN differentiates only even lengths

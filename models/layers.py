@@ -1,4 +1,4 @@
-"""Linear maps and norms. Weights stay in their stored type and are widened at use."""
+"""Linear maps and norms. Weights stay in their stored type and are cast to float32 at use."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,10 +10,11 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from .backend import backend, matmul_precision
+from .backend import Kernels, backend, matmul_precision
 from .config import Activation, ModelConfig
 
-_FEW_ROWS, _LONG_SUM = 256, 256
+_LONG_SUM = 256  # inputs; shorter sums round little
+_OUTLIERS = 32  # channels
 
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     # Not jax.nn.gelu(approximate=False): its erfc is several times slower than erf on CPU.
@@ -52,18 +53,22 @@ def _broadcast(parameter: nnx.Param, x: Array) -> Array:
 
 
 def _outliers_apart(x: Float[Array, "row inputs"], weight: Array) -> Float[Array, "row outputs"]:
-    """x Wᵀ, with x's few huge channels summed on their own.
+    """x Wᵀ, with x's largest channels summed on their own.
 
-    Trained models have such channels, and every later term of a running sum is rounded at their
-    scale. At SmolLM2's worst token that is an error of 2e-3 in a log-probability; this leaves a fifth.
+    Trained models have a few huge channels, and every later term of a running sum is rounded at their
+    scale. At SmolLM2's worst token that is an error of 2e-3 in a log-probability.
     """
-    huge = jnp.square(x) > 16 * jnp.square(x).mean(-1, keepdims=True)
-    both = contract("ri,oi->ro", jnp.concatenate([jnp.where(huge, x, 0), jnp.where(huge, 0, x)]), weight)
-    return both[: len(x)] + both[len(x) :]
+    squares = jnp.square(jax.lax.stop_gradient(x))
+    shares = jnp.nan_to_num(squares / squares.sum(-1, keepdims=True))
+    largest = jax.lax.top_k(shares.max(0), _OUTLIERS)[1]
+    rest = contract("ri,oi->ro", x.at[:, largest].set(0), weight)
+    return rest + contract("ri,oi->ro", x[:, largest], weight[:, largest])
 
 
 class Linear(nnx.Module):
     """x Wᵀ + b, with W stored [outputs, inputs] as most checkpoints have it."""
+
+    kernels = Kernels()
 
     def __init__(self, inputs: int, outputs: int, init: Initialiser, *, bias: bool = False) -> None:
         self.weight = init.normal(outputs, inputs)
@@ -71,7 +76,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         rows, weight = x.reshape(-1, x.shape[-1]), self.weight[...]
-        careful = backend().outliers_apart and len(rows) <= _FEW_ROWS and x.shape[-1] >= _LONG_SUM
+        careful = self.kernels.outliers_apart and backend().is_cpu and x.shape[-1] >= _LONG_SUM
         y = _outliers_apart(rows, weight) if careful else contract("ri,oi->ro", rows, weight)
         if self.bias is not None:
             y = y + _broadcast(self.bias, y)

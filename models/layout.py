@@ -15,8 +15,11 @@ class Layout(NamedTuple):
 
     positions: Int[Array, "#batch position"]
     segments: Int[Array, "#batch position"]
-    # With a KV cache: the layout of all its slots, and the slot of the first of these tokens.
-    cached: tuple[Int[Array, "#batch slot"], Int[Array, "#batch slot"], Int[Array, ""]] | None = None
+    # Where keys come from more tokens than these, as with a KV cache: the positions and segments of all
+    # the keys' slots, and the slot of each of these tokens.
+    cached: (
+        tuple[Int[Array, "#batch slot"], Int[Array, "#batch slot"], Int[Array, "#batch position"]] | None
+    ) = None
 
     @property
     def keys(self) -> "Layout":
@@ -31,8 +34,8 @@ class Layout(NamedTuple):
         """[query, key]. Padding sees itself too, so no softmax is ever empty."""
         keys = self.keys
         query, key = self.segments[:, :, None], keys.segments[:, None, :]
-        slots = jnp.arange(query.shape[1]) + (0 if self.cached is None else self.cached[2])
-        causal = slots[None, :, None] >= jnp.arange(key.shape[2])[None, None, :]
+        slots = jnp.arange(query.shape[1])[None] if self.cached is None else self.cached[2]
+        causal = slots[:, :, None] >= jnp.arange(key.shape[2])[None, None, :]
         visible = causal & ((query == key) | (key == 0))
         if window is not None:
             visible &= self.positions[:, :, None] - keys.positions[:, None, :] < window

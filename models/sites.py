@@ -1,39 +1,110 @@
 """Named intermediates: the one mechanism for reading and editing a forward pass."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .config import ModelConfig
+from .backend import Kernels
+from .config import LayerConfig, ModelConfig
 from .errors import HeadwiseError
 
 Edit = Callable[[Array], Array]
 # A module hands each intermediate to its tap, by name, and carries on with what comes back.
 Tap = Callable[[str, Array], Array]
 
+
+class Site(NamedTuple):
+    """The axes of an intermediate after its batch axis, and which layers have it.
+
+    The first axis that is not `position` numbers the site's units. A `choice` axis lists a token's
+    chosen experts, and the units there are the experts.
+    """
+
+    axes: str
+    present: Callable[[ModelConfig, LayerConfig], object] = lambda config, layer: True
+
+
 MODEL_SITES = ("embedding", "final")
-_ATTENTION_SITES = ("attention_input", "q", "k", "v", "scores", "pattern")
-_EXPERT_SITES = ("router_logits", "experts", "expert_weights")
+# In the order of the computation. The later sub-blocks of an hourglass repeat the FFN's, as `ffn_hidden_1`.
+SITES = {
+    "embedding": Site("position embedding"),
+    "residual_pre": Site("position width"),
+    "attention_input": Site("position width"),
+    "q": Site("position head size"),
+    "k": Site("position kv_head size"),
+    "v": Site("position kv_head size"),
+    "scores": Site("head position key"),
+    "pattern": Site("head position key"),
+    "gate": Site("position head gate", lambda config, _: config.attention_gate),
+    "head_output": Site("position head size"),
+    "attention_output": Site("position width"),
+    "residual_mid": Site("position width", lambda config, _: not config.parallel_residual),
+    "ffn_input": Site("position width"),
+    "ffn_hidden": Site("position ffn", lambda _, layer: not layer.experts),
+    "router_logits": Site("position expert", lambda _, layer: layer.experts),
+    "experts": Site("position rank", lambda _, layer: layer.experts),
+    "expert_weights": Site("position rank", lambda _, layer: layer.experts),
+    "expert_output": Site("position choice width", lambda _, layer: layer.experts),
+    "ffn_output": Site("position width"),
+    "residual_post": Site("position width"),
+    "final": Site("position embedding"),
+}
 
 
 def untapped(site: str, value: Array) -> Array:
     return value
 
 
+def _kind(site: str) -> str:
+    return re.sub(r"_\d+$", "", site)
+
+
+def is_site(name: str) -> bool:
+    """False for a name that only a user's own module taps."""
+    return _kind(name) in SITES
+
+
+def site_axes(site: str) -> list[str]:
+    return SITES[_kind(site)].axes.split()
+
+
+def unit_shape(config: ModelConfig, site: str) -> tuple[int, ...]:
+    """The sizes of a site's axes, units first, without those that depend on the text."""
+    sizes = {
+        "embedding": config.embedding_width or config.width,
+        "width": config.width,
+        "head": config.heads,
+        "kv_head": config.kv_heads,
+        "size": config.head_size,
+        "gate": 1 if config.attention_gate == "head" else config.head_size,
+        "ffn": config.ffn_width,
+    }
+    if config.experts:
+        sizes |= {
+            "expert": config.experts.count,
+            "choice": config.experts.count,
+            "rank": config.experts.top_k,
+        }
+    return tuple(sizes[axis] for axis in site_axes(site) if axis not in ("position", "key"))
+
+
+def kernels_for(sites: Iterable[str], kernels: Kernels) -> Kernels:
+    """`kernels`, changed where they would skip one of `sites`."""
+    return replace(kernels, expert_outputs=True) if "expert_output" in sites else kernels
+
+
 def layer_sites(config: ModelConfig, layer: int) -> tuple[str, ...]:
     """The sites of one layer, in the order of the computation."""
-    middle = () if config.parallel_residual else ("residual_mid",)
-    inner = _EXPERT_SITES if layer in config.sparse_layers else ("ffn_hidden",)
-    attention = (
-        *_ATTENTION_SITES,
-        *["gate"] * bool(config.attention_gate),
-        "head_output",
-        "attention_output",
+    settings = config.layer(layer)
+    *sites, last = (
+        name for name, site in SITES.items() if name not in MODEL_SITES and site.present(config, settings)
     )
-    suffixes = ["", *(f"_{number}" for number in range(1, config.ffn_depth))]
-    ffn = (site + suffix for suffix in suffixes for site in ("ffn_input", *inner, "ffn_output"))
-    return ("residual_pre", *attention, *middle, *ffn, "residual_post")
+    ffn = sites[sites.index("ffn_input") :]
+    return (*sites, *(f"{site}_{number}" for number in range(1, config.ffn_depth) for site in ffn), last)
 
 
 def site_names(config: ModelConfig) -> list[str]:
@@ -68,6 +139,7 @@ class Probe:
             for full in _expand(name, config):
                 self._edits.setdefault(full, []).append(function)
         self._seen: dict[str, Array] = {}
+        self.sites = {full.rpartition(".")[2] for full in (*self._wanted, *self._edits)}  # without layers
 
     def __call__(self, site: str, value: Array) -> Array:
         for function in self._edits.get(site, ()):

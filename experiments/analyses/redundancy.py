@@ -6,9 +6,8 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from ...metrics.ablations import SITES, each_unit_and_all
+from ...metrics.ablations import SITES, Effects, ablation_sweep, each_unit_and_all
 from ...metrics.engine.replacements import REPLACEMENTS
-from ...metrics.sweep import Effects, ablation_sweep
 from ...models.custom import require_stock
 from ...models.decoder import Decoder, untrained
 from ...models.errors import HeadwiseError

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ...metrics.ablations import Ablation
+from ...metrics.ablations import Ablation, Effects
 from ...metrics.prefixes import Prefixes, observations, shared_prefixes
 from ...metrics.redundancy import (
     ROUNDING,
@@ -18,7 +18,6 @@ from ...metrics.redundancy import (
     score_support,
 )
 from ...metrics.statistics import MIN_FOR_INTERVAL
-from ...metrics.sweep import Effects
 
 
 class Grid(NamedTuple):

@@ -6,14 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from ...metrics.ablations import each_unit_and_all
+from ...metrics.ablations import ablation_sweep, each_unit_and_all
 from ...metrics.choices import chosen_experts
 from ...metrics.engine.batching import map_packs
 from ...metrics.engine.packing import Pack, Packing
 from ...metrics.engine.passes import captures
 from ...metrics.prefixes import shared_prefixes
 from ...metrics.redundancy import ROUNDING, length_contrast
-from ...metrics.sweep import ablation_sweep
 from ...models.decoder import Decoder
 from ..analyses.redundancy_tables import Grid, score_tables
 from ..analyses.routing_tables import layer_tables

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from ...metrics.engine.batching import Progress
-from ...models.backend import backend, fused_kernels
+from ...models.backend import backend
 from ...models.budget import count_budget
 from ...models.cache import KVCache
 from ...models.config import ModelConfig
@@ -54,18 +54,19 @@ def matmul_ceiling(settings: TrainingSettings) -> float:
 
 
 @partial(jax.jit, static_argnames=("config", "slots"))
-@fused_kernels()
 def _prefill(values: Values, tokens: Array, config: ModelConfig, slots: int) -> tuple[Array, KVCache | None]:
     model = with_parameters(config, values)
-    output = model(tokens, capture="final", cache=KVCache.empty(config, batch=len(tokens), slots=slots))
-    return contract("be,ve->bv", output.captured["final"][:, -1], model.unembedding).argmax(-1), output.cache
+    cache = KVCache.empty(config, batch=len(tokens), slots=slots)
+    output = model(tokens, capture="final", cache=cache, kernels=backend().fast_kernels)
+    return model.unembed.logits(output.captured["final"][:, -1]).argmax(-1), output.cache
 
 
 @partial(jax.jit, static_argnames=("config", "count"))
-@fused_kernels()
 def _decode(values: Values, token: Array, cache: KVCache, config: ModelConfig, count: int) -> Array:
     def step(_: int, carry: tuple[Array, Any]) -> tuple[Array, Any]:
-        output = with_parameters(config, values)(carry[0][:, None], cache=carry[1])
+        output = with_parameters(config, values)(
+            carry[0][:, None], cache=carry[1], kernels=backend().fast_kernels
+        )
         return output.logits[:, -1].argmax(-1), output.cache
 
     return jax.lax.fori_loop(0, count, step, (token, cache))[0]

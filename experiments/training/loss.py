@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from ...metrics.engine.passes import run_block
+from ...metrics.engine.passes import run_block, run_layers
 from ...models.decoder import Decoder
-from ...models.layers import contract
 from ...models.layout import Layout
-from ...models.placement import shards, split_batch
+from ...models.placement import shards
 
 
 class Pass(NamedTuple):
@@ -54,17 +53,15 @@ def next_token_pass(
     mask = jnp.broadcast_to(
         jnp.arange(len(tokens))[:, None] < (count if counted is None else counted), tokens.shape
     )
-    x = split_batch(model.embedding(jnp.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=bos), layout))
     run = partial(run_block, capture=("router_logits", "experts"))
-    routers = []
-    for block in model.blocks:
-        x, seen = (jax.checkpoint(run) if rematerialise else run)(block, x, layout)  # pyright: ignore[reportPrivateImportUsage]
-        if seen:
-            routers.append(router_losses(seen["router_logits"], seen["experts"], mask))
-    final = model.readout(x).reshape(tokens.size, -1)
-    logits = contract("re,ve->rv", final, model.unembedding)
+    run = jax.checkpoint(run) if rematerialise else run  # pyright: ignore[reportPrivateImportUsage]
+    inputs = jnp.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=bos)
+    layers = list(run_layers(model, inputs, lambda _, stage, x: run(stage, x, layout)))
+    routers = [router_losses(seen["router_logits"], seen["experts"], mask) for *_, seen in layers if seen]
+    final = layers[-1][1].reshape(tokens.size, -1)
+    logits = model.unembed.logits(final)
     # From the embedding and not the logits, so that the gradient scatters nothing as wide as the vocabulary.
-    target = jnp.sum(final * model.unembedding[tokens.ravel()], axis=-1)
+    target = model.unembed.logit_of(final, tokens.ravel())
     nats = (jax.nn.logsumexp(logits, axis=-1) - target).reshape(tokens.shape)
     balance, z, load = map(
         jnp.stack, zip(*routers or [(jnp.zeros(()), jnp.zeros(()), jnp.zeros(0))], strict=True)

@@ -29,10 +29,11 @@ def token_bytes(config: ModelConfig, slots: int) -> int:
 
 
 def tokens_per_call(config: ModelConfig, slots: int) -> int:
-    """On each device. An accelerator takes what fills a quarter of its memory.
+    """How many tokens one call may hold on each device.
 
-    A CPU takes enough for matmuls to run at full speed and no more, so that activations stay in
-    cache. Wide weights take longer to fetch, and each expert sees only its share of the tokens.
+    An accelerator takes what fills a quarter of its memory. A CPU takes enough for matmuls to run at
+    full speed and no more, so that activations stay in cache. Wide weights take longer to fetch, and
+    each expert sees only its share of the tokens.
     """
     if memory := device_bytes():
         return min(memory // 4 // token_bytes(config, slots), 2**16)
@@ -40,15 +41,59 @@ def tokens_per_call(config: ModelConfig, slots: int) -> int:
 
 
 def even_split(count: int, limit: int) -> int:
-    """The size of the fewest equal calls, of at most `limit`, that cover `count`."""
+    """The batch size, of at most `limit`, that splits `count` most evenly into the fewest calls."""
     calls = -(-count // max(limit, 1))
     return -(-count // calls)
 
 
 def rows_per_call(model: Decoder, count: int, slots: int) -> int:
-    """For `count` rows of `slots` tokens: a multiple of the mesh's data axis."""
+    """The batch size for `count` rows of `slots` tokens. It is a multiple of the mesh's data axis."""
     devices = shards(model.unembedding, "batch")
     return devices * even_split(-(-count // devices), tokens_per_call(model.config, slots) // slots)
+
+
+def intact_bytes(config: ModelConfig) -> int:
+    """What a sweep keeps of one token of the intact run: its distribution, and each layer's input."""
+    return 4 * (3 * config.vocab_size + config.layers * config.width)
+
+
+def intact_tokens_per_call(config: ModelConfig, slots: int) -> int:
+    """How many intact tokens a sweep may keep on each device: a quarter of the memory that a call takes."""
+    return tokens_per_call(config, slots) * token_bytes(config, slots) // 4 // intact_bytes(config)
+
+
+def sweep_batch(
+    model: Decoder, packs: int, variants: int, slots: int, computed: int, *, size: int | None = None
+) -> tuple[int, int]:
+    """How many packs and variants one call of a sweep holds. Their product is a multiple of the data axis.
+
+    Each pack has `slots` tokens, of which a variant computes `computed`. `size` fixes the packs in a call.
+    """
+    devices = shards(model.unembedding, "batch")
+    rows = max(tokens_per_call(model.config, slots) // computed, 1)
+    kept = intact_tokens_per_call(model.config, slots) // slots
+    # Devices share out the packs if there are enough for little padding, and otherwise the variants.
+    pack_step, variant_step = (devices, 1) if packs >= 4 * devices else (1, devices)
+    each_variants = even_split(-(-variants // variant_step), rows * pack_step // size if size else rows)
+    each_packs = even_split(-(-packs // pack_step), min(rows // each_variants, kept))
+    return size or pack_step * each_packs, variant_step * each_variants
+
+
+def batches(items: Sequence[T], size: int) -> Iterator[tuple[list[T], list[T]]]:
+    """Yields `items` in batches: each as it is, and padded to `size` with repeats of its last item."""
+    for start in range(0, len(items), size):
+        batch = list(items[start : start + size])
+        yield batch, batch + batch[-1:] * (size - len(batch))
+
+
+def pack_batches(
+    packing: Packing, model: Decoder, *, size: int | None = None
+) -> Iterator[tuple[list[Pack], list[Pack]]]:
+    """`batches` of packs, of one shape in each band."""
+    for band in packing.bands:
+        rows = size or rows_per_call(model, len(band), len(packing[band.start].tokens))
+        for indices, _ in batches(band, rows):
+            yield next(batches([packing[index] for index in indices], rows))
 
 
 def collect(
@@ -88,19 +133,17 @@ def map_packs(
     def calls() -> Iterator[tuple[list[Pack], str, Callable[[], Array]]]:
         for band in packing.bands:
             size = rows_per_call(model, len(band), len(packing[band.start].tokens))
-            for start in band[::size]:
-                packs = [packing[index] for index in range(start, min(start + size, band.stop))]
-                key = f"{start}-{size}-{packs[-1].checksum}"
-                yield (
-                    packs,
-                    key if len(packing.bands) == 1 else f"{key}-band-{band.start}",
-                    partial(compute, packs + packs[-1:] * (size - len(packs))),
-                )
+            for indices, _ in batches(band, size):
+                packs, padded = next(batches([packing[index] for index in indices], size))
+                key = f"{indices[0]}-{size}-{packs[-1].checksum}"
+                if len(packing.bands) > 1:
+                    key += f"-band-{band.start}"
+                yield packs, key, partial(compute, padded)
 
     done = 0
     for packs, values in collect(calls(), cache):
-        for pack, own in zip(packs, values, strict=False):
-            yield from ((text, own[slots]) for text, slots in pack.slots.items())
+        for pack, row in zip(packs, values, strict=False):
+            yield from ((text, row[slots]) for text, slots in pack.slots.items())
             done += len(pack.tokens)
         if progress is not None:
             progress(done / packing.total_slots)

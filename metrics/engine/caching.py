@@ -30,6 +30,24 @@ class _Prefixed:
         self._cache[f"{self._prefix}-{key}"] = value
 
 
+class ByRow:
+    """Stores each row of a part under a key of its own, so that calls of any size can reuse it.
+
+    The rows lie along the part's second axis, and a part's key is theirs, with spaces between.
+    """
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+
+    def get(self, key: str, /) -> np.ndarray | None:
+        rows = [row for each in key.split() if (row := self._cache.get(each)) is not None]
+        return np.stack(rows, axis=1) if len(rows) == len(key.split()) else None
+
+    def __setitem__(self, key: str, value: np.ndarray, /) -> None:
+        for row, each in enumerate(key.split()):
+            self._cache[each] = value[:, row]
+
+
 def for_job(cache: Cache | None, model: Decoder, texts: Sequence[Tokens], *settings: object) -> Cache | None:
     """The part of `cache` that belongs to this model, these texts and the metric's other `settings`.
 

@@ -6,13 +6,14 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from ...models.backend import Kernels, with_kernels
 from ...models.custom import code_digest, departure, overrides
 from ...models.decoder import Decoder
 from ...models.errors import HeadwiseError
 from ...models.placement import fetch
-from ...models.sites import layer_sites
+from ...models.sites import kernels_for, layer_sites
 from .packing import Packing
-from .passes import embed, final_states
+from .passes import final_states, model_input
 
 _TOLERANCE = 0.02  # of the final state's size: above the rounding of the lowest precision
 # By model structure, the code that JAX's compiled functions were traced from.
@@ -27,10 +28,10 @@ def refuse_own_call(model: Decoder) -> None:
         )
 
 
-def check_model(model: Decoder, sites: Sequence[str] = ()) -> None:
-    """Refuses a custom model that a metric would measure wrongly. The metric reads or edits `sites`."""
+def check_model(model: Decoder, sites: Sequence[str] = ()) -> bool:
+    """Whether the model is a custom one. Refuses one that a metric which uses `sites` would get wrong."""
     if not departure(model):
-        return
+        return False
     refuse_own_call(model)
     # JAX tells compiled functions apart by a module's class, and not by the values that its code reads.
     structure, code = jax.tree.structure(model), code_digest(model)
@@ -39,10 +40,12 @@ def check_model(model: Decoder, sites: Sequence[str] = ()) -> None:
     _traced_code[structure] = code
     _require_sites(model, sites)
     _require_separate_texts(model)
+    return True
 
 
 def _require_sites(model: Decoder, sites: Sequence[str]) -> None:
-    x, layout = embed(model, [Packing([[0]], None)[0]])
+    tokens, layout = model_input([Packing([[0]], None)[0]])
+    x, model = model.embedding(tokens, layout), with_kernels(model, kernels_for(sites, Kernels()))
     tapped = set()
 
     def tap(site: str, value: Array) -> Array:

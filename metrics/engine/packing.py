@@ -9,6 +9,7 @@ import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from jaxtyping import Int
@@ -31,10 +32,20 @@ class Pack:
     previous: Int[np.ndarray, " slot"]  # the slot that predicts this one, where there is one
     slots: dict[int, Int[np.ndarray, " position"]]  # by text: where its tokens lie, BOS included
 
+    @cached_property
+    def texts(self) -> Int[np.ndarray, " slot"]:
+        """The text that each slot belongs to. A shared BOS and padding count as the first."""
+        return np.array(list(self.slots))[np.maximum(self.segments - 1, 0)]
+
     @property
     def checksum(self) -> str:
         """Part of a cache key, so that a result is never reused for a pack that was filled differently."""
         return f"{zlib.crc32(self.tokens.tobytes()):08x}"
+
+
+def stacked(packs: Sequence[Pack], field: str) -> Int[np.ndarray, "pack slot"]:
+    """One of the packs' arrays, such as "tokens", as a batch."""
+    return np.stack([getattr(pack, field) for pack in packs])
 
 
 def canonical_order(texts: Sequence[Tokens]) -> list[int]:
@@ -148,9 +159,9 @@ class Packing:
         tokens[shared], segments[shared] = self.bos or 0, 0
         slots, start = {}, len(shared)
         for segment, text in enumerate(self._groups[index], 1):
-            own = np.arange(start, start + len(self.texts[text]))
-            slots[text] = chain = np.concatenate([shared, own])
-            tokens[own], segments[own] = self.texts[text], segment
+            filled = np.arange(start, start + len(self.texts[text]))
+            slots[text] = chain = np.concatenate([shared, filled])
+            tokens[filled], segments[filled] = self.texts[text], segment
             positions[chain], previous[chain[1:]] = np.arange(len(chain)), chain[:-1]
-            start += len(own)
+            start += len(filled)
         return Pack(tokens, positions, segments, previous, slots)

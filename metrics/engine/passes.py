@@ -1,24 +1,38 @@
-"""The forward pass as one compiled call a layer.
+"""The layer loop, which runs a model as one compiled call a stage: the embedding, each block, the readout.
 
 Layers of the same kind share a compilation, a pass can start at any layer, and only one layer's
-weights are ever widened to float32 at a time.
+weights are cast to float32 at a time.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import islice
+from typing import NamedTuple, TypeVar
 
 import jax
-import numpy as np
 from jaxtyping import Array, Float, Int
 
-from ...models.backend import fused_kernels
-from ...models.block import Block
+from ...models.backend import Kernels, backend, with_kernels
 from ...models.decoder import Decoder, check_length, check_tokens
-from ...models.ends import Embedding, Readout
+from ...models.ends import Readout
 from ...models.errors import HeadwiseError
 from ...models.layout import Layout
 from ...models.placement import split_batch
-from .packing import Pack, Tokens
+from ...models.sites import Tap, kernels_for
+from .packing import Pack, Tokens, stacked
+
+T = TypeVar("T")
+Stage = Callable[[Array, Layout, Tap], Array]
+Captured = dict[str, Array]
+EMBEDDING = -1  # its number as a layer; the readout's is `config.layers`
+
+
+class _ReadoutStage(NamedTuple):
+    readout: Readout
+
+    def __call__(self, x: Array, layout: Layout, tap: Tap) -> Array:
+        return tap("final", self.readout(x))
 
 
 def check_texts(model: Decoder, texts: Sequence[Tokens], bos: int | None) -> None:
@@ -32,24 +46,17 @@ def check_texts(model: Decoder, texts: Sequence[Tokens], bos: int | None) -> Non
         check_tokens([bos], model.config)
 
 
-@jax.jit
-def _embed(embedding: Embedding, tokens: Int[Array, "batch slot"], layout: Layout) -> Array:
-    return split_batch(embedding(tokens, layout))
+def model_input(packs: Sequence[Pack]) -> tuple[Int[Array, "pack slot"], Layout]:
+    """The packs' tokens and layout, on the device."""
+    layout = Layout(stacked(packs, "positions"), stacked(packs, "segments"))
+    return jax.device_put((stacked(packs, "tokens"), layout))
 
 
-def embed(model: Decoder, packs: Sequence[Pack]) -> tuple[Float[Array, "batch slot width"], Layout]:
-    tokens, positions, segments = (
-        jax.device_put(np.stack([getattr(pack, field) for pack in packs]))
-        for field in ("tokens", "positions", "segments")
-    )
-    layout = Layout(positions, segments)
-    return _embed(model.embedding, tokens, layout), layout
-
-
-@partial(jax.jit, static_argnames="capture")
+@partial(jax.jit, static_argnames=("capture", "kernels"))
 def run_block(
-    block: Block, x: Float[Array, "batch slot width"], layout: Layout, capture: tuple[str, ...] = ()
-) -> tuple[Float[Array, "batch slot width"], dict[str, Array]]:
+    block: Stage, x: Array, layout: Layout, capture: tuple[str, ...] = (), kernels: Kernels | None = None
+) -> tuple[Float[Array, "batch slot width"], Captured]:
+    """One stage's output, and its values at the sites in `capture`. By default the kernels are the fastest."""
     captured = {}
 
     def tap(site: str, value: Array) -> Array:
@@ -57,25 +64,41 @@ def run_block(
             captured[site] = value
         return value
 
-    with fused_kernels():
-        return split_batch(block(x, layout, tap)), captured
+    block = with_kernels(block, kernels_for(capture, kernels or backend().fast_kernels))
+    return split_batch(block(x, layout, tap)), captured
 
 
-def captures(model: Decoder, packs: Sequence[Pack], sites: tuple[str, ...]) -> Iterator[dict[str, Array]]:
-    """Yields each layer's values at `sites`. Layers that the caller does not reach are not computed."""
-    x, layout = embed(model, packs)
-    for block in model.blocks:
-        x, captured = run_block(block, x, layout, sites)
-        yield captured
+def run_layers(
+    model: Decoder, x: Array, step: Callable[[int, Stage, Array], tuple[Array, T]], start: int = EMBEDDING
+) -> Iterator[tuple[int, Array, T]]:
+    """Passes `x`, the input of layer `start`, through `step(layer, stage, x)` for every stage from there on.
+
+    Yields each layer's number with what `step` returned: its output, and whatever else was wanted of it.
+    Layers that the caller does not reach are not computed.
+    """
+    stages = enumerate([model.embedding, *model.blocks, _ReadoutStage(model.readout)], EMBEDDING)
+    for layer, stage in islice(stages, start - EMBEDDING, None):
+        x, wanted = step(layer, stage, x)
+        yield layer, x, wanted
 
 
-@jax.jit
-def read_out(readout: Readout, x: Float[Array, "batch slot width"]) -> Float[Array, "batch slot embedding"]:
-    return split_batch(readout(x))
+def last_output(layers: Iterator[tuple[int, Array, object]]) -> Array:
+    """Runs the layer loop to its end, and returns the site `final`."""
+    return deque(layers, maxlen=1)[0][1]
 
 
-def final_states(model: Decoder, packs: Sequence[Pack]) -> Float[Array, "batch slot embedding"]:
-    x, layout = embed(model, packs)
-    for block in model.blocks:
-        x, _ = run_block(block, x, layout)
-    return read_out(model.readout, x)
+def run_packs(
+    model: Decoder, packs: Sequence[Pack], capture: tuple[str, ...] = ()
+) -> Iterator[tuple[int, Array, Captured]]:
+    """The layer loop of the intact model."""
+    tokens, layout = model_input(packs)
+    return run_layers(model, tokens, lambda _, stage, x: run_block(stage, x, layout, capture))
+
+
+def captures(model: Decoder, packs: Sequence[Pack], sites: tuple[str, ...]) -> Iterator[Captured]:
+    """Yields each block's values at `sites`."""
+    return (captured for *_, captured in islice(run_packs(model, packs, sites), 1, model.config.layers + 1))
+
+
+def final_states(model: Decoder, packs: Sequence[Pack]) -> Float[Array, "pack slot embedding"]:
+    return last_output(run_packs(model, packs))

@@ -1,113 +1,295 @@
-"""What stands in for an ablated unit: zero, its mean over the texts, or its value in another text."""
+"""What an intervention puts in: a given array, the mean over the texts, or another text's or run's value."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+from jaxtyping import Shaped
 
 from ...models.decoder import Decoder
 from ...models.errors import HeadwiseError
 from ...models.placement import fetch
-from ..ablations import CUT_AT
-from .packing import Pack, Packing, canonical_order
-from .passes import captures
+from ...models.sites import site_axes, unit_shape
+from .batching import pack_batches
+from .custom_models import check_model
+from .interventions import OtherRun, site_layers
+from .packing import Pack, Packing, canonical_order, stacked
+from .passes import check_texts, run_packs
 
 REPLACEMENTS = ("zero", "mean", "resample")
 
-Values = dict[int, dict[str, np.ndarray]]  # by layer and site, with slots or positions in front
+# By layer and site. Any axis may have size 1. A key axis comes last, and counts positions, not slots.
+Values = Callable[[int, str], Shaped[np.ndarray, "#pack #slot #unit ..."]]
+
+
+@dataclass
+class Setting:
+    """What the replacements of one sweep share. `packing` holds the texts, with or without their BOS."""
+
+    model: Decoder
+    packing: Packing
+    bos: int | None
+    seed: int
+    layers: set[int] = field(default_factory=set)  # all that the sweep changes
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """Of the texts as the model reads them, BOS included."""
+        return np.array([len(text) for text in self.packing.texts]) + (self.packing.bos is not None)
+
+    def shape(self, site: str) -> tuple[int, ...]:
+        """Of a site's value at one position."""
+        keys = (int(self.lengths.max()),) if "key" in site_axes(site) else ()
+        return (*unit_shape(self.model.config, site), *keys)
 
 
 class Replacement:
-    """Gives each pack its stand-in values. Only the means are kept, so memory follows the pack."""
+    """The values that go into some sites. Subclasses compute them for one batch of packs at a time."""
 
-    def __init__(self, kind: str, model: Decoder, packing: Packing, layers: Sequence[int], seed: int) -> None:
-        if kind not in REPLACEMENTS:
-            raise HeadwiseError(f"unknown replacement {kind!r}; choose from {', '.join(REPLACEMENTS)}")
-        lengths = sorted(len(text) for text in packing.texts)
-        if kind != "zero" and len(lengths) < 2:
-            raise HeadwiseError(f"{kind} replacement needs at least two texts")
-        # The longest length at which there is a stand-in.
-        self.reach = lengths[-1] if kind == "zero" else lengths[-2]
-        self._kind, self._model, self._packing, self._layers, self._seed = kind, model, packing, layers, seed
+    limited = False  # whether it has values only at positions that two texts reach
 
-    def for_pack(self, pack: Pack) -> Callable[[int], dict[str, np.ndarray] | None]:
-        """A function from a layer to its values at each slot, or to None for zero."""
-        if self._kind == "zero":
-            return lambda _: None
-        if self._kind == "mean":
-            return lambda layer: {site: mean[pack.positions] for site, mean in self._means[layer].items()}
-        return self._resampled(pack).__getitem__
+    def __init__(self, setting: Setting) -> None:
+        self.setting, self.sites = setting, set[str]()
 
-    def _zeros(self, width: int, dtype: type) -> Values:
-        config = self._model.config
-        shapes = dict(zip(CUT_AT, [(config.heads, config.head_size), (config.width,)], strict=True))
-        return {
-            layer: {site: np.zeros((width, *shape), dtype) for site, shape in shapes.items()}
-            for layer in self._layers
-        }
+    def use_at(self, site: str) -> None:
+        """Checks that it has values for `site`, and notes that they are wanted."""
+        if "choice" in site_axes(site):
+            raise HeadwiseError(
+                "another text or run routes its tokens to other experts, so an expert's output can be "
+                "replaced only by zero, its mean or an array"
+            )
+        self.sites.add(site)
 
-    def _intact(self, pack: Pack) -> Iterator[tuple[int, str, np.ndarray]]:
-        for layer, captured in zip(
-            range(max(self._layers) + 1), captures(self._model, [pack], CUT_AT), strict=False
+    def varies_by_position(self, site: str) -> bool:
+        return True
+
+    def for_packs(self, packs: Sequence[Pack]) -> Values:
+        raise NotImplementedError
+
+    def _intact(self, model: Decoder, packs: Sequence[Pack]) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
+        """Yields each changed layer's values at the wanted sites, in the form of `Values`."""
+        sites = self.sites | {"experts"} if "expert_output" in self.sites else self.sites
+        for layer, _, captured in run_packs(model, packs, tuple(sorted(sites))):
+            if layer in self.setting.layers:
+                yield (
+                    layer,
+                    {site: self._by_slot(site, each, packs) for site, each in fetch(captured).items()},
+                )
+            if layer == max(self.setting.layers):
+                return
+
+    def _by_slot(self, site: str, value: np.ndarray, packs: Sequence[Pack]) -> np.ndarray:
+        axes = site_axes(site)
+        value = np.moveaxis(value, 1 + axes.index("position"), 1)
+        if "key" not in axes:
+            return value
+        key_slots = np.zeros((*value.shape[:2], 1, self.setting.shape(site)[-1]), int)
+        for row, pack in zip(key_slots, packs, strict=True):
+            for slots in pack.slots.values():
+                row[slots, 0, : len(slots)] = slots
+        return np.take_along_axis(value, key_slots, axis=-1)
+
+
+class Given(Replacement):
+    """A number, or an array in the site's own shape with the texts as its batch."""
+
+    def __init__(self, setting: Setting, value: object) -> None:
+        super().__init__(setting)
+        self._value = np.asarray(value, np.float32)
+        self._by_site: dict[str, np.ndarray] = {}
+
+    def use_at(self, site: str) -> None:
+        lengths, position_axis = self.setting.lengths, 1 + site_axes(site).index("position")
+        shape = [len(lengths), *self.setting.shape(site)]
+        shape.insert(position_axis, int(lengths.max()))
+        given = (1,) * (len(shape) - self._value.ndim) + self._value.shape
+        if len(given) > len(shape) or any(
+            size not in (1, full) for size, full in zip(given, shape, strict=True)
         ):
-            if layer in self._layers:
-                yield from ((layer, site, fetch(value)[0]) for site, value in captured.items())
+            axes = ", ".join(site_axes(site)).replace("choice", "expert")
+            raise HeadwiseError(
+                f"a value for {site} must broadcast to [text, {axes}], which is {tuple(shape)}; it has shape "
+                f"{self._value.shape}"
+            )
+        self._by_site[site] = np.moveaxis(self._value.reshape(given), position_axis, 1)
+
+    def varies_by_position(self, site: str) -> bool:
+        return self._by_site[site].shape[:2] != (1, 1)
+
+    def for_packs(self, packs: Sequence[Pack]) -> Values:
+        def values(_: int, site: str) -> np.ndarray:
+            value = self._by_site[site]
+            if not self.varies_by_position(site):
+                return value
+            return value[
+                stacked(packs, "texts") % value.shape[0], stacked(packs, "positions") % value.shape[1]
+            ]
+
+        return values
+
+
+class Mean(Replacement):
+    """The mean over the texts at the same position. An expert's is over the text tokens routed to it."""
+
+    limited = True
+
+    def use_at(self, site: str) -> None:
+        self.sites.add(site)
+
+    def varies_by_position(self, site: str) -> bool:
+        return site != "expert_output"
+
+    def for_packs(self, packs: Sequence[Pack]) -> Values:
+        def values(layer: int, site: str) -> np.ndarray:
+            mean = self._means[layer, site]
+            return mean[stacked(packs, "positions")] if self.varies_by_position(site) else mean[None, None]
+
+        return values
 
     @cached_property
-    def _means(self) -> Values:
-        means = self._zeros(self._packing.width, np.float64)
-        bos = self._packing.width - self._packing.size
-        ends = np.sort([len(text) + bos for text in self._packing.texts])
-        reaching = len(ends) - np.searchsorted(ends, np.arange(self._packing.width), side="right")
-        for index in range(len(self._packing)):
-            pack = self._packing[index]
-            for layer, site, value in self._intact(pack):
-                for slots in pack.slots.values():
-                    means[layer][site][: len(slots)] += value[slots]
+    def _means(self) -> dict[tuple[int, str], np.ndarray]:
+        setting, sums, counts = self.setting, {}, {}
+        for packs, padded in pack_batches(setting.packing, setting.model):
+            for layer, captured in self._intact(setting.model, padded):
+                for site in self.sites & captured.keys():
+                    if (key := (layer, site)) not in sums:
+                        positions = [setting.lengths.max()] if self.varies_by_position(site) else []
+                        sums[key] = np.zeros((*positions, *setting.shape(site)))
+                        counts[key] = np.zeros(len(sums[key]))
+                    for row, pack in enumerate(packs):
+                        self._add(sums[key], counts[key], site, pack, row, captured)
         return {
-            layer: {
-                site: (total.T / np.maximum(reaching, 1)).T.astype(np.float32) for site, total in sums.items()
-            }
-            for layer, sums in means.items()
+            key: (total.T / np.maximum(counts[key], 1)).T.astype(np.float32) for key, total in sums.items()
         }
+
+    def _add(
+        self, total: np.ndarray, count: np.ndarray, site: str, pack: Pack, row: int, captured: dict
+    ) -> None:
+        value = captured[site][row]
+        if self.varies_by_position(site):
+            for slots in pack.slots.values():
+                total[: len(slots)] += value[slots]
+                count[: len(slots)] += 1
+        else:
+            in_text = (pack.segments > 0) & (pack.positions >= (self.setting.bos is not None))
+            routed = np.eye(len(total))[captured["experts"][row, in_text].ravel()]
+            total += routed.T @ value[in_text].reshape(len(routed), -1)
+            count += routed.sum(0)
+
+
+class Resampled(Replacement):
+    """At each position, the value in the next text of a seeded cycle that is long enough.
+
+    The texts that reach a position thereby swap their values, and none keeps its own.
+    """
+
+    limited = True
 
     @cached_property
     def _cycle(self) -> np.ndarray:
-        return np.random.default_rng(self._seed).permutation(canonical_order(self._packing.texts))
+        return np.random.default_rng(self.setting.seed).permutation(
+            canonical_order(self.setting.packing.texts)
+        )
 
     @cached_property
     def _places(self) -> np.ndarray:
         return np.argsort(self._cycle)
 
-    def _donors(self, text: int) -> Iterator[tuple[int, slice]]:
-        """At each position the donor is the next text in a seeded cycle that reaches the position.
+    @cached_property
+    def _reach(self) -> int:
+        return np.sort(self.setting.lengths)[-2]
 
-        That is a derangement of the texts there. Yields donors with the positions that they fill.
-        """
-        texts, bos = self._packing.texts, self._packing.width - self._packing.size
-        filled, end = 0, min(len(texts[text]), self.reach) + bos
-        place = self._places[text]
+    def _donors(self, text: int) -> Iterator[tuple[int, slice]]:
+        """Yields the texts that give `text` its values, each with the positions that it fills."""
+        lengths, place = self.setting.lengths, self._places[text]
+        filled, end = 0, min(lengths[text], self._reach)
         while filled < end:
-            place = (place + 1) % len(texts)
+            place = (place + 1) % len(lengths)
             donor = int(self._cycle[place])
-            if (stop := min(len(texts[donor]) + bos, end)) > filled:
+            if (stop := min(lengths[donor], end)) > filled:
                 yield donor, slice(filled, stop)
                 filled = stop
 
-    def _resampled(self, pack: Pack) -> Values:
+    def for_packs(self, packs: Sequence[Pack]) -> Values:
         needs = [
-            (slots[span], donor, span)
+            (row, slots[span], donor, span)
+            for row, pack in enumerate(packs)
             for text, slots in pack.slots.items()
             for donor, span in self._donors(text)
         ]
-        packing = self._packing
-        size = len(pack.tokens) - (packing.bos is not None)  # nothing beyond it is needed of a longer donor
-        donors = Packing([packing.texts[donor][:size] for _, donor, _ in needs], packing.bos, size=size)
-        values = self._zeros(len(pack.tokens), np.float32)
-        for index in range(len(donors)):
-            donor_pack = donors[index]
-            for layer, site, value in self._intact(donor_pack):
-                for need, slots in donor_pack.slots.items():
-                    targets, _, span = needs[need]
-                    values[layer][site][targets] = value[slots[span]]
-        return values
+        packing, width = self.setting.packing, len(packs[0].tokens)
+        size = width - (packing.bos is not None)  # nothing beyond it is needed of a longer donor
+        donors = Packing([packing.texts[donor][:size] for *_, donor, _ in needs], packing.bos, size=size)
+        values: dict[tuple[int, str], np.ndarray] = {}
+        for donor_packs, padded in pack_batches(donors, self.setting.model, size=len(packs)):
+            for layer, captured in self._intact(self.setting.model, padded):
+                for site, value in captured.items():
+                    filled = values.setdefault((layer, site), np.zeros_like(value))
+                    for donor_value, donor_pack in zip(value, donor_packs, strict=False):
+                        for need, slots in donor_pack.slots.items():
+                            row, targets, _, span = needs[need]
+                            filled[row, targets] = donor_value[slots[span]]
+        return lambda layer, site: values[layer, site]
+
+
+class FromRun(Replacement):
+    """The values at the same positions of an `OtherRun`."""
+
+    def __init__(self, setting: Setting, run: OtherRun) -> None:
+        super().__init__(setting)
+        self._model, self._texts = setting.model if run.model is None else run.model, run.texts
+        if run.texts is None:
+            return
+        check_texts(self._model, run.texts, setting.bos)
+        lengths = setting.lengths - (setting.bos is not None)
+        if len(run.texts) != len(lengths):
+            raise HeadwiseError(f"the other run has {len(run.texts)} texts, and this one {len(lengths)}")
+        for text, (other, length) in enumerate(zip(run.texts, lengths, strict=True)):
+            if len(other) != length:
+                raise HeadwiseError(f"text {text} has {length} tokens, but {len(other)} in the other run")
+
+    def use_at(self, site: str) -> None:
+        super().use_at(site)
+        if self._model is not self.setting.model:
+            check_model(self._model, [site])
+            other, config = self._model.config, self.setting.model.config
+            if (
+                other.vocab_size != config.vocab_size
+                or site_layers(other).get(site) != site_layers(config)[site]
+                or unit_shape(other, site) != unit_shape(config, site)
+            ):
+                raise HeadwiseError(
+                    f"the other run's model differs in its vocabulary, its layers or its {site}"
+                )
+
+    def for_packs(self, packs: Sequence[Pack]) -> Values:
+        values = dict(self._intact(self._model, [self._with_other_texts(pack) for pack in packs]))
+        return lambda layer, site: values[layer][site]
+
+    def _with_other_texts(self, pack: Pack) -> Pack:
+        if self._texts is None:
+            return pack
+        tokens = pack.tokens.copy()
+        for text, slots in pack.slots.items():
+            tokens[slots[self.setting.bos is not None :]] = self._texts[text]
+        return replace(pack, tokens=tokens)
+
+
+def check_replacement(name: str) -> None:
+    if name not in REPLACEMENTS:
+        raise HeadwiseError(f"unknown replacement {name!r}; choose from {', '.join(REPLACEMENTS)}")
+
+
+def replacement_for(value: object, setting: Setting) -> Replacement:
+    """What computes an intervention's `value`."""
+    if isinstance(value, OtherRun):
+        return FromRun(setting, value)
+    if not isinstance(value, str):
+        return Given(setting, value)
+    check_replacement(value)
+    if value == "zero":
+        return Given(setting, 0)
+    if len(setting.lengths) < 2:
+        raise HeadwiseError(f"{value} replacement needs at least two texts")
+    return Mean(setting) if value == "mean" else Resampled(setting)

@@ -7,56 +7,63 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from ...models.backend import backend
+from ...models.ends import Unembed
 from ...models.layers import contract
 from ...models.placement import shards
 from ...models.widening import slice_rows
+from .edits import at_slots
 
 
 class Chunks:
     """Walks the vocabulary. Where a mesh splits it, a chunk has rows of every device, so none are sent."""
 
-    def __init__(self, unembedding: Float[Array, "vocab embedding"]) -> None:
-        parts = shards(unembedding, "vocab")
-        self._parts = parts if len(unembedding) % parts == 0 else 1
-        self._rows = len(unembedding) // self._parts
+    def __init__(self, unembed: Unembed) -> None:
+        self._weights, parts = unembed.weights, shards(unembed.weights, "vocab")
+        self._parts = parts if len(self._weights) % parts == 0 else 1
+        self._rows = len(self._weights) // self._parts
         self._size = min(backend().vocabulary_chunk, self._rows)
         self.indices = jnp.arange(-(-self._rows // self._size))
 
-    def take(self, values: Array, index: Int[Array, ""]) -> tuple[Array, Bool[Array, " chunk"]]:
-        """A chunk of the vocabulary's rows, and which of them are new.
+    def _start(self, index: Array) -> Array:
+        # The last chunk overlaps the one before, because padding would copy the whole matrix.
+        return jnp.minimum(index * self._size, self._rows - self._size)
 
-        The last chunk overlaps the one before, because padding would copy the whole matrix.
-        """
-        start = jnp.minimum(index * self._size, self._rows - self._size)
-        new = start + jnp.arange(self._size) >= index * self._size
-        return slice_rows(values, start, self._size, self._parts), jnp.tile(new, self._parts)
+    def take(self, values: Array, index: Int[Array, ""]) -> Array:
+        """One chunk of `values`, which have a row for each token of the vocabulary."""
+        return slice_rows(values, self._start(index), self._size, self._parts)
+
+    def unembed(self, index: Int[Array, ""]) -> Unembed:
+        """What gives one chunk's logits."""
+        return Unembed(self.take(self._weights, index))
+
+    def is_new(self, index: Int[Array, ""]) -> Bool[Array, " chunk"]:
+        """Which of a chunk's rows were not in the chunk before."""
+        return jnp.tile(self._start(index) + jnp.arange(self._size) >= index * self._size, self._parts)
 
 
 class Intact(NamedTuple):
     """The intact model's next-token distributions, in the form that `compare` needs."""
 
-    final: Float[Array, "slot embedding"]
-    log_probs: Float[Array, "chunks slot chunk"]
-    mass: Float[Array, " slot"]  # their sum: 1 but for rounding, which would otherwise enter the KL
-    centre: Float[Array, "slot embedding"]  # the mean unembedding under the distribution
+    final: Float[Array, "pack slot embedding"]
+    log_probs: Float[Array, "chunks pack slot chunk"]
+    mass: Float[Array, "pack slot"]  # their sum: 1 but for rounding, which would otherwise enter the KL
+    centre: Float[Array, "pack slot embedding"]  # the mean unembedding under the distribution
 
 
 @jax.jit
-def summarise(
-    final: Float[Array, "1 slot embedding"], unembedding: Float[Array, "vocab embedding"]
-) -> Intact:
-    final, chunks = final[0], Chunks(unembedding)
+def summarise(final: Float[Array, "pack slot embedding"], unembed: Unembed) -> Intact:
+    chunks = Chunks(unembed)
 
     def step(carry: tuple[Array, Array, Array], index: Array) -> tuple[tuple[Array, Array, Array], Array]:
         top, total, centre = carry
-        rows, new = chunks.take(unembedding, index)
-        logits = jnp.where(new[None], contract("se,ve->sv", final, rows), -jnp.inf)
+        chunk = chunks.unembed(index)
+        logits = jnp.where(chunks.is_new(index)[None, None], chunk.logits(final), -jnp.inf)
         new_top = jnp.maximum(top, logits.max(-1, keepdims=True))
         weights, decay = jnp.exp(logits - new_top), jnp.exp(top - new_top)
         total = decay * total + weights.sum(-1, keepdims=True)
-        return (new_top, total, decay * centre + contract("sv,ve->se", weights, rows)), logits
+        return (new_top, total, decay * centre + contract("psv,ve->pse", weights, chunk.weights)), logits
 
-    zeros = jnp.zeros_like(final[:, :1])
+    zeros = jnp.zeros_like(final[..., :1])
     start = (zeros - jnp.inf, zeros, jnp.zeros_like(final))
     (top, total, centre), logits = jax.lax.scan(step, start, chunks.indices)
     log_probs = logits - top[None] - jnp.log(total)[None]
@@ -66,38 +73,45 @@ def summarise(
 @jax.jit
 def compare(
     intact: Intact,
-    final: Float[Array, "variant slot embedding"],
-    unembedding: Float[Array, "vocab embedding"],
-    tokens: Int[Array, " slot"],
-    previous: Int[Array, " slot"],
-) -> Float[Array, "2 variant slot"]:
-    """KL(intact ‖ variant) after each slot, and the change in each slot's surprisal, in bits.
+    unembed: Unembed,
+    targets: Int[Array, "pack slot"],
+    previous: Int[Array, "pack slot"] | None,
+    final: Float[Array, "row computed embedding"],
+    slots: Int[Array, "pack variant computed"] | None,
+) -> Float[Array, "pack 2 variant computed"]:
+    """KL(intact ‖ variant) after each slot, and the rise in the surprisal of its target, in bits.
+
+    `final` holds the variants' states at `slots`, or at all. A target is predicted by its own slot, or by
+    the one that `previous` names.
 
     With δ the change in the logits and p the intact distribution, KL = log Σ p exp(δ − E_p δ).
     Taking δ from the change in the final state keeps rounding in proportion to the effect, not to
-    the logits, which in GPT-2 share an offset near −100.
+    the logits, which in GPT-2 share an offset near −100. That rests on logits being linear in the state.
     """
-    change = final - intact.final[None]
-    shift = jnp.sum(change * intact.centre[None], axis=-1)
-    flat = change.reshape(-1, change.shape[-1])
-    chunks = Chunks(unembedding)
+    change = final.reshape(len(targets), -1, *final.shape[1:]) - at_slots(intact.final, slots)
+    shift = jnp.sum(change * at_slots(intact.centre, slots), axis=-1)
+    mass, chunks = at_slots(intact.mass, slots), Chunks(unembed)
 
     def exponents(index: Array) -> Array:
-        delta = contract("re,ve->rv", flat, chunks.take(unembedding, index)[0]).reshape(*shift.shape, -1)
-        return delta - shift[..., None] + intact.log_probs[index][None]
+        return (
+            chunks.unembed(index).logits(change) - shift[..., None] + at_slots(intact.log_probs[index], slots)
+        )
 
     def with_maximum() -> Array:
         parts = jax.lax.map(lambda index: jax.nn.logsumexp(exponents(index), -1), chunks.indices)
-        return jax.nn.logsumexp(parts, 0) - jnp.log(intact.mass)[None]
+        return jax.nn.logsumexp(parts, 0) - jnp.log(mass)
 
-    if backend().cheap_branches:
+    if backend().is_cpu:
         # The sum is exp(KL), so it needs no running maximum, which would cost a fifth of the time,
         # unless a KL passes 88 nats.
         total = jax.lax.map(lambda index: jnp.exp(exponents(index)).sum(-1), chunks.indices).sum(0)
-        kl = jax.lax.cond(jnp.isfinite(total).all(), lambda: jnp.log(total / intact.mass[None]), with_maximum)
+        kl = jax.lax.cond(jnp.isfinite(total).all(), lambda: jnp.log(total / mass), with_maximum)
     else:
         kl = with_maximum()
 
-    toward = unembedding[tokens].astype(final.dtype) - intact.centre[previous]
-    loss = kl[:, previous] - jnp.sum(change[:, previous] * toward[None], axis=-1)
-    return jnp.stack([jnp.maximum(kl, 0), loss]) / jnp.log(2)
+    normaliser = kl + shift  # the change in the log of the softmax's denominator
+    if previous is not None:
+        normaliser = jnp.take_along_axis(normaliser, previous[:, None], axis=2)
+        change = jnp.take_along_axis(change, previous[:, None, :, None], axis=2)
+    loss = normaliser - unembed.logit_of(change, at_slots(targets, slots))
+    return jnp.stack([jnp.maximum(kl, 0), loss], axis=1) / jnp.log(2)

@@ -15,6 +15,7 @@ from headwise.metrics.engine import passes, vocabulary
 from headwise.metrics.engine.batching import tokens_per_call
 from headwise.models import HeadwiseError
 from headwise.models.backend import backend
+from headwise.models.ends import Unembed
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 SITES = ("head", "kv-group", "channels")
@@ -198,7 +199,7 @@ def test_a_bfloat16_unembedding_is_never_widened_whole():
         jax.ShapeDtypeStruct((1, 17, 512), "f"),
         jax.ShapeDtypeStruct((50_000, 512), "bfloat16"),
     )
-    memory = vocabulary.summarise.lower(final, unembedding).compile().memory_analysis()
+    memory = vocabulary.summarise.lower(final, Unembed(unembedding)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < unembedding.size // 2
 
 

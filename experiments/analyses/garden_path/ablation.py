@@ -3,9 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from ....metrics.ablations import BIAS, Ablation
+from ....metrics.ablations import BIAS, Ablation, ablation_sweep
 from ....metrics.statistics import bootstrap_means, interval
-from ....metrics.sweep import ablation_sweep
 from ....models.decoder import Decoder
 from ...job import Job
 from ...words import Spelled

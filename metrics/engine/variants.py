@@ -1,0 +1,214 @@
+"""Checks a sweep's variants, and turns any batch of them into the arrays that a compiled stage takes."""
+
+import pickle
+from collections.abc import Sequence
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Int
+
+from ...models.errors import HeadwiseError
+from ...models.layout import Layout
+from .edits import Edit, Rows
+from .interventions import Intervention, Variant, layers_of, position_mask, site_layers, unit_mask
+from .packing import Pack, stacked
+from .replacements import Mean, Replacement, Setting, replacement_for
+
+
+class Change(NamedTuple):
+    """An intervention that has been checked against the model and the texts."""
+
+    site: str
+    layers: list[int]
+    units: Bool[np.ndarray, " unit"]
+    positions: Bool[np.ndarray, "text position"] | None  # None: all
+    replacement: Replacement
+    add: bool
+
+
+class SiteUse(NamedTuple):
+    """How a sweep uses one site. That fixes the shapes of its edits, so that all batches share a compilation."""
+
+    replacements: list[Replacement]
+    adds: bool
+    some_positions: bool
+    values_vary_by_position: bool
+
+
+class Variants:
+    """A sweep's variants, as lists of changes."""
+
+    def __init__(self, variants: Sequence[Variant], setting: Setting) -> None:
+        if isinstance(variants, Intervention) or not len(variants):
+            raise HeadwiseError("a sweep needs a list of variants, each an Intervention or a list of them")
+        self.setting, self.site_layers = setting, site_layers(setting.model.config)
+        self._replacements: dict[object, tuple[object, Replacement]] = {}
+        self._used: set[tuple[Replacement, str]] = set()
+        self._masks: dict[bytes, np.ndarray] = {}
+        self.changes = [
+            [self._check(each) for each in (variant if isinstance(variant, Sequence) else [variant])]
+            for variant in variants
+        ]
+        by_site: dict[str, list[Change]] = {}
+        for change in (change for changes in self.changes for change in changes):
+            by_site.setdefault(change.site, []).append(change)
+            setting.layers.update(change.layers)
+        self.sites = {
+            site: SiteUse(
+                replacements=list(dict.fromkeys(each.replacement for each in changes if not each.add)),
+                adds=any(each.add for each in changes),
+                some_positions=any(each.positions is not None for each in changes),
+                values_vary_by_position=any(each.replacement.varies_by_position(site) for each in changes),
+            )
+            for site, changes in by_site.items()
+        }
+
+    def _check(self, intervention: Intervention) -> Change:
+        if not isinstance(intervention, Intervention):
+            raise HeadwiseError(f"a variant is an Intervention or a list of them, not {intervention!r:.60}")
+        site, value, config = intervention.site, intervention.value, self.setting.model.config
+        layers = layers_of(intervention, config, self.site_layers)
+        if site == "experts" and (intervention.add or (isinstance(value, str) and value != "resample")):
+            raise HeadwiseError(
+                "the site 'experts' holds the numbers of experts, which cannot be zeroed, averaged or added "
+                "to; to remove an expert, change 'expert_output', or set its 'router_logits' to -inf"
+            )
+        key = value if isinstance(value, str | int | float) else ("object", id(value))
+        if key not in self._replacements:  # the value is kept, so that no other object gets its id
+            self._replacements[key] = value, replacement_for(value, self.setting)
+        replacement = self._replacements[key][1]
+        if (replacement, site) not in self._used:
+            replacement.use_at(site)
+            self._used.add((replacement, site))
+        positions = self._positions(intervention.positions)
+        if site == "expert_output" and isinstance(replacement, Mean) and self.setting.bos is not None:
+            # BOS is the same in every text, so it keeps its value, as it does under any other mean.
+            after_bos = self._positions(slice(1, None))
+            positions = after_bos if positions is None else positions & after_bos
+        return Change(site, layers, unit_mask(intervention, config), positions, replacement, intervention.add)
+
+    def _positions(self, positions: object) -> np.ndarray | None:
+        if positions is None:
+            return None
+        if (key := pickle.dumps(positions)) not in self._masks:
+            self._masks[key] = position_mask(positions, self.setting.lengths.tolist())
+        return self._masks[key]
+
+    def first_layer(self, variant: int) -> int:
+        """Where a variant's own computation starts. One that changes nothing starts at the readout."""
+        layers = (layer for change in self.changes[variant] for layer in change.layers)
+        return min(layers, default=self.setting.model.config.layers)
+
+    def first_positions(self, variant: int) -> Int[np.ndarray, " text"]:
+        """In each text, the first position that a variant changes; or the text's length, if there is none."""
+        masks, lengths = [change.positions for change in self.changes[variant]], self.setting.lengths
+        if not masks or any(mask is None for mask in masks):
+            return np.zeros_like(lengths)
+        changed = np.any(np.array(masks), axis=0)
+        return np.where(changed.any(1), changed.argmax(1), lengths)
+
+    @cached_property
+    def _unshared(self) -> tuple[int, int]:
+        """The longest text, and its first position that no other text reaches."""
+        return int(self.setting.lengths.argmax()), np.sort(self.setting.lengths)[-2]
+
+    def first_unknown(self, variant: int) -> tuple[int, int] | None:
+        """The text and position from which a variant has no result, for want of a second text there."""
+        starts = []
+        for change in self.changes[variant]:
+            if change.replacement.limited and change.replacement.varies_by_position(change.site):
+                text, reach = self._unshared
+                beyond = [0] if change.positions is None else np.flatnonzero(change.positions[text, reach:])
+                starts += [(text, reach + each) for each in beyond[:1]]
+        return min(starts, default=None)
+
+
+class PackEdits:
+    """The rows and edits of any variants, on one batch of packs."""
+
+    def __init__(self, variants: Variants, packs: Sequence[Pack]) -> None:
+        self._variants = variants
+        self._texts, self._positions, self._segments = (
+            stacked(packs, field) for field in ("texts", "positions", "segments")
+        )
+        self._values = cache(lambda replacement: replacement.for_packs(packs))
+
+    def slots(self, batch: Sequence[int], count: int) -> Int[np.ndarray, "pack variant computed"] | None:
+        """`count` slots for each row: those from each text's first change on, and others to fill up.
+
+        None if that is all of them.
+        """
+        if count == self._texts.shape[1]:
+            return None
+        firsts = np.stack([self._variants.first_positions(variant)[self._texts] for variant in batch], axis=1)
+        unchanged = (self._positions[:, None] < firsts) | (self._segments[:, None] < 0)
+        return np.argsort(unchanged, kind="stable")[..., :count].astype(np.int32)
+
+    def rows(self, variants: int, slots: np.ndarray | None) -> Rows:
+        packed = (self._positions, self._segments)
+        # One pack's layout serves any number of rows.
+        keys = [each if len(each) == 1 else np.repeat(each, variants, axis=0) for each in packed]
+        if slots is None:
+            return jax.device_put(Rows(Layout(*packed), Layout(keys[0], keys[1]), None))
+        flat = slots.reshape(-1, slots.shape[-1])
+        positions, segments = (np.take_along_axis(each, flat, axis=1) for each in keys)
+        return jax.device_put(
+            Rows(Layout(*packed), Layout(positions, segments, (keys[0], keys[1], flat)), slots)
+        )
+
+    def edits(self, batch: Sequence[int], layer: int, slots: np.ndarray | None) -> dict[str, Edit]:
+        """One layer's edits: none, or one for each site of the layer that any variant of the sweep changes."""
+        changes = [
+            (row, change)
+            for row, variant in enumerate(batch)
+            for change in self._variants.changes[variant]
+            if layer in change.layers
+        ]
+        return {
+            site: self._edit(
+                site, layer, [each for each in changes if each[1].site == site], len(batch), slots
+            )
+            for site in self._variants.sites
+            if changes and layer in self._variants.site_layers[site]
+        }
+
+    def _edit(
+        self, site: str, layer: int, changes: list[tuple[int, Change]], rows: int, slots: np.ndarray | None
+    ) -> Edit:
+        use, shape = self._variants.sites[site], self._variants.setting.shape(site)
+        packs, computed = len(self._texts), self._texts.shape[1] if slots is None else slots.shape[-1]
+
+        def zeros(by_position: bool, *rest: int, dtype: type = np.float32) -> np.ndarray:
+            return np.zeros((packs, rows, computed, *rest) if by_position else (1, rows, 1, *rest), dtype)
+
+        def of_row(values: np.ndarray, row: int) -> np.ndarray:
+            if slots is None or values.shape[:2] == (1, 1):
+                return values
+            return values[np.arange(packs)[:, None], slots[:, row]]
+
+        dense = use.some_positions or use.values_vary_by_position
+        mask, shift = (
+            zeros(use.some_positions, shape[0], dtype=bool),
+            zeros(dense, *shape) if use.adds else None,
+        )
+        # Variants that all put in the same values share one copy of them.
+        one_value = len(use.replacements) == 1 and (slots is None or not use.values_vary_by_position)
+        value = self._values(use.replacements[0])(layer, site)[:, None] if one_value else zeros(dense, *shape)
+        for row, change in changes:
+            region = change.units[None, None]
+            if change.positions is not None:
+                region = region & of_row(change.positions[self._texts, self._positions], row)[..., None]
+            entries = region.reshape(*region.shape, *[1] * (len(shape) - 1))
+            if shift is not None and not change.add:
+                np.copyto(shift[:, row], 0, where=entries)
+            if not change.add:
+                mask[:, row] |= region
+            if change.add or not one_value:
+                new = of_row(self._values(change.replacement)(layer, site), row)
+                if shift is not None and change.add:
+                    shift[:, row] += np.where(entries, new, 0)
+                else:
+                    np.copyto(value[:, row], new, where=entries)
+        return Edit(mask, value, shift)  # pyright: ignore[reportArgumentType]
