@@ -1,4 +1,4 @@
-"""The ablation sweep: the effect of removing each unit of a layer, in every layer asked for, at every length."""
+"""The ablation sweep: the effect of removing each unit, in every layer asked for, at every length."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -112,8 +112,8 @@ def _checked_data(data: Mapping[str, Any], texts: int) -> dict[str, np.ndarray]:
             raise HeadwiseError(f"the rows of data[{name!r}] differ in length: pad them") from None
         if arrays[name].shape[:1] != (texts,) or arrays[name].dtype.kind in "OSU":
             raise HeadwiseError(
-                f"data[{name!r}] must hold numbers, such as token ids, with a row for each of the {texts} texts; "
-                f"it has shape {arrays[name].shape} and type {arrays[name].dtype}"
+                f"data[{name!r}] must hold numbers, such as token ids, with a row for each of the {texts} "
+                f"texts; it has shape {arrays[name].shape} and type {arrays[name].dtype}"
             )
     return arrays
 

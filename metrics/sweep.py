@@ -167,7 +167,7 @@ class _PackSweep:
 
     @cached_property
     def _intact(self) -> tuple[dict[int, Array], dict[int, Captured], Array, Reduce]:
-        """Where groups start, each layer's input; keys and values, if needed; the final states; the reducer."""
+        """The inputs of the groups' layers; keys and values, if needed; the final states; the reducer."""
         starts = {group.layer for group in self._groups}
         capture = ("k", "v") if any(group.computed < self._width for group in self._groups) else ()
         x, layout = model_input(self._padded)

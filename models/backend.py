@@ -18,7 +18,7 @@ class Kernels:
     """
 
     attention: Literal["cudnn", "xla"] | None = None  # a fused kernel, used only at a low precision
-    experts: Literal["loop", "grouped"] = "loop"
+    experts: Literal["loop", "tiled", "grouped"] = "loop"
     outliers_apart: bool = True  # on a CPU, matmuls sum their largest input channels separately
     expert_outputs: bool = False  # experts' outputs exist one by one, as the site `expert_output` needs
 
@@ -37,7 +37,7 @@ class Backend(NamedTuple):
 
 BACKENDS = {
     "cpu": Backend(512, 2048, True, Kernels(outliers_apart=False)),
-    "gpu": Backend(8192, 8192, False, Kernels("cudnn", outliers_apart=False)),
+    "gpu": Backend(8192, 8192, False, Kernels("cudnn", "tiled", outliers_apart=False)),
     "tpu": Backend(8192, 8192, False, Kernels("xla", "grouped", outliers_apart=False)),
 }
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from .backend import Kernels, matmul_precision
 from .config import Activation
 from .layers import ACTIVATIONS, contract
-from .placement import batch_spec, mesh_of, partition
+from .placement import batch_spec, mesh_of, partition, shards
 from .widening import slice_rows
 
 Weights = tuple[Array, ...]  # gate, up and down
@@ -19,6 +19,10 @@ Weights = tuple[Array, ...]  # gate, up and down
 _LOADS = (0.25, 0.5, 0.75, 1, 1.125, 1.25, 1.5, 2, 3, 4, 8, 16)
 # Each size is compiled. Where an expert's matrix is this small, that costs more than padding does.
 _TINY_EXPERT, _TINY_LOADS = 2**12, (1.5, 4)
+_COPY_COST = (
+    64  # on a GPU, copying an expert's weights takes as long as running this many tokens through them
+)
+_WEIGHTS_AT_ONCE = 2**28
 
 
 def _padded_sizes(tokens: int, mean_load: float, expert_size: int) -> list[int]:
@@ -29,9 +33,9 @@ def _padded_sizes(tokens: int, mean_load: float, expert_size: int) -> list[int]:
 def _expert(
     activation: Activation,
     weights: Weights,
-    x: Float[Array, "row width"],
+    x: Float[Array, "*row width"],
     linear: Callable[[Array, Array], Array],
-) -> Float[Array, "row width"]:
+) -> Float[Array, "*row width"]:
     gate, up, down = weights
     return linear(ACTIVATIONS[activation](linear(x, gate)) * linear(x, up), down)
 
@@ -48,9 +52,14 @@ def dispatch(
 ) -> Float[Array, "token width"]:
     """For each token, the outputs of its `chosen` experts, weighted by `shares` and summed."""
     count, mesh = len(weights[0]), mesh_of(weights[0])
-    run = (
-        partial(_grouped, activation) if kernels.experts == "grouped" else partial(_looped, activation, count)
-    )
+    run = partial(_looped, activation, count)
+    if kernels.experts == "grouped":
+        run = partial(_grouped, activation)
+    # Tiles are counted as if every choice were local, which is wasteful where devices share out the experts.
+    elif kernels.experts == "tiled" and (
+        shards(weights[0], "experts") == 1 or count % shards(weights[0], "experts")
+    ):
+        run = partial(_tiled, activation)
     if mesh is None:
         return run(weights, x, chosen, shares)
     names = ("experts.gate", "experts.up", "experts.down")
@@ -92,6 +101,39 @@ def _grouped(activation: Activation, weights: Weights, x: Array, chosen: Array, 
     )
 
 
+def _tiled(activation: Activation, weights: Weights, x: Array, chosen: Array, shares: Array) -> Array:
+    """Each expert's tokens in tiles of one size, and many tiles in one batched matmul.
+
+    No shape depends on the routing, so the device never waits for the host. Each tile reads a copy of its
+    expert's weights, so larger tiles copy less, and smaller ones pad less.
+    """
+    count, experts = len(weights[0]), jnp.clip(chosen.ravel(), 0, len(weights[0]) - 1)
+    size = max(2 ** round(math.log2(_COPY_COST * experts.size / count) / 2), 8)
+    most_tiles = min(experts.size // size + count, experts.size)
+    steps = math.ceil(most_tiles / max(_WEIGHTS_AT_ONCE // (3 * weights[0].size // count), 1))
+    tiles = steps * math.ceil(most_tiles / steps)
+
+    loads, order = jnp.bincount(experts, length=count), jnp.argsort(experts)
+    padding = -loads % size
+    place = (
+        jnp.zeros_like(order)
+        .at[order]
+        .set(jnp.arange(experts.size) + (jnp.cumsum(padding) - padding)[experts[order]])
+    )
+    tokens = jnp.zeros(tiles * size, int).at[place].set(jnp.arange(experts.size) // chosen.shape[1])
+    owners = jnp.repeat(jnp.arange(count), (loads + padding) // size, total_repeat_length=tiles)
+
+    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]  (a gradient would keep every copy)
+    def step(of_tiles: tuple[Array, Array]) -> Array:
+        tokens, owners = of_tiles
+        return _expert(
+            activation, weights, x[tokens], lambda rows, each: contract("tri,toi->tro", rows, each[owners])
+        )
+
+    y = jax.lax.map(step, (tokens.reshape(steps, -1, size), owners.reshape(steps, -1)))
+    return (y.reshape(tiles * size, -1)[place.reshape(chosen.shape)] * shares[..., None]).sum(1)
+
+
 def _looped(
     activation: Activation, among: int, weights: Weights, x: Array, chosen: Array, shares: Array
 ) -> Array:
@@ -120,7 +162,7 @@ def _looped(
         )
         return total.at[rows].add(y * share.at[rows].get(mode="fill", fill_value=0)[:, None], mode="drop")
 
-    # Scanning over the weights gives the cheapest gradient, but would widen bfloat16 ones all at once.
+    # Scanning over the weights gives the cheapest gradient, but would cast bfloat16 ones all at once.
     narrow = any(each.dtype == jnp.bfloat16 for each in weights)
 
     # Without the checkpoint, a gradient would store every branch's intermediates for every expert.

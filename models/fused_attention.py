@@ -18,7 +18,7 @@ def fused_attention(
     scale: float,
     kernels: Kernels,
 ) -> Float[Array, "batch query head size"] | None:
-    """The heads' outputs; or None if `kernels` names no such kernel, or if the precision or the shapes rule it out."""
+    """The heads' outputs; or None if `kernels`, the precision or the shapes rule such a kernel out."""
     implementation, length = kernels.attention, q.shape[1]
     if implementation is None or matmul_precision() not in _LOW_PRECISIONS or k.shape[1] != length:
         return None
@@ -30,7 +30,9 @@ def fused_attention(
     ]
 
     def attend(q: Array, k: Array, v: Array, mask: Array) -> Array:
-        return jax.nn.dot_product_attention(q, k, v, mask=mask, scale=scale, implementation=implementation)
+        return jax.nn.dot_product_attention(
+            q, k, v, mask=mask, is_causal=True, scale=scale, implementation=implementation
+        )
 
     try:  # the cuDNN release and the head size are checked while tracing
         jax.eval_shape(jax.grad(lambda *inputs: attend(*inputs).sum()), queries, keys, values, mask)

@@ -56,7 +56,7 @@ def model_input(packs: Sequence[Pack]) -> tuple[Int[Array, "pack slot"], Layout]
 def run_block(
     block: Stage, x: Array, layout: Layout, capture: tuple[str, ...] = (), kernels: Kernels | None = None
 ) -> tuple[Float[Array, "batch slot width"], Captured]:
-    """One stage's output, and its values at the sites in `capture`. By default the kernels are the fastest."""
+    """One stage's output, and its values at the sites in `capture`. The default kernels are the fastest."""
     captured = {}
 
     def tap(site: str, value: Array) -> Array:

@@ -286,6 +286,10 @@ def replacement_for(value: object, setting: Setting) -> Replacement:
     if isinstance(value, OtherRun):
         return FromRun(setting, value)
     if not isinstance(value, str):
+        if np.asarray(value).dtype.kind in "OSU":
+            raise HeadwiseError(
+                f"a value must be a replacement's name, an OtherRun, a number or an array, not {value!r:.60}"
+            )
         return Given(setting, value)
     check_replacement(value)
     if value == "zero":

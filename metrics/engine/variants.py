@@ -29,7 +29,7 @@ class Change(NamedTuple):
 
 
 class SiteUse(NamedTuple):
-    """How a sweep uses one site. That fixes the shapes of its edits, so that all batches share a compilation."""
+    """How a sweep uses one site. That fixes its edits' shapes, so that batches share a compilation."""
 
     replacements: list[Replacement]
     adds: bool
@@ -159,7 +159,7 @@ class PackEdits:
         )
 
     def edits(self, batch: Sequence[int], layer: int, slots: np.ndarray | None) -> dict[str, Edit]:
-        """One layer's edits: none, or one for each site of the layer that any variant of the sweep changes."""
+        """One layer's edits: none, or one for each site of the layer that the sweep ever changes."""
         changes = [
             (row, change)
             for row, variant in enumerate(batch)

@@ -12,14 +12,16 @@ import pytest
 from headwise.experiments.training.settings import TrainingSettings
 from headwise.experiments.training.step import first_state, language_step
 from headwise.metrics import (
+    Intervention,
     ablation_sweep,
     chosen_experts,
     each_unit_and_all,
+    intervention_sweep,
     slice_curvature,
     token_surprisals,
 )
 from headwise.metrics.engine.packing import Packing
-from headwise.metrics.engine.passes import embed, run_block
+from headwise.metrics.engine.passes import model_input, run_block
 from headwise.models import Experts, ModelConfig
 from headwise.models.backend import compiling_for
 from headwise.models.decoder import parameter_values, placed, untrained
@@ -72,6 +74,20 @@ def test_ablation_effects_and_surprisals(kind, dtype):
     np.testing.assert_array_equal(choices, exact_choices)
 
 
+def test_interventions_on_the_last_tokens_of_many_packs():
+    texts = np.random.default_rng(1).integers(1, VOCAB, (12, 30)).tolist()
+    variants = [
+        [
+            Intervention("head_output", layers=0, units=unit, positions=slice(-4, None), value="resample"),
+            Intervention("expert_output", units=unit, positions=-1),
+        ]
+        for unit in range(2)
+    ]
+    kl, exact = both("sparse", lambda model: intervention_sweep(model, texts, variants, bos=0, at=-1))
+    assert exact.max() > 1e-3
+    np.testing.assert_allclose(kl, exact, atol=1e-4, rtol=1e-3)
+
+
 def test_curvature():
     found, exact = both("dense", lambda model: slice_curvature(model, TEXTS, bos=0, planes=2).curvature)
     np.testing.assert_allclose(found, exact, rtol=1e-2)
@@ -101,8 +117,8 @@ def test_mixed_precision_training_with_any_fused_attention():
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="only a GPU has cuDNN")
 def test_cudnn_attends_to_packed_texts_with_grouped_queries():
     model = untrained(CONFIGS["sparse"], 0, None)
-    x, layout = embed(model, [Packing(TEXTS, 0)[0]])
-    arguments = model.blocks[0], x, layout, ("head_output",)
+    tokens, layout = model_input([Packing(TEXTS, 0)[0]])
+    arguments = model.blocks[0], model.embedding(tokens, layout), layout, ("head_output",)
     plain = run_block(*arguments)[1]["head_output"]
     with jax.default_matmul_precision("default"):
         assert "__cudnn" in run_block.lower(*arguments).as_text(), "this card or cuDNN release falls back"

@@ -7,13 +7,14 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from plain_interventions import check_random_variants
 from tiny import TEXTS, byte_level_tokenizer, variant
 
 from headwise.experiments import curvature, redundancy, routing, surprisal
 from headwise.experiments.training.settings import TrainingSettings
 from headwise.experiments.training.step import first_state, language_step
 from headwise.metrics.engine.packing import Packing
-from headwise.metrics.engine.passes import embed, run_block
+from headwise.metrics.engine.passes import run_packs
 from headwise.models import Experts, HeadwiseError
 from headwise.models.backend import compiling_for
 from headwise.models.decoder import parameter_values, placed, untrained
@@ -57,6 +58,14 @@ def tables_agree(kind):
             pd.testing.assert_frame_equal(table, alone[name], atol=1e-4, rtol=1e-3, obj=f"{name} on {mesh}")
 
 
+def interventions_agree(kind):
+    model = KINDS[kind]()
+    for seed, mesh in enumerate(MESHES[:2]):
+        check_random_variants(
+            model, seed + 2 * list(KINDS).index(kind), swept=placed(model, make_mesh(mesh, [model.config], 0))
+        )
+
+
 def losses_agree(kind):
     config = KINDS[kind](layers=1).config
     batches = np.random.default_rng(0).integers(320, size=(4, 1, 3, 8), dtype=np.int32)
@@ -83,7 +92,7 @@ def fused_paths_agree(kind):
     model, packs = KINDS[kind](), [Packing([[3, 4, 5], [each, 7]], 0)[0] for each in (1, 2)]
 
     def first_layer(model):
-        return run_block(model.blocks[0], *embed(model, packs))[0]
+        return next(x for layer, x, _ in run_packs(model, packs) if layer == 0)
 
     with compiling_for("tpu"), jax.default_matmul_precision("default"):
         np.testing.assert_allclose(

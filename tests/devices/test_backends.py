@@ -11,13 +11,15 @@ from tiny import TOKENS, variant
 from headwise.experiments.training.settings import TrainingSettings
 from headwise.experiments.training.step import first_state, language_step
 from headwise.metrics import ablation_sweep, each_unit_and_all
-from headwise.metrics.ablations import distinct_masks, run_ablated_block
 from headwise.metrics.engine import batching
+from headwise.metrics.engine.edits import Edit, Rows, run_ablated_block
 from headwise.metrics.engine.packing import Packing
-from headwise.metrics.engine.passes import embed, read_out, run_block
+from headwise.metrics.engine.passes import final_states, model_input, run_block
 from headwise.metrics.engine.vocabulary import compare, summarise
+from headwise.models import Decoder
 from headwise.models.backend import compiling_for
 from headwise.models.decoder import parameter_values
+from headwise.weights.translation import read_config
 
 TEXTS = [TOKENS[0, :6].tolist(), TOKENS[0, 6:9].tolist()]
 BATCH = TOKENS[:, :14].reshape(1, 2, 7).astype(np.int32)
@@ -30,21 +32,20 @@ def model():
 
 def sweep(model):
     """The compiled calls of a sweep, as one function."""
-    pack, (masks, _) = (
-        Packing(TEXTS, 0)[0],
-        distinct_masks(model.config, each_unit_and_all(model.config, "head")),
+    pack = Packing(TEXTS, 0)[0]
+    tokens, layout = model_input([pack])
+    x = run_block(model.embedding, tokens, layout)[0]
+    cut = {
+        "head_output": Edit(
+            np.eye(model.config.heads, dtype=bool)[None, :2, None], np.zeros((1,) * 5, "f"), None
+        )
+    }
+    ablated = run_ablated_block(
+        model.blocks[0], x, Rows(layout, layout, None), cut, {}, shape=(1, 2, x.shape[1]), first=True
     )
-    x, layout = embed(model, [pack])
-    streams = (
-        run_block(model.blocks[0], x, layout)[0],
-        run_ablated_block(model.blocks[0], x, layout, masks, None),
-    )
-    intact, ablated = (
-        read_out(model.readout, run_block(model.blocks[1], each, layout)[0]) for each in streams
-    )
-    return compare(
-        summarise(intact, model.unembedding), ablated, model.unembedding, pack.tokens, pack.previous
-    )
+    final = model.readout(run_block(model.blocks[1], ablated, layout)[0])
+    intact = summarise(final_states(model, [pack]), model.unembed)
+    return compare(intact, model.unembed, tokens, pack.previous[None], final, None)
 
 
 def train_step(model, **options):
@@ -71,17 +72,19 @@ def test_it_lowers_with_the_highest_precision_on_every_dot(model, work, platform
     assert any("ragged_dot" in line for line in dots) == (platform == "tpu" and work in (sweep, train_step))
 
 
-def test_grouped_experts_and_large_chunks_give_the_same_effects_and_gradients(model):
+@pytest.mark.parametrize("backend", ["tpu", "gpu"])
+def test_an_accelerators_experts_and_large_chunks_give_the_same_effects_and_gradients(model, backend):
     run = partial(ablation_sweep, model, TEXTS, each_unit_and_all(model.config, "head"), layers=[0], bos=0)
     plain = run(), train_step(model)
-    with compiling_for("tpu"):
+    with compiling_for(backend):
         np.testing.assert_allclose(run(), plain[0], atol=1e-5)
         np.testing.assert_allclose(train_step(model), plain[1], rtol=1e-5)
 
 
 def test_fused_attention_is_used_only_at_low_precision_and_is_close():
     model = variant("qwen3-layer-types", window=3)
-    x, layout = embed(model, [Packing(TEXTS, 0)[0]])
+    tokens, layout = model_input([Packing(TEXTS, 0)[0]])
+    x = model.embedding(tokens, layout)
     plain, _ = run_block(model.blocks[0], x, layout)
     with compiling_for("tpu"):
         np.testing.assert_array_equal(run_block(model.blocks[0], x, layout)[0], plain)
@@ -103,3 +106,17 @@ def test_calls_follow_the_devices_memory(model, monkeypatch):
         monkeypatch.setattr(batching, "device_bytes", lambda memory=memory: memory)
         sizes.append(batching.tokens_per_call(model.config, 1024))
     assert sizes[1] == pytest.approx(4 * sizes[0], abs=4)
+
+
+@pytest.mark.parametrize("config", [{"model_type": "gpt2"}, {"model_type": "olmoe"}], ids=["gpt2", "olmoe"])
+def test_a_large_sweep_fills_an_accelerators_calls_and_more_devices_take_more(config, monkeypatch):
+    model, slots = Decoder(read_config(config), rngs=None), 257
+    monkeypatch.setattr(batching, "device_bytes", lambda: 60 * 10**9)
+    tokens = {}
+    with compiling_for("gpu"):
+        for devices in (1, 8):
+            monkeypatch.setattr(batching, "shards", lambda *_, devices=devices: devices)
+            packs, variants = batching.sweep_batch(model, 10_000, model.config.heads + 1, slots, slots)
+            tokens[devices] = packs * variants * slots
+        assert 0.5 <= tokens[1] / batching.tokens_per_call(model.config, slots) <= 1
+    assert tokens[8] == 8 * tokens[1]

@@ -15,6 +15,11 @@ def test_every_mesh_of_8_devices_gives_the_single_device_tables_and_losses(kind)
     assert on_eight(kind, "tables_agree", "losses_agree") == "held\n"
 
 
+@pytest.mark.parametrize("kind", ["MHA", "GQA", "MoE"])
+def test_random_interventions_on_a_mesh_equal_edits_of_a_plain_call(kind):
+    assert on_eight(kind, "interventions_agree") == "held\n"
+
+
 def test_fused_attention_and_grouped_experts_work_on_a_mesh():
     assert on_eight("MoE", "fused_paths_agree") == "held\n"
 

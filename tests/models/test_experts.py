@@ -9,6 +9,7 @@ from tiny import TOKENS, random_model
 
 from headwise.metrics.engine.passes import run_block
 from headwise.models import Decoder
+from headwise.models.backend import Kernels, with_kernels
 from headwise.models.layout import Layout
 from headwise.weights.translation import read_config
 
@@ -57,6 +58,20 @@ def test_sparse_dispatch_equals_every_expert_in_value_and_gradient(top_k, renorm
             np.testing.assert_allclose(
                 mine.astype("f"), wanted.astype("f"), atol=3e-5, rtol=rtol, err_msg=name
             )
+
+
+@pytest.mark.parametrize("weights_at_once", [2**28, 5000])
+def test_tiles_equal_every_expert_in_value_and_gradient(weights_at_once, monkeypatch):
+    monkeypatch.setattr("headwise.models.dispatch._WEIGHTS_AT_ONCE", weights_at_once)
+    jax.clear_caches()
+    ffn = with_kernels(random_model("olmoe").blocks[0].ffn, Kernels(experts="tiled"))
+    ours, theirs = (
+        jax.jit(jax.value_and_grad(lambda *inputs, f=f: (f(*inputs) * jnp.cos(X)).mean(), (0, 1)))
+        for f in (sparse, every_expert)
+    )
+    for name, bias in BIASES.items():
+        for got, wanted in zip(*(jax.tree.leaves(f(ffn, X, bias)) for f in (ours, theirs)), strict=True):
+            np.testing.assert_allclose(got, wanted, atol=1e-6, rtol=1e-4, err_msg=name)
 
 
 def test_dispatch_works_under_vmap_and_forward_mode():
