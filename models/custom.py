@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from types import FunctionType
 
 import jax
@@ -61,12 +62,19 @@ def _departures(given: object, stock: object, path: str) -> Iterator[str]:
         yield f"{name} is not {stock!r}, as the config says"
 
 
+@lru_cache(maxsize=16)
+def _stock(config: ModelConfig) -> tuple[Decoder, list[str]]:
+    """Kept, because building a model's modules takes as long as a whole sweep does on a GPU."""
+    model = Decoder(config, rngs=None)
+    return model, list(parameters(model))
+
+
 def departure(model: Decoder) -> str | None:
     """The first way in which `model` differs from `Decoder(model.config)`, its weights' values aside."""
-    stock = Decoder(model.config, rngs=None)
+    stock, names = _stock(model.config)
     if difference := next(_departures(model, stock, ""), None):
         return difference
-    given, expected = parameters(model).keys(), parameters(stock).keys()
+    given, expected = parameters(model).keys(), set(names)
     if given - expected:
         return f"{min(given - expected)} is not part of the architecture"
     return f"{min(expected - given)} is shared with another place" if expected - given else None
