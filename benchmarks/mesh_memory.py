@@ -13,9 +13,8 @@ import jax
 import numpy as np
 
 from headwise.experiments import inspect_model
-from headwise.metrics import each_unit_and_all
-from headwise.metrics.ablations import distinct_masks, run_ablated_block
-from headwise.metrics.engine.batching import rows_per_call
+from headwise.metrics.engine.batching import sweep_batch
+from headwise.metrics.engine.edits import Edit, Rows, run_ablated_block
 from headwise.metrics.engine.passes import run_block
 from headwise.metrics.engine.vocabulary import compare, summarise
 from headwise.models import Decoder
@@ -46,23 +45,25 @@ def analyse(folder: Path, spec: str) -> None:
             for name, shape in shapes.items()
         },
     )
-    masks, _ = distinct_masks(
-        config, each_unit_and_all(config, "head") + each_unit_and_all(config, "channels")
-    )
-    size = rows_per_call(model, len(masks.heads), SLOTS)
+    packs, size = sweep_batch(model, 1, 2 * config.heads + 2, SLOTS, SLOTS)
     one, many = (
         jax.ShapeDtypeStruct(
             (rows, SLOTS, config.width), "float32", sharding=jax.NamedSharding(mesh, batch_spec(rows, mesh))
         )
-        for rows in (1, size)
+        for rows in (packs, packs * size)
     )
-    slots = np.zeros((1, SLOTS), np.int32)
+    slots = np.zeros((packs, SLOTS), np.int32)
     block, layout = model.blocks[0], Layout(slots, slots)
+    edits = {
+        site: Edit(np.zeros((1, size, 1, units), bool), np.zeros((1, 1, 1, 1), np.float32), None)
+        for site, units in [("head_output", config.heads), ("attention_output", config.width)]
+    }
+    rows, shape = Rows(layout, layout, None), (packs, size, SLOTS)
     calls = [
-        run_ablated_block.lower(block, one, layout, masks.take(np.arange(size)), None).compile(),
+        run_ablated_block.lower(block, one, rows, edits, {}, shape=shape, first=True).compile(),
         run_block.lower(block, many, layout).compile(),
-        summary := summarise.lower(one, model.unembedding).compile(),
-        compare.lower(summary.out_info, many, model.unembedding, slots[0], slots[0]).compile(),
+        summary := summarise.lower(one, model.unembed).compile(),
+        compare.lower(summary.out_info, model.unembed, slots, slots, many, None).compile(),
     ]
     stats = [call.memory_analysis() for call in calls]
     # Between calls live each layer's intact input, the intact distributions and one batch of variants.

@@ -17,12 +17,11 @@ from .engine.batching import Progress, batches, collect, sweep_batch
 from .engine.caching import ByRow, Cache
 from .engine.custom_models import check_model
 from .engine.edits import run_ablated_block
-from .engine.packing import Pack, split_by_length, stacked
+from .engine.packing import COMPILATION_COST, Pack, split_by_length, stacked
 from .engine.passes import EMBEDDING, Captured, Stage, last_output, model_input, run_block, run_layers
 from .engine.variants import PackEdits, Variants
 
 _UNEMBEDDING_COST = 5  # in layers
-_COMPILATION_COST = 2000  # of one more shape, in units of one token's pass through the model
 
 # From the variants' final states [row, slot, embedding] and which of the intact slots those are
 # (None: all), to [pack, measure, variant, slot].
@@ -113,7 +112,7 @@ def _plan(variants: Variants, band: range, whole_rows: bool) -> tuple[int, list[
                 needed[variant] = max(int(most), 1)
 
     def cost(among: dict[int, int]) -> float:
-        return len(band) * len(among) * max(among.values()) + _COMPILATION_COST
+        return len(band) * len(among) * max(among.values()) + COMPILATION_COST
 
     size, groups = None, []
     for alike in split_by_length(needed, cost, shortest_limit=-(-slots // 16)):
@@ -124,6 +123,11 @@ def _plan(variants: Variants, band: range, whole_rows: bool) -> tuple[int, list[
         size, batch = sweep_batch(variants.setting.model, len(band), mean_count, slots, computed, size=size)
         groups += [_Group(members, layer, batch, computed) for layer, members in by_layer.items()]
     return size or 1, groups
+
+
+@jax.jit
+def _intact_states_at(final: Array, slots: Int[Array, "pack read"]) -> Float[Array, "pack read embedding"]:
+    return jnp.take_along_axis(final, slots[..., None], axis=1)
 
 
 @jax.jit
@@ -178,7 +182,7 @@ class _PackSweep:
             if layer + 1 in starts:
                 inputs[layer + 1] = x
             keys_and_values[layer] = captured if layer >= min(starts) else {}
-        final = x if self._at is None else x[np.arange(len(x))[:, None], self._read]
+        final = x if self._at is None else _intact_states_at(x, self._read)
         return inputs, keys_and_values, final, self._reducer.start(final, self._padded, self._read)
 
     def run(self, group: _Group) -> list[Float[Array, "pack measure variant slot"]]:

@@ -59,8 +59,8 @@ def _chosen(indices: Any, count: int, what: str, *, from_end: bool = False) -> B
     if indices is None or isinstance(indices, slice):
         chosen[indices or slice(None)] = True
         return chosen
-    numbers = np.ravel(indices)
-    if numbers.size and not np.issubdtype(numbers.dtype, np.integer):
+    numbers = np.atleast_1d(indices)
+    if numbers.ndim > 1 or (numbers.size and not np.issubdtype(numbers.dtype, np.integer)):
         raise HeadwiseError(f"{what.format(repr(indices)[:40])}: give whole numbers, or a slice")
     if (wrong := numbers[(numbers >= count) | (numbers < (-count if from_end else 0))]).size:
         raise HeadwiseError(f"{what.format(wrong[0])} is out of range: choose from 0-{count - 1}")

@@ -21,7 +21,7 @@ _SIZES = (16, 32, 48, 64, 96, 128, 160, 192, 256)
 # In units of one token's arithmetic: a compiled call's overhead, and attention across a pack.
 _CALL_COST = 4
 _PAIR_COST = 1 / 1000
-_COMPILATION_COST = 2000  # of one more shape
+COMPILATION_COST = 2000  # of one more shape
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class Packing:
         bands = [lengths]
         if size is None:
             bands = split_by_length(
-                lengths, lambda band: _cheapest_packs(band)[0] + _COMPILATION_COST, shortest_limit=_SIZES[-1]
+                lengths, lambda band: _cheapest_packs(band)[0] + COMPILATION_COST, shortest_limit=_SIZES[-1]
             )
         self.bands: list[range] = []
         self._groups: list[list[int]] = []

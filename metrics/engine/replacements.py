@@ -38,6 +38,11 @@ class Setting:
         """Of the texts as the model reads them, BOS included."""
         return np.array([len(text) for text in self.packing.texts]) + (self.packing.bos is not None)
 
+    @cached_property
+    def reach(self) -> int:
+        """How many positions at least two texts have."""
+        return int(np.sort(self.lengths)[-2])
+
     def shape(self, site: str) -> tuple[int, ...]:
         """Of a site's value at one position."""
         keys = (int(self.lengths.max()),) if "key" in site_axes(site) else ()
@@ -196,14 +201,10 @@ class Resampled(Replacement):
     def _places(self) -> np.ndarray:
         return np.argsort(self._cycle)
 
-    @cached_property
-    def _reach(self) -> int:
-        return np.sort(self.setting.lengths)[-2]
-
     def _donors(self, text: int) -> Iterator[tuple[int, slice]]:
         """Yields the texts that give `text` its values, each with the positions that it fills."""
         lengths, place = self.setting.lengths, self._places[text]
-        filled, end = 0, min(lengths[text], self._reach)
+        filled, end = 0, min(lengths[text], self.setting.reach)
         while filled < end:
             place = (place + 1) % len(lengths)
             donor = int(self._cycle[place])

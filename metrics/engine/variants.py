@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple
 
 import jax
@@ -47,6 +47,7 @@ class Variants:
         self._replacements: dict[object, tuple[object, Replacement]] = {}
         self._used: set[tuple[Replacement, str]] = set()
         self._masks: dict[bytes, np.ndarray] = {}
+        self._firsts: dict[frozenset[int], np.ndarray] = {}
         self.changes = [
             [self._check(each) for each in (variant if isinstance(variant, Sequence) else [variant])]
             for variant in variants
@@ -104,22 +105,20 @@ class Variants:
     def first_positions(self, variant: int) -> Int[np.ndarray, " text"]:
         """In each text, the first position that a variant changes; or the text's length, if there is none."""
         masks, lengths = [change.positions for change in self.changes[variant]], self.setting.lengths
-        if not masks or any(mask is None for mask in masks):
-            return np.zeros_like(lengths)
-        changed = np.any(np.array(masks), axis=0)
-        return np.where(changed.any(1), changed.argmax(1), lengths)
-
-    @cached_property
-    def _unshared(self) -> tuple[int, int]:
-        """The longest text, and its first position that no other text reaches."""
-        return int(self.setting.lengths.argmax()), np.sort(self.setting.lengths)[-2]
+        if (key := frozenset(map(id, masks))) not in self._firsts:  # variants share their masks
+            if not masks or any(mask is None for mask in masks):
+                self._firsts[key] = np.zeros_like(lengths)
+            else:
+                changed = np.any(np.array(masks), axis=0)
+                self._firsts[key] = np.where(changed.any(1), changed.argmax(1), lengths)
+        return self._firsts[key]
 
     def first_unknown(self, variant: int) -> tuple[int, int] | None:
         """The text and position from which a variant has no result, for want of a second text there."""
         starts = []
         for change in self.changes[variant]:
             if change.replacement.limited and change.replacement.varies_by_position(change.site):
-                text, reach = self._unshared
+                text, reach = int(self.setting.lengths.argmax()), self.setting.reach
                 beyond = [0] if change.positions is None else np.flatnonzero(change.positions[text, reach:])
                 starts += [(text, reach + each) for each in beyond[:1]]
         return min(starts, default=None)

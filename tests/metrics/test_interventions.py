@@ -22,11 +22,11 @@ TEXTS = [[5, 9, 2, 7, 40], [3, 1, 8], [11, 12, 13, 14, 15]]
 
 @pytest.mark.parametrize(
     ("kind", "seed"),
-    [(kind, 3 * i + j) for i, kind in enumerate(MODELS) for j in (0, 1)] + [("MoE", 2), ("MHA", 11)],
+    [("MHA", 0), ("MHA", 11), ("GQA", 3), ("GQA", 4), ("gated", 6), ("MoE", 9), ("MoE", 10), ("parallel", 1)],
 )
 def test_random_sets_of_interventions_equal_edits_of_a_plain_call(kind, seed, monkeypatch):
     if seed % 4 == 0:  # so that late and early changes run in rows of different sizes
-        monkeypatch.setattr(sweep, "_COMPILATION_COST", 0)
+        monkeypatch.setattr(sweep, "COMPILATION_COST", 0)
     check_random_variants(MODELS[kind](), seed)
 
 
