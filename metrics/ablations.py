@@ -209,5 +209,6 @@ def _sweep(
     )
     cache = for_job(cache, model, texts, "sweep", bos, replace, seed, repr(cuts))
     results = run_sweep(variants, reducer, cache=cache, progress=progress)
-    first_of_layer = np.array([distinct_layers.index(layer) for layer in layers]) * len(cuts)
-    return results[:, :, first_of_layer[:, None] + list(map(cuts.index, asked)), bos is not None :]
+    layer_places, cut_places = list(map(distinct_layers.index, layers)), list(map(cuts.index, asked))
+    by_layer = results.reshape(*results.shape[:2], len(distinct_layers), len(cuts), -1)
+    return by_layer[:, :, np.c_[layer_places], cut_places, int(bos is not None) :]

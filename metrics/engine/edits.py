@@ -76,7 +76,7 @@ def _edited(
 
 def _ffn_is_unchanged(block: Stage, edits: dict[str, Edit]) -> bool:
     """Whether the FFN runs beside the attention, and only the attention is edited."""
-    beside = type(block) is Block and block.config.parallel_residual
+    beside = isinstance(block, Block) and type(block) is Block and block.config.parallel_residual
     return beside and edits.keys() <= {"q", "k", "v", "scores", "pattern", "head_output", "attention_output"}
 
 

@@ -48,8 +48,8 @@ def check_texts(model: Decoder, texts: Sequence[Tokens], bos: int | None) -> Non
 
 def model_input(packs: Sequence[Pack]) -> tuple[Int[Array, "pack slot"], Layout]:
     """The packs' tokens and layout, on the device."""
-    layout = Layout(stacked(packs, "positions"), stacked(packs, "segments"))
-    return jax.device_put((stacked(packs, "tokens"), layout))
+    tokens, *layout = jax.device_put([stacked(packs, field) for field in ("tokens", "positions", "segments")])
+    return tokens, Layout(*layout)
 
 
 @partial(jax.jit, static_argnames=("capture", "kernels"))

@@ -146,16 +146,16 @@ class PackEdits:
         return np.argsort(unchanged, kind="stable")[..., :count].astype(np.int32)
 
     def rows(self, variants: int, slots: np.ndarray | None) -> Rows:
-        packed = (self._positions, self._segments)
+        """Describes a batch of so many variants, on the device."""
+        packed = [self._positions, self._segments]
         # One pack's layout serves any number of rows.
         keys = [each if len(each) == 1 else np.repeat(each, variants, axis=0) for each in packed]
         if slots is None:
-            return jax.device_put(Rows(Layout(*packed), Layout(keys[0], keys[1]), None))
-        flat = slots.reshape(-1, slots.shape[-1])
-        positions, segments = (np.take_along_axis(each, flat, axis=1) for each in keys)
-        return jax.device_put(
-            Rows(Layout(*packed), Layout(positions, segments, (keys[0], keys[1], flat)), slots)
-        )
+            return Rows(Layout(*jax.device_put(packed)), Layout(*jax.device_put(keys)), None)
+        by_row = slots.reshape(-1, slots.shape[-1])
+        queries = [np.take_along_axis(each, by_row, axis=1) for each in keys]
+        layout = Layout(*jax.device_put([*queries, (*keys, by_row)]))
+        return Rows(Layout(*jax.device_put(packed)), layout, jax.device_put(slots))
 
     def edits(self, batch: Sequence[int], layer: int, slots: np.ndarray | None) -> dict[str, Edit]:
         """One layer's edits: none, or one for each site of the layer that the sweep ever changes."""
