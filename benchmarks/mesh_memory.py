@@ -45,7 +45,7 @@ def analyse(folder: Path, spec: str) -> None:
             for name, shape in shapes.items()
         },
     )
-    packs, size = sweep_batch(model, 1, 2 * config.heads + 2, SLOTS, SLOTS)
+    packs, size = sweep_batch(config, mesh.shape["data"], 1, 2 * config.heads + 2, SLOTS, SLOTS)
     one, many = (
         jax.ShapeDtypeStruct(
             (rows, SLOTS, config.width), "float32", sharding=jax.NamedSharding(mesh, batch_spec(rows, mesh))

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ..models.errors import HeadwiseError
+from ..models.placement import shards
 from .engine.batching import Progress, batches, collect, sweep_batch
 from .engine.caching import ByRow, Cache
 from .engine.custom_models import check_model
@@ -114,13 +115,14 @@ def _plan(variants: Variants, band: range, whole_rows: bool) -> tuple[int, list[
     def cost(among: dict[int, int]) -> float:
         return len(band) * len(among) * max(among.values()) + COMPILATION_COST
 
-    size, groups = None, []
+    model = variants.setting.model
+    devices, size, groups = shards(model.unembedding, "batch"), None, []
     for alike in split_by_length(needed, cost, shortest_limit=-(-slots // 16)):
         by_layer: dict[int, list[int]] = {}
         for variant in alike:
             by_layer.setdefault(variants.first_layer(variant), []).append(variant)
         computed, mean_count = max(alike.values()), -(-len(alike) // len(by_layer))
-        size, batch = sweep_batch(variants.setting.model, len(band), mean_count, slots, computed, size=size)
+        size, batch = sweep_batch(model.config, devices, len(band), mean_count, slots, computed, size=size)
         groups += [_Group(members, layer, batch, computed) for layer, members in by_layer.items()]
     return size or 1, groups
 

@@ -63,15 +63,21 @@ def intact_tokens_per_call(config: ModelConfig, slots: int) -> int:
 
 
 def sweep_batch(
-    model: Decoder, packs: int, variants: int, slots: int, computed: int, *, size: int | None = None
+    config: ModelConfig,
+    devices: int,
+    packs: int,
+    variants: int,
+    slots: int,
+    computed: int,
+    *,
+    size: int | None = None,
 ) -> tuple[int, int]:
-    """How many packs and variants one call of a sweep holds. Their product is a multiple of the data axis.
+    """How many packs and variants one call of a sweep holds. Their product is a multiple of `devices`.
 
     Each pack has `slots` tokens, of which a variant computes `computed`. `size` fixes the packs in a call.
     """
-    devices = shards(model.unembedding, "batch")
-    rows = max(tokens_per_call(model.config, slots) // computed, 1)
-    kept = intact_tokens_per_call(model.config, slots) // slots
+    rows = max(tokens_per_call(config, slots) // computed, 1)
+    kept = intact_tokens_per_call(config, slots) // slots
     # Devices share out the packs if there are enough for little padding, and otherwise the variants.
     pack_step, variant_step = (devices, 1) if packs >= 4 * devices else (1, devices)
     each_variants = even_split(-(-variants // variant_step), rows * pack_step // size if size else rows)

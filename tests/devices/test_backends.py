@@ -16,7 +16,6 @@ from headwise.metrics.engine.edits import Edit, Rows, run_ablated_block
 from headwise.metrics.engine.packing import Packing
 from headwise.metrics.engine.passes import final_states, model_input, run_block
 from headwise.metrics.engine.vocabulary import compare, summarise
-from headwise.models import Decoder
 from headwise.models.backend import compiling_for
 from headwise.models.decoder import parameter_values
 from headwise.weights.translation import read_config
@@ -110,13 +109,12 @@ def test_calls_follow_the_devices_memory(model, monkeypatch):
 
 @pytest.mark.parametrize("config", [{"model_type": "gpt2"}, {"model_type": "olmoe"}], ids=["gpt2", "olmoe"])
 def test_a_large_sweep_fills_an_accelerators_calls_and_more_devices_take_more(config, monkeypatch):
-    model, slots = Decoder(read_config(config), rngs=None), 257
+    config, slots = read_config(config), 257
     monkeypatch.setattr(batching, "device_bytes", lambda: 60 * 10**9)
     tokens = {}
     with compiling_for("gpu"):
         for devices in (1, 8):
-            monkeypatch.setattr(batching, "shards", lambda *_, devices=devices: devices)
-            packs, variants = batching.sweep_batch(model, 10_000, model.config.heads + 1, slots, slots)
+            packs, variants = batching.sweep_batch(config, devices, 10_000, config.heads + 1, slots, slots)
             tokens[devices] = packs * variants * slots
-        assert 0.5 <= tokens[1] / batching.tokens_per_call(model.config, slots) <= 1
+        assert 0.5 <= tokens[1] / batching.tokens_per_call(config, slots) <= 1
     assert tokens[8] == 8 * tokens[1]
