@@ -124,12 +124,12 @@ def _over_points(
             else value * root.astype(value.dtype)
         )
 
-    found = jax.lax.map(
+    by_point = jax.lax.map(
         lambda point: measure(whitened, point, planes),
         points.reshape(-1, points.shape[-1]),
         batch_size=_POINTS_PER_CALL,
     )
-    return found.reshape((*points.shape[:-1], *found.shape[1:]))
+    return by_point.reshape((*points.shape[:-1], *by_point.shape[1:]))
 
 
 def _points(point: ArrayLike) -> Array:
@@ -196,8 +196,8 @@ def sectional_curvature(
     points, planes = _points(point), jnp.asarray(planes)
     if planes.shape[-2:] != (2, points.shape[-1]):
         raise HeadwiseError(f"planes must have shape [..., 2, {points.shape[-1]}], not {planes.shape}")
-    found = _measure(_sectional, fn, points, planes.reshape(-1, *planes.shape[-2:]), precision)
-    return found.reshape((*points.shape[:-1], *planes.shape[:-2]))
+    curvatures = _measure(_sectional, fn, points, planes.reshape(-1, *planes.shape[-2:]), precision)
+    return curvatures.reshape((*points.shape[:-1], *planes.shape[:-2]))
 
 
 def curvature_proxy(

@@ -115,5 +115,5 @@ def correlation(x: Float[np.ndarray, " item"], y: Float[np.ndarray, " item"]) ->
         return Correlation(len(x))
     test: Any = stats.pearsonr(x, y)
     ranks: Any = stats.spearmanr(x, y)
-    found = (test.statistic, *test.confidence_interval(), test.pvalue, ranks.statistic)
-    return Correlation(len(x), *map(float, found))
+    figures = (test.statistic, *test.confidence_interval(), test.pvalue, ranks.statistic)
+    return Correlation(len(x), *map(float, figures))

@@ -12,7 +12,7 @@ from .backend import Kernels, matmul_precision
 from .config import Activation
 from .layers import ACTIVATIONS, contract
 from .placement import batch_spec, mesh_of, partition, shards
-from .widening import slice_rows
+from .weight_slices import slice_rows
 
 Weights = tuple[Array, ...]  # gate, up and down
 # Multiples of an expert's mean load: close together where most loads fall.
@@ -153,12 +153,12 @@ def _looped(
     sizes = _padded_sizes(tokens, chosen.size / among, weights[0].size // count)
     branch = (used.sum(1)[:, None] > jnp.array([sizes])).sum(1)
 
-    def run(size: int, total: Array, own: Weights, queue: Array, share: Array) -> Array:
+    def run(size: int, total: Array, expert: Weights, queue: Array, share: Array) -> Array:
         if size == 0:
             return total
         rows = queue[:size]
         y = _expert(
-            activation, own, x.at[rows].get(mode="fill", fill_value=0), partial(contract, "ri,oi->ro")
+            activation, expert, x.at[rows].get(mode="fill", fill_value=0), partial(contract, "ri,oi->ro")
         )
         return total.at[rows].add(y * share.at[rows].get(mode="fill", fill_value=0)[:, None], mode="drop")
 
@@ -168,10 +168,12 @@ def _looped(
     # Without the checkpoint, a gradient would store every branch's intermediates for every expert.
     @partial(jax.checkpoint, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
     def step(total: Array, of_expert: tuple) -> tuple[Array, None]:
-        own, branch, queue, share = of_expert
+        expert, branch, queue, share = of_expert
         if narrow:
-            own = tuple(slice_rows(each, own, 1)[0] for each in weights)
-        return jax.lax.switch(branch, [partial(run, size) for size in sizes], total, own, queue, share), None
+            expert = tuple(slice_rows(each, expert, 1)[0] for each in weights)
+        return jax.lax.switch(
+            branch, [partial(run, size) for size in sizes], total, expert, queue, share
+        ), None
 
     return jax.lax.scan(
         step, jnp.zeros_like(x), (jnp.arange(count) if narrow else weights, branch, queue, share)

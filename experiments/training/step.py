@@ -82,8 +82,8 @@ def compile_step(
         else:
 
             def add(total: Any, batch: Any) -> tuple[Any, None]:
-                own = gradient(state.values, batch)
-                return jax.tree.map(lambda a, b: a + b / settings.accumulate, total, own), None
+                added = gradient(state.values, batch)
+                return jax.tree.map(lambda a, b: a + b / settings.accumulate, total, added), None
 
             zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(gradient, state.values, first))
             gradients, figures = jax.lax.scan(add, zeros, batches)[0]
@@ -101,12 +101,12 @@ def language_step(
     """Its figures are the loss in bits, the balance loss, the z loss and the gradient's norm."""
 
     def objective(values: Values, tokens: Int[Array, "batch position"]) -> tuple[Array, Array]:
-        found = next_token_pass(
+        scored = next_token_pass(
             with_parameters(config, values), tokens, bos, rematerialise=settings.rematerialise
         )
-        loss = found.nats.mean()
-        total = loss + settings.balance_loss * found.balance + settings.z_loss * found.z
-        return total, jnp.stack([loss / jnp.log(2), found.balance, found.z])
+        loss = scored.nats.mean()
+        total = loss + settings.balance_loss * scored.balance + settings.z_loss * scored.z
+        return total, jnp.stack([loss / jnp.log(2), scored.balance, scored.z])
 
     def in_place(values: Values) -> Values:
         if (mesh := mesh_of(values["embedding.tokens"])) is None:

@@ -10,7 +10,7 @@ from ...models.backend import backend
 from ...models.ends import Unembed
 from ...models.layers import contract
 from ...models.placement import shards
-from ...models.widening import slice_rows
+from ...models.weight_slices import slice_rows
 from .edits import at_slots
 
 

@@ -8,7 +8,7 @@ from tiny import TOKENS, random_model
 from headwise.models import Decoder, HeadwiseError, ModelConfig, Rotary, count_parameters
 from headwise.models.layout import Layout
 from headwise.models.rotary import rotate
-from headwise.models.widening import slice_rows
+from headwise.models.weight_slices import slice_rows
 
 SHORT = TOKENS[:, :10]
 SIZES = {"vocab_size": 11, "context": 8, "width": 8, "layers": 2, "heads": 4, "head_size": 2, "ffn_width": 6}
