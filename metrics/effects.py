@@ -1,6 +1,6 @@
 """The effect of any interventions on a model's predictions, by a built-in metric or the user's own."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from ..models.ends import Unembed
 from ..models.errors import HeadwiseError
 from .engine.batching import Progress
 from .engine.edits import at_slots
-from .engine.interventions import Variant, position_mask
+from .engine.interventions import Variant, as_numbers, position_mask
 from .engine.packing import Pack, Packing, Tokens, stacked
 from .engine.passes import check_texts
 from .engine.replacements import Setting
@@ -41,7 +41,7 @@ _LOGITS_AT_ONCE = 2**26
 def intervention_sweep(
     model: Decoder,
     texts: Sequence[Tokens],
-    variants: Sequence[Variant],
+    variants: Iterable[Variant],
     *,
     bos: int | None,
     metric: str | LogitMetric = "kl",
@@ -67,7 +67,7 @@ def intervention_sweep(
     # Each text has its own BOS, so that it can be changed in one text and not in the next.
     inputs = [np.asarray(text) if bos is None else np.r_[bos, text] for text in texts]
     setting = Setting(model, Packing(inputs, None), bos, seed)
-    reducer, measure = _reducer(model, metric, _checked_data(data or {}, len(texts)))
+    reducer, measure = _reducer(model, metric, _checked_data({} if data is None else data, len(texts)))
     checked = Variants(variants, setting)
     last = setting.lengths - 1
     if at is None:
@@ -75,9 +75,10 @@ def intervention_sweep(
         if metric == "loss":
             results[np.arange(len(texts)), :, last] = np.nan  # no token follows
         return results
-    marked = position_mask(at if np.ndim(at) == 0 else np.c_[at], setting.lengths.tolist())
-    if (marked.sum(1) != 1).any():
-        raise HeadwiseError("`at` must be one position, or one for each text")
+    read = as_numbers(at, "`at`")
+    if read.shape not in ((), (len(texts),)):
+        raise HeadwiseError(f"`at` must be one position, or one for each of the {len(texts)} texts")
+    marked = position_mask(np.broadcast_to(read, len(texts))[:, None], setting.lengths.tolist())
     results = run_sweep(checked, reducer, at=marked.argmax(1), progress=progress)[measure, ..., 0]
     if metric == "loss":
         if (marked.argmax(1) == last).all():
@@ -102,18 +103,13 @@ def _at_every_position(variants: Variants, reducer: Reducer, progress: Progress 
 
 
 def _checked_data(data: Mapping[str, Any], texts: int) -> dict[str, np.ndarray]:
-    if not isinstance(data, Mapping):
+    if not hasattr(data, "items"):
         raise HeadwiseError("`data` must be a dict, such as {'answer': [one token id for each text]}")
-    arrays = {}
-    for name, values in data.items():
-        try:
-            arrays[name] = np.asarray(values)
-        except ValueError:
-            raise HeadwiseError(f"the rows of data[{name!r}] differ in length: pad them") from None
-        if arrays[name].shape[:1] != (texts,) or arrays[name].dtype.kind in "OSU":
+    arrays = {name: as_numbers(values, f"data[{name!r}]") for name, values in data.items()}
+    for name, array in arrays.items():
+        if array.shape[:1] != (texts,):
             raise HeadwiseError(
-                f"data[{name!r}] must hold numbers, such as token ids, with a row for each of the {texts} "
-                f"texts; it has shape {arrays[name].shape} and type {arrays[name].dtype}"
+                f"data[{name!r}] needs a row for each of the {texts} texts, not shape {array.shape}"
             )
     return arrays
 
@@ -129,7 +125,7 @@ def _reducer(model: Decoder, metric: str | LogitMetric, data: dict[str, np.ndarr
             return partial(compare, summarise(final, model.unembed), model.unembed, following, None)
 
         return Reducer(start, measures=2, finite=True), _DIVERGENCES.index(metric)
-    if metric not in _ANSWER_METRICS:
+    if not isinstance(metric, str) or metric not in _ANSWER_METRICS:
         names = ", ".join([*_DIVERGENCES, *_ANSWER_METRICS])
         raise HeadwiseError(f"unknown metric {metric!r}; choose from {names}, or give a function")
     needs, function = _ANSWER_METRICS[metric]

@@ -16,7 +16,6 @@ from ..models.errors import HeadwiseError
 from ..models.placement import shards
 from .engine.batching import Progress, batches, collect, sweep_batch
 from .engine.caching import ByRow, Cache
-from .engine.custom_models import check_model
 from .engine.edits import run_ablated_block
 from .engine.packing import COMPILATION_COST, Pack, split_by_length, stacked
 from .engine.passes import EMBEDDING, Captured, Stage, last_output, model_input, run_block, run_layers
@@ -62,9 +61,7 @@ def run_sweep(
     Without `at`, a variant may leave NaN at the positions before its first change.
     """
     model, packing, lengths = variants.setting.model, variants.setting.packing, variants.setting.lengths
-    # A custom attention may not allow for queries that are fewer than the keys.
-    whole_rows = check_model(model, list(variants.sites)) or packing.bos is not None
-    plans = [(band, *_plan(variants, band, whole_rows)) for band in packing.bands]
+    plans = [(band, *_plan(variants, band)) for band in packing.bands]
 
     def cost(group: _Group) -> int:
         return len(group.variants) * group.computed * (model.config.layers + _UNEMBEDDING_COST - group.layer)
@@ -99,11 +96,13 @@ def run_sweep(
     return results
 
 
-def _plan(variants: Variants, band: range, whole_rows: bool) -> tuple[int, list[_Group]]:
+def _plan(variants: Variants, band: range) -> tuple[int, list[_Group]]:
     """For packs of one size: how many go into a call, and the groups of variants."""
     packing, lengths = variants.setting.packing, variants.setting.lengths
     slots = len(packing[band.start].tokens)
     needed = dict.fromkeys(range(len(variants.changes)), slots)
+    # A custom attention may not allow for fewer queries than keys, and a shared BOS has no one text.
+    whole_rows = variants.custom or packing.bos is not None
     if not whole_rows and any(use.some_positions for use in variants.sites.values()):
         texts = [list(packing[index].slots) for index in band]
         in_order, starts = np.concatenate(texts), np.cumsum([0, *map(len, texts[:-1])])
@@ -122,7 +121,16 @@ def _plan(variants: Variants, band: range, whole_rows: bool) -> tuple[int, list[
         for variant in alike:
             by_layer.setdefault(variants.first_layer(variant), []).append(variant)
         computed, mean_count = max(alike.values()), -(-len(alike) // len(by_layer))
-        size, batch = sweep_batch(model.config, devices, len(band), mean_count, slots, computed, size=size)
+        size, batch = sweep_batch(
+            model.config,
+            devices,
+            len(band),
+            mean_count,
+            slots,
+            computed,
+            size=size,
+            extra_bytes=variants.edit_bytes(),
+        )
         groups += [_Group(members, layer, batch, computed) for layer, members in by_layer.items()]
     return size or 1, groups
 
@@ -160,6 +168,7 @@ class _PackSweep:
         self.packs, self._padded = next(batches(packs, size))
         self._model, self._groups, self._reducer, self._at = variants.setting.model, groups, reducer, at
         self._edits = PackEdits(variants, self._padded)
+        self._custom = variants.custom
         self._width = len(packs[0].tokens)
         # The slots that are measured. With `at`, one for each text, repeated to fill `reads`.
         self._read = np.array(
@@ -201,7 +210,9 @@ class _PackSweep:
             if not (edits or first or slots is not None):
                 return run_block(stage, x, rows.layout)
             others = {} if slots is None else keys_and_values[layer]
-            return run_ablated_block(stage, x, rows, edits, others, shape=shape, first=first), None
+            return run_ablated_block(
+                stage, x, rows, edits, others, shape=shape, first=first, custom=self._custom
+            ), None
 
         final = last_output(run_layers(self._model, inputs[group.layer], step, group.layer))
         if self._at is None:
@@ -224,9 +235,10 @@ class _PackSweep:
             pack, row, slot = np.broadcast_arrays(np.arange(count)[:, None, None], np.c_[batch], slots)
             real = segments[pack, slot] >= 0
             values = part[:count, :, : len(batch)].swapaxes(0, 1)[:, real]
-            if self._reducer.finite and not np.isfinite(values).all():
+            if self._reducer.finite and (broken := row[real][~np.isfinite(values).all(0)]).size:
                 raise HeadwiseError(
-                    f"changing layer {max(group.layer, 0)} gave NaN or infinity; check the model's weights"
+                    f"variant {broken[0]}, from layer {max(group.layer, 0)} on, gave NaN or infinity; "
+                    "check the model's weights, and any values that were put in"
                 )
             pack, slot = pack[real], slot[real]
             results[:, texts[pack, slot], row[real], positions[pack, slot] if self._at is None else 0] = (

@@ -25,7 +25,11 @@ class Kernels:
 
 def with_kernels(module: Module, kernels: Kernels) -> Module:
     """A view of `module`, with the same weights, whose parts compute with `kernels`."""
-    return nnx.with_attributes(module, kernels=kernels, raise_if_not_found=False)
+
+    def has_kernels(_: object, part: object) -> bool:  # a user's module may use the name for something else
+        return isinstance(getattr(part, "kernels", None), Kernels)
+
+    return nnx.with_attributes(module, only=has_kernels, kernels=kernels, raise_if_not_found=False)
 
 
 class Backend(NamedTuple):

@@ -89,6 +89,8 @@ class Decoder(nnx.Module):
         probe = Probe(self.config, [capture] if isinstance(capture, str) else capture, edit or {})
         extension = None if cache is None else Extension(cache, mask, self.config)
         layout = Layout.from_mask(mask) if extension is None else extension.layout
+        if not isinstance(kernels, Kernels | None):
+            raise HeadwiseError(f"kernels must be a headwise.models.Kernels, not {kernels!r:.60}")
         kernels = kernels_for(probe.sites, kernels or Kernels())
         model = self if kernels == Kernels() else with_kernels(self, kernels)
         x = model.embedding(tokens, layout, probe)

@@ -59,17 +59,8 @@ def untapped(site: str, value: Array) -> Array:
     return value
 
 
-def _kind(site: str) -> str:
-    return re.sub(r"_\d+$", "", site)
-
-
-def is_site(name: str) -> bool:
-    """False for a name that only a user's own module taps."""
-    return _kind(name) in SITES
-
-
 def site_axes(site: str) -> list[str]:
-    return SITES[_kind(site)].axes.split()
+    return SITES[re.sub(r"_\d+$", "", site)].axes.split()
 
 
 def unit_shape(config: ModelConfig, site: str) -> tuple[int, ...]:

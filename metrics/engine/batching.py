@@ -71,12 +71,15 @@ def sweep_batch(
     computed: int,
     *,
     size: int | None = None,
+    extra_bytes: int = 0,
 ) -> tuple[int, int]:
     """How many packs and variants one call of a sweep holds. Their product is a multiple of `devices`.
 
     Each pack has `slots` tokens, of which a variant computes `computed`. `size` fixes the packs in a call.
+    `extra_bytes` are what each token needs beyond its activations.
     """
-    rows = max(tokens_per_call(config, slots) // computed, 1)
+    room = tokens_per_call(config, slots) * token_bytes(config, slots)
+    rows = max(room // (token_bytes(config, slots) + extra_bytes) // computed, 1)
     kept = intact_tokens_per_call(config, slots) // slots
     # Devices share out the packs if there are enough for little padding, and otherwise the variants.
     pack_step, variant_step = (devices, 1) if packs >= 4 * devices else (1, devices)

@@ -1,7 +1,7 @@
 """The compiled side of interventions: one stage, run on a batch of variants, with their edits as arrays."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,10 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from ...models.backend import Kernels, backend, with_kernels
 from ...models.block import Block
+from ...models.errors import HeadwiseError
 from ...models.layout import Layout
 from ...models.placement import split_batch
-from ...models.sites import is_site, kernels_for, site_axes
+from ...models.sites import kernels_for, site_axes
 from .passes import Captured, Stage
 
 
@@ -47,18 +48,23 @@ def _to_rows(values: Array, shape: tuple[int, int, int]) -> Array:
     return jnp.broadcast_to(values, (*shape, *rest)).reshape(-1, shape[2], *rest)
 
 
-def _edited(
-    site: str, value: Array, edit: Edit, layout: Layout, experts: Array | None, shape: tuple
-) -> Array:
-    """`value` after `edit`. Here and in the result, its position axis comes second."""
-    axes = site_axes(site)
+def _position_second(site: str, value: Array) -> Array:
+    """Swaps a site's position axis with the one after the batch; doing that again swaps them back."""
+    return value.swapaxes(1, 1 + site_axes(site).index("position"))
+
+
+def _edited(site: str, value: Array, edit: Edit, layout: Layout, experts: Any, shape: tuple) -> Array:
+    """`value` after `edit`. `experts` are the tokens' choices in this layer, if it has made them."""
+    axes, value = site_axes(site), _position_second(site, value)
+    if "choice" not in axes and value.shape[2] != edit.mask.shape[3]:
+        raise HeadwiseError(
+            f"a custom module's {site} has {value.shape[2]} units, and the config says {edit.mask.shape[3]}"
+        )
 
     def aligned(part: Array) -> Array:
         part = part.reshape(*part.shape, *[1] * (value.ndim + 1 - part.ndim))
-        if experts is not None and "choice" in axes:  # of all experts, take each token's own
-            return _to_rows(
-                jnp.take_along_axis(part, experts.reshape(*shape, -1, 1) % part.shape[3], 3), shape
-            )
+        if "choice" in axes:  # of all the experts, take those that each token chose
+            part = jnp.take_along_axis(part, experts.reshape(*shape, -1, 1) % part.shape[3], 3)
         part = _to_rows(part, shape)
         if "key" in axes:  # from key positions to key slots
             return jnp.take_along_axis(part, layout.keys.positions[:, None, None] % part.shape[-1], -1)
@@ -67,20 +73,24 @@ def _edited(
     # An edit never lets a token see a later one, or another text.
     allowed = layout.visible(None)[:, :, None] if "key" in axes else True
     value = jnp.where(aligned(edit.mask) & allowed, aligned(edit.value).astype(value.dtype), value)
-    return (
-        value
-        if edit.shift is None
-        else value + jnp.where(allowed, aligned(edit.shift), 0).astype(value.dtype)
-    )
+    if edit.shift is not None:
+        value += jnp.where(allowed, aligned(edit.shift), 0).astype(value.dtype)
+    return _position_second(site, value)
 
 
 def _ffn_is_unchanged(block: Stage, edits: dict[str, Edit]) -> bool:
     """Whether the FFN runs beside the attention, and only the attention is edited."""
-    beside = isinstance(block, Block) and type(block) is Block and block.config.parallel_residual
+    beside = isinstance(block, Block) and block.config.parallel_residual
     return beside and edits.keys() <= {"q", "k", "v", "scores", "pattern", "head_output", "attention_output"}
 
 
-@partial(jax.jit, static_argnames=("shape", "first", "kernels"))
+def _among_all(values: Array, intact: Array, slots: Int[Array, "pack variant computed"]) -> Array:
+    """For each row, its pack's `intact` keys or values, with the row's own `values` at its `slots`."""
+    rows = jnp.arange(len(values))[:, None]
+    return jnp.repeat(intact, slots.shape[1], axis=0).at[rows, slots.reshape(len(values), -1)].set(values)
+
+
+@partial(jax.jit, static_argnames=("shape", "first", "custom", "kernels"))
 def run_ablated_block(
     block: Stage,
     x: Array,
@@ -90,50 +100,37 @@ def run_ablated_block(
     *,
     shape: tuple[int, int, int],
     first: bool,
+    custom: bool = False,
     kernels: Kernels | None = None,
 ) -> Float[Array, "row computed width"]:
     """Runs one stage with `edits`, on rows of this `shape`: [pack, variant, computed slot].
 
     In the variants' `first` stage, `x` is the packs' intact input, and all that comes before the first
-    edit is computed once for each pack. Where rows hold only some slots, `intact` has the keys and values
-    of all.
+    edit is computed once for each pack; but not in a `custom` model, whose sites may come in any order.
+    Where rows hold only some slots, `intact` has the keys and values of all.
     """
     block = with_kernels(block, kernels_for(edits, kernels or backend().fast_kernels))
-    shared, seen = {}, {}
-
-    def record(site: str, value: Array) -> Array:
-        shared[site] = value
-        return value
+    of_packs, seen = {}, {}
 
     def tap(site: str, value: Array) -> Array:
-        if not is_site(site):
-            return value
-        position_axis = 1 + site_axes(site).index("position")
-        before_edits = not seen.keys() & edits.keys()
-        reuse = site in shared and (
-            before_edits or (site == "ffn_output" and _ffn_is_unchanged(block, edits))
+        unchanged = not seen.keys() & edits.keys() or (
+            site == "ffn_output" and _ffn_is_unchanged(block, edits)
         )
-        if reuse or site in edits:
-            value = jnp.moveaxis(shared[site] if reuse else value, position_axis, 1)
-            if reuse:
-                value = _to_rows(at_slots(value, rows.slots), shape)
-            if site in edits:
-                value = split_batch(
-                    _edited(site, value, edits[site], rows.layout, seen.get("experts"), shape)
-                )
-            value = jnp.moveaxis(value, 1, position_axis)
+        if site in of_packs and unchanged:
+            by_slot = _position_second(site, of_packs[site])
+            value = _position_second(site, _to_rows(at_slots(by_slot, rows.slots), shape))
+        if site in edits:
+            value = split_batch(_edited(site, value, edits[site], rows.layout, seen.get("experts"), shape))
         seen[site] = value
-        if rows.slots is not None and site in intact:
-            slots = rows.slots.reshape(len(value), -1)
-            return (
-                jnp.repeat(intact[site], shape[1], axis=0)
-                .at[jnp.arange(len(value))[:, None], slots]
-                .set(value)
-            )
-        return value
+        return (
+            _among_all(value, intact[site], rows.slots)
+            if rows.slots is not None and site in intact
+            else value
+        )
 
-    if first:
+    if first and not custom:
         # The stage is traced twice, and the compiler keeps of each trace only the part that is used.
-        block(x, rows.packed, record)
+        block(x, rows.packed, of_packs.setdefault)
+    if first:
         x = split_batch(_to_rows(at_slots(x, rows.slots), shape))
     return split_batch(block(x, rows.layout, tap))

@@ -28,6 +28,10 @@ class OtherRun:
     texts: Sequence[Tokens] | None = None
     model: Decoder | None = None
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, Decoder | None) or (self.texts is None and self.model is None):
+            raise HeadwiseError("an OtherRun needs `texts`, as token ids, a loaded `model`, or both")
+
 
 @dataclass(frozen=True, eq=False)
 class Intervention:
@@ -53,17 +57,30 @@ class Intervention:
 Variant = Intervention | Sequence[Intervention]
 
 
-def _chosen(indices: Any, count: int, what: str, *, from_end: bool = False) -> Bool[np.ndarray, " count"]:
-    """Marks `indices` among `count` things. `what` describes one of them in an error, given its number."""
+def as_numbers(values: Any, what: str) -> np.ndarray:
+    """`values` as one array. `what` names them in an error."""
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise HeadwiseError(f"the rows of {what} differ in length") from None
+    if array.dtype.kind in "OSU":
+        raise HeadwiseError(f"{what} must be a number or an array of numbers, not {values!r:.60}")
+    return array
+
+
+def _chosen(indices: Any, count: int, name: str, owner: str = "") -> Bool[np.ndarray, " count"]:
+    """Marks `indices` among `count` layers, units or positions, which belong to `owner`."""
     chosen = np.zeros(count, bool)
     if indices is None or isinstance(indices, slice):
         chosen[indices or slice(None)] = True
+        if name != "position" and not chosen.any():
+            raise HeadwiseError(f"{indices} holds no {name}{owner}: choose from 0-{count - 1}")
         return chosen
-    numbers = np.atleast_1d(indices)
+    numbers = np.atleast_1d(as_numbers(indices, f"the {name}s"))
     if numbers.ndim > 1 or (numbers.size and not np.issubdtype(numbers.dtype, np.integer)):
-        raise HeadwiseError(f"{what.format(repr(indices)[:40])}: give whole numbers, or a slice")
-    if (wrong := numbers[(numbers >= count) | (numbers < (-count if from_end else 0))]).size:
-        raise HeadwiseError(f"{what.format(wrong[0])} is out of range: choose from 0-{count - 1}")
+        raise HeadwiseError(f"for the {name}s, give whole numbers or a slice, not {indices!r:.60}")
+    if (wrong := numbers[(numbers >= count) | (numbers < (-count if name == "position" else 0))]).size:
+        raise HeadwiseError(f"{name} {wrong[0]}{owner} is out of range: choose from 0-{count - 1}")
     chosen[numbers.astype(int)] = True
     return chosen
 
@@ -71,13 +88,13 @@ def _chosen(indices: Any, count: int, what: str, *, from_end: bool = False) -> B
 def layers_of(intervention: Intervention, config: ModelConfig, known: dict[str, list[int]]) -> list[int]:
     """The layers that an intervention changes, as the layer loop numbers them. `known` is `site_layers`."""
     site = intervention.site
-    if site not in known:
+    if not isinstance(site, str) or site not in known:
         raise HeadwiseError(f"unknown site {site!r}. This model has: {', '.join(known)}")
     if intervention.layers is None:
         return known[site]
     if site in MODEL_SITES:
         raise HeadwiseError(f"the site {site!r} lies outside the layers, so it takes no `layers`")
-    layers = np.flatnonzero(_chosen(intervention.layers, config.layers, "layer {}")).tolist()
+    layers = np.flatnonzero(_chosen(intervention.layers, config.layers, "layer")).tolist()
     if lacking := set(layers) - set(known[site]):
         raise HeadwiseError(f"layer {min(lacking)} has no site {site!r}; layers {known[site]} have it")
     return layers
@@ -94,13 +111,19 @@ def site_layers(config: ModelConfig) -> dict[str, list[int]]:
 
 def unit_mask(intervention: Intervention, config: ModelConfig) -> Bool[np.ndarray, " unit"]:
     site = intervention.site
-    return _chosen(intervention.units, unit_shape(config, site)[0], f"unit {{}} of {site}")
+    return _chosen(intervention.units, unit_shape(config, site)[0], "unit", f" of {site}")
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or np.ndim(value) > 0
 
 
 def position_mask(positions: Any, lengths: Sequence[int]) -> Bool[np.ndarray, "text position"]:
     """Marks `positions` in texts of these `lengths`. They are the same for all, or a list for each."""
-    if isinstance(positions, Sequence | np.ndarray) and not all(
-        map(np.isscalar, np.asarray(positions, object))
+    if (
+        _is_list(positions)
+        and len(positions)
+        and all(_is_list(each) or isinstance(each, slice) for each in positions)
     ):
         if len(positions) != len(lengths):
             raise HeadwiseError(f"there are {len(positions)} lists of positions for {len(lengths)} texts")
@@ -108,5 +131,5 @@ def position_mask(positions: Any, lengths: Sequence[int]) -> Bool[np.ndarray, "t
         positions = [positions] * len(lengths)
     mask = np.zeros((len(lengths), max(lengths)), bool)
     for text, (chosen, length) in enumerate(zip(positions, lengths, strict=True)):
-        mask[text, :length] = _chosen(chosen, length, f"position {{}} of text {text}", from_end=True)
+        mask[text, :length] = _chosen(chosen, length, "position", f" of text {text}")
     return mask

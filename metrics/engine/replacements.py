@@ -1,19 +1,19 @@
 """What an intervention puts in: a given array, the mean over the texts, or another text's or run's value."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from jaxtyping import Shaped
 
-from ...models.decoder import Decoder
+from ...models.decoder import Decoder, check_length
 from ...models.errors import HeadwiseError
 from ...models.placement import fetch
 from ...models.sites import site_axes, unit_shape
 from .batching import pack_batches
 from .custom_models import check_model
-from .interventions import OtherRun, site_layers
+from .interventions import OtherRun, as_numbers, site_layers
 from .packing import Pack, Packing, canonical_order, stacked
 from .passes import check_texts, run_packs
 
@@ -31,7 +31,6 @@ class Setting:
     packing: Packing
     bos: int | None
     seed: int
-    layers: set[int] = field(default_factory=set)  # all that the sweep changes
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -55,16 +54,21 @@ class Replacement:
     limited = False  # whether it has values only at positions that two texts reach
 
     def __init__(self, setting: Setting) -> None:
-        self.setting, self.sites = setting, set[str]()
+        self.setting = setting
+        self.wanted: dict[str, set[int]] = {}  # for each site, the layers
 
-    def use_at(self, site: str) -> None:
-        """Checks that it has values for `site`, and notes that they are wanted."""
+    def use_at(self, site: str, layers: Sequence[int]) -> None:
+        if site not in self.wanted:
+            self._prepare(site)
+        self.wanted.setdefault(site, set()).update(layers)
+
+    def _prepare(self, site: str) -> None:
+        """Refuses a site for which it has no values."""
         if "choice" in site_axes(site):
             raise HeadwiseError(
                 "another text or run routes its tokens to other experts, so an expert's output can be "
                 "replaced only by zero, its mean or an array"
             )
-        self.sites.add(site)
 
     def varies_by_position(self, site: str) -> bool:
         return True
@@ -73,15 +77,15 @@ class Replacement:
         raise NotImplementedError
 
     def _intact(self, model: Decoder, packs: Sequence[Pack]) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
-        """Yields each changed layer's values at the wanted sites, in the form of `Values`."""
-        sites = self.sites | {"experts"} if "expert_output" in self.sites else self.sites
+        """Yields each layer's wanted values, in the form of `Values`. Experts' choices come along."""
+        sites = dict(self.wanted)
+        if "expert_output" in sites:
+            sites["experts"] = sites["expert_output"]
+        last = max(set().union(*sites.values()))
         for layer, _, captured in run_packs(model, packs, tuple(sorted(sites))):
-            if layer in self.setting.layers:
-                yield (
-                    layer,
-                    {site: self._by_slot(site, each, packs) for site, each in fetch(captured).items()},
-                )
-            if layer == max(self.setting.layers):
+            values = fetch({site: value for site, value in captured.items() if layer in sites[site]})
+            yield layer, {site: self._by_slot(site, value, packs) for site, value in values.items()}
+            if layer == last:
                 return
 
     def _by_slot(self, site: str, value: np.ndarray, packs: Sequence[Pack]) -> np.ndarray:
@@ -104,7 +108,7 @@ class Given(Replacement):
         self._value = np.asarray(value, np.float32)
         self._by_site: dict[str, np.ndarray] = {}
 
-    def use_at(self, site: str) -> None:
+    def _prepare(self, site: str) -> None:
         lengths, position_axis = self.setting.lengths, 1 + site_axes(site).index("position")
         shape = [len(lengths), *self.setting.shape(site)]
         shape.insert(position_axis, int(lengths.max()))
@@ -139,8 +143,8 @@ class Mean(Replacement):
 
     limited = True
 
-    def use_at(self, site: str) -> None:
-        self.sites.add(site)
+    def _prepare(self, site: str) -> None:
+        """Every site has a mean."""
 
     def varies_by_position(self, site: str) -> bool:
         return site != "expert_output"
@@ -157,7 +161,7 @@ class Mean(Replacement):
         setting, sums, counts = self.setting, {}, {}
         for packs, padded in pack_batches(setting.packing, setting.model):
             for layer, captured in self._intact(setting.model, padded):
-                for site in self.sites & captured.keys():
+                for site in self.wanted.keys() & captured.keys():
                     if (key := (layer, site)) not in sums:
                         positions = [setting.lengths.max()] if self.varies_by_position(site) else []
                         sums[key] = np.zeros((*positions, *setting.shape(site)))
@@ -241,6 +245,7 @@ class FromRun(Replacement):
         super().__init__(setting)
         self._model, self._texts = setting.model if run.model is None else run.model, run.texts
         if run.texts is None:
+            check_length(int(setting.lengths.max()), self._model.config)
             return
         check_texts(self._model, run.texts, setting.bos)
         lengths = setting.lengths - (setting.bos is not None)
@@ -250,8 +255,8 @@ class FromRun(Replacement):
             if len(other) != length:
                 raise HeadwiseError(f"text {text} has {length} tokens, but {len(other)} in the other run")
 
-    def use_at(self, site: str) -> None:
-        super().use_at(site)
+    def _prepare(self, site: str) -> None:
+        super()._prepare(site)
         if self._model is not self.setting.model:
             check_model(self._model, [site])
             other, config = self._model.config, self.setting.model.config
@@ -287,11 +292,7 @@ def replacement_for(value: object, setting: Setting) -> Replacement:
     if isinstance(value, OtherRun):
         return FromRun(setting, value)
     if not isinstance(value, str):
-        if np.asarray(value).dtype.kind in "OSU":
-            raise HeadwiseError(
-                f"a value must be a replacement's name, an OtherRun, a number or an array, not {value!r:.60}"
-            )
-        return Given(setting, value)
+        return Given(setting, as_numbers(value, "a value that is no OtherRun and no replacement's name"))
     check_replacement(value)
     if value == "zero":
         return Given(setting, 0)

@@ -1,7 +1,8 @@
 """Checks a sweep's variants, and turns any batch of them into the arrays that a compiled stage takes."""
 
+import math
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -11,10 +12,11 @@ from jaxtyping import Bool, Int
 
 from ...models.errors import HeadwiseError
 from ...models.layout import Layout
+from .custom_models import check_model
 from .edits import Edit, Rows
-from .interventions import Intervention, Variant, layers_of, position_mask, site_layers, unit_mask
+from .interventions import Intervention, OtherRun, Variant, layers_of, position_mask, site_layers, unit_mask
 from .packing import Pack, stacked
-from .replacements import Mean, Replacement, Setting, replacement_for
+from .replacements import Given, Mean, Replacement, Setting, replacement_for
 
 
 class Change(NamedTuple):
@@ -40,12 +42,12 @@ class SiteUse(NamedTuple):
 class Variants:
     """A sweep's variants, as lists of changes."""
 
-    def __init__(self, variants: Sequence[Variant], setting: Setting) -> None:
-        if isinstance(variants, Intervention) or not len(variants):
+    def __init__(self, variants: Iterable[Variant], setting: Setting) -> None:
+        variants = list(variants) if isinstance(variants, Iterable) else []
+        if not variants:
             raise HeadwiseError("a sweep needs a list of variants, each an Intervention or a list of them")
         self.setting, self.site_layers = setting, site_layers(setting.model.config)
         self._replacements: dict[object, tuple[object, Replacement]] = {}
-        self._used: set[tuple[Replacement, str]] = set()
         self._masks: dict[bytes, np.ndarray] = {}
         self._firsts: dict[frozenset[int], np.ndarray] = {}
         self.changes = [
@@ -55,7 +57,6 @@ class Variants:
         by_site: dict[str, list[Change]] = {}
         for change in (change for changes in self.changes for change in changes):
             by_site.setdefault(change.site, []).append(change)
-            setting.layers.update(change.layers)
         self.sites = {
             site: SiteUse(
                 replacements=list(dict.fromkeys(each.replacement for each in changes if not each.add)),
@@ -65,6 +66,7 @@ class Variants:
             )
             for site, changes in by_site.items()
         }
+        self.custom = check_model(setting.model, list(self.sites))
 
     def _check(self, intervention: Intervention) -> Change:
         if not isinstance(intervention, Intervention):
@@ -76,13 +78,8 @@ class Variants:
                 "the site 'experts' holds the numbers of experts, which cannot be zeroed, averaged or added "
                 "to; to remove an expert, change 'expert_output', or set its 'router_logits' to -inf"
             )
-        key = value if isinstance(value, str | int | float) else ("object", id(value))
-        if key not in self._replacements:  # the value is kept, so that no other object gets its id
-            self._replacements[key] = value, replacement_for(value, self.setting)
-        replacement = self._replacements[key][1]
-        if (replacement, site) not in self._used:
-            replacement.use_at(site)
-            self._used.add((replacement, site))
+        replacement = self._replacement(value)
+        replacement.use_at(site, layers)
         positions = self._positions(intervention.positions)
         if site == "expert_output" and isinstance(replacement, Mean) and self.setting.bos is not None:
             # BOS is the same in every text, so it keeps its value, as it does under any other mean.
@@ -90,12 +87,29 @@ class Variants:
             positions = after_bos if positions is None else positions & after_bos
         return Change(site, layers, unit_mask(intervention, config), positions, replacement, intervention.add)
 
+    def _replacement(self, value: object) -> Replacement:
+        """The same for equal values, so that a mean or another run is computed once."""
+        key = value if isinstance(value, str | int | float) else ("object", id(value))
+        if isinstance(value, OtherRun):
+            key = id(value.model), pickle.dumps(value.texts)
+        if key not in self._replacements:  # the value is kept, so that no other object gets its id
+            self._replacements[key] = value, replacement_for(value, self.setting)
+        return self._replacements[key][1]
+
     def _positions(self, positions: object) -> np.ndarray | None:
         if positions is None:
             return None
         if (key := pickle.dumps(positions)) not in self._masks:
             self._masks[key] = position_mask(positions, self.setting.lengths.tolist())
         return self._masks[key]
+
+    def edit_bytes(self) -> int:
+        """For each token, what edits take beyond an activation's size: a value for every expert."""
+        use = self.sites.get("expert_output")
+        if use is None or not (use.values_vary_by_position or use.some_positions):
+            return 0
+        arrays = use.adds + (use.values_vary_by_position or len(use.replacements) != 1)
+        return 4 * arrays * math.prod(self.setting.shape("expert_output"))
 
     def first_layer(self, variant: int) -> int:
         """Where a variant's own computation starts. One that changes nothing starts at the readout."""
@@ -194,7 +208,12 @@ class PackEdits:
         )
         # Variants that all put in the same values share one copy of them.
         one_value = len(use.replacements) == 1 and (slots is None or not use.values_vary_by_position)
-        value = self._values(use.replacements[0])(layer, site)[:, None] if one_value else zeros(dense, *shape)
+        if not one_value:
+            value = zeros(dense, *shape)
+        elif layer in (only := use.replacements[0]).wanted[site] or isinstance(only, Given):
+            value = self._values(only)(layer, site)[:, None]
+        else:  # it has no values here, and none are used; these only keep the compiled shape
+            value = zeros(only.varies_by_position(site), *shape)[:, :1]
         for row, change in changes:
             region = change.units[None, None]
             if change.positions is not None:

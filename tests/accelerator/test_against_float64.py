@@ -83,9 +83,10 @@ def test_interventions_on_the_last_tokens_of_many_packs():
         ]
         for unit in range(2)
     ]
-    kl, exact = both("sparse", lambda model: intervention_sweep(model, texts, variants, bos=0, at=-1))
-    assert exact.max() > 1e-3
-    np.testing.assert_allclose(kl, exact, atol=1e-4, rtol=1e-3)
+    options = {"bos": 0, "at": -1, "metric": lambda intact, changed, _: abs(changed - intact).max()}
+    largest, exact = both("sparse", lambda model: intervention_sweep(model, texts, variants, **options))
+    assert exact.min() > 1e-3
+    np.testing.assert_allclose(largest, exact, atol=1e-4, rtol=1e-3)
 
 
 def test_curvature():

@@ -8,7 +8,14 @@ from flax import nnx
 from tiny import TEXTS, byte_level_tokenizer, random_model
 
 from headwise.experiments import redundancy, surprisal
-from headwise.metrics import Ablation, ablation_sweep, slice_curvature, token_surprisals
+from headwise.metrics import (
+    Ablation,
+    Intervention,
+    ablation_sweep,
+    intervention_sweep,
+    slice_curvature,
+    token_surprisals,
+)
 from headwise.models import Decoder, HeadwiseError
 from headwise.models.attention import Attention
 from headwise.models.decoder import placed
@@ -142,3 +149,20 @@ def test_a_decoders_own_call_is_refused():
 def test_custom_attention_that_a_sweep_would_measure_wrongly_is_refused(kind, message):
     with pytest.raises(HeadwiseError, match=message):
         ablation_sweep(with_attention(kind), TOKENS, [Ablation("head")], layers=[1], bos=0)
+
+
+class Halved(Attention):
+    """It taps a site a second time, and a part of it has another use for the name `kernels`."""
+
+    def __call__(self, x, layout, tap):
+        return tap("attention_output", self.gain.kernels[...] * super().__call__(x, layout, tap))
+
+
+def test_a_module_that_taps_a_site_twice_is_swept_as_a_plain_call_edits_it():
+    model, gain = with_attention(Halved), type("Gain", (nnx.Module,), {})()
+    gain.kernels = nnx.Param(jnp.array(0.5))
+    model.blocks[1].attention.gain = gain
+    shift = Intervention("attention_output", layers=1, positions=-1, value=0.3, add=True)
+    swept = intervention_sweep(model, TOKENS[:1], [shift], bos=None, metric=lambda _, logits, data: logits[7])
+    plain = model(TOKENS[:1], edit={"1.attention_output": lambda x: x.at[:, -1].add(0.3)}).logits
+    np.testing.assert_allclose(swept[:, 0], plain[..., 7], atol=1e-5)

@@ -1,6 +1,7 @@
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from plain_interventions import PlainRuns, check_random_variants
@@ -8,6 +9,7 @@ from scipy.special import log_softmax
 from tiny import random_model, variant
 
 from headwise.metrics import Ablation, Intervention, OtherRun, ablation_sweep, intervention_sweep, sweep
+from headwise.metrics.engine import replacements
 from headwise.models import HeadwiseError, site_names
 
 MODELS = {
@@ -71,6 +73,21 @@ def test_values_can_come_from_another_model():
     stitched = [Intervention("residual_post", layers=[0], value=OtherRun(model=other))]
     got = intervention_sweep(model, TEXTS[::2], [stitched], bos=0, metric=lambda _, logits, data: logits[3])
     np.testing.assert_allclose(got[:, 0], PlainRuns(model, TEXTS[::2], 0).logits(stitched)[..., 3], atol=1e-5)
+
+
+def test_equal_other_runs_are_run_once(monkeypatch):
+    passes, run_packs = [], replacements.run_packs
+    monkeypatch.setattr(replacements, "run_packs", lambda *each: passes.append(1) or run_packs(*each))
+    patches = [Intervention("q", units=head, value=OtherRun(texts=TEXTS[::-1])) for head in range(4)]
+    intervention_sweep(random_model("llama"), TEXTS, patches, bos=0, at=-1)
+    assert len(passes) == 1
+
+
+def test_positions_mean_the_same_in_any_type_of_integer():
+    forms = [[1, 3], (jnp.array(1), jnp.array(3)), jnp.array([[1, 3], [1, 3]]), slice(1, 4, 2), [[1], [3]]]
+    variants = (Intervention("head_output", positions=each) for each in forms)
+    kl = intervention_sweep(random_model("llama"), TEXTS[:2], variants, bos=0, at=(-1, 3))
+    assert np.isclose(kl, kl[:, :1]).all(0).tolist() == [True, True, True, True, False]
 
 
 def test_a_mean_is_unknown_only_from_where_one_text_is_left():
@@ -155,6 +172,11 @@ def test_every_site_of_the_decoder_can_be_swept():
         ({"site": "ffn_hidden", "layers": [0, 1]}, r"layer \d has no site 'ffn_hidden'"),
         ({"site": "final", "layers": 0}, "outside the layers"),
         ({"units": [0, 99]}, "unit 99 of head_output is out of range"),
+        ({"layers": slice(5, 9)}, "holds no layer"),
+        ({"positions": "last"}, "an array of numbers, not 'last'"),
+        ({"positions": [1, slice(2, None)]}, "an array of numbers"),
+        ({"value": OtherRun(model=random_model("gpt2", n_positions=4))}, "exceed the model's context of 4"),
+        ({"value": np.nan}, "variant 0, from layer 0 on, gave NaN"),
         ({"units": [0.5]}, "give whole numbers"),
         ({"positions": 4}, "position 4 of text 1 is out of range: choose from 0-3"),
         ({"positions": [[0], [1]]}, "2 lists of positions for 3 texts"),
@@ -178,7 +200,7 @@ def test_a_wrong_intervention_is_refused_with_its_cause(options, message):
         ({"metric": "logit-diff", "data": {"answer": [1, 2, 3]}}, r"needs data\['foil'\]"),
         ({"metric": "log-prob", "data": {"answer": [1, 2, 9999]}}, "outside the vocabulary"),
         ({"data": {"answer": [1, 2]}}, "a row for each of the 3 texts"),
-        ({"data": {"answer": ["a", "b", "c"]}}, "must hold numbers"),
+        ({"data": {"answer": ["a", "b", "c"]}}, "an array of numbers"),
         ({"metric": lambda intact, changed, data: changed}, "must return one number"),
         ({"metric": "loss", "at": -1}, "at=-2 scores the last token"),
         ({"at": 5}, "position 5 of text 1 is out of range"),

@@ -65,8 +65,8 @@ def test_texts_in_several_bands_are_measured_as_they_are_in_one(monkeypatch):
 
     together = measures()
     assert len(Packing(texts, 0).bands) == 1
-    for module in ("packing", "slices"):
-        monkeypatch.setattr(f"headwise.metrics.{module}._COMPILATION_COST", -1000)
+    for name in ("engine.packing.COMPILATION_COST", "slices._COMPILATION_COST"):
+        monkeypatch.setattr(f"headwise.metrics.{name}", -1000)
     assert len(Packing(texts, 0).bands) == 2
     for apart, expected in zip(measures(), together, strict=True):
         np.testing.assert_allclose(apart, expected, atol=1e-4, rtol=1e-4)
