@@ -12,9 +12,9 @@ import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..result import Result
-from ..run_folder import RunFolder
-from ..run_record import FROM_SCRATCH
+from ..runs.folder import RunFolder
+from ..runs.record import FROM_SCRATCH
+from ..runs.result import Result
 from .passages import Passage
 from .plots import STYLE
 

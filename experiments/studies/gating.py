@@ -8,7 +8,7 @@ from ...metrics.batching import Progress
 from ...metrics.curvature import gaussian_curvature
 from ...metrics.paired import Correlation, correlation, over_seeds
 from ...models.backend import host_device
-from ..job import Job
+from ..runs.job import Job
 from . import constructions
 from .arms import Comparison
 from .classifiers import TASKS, Design, train_classifier

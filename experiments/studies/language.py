@@ -16,10 +16,10 @@ from ...models.errors import HeadwiseError
 from ...models.mesh import MeshSpec
 from ...weights.checkpoint import open_checkpoint
 from ...weights.hosts import on_first
-from ..corpus import DEFAULT_LONGEST
+from ..analyses.corpus import DEFAULT_LONGEST
 from ..inputs.lists import parse_choice
-from ..job import Job
 from ..report.wording import listed, number
+from ..runs.job import Job
 from ..training.architecture import first_weights, head_notes, open_start, read_architecture
 from ..training.checkpoints import Checkpoints
 from ..training.evaluation import evaluate

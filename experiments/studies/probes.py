@@ -15,8 +15,8 @@ from ...metrics.prefixes import shared_prefixes
 from ...metrics.redundancy import ROUNDING, length_contrast
 from ...metrics.sweep import ablation_sweep
 from ...models.decoder import Decoder
-from ..analyses.redundancy_tables import Grid, score_tables
-from ..analyses.routing_tables import layer_tables
+from ..analyses.redundancy.measure import Grid, score_tables
+from ..analyses.routing.measure import layer_tables
 from .runner import Outcome
 
 Texts = Int[np.ndarray, "text position"]

@@ -11,7 +11,7 @@ import pandas as pd
 
 from ...metrics.batching import Progress
 from ...models.errors import HeadwiseError
-from ..job import Job
+from ..runs.job import Job
 from ..training.loop import Diverged
 
 MEASURES_VERSION = 2

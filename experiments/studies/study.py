@@ -13,12 +13,11 @@ from ...models.errors import HeadwiseError
 from ...models.mesh import MeshSpec
 from ...weights.checkpoint import ModelName, open_checkpoint
 from ..inputs.configs import ConfigSource, merged, validated
-from ..job import Configured, Out, RunOptions, start_job
-from ..report import gating as gating_report
-from ..report import study as study_report
-from ..result import Result
+from ..runs.job import Configured, Out, RunOptions, start_job
+from ..runs.result import Result
 from ..training.architecture import head_option
-from . import gating
+from . import gating, gating_report
+from . import report as study_report
 from .definition import StudyConfig, overlaid, read_definition
 from .language import TABLES, LanguageStudy
 

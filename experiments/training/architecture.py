@@ -16,7 +16,7 @@ from ...models.errors import HeadwiseError
 from ...weights.pooling import regrouped, with_kv_heads
 from ...weights.translation import MAX_LAYERS, validate_config
 from ..inputs.configs import refuse_unknown
-from ..subject import Subject
+from ..runs.subject import Subject
 from .data import Data
 
 _FROM_DATA = ("vocab_size", "bos_token", "eos_tokens")

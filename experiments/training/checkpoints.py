@@ -19,7 +19,7 @@ from ...weights.checksums import is_damaged, with_checksum
 from ...weights.hosts import on_first
 from ...weights.orbax_store import check_format, read_arrays, write_arrays
 from ...weights.saving import DRAFT_SUFFIX, write_model
-from ..run_folder import RunFolder
+from ..runs.folder import RunFolder
 from .data import Data
 from .settings import TrainingSettings
 from .step import State, first_state

@@ -13,9 +13,9 @@ from ...models.mesh import MeshSpec
 from ...weights.checkpoint import open_checkpoint
 from ...weights.hosts import on_first
 from ..inputs.configs import ConfigSource, read_config, validated
-from ..job import Configured, Out, RunOptions, start_job
-from ..report import training as report
-from ..result import Result
+from ..runs.job import Configured, Out, RunOptions, start_job
+from ..runs.result import Result
+from . import report
 from .architecture import first_weights, head_notes, head_option, open_start, read_architecture
 from .checkpoints import Checkpoints
 from .data import Data

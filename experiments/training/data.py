@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 
 from ...models.config import ModelConfig
 from ...weights.tokenizer import Tokenizer
-from ..job import Job
+from ..runs.job import Job
 
 # The learning rate is chosen on one split, and results come from the other.
 Split = Literal["validation", "test"]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..corpus import STIMULI_FILE
+from ..analyses.corpus import STIMULI_FILE
 from .data import Samples
 from .settings import DataSettings
 from .tasks import Task

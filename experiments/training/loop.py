@@ -19,7 +19,7 @@ from ...models.mesh import MeshSpec, make_mesh
 from ...models.placement import fetch
 from ...weights.hosts import on_first
 from ...weights.interrupts import HeldSignal, held_signals
-from ..memory import mesh_sizes, require_memory, shard_parameters
+from ..runs.memory import mesh_sizes, require_memory, shard_parameters
 from .checkpoints import Checkpoints, read_checkpoint, write_trained
 from .data import Data, Samples
 from .evaluation import evaluate

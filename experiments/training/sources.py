@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ...models.errors import HeadwiseError
-from ..subject import Subject
+from ..runs.subject import Subject
 from .architecture import beside
 from .data import Data
 from .grammar import Grammar

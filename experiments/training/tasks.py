@@ -6,8 +6,8 @@ import numpy as np
 import tokenizers
 
 from ...models.errors import HeadwiseError
-from ..corpus import TEXTS_FILE
-from ..job import Job
+from ..analyses.corpus import TEXTS_FILE
+from ..runs.job import Job
 from .data import Data, Samples, Split
 from .settings import DataSettings
 

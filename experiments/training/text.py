@@ -19,8 +19,8 @@ from ...weights.hosts import on_first
 from ...weights.hub import file_digest
 from ...weights.tokenizer import Tokenizer
 from ..inputs.streams import read_lines, text_files
-from ..job import Job
-from ..run_folder import RunFolder
+from ..runs.folder import RunFolder
+from ..runs.job import Job
 from .data import Data, Samples, Split
 from .settings import DataSettings
 

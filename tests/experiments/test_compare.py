@@ -48,7 +48,7 @@ def result(options):
             write_report(result, *rest)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("headwise.experiments.job.write_report", only_the_comparisons)
+        patch.setattr("headwise.experiments.runs.job.write_report", only_the_comparisons)
         return compare(**options)
 
 
@@ -109,14 +109,14 @@ def test_it_resumes_and_holds_one_model_at_a_time(options, result, monkeypatch):
 
     monkeypatch.setattr(Checkpoint, "model", watched)
     monkeypatch.setattr("headwise.metrics.sweep.run_ablated_block", None)
-    monkeypatch.setattr("headwise.experiments.job.write_report", lambda *_: None)
+    monkeypatch.setattr("headwise.experiments.runs.job.write_report", lambda *_: None)
     pd.testing.assert_frame_equal(compare(**options)["claims"], result["claims"])
     assert len(loaded) == 5
 
 
 def test_a_folder_takes_another_list_of_models_and_redoes_none(options, result, tmp_path, monkeypatch):
     monkeypatch.setattr("headwise.metrics.sweep.run_ablated_block", None)
-    monkeypatch.setattr("headwise.experiments.job.write_report", lambda *_: None)
+    monkeypatch.setattr("headwise.experiments.runs.job.write_report", lambda *_: None)
     out, dense = shutil.copytree(result.folder, tmp_path / "out"), options["models"][2]
     fewer = compare(**options | {"models": [dense, f"{dense}/"], "out": out})
     assert fewer["models"].analyses.tolist() == ["redundancy, garden-path"]

@@ -9,7 +9,7 @@ import pytest
 from tiny import TEXTS
 
 from headwise.experiments import surprisal, train
-from headwise.experiments.parts import Parts
+from headwise.experiments.runs.parts import Parts
 from headwise.models import HeadwiseError
 from headwise.weights import load_model, load_tokenizer
 

@@ -118,7 +118,7 @@ def test_a_table_that_is_read_as_texts_is_not_cleared(tiny_folder, tmp_path):
 @pytest.mark.parametrize("name", ["texts.csv", "report.html"])
 def test_a_file_put_into_a_stopped_run_is_kept(tiny_folder, tmp_path, monkeypatch, name, overwrite):
     with monkeypatch.context() as patch:
-        patch.setattr("headwise.experiments.job.Job.finish", lambda *_, **__: 1 / 0)
+        patch.setattr("headwise.experiments.runs.job.Job.finish", lambda *_, **__: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             surprisal(tiny_folder, TEXTS[:2], out=tmp_path)
     (tmp_path / name).write_text("mine")

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from headwise.experiments.files import whole_file, write_csv
-from headwise.experiments.run_folder import open_run_folder
+from headwise.experiments.runs.files import whole_file, write_csv
+from headwise.experiments.runs.folder import open_run_folder
 from headwise.models import HeadwiseError
 
 

@@ -15,19 +15,19 @@ from ....models.errors import HeadwiseError
 from ....models.mesh import MeshSpec, parse_mesh
 from ....weights.checkpoint import ModelName, load_tokenizer, model_files
 from ....weights.hosts import is_first
-from ...corpus import TextSource, load_texts, texts_input
 from ...inputs.lists import Numbers, format_numbers, parse_numbers
 from ...inputs.stimuli import read_stimuli
-from ...job import Out, RunOptions, digest, slug, start_job
-from ...report import comparison as report
 from ...report.wording import contrast_interval_notes, counted, shared_opening_notes, verdict_notes
-from ...result import Result
-from ...run_record import DifferentRun
+from ...runs.job import Out, RunOptions, digest, slug, start_job
+from ...runs.record import DifferentRun
+from ...runs.result import Result
+from ..corpus import TextSource, load_texts, texts_input
 from ..garden_path.analysis import garden_path, stimuli_content
 from ..garden_path.pairs import Pairs
-from ..inspection import inspect_model
-from ..redundancy import redundancy
-from ..routing import routing
+from ..inspection.analysis import inspect_model
+from ..redundancy.analysis import redundancy
+from ..routing.analysis import routing
+from . import report
 from .claims import claims_table
 from .differences import contrasts_table, cost_differences
 from .entries import SITES, Entry, add_contrasts, architecture

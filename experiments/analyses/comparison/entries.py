@@ -11,7 +11,7 @@ from ....metrics.prefixes import shared_prefixes
 from ....metrics.redundancy import ROUNDING, length_contrast
 from ....metrics.statistics import DRAWS
 from ....models.config import ModelConfig
-from ...result import Result
+from ...runs.result import Result
 
 SITES = ("head", "channels")
 PROTOCOLS = [(site, effect) for site in SITES for effect in ROUNDING]

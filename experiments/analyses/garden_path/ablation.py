@@ -7,8 +7,8 @@ from ....metrics.ablations import BIAS, Ablation
 from ....metrics.statistics import bootstrap_means, interval
 from ....metrics.sweep import ablation_sweep
 from ....models.decoder import Decoder
-from ...job import Job
-from ...words import Spelled
+from ...runs.job import Job
+from ..words import Spelled
 from .pairs import Pairs, pooled
 
 

@@ -10,16 +10,16 @@ from ....metrics.choices import chosen_experts
 from ....models.errors import HeadwiseError
 from ....models.mesh import MeshSpec
 from ....weights.tokenizer import Tokenizer
-from ...corpus import STIMULI_FILE, own_samples
 from ...inputs import Texts
 from ...inputs.lists import Numbers, format_numbers
 from ...inputs.stimuli import Stimuli, read_human_effects, read_stimuli
 from ...inputs.stimuli.reading import PACKAGED
-from ...job import Out, RunOptions, start_job
-from ...report import garden_path as report
-from ...result import Result
-from ...subject import Model, Subject
-from ...words import Spelled
+from ...runs.job import Out, RunOptions, start_job
+from ...runs.result import Result
+from ...runs.subject import Model, Subject
+from ..corpus import STIMULI_FILE, own_samples
+from ..words import Spelled
+from . import report
 from .ablation import ablation_table
 from .costs import (
     accuracy_tables,

@@ -8,10 +8,10 @@ import pandas as pd
 
 from ....metrics.paired import paired_test
 from ....metrics.statistics import mean_with_interval
-from ...corpus import with_user_columns
 from ...inputs.stimuli import Stimuli, judge
-from ...words import Spelling
-from ..surprisal import words_table
+from ..corpus import with_user_columns
+from ..surprisal.analysis import words_table
+from ..words import Spelling
 from .pairs import POOLED, REGIONS, Pairs, by_type, region_sum, repeated_items
 
 MEASURES = ("surprisal", "surprisal_corrected")

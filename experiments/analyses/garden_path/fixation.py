@@ -7,7 +7,7 @@ from ....metrics.choices import require_experts
 from ....metrics.paired import holm, paired_test
 from ....metrics.routing import routing_measures
 from ....models.config import ModelConfig
-from ...words import Spelled
+from ..words import Spelled
 from .pairs import REGIONS, Pairs, pooled, region_words
 
 MEASURES = ("entropy", "persistence")

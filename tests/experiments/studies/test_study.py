@@ -77,7 +77,7 @@ def test_differences_are_paired_by_seed(own):
 
 def test_a_study_resumes_without_training_again(own, monkeypatch):
     monkeypatch.setattr(language, "Training", None)
-    monkeypatch.setattr("headwise.experiments.job.write_report", lambda *_: None)
+    monkeypatch.setattr("headwise.experiments.runs.job.write_report", lambda *_: None)
     again = study(config=OWN, out=own.folder)
     for name in ("runs", "summary", "transitions", "curves"):
         pd.testing.assert_frame_equal(again[name], own[name])
@@ -124,7 +124,7 @@ def test_a_study_that_stopped_while_measuring_trains_nothing_again(own, tmp_path
     dense = own["runs"].iloc[0]
     (folder / f".headwise-parts/training-{Trial('dense', dense.seed, dense.learning_rate).key}.npy").unlink()
     monkeypatch.setattr(language.Training, "run", None)
-    monkeypatch.setattr("headwise.experiments.job.write_report", lambda *_: None)
+    monkeypatch.setattr("headwise.experiments.runs.job.write_report", lambda *_: None)
     again = study(config=OWN, out=folder)
     for table in ("runs", "curves"):
         pd.testing.assert_frame_equal(again[table], own[table])
@@ -139,7 +139,7 @@ def test_outcomes_of_an_earlier_release_are_measured_again_from_the_saved_models
         np.save(path, np.frombuffer(json.dumps(stored).encode(), np.uint8))
     shutil.rmtree(folder / own["runs"].model.iloc[-1])
     monkeypatch.setattr(language, "Training", None)
-    monkeypatch.setattr("headwise.experiments.job.write_report", lambda *_: None)
+    monkeypatch.setattr("headwise.experiments.runs.job.write_report", lambda *_: None)
     again = study(config=OWN, out=folder)
     assert again["runs"].loss.tolist() == [*own["runs"].loss[:-1], 99]
     assert any("sparse/seed-1" in note and "are gone" in note for note in again.notes)

@@ -1,0 +1,199 @@
+"""The words and figures of a comparison."""
+
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from ...report import plots
+from ...report.page import Section
+from ...report.wording import TINY, counted, intervals, listed, number, p_value
+from ...runs.result import Result, Tables
+from ..redundancy.report import EFFECTS
+
+
+def _short(names: Any) -> Any:
+    """Without the publisher, where that leaves them distinct."""
+    short = names.str.replace(r"(?:^|(?<= ))[^ ]*/(?!model\b)", "", regex=True)
+    return short if short.nunique() == names.nunique() else names
+
+
+def overview(tables: Tables) -> pd.DataFrame:
+    return tables["claims"].drop_duplicates("claim")[["claim", "verdict", "reason"]]
+
+
+def finding(tables: Tables) -> str:
+    verdicts = overview(tables).verdict
+    phrases = {
+        "supported": "supported",
+        "depends on the protocol": "dependent on the protocol",
+        "not supported": "not supported",
+    }
+    counts = {phrase: (verdicts == name).sum() for name, phrase in phrases.items()}
+    counts["not testable with these models"] = len(verdicts) - sum(counts.values())
+    parts = [f"{count} {'is' if count == 1 else 'are'} {phrase}" for phrase, count in counts.items() if count]
+    models = counted(int((tables["models"].analyses != "").sum()), "model")
+    return f"Of {len(verdicts)} published claims about processing modes, tested on {models}, {listed(parts)}."
+
+
+def notes(tables: Tables, *, packaged: bool) -> list[str]:
+    models = tables["models"]
+    found = [
+        "These models differ in tokenizer, size and training data as well as in architecture, so no "
+        "difference here shows what the architecture causes, and a length in tokens is not the same text "
+        "in each. “headwise study kv-sharing” and “headwise study experts” vary one thing at a time."
+    ]
+    if tiny := models[(models.parameters < TINY).fillna(False)].model.tolist():
+        found.append(
+            f"Tiny, at under 10 million parameters, and weak evidence about large models: {listed(tiny)}."
+        )
+    return found + ["The packaged texts and stimuli are model-written, and not normed on people."] * packaged
+
+
+def sections(result: Result) -> list[Section]:
+    tables, claims = result.tables, result["claims"]
+    models = tables["models"].assign(parameters=lambda own: own.parameters.astype(float).map(number))
+    found = [
+        Section(
+            "The claims",
+            "They are those of Ichikawa (2026) and its predecessor, as the abstracts state them; the "
+            "measures are headwise's own. A protocol supports a claim if its criterion holds for every "
+            "model that it can judge. A claim is supported if every protocol does, and not supported if "
+            "none does. Each protocol has its lowest and highest figure over the models, with 95% intervals. "
+            "Every model's figures follow below.",
+            table=_claims(claims),
+            prose=True,
+        ),
+        Section(
+            "The models",
+            "Grouped by architecture and KV ratio. Each folder has that model's own tables and reports.",
+            table=models[["architecture", "model", "parameters", "analyses", "folder"]],
+        ),
+    ]
+    if "redundancy" in tables:
+        text = (
+            f"R in layer {tables['redundancy'].layer.min()}, with 95% intervals. A colour is an architecture."
+        )
+        found.append(Section("Head redundancy", text, _redundancy(tables), "redundancy"))
+    if "routing" in tables:
+        text = "Distinct first-choice experts, averaged over layers, beside both nulls."
+        found.append(Section("Routing", text, _routing(tables), "routing"))
+    if "costs" in tables:
+        rows = tables["differences"].query("measure == 'surprisal'")
+        table = (
+            pd.DataFrame(
+                {
+                    "models": _short(rows.model + " − " + rows.against),
+                    "difference (bits)": intervals(rows, "difference"),
+                    "p": rows.p.map(p_value),
+                    "p, Holm": rows.p_holm.map(p_value),
+                }
+            )
+            if len(rows)
+            else None
+        )
+        text = "The pooled cost at the critical region. Differences between models are paired by item."
+        found.append(Section("Reanalysis cost", text, _costs(tables), "costs", table))
+    return found + [_evidence(rows) for _, rows in claims[claims.protocol != ""].groupby("claim", sort=False)]
+
+
+def _claims(claims: pd.DataFrame) -> pd.DataFrame:
+    rows = claims.drop_duplicates("claim")
+    return pd.DataFrame(
+        {
+            "claim": rows.statement,
+            "published": rows.published,
+            "measured": [_measured(claims[claims.claim == claim]) for claim in rows.claim],
+            "verdict": rows.verdict.str.capitalize() + ":\n" + rows.reason,
+        }
+    )
+
+
+def _measured(rows: pd.DataFrame) -> str:
+    """A line for each measure, and under it one for each protocol."""
+    lines = []
+    for measure, own in rows.dropna(subset="measured").groupby("measure", sort=False):
+        lines.append(str(measure))
+        for protocol, found in own.groupby("protocol", sort=False):
+            ends = intervals(found.sort_values("measured").iloc[[0, -1]], "measured")
+            lines.append(f"· {protocol}: {' to '.join(dict.fromkeys(ends))}")
+    return "\n".join(lines)
+
+
+def _evidence(rows: pd.DataFrame) -> Section:
+    first, holds = rows.iloc[0], rows.holds.map({True: "yes", False: "no"}).fillna("")
+    table = rows[["protocol"]].assign(
+        model=_short(rows.model),
+        measure=rows.measure,
+        measured=intervals(rows, "measured"),
+        holds=holds,
+        detail=rows.detail,
+    )
+    text = f"Published: {first.published}. Verdict: {first.verdict}; {first.reason}."
+    if rows.measure.nunique() == 1:
+        table, text = table.drop(columns="measure"), f"{text} Measured: {first.measure}, with 95% intervals."
+    return Section(first.statement, text, table=table.sort_values("protocol", kind="stable"))
+
+
+def _styles(tables: Tables) -> dict[str, dict[str, Any]]:
+    models = tables["models"].query("analyses != ''")
+    groups, styles = models.architecture.unique().tolist(), {}
+    for place, (name, short, group) in enumerate(
+        zip(models.model, _short(models.model), models.architecture, strict=True)
+    ):
+        colour = plots.series_style(groups.index(group))["color"]
+        styles[name] = plots.series_style(place) | {"color": colour, "label": f"{short[-32:]} ({group})"}
+    return styles
+
+
+def _redundancy(tables: Tables) -> Figure:
+    scores, styles = tables["redundancy"].query("layer == layer.min()"), _styles(tables)
+    figure, grid = plots.panels(scores.site.nunique(), len(EFFECTS))
+    for row, site in zip(grid, scores.site.unique(), strict=True):
+        for axes, (effect, title) in zip(row, EFFECTS.items(), strict=True):
+            for name, own in scores[(scores.site == site) & (scores.effect == effect)].groupby("model"):
+                plots.band(
+                    axes,
+                    own["length"],
+                    own.score,
+                    own.ci_low,
+                    own.ci_high,
+                    alpha=0.1,
+                    markevery=0.12,
+                    markersize=4,
+                    **styles[str(name)],
+                )
+            plots.log_y([axes])
+            plots.length_axis(axes, scores["length"].tolist())
+            axes.set(title=f"{site}: {title}", xlabel=plots.LENGTH)
+        row[0].set_ylabel("R (all units / one unit)")
+    plots.legend(figure, {style["label"]: style for style in styles.values()}, columns=3)
+    return figure
+
+
+def _routing(tables: Tables) -> Figure:
+    rows, styles = tables["routing"].query("measure == 'active_top1'"), _styles(tables)
+    figure, grid = plots.panels(1, 1)
+    for name, own in rows.groupby("model"):
+        mean, style = own.groupby("length")[["mean", "shuffled", "uniform"]].mean(), styles[str(name)]
+        plots.against_nulls(grid[0, 0], mean, markersize=3, **style)
+    plots.length_axis(grid[0, 0], rows["length"].tolist())
+    grid[0, 0].set(xlabel=plots.LENGTH, ylabel="active experts")
+    plots.legend(
+        figure, {styles[name]["label"]: styles[name] for name in rows.model.unique()} | plots.NULLS, columns=2
+    )
+    return figure
+
+
+def _costs(tables: Tables) -> Figure:
+    rows, styles = tables["costs"].query("type == 'all'"), _styles(tables)
+    figure, grid = plots.panels(1, 1, height=0.6 + 0.3 * len(rows))
+    figure.set_figwidth(7.5)
+    for place, (_, row) in enumerate(rows.iterrows()):
+        plots.points(
+            grid[0, 0], [place], [row.cost], [row.ci_low], [row.ci_high], across=True, **styles[row.model]
+        )
+    plots.zero_line(grid[0, 0], across=True)
+    grid[0, 0].set_yticks(range(len(rows)), [styles[name]["label"] for name in rows.model])
+    grid[0, 0].set(xlabel="cost (bits)", ylim=(len(rows) - 0.5, -0.5))
+    return figure

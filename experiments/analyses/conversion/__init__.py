@@ -1,0 +1,1 @@
+"""Saves any MODEL in another format."""

@@ -1,0 +1,137 @@
+"""The texts of a run: the user's or the packaged ones, their tokens, and the lengths to measure."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from importlib.resources import as_file, files
+from pathlib import Path
+
+import pandas as pd
+
+from ...metrics.transition import MIN_TEXTS
+from ...models.errors import HeadwiseError
+from ...weights.tokenizer import Encoding, Tokenizer
+from ..inputs import Texts, read_texts
+from ..inputs.lists import Numbers, parse_numbers
+from ..report.wording import counted
+from ..runs.subject import Subject
+
+TextSource = str | os.PathLike[str] | Sequence[str] | Texts | None
+
+DEFAULT_LONGEST = 32
+# In the folder of a model that was trained on a synthetic task.
+TEXTS_FILE, STIMULI_FILE = "held-out-texts.txt", "held-out-stimuli.csv"
+
+
+def own_samples(model: object, name: str) -> Path | None:
+    if isinstance(model, str | os.PathLike) and os.path.isfile(path := Path(os.path.expanduser(model), name)):
+        return path
+    return None
+
+
+def load_texts(source: TextSource, column: str | None, model: object) -> Texts:
+    """Without a source: the model's own held-out samples, or else the packaged texts."""
+    if isinstance(source, Texts):
+        return source
+    source = own_samples(model, TEXTS_FILE) if source is None else source
+    if source is not None:
+        return read_texts(source, column=column)
+    if column is not None:
+        raise HeadwiseError("--column needs a file of texts (--texts)")
+    with as_file(files("headwise.experiments") / "data" / "texts.txt") as path:
+        return replace(read_texts(path), source="the packaged, model-written texts")
+
+
+def encode_texts(texts: Texts, tokenizer: Tokenizer, prefix: str = "") -> list[Encoding]:
+    encodings = tokenizer.encode_all([prefix + text for text in texts.texts])
+    for row, encoding in zip(texts.rows, encodings, strict=True):
+        if not encoding.ids:
+            raise HeadwiseError(
+                f"{texts.source}, row {row}: the model's tokenizer gives no tokens for this text"
+            )
+    return encodings
+
+
+def _choose_lengths(
+    asked: Numbers | None, counts: Sequence[int], context: int, bos: bool
+) -> tuple[list[int], list[str]]:
+    """The lengths to measure in texts of `counts` tokens, and notes on them."""
+    room, longest = context - bos, max(counts)
+    if room < 1:
+        raise HeadwiseError(f"the model's context of {context} leaves no room for text")
+    notes = []
+    if asked is None:
+        enough = sorted(counts)[-MIN_TEXTS] if len(counts) >= MIN_TEXTS else longest  # for a verdict
+        asked = range(1, min(DEFAULT_LONGEST, room, enough) + 1)
+        if len(asked) < DEFAULT_LONGEST:
+            notes.append(
+                f"Lengths stop at {len(asked)}, the most that enough texts and the model's context allow."
+            )
+    why = f"the model's context holds 1-{room} text tokens" + (" after BOS" if bos else "")
+    if longest < room:
+        why = f"the longest text has {counted(longest, 'token')}, and {why}"
+    lengths = parse_numbers(asked, "length", range(1, min(room, longest) + 1), why)
+    reaching = sum(count >= lengths[-1] for count in counts)
+    if reaching < len(counts):
+        notes.append(
+            f"{reaching} of {len(counts)} texts reach length {lengths[-1]}. A text counts at the lengths "
+            "that it reaches, and verdicts use only the texts that reach the longest."
+        )
+    if reaching < MIN_TEXTS <= len(counts):
+        notes.append(
+            f"For a verdict, stop at length {sorted(counts)[-MIN_TEXTS]}, which {MIN_TEXTS} texts reach."
+        )
+    return lengths, notes
+
+
+def with_user_columns(
+    table: pd.DataFrame, columns: Mapping[str, Sequence[str]], rows: Sequence[int]
+) -> pd.DataFrame:
+    """Adds the user's columns, taken at `rows`. One whose name is in use gets `input_` in front."""
+    added = {}
+    for name, cells in columns.items():
+        free = name
+        while free in table or free in added or (free != name and free in columns):
+            free = f"input_{free}"
+        added[free] = pd.Series(cells, dtype="str").to_numpy()[rows]
+    return pd.concat([table, pd.DataFrame(added, index=table.index)], axis=1)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Texts, tokenised for a measure by length."""
+
+    texts: Texts
+    counts: list[int]  # of each whole text's tokens
+    tokens: list[list[int]]  # without BOS, and cut at the longest length
+    bos: int | None
+    lengths: list[int]
+    notes: list[str]
+
+    def inputs(self) -> dict[str, tuple[str, object]]:
+        return texts_input(self.texts, self.tokens, self.bos)
+
+    def table(self) -> pd.DataFrame:
+        return texts_table(self.texts, self.counts)
+
+
+def tokenise(texts: Texts, subject: Subject, lengths: Numbers | None, bos: bool) -> Corpus:
+    bos_id = subject.tokenizer.bos if bos else None
+    tokens = [encoding.ids for encoding in encode_texts(texts, subject.tokenizer)]
+    counts = [len(text) for text in tokens]
+    chosen, notes = _choose_lengths(lengths, counts, subject.config.context, bos)
+    return Corpus(texts, counts, [text[: chosen[-1]] for text in tokens], bos_id, chosen, notes)
+
+
+def texts_input(texts: Texts, tokens: list[list[int]], bos: int | None) -> dict[str, tuple[str, object]]:
+    """What identifies the texts in a run's record."""
+    return {"texts": (texts.source, [texts.texts, dict(texts.columns), tokens, bos])}
+
+
+def texts_table(texts: Texts, counts: Sequence[int], **measures: Sequence[object]) -> pd.DataFrame:
+    """What the numbers in a `text` column stand for."""
+    numbers = range(len(counts))
+    table = pd.DataFrame(
+        {"text": numbers, "row": texts.rows, "tokens": counts, **measures, "content": texts.texts}
+    )
+    return with_user_columns(table, texts.columns, numbers)

@@ -1,0 +1,1 @@
+"""The curvature of each layer's attention output and residual stream."""

@@ -1,0 +1,100 @@
+"""The words and figures of a curvature run."""
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from ...report import plots
+from ...report.page import Section
+from ...report.wording import counted, intervals, number
+from ...runs.result import Result, Tables
+
+_SITES = {"attention_output": "attention output", "residual_post": "residual stream"}
+_PANELS = {
+    "scale_free_size": "|K| × variance (no unit)",
+    "curvature_size": "|K| (1 / activation²)",
+    "proxy": "proxy (activation / embedding²)",
+    "positive": "planes with K > 0 (share)",
+}
+
+
+def _rows(tables: Tables, measure: str) -> pd.DataFrame:
+    return tables["summary"][tables["summary"].measure == measure]
+
+
+def finding(model: str, tables: Tables) -> str:
+    scaled = tables["curvature"].scale_free.notna().any()
+    rows = (
+        _rows(tables, "scale_free_size" if scaled else "curvature_size")
+        .query("site == 'residual_post'")
+        .dropna(subset="mean")
+    )
+    if rows.empty:
+        return f"In {model}, the residual stream is singular at every point, and has no curvature."
+    ends = [
+        f"{number(row['mean'])} in layer {row.layer}" for _, row in rows.iloc[[0, -1][: len(rows)]].iterrows()
+    ]
+    signs = tables["curvature"].query("site == 'residual_post'").curvature.dropna() > 0
+    return (
+        f"In {model}, the residual stream's {'scale-free ' * bool(scaled)}curvature has a mean size of "
+        f"{' and '.join(ends)}, and is positive in {signs.mean():.0%} of the planes."
+    )
+
+
+def overview(tables: Tables) -> pd.DataFrame:
+    names = {"curvature": "K", "scale_free": "scale-free K", "scale_free_size": "its size", "proxy": "proxy"}
+    rows = _rows(tables, "curvature")
+    columns = {label: intervals(_rows(tables, name), "mean") for name, label in names.items()}
+    return rows[["layer", "site"]].assign(**columns, singular=rows.singular)
+
+
+def notes(tables: Tables) -> list[str]:
+    table, found = tables["curvature"], []
+    if singular := int(table.curvature.isna().sum()):
+        found.append(
+            f"{singular:,} of {counted(len(table), 'point')} are singular; they are empty, and left out of "
+            "the means."
+        )
+    if (table.scale_free.isna() & table.curvature.notna()).any():
+        found.append(
+            "The scale-free figure is empty where a site does not vary over the texts; it needs two that "
+            "differ."
+        )
+    if tables["summary"].query("measure == 'proxy'").ci_low.isna().any():
+        found.append("There are too few texts for an interval.")
+    return found
+
+
+def sections(result: Result) -> list[Section]:
+    return [
+        Section(
+            "Curvature against depth",
+            "K is the Gaussian curvature of the surface that a site traces as the last token's embedding "
+            "moves in a random plane. K changes with the scale of the site; its product with the site's "
+            "variance over all tokens does not. The proxy, the size of the second derivative, is not "
+            "intrinsic: a cylinder is flat and has one. Bands are 95% intervals of the mean over texts; "
+            "where it is far above the median, a few planes decide it.",
+            _profile(result.tables),
+            "depth-profile",
+        ),
+        Section("By layer", "Means, with 95% intervals over texts.", table=result.overview),
+    ]
+
+
+def _profile(tables: Tables) -> Figure:
+    figure, cells = plots.wrapped(len(_PANELS), 2, "layer", "")
+    styles = {site: plots.series_style(place) for place, site in enumerate(_SITES)}
+    for axes, (measure, label) in zip(cells, _PANELS.items(), strict=True):
+        for site, rows in _rows(tables, measure).groupby("site"):
+            plots.band(axes, rows.layer, rows["mean"], rows.ci_low, rows.ci_high, **styles[str(site)])
+            if measure != "positive":
+                axes.plot(rows.layer, rows["median"], ":", color=styles[str(site)]["color"])
+        if measure == "positive":
+            axes.set_ylim(-0.03, 1.03)
+        else:
+            plots.log_y([axes])
+        axes.set_ylabel(label)
+        plots.whole_ticks(axes.xaxis)
+    plots.legend(
+        figure, {_SITES[site]: style for site, style in styles.items()} | {"median": {"linestyle": ":"}}
+    )
+    return figure

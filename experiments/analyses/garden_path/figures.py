@@ -1,0 +1,128 @@
+"""The figures of a garden-path run."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from ...report import plots
+from ...runs.result import Tables
+
+_REGIONS = ("critical region", "spill-over word 1", "spill-over word 2")
+_MOST_TYPES = 23  # the tables hold all
+
+
+def _shown_types(table: pd.DataFrame) -> list[str]:
+    """With the pooled row last, unless it only repeats the one type."""
+    *types, pooled = table["type"].unique().tolist()
+    return types if len(types) == 1 else [*types[:_MOST_TYPES], pooled]
+
+
+def costs(tables: Tables) -> Figure:
+    types, items, tests = _shown_types(tables["summary"]), tables["items"], tables["costs"]
+    figure, grid = plots.panels(1, 3, height=0.9 + 0.35 * len(types), sharex=True, sharey=True)
+    styles = {
+        "surprisal": {"color": plots.COLOURS[0], "marker": "o"},
+        "surprisal_corrected": {"color": plots.COLOURS[1], "marker": "s"},
+    }
+    for region, (axes, column) in enumerate(
+        zip(grid[0], ("cost", "spillover_1", "spillover_2"), strict=True)
+    ):
+        for place, name in enumerate(types):
+            own = items[items["type"] == name][column]
+            axes.plot(own, np.full(len(own), place - 0.25), ".", color=plots.GREY, alpha=0.35, markersize=4)
+        for shift, (measure, style) in enumerate(styles.items()):
+            rows = tests[(tests.region == region) & (tests.measure == measure)].set_index("type").loc[types]
+            plots.points(
+                axes,
+                np.arange(len(types)) + 0.22 * shift,
+                rows.cost,
+                rows.ci_low,
+                rows.ci_high,
+                across=True,
+                **style,
+            )
+        plots.zero_line(axes, across=True)
+        axes.set(title=_REGIONS[region], xlabel="cost (bits)")
+    grid[0, 0].set_yticks(range(len(types)), [name[:30] for name in types])
+    grid[0, 0].set_ylim(len(types) - 0.4, -0.6)
+    plots.legend(figure, {"plain": styles["surprisal"], "corrected": styles["surprisal_corrected"]})
+    return figure
+
+
+def curves(table: pd.DataFrame) -> Figure:
+    types = _shown_types(table)
+    figure, cells = plots.wrapped(
+        len(types), 4, "words from critical region", "surprisal (bits)", sharey=True
+    )
+    styles: dict[str, dict[str, Any]] = {
+        "garden_path": {"color": plots.COLOURS[1]},
+        "control": {"color": plots.COLOURS[0], "linestyle": "--"},
+    }
+    for axes, name in zip(cells, types, strict=True):
+        for role, style in styles.items():
+            rows = table[(table["type"] == name) & (table.role == role)]
+            plots.band(axes, rows.offset, rows.surprisal, rows.ci_low, rows.ci_high, **style)
+        plots.zero_line(axes, across=True)
+        axes.set(title=name[:30], xticks=table.offset.unique())
+    plots.legend(figure, {role.replace("_", " "): style for role, style in styles.items()})
+    return figure
+
+
+def ablation(table: pd.DataFrame) -> Figure:
+    figure, grid = plots.panels(1, 2, height=3)
+    left, right = grid[0]
+    layers, styles = table.layer.unique().tolist(), {}
+    colours: dict[str, str] = dict(zip(("head", "channels", "bias"), plots.COLOURS, strict=False))
+    cuts = table.sort_values("site", key=lambda site: site.map(list(colours).index), kind="stable").groupby(
+        ["site", "replace"], sort=False
+    )
+    for place, ((site, replace), rows) in enumerate(cuts):
+        style: dict[str, Any] = {"color": colours[str(site)], "marker": "o" if replace == "zero" else "x"}
+        styles[f"{site}, {replace}"] = style | {"linestyle": ""}
+        x = np.arange(len(layers)) + 0.14 * (place - (len(cuts) - 1) / 2)
+        plots.points(left, x, 100 * rows.removed, 100 * rows.removed_low, 100 * rows.removed_high, **style)
+        right.plot(x, rows.loss_change, linestyle="", markersize=4, **style)
+    step = -(-len(layers) // 16)
+    for axes, label in ((left, "cost removed (%)"), (right, "rise in loss (bits a token)")):
+        plots.zero_line(axes)
+        axes.set(xlabel="ablated layer", ylabel=label, xlim=(-0.5, len(layers) - 0.5))
+        axes.set_xticks(range(0, len(layers), step), layers[::step])
+    plots.legend(figure, styles)
+    return figure
+
+
+def fixation(table: pd.DataFrame) -> Figure:
+    figure, grid = plots.panels(1, 2)
+    styles: dict[str, dict[str, Any]] = {
+        "critical": {"color": plots.COLOURS[0], "marker": "o"},
+        "sentence": {"color": plots.COLOURS[1], "marker": "s"},
+    }
+    for axes, (measure, unit) in zip(
+        grid[0], {"entropy": "bits", "persistence": "tokens"}.items(), strict=True
+    ):
+        for shift, (window, style) in zip((-0.12, 0.12), styles.items(), strict=True):
+            rows = table[(table.measure == measure) & (table.window == window)]
+            plots.points(axes, rows.layer + shift, rows.difference, rows.ci_low, rows.ci_high, **style)
+        plots.zero_line(axes)
+        plots.whole_ticks(axes.xaxis)
+        axes.set(title=measure, xlabel="layer", ylabel=f"garden path − control ({unit})")
+    plots.legend(figure, {"identical tokens": styles["critical"], "whole sentence": styles["sentence"]})
+    return figure
+
+
+def human(items: pd.DataFrame) -> Figure:
+    regions = sorted(items.region.unique())
+    figure, cells = plots.wrapped(len(regions), 3, "model's cost (bits)", "human effect (the file's unit)")
+    styles = {
+        name: plots.series_style(place)
+        for place, name in enumerate(sorted(items["type"].unique())[:_MOST_TYPES])
+    }
+    for axes, region in zip(cells, regions, strict=True):
+        for name, style in styles.items():
+            rows = items[(items.region == region) & (items["type"] == name)]
+            axes.plot(rows.cost, rows.human, linestyle="", markersize=4, alpha=0.8, **style)
+        axes.set_title(_REGIONS[region])
+    plots.legend(figure, {name[:30]: style | {"linestyle": ""} for name, style in styles.items()})
+    return figure

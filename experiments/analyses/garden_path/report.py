@@ -1,0 +1,202 @@
+"""The words of a garden-path run."""
+
+from typing import Any
+
+import pandas as pd
+
+from ...report.page import Section
+from ...report.passages import SHADING, passages
+from ...report.wording import counted, intervals, number, p_value, with_interval
+from ...runs.result import Result, Tables
+from . import figures
+
+_FEW = 30
+
+
+def finding(model: str, tables: Tables) -> str:
+    row = tables["summary"].iloc[-1]
+    if not row.n:
+        return f"In {model}, no pair has a cost at its critical region."
+    details = [counted(row.n, row.unit)]
+    if pd.notna(row.ci_low):
+        details.insert(0, f"95% interval {number(row.ci_low)} to {number(row.ci_high)}")
+    if pd.notna(row.p):
+        details += [f"d = {number(row.d)}", f"p {'' if row.p < 1e-4 else '= '}{p_value(row.p)}"]
+    sentence = (
+        f"In {model}, a garden path costs {number(abs(row.cost))} bits {'less' if row.cost < 0 else 'more'} "
+        f"than its control at the critical region ({'; '.join(details)})."
+    )
+    if "accuracy" in tables:
+        whole = tables["accuracy"].query("whole").iloc[0]
+        sentence += f" The suite's first prediction holds for {whole.correct} of {counted(whole.n, 'item')}."
+    return sentence
+
+
+def _tests(rows: pd.DataFrame, value: str) -> dict[str, Any]:
+    return {
+        "n": rows.n,
+        f"{value} (bits)": intervals(rows, value),
+        "t interval": [
+            f"[{number(low)}, {number(high)}]" if pd.notna(low) else ""
+            for low, high in zip(rows.t_low, rows.t_high, strict=True)
+        ],
+        "d": rows.d.map(number),
+        "p": rows.p.map(p_value),
+        "p, sign flips": rows.p_permutation.map(p_value),
+    }
+
+
+def overview(tables: Tables) -> pd.DataFrame:
+    summary = tables["summary"]
+    return summary[["type", "unit"]].assign(
+        **_tests(summary, "cost"), corrected=summary.cost_corrected.map(number)
+    )
+
+
+def notes(tables: Tables) -> list[str]:
+    found = []
+    if empty := int(tables["items"].cost.isna().sum()):
+        found.append(
+            f"The critical region has no surprisal in {counted(empty, 'pair')}, so the cost is empty."
+        )
+    if (tables["summary"].n < _FEW).any():
+        found.append(
+            f"Under {_FEW} items a bootstrap interval runs narrow, and under 5 there is none; prefer the t "
+            "interval there."
+        )
+    if "ablation" in tables:
+        if "bias" not in tables["ablation"].site.tolist():
+            found.append("There is no bias-only control: this model's output projection has no bias.")
+        pooled = tables["summary"].iloc[-1]
+        if not pooled.t_low * pooled.t_high > 0:
+            found.append(
+                "The pooled cost is not shown to differ from 0, so a share of it that is removed means "
+                "little."
+            )
+    return found
+
+
+def sections(result: Result) -> list[Section]:
+    tables, words = result.tables, result["words"]
+    return [
+        Section(
+            "Reanalysis cost",
+            f"The cost is surprisal at the critical region, {result.run['options']['cost']}. Dots are "
+            "pairs, and bars are 95% intervals. p is from a paired t test, and d is the mean over the "
+            "standard deviation of the differences.",
+            figures.costs(tables),
+            "costs",
+            result.overview,
+        ),
+        Section(
+            "Word by word",
+            "Mean surprisal, aligned at the critical region. Before it, the two sentences hold different "
+            "words.",
+            figures.curves(result["curves"]),
+            "curves",
+        ),
+        *(section(tables) for name, section in _OPTIONAL.items() if name in tables),
+        Section(
+            "The sentences",
+            f"{SHADING} The critical region is underlined.",
+            passages=passages(
+                words,
+                words["item"] + " " + words["type"] + " " + words.condition,
+                (words.offset == 0).fillna(False),
+            ),
+        ),
+    ]
+
+
+def _accuracy(tables: Tables) -> Section:
+    rows = tables["accuracy"]
+    columns = {
+        "part": rows.whole.map({True: "whole formula", False: "clause"}),
+        "correct": rows.correct,
+        "of": rows.n,
+        "formula": rows.clause,
+    }
+    return Section(
+        "The suite's predictions",
+        "Each clause, and each whole formula, is judged on every item.",
+        table=pd.DataFrame(columns),
+    )
+
+
+def _contrasts(tables: Tables) -> Section:
+    rows = tables["contrasts"].query("measure == 'surprisal'")
+    if rows["type"].nunique() == 2:  # one type, and its copy as the pooled row
+        rows = rows[rows["type"] != "all"]
+    return Section(
+        "Main effects and interactions",
+        "Contrasts within item, at the critical region.",
+        table=rows[["contrast", "type"]].assign(**_tests(rows, "effect")),
+    )
+
+
+def _ablation(tables: Tables) -> Section:
+    rows = tables["ablation"]
+    removed = map(with_interval, *(100 * rows[name] for name in ("removed", "removed_low", "removed_high")))
+    columns = {
+        "n": rows.n,
+        "intact (bits)": rows.cost_intact.map(number),
+        "ablated (bits)": rows.cost.map(number),
+        "removed (%)": list(removed),
+        "loss change (bits a token)": rows.loss_change.map(number),
+    }
+    return Section(
+        "What ablation removes",
+        "The share of the pooled cost that goes when a layer's attention is cut, beside the rise in loss "
+        "over all tokens of the stimuli. A cut that damages the whole model removes the cost too, without "
+        "having carried it. Two controls help to tell: replacing by the mean, and removing only the output "
+        "projection's bias, with every head intact. “channels” cuts after that projection, bias included. "
+        "With the mean, the two sites are the same cut, and a pair drops out if no other sentence is as "
+        "long.",
+        figures.ablation(rows),
+        "ablation",
+        rows[["layer", "site", "replace"]].assign(**columns),
+    )
+
+
+def _fixation(tables: Tables) -> Section:
+    rows = tables["fixation"]
+    columns = {
+        "difference": intervals(rows, "difference"),
+        "p": rows.p.map(p_value),
+        "p, Holm": rows.p_holm.map(p_value),
+    }
+    return Section(
+        "Expert fixation",
+        f"{(rows.p_holm < 0.05).sum()} of {counted(rows.p.count(), 'test')} pass 0.05 after Holm's "
+        "correction. The primary contrast is on identical tokens: the critical region and its spill-over. "
+        "Whole sentences differ in length and in words, which moves both measures by itself.",
+        figures.fixation(rows),
+        "fixation",
+        rows[["layer", "measure", "window", "n"]].assign(**columns),
+    )
+
+
+def _human(tables: Tables) -> Section:
+    rows = tables["human"].query("measure == 'surprisal'")
+    columns = {
+        "Pearson's r": intervals(rows, "r"),
+        "p": rows.p.map(p_value),
+        "Spearman's ρ": rows.rho.map(number),
+    }
+    return Section(
+        "Against human effects",
+        "Correlations over items, within type and region: pooling types would inflate them. Region 0 is "
+        "critical. The intervals are Fisher's, and the p values are not corrected.",
+        figures.human(tables["human_items"]),
+        "human",
+        rows[["type", "region", "n"]].assign(**columns),
+    )
+
+
+_OPTIONAL = {
+    "accuracy": _accuracy,
+    "contrasts": _contrasts,
+    "ablation": _ablation,
+    "fixation": _fixation,
+    "human": _human,
+}

@@ -1,0 +1,1 @@
+"""Describes a model from its config, without loading it."""

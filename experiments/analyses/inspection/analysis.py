@@ -1,0 +1,116 @@
+"""Describes a model from its config, without loading it."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ....models.budget import count_budget
+from ....models.config import ModelConfig
+from ....models.errors import HeadwiseError
+from ....models.mesh import check_fit, parse_mesh
+from ....weights.checkpoint import ModelName, open_checkpoint
+from ...inputs.lists import format_numbers
+from ...runs.memory import RUNTIME_BYTES, gigabytes, shard_parameters, working_bytes
+from ..corpus import DEFAULT_LONGEST
+
+
+@dataclass(frozen=True)
+class Inspection:
+    family: str
+    config: ModelConfig
+    dtype: str
+    parameters: int
+    active_parameters: int  # those that one token uses
+    weight_bytes: int
+    analysis_bytes: int  # an estimate of the whole process, at the default lengths
+    device_bytes: int | None = None  # likewise, of each device of a mesh
+    dtype_is_known: bool = True  # if not, it is the config's word, or float32
+
+    def __str__(self) -> str:
+        config = self.config
+        kind = "MHA" if config.kv_ratio == 1 else "MQA" if config.kv_heads == 1 else "GQA"
+        gated = "gated" if config.gated_ffn else "plain"
+        rows = {
+            "family": self.family,
+            "layers": config.layers,
+            "width": config.width,
+            "attention": f"{kind}: {config.heads} query and {config.kv_heads} KV heads",
+            "head size": config.head_size,
+            "KV ratio": f"{config.kv_ratio}:1",
+            "gate": config.attention_gate
+            and f"{config.attention_gate}-wise, strength {config.gate_strength:g}",
+            "window": config.window and f"{config.window:,} tokens",
+            "positions": _positions(config),
+            "norm": f"{'LayerNorm' if config.norm == 'layer' else 'RMSNorm'}, {config.norm_placement}-norm",
+            "residual": "parallel" if config.parallel_residual else "serial",
+            "feed-forward": len(config.sparse_layers) < config.layers
+            and f"{gated}, {config.activation}, width {config.ffn_width}"
+            + f", {config.ffn_depth} sub-blocks" * (config.ffn_depth > 1),
+            "experts": _experts(config),
+            "vocabulary": f"{config.vocab_size:,}, {'tied' if config.tied_embeddings else 'untied'}",
+            "context": f"{config.context:,} tokens",
+            "parameters": f"{self.parameters:,}",
+            "active": config.experts and f"{self.active_parameters:,} for each token",
+            "weights": f"{gigabytes(self.weight_bytes)} in {self.dtype}"
+            + ("" if self.dtype_is_known else " (a guess from the config)"),
+            "memory need": f"about {gigabytes(self.analysis_bytes)} for texts of {DEFAULT_LONGEST} tokens",
+            "each device": self.device_bytes and f"about {gigabytes(self.device_bytes)}",
+        }
+        return "\n".join(f"{name:<14}{value}" for name, value in rows.items() if value)
+
+
+def _positions(config: ModelConfig) -> str:
+    if (rotary := config.rotary) is None:
+        return "learned"
+    scaling = "" if rotary.scaling == "none" else f", {rotary.scaling} scaling by {rotary.factor:g}"
+    return (
+        f"rotary on {config.rotary_size} of {config.head_size} channels, theta {rotary.theta:,.0f}{scaling}"
+    )
+
+
+def _experts(config: ModelConfig) -> str | None:
+    if (experts := config.experts) is None:
+        return None
+    shared = f", and a shared one of width {experts.shared_width}" if experts.shared_width else ""
+    layers = format_numbers(config.sparse_layers)
+    return f"top {experts.top_k} of {experts.count}, width {experts.width}{shared}, in layers {layers}"
+
+
+def inspect_model(
+    model: ModelName, *, revision: str | None = None, mesh: str | Mapping[str, int] | None = None
+) -> Inspection:
+    """Architecture, KV ratio, parameters and memory need. No weights are downloaded.
+
+    With `mesh`, whose devices need not be present, it also gives the need of each device.
+    """
+    checkpoint = open_checkpoint(model, revision)
+    config, dtype = checkpoint.config, checkpoint.dtype
+    if checkpoint.source.commit is None:
+        with suppress(HeadwiseError):  # a config alone is enough
+            config = checkpoint.stored_config()
+    budget = count_budget(config)
+    total, active = budget.parameters, budget.active_parameters
+    weights = total * dtype.itemsize
+    need = weights + working_bytes(config, dtype, DEFAULT_LONGEST) + RUNTIME_BYTES
+    each = None
+    if mesh is not None:
+        check_fit(sizes := parse_mesh(mesh), [config], math.prod(sizes.values()))
+        each = shard_parameters(config, sizes) * dtype.itemsize + working_bytes(
+            config,
+            dtype,
+            DEFAULT_LONGEST,
+            parts=sizes["model"],
+            batch=-(-2 * (config.heads + 1) // sizes["data"]),
+        )
+    return Inspection(
+        checkpoint.family,
+        config,
+        dtype.name,
+        total,
+        active,
+        weights,
+        need,
+        each,
+        checkpoint.known_dtype is not None,
+    )

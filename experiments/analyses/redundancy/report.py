@@ -1,0 +1,230 @@
+"""The words and figures of a redundancy run."""
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ....metrics.statistics import MIN_FOR_INTERVAL
+from ...inputs.lists import format_numbers
+from ...report import plots
+from ...report.page import Section
+from ...report.wording import (
+    counted,
+    intervals,
+    listed,
+    number,
+    shared_opening_notes,
+    verdict_columns,
+    verdict_notes,
+    verdict_phrase,
+)
+from ...runs.result import Result, Tables
+
+EFFECTS = {"kl": "KL", "loss": "mean loss", "token_loss": "last-token loss"}
+_UNITS = {"head": "head", "kv-group": "KV group", "channels": "run of channels"}
+_BASELINES = {"untrained": "--", "shuffled": ":"}
+
+
+def finding(model: str, tables: Tables) -> str:
+    scores, transitions = (tables[name].query("effect == 'kl'") for name in ("redundancy", "transitions"))
+    layers = scores.layer.unique().tolist()
+    where = f"layer{'s' * (len(layers) > 1)} {format_numbers(layers)} of {model}"
+    clauses = []
+    for site, rows in scores.dropna(subset="score").groupby("site", sort=False):
+        verdict = verdict_phrase(transitions[transitions.site == site])
+        values = _at_both_ends(rows, len(layers))
+        clauses.append(
+            f"{verdict} at the {site} site ({values})" if verdict else f"is {values} at the {site} site"
+        )
+    if not clauses:
+        return f"In {where}, redundancy cannot be scored: {scores.reason.iloc[-1]}."
+    course = "as inputs grow longer, " if transitions.verdict.notna().any() else ""
+    sentence = f"In {where}, {course}redundancy R by KL {listed(clauses)}."
+    verdicts = tables["transitions"].dropna(subset="verdict").groupby(["site", "layer"]).verdict.nunique()
+    return sentence + " The verdict depends on which effect is measured." * bool((verdicts > 1).any())
+
+
+def _at_both_ends(rows: pd.DataFrame, layers: int) -> str:
+    """R at the shortest and the longest length. Of several layers it is the range over them."""
+    shortest, longest = (rows[rows["length"] == end] for end in (rows["length"].min(), rows["length"].max()))
+    first, last = shortest.iloc[0], longest.iloc[0]
+
+    def span(end: pd.DataFrame) -> str:
+        return " to ".join(dict.fromkeys([number(end.score.min()), number(end.score.max())]))
+
+    values = f"{span(shortest)} across layers" if layers > 1 else span(shortest)
+    values += f" at {counted(first['length'], 'token')}"
+    if last["length"] > first["length"]:
+        values += f", {span(longest)} at {last['length']}"
+    if last.texts < first.texts:
+        values += f", which {last.texts} of {first.texts} texts reach"
+    return values
+
+
+def overview(tables: Tables) -> pd.DataFrame:
+    scores, transitions = tables["redundancy"], tables["transitions"]
+    ends = {}
+    for length in dict.fromkeys([scores["length"].min(), scores["length"].max()]):
+        rows = scores[scores["length"] == length]
+        ends[f"R at {length}"] = intervals(rows, "score")
+    return transitions[["site", "effect", "layer"]].assign(**ends, **verdict_columns(transitions))
+
+
+def notes(tables: Tables) -> list[str]:
+    found = []
+    for reason, rows in tables["redundancy"].query("reason != ''").groupby("reason"):
+        what = "R is empty" if rows.score.isna().any() else "R has no interval"
+        sites, effects = (listed(rows[column].unique().tolist()) for column in ("site", "effect"))
+        lengths = format_numbers(sorted(rows["length"].unique()))
+        found.append(f"{what} for {effects} at {sites}, lengths {lengths}: {reason}.")
+    scores = tables["redundancy"]
+    return (
+        found + shared_opening_notes(scores) + few_texts_notes(scores) + verdict_notes(tables["transitions"])
+    )
+
+
+def few_texts_notes(scores: pd.DataFrame) -> list[str]:
+    """Warns where a handful of texts carries one of R's two means, since no interval can allow for that."""
+    scores = scores.dropna(subset="ci_low")
+    carried = scores[scores.effective_texts < MIN_FOR_INTERVAL]
+    if carried.empty:
+        return []
+    worst = carried.iloc[carried.effective_texts.argmin()]
+    return [
+        f"Few texts carry the mean in {len(carried):,} of {len(scores):,} values of R, so those intervals "
+        f"may be too narrow: the effective number of texts is below {MIN_FOR_INTERVAL}, and as low as "
+        f"{worst.effective_texts:.1f} (by {EFFECTS[worst.effect]} at the {worst.site} site, layer "
+        f"{worst.layer}, length {worst['length']}). redundancy.csv gives it as effective_texts."
+    ]
+
+
+def sections(result: Result) -> list[Section]:
+    scores, units = result["redundancy"], result["units"]
+    single = units[units.unit != "all"].astype({"unit": int})
+    return [
+        Section(
+            "Redundancy against length",
+            "R is the effect of ablating all of a site's units, over the mean effect of ablating one. Bands "
+            "are 95% bootstrap-t intervals over texts. A large R alone does not show cooperation: H small "
+            "effects that simply add give a KL ratio near H if they are orthogonal, and near H² if they are "
+            "aligned. The site decides the result: “head” cuts a head's output before the output projection, "
+            "while “channels” cuts runs of residual channels after it, which are not heads.",
+            _score_figure(result),
+            "redundancy",
+        ),
+        Section(
+            "Transitions",
+            "A step is a fitted jump whose interval lies wholly beyond a factor of 2; a gradual change is "
+            "an end-to-end ratio that does. The ratio is the jump's for a step, and otherwise the fitted "
+            "line's from end to end. Mean loss averages over tokens, which can raise R with length by "
+            "itself; last-token loss cannot.",
+            table=result.overview,
+        ),
+        Section(
+            "Numerator and denominator",
+            "R can rise because the effect of all units grows, or because single effects shrink.",
+            _parts_figure(scores),
+            "effects",
+        ),
+        Section(
+            "Layer by length",
+            "R in each layer that was ablated; --layers all gives the whole model. Grey cells are empty.",
+            _heat_maps(scores, "length", "score", "R"),
+            "layer-by-length",
+        ),
+        Section(
+            "Layer by head",
+            "The size of each unit's effect, averaged over texts and lengths.",
+            _heat_maps(single, "unit", "mean_size", "|effect| (bits)"),
+            "layer-by-head",
+        ),
+    ]
+
+
+def _cells(
+    table: pd.DataFrame, **options: object
+) -> tuple[Figure, list[tuple[Axes, str, str, pd.DataFrame]]]:
+    """A panel for each effect (rows) and site (columns), with the table's rows for it."""
+    sites = table.site.unique().tolist()
+    figure, grid = plots.panels(len(EFFECTS), len(sites), **options)  # pyright: ignore[reportArgumentType]
+    cells = []
+    for row, effect in zip(grid, EFFECTS, strict=True):
+        for axes, site in zip(row, sites, strict=True):
+            axes.set_title(f"{site}: {EFFECTS[effect]}")
+            cells.append((axes, site, effect, table[(table.site == site) & (table.effect == effect)]))
+    return figure, cells
+
+
+def _finish_curves(
+    figure: Figure, scores: pd.DataFrame, label: str, styles: dict[str, dict[str, object]]
+) -> None:
+    columns = scores.site.nunique()
+    for start in range(0, len(figure.axes), columns):
+        row = figure.axes[start : start + columns]
+        plots.log_y(row)
+        row[0].set_ylabel(label)
+        for axes in row:
+            plots.length_axis(axes, scores["length"].tolist())
+    for axes in figure.axes[-columns:]:
+        axes.set_xlabel(plots.LENGTH)
+    plots.legend(figure, styles, scores.layer.unique().tolist())
+
+
+def _score_figure(result: Result) -> Figure:
+    scores, baselines = result["redundancy"], result.tables.get("baselines")
+    figure, cells = _cells(scores, sharey="row")
+    styles = {}
+    for axes, site, effect, rows in cells:
+        for colour, line in plots.by_layer(rows):
+            alpha = plots.band_alpha(rows)
+            plots.band(axes, line["length"], line.score, line.ci_low, line.ci_high, color=colour, alpha=alpha)
+        if baselines is not None:
+            for name, own in baselines[(baselines.site == site) & (baselines.effect == effect)].groupby(
+                "baseline"
+            ):
+                styles[f"{name} baseline"] = style = {"linestyle": _BASELINES[str(name)], "linewidth": 1.2}
+                for colour, line in plots.by_layer(own):
+                    plots.band(
+                        axes,
+                        line["length"],
+                        line.score,
+                        line.ci_low,
+                        line.ci_high,
+                        color=colour,
+                        alpha=0.07,
+                        marker="",
+                        **style,
+                    )
+        count = result["units"].query("site == @site").unit.nunique() - 1
+        if effect == "kl" and count > 1:
+            for level, name in ((count, f"H = {count}: orthogonal"), (count**2, f"H² = {count**2}: aligned")):
+                axes.axhline(level, color=plots.GREY, linewidth=0.7)
+                axes.text(
+                    0.01,
+                    level,
+                    name,
+                    transform=axes.get_yaxis_transform(),
+                    color=plots.GREY,
+                    va="top",
+                    size=8,
+                )
+    _finish_curves(figure, scores, "R (all units / one unit)", styles)
+    return figure
+
+
+def _parts_figure(scores: pd.DataFrame) -> Figure:
+    figure, cells = _cells(scores, sharey="row", height=2.1)
+    for axes, _, _, rows in cells:
+        for colour, line in plots.by_layer(rows):
+            axes.plot(line["length"], line.numerator, ".-", color=colour, markersize=3)
+            axes.plot(line["length"], line.denominator, ".--", color=colour, markersize=3)
+    _finish_curves(figure, scores, "mean |effect| (bits)", {"all units": {}, "one unit": {"linestyle": "--"}})
+    return figure
+
+
+def _heat_maps(table: pd.DataFrame, across: str, value: str, label: str) -> Figure:
+    figure, cells = _cells(table, height=min(1.5 + 0.1 * table.layer.nunique(), 3.2))
+    for axes, site, _, rows in cells:
+        plots.heat_map(axes, rows.pivot(index="layer", columns=across, values=value), label)
+        axes.set(xlabel=plots.LENGTH if across == "length" else _UNITS[site], ylabel="layer")
+    return figure

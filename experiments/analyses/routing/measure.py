@@ -1,0 +1,101 @@
+"""From the experts that tokens chose to tidy tables."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import numpy as np
+import pandas as pd
+
+from ....metrics.choices import require_experts
+from ....metrics.prefixes import Prefixes, all_distinct, count_distinct, shared_prefixes
+from ....metrics.routing import (
+    Routing,
+    routing_measures,
+    routing_transition,
+    shuffled_routing,
+    uniform_routing,
+)
+from ....metrics.statistics import mean_with_interval
+from ....models.config import Experts, ModelConfig
+from ....weights.tokenizer import Tokenizer
+from ..redundancy.measure import transitions_table
+
+
+def layer_tables(
+    choices: np.ndarray, tokens: Sequence[Sequence[int]], config: ModelConfig, lengths: list[int], seed: int
+) -> dict[str, pd.DataFrame]:
+    """`choices` and `tokens` have the texts in the order in which they are resampled."""
+    experts = require_experts(config)
+    by_layer = dict(zip(config.sparse_layers, choices.swapaxes(0, 1), strict=True))
+    prefixes = shared_prefixes(tokens, range(1, choices.shape[2] + 1))
+    verdicts = [
+        {"layer": layer, "measure": "active_top1"}
+        | asdict(routing_transition(own, experts.count, lengths, prefixes=prefixes, seed=seed))
+        for layer, own in by_layer.items()
+    ]
+    return {
+        "summary": _summary_table(by_layer, prefixes, experts, lengths, seed),
+        "transitions": transitions_table(verdicts),
+        "load": _load_table(by_layer, prefixes, experts.count),
+    }
+
+
+def routing_table(measures: Routing, layers: Sequence[int], lengths: list[int]) -> pd.DataFrame:
+    asked = np.array(lengths)
+    text, layer, length = np.nonzero(~np.isnan(measures.entropy[..., asked - 1]))
+    keys = {"text": text, "layer": np.array(layers)[layer], "length": asked[length]}
+    values = {name: each[text, layer, asked[length] - 1] for name, each in measures._asdict().items()}
+    return pd.DataFrame(keys | values).astype({"active_top1": int, "active_topk": int})
+
+
+def _summary_table(
+    by_layer: dict[int, np.ndarray], prefixes: Prefixes, experts: Experts, lengths: list[int], seed: int
+) -> pd.DataFrame:
+    at = np.array(lengths) - 1
+    uniform = uniform_routing(lengths[-1], experts.count, experts.top_k)
+    parts = []
+    for layer, choices in by_layer.items():
+        measures = routing_measures(choices, experts.count)
+        shuffled = shuffled_routing(choices, experts.count, prefixes=prefixes, seed=seed)
+        distinct = count_distinct(prefixes[:, at], among=choices[:, at, 0] >= 0)
+        for name, values, by_chance, by_shuffle in zip(
+            Routing._fields, measures, uniform, shuffled, strict=True
+        ):
+            texts, mean, low, high = mean_with_interval(values[:, at], seed, prefixes[:, at])
+            columns = {"layer": layer, "measure": name, "length": lengths, "texts": texts, "mean": mean}
+            nulls = {"uniform": by_chance[at], "shuffled": by_shuffle[at]}
+            interval = {"ci_low": low, "ci_high": high}
+            parts.append(pd.DataFrame(columns | interval | nulls | {"distinct_prefixes": distinct}))
+    return pd.concat(parts, ignore_index=True)
+
+
+def _load_table(by_layer: dict[int, np.ndarray], prefixes: Prefixes, count: int) -> pd.DataFrame:
+    is_first_with_prefix = prefixes == all_distinct(*prefixes.shape)
+
+    def shares(choices: np.ndarray) -> np.ndarray:
+        choices = choices[is_first_with_prefix]
+        return np.bincount(choices[choices >= 0], minlength=count) / (choices >= 0).sum()
+
+    parts = [
+        pd.DataFrame(
+            {
+                "layer": layer,
+                "expert": range(count),
+                "share_top1": shares(own[..., 0]),
+                "share_topk": shares(own),
+            }
+        )
+        for layer, own in by_layer.items()
+    ]
+    return pd.concat(parts, ignore_index=True)
+
+
+def choices_table(
+    choices: np.ndarray, layers: Sequence[int], tokens: Sequence[Sequence[int]], tokenizer: Tokenizer
+) -> pd.DataFrame:
+    text, layer, position = np.nonzero(choices[..., 0] >= 0)
+    spelling = {token: tokenizer.decode([token]) for token in {token for own in tokens for token in own}}
+    spelled = [spelling[tokens[each][at]] for each, at in zip(text.tolist(), position.tolist(), strict=True)]
+    keys = {"text": text, "layer": np.array(layers)[layer], "position": position, "token": spelled}
+    ranks = {f"expert_{rank + 1}": own for rank, own in enumerate(choices[text, layer, position].T)}
+    return pd.DataFrame(keys | ranks)

@@ -1,0 +1,1 @@
+"""Word surprisal, plain and corrected for word boundaries."""

@@ -1,0 +1,113 @@
+"""Words, which are runs of non-space characters, and the tokens that spell them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Float
+
+from ...metrics.surprisal import Surprisals, token_surprisals
+from ...models.decoder import Decoder
+from ...weights.tokenizer import Encoding, Tokenizer
+from ..inputs import Texts
+from ..report.wording import counted
+from ..runs.job import Job
+from .corpus import encode_texts
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """One text. Word i has the tokens from `edges[i]` to `edges[i + 1]`, the spaces before it included."""
+
+    words: list[str]
+    tokens: list[int]
+    edges: np.ndarray
+    spaced: np.ndarray  # whether a plain space, or the end of the text, follows the word
+    separate: np.ndarray  # false where a word has no token, or shares one with its neighbour
+
+    @staticmethod
+    def align(text: str, encoding: Encoding) -> "Spelling":
+        matches = list(re.finditer(r"\S+", text))
+        starts, ends = np.array([match.span() for match in matches]).T
+        begin, end = np.array(encoding.offsets).T
+        first = np.minimum(np.searchsorted(ends, begin, side="right"), len(matches) - 1)
+        last = np.searchsorted(starts, end, side="left") - 1
+        edges = np.searchsorted(first, np.arange(len(matches) + 1))
+        separate = np.diff(edges) > 0
+        for token in np.flatnonzero(last > first):
+            separate[first[token] : last[token] + 1] = False
+        return Spelling(
+            [match[0] for match in matches],
+            encoding.ids,
+            edges,
+            np.array([text[end : end + 1] in " " for end in ends]),
+            separate,
+        )
+
+    def sums(self, values: Float[np.ndarray, "... token"]) -> Float[np.ndarray, "... word"]:
+        own = values[..., : len(self.tokens)].astype(np.float64)
+        sums = np.add.reduceat(np.append(own, 0 * own[..., :1], axis=-1), self.edges, axis=-1)[..., :-1]
+        return np.where(self.separate, sums, np.nan)
+
+    def surprisals(self, found: Surprisals, word_initial: np.ndarray) -> Float[np.ndarray, "2 word"]:
+        """Plain, and with the boundary after each word moved into it."""
+        plain = self.sums(found.tokens)
+        marked = word_initial[np.take(self.tokens, self.edges[:-1], mode="clip")]
+        before = np.where(marked, found.boundary[self.edges[:-1]], np.nan)
+        if not marked[0] and word_initial.any():
+            before[0] = found.unmarked
+        with np.errstate(invalid="ignore"):
+            corrected = plain + found.boundary[self.edges[1:]] - before
+        return np.stack([plain, np.where(np.isfinite(corrected) & self.spaced, corrected, np.nan)])
+
+
+class Spelled:
+    """A run's texts, tokenised for measures by word."""
+
+    def __init__(self, texts: Texts, tokenizer: Tokenizer, *, prefix_space: bool, bos: bool) -> None:
+        self.notes: list[str] = []
+        self.bos = tokenizer.bos if bos else None
+        self._tokenizer = tokenizer
+        prefix = " " if prefix_space else ""
+        if prefix_space and tokenizer.adds_space:
+            prefix = ""
+            self.notes.append("--prefix-space changes nothing: this tokenizer puts a space in front itself.")
+        encodings = encode_texts(texts, tokenizer, prefix)
+        self.texts = [
+            Spelling.align(prefix + text, each) for text, each in zip(texts.texts, encodings, strict=True)
+        ]
+        if not bos:
+            self.notes.append("Without BOS nothing predicts a text's first word, so its surprisal is empty.")
+        if joined := sum(int((~text.separate).sum()) for text in self.texts):
+            self.notes.append(
+                f"Empty: {counted(joined, 'word')} that the tokenizer drops or joins to another."
+            )
+
+    @cached_property
+    def tokens(self) -> list[list[int]]:
+        return [text.tokens for text in self.texts]
+
+    def measure(
+        self, model: Decoder, job: Job, window: int | None = None
+    ) -> tuple[list[Surprisals], Sequence[Float[np.ndarray, "2 word"]]]:
+        """Each text's token surprisals, and both surprisals of its words."""
+        initial = self._tokenizer.word_initial
+        with job.stage("scoring") as (cache, advance):
+            found = token_surprisals(
+                model,
+                self.tokens,
+                bos=self.bos,
+                word_initial=initial,
+                window=window,
+                cache=cache,
+                progress=advance,
+            )
+        words = [text.surprisals(own, initial) for text, own in zip(self.texts, found, strict=True)]
+        if lacking := sum(int((np.isnan(each[1]) & ~np.isnan(each[0])).sum()) for each in words):
+            self.notes.append(
+                f"The corrected surprisal is empty for {counted(lacking, 'word')} whose boundary is not a "
+                "plain space, as at a tab or a line break."
+            )
+        return found, words

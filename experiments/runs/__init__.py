@@ -1,0 +1,1 @@
+"""What surrounds a measure in every command: the model under study, the run's folder, and resuming."""

@@ -1,0 +1,145 @@
+"""The figures of a study."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ..report import plots
+from ..runs.result import Tables
+
+SPEEDS = {
+    "train_tokens_per_second": "training (tokens a second)",
+    "prefill_tokens_per_second": "prefill (tokens a second)",
+    "decode_ms_per_token": "decoding (ms a token)",
+}
+_MOST_ROWS = 40  # the tables hold all
+
+
+def _styles(tables: Tables) -> dict[str, dict[str, Any]]:
+    first, *others = tables["arms"].arm
+    return {first: {"color": "black", "marker": "*"}} | {
+        arm: plots.series_style(place) for place, arm in enumerate(others)
+    }
+
+
+def measure(tables: Tables, name: str, label: str) -> Figure:
+    """Each arm's seeds and mean, beside the paired differences."""
+    means, differences = (
+        tables[each][tables[each].measure == name].head(_MOST_ROWS) for each in ("summary", "differences")
+    )
+    figure, grid = plots.panels(1, 2, height=0.7 + 0.25 * max(len(means), len(differences)))
+    (left, right), runs, style = grid[0], tables["runs"], plots.series_style(0)
+    for place, arm in enumerate(means.arm):
+        own = runs[runs.arm == arm][name]
+        left.plot(own, np.full(len(own), place - 0.25), ".", color=plots.GREY, markersize=4)
+    for axes, rows, column, labels in (
+        (left, means, "mean", means.arm),
+        (right, differences, "difference", differences.arm + " − " + differences.against),
+    ):
+        plots.points(axes, range(len(rows)), rows[column], rows.ci_low, rows.ci_high, across=True, **style)
+        axes.set_yticks(range(len(rows)), labels.str[:45])
+        axes.set_ylim(len(rows) - 0.4, -0.6)
+        axes.locator_params("x", nbins=5)
+    plots.zero_line(right, across=True)
+    left.set_xlabel(label)
+    right.set_xlabel(f"difference {label[label.find('(') :]}")
+    return figure
+
+
+def _by_group(
+    tables: Tables, xlabel: str, ylabel: str, draw: Callable[[Axes, str, dict[str, Any]], None]
+) -> tuple[Figure, list[Axes]]:
+    """A panel for each thing that is varied. Arms without a group are in every panel."""
+    arms, styles = tables["arms"].head(_MOST_ROWS), _styles(tables)
+    groups = [group for group in arms.group.unique() if group] or [""]
+    figure, cells = plots.wrapped(len(groups), 2, xlabel, ylabel, sharey=True)
+    for axes, group in zip(cells, groups, strict=True):
+        for arm in arms[arms.group.isin(["", group])].arm:
+            draw(axes, arm, styles[arm] | {"label": arm, "markersize": 3})
+        axes.set_title(group[:50])
+        axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
+    return figure, cells
+
+
+def curves(tables: Tables) -> Figure:
+    rows = tables["curves"].query("step > 0")
+
+    def draw(axes: Axes, arm: str, style: dict[str, Any]) -> None:
+        own = rows[rows.arm == arm].groupby("tokens").loss
+        plots.band(axes, own.mean().index / 1e6, own.mean(), own.min(), own.max(), **style)
+
+    figure, cells = _by_group(tables, plots.TOKENS, "held-out loss (bits a token)", draw)
+    if "optimal_loss" in tables["arms"]:
+        for axes in cells:
+            axes.axhline(
+                tables["arms"].optimal_loss.iloc[0], color=plots.GREY, linestyle=":", label="optimal"
+            )
+            axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
+def redundancy(tables: Tables) -> Figure:
+    rows = tables["redundancy"].query("effect == 'kl'")
+    low, high = ("score", "score") if rows.seed.nunique() > 1 else ("ci_low", "ci_high")
+
+    def draw(axes: Axes, arm: str, style: dict[str, Any]) -> None:
+        own = (
+            rows[rows.arm == arm]
+            .assign(log=lambda own: np.log(own.score.where(own.score > 0)))
+            .groupby("length")
+        )
+        plots.band(
+            axes,
+            own.log.mean().index,
+            np.exp(own.log.mean()),
+            own[low].min(),
+            own[high].max(),
+            alpha=0.12,
+            **style,
+        )
+
+    figure, cells = _by_group(tables, plots.LENGTH, "R (all heads / one head)", draw)
+    plots.log_y(cells)
+    for axes in cells:
+        plots.length_axis(axes, rows["length"].tolist())
+    return figure
+
+
+def routing(tables: Tables) -> Figure:
+    rows, styles = tables["routing"].query("measure == 'active_top1'"), _styles(tables)
+    figure, grid = plots.panels(1, 2)
+    left, right = grid[0]
+    for arm, own in rows.groupby("arm", sort=False):
+        style = styles[str(arm)] | {"markersize": 3}
+        by_seed = own.groupby(["length", "seed"])[["mean", "shuffled", "uniform"]].mean()
+        mean, ratio = by_seed.groupby("length").mean(), (by_seed["mean"] / by_seed.shuffled).groupby("length")
+        plots.against_nulls(left, mean, **style)
+        plots.band(right, mean.index, ratio.mean(), ratio.min(), ratio.max(), **style)
+    right.axhline(1, color=plots.GREY, linestyle="--", linewidth=0.9)
+    for axes, label in ((left, "active experts"), (right, "ratio to shuffled null")):
+        plots.length_axis(axes, rows["length"].tolist())
+        axes.set(xlabel=plots.LENGTH, ylabel=label)
+    plots.legend(figure, {arm: styles[arm] for arm in rows.arm.unique()} | plots.NULLS)
+    return figure
+
+
+def frontier(tables: Tables) -> Figure:
+    arms, styles = tables["arms"], _styles(tables)
+    losses: pd.DataFrame = tables["summary"].query("measure == 'loss'")
+    figure, grid = plots.panels(1, 3, height=3.2, sharey=True)
+    for axes, (speed, label) in zip(grid[0], SPEEDS.items(), strict=True):
+        best = arms[arms[f"frontier_{speed.split('_')[0]}"]].sort_values(speed)
+        axes.plot(best[speed], best.loss, color=plots.GREY, linewidth=1)
+        for arm, at, mean, low, high in zip(
+            arms.arm, arms[speed], losses["mean"], losses.ci_low, losses.ci_high, strict=True
+        ):
+            plots.points(axes, [at], [mean], [low], [high], **styles[arm])
+        axes.set_xlabel(label)
+        axes.locator_params("x", nbins=4)
+    grid[0, 0].set_ylabel("held-out loss (bits a token)")
+    plots.legend(figure, {arm: style | {"linestyle": ""} for arm, style in list(styles.items())[:_MOST_ROWS]})
+    return figure

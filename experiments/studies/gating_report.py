@@ -1,0 +1,182 @@
+"""The words and figures of the gating study."""
+
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+
+from ..report import plots
+from ..report.page import Section
+from ..report.wording import intervals, number, p_value, with_interval
+from ..runs.result import Result, Tables
+from . import report as study
+
+_MEASURES = {
+    "accuracy": "accuracy (share correct)",
+    "scale_free": "median |K| × variance\n(no unit)",
+    "proxy": "proxy (output / input²)",
+}
+_TASKS = ("curved", "linear")
+
+
+def _part(tables: Tables, name: str) -> dict[str, pd.DataFrame]:
+    return {key: table[table.part == name] if "part" in table else table for key, table in tables.items()}
+
+
+def finding(subject: str, tables: Tables) -> str:
+    rows = tables["differences"].query("measure == 'accuracy'").set_index(["arm", "against"])
+
+    def gain(task: str, against: str) -> str:
+        row: Any = rows.loc[(f"{task}/alpha-1", f"{task}/{against}")]
+        return with_interval(*(100 * row[name] for name in ("difference", "ci_low", "ci_high")))
+
+    language = study.shown_differences(_part(tables, "language")["differences"], "loss", "loss")
+    return (
+        f"A full gate changes accuracy by {gain('curved', 'alpha-0')} points on the curved task and by "
+        f"{gain('linear', 'alpha-0')} on the linear one; against a pointwise nonlinearity, its gain on the "
+        f"curved task is {gain('curved', 'ungated-nonlinear')}. In language models on {subject}: "
+        f"{language[0].lower()}{language[1:]}"
+    )
+
+
+def overview(tables: Tables) -> pd.DataFrame:
+    own = _part(tables, "classifiers")
+    names = {
+        "accuracy": "accuracy",
+        "scale_free": "scale-free |K|",
+        "positive": "share with K > 0",
+        "proxy": "proxy",
+    }
+    arms = own["summary"].query("measure == 'accuracy'")[["arm"]]
+    return arms.assign(**{label: study.means(own, name) for name, label in names.items()})
+
+
+def sections(result: Result) -> list[Section]:
+    tables, correlations, depth = _part(result.tables, "classifiers"), result["correlations"], result["depth"]
+    language = _part(result.tables, "language")
+    return [
+        Section(
+            "Accuracy and curvature against the gate's strength",
+            "A classifier lifts 8 noisy copies of a point, attends with one head, gates, pools and reads "
+            "out linearly. Curvature is that of the pooled representation over the point, with the noise "
+            "held fixed. The controls have no gate: one is wider by a gate's parameters, and one has a "
+            "SiLU in its place. Without either, one layer is flat by construction. Intervals are 95% t "
+            "intervals over seeds.",
+            _strengths(tables["summary"]),
+            "strength",
+            result.overview,
+        ),
+        Section(
+            "Differences in accuracy",
+            study.PAIRED,
+            table=study.differences_table(tables["differences"], "accuracy"),
+        ),
+        Section(
+            "Curvature against accuracy",
+            "Over all α, 0 included. Across α, the strength drives both. Within α only the seed "
+            "differs. Runs share seeds, so the intervals and p values, which take them as independent, are "
+            "approximate.",
+            table=correlations[["task", "scope", "measure", "n"]].assign(
+                r=intervals(correlations, "r"),
+                p=correlations.p.map(p_value),
+                rho=correlations.rho.map(number),
+            ),
+        ),
+        Section(
+            "Decision boundaries",
+            "Shading is the first seed's prediction, and the black line the true boundary.",
+            _boundaries(result["boundaries"]),
+            "boundaries",
+        ),
+        Section(
+            "Curvature against depth",
+            "The constructed stack is built so that its layers' curvatures add along one normal, which gives "
+            "depth². The trained stacks are residual, on the curved task. Exponents are fitted within seed.",
+            _depth(result["constructions"], tables["summary"]),
+            "depth",
+            depth[["stack", "measure"]].assign(exponent=intervals(depth, "exponent")),
+        ),
+        *(
+            replace(each, title=f"Language models: {each.title.lower()}")
+            for each in study.sections(replace(result, tables=language))
+        ),
+    ]
+
+
+def _strengths(summary: pd.DataFrame) -> Figure:
+    figure, grid = plots.panels(len(_TASKS), len(_MEASURES))
+    grid[1, 0].sharey(grid[0, 0])  # or the linear task's tiny differences would look large
+    styles = {
+        name: plots.series_style(place)
+        for place, name in enumerate(("alpha", "ungated-wider", "ungated-nonlinear"))
+    }
+    for row, task in zip(grid, _TASKS, strict=True):
+        for axes, (measure, label) in zip(row, _MEASURES.items(), strict=True):
+            for place, (name, style) in enumerate(styles.items()):
+                rows = summary[(summary.measure == measure) & summary.arm.str.startswith(f"{task}/{name}")]
+                if name == "alpha":
+                    plots.band(
+                        axes,
+                        rows.arm.str.split("alpha-").str[1].astype(float),
+                        rows["mean"],
+                        rows.ci_low,
+                        rows.ci_high,
+                        **style,
+                    )
+                else:
+                    plots.points(axes, [-0.1 * place], rows["mean"], rows.ci_low, rows.ci_high, **style)
+            axes.set(title=f"{task} task", xlabel="gate strength α", ylabel=label, xticks=[0, 0.5, 1])
+    plots.legend(
+        figure,
+        {"gated" if name == "alpha" else name.replace("-", ", "): style for name, style in styles.items()},
+    )
+    return figure
+
+
+def _boundaries(table: pd.DataFrame) -> Figure:
+    shown = ("alpha-0", "alpha-1", "ungated-wider", "ungated-nonlinear")
+    figure, cells = plots.wrapped(len(_TASKS) * len(shown), len(shown), "x", "y", sharex=True, sharey=True)
+    for axes, arm in zip(cells, (f"{task}/{name}" for task in _TASKS for name in shown), strict=True):
+        if len(rows := table[table.arm == arm]):
+            logit, label = (
+                rows.pivot(index="y", columns="x", values=name).astype(float) for name in ("logit", "label")
+            )
+            reach = 1 + logit.abs().to_numpy().max()
+            axes.contourf(
+                logit.columns,
+                logit.index,
+                logit,
+                [-reach, 0, reach],
+                cmap=ListedColormap(["#bfe0f5", "#f5c97a"]),
+            )
+            axes.contour(label.columns, label.index, label, [0.5], colors="black", linewidths=0.8)
+        axes.set(title=arm, aspect="equal")
+    return figure
+
+
+def _depth(constructions: pd.DataFrame, summary: pd.DataFrame) -> Figure:
+    figure, grid = plots.panels(1, 3)
+    stack = constructions[constructions.surface == "stack"]
+    grid[0, 0].plot(stack.layers, stack.curvature, "o-", color=plots.GREY, markersize=3)
+    grid[0, 0].set(title="constructed", ylabel="K (1 / output²)")
+    styles = {kind: plots.series_style(place) for place, kind in enumerate(("gated", "ungated"))}
+    for axes, measure in zip(grid[0, 1:], ("scale_free", "proxy"), strict=True):
+        for kind, style in styles.items():
+            rows = summary[(summary.measure == measure) & summary.arm.str.startswith(f"depth/{kind}")]
+            plots.band(
+                axes,
+                rows.arm.str.split("-").str[-1].astype(int),
+                rows["mean"],
+                rows.ci_low,
+                rows.ci_high,
+                **style,
+            )
+        axes.set(title="trained", ylabel=_MEASURES[measure], xlabel="layers")
+        plots.whole_ticks(axes.xaxis)
+    plots.log_y([grid[0, 0]])
+    plots.length_axis(grid[0, 0], stack.layers.tolist())
+    grid[0, 0].set_xlabel("layers")
+    plots.legend(figure, styles)
+    return figure

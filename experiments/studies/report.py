@@ -1,0 +1,279 @@
+"""The words of a study."""
+
+import pandas as pd
+
+from ..report.page import Section
+from ..report.wording import (
+    TINY,
+    contrast_interval_notes,
+    counted,
+    intervals,
+    listed,
+    number,
+    p_value,
+    shared_opening_notes,
+    with_interval,
+)
+from ..runs.result import Result, Tables
+from . import figures
+
+_FEW_TOKENS = 2000
+
+LABELS = {
+    "loss": "held-out loss (bits a token)",
+    "contrast_kl": "length contrast of R by KL (log ratio)",
+    "first_token_attention": "attention on BOS (share)",
+}
+
+
+def is_trained(tables: Tables) -> bool:
+    return bool(tables["arms"].tokens.max() > 0)
+
+
+def shown_differences(differences: pd.DataFrame, measure: str, what: str) -> str:
+    """A sentence on which of a measure's differences pass Holm's correction."""
+    rows = differences[differences.measure == measure].dropna(subset="p_holm")
+    if rows.empty:
+        return f"Differences in {what} cannot be tested."
+    shown = rows[rows.p_holm < 0.05]
+    if shown.empty:
+        basis = counted(int(rows.n.min()), "seed") if rows.unit.iloc[0] == "seed" else "over held-out texts"
+        return f"The arms could not be told apart in {what} ({counted(len(rows), 'comparison')}, {basis})."
+    row = shown.iloc[shown.difference.abs().argmax()]
+    return (
+        f"After Holm's correction, {what} differs in {len(shown)} of {counted(len(rows), 'comparison')}, "
+        f"most for {row.arm} against {row.against} "
+        f"({with_interval(row.difference, row.ci_low, row.ci_high)})."
+    )
+
+
+def is_untested(tables: Tables) -> bool:
+    """Whether the arms are subject to training noise, and have only one seed to show it."""
+    differences = tables["differences"]
+    return bool((differences.unit == "seed").all() and differences.n.max() <= 1)
+
+
+def finding(subject: str, tables: Tables) -> str:
+    arms, differences = tables["arms"], tables["differences"]
+    low, high = arms.iloc[arms.loss.argmin()], arms.iloc[arms.loss.argmax()]
+    spread = f"ranges from {number(low.loss)} bits a token ({low.arm}) to {number(high.loss)} ({high.arm})"
+    if number(low.loss) == number(high.loss):
+        spread = f"is {number(low.loss)} bits a token in every arm"
+    sentences = [
+        f"On {subject}, {'' if is_trained(tables) else 'with no training, '}the loss on "
+        f"{counted(int(low.held_out_tokens), 'held-out token')} {spread}."
+    ]
+    if is_untested(tables):
+        sentences.append("With one seed there is no verdict: training alone makes models differ.")
+    else:
+        sentences.append(shown_differences(differences, "loss", "loss"))
+        if "redundancy" in tables:
+            sentences.append(shown_differences(differences, "contrast_kl", "the growth of log R with length"))
+    return " ".join(sentences)
+
+
+def means(tables: Tables, measure: str) -> list[str]:
+    return intervals(tables["summary"][tables["summary"].measure == measure], "mean")
+
+
+def overview(tables: Tables) -> pd.DataFrame:
+    arms = tables["arms"]
+    columns = {"weights": arms.weights.map("{:,}".format), "loss (bits)": means(tables, "loss")}
+    columns["perplexity"] = tables["summary"].query("measure == 'perplexity'")["mean"].map(number).tolist()
+    columns["accuracy"] = tables["summary"].query("measure == 'accuracy'")["mean"].map(number).tolist()
+    if "redundancy" in tables:
+        columns |= {"KV cache": arms.kv_cache, "contrast of R": means(tables, "contrast_kl")}
+    if "first_token_attention" in tables["runs"]:
+        columns["attention on BOS"] = means(tables, "first_token_attention")
+    if "reached_target" in arms:
+        columns["target"] = arms.reached_target.map({True: "reached", False: "MISSED"})
+    return arms[["arm"]].assign(**columns)
+
+
+def notes(tables: Tables, *, from_scratch: bool) -> list[str]:
+    arms, found = tables["arms"], []
+    if from_scratch and arms.parameters.max() < TINY:
+        weights = f"trained on {arms.tokens.max():,} tokens" if is_trained(tables) else "with random weights"
+        found.append(
+            f"These are tiny models, of at most {arms.parameters.max():,} parameters, {weights}. Larger ones "
+            "may behave otherwise."
+        )
+    if not (from_scratch or is_trained(tables)):
+        found.append("Nothing was trained, so intervals and tests are over held-out texts.")
+    elif tables["runs"].seed.nunique() == 1:
+        found.append(
+            "There is one seed, so each arm's interval is over held-out texts, and says nothing of training "
+            "noise. Set seeds to 2 or more to test the differences."
+        )
+    if (held_out := arms.held_out_tokens.min()) < _FEW_TOKENS:
+        found.append(
+            f"Loss and perplexity rest on only {held_out:,} held-out tokens. A larger --preset, or a higher "
+            "data.samples, uses more of the held-out text."
+        )
+    if "distinct_prefixes" in tables.get("redundancy", ()):
+        scores = tables["redundancy"].dropna(subset="distinct_prefixes")
+        found += shared_opening_notes(scores)
+        if tables["runs"].seed.nunique() == 1:
+            found += contrast_interval_notes(scores)
+    if arms.epochs.max() > 1:
+        found.append(f"Training went through the text {number(arms.epochs.max())} times.")
+    return found
+
+
+def differences_table(differences: pd.DataFrame, measure: str) -> pd.DataFrame:
+    rows = differences[differences.measure == measure]
+    columns = {
+        "difference": intervals(rows, "difference"),
+        "p": rows.p.map(p_value),
+        "p, Holm": rows.p_holm.map(p_value),
+        "detectable": rows.detectable.map(number),
+    }
+    return rows[["arm", "against"]].assign(**columns)
+
+
+PAIRED = (
+    "Differences are within seed, with 95% t intervals. “Detectable” is the smallest true difference that "
+    "this study would find 80% of the time, before correction."
+)
+
+
+def sections(result: Result) -> list[Section]:
+    tables = result.tables
+    several_seeds = tables["runs"].seed.nunique() > 1
+    paired = PAIRED if several_seeds else "Differences are paired bootstraps over held-out texts."
+    if is_untested(tables):
+        paired = "With one seed, differences have no interval and no test."
+    shared = f"Every arm is scored on the same {tables['arms'].held_out_tokens.min():,} held-out tokens."
+    if is_trained(tables):
+        search = tables["search"].learning_rate.nunique() > 1
+        shared += (
+            f" Arms share their seeds, data order, steps and learning{'-rate search' if search else ' rate'}."
+        )
+    found = [
+        Section(
+            "Loss",
+            f"{shared} {paired}",
+            figures.measure(tables, "loss", LABELS["loss"]),
+            "loss",
+            differences_table(tables["differences"], "loss"),
+        ),
+        _arms(tables),
+    ]
+    if "curves" in tables:
+        found.append(
+            Section(
+                "Learning curves", "Means over seeds; bands span the seeds.", figures.curves(tables), "curves"
+            )
+        )
+    if "redundancy" in tables:
+        found += _redundancy(tables, paired, several_seeds)
+    if "first_token_attention" in tables["runs"]:
+        name = "first_token_attention"
+        text = f"The weight on BOS, averaged over layers, heads and tokens. {paired}"
+        figure, table = (
+            figures.measure(tables, name, LABELS[name]),
+            differences_table(tables["differences"], name),
+        )
+        found.append(Section("Attention on the first token", text, figure, "first-token", table))
+    if "routing" in tables:
+        found.append(_routing(tables))
+    if "share_of_ceiling" in tables["arms"]:
+        found.append(_speed(tables))
+    return found
+
+
+def _arms(tables: Tables) -> Section:
+    arms = tables["arms"]
+    counts = {
+        "all parameters": arms.parameters,
+        "active weights": arms.active_weights,
+        "FLOPs a token": arms.flops,
+    }
+    table = overview(tables).assign(**{name: each.map("{:,}".format) for name, each in counts.items()})
+    target = ""
+    if "reached_target" in arms:
+        target = "Tokens to the target are over the seeds that reach it. "
+        table = table.assign(
+            **{"tokens to target": means(tables, "tokens_to_target"), "learning rate": arms.learning_rate}
+        )
+    return Section(
+        "The arms",
+        "Weights are those of the layers' matrices, without embeddings. The KV cache is in numbers a token. "
+        f"{target}arms.csv has each architecture.",
+        table=table,
+    )
+
+
+def _verdicts(transitions: pd.DataFrame) -> pd.Series:
+    """For each arm, how often each verdict came up."""
+    names = (
+        transitions.verdict.fillna("no verdict").astype(str)
+        + " "
+        + transitions.direction.fillna("").astype(str)
+    ).str.strip()
+    return names.groupby(transitions.arm, sort=False).agg(
+        lambda own: listed([f"{name} ({count})" for name, count in own.value_counts().items()])
+    )
+
+
+def _redundancy(tables: Tables, paired: str, several_seeds: bool) -> list[Section]:
+    transitions = tables["transitions"]
+    verdicts = pd.DataFrame({effect: _verdicts(rows) for effect, rows in transitions.groupby("effect")})
+    reading = "Bands are 95% intervals over texts. The table has each arm's verdict"
+    if several_seeds:
+        reading = (
+            "Lines are geometric means over seeds, and bands span them. The table counts each arm's "
+            "verdicts over its seeds"
+        )
+    return [
+        Section(
+            "Head redundancy against length",
+            f"R by KL in layer {transitions.layer.iloc[0]}, at the head site. {reading}; two different "
+            "verdicts are not a test.",
+            figures.redundancy(tables),
+            "redundancy",
+            verdicts.reset_index(),
+        ),
+        Section(
+            "The test between arms",
+            "The contrast, fixed beforehand, is mean log R at 8 tokens and more minus that below 4. "
+            f"{paired}",
+            figures.measure(tables, "contrast_kl", LABELS["contrast_kl"]),
+            "contrast",
+            differences_table(tables["differences"], "contrast_kl"),
+        ),
+    ]
+
+
+def _routing(tables: Tables) -> Section:
+    names = {
+        "active_top1": "active at the longest length",
+        "active_over_shuffled": "over the shuffled null",
+        "lowest_load": "lowest load",
+        "highest_load": "highest load",
+    }
+    table = tables["arms"][["arm"]].assign(**{label: means(tables, name) for name, label in names.items()})
+    verdicts = _verdicts(tables["routing_transitions"]).rename("verdicts, by layer and seed")
+    return Section(
+        "Routing against length",
+        "Distinct first-choice experts, averaged over layers and seeds, beside both nulls. Loads are those "
+        "of the least and the most used expert, as multiples of an even share.",
+        figures.routing(tables),
+        "routing",
+        table.join(verdicts, on="arm", how="inner"),
+    )
+
+
+def _speed(tables: Tables) -> Section:
+    arms = tables["arms"]
+    columns = {label: arms[name].map(number) for name, label in figures.SPEEDS.items()}
+    return Section(
+        "Quality against speed",
+        f"On this device ({arms.device.iloc[0]}), whose matmul ceiling was "
+        f"{number(arms.ceiling_gflops.iloc[0])} GFLOP/s. The line joins the arms that no other beats in "
+        "both loss and speed, by their means alone. Timings are the best of eight rounds, and need a quiet "
+        "machine; the same command repeats them without retraining.",
+        figures.frontier(tables),
+        "frontier",
+        arms[["arm"]].assign(**columns, **{"share of ceiling": arms.share_of_ceiling.map("{:.0%}".format)}),
+    )

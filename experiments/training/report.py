@@ -1,0 +1,74 @@
+"""The words and figures of a training run."""
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from ..analyses.routing.report import load_figure
+from ..report import plots
+from ..report.page import Section
+from ..report.wording import number, with_interval
+from ..runs.result import Result, Tables
+
+
+def finding(data: str, tables: Tables) -> str:
+    row, last = tables["summary"].iloc[0], tables["metrics"].iloc[-1]
+    loss = with_interval(row.loss, row.ci_low, row.ci_high)
+    side = "below" if row.loss < row.optimal_loss else "above"
+    beside = (
+        f"a perplexity of {number(row.perplexity)}"
+        if pd.isna(row.optimal_loss)
+        else f"{abs(row.loss / row.optimal_loss - 1):.1%} {side} the optimal {number(row.optimal_loss)}"
+    )
+    return (
+        f"After {last.tokens:,.0f} tokens of {data}, a model of {row.parameters:,.0f} parameters has a "
+        f"held-out loss of {loss} bits a token, {beside}."
+    )
+
+
+def overview(tables: Tables) -> pd.DataFrame:
+    rows = tables["metrics"]
+    rows = rows.iloc[:: -max(len(rows) // 10, 1)].iloc[::-1]
+    columns = {"training loss": rows.train_loss, "held-out loss": rows.loss, "accuracy": rows.accuracy}
+    return rows[["step", "tokens"]].assign(**{name: each.map(number) for name, each in columns.items()})
+
+
+def notes(tables: Tables) -> list[str]:
+    found = []
+    if (epochs := tables["metrics"].epochs.iloc[-1]) > 1:
+        found.append(f"Training went through the text {number(epochs)} times.")
+    if "load" in tables:
+        load = tables["load"]
+        relative = load.share_topk * load.expert.nunique()
+        found.append(
+            f"On held-out data, experts get {number(relative.min())} to {number(relative.max())} times an "
+            f"even share, and {(relative == 0).sum()} of {len(load)} are never chosen."
+        )
+    return found
+
+
+def sections(result: Result) -> list[Section]:
+    text = "In bits a token. The training loss is the mean since the row before, without router losses."
+    found = [Section("Learning curve", text, _curves(result), "learning-curve", result.overview)]
+    if "load" in result.tables:
+        text = "Each expert's held-out choices, as a multiple of an even share. Grey: never chosen."
+        found.append(Section("Expert load", text, load_figure(result["load"]), "load"))
+    return found
+
+
+def _curves(result: Result) -> Figure:
+    figure, grid = plots.panels(1, 2)
+    (left, right), rows = grid[0], result["metrics"]
+    styles = {
+        "held out": {"color": plots.COLOURS[0]},
+        "training": {"color": plots.COLOURS[1], "linestyle": "--"},
+    }
+    left.plot(rows.tokens / 1e6, rows.loss, marker=".", **styles["held out"])
+    left.plot(rows.tokens / 1e6, rows.train_loss, **styles["training"])
+    if pd.notna(optimal := result["summary"].optimal_loss.iloc[0]):
+        styles["optimal"] = {"color": plots.GREY, "linestyle": ":"}
+        left.axhline(optimal, **styles["optimal"])
+    right.plot(rows.tokens / 1e6, 100 * rows.accuracy, marker=".", **styles["held out"])
+    left.set(xlabel=plots.TOKENS, ylabel="loss (bits a token)")
+    right.set(xlabel=plots.TOKENS, ylabel="accuracy (%)")
+    plots.legend(figure, styles)
+    return figure
