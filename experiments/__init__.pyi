@@ -1,11 +1,14 @@
-from .analyses.comparison.analysis import compare as compare
-from .analyses.conversion.analysis import convert as convert
-from .analyses.curvature.analysis import curvature as curvature
-from .analyses.garden_path.analysis import garden_path as garden_path
-from .analyses.inspection.analysis import inspect_model as inspect_model
+# What is public. Each function is also a command, whose options are in the `cli.py` of its folder.
+# This is their order in `headwise --help`.
+# ruff: noqa: I001
 from .analyses.redundancy.analysis import redundancy as redundancy
 from .analyses.routing.analysis import routing as routing
 from .analyses.surprisal.analysis import surprisal as surprisal
-from .runs.result import Result as Result
-from .studies.study import study as study
+from .analyses.garden_path.analysis import garden_path as garden_path
+from .analyses.curvature.analysis import curvature as curvature
+from .analyses.comparison.analysis import compare as compare
 from .training.command import train as train
+from .studies.study import study as study
+from .analyses.conversion.analysis import convert as convert
+from .analyses.inspection.analysis import inspect_model as inspect_model
+from .runs.result import Result as Result

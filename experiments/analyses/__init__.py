@@ -1,1 +1,1 @@
-"""One function for each command. Each returns tables."""
+"""A folder for each analysis, and the tokenised texts that their measures take."""

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.resources import as_file, files
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -24,13 +25,14 @@ TEXTS_FILE, STIMULI_FILE = "held-out-texts.txt", "held-out-stimuli.csv"
 
 
 def own_samples(model: object, name: str) -> Path | None:
+    """Returns the file `name` in a model's folder, if there is one."""
     if isinstance(model, str | os.PathLike) and os.path.isfile(path := Path(os.path.expanduser(model), name)):
         return path
     return None
 
 
 def load_texts(source: TextSource, column: str | None, model: object) -> Texts:
-    """Without a source: the model's own held-out samples, or else the packaged texts."""
+    """Reads `source`. Without one it reads the model's own held-out samples, or else the packaged texts."""
     if isinstance(source, Texts):
         return source
     source = own_samples(model, TEXTS_FILE) if source is None else source
@@ -55,7 +57,7 @@ def encode_texts(texts: Texts, tokenizer: Tokenizer, prefix: str = "") -> list[E
 def _choose_lengths(
     asked: Numbers | None, counts: Sequence[int], context: int, bos: bool
 ) -> tuple[list[int], list[str]]:
-    """The lengths to measure in texts of `counts` tokens, and notes on them."""
+    """Returns the lengths to measure in texts of `counts` tokens, and notes on them."""
     room, longest = context - bos, max(counts)
     if room < 1:
         raise HeadwiseError(f"the model's context of {context} leaves no room for text")
@@ -97,39 +99,39 @@ def with_user_columns(
     return pd.concat([table, pd.DataFrame(added, index=table.index)], axis=1)
 
 
-@dataclass(frozen=True)
-class Corpus:
-    """Texts, tokenised for a measure by length."""
+class Corpus(NamedTuple):
+    """Tokenised texts, as a measure takes them."""
 
-    texts: Texts
-    counts: list[int]  # of each whole text's tokens
+    tokenizer: Tokenizer
     tokens: list[list[int]]  # without BOS, and cut at the longest length
+    counts: list[int]  # of each whole text's tokens
     bos: int | None
-    lengths: list[int]
-    notes: list[str]
+    lengths: list[int]  # those to measure
+    order: list[int]  # in which the texts are resampled
 
-    def inputs(self) -> dict[str, tuple[str, object]]:
-        return texts_input(self.texts, self.tokens, self.bos)
-
-    def table(self) -> pd.DataFrame:
-        return texts_table(self.texts, self.counts)
+    def in_order(self) -> list[list[int]]:
+        return [self.tokens[text] for text in self.order]
 
 
-def tokenise(texts: Texts, subject: Subject, lengths: Numbers | None, bos: bool) -> Corpus:
+def tokenise(texts: Texts, subject: Subject, lengths: Numbers | None, bos: bool) -> tuple[Corpus, list[str]]:
+    """Returns the corpus, and notes on its lengths. The order of the file's rows changes no result."""
     bos_id = subject.tokenizer.bos if bos else None
-    tokens = [encoding.ids for encoding in encode_texts(texts, subject.tokenizer)]
-    counts = [len(text) for text in tokens]
+    whole = [encoding.ids for encoding in encode_texts(texts, subject.tokenizer)]
+    counts = [len(text) for text in whole]
     chosen, notes = _choose_lengths(lengths, counts, subject.config.context, bos)
-    return Corpus(texts, counts, [text[: chosen[-1]] for text in tokens], bos_id, chosen, notes)
+    tokens = [text[: chosen[-1]] for text in whole]
+    # Texts that are the same once cut still differ in what replaces their units.
+    order = sorted(range(len(tokens)), key=lambda text: (tokens[text], texts.texts[text]))
+    return Corpus(subject.tokenizer, tokens, counts, bos_id, chosen, order), notes
 
 
 def texts_input(texts: Texts, tokens: list[list[int]], bos: int | None) -> dict[str, tuple[str, object]]:
-    """What identifies the texts in a run's record."""
+    """Returns what identifies the texts in a run's record."""
     return {"texts": (texts.source, [texts.texts, dict(texts.columns), tokens, bos])}
 
 
 def texts_table(texts: Texts, counts: Sequence[int], **measures: Sequence[object]) -> pd.DataFrame:
-    """What the numbers in a `text` column stand for."""
+    """Returns a row for each text, which says what the numbers in a `text` column stand for."""
     numbers = range(len(counts))
     table = pd.DataFrame(
         {"text": numbers, "row": texts.rows, "tokens": counts, **measures, "content": texts.texts}

@@ -4,8 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float
 
 from ...metrics.surprisal import Surprisals, token_surprisals
@@ -13,7 +15,7 @@ from ...models.decoder import Decoder
 from ...weights.tokenizer import Encoding, Tokenizer
 from ..inputs import Texts
 from ..report.wording import counted
-from ..runs.job import Job
+from ..runs.stages import Measured, run_metric
 from .corpus import encode_texts
 
 
@@ -47,19 +49,19 @@ class Spelling:
         )
 
     def sums(self, values: Float[np.ndarray, "... token"]) -> Float[np.ndarray, "... word"]:
-        own = values[..., : len(self.tokens)].astype(np.float64)
-        sums = np.add.reduceat(np.append(own, 0 * own[..., :1], axis=-1), self.edges, axis=-1)[..., :-1]
+        values = values[..., : len(self.tokens)].astype(np.float64)
+        sums = np.add.reduceat(np.append(values, 0 * values[..., :1], axis=-1), self.edges, axis=-1)[..., :-1]
         return np.where(self.separate, sums, np.nan)
 
-    def surprisals(self, found: Surprisals, word_initial: np.ndarray) -> Float[np.ndarray, "2 word"]:
-        """Plain, and with the boundary after each word moved into it."""
-        plain = self.sums(found.tokens)
+    def surprisals(self, scores: Surprisals, word_initial: np.ndarray) -> Float[np.ndarray, "2 word"]:
+        """Returns each word's surprisal: plain, and with the boundary after the word moved into it."""
+        plain = self.sums(scores.tokens)
         marked = word_initial[np.take(self.tokens, self.edges[:-1], mode="clip")]
-        before = np.where(marked, found.boundary[self.edges[:-1]], np.nan)
+        before = np.where(marked, scores.boundary[self.edges[:-1]], np.nan)
         if not marked[0] and word_initial.any():
-            before[0] = found.unmarked
+            before[0] = scores.unmarked
         with np.errstate(invalid="ignore"):
-            corrected = plain + found.boundary[self.edges[1:]] - before
+            corrected = plain + scores.boundary[self.edges[1:]] - before
         return np.stack([plain, np.where(np.isfinite(corrected) & self.spaced, corrected, np.nan)])
 
 
@@ -69,7 +71,7 @@ class Spelled:
     def __init__(self, texts: Texts, tokenizer: Tokenizer, *, prefix_space: bool, bos: bool) -> None:
         self.notes: list[str] = []
         self.bos = tokenizer.bos if bos else None
-        self._tokenizer = tokenizer
+        self.given, self._tokenizer = texts, tokenizer
         prefix = " " if prefix_space else ""
         if prefix_space and tokenizer.adds_space:
             prefix = ""
@@ -89,25 +91,36 @@ class Spelled:
     def tokens(self) -> list[list[int]]:
         return [text.tokens for text in self.texts]
 
-    def measure(
-        self, model: Decoder, job: Job, window: int | None = None
+    def score(
+        self, model: Measured, window: int | None = None
     ) -> tuple[list[Surprisals], Sequence[Float[np.ndarray, "2 word"]]]:
-        """Each text's token surprisals, and both surprisals of its words."""
+        """Returns each text's token surprisals, and both surprisals of its words."""
         initial = self._tokenizer.word_initial
-        with job.stage("scoring") as (cache, advance):
-            found = token_surprisals(
-                model,
-                self.tokens,
-                bos=self.bos,
-                word_initial=initial,
-                window=window,
-                cache=cache,
-                progress=advance,
-            )
-        words = [text.surprisals(own, initial) for text, own in zip(self.texts, found, strict=True)]
-        if lacking := sum(int((np.isnan(each[1]) & ~np.isnan(each[0])).sum()) for each in words):
-            self.notes.append(
-                f"The corrected surprisal is empty for {counted(lacking, 'word')} whose boundary is not a "
-                "plain space, as at a tab or a line break."
-            )
-        return found, words
+        joined = run_metric(
+            model,
+            "scoring",
+            _joined_surprisals,
+            self.tokens,
+            bos=self.bos,
+            word_initial=initial,
+            window=window,
+        )
+        rows = np.split(joined, np.cumsum([2 * len(tokens) + 2 for tokens in self.tokens])[:-1])
+        scores = [Surprisals(row[1 : len(row) // 2], row[len(row) // 2 :], row[0]) for row in rows]
+        return scores, [text.surprisals(each, initial) for text, each in zip(self.texts, scores, strict=True)]
+
+    def all_notes(self, words: pd.DataFrame) -> list[str]:
+        """Returns the notes on the spelling, and on what the table of `words` leaves empty."""
+        if not (lacking := int((words.surprisal_corrected.isna() & words.surprisal.notna()).sum())):
+            return self.notes
+        return [
+            *self.notes,
+            f"The corrected surprisal is empty for {counted(lacking, 'word')} whose boundary is not a "
+            "plain space, as at a tab or a line break.",
+        ]
+
+
+def _joined_surprisals(model: Decoder, texts: list[list[int]], **options: Any) -> np.ndarray:
+    """Returns `token_surprisals` end to end, since a stage's result is one array."""
+    scores = token_surprisals(model, texts, **options)
+    return np.concatenate([np.hstack([each.unmarked, each.tokens, each.boundary]) for each in scores])

@@ -12,15 +12,17 @@ from typing import NoReturn
 
 from ...models.errors import HeadwiseError
 from .allocator import collect_garbage_rarely, keep_freed_memory
-from .commands import app
+from .commands import app, import_commands
 from .devices import is_distributed
 from .streams import prepare_streams
+
+import_commands()
 
 _STOPPED_BY = {signal.SIGINT: "interrupted by Ctrl-C", signal.SIGTERM: "stopped by SIGTERM"}
 
 
 class _Stopped(BaseException):
-    """In the place of KeyboardInterrupt, on which Typer would exit without a word."""
+    """Raised in place of KeyboardInterrupt, on which Typer would exit without a word."""
 
 
 def main() -> None:
@@ -70,7 +72,7 @@ def _unless_left_by_a_failed_save(unraisable: "sys.UnraisableHookArgs") -> None:
 
 
 def _explained(error: BaseException) -> str | None:
-    """One line for an error that a user can act on, and None for a fault in headwise."""
+    """Returns one line for an error that a user can act on, and None for a fault in headwise."""
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:
         return f"cannot write {error.filename or 'the output'}: the disk is full"
     if isinstance(error, HeadwiseError | OSError | MemoryError):

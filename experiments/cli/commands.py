@@ -1,10 +1,14 @@
-"""Each command parses its options, calls one function and prints the result."""
+"""The Typer app, and what its commands share. Each command is declared in the `cli.py` of its folder."""
 
-from pathlib import Path
+import ast
+import inspect
+from collections.abc import Callable
+from importlib import import_module
+from importlib.resources import files
 from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 from ... import experiments
 from . import options as opt
@@ -48,7 +52,8 @@ def headwise(
         int | None, Option(metavar="N", envvar="HEADWISE_PROCESSES", help="How many processes there are.")
     ] = None,
     process_id: Annotated[
-        int | None, Option(metavar="N", envvar="HEADWISE_PROCESS_ID", help="Which this one is, from 0.")
+        int | None,
+        Option(metavar="N", envvar="HEADWISE_PROCESS_ID", help="The number of this process, from 0."),
     ] = None,
 ) -> None:
     """Measure how a transformer's architecture shapes what happens inside it."""
@@ -56,12 +61,50 @@ def headwise(
         join_hosts(coordinator, processes, process_id)
 
 
-def _analyse(function: str, /, *, out: Path | None, **options: object) -> Any:
-    """A command's parameters are its function's, by name."""
-    keep_compilations()
-    if function not in ("train", "study"):  # each of their many short steps would fault the buffers in anew
-        return_large_buffers()
-    result = getattr(experiments, function)(**options, out=out or True, progress=True)
+def import_commands() -> None:
+    """Imports the `cli.py` beside each function that `experiments/__init__.pyi` lists, in its order."""
+    for line in ast.parse((files(experiments) / "__init__.pyi").read_text("utf-8")).body:
+        if isinstance(line, ast.ImportFrom) and line.names[0].name.islower():
+            import_module(f".{str(line.module).rpartition('.')[0]}.cli", experiments.__name__)
+
+
+def _run_options(
+    seed: opt.Seed = 0,
+    precision: opt.Precision = "highest",
+    mesh: opt.Mesh = None,
+    out: opt.Out = None,
+    overwrite: opt.Overwrite = False,
+) -> None:
+    """Declares the options that every command with a run folder has, after its own."""
+
+
+def run_command(
+    *, has_short_steps: bool = False, has_failed: Callable[[Any], bool] = lambda _: False
+) -> Callable[[Callable[..., None]], None]:
+    """Makes a command of a declaration: its parameters are the options, and its docstring is the help.
+
+    The command calls the function of that name in `headwise.experiments`, and prints the result.
+    """
+
+    def register(declaration: Callable[..., None]) -> None:
+        def command(**options: Any) -> None:
+            keep_compilations()
+            if not has_short_steps:  # each of many short steps would fault the buffers in anew
+                return_large_buffers()
+            options |= {"out": options["out"] or True, "progress": True}
+            _print_result(result := getattr(experiments, declaration.__name__)(**options))
+            if has_failed(result):
+                raise typer.Exit(1)
+
+        declared, shared = (inspect.signature(each).parameters for each in (declaration, _run_options))
+        parameters = [*declared.values(), *(shared[name] for name in shared if name not in declared)]
+        vars(command)["__signature__"] = inspect.Signature(parameters)
+        app.command(declaration.__name__.replace("_", "-"), help=declaration.__doc__)(command)
+
+    return register
+
+
+def _print_result(result: Any) -> None:
     print(result.finding, end="\n\n")
     print(result.overview.head(_MAX_PRINTED_ROWS).to_string(index=False))
     if (more := len(result.overview) - _MAX_PRINTED_ROWS) > 0:
@@ -69,236 +112,3 @@ def _analyse(function: str, /, *, out: Path | None, **options: object) -> Any:
     print("".join(f"\nNote: {note}" for note in result.notes))
     if result.folder:
         print(f"Report: {result.folder / 'report.html'}")
-    return result
-
-
-@app.command()
-def redundancy(
-    model: opt.Model,
-    texts: opt.Texts = None,
-    column: opt.Column = None,
-    layers: opt.Layers = "0",
-    lengths: opt.Lengths = None,
-    site: Annotated[str, Option(metavar="LIST", help="Of head, kv-group and channels.")] = "head,channels",
-    replace: Annotated[str, Option(metavar="zero|mean|resample", help="What stands in for a unit.")] = "zero",
-    bos: opt.Bos = True,
-    baselines: Annotated[
-        str | None, Option(metavar="LIST", help="Of untrained and shuffled. Each repeats the sweep.")
-    ] = None,
-    revision: opt.Revision = None,
-    seed: opt.Seed = 0,
-    precision: opt.Precision = "highest",
-    mesh: opt.Mesh = None,
-    out: opt.Out = None,
-    overwrite: opt.Overwrite = False,
-) -> None:
-    """Measure how attention heads share their work at each length."""
-    _analyse("redundancy", **locals())
-
-
-@app.command()
-def routing(
-    model: opt.Model,
-    texts: opt.Texts = None,
-    column: opt.Column = None,
-    lengths: opt.Lengths = None,
-    bos: opt.Bos = True,
-    revision: opt.Revision = None,
-    seed: opt.Seed = 0,
-    precision: opt.Precision = "highest",
-    mesh: opt.Mesh = None,
-    out: opt.Out = None,
-    overwrite: opt.Overwrite = False,
-) -> None:
-    """Measure how a mixture of experts routes tokens."""
-    _analyse("routing", **locals())
-
-
-@app.command()
-def surprisal(
-    model: opt.Model,
-    texts: opt.Texts = None,
-    column: opt.Column = None,
-    prefix_space: opt.PrefixSpace = False,
-    bos: opt.Bos = True,
-    window: Annotated[
-        int | None,
-        Option(
-            metavar="N",
-            help="The most tokens read at once; it slides over longer texts.",
-            show_default="the model's context",
-        ),
-    ] = None,
-    revision: opt.Revision = None,
-    seed: opt.Seed = 0,
-    precision: opt.Precision = "highest",
-    mesh: opt.Mesh = None,
-    out: opt.Out = None,
-    overwrite: opt.Overwrite = False,
-) -> None:
-    """Score each word's surprisal, plain and corrected for word boundaries."""
-    _analyse("surprisal", **locals())
-
-
-@app.command()
-def garden_path(
-    model: opt.Model,
-    stimuli: opt.Stimuli = None,
-    prefix_space: opt.PrefixSpace = False,
-    bos: opt.Bos = True,
-    ablate_layers: Annotated[
-        str, Option(metavar="LIST", help="Layers to ablate: 0,5,11 or all or none.")
-    ] = "0",
-    human: Annotated[
-        Path | None, Option(metavar="FILE", readable=False, help="Human effects by item, to correlate with.")
-    ] = None,
-    factors: opt.Factors = None,
-    contrast: opt.Contrast = None,
-    region: opt.Region = None,
-    revision: opt.Revision = None,
-    seed: opt.Seed = 0,
-    precision: opt.Precision = "highest",
-    mesh: opt.Mesh = None,
-    out: opt.Out = None,
-    overwrite: opt.Overwrite = False,
-) -> None:
-    """Measure the cost of reanalysis in garden-path sentences."""
-    _analyse("garden_path", **locals())
-
-
-@app.command()
-def curvature(
-    model: opt.Model,
-    texts: opt.Texts = None,
-    column: opt.Column = None,
-    layers: opt.Layers = "all",
-    planes: Annotated[int, Option(metavar="N", help="Random planes for each text.")] = 4,
-    max_length: Annotated[int, Option(metavar="N", help="Cut each text to this many tokens.")] = 256,
-    bos: opt.Bos = True,
-    revision: opt.Revision = None,
-    seed: opt.Seed = 0,
-    precision: opt.Precision = "highest",
-    mesh: opt.Mesh = None,
-    out: opt.Out = None,
-    overwrite: opt.Overwrite = False,
-) -> None:
-    """Measure the curvature of each layer's representations."""
-    _analyse("curvature", **locals())
-
-
-@app.command()
-def compare(
-    models: Annotated[
-        list[str], Argument(metavar="MODEL...", help="Hub names, each perhaps with @revision, or folders.")
-    ],
-    texts: opt.Texts = None,
-    column: opt.Column = None,
-    stimuli: opt.Stimuli = None,
-    layers: opt.Layers = "0",
-    lengths: opt.Lengths = None,
-    prefix_space: opt.PrefixSpace = False,
-    bos: opt.Bos = True,
-    factors: opt.Factors = None,
-    contrast: opt.Contrast = None,
-    region: opt.Region = None,
-    seed: opt.Seed = 0,
-    precision: opt.Precision = "highest",
-    mesh: opt.Mesh = None,
-    out: opt.Out = None,
-    overwrite: opt.Overwrite = False,
-) -> None:
-    """Run the processing-mode study on several models, and judge its claims."""
-    if any(_analyse("compare", **locals())["models"].error):
-        raise typer.Exit(1)
-
-
-@app.command()
-def train(
-    config: Annotated[
-        Path, Argument(metavar="CONFIG.toml", readable=False, help="The model, data and schedule.")
-    ],
-    seed: opt.ConfigSeed = None,
-    precision: opt.Precision = "highest",
-    mesh: opt.Mesh = None,
-    out: opt.Out = None,
-    overwrite: opt.Overwrite = False,
-) -> None:
-    """Train a model, from scratch or from a MODEL."""
-    _analyse("train", **locals())
-
-
-@app.command()
-def study(
-    name: Annotated[
-        str | None, Argument(metavar="[NAME]", help="kv-sharing, experts, shape or gating.")
-    ] = None,
-    preset: Annotated[
-        str | None, Option(metavar="quick|cpu|full", help="The study's size.", show_default="quick")
-    ] = None,
-    config: Annotated[
-        Path | None,
-        Option(metavar="FILE", readable=False, help="A study in TOML; with NAME, changes to that study."),
-    ] = None,
-    texts: Annotated[
-        list[Path] | None,
-        Option(
-            metavar="FILE",
-            readable=False,
-            help="Plain text to train on, or a folder of it. May be repeated.",
-            show_default="a synthetic task",
-        ),
-    ] = None,
-    held_out: Annotated[
-        list[Path] | None,
-        Option(
-            metavar="FILE",
-            readable=False,
-            help="Plain text to evaluate on, likewise.",
-            show_default="the end of the training text",
-        ),
-    ] = None,
-    pool: Annotated[
-        str | None,
-        Option(
-            metavar="MODEL",
-            help="For kv-sharing: pool this model's KV heads instead of training from scratch.",
-        ),
-    ] = None,
-    uptrain: Annotated[
-        int, Option(metavar="STEPS", help="Train every pooled arm, and the unpooled control, this long.")
-    ] = 0,
-    revision: opt.Revision = None,
-    seed: opt.ConfigSeed = None,
-    precision: opt.Precision = "highest",
-    mesh: opt.Mesh = None,
-    out: opt.Out = None,
-    overwrite: opt.Overwrite = False,
-) -> None:
-    """Vary one thing, train several seeds, and compare."""
-    _analyse("study", **locals())
-
-
-@app.command()
-def convert(
-    model: opt.Model,
-    destination: Annotated[Path, Argument(metavar="DEST", help="A new or empty folder.")],
-    format: Annotated[
-        str, Option(metavar="orbax|safetensors", help="headwise's own folder, or a Hugging Face one.")
-    ] = "orbax",
-    kv_heads: Annotated[
-        int | None,
-        Option(metavar="N", help="Average neighbouring KV heads down to N, or repeat them up to N."),
-    ] = None,
-    revision: opt.Revision = None,
-) -> None:
-    """Save a model in another format."""
-    saved = experiments.convert(**locals())
-    print(f"Saved {saved}")
-    if not (saved / "tokenizer.json").exists():
-        print("Note: it has no tokenizer that headwise reads; the analyses need a tokenizer.json there.")
-
-
-@app.command()
-def inspect(model: opt.Model, revision: opt.Revision = None, mesh: opt.Mesh = None) -> None:
-    """Print a model's architecture, size and memory need."""
-    print(experiments.inspect_model(**locals()))

@@ -21,23 +21,27 @@ Texts = Annotated[
 Column = Annotated[str | None, Option(metavar="NAME", help="The column that holds the texts.")]
 Lengths = Annotated[
     str | None,
-    Option(metavar="LIST", help="In tokens, without BOS.", show_default="1-32, as far as the texts reach"),
+    Option(
+        metavar="LIST",
+        help="Lengths to measure, in tokens, without BOS.",
+        show_default="1-32, as far as the texts reach",
+    ),
 ]
 Bos = Annotated[bool, Option(help="Put one BOS token in front of each text.")]
-_SEED = "For all that is random: intervals, baselines, weights and data order."
+_SEED = "The seed of all that is random: intervals, baselines, weights and data order."
 Seed = Annotated[int, Option(metavar="N", help=_SEED)]
 Precision = Annotated[
     str,
     Option(
         metavar="highest|high|default",
-        help="Of matmuls. The lower two are faster on GPU and TPU, and can drown small effects.",
+        help="Matmul precision. The lower two are faster on GPU and TPU, and can drown small effects.",
     ),
 ]
 Out = Annotated[
     Path | None,
     Option(
         metavar="DIR",
-        help="For the tables and the report. The same run resumes there.",
+        help="The folder for the tables and the report. The same run resumes there.",
         show_default="under runs/",
     ),
 ]

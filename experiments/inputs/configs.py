@@ -3,7 +3,8 @@
 import difflib
 import os
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,6 +34,15 @@ class Section(pydantic.BaseModel):
 S = TypeVar("S", bound=Section)
 
 
+@contextmanager
+def naming(part: str) -> Iterator[None]:
+    """Puts the name of a config, or of a `part` of it, in front of any refusal."""
+    try:
+        yield
+    except HeadwiseError as error:
+        raise HeadwiseError(f"{part}: {error}") from None
+
+
 def refuse_unknown(given: Mapping[str, Any], known: Collection[str]) -> None:
     for key in given:
         if key not in known:
@@ -42,7 +52,7 @@ def refuse_unknown(given: Mapping[str, Any], known: Collection[str]) -> None:
 
 
 def read_config(source: ConfigSource) -> tuple[str, dict[str, Any], Path]:
-    """The config's name, its content, and the folder from which its paths count."""
+    """Returns the config's name, its content, and the folder from which its paths count."""
     if isinstance(source, Mapping):
         name, content, base = "the given config", dict(source), Path()
     else:

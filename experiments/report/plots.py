@@ -117,6 +117,11 @@ def band(
         axes.fill_between(x, low, high, color=color, alpha=alpha, linewidth=0)
 
 
+def interval_band(axes: Axes, rows: pd.DataFrame, x: str, y: str, **style: Any) -> None:
+    """Draws the column `y` against `x`, in a band from `ci_low` to `ci_high`."""
+    band(axes, rows[x], rows[y], rows.ci_low, rows.ci_high, **style)
+
+
 def heat_map(axes: Axes, table: pd.DataFrame, label: str, *, log: bool = True) -> None:
     """The table's rows and columns, with a colour bar. What is empty is grey."""
     values = table.to_numpy(float)

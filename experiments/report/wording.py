@@ -55,12 +55,15 @@ def verdict_phrase(transitions: pd.DataFrame) -> str:
     )
 
 
+def verdict_name(row: Any) -> str:
+    """Returns the verdict and direction in a row of a transitions table, such as "step up"."""
+    return " ".join(part for part in (row.verdict, row.direction) if isinstance(part, str))
+
+
 def verdict_columns(transitions: pd.DataFrame) -> dict[str, list[str]]:
     rows: list[Any] = list(transitions.itertuples())
     return {
-        "verdict": [
-            " ".join(part for part in (row.verdict, row.direction) if isinstance(part, str)) for row in rows
-        ],
+        "verdict": list(map(verdict_name, rows)),
         "at length": [with_interval(row.length, row.length_low, row.length_high) for row in rows],
         "ratio": [with_interval(row.ratio, row.ratio_low, row.ratio_high) for row in rows],
     }

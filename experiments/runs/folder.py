@@ -14,8 +14,9 @@ from ...weights.hub import file_digest
 from ...weights.saving import whole_folder
 from . import parts
 from .files import draft_of, whole_file
+from .identity import refuse_different
 from .ownership import holds_weights, refuse_changed, refuse_foreign, refuse_loss, with_checksums
-from .record import RECORD_FILE, Record, read_record, refuse_different
+from .record import RECORD_FILE, Record, read_record
 
 _LOCK = ".headwise-lock"
 

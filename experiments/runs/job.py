@@ -1,67 +1,53 @@
-"""What every analysis does around its computation: the record, resuming, progress and the files."""
+"""What every command does around its measure: the record, resuming, progress and the files."""
 
-import hashlib
 import json
 import os
 import platform
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial, reduce
 from importlib.metadata import version
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol, TypeVar
 
 import jax
 import pandas as pd
-from jax.sharding import Mesh
 
 from ...metrics.batching import Progress
-from ...metrics.caching import Cache
 from ...models.errors import HeadwiseError
 from ...weights.hosts import is_first, on_first
 from ...weights.saving import refuse_url
 from ...weights.tokenizer import Tokenizer
+from ..inputs.configs import merged
 from ..inputs.lists import parse_choice
 from ..report.page import Section, write_report
 from .files import write_csv
 from .folder import RunFolder, open_run_folder
+from .identity import IDENTITY, config_keys, differences, digest, earlier_defaults, identity_digest
 from .memory import mesh_sizes
+from .parts import Parts
 from .progress import progress_bar
-from .record import FORMAT_VERSION, FROM_SCRATCH, IDENTITY
-from .result import Result
+from .record import FORMAT_VERSION, Record, read_record
+from .result import Result, Tables
+from .subject import Origin
 
 PRECISIONS = ("highest", "high", "default")
 _PACKAGES = ("headwise", "jax", "jaxlib", "flax", "optax", "numpy", "scipy", "pandas", "tokenizers")
 _RESUMES = "the same command, without --overwrite, resumes the run"
 
 Out = str | os.PathLike[str] | bool | None
+T = TypeVar("T")
 
 
-class Named(Protocol):
-    """What a run is about."""
+class Report(Protocol):
+    """An analysis's `report` module."""
 
-    @property
-    def name(self) -> str: ...
-    @property
-    def mesh(self) -> Mesh | None: ...
-    def revision(self) -> str: ...
-    def files(self) -> list[Path]: ...
-
-
-class Configured(NamedTuple):
-    """A run on models that a config describes, which may start from a MODEL."""
-
-    name: str
-    start: Named | None
-    mesh: Mesh | None
-
-    def revision(self) -> str:
-        return FROM_SCRATCH if self.start is None else self.start.revision()
-
-    def files(self) -> list[Path]:
-        return [] if self.start is None else self.start.files()
+    def finding(self, subject: str, tables: Tables, /) -> str: ...
+    def overview(self, tables: Tables, /) -> pd.DataFrame: ...
+    def sections(self, result: Result, /) -> Sequence[Section]: ...
 
 
 @dataclass(frozen=True)
@@ -84,7 +70,7 @@ class RunOptions:
 
 @dataclass(frozen=True)
 class Job:
-    record: dict[str, Any]
+    record: Record
     folder: RunFolder | None
     show_progress: bool
     notes: list[str] = field(default_factory=list)  # on how the model was read
@@ -95,35 +81,30 @@ class Job:
         self.notes.extend(tokenizer.notes(bos=bos))
 
     def storage(self) -> RunFolder:
-        """For jobs that always have a folder."""
+        """Returns the folder of a job that always has one."""
         assert self.folder is not None
         return self.folder
 
-    @contextmanager
-    def stage(self, name: str) -> Iterator[tuple[Cache | None, Progress | None]]:
-        """A resumable computation with a progress bar."""
-        cache = self.folder.parts(re.sub(r"\W+", "-", name)) if self.folder else None
-        with ExitStack() as stack:
-            yield cache, stack.enter_context(progress_bar(name)) if self.show_progress else None
+    def parts(self, stage: str) -> Parts | None:
+        """Returns the store of a stage's finished parts, if the job has a folder."""
+        return self.folder.parts(re.sub(r"\W+", "-", stage)) if self.folder else None
+
+    def stage(self, name: str) -> AbstractContextManager[Progress | None]:
+        """Shows a progress bar, if one was asked for, and gives the function that advances it."""
+        return progress_bar(name) if self.show_progress else nullcontext()
 
     def finish(
-        self,
-        *,
-        finding: str,
-        tables: dict[str, pd.DataFrame],
-        overview: pd.DataFrame,
-        notes: list[str],
-        sections: Callable[[Result], Sequence[Section]],
+        self, report: Report, subject: str, tables: dict[str, pd.DataFrame], notes: list[str]
     ) -> Result:
-        notes = self.notes + notes
-        result = Result(
-            finding, tables, overview, notes, self.record, self.folder.path if self.folder else None
-        )
+        """Writes the tables and the report, whose finding is about `subject`, and marks the run complete."""
+        finding, overview = report.finding(subject, tables), report.overview(tables)
+        path = self.folder.path if self.folder else None
+        result = Result(finding, tables, overview, self.notes + notes, self.record, path)
         if self.folder and is_first():
             for name, table in tables.items():
                 with self.folder.create(f"{name}.csv") as stream:
                     write_csv(table, stream)
-            write_report(result, sections, self.folder)
+            write_report(result, report.sections, self.folder)
         self.record["complete"] = True
         if self.folder:
             self.folder.save_record()
@@ -131,38 +112,28 @@ class Job:
 
 
 def slug(name: str) -> str:
-    """A model's or a file's name, fit to be part of a folder's."""
+    """Returns a model's or a file's name in a form that can be part of a folder's name."""
     return re.sub(r"[^\w.]+", "-", Path(name).name or "model")[:60]
 
 
-def digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
-@contextmanager
-def start_job(
+def describe_run(
     command: str,
-    subject: Named,
+    origin: Origin,
     run: RunOptions,
-    *,
     options: Mapping[str, Any],
     inputs: Mapping[str, tuple[str, object]],
-    tables: Sequence[str],
-    reads: Sequence[object],
-    inner_runs: Sequence[str] = (),
-) -> Iterator[Job]:
-    """Takes the run's folder, if it has one, and sets the precision.
+) -> Record:
+    """Returns the content of `run.json`. A new key of `options` needs a line in `RELEASE_VALUES`.
 
     `inputs` gives each input's name and its content as read, so that a file saved anew still resumes.
-    `reads` are the inputs as the user gave them; those that are paths are never cleared away.
     """
     device = jax.devices()[0]
     record = {
         "headwise_run_format": FORMAT_VERSION,
         "command": command,
         "complete": False,
-        "model": subject.name,
-        "model_revision": subject.revision(),
+        "model": origin.name,
+        "model_revision": origin.revision,
         "options": json.loads(json.dumps({**options, "precision": run.precision})),
         "inputs": {kind: name for kind, (name, _) in inputs.items()},
         "input_hashes": {kind: f"sha256:{digest(content)}" for kind, (_, content) in inputs.items()},
@@ -170,7 +141,7 @@ def start_job(
         "device": {
             "platform": device.platform,
             "kind": device.device_kind,
-            "mesh": mesh_sizes(subject.mesh),
+            "mesh": mesh_sizes(origin.mesh),
             "processes": jax.process_count(),
         },
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
@@ -180,19 +151,78 @@ def start_job(
         raise HeadwiseError(
             "this process differs from process 0 in its options, input, model or package versions"
         )
+    return record
+
+
+def _stored_runs(record: Record, out: Out) -> dict[Path, Record]:
+    """Returns the run in `out`, or for True those in the default folders of the same command and name."""
+    paths = Path("runs").glob(f"{_prefix(record)}-{'[0-9a-f]' * 8}") if out is True else [_given(out)]
+    runs = {}
+    for path in sorted(paths):
+        with suppress(HeadwiseError):  # a damaged record is refused only if its folder is taken
+            if stored := read_record(path):
+                runs[path] = stored
+    return runs
+
+
+def _prefix(record: Record) -> str:
+    return f"{record['command']}-{slug(record['model'])}"
+
+
+def _given(path: Any) -> Path:
+    return Path(path).expanduser()
+
+
+def _default_folder(record: Record) -> Path:
+    """Named after the run's identity, unless the run began under another name before a default changed."""
+    path = Path("runs", f"{_prefix(record)}-{identity_digest(record)[:8]}")
+    stored = {} if path.exists() else _stored_runs(record, True)
+    return next((each for each in stored if not any(differences(stored[each], record))), path)
+
+
+def with_stored_defaults(
+    prepare: Callable[[dict[str, Any]], tuple[T, Record]], config: dict[str, Any], run: RunOptions
+) -> tuple[T, Record]:
+    """Returns `prepare(config)`, which checks a config and describes its run.
+
+    If a stored run is this one but for defaults that have changed since, its values fill the config first.
+    """
+    keys = {"config_keys": sorted(config_keys(config))}
+    prepared, record = prepare(config)
+    record |= keys
+    for stored in [] if run.overwrite else on_first(partial(_stored_runs, record, run.out)).values():
+        filled = config
+        for key, value in earlier_defaults(stored, record):
+            filled = merged(filled, reduce(lambda inner, name: {name: inner}, reversed(key), value))
+        if filled is not config:
+            with suppress(HeadwiseError):  # those defaults do not suit this config, so it is another run
+                as_begun, begun_record = prepare(filled)
+                if not any(differences(stored, begun_record)):
+                    return as_begun, begun_record | keys
+    return prepared, record
+
+
+@contextmanager
+def start_job(
+    record: Record,
+    run: RunOptions,
+    *,
+    tables: Sequence[str],
+    reads: Sequence[object],
+    inner_runs: Sequence[str] = (),
+) -> Iterator[Job]:
+    """Takes the run's folder, if it has one, and sets the precision.
+
+    `reads` are the model's files and the inputs as the user gave them; paths among them are never removed.
+    """
     with ExitStack() as stack:
         folder = None
         if run.out:
-            default = Path(
-                "runs", f"{command}-{slug(subject.name)}-{digest([record[key] for key in IDENTITY])[:8]}"
-            )
-            path = default if run.out is True else Path(run.out).expanduser()
+            path = on_first(partial(_default_folder, record)) if run.out is True else _given(run.out)
             names = [*(f"{name}.csv" for name in tables), "report.html"]
-            given = [Path(each).expanduser() for each in reads if isinstance(each, str | os.PathLike)]
+            files = [_given(each) for each in reads if isinstance(each, str | os.PathLike)]
             folder = stack.enter_context(
-                open_run_folder(
-                    path, record, names, run.overwrite, reads=given + subject.files(), inner_runs=inner_runs
-                )
+                open_run_folder(path, record, names, run.overwrite, reads=files, inner_runs=inner_runs)
             )
         stack.enter_context(jax.default_matmul_precision(run.precision))
         try:

@@ -1,6 +1,6 @@
 """What every analysis returns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,3 +25,8 @@ class Result:
         if table not in self.tables:
             raise KeyError(f"no table {table!r}; this result has {', '.join(self.tables)}")
         return self.tables[table]
+
+
+def stacked(tables: Mapping[Any, pd.DataFrame], keys: Sequence[str]) -> pd.DataFrame:
+    """Returns the tables end to end, with each one's key in front as the columns `keys`."""
+    return pd.concat(tables, names=[*keys, None]).reset_index(list(keys)).reset_index(drop=True)

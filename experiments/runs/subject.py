@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from jax.sharding import Mesh
@@ -17,13 +19,31 @@ from ...weights.checkpoint import ModelName, model_files, open_checkpoint
 from ...weights.tokenizer import Tokenizer
 from ..inputs.lists import Numbers, parse_numbers
 from .memory import mesh_sizes, require_memory, shard_parameters, working_bytes
+from .record import FROM_SCRATCH
 
 Model = ModelName | Decoder
 
 
+class Origin(NamedTuple):
+    """What a run's record says that the run is about, and the model's files, which it must not remove."""
+
+    name: str
+    revision: str
+    mesh: Mesh | None
+    files: list[Path]
+
+
 class Subject:
+    """A model's config, tokenizer and mesh. If `is_shared`, it keeps the weights once they are loaded."""
+
     def __init__(
-        self, model: Model, revision: str | None, tokenizer: Tokenizer | None, mesh: MeshSpec
+        self,
+        model: Model,
+        revision: str | None,
+        tokenizer: Tokenizer | None,
+        mesh: MeshSpec,
+        *,
+        is_shared: bool = False,
     ) -> None:
         if isinstance(model, Decoder):
             if tokenizer is None or revision is not None:
@@ -31,26 +51,24 @@ class Subject:
                     "a loaded model needs tokenizer=load_tokenizer(...), and takes no revision"
                 )
             refuse_own_call(model)
-            self.name, self._origin = "the given model", model
+            self.name, self._source = "the given model", model
             self.dtype: np.dtype = model.unembedding.dtype
         elif isinstance(model, str | os.PathLike):
-            self.name, self._origin = os.fspath(model), open_checkpoint(model, revision)
-            self.dtype = self._origin.dtype
-            tokenizer = tokenizer or self._origin.tokenizer()
+            self.name, self._source = os.fspath(model), open_checkpoint(model, revision)
+            self.dtype = self._source.dtype
+            tokenizer = tokenizer or self._source.tokenizer()
         else:
             raise HeadwiseError(
                 f"the model must be a name, a folder or a Decoder, not {type(model).__name__}"
             )
-        self.config = self._origin.config
+        self.config = self._source.config
         self.tokenizer = tokenizer
         self.has_own_head = False  # although it is marked as tied; see `keep_stored_head`
         self._check_memory: Callable[[], None] = lambda: None
-        if (
-            mesh is None
-            and isinstance(model, Decoder)
-            and isinstance(own := mesh_of(model.unembedding), Mesh)
-        ):
-            mesh = own
+        self.is_shared = is_shared
+        self._loaded: Decoder | None = None
+        if mesh is None and isinstance(model, Decoder):
+            mesh = current if isinstance(current := mesh_of(model.unembedding), Mesh) else None
         self.mesh = make_mesh(mesh, [self.config], count_parameters(self.config) * self.dtype.itemsize)
 
     def require_memory(
@@ -64,13 +82,16 @@ class Subject:
         twin: bool = False,
         advice: str = "use a smaller model, shorter lengths or fewer texts",
     ) -> None:
-        """For passes over `longest` tokens, and `more` bytes. With `twin`, a second model will be made."""
+        """Refuses a job unless passes over `longest` tokens, `rows` of tables and `more` bytes fit.
+
+        With `twin`, the job builds a second model of the same size.
+        """
         sizes = mesh_sizes(self.mesh)
-        loads = twin or not isinstance(self._origin, Decoder)
+        loads = twin or not (self._loaded or isinstance(self._source, Decoder))
 
         def check() -> None:
             require_memory(
-                weights=shard_parameters(self.config, sizes) * self.dtype.itemsize * loads,
+                weights=shard_parameters(self.config, sizes) * self.dtype.itemsize if loads else 0,
                 working=working_bytes(
                     self.config,
                     self.dtype,
@@ -90,32 +111,44 @@ class Subject:
 
     def keep_stored_head(self) -> bool:
         """Unties `config` if the files hold an output head that is not the embedding. Returns whether so."""
-        if not isinstance(self._origin, Decoder):
-            self.config = self._origin.stored_config()
-            self.has_own_head = self.config != self._origin.config
+        if not isinstance(self._source, Decoder):
+            self.config = self._source.stored_config()
+            self.has_own_head = self.config != self._source.config
         return self.has_own_head
-
-    def files(self) -> list[Path]:
-        return [] if isinstance(self._origin, Decoder) else model_files(self.name)
 
     def layers(self, asked: Numbers) -> list[int]:
         count = self.config.layers
         return parse_numbers(asked, "layer", range(count), f"the model has layers 0-{count - 1}")
 
-    def revision(self) -> str:
-        """Changes whenever the weights do."""
-        if not isinstance(self._origin, Decoder):
-            return self._origin.revision()
-        return f"sha256:{model_digest(self._origin)}"
+    @cached_property
+    def origin(self) -> Origin:
+        """Its revision changes whenever the weights do."""
+        if isinstance(self._source, Decoder):
+            return Origin(self.name, f"sha256:{model_digest(self._source)}", self.mesh, [])
+        return Origin(self.name, self._source.revision(), self.mesh, model_files(self.name))
 
     def load(self) -> Decoder:
-        return self.load_on(self.mesh)
+        decoder = self._loaded or self.load_on(self.mesh)
+        self._loaded = decoder if self.is_shared else None
+        return decoder
 
     def load_on(self, mesh: Mesh | None, *, over_data: bool = False) -> Decoder:
-        if isinstance(self._origin, Decoder):
-            return placed(self._origin, mesh, over_data=over_data)
-        self._origin.fetch_weights()
-        if self._origin.dtype != self.dtype:  # it could only be guessed before the download
-            self.dtype = self._origin.dtype
+        if isinstance(self._source, Decoder):
+            return placed(self._source, mesh, over_data=over_data)
+        self._source.fetch_weights()
+        if self._source.dtype != self.dtype:  # it could only be guessed before the download
+            self.dtype = self._source.dtype
             self._check_memory()
-        return self._origin.model(mesh, over_data=over_data)
+        return self._source.model(mesh, over_data=over_data)
+
+
+def open_subject(
+    model: Model | Subject, revision: str | None, tokenizer: Tokenizer | None, mesh: MeshSpec
+) -> Subject:
+    """Returns a `Subject` as it is, which is how `compare` gives one to several analyses."""
+    return model if isinstance(model, Subject) else Subject(model, revision, tokenizer, mesh)
+
+
+def config_origin(name: str, start: Subject | None, mesh: Mesh | None) -> Origin:
+    """The origin of a run on the models that the config `name` describes, which may `start` from a MODEL."""
+    return start.origin._replace(name=name, mesh=mesh) if start else Origin(name, FROM_SCRATCH, mesh, [])

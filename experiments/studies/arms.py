@@ -22,6 +22,7 @@ class Arm:
     model: Mapping[str, Any]
     adjust: str | None
     against: Sequence[str]
+    kv_ratio: int | None
 
 
 class Comparison(NamedTuple):
@@ -31,7 +32,7 @@ class Comparison(NamedTuple):
 
 
 def expand_arms(plan: StudyConfig) -> list[Arm]:
-    """The first is the baseline."""
+    """Returns the arms, crossed with the factors. The first is the baseline."""
     given = plan.arms or {"": ArmSettings()}
     count = len(given) * math.prod(map(len, plan.factors.values()))
     if not 2 <= count <= _MOST_ARMS:
@@ -40,9 +41,9 @@ def expand_arms(plan: StudyConfig) -> list[Arm]:
         )
     arms: list[Arm] = []
     cells = product(*(levels.items() for levels in plan.factors.values()))
-    for (own, arm), cell in product(given.items(), cells):
-        if unknown := [each for each in arm.against or () if each not in given or each == own]:
-            raise HeadwiseError(f"arms.{own}.against: {unknown[0]!r:.60} is not one of the other arms")
+    for (label, arm), cell in product(given.items(), cells):
+        if unknown := [each for each in arm.against or () if each not in given or each == label]:
+            raise HeadwiseError(f"arms.{label}.against: {unknown[0]!r:.60} is not one of the other arms")
         names, parts = [name for name, _ in cell], [arm, *(level for _, level in cell)]
         against = (
             [each.name for each in arms[:1]]
@@ -51,12 +52,13 @@ def expand_arms(plan: StudyConfig) -> list[Arm]:
         )
         arms.append(
             Arm(
-                name="/".join(filter(None, [own, *names])),
+                name="/".join(filter(None, [label, *names])),
                 group=arm.group,
                 levels=dict(zip(plan.factors, names, strict=True)),
                 model=reduce(merged, (part.model for part in parts), plan.model),
                 adjust=next((part.adjust for part in reversed(parts) if part.adjust), None),
                 against=against,
+                kv_ratio=arm.kv_ratio,
             )
         )
     if len({arm.name.casefold() for arm in arms}) < len(arms):
@@ -65,12 +67,12 @@ def expand_arms(plan: StudyConfig) -> list[Arm]:
 
 
 def comparisons(arms: Sequence[Arm]) -> list[Comparison]:
-    """Each arm against its controls; with crossed factors, also main effects and two-way interactions."""
-    found = [Comparison(arm.name, other, {arm.name: 1, other: -1}) for arm in arms for other in arm.against]
+    """Returns each arm against its controls, and any main effects and two-way interactions."""
+    pairs = [Comparison(arm.name, other, {arm.name: 1, other: -1}) for arm in arms for other in arm.against]
     first = arms[0].levels
     if len(first) == 1 and len({arm.levels[name] for arm in arms for name in first}) == len(arms):
-        return found
-    return [*found, *_effects(arms, 1), *_effects(arms, 2)]
+        return pairs
+    return [*pairs, *_effects(arms, 1), *_effects(arms, 2)]
 
 
 def _effects(arms: Sequence[Arm], order: int) -> Iterator[Comparison]:

@@ -4,12 +4,12 @@ from importlib.resources import as_file, files
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, StringConstraints
+from pydantic import Field, StringConstraints
 
 from ...models.errors import HeadwiseError
 from ..inputs.configs import ConfigSource, Section, merged, read_config
 from ..inputs.lists import parse_choice
-from ..training.settings import Count, Fraction, Rate, TrainConfig
+from ..training.settings import Count, Fraction, Rate, Strings, TrainConfig
 
 STUDIES = ("kv-sharing", "experts", "shape", "gating")
 PRESETS = ("quick", "cpu", "full")
@@ -28,11 +28,9 @@ class Level(Section):
 
 
 class ArmSettings(Level):
-    against: (
-        Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-        | None
-    ) = None
+    against: Strings | None = None
     group: str = ""
+    kv_ratio: Count | None = None  # the study is refused if the arm has another
 
 
 class ClassifierSettings(Section):
@@ -60,10 +58,10 @@ class StudyConfig(TrainConfig):
 
 
 def overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Arms and factors are replaced whole, and a choice removes the alternatives to it."""
+    """Merges `changes` in. Arms and factors are replaced whole, and a choice removes its alternatives."""
     base = {key: value for key, value in base.items() if key not in {"arms", "factors"} & changes.keys()}
     data, training = (
-        own if isinstance(own := changes.get(key), dict) else {} for key in ("data", "training")
+        changes[key] if isinstance(changes.get(key), dict) else {} for key in ("data", "training")
     )
     dropped = [each for key in data for each in _ALTERNATIVES.get(key, ())]
     if "data" in base:
@@ -82,7 +80,7 @@ def packaged(name: str, preset: str) -> dict[str, Any]:
 def read_definition(
     name: str | None, preset: str | None, config: ConfigSource | None, pooled: bool
 ) -> tuple[str, dict[str, Any], Path]:
-    """The study's title, its content, and the folder from which its paths count."""
+    """Returns the study's title, its content, and the folder from which its paths count."""
     if pooled and name != "kv-sharing":
         raise HeadwiseError("--pool belongs to the study kv-sharing")
     if name is None:

@@ -1,5 +1,9 @@
 """The gating study's classifiers and constructions. Its language models are a study like any other."""
 
+from collections.abc import Iterator, Mapping
+from itertools import product
+from typing import NamedTuple
+
 import jax
 import numpy as np
 import pandas as pd
@@ -22,57 +26,82 @@ _CURVATURES = ("scale_free", "curvature", "proxy")
 _CONSTRUCTED_DEPTHS = (1, 2, 4, 8, 16, 32)
 
 
+class ClassifierArm(NamedTuple):
+    part: str  # a task, or "depth" for the residual stacks
+    kind: str  # "alpha" for a gate of some strength, a control's name, or for a stack "gated" or "ungated"
+    design: Design
+
+    @property
+    def name(self) -> str:
+        """Such as `curved/alpha-0.5`, `linear/ungated-wider` or `depth/gated-4`."""
+        level = self.design.strength if self.kind == "alpha" else self.design.residual_layers or None
+        return f"{self.part}/{self.kind}" + ("" if level is None else f"-{level:g}")
+
+
+def classifier_arms(plan: ClassifierSettings) -> dict[str, ClassifierArm]:
+    designs = [*(("alpha", Design(each)) for each in sorted({0.0, 1.0, *plan.strengths})), *CONTROLS.items()]
+    arms = [ClassifierArm(task, kind, design) for kind, design in designs for task in TASKS]
+    for depth, (kind, strength) in product(sorted(set(plan.depths)), (("ungated", None), ("gated", 1.0))):
+        arms.append(ClassifierArm("depth", kind, Design(strength, residual_layers=depth)))
+    return {arm.name: arm for arm in arms}
+
+
+def arm_rows(table: pd.DataFrame, arms: Mapping[str, ClassifierArm], part: str, kind: str) -> pd.DataFrame:
+    """Returns the rows of the arms of one part and kind, with their `strength` and `layers`."""
+    rows = table[table.arm.isin([name for name, arm in arms.items() if (arm.part, arm.kind) == (part, kind)])]
+    designs = [arms[name].design for name in rows.arm]
+    return rows.assign(
+        strength=[each.strength or 0 for each in designs], layers=[each.residual_layers for each in designs]
+    )
+
+
+def _compared(arms: Mapping[str, ClassifierArm]) -> Iterator[tuple[str, str]]:
+    """Yields each gate against none, the full gate against each control, and each stack against its twin."""
+    for task in TASKS:
+        weakest, *gates = (name for name, arm in arms.items() if (arm.part, arm.kind) == (task, "alpha"))
+        yield from ((gate, weakest) for gate in gates)
+        yield from ((gates[-1], f"{task}/{control}") for control in CONTROLS)
+    yield from (
+        (name, arm._replace(kind="ungated").name) for name, arm in arms.items() if arm.kind == "gated"
+    )
+
+
 def run_gating(plan: ClassifierSettings, seed: int, job: Job) -> tuple[dict[str, pd.DataFrame], list[str]]:
-    """Arms are named `curved/alpha-0.5`, `linear/ungated-wider` and `depth/gated-4`."""
-    strengths = {f"alpha-{each:g}": Design(each) for each in sorted({0.0, 1.0, *plan.strengths})}
-    arms = {
-        f"{task}/{name}": (design, task) for name, design in (strengths | CONTROLS).items() for task in TASKS
-    }
-    pairs = [(name, "alpha-0") for name in list(strengths)[1:]] + [("alpha-1", name) for name in CONTROLS]
-    compared = [(f"{task}/{a}", f"{task}/{b}") for task in TASKS for a, b in pairs]
-    depths = sorted(set(plan.depths))
-    for depth in depths:
-        for kind, strength in (("ungated", None), ("gated", 1.0)):
-            arms[f"depth/{kind}-{depth}"] = (Design(strength, residual_layers=depth), "curved")
-        compared.append((f"depth/gated-{depth}", f"depth/ungated-{depth}"))
+    """Trains the classifiers and builds the constructions. Returns the tables, and notes on them."""
+    arms = classifier_arms(plan)
 
     def train(trial: Trial, _: Progress | None) -> Outcome:
-        pictured = trial.seed == seed and not trial.arm.startswith("depth")
-        return train_classifier(*arms[trial.arm], plan, trial.seed, trial.rate, boundary=pictured)
+        part, _kind, design = arms[trial.arm]
+        task, pictured = (part, trial.seed == seed) if part in TASKS else ("curved", False)
+        return train_classifier(design, task, plan, trial.seed, trial.rate, boundary=pictured)
 
     seeds = [(seed + each) % 2**32 for each in range(plan.seeds)]
     runs = run_arms("classifiers", list(arms), seeds, list(dict.fromkeys(plan.learning_rates)), train, job)
-    table = runs.table().sort_values(
-        "arm",
-        key=lambda arm: arm.str.split("/").str[0].map([*TASKS, "depth"].index),
-        kind="stable",
-        ignore_index=True,
-    )
-    tables = summary_tables(runs, table, [Comparison(a, b, {a: 1, b: -1}) for a, b in compared])
+    places = {name: [*TASKS, "depth"].index(arm.part) for name, arm in arms.items()}
+    table = runs.table().sort_values("arm", key=lambda arm: arm.map(places), kind="stable", ignore_index=True)
+    tables = summary_tables(runs, table, [Comparison(a, b, {a: 1, b: -1}) for a, b in _compared(arms)])
     built = _constructions_table()
     tables |= runs.stacked() | {
-        "correlations": _correlations_table(table),
+        "correlations": _correlations_table(table, arms),
         "constructions": built,
-        "depth": _depth_table(table, built),
+        "depth": _depth_table(table, arms, built),
     }
     return tables, search_notes(runs)
 
 
-def _correlations_table(runs: pd.DataFrame) -> pd.DataFrame:
-    """Over all runs with a gate, where α drives both; and within arm, where only the seed does."""
+def _correlations_table(runs: pd.DataFrame, arms: Mapping[str, ClassifierArm]) -> pd.DataFrame:
+    """Correlates over all runs with a gate, where α drives both; and within arm, where only seeds do."""
     rows = []
     for task in TASKS:
-        gated = runs[runs.arm.str.startswith(f"{task}/alpha")]
+        gated = arm_rows(runs, arms, task, "alpha")
         values = gated[["accuracy", *_CURVATURES]]
-        for scope, own in {
-            "across α": values,
-            "within α": values - values.groupby(gated.arm).transform("mean"),
-        }.items():
+        within = values - values.groupby(gated.arm).transform("mean")
+        for scope, points in {"across α": values, "within α": within}.items():
             for measure in _CURVATURES:
-                found = correlation(own[measure].to_numpy(), own.accuracy.to_numpy())
+                test = correlation(points[measure].to_numpy(), points.accuracy.to_numpy())
                 if scope == "within α":  # the arms' means use up degrees of freedom that the test would count
-                    found = Correlation(found.n, found.r, rho=found.rho)
-                rows.append({"task": task, "scope": scope, "measure": measure} | found._asdict())
+                    test = Correlation(test.n, test.r, rho=test.rho)
+                rows.append({"task": task, "scope": scope, "measure": measure} | test._asdict())
     return pd.DataFrame(rows)
 
 
@@ -94,30 +123,19 @@ def _constructions_table() -> pd.DataFrame:
 
 
 def _exponent(layers: pd.Series, values: pd.Series) -> float:
-    return (
-        np.polyfit(np.log(layers), np.log(values), 1)[0].item()
-        if (values > 0).all() and len(values) > 1
-        else np.nan
-    )
+    if len(values) < 2 or not (values > 0).all():
+        return np.nan
+    return np.polyfit(np.log(layers), np.log(values), 1)[0].item()
 
 
-def _depth_table(runs: pd.DataFrame, built: pd.DataFrame) -> pd.DataFrame:
-    """The exponent of a power law in depth, fitted within each seed."""
+def _depth_table(runs: pd.DataFrame, arms: Mapping[str, ClassifierArm], built: pd.DataFrame) -> pd.DataFrame:
+    """Returns the exponent of a power law in depth, fitted within each seed."""
     stack = built[built.surface == "stack"]
-    rows = [
-        {
-            "stack": "constructed",
-            "measure": "curvature",
-            "n": 1,
-            "mean": _exponent(stack.layers, stack.curvature),
-        }
-    ]
+    exponent = _exponent(stack.layers, stack.curvature)
+    rows = [{"stack": "constructed", "measure": "curvature", "n": 1, "mean": exponent}]
     for kind in ("gated", "ungated"):
-        own = runs[runs.arm.str.startswith(f"depth/{kind}")]
+        by_seed = arm_rows(runs, arms, "depth", kind).groupby("seed")
         for measure in _CURVATURES:
-            slopes = [
-                _exponent(each.arm.str.split("-").str[-1].astype(int), each[measure])
-                for _, each in own.groupby("seed")
-            ]
+            slopes = [_exponent(each.layers, each[measure]) for _, each in by_seed]
             rows.append({"stack": kind, "measure": measure} | over_seeds(np.array(slopes))._asdict())
     return pd.DataFrame(rows).rename(columns={"mean": "exponent"})

@@ -12,13 +12,15 @@ from ..report.page import Section
 from ..report.wording import intervals, number, p_value, with_interval
 from ..runs.result import Result, Tables
 from . import report as study
+from .classifiers import TASKS
+from .definition import ClassifierSettings
+from .gating import ClassifierArm, arm_rows, classifier_arms
 
 _MEASURES = {
     "accuracy": "accuracy (share correct)",
     "scale_free": "median |K| × variance\n(no unit)",
     "proxy": "proxy (output / input²)",
 }
-_TASKS = ("curved", "linear")
 
 
 def _part(tables: Tables, name: str) -> dict[str, pd.DataFrame]:
@@ -42,20 +44,21 @@ def finding(subject: str, tables: Tables) -> str:
 
 
 def overview(tables: Tables) -> pd.DataFrame:
-    own = _part(tables, "classifiers")
+    classifiers = _part(tables, "classifiers")
     names = {
         "accuracy": "accuracy",
         "scale_free": "scale-free |K|",
         "positive": "share with K > 0",
         "proxy": "proxy",
     }
-    arms = own["summary"].query("measure == 'accuracy'")[["arm"]]
-    return arms.assign(**{label: study.means(own, name) for name, label in names.items()})
+    arms = classifiers["summary"].query("measure == 'accuracy'")[["arm"]]
+    return arms.assign(**{label: study.means(classifiers, name) for name, label in names.items()})
 
 
 def sections(result: Result) -> list[Section]:
     tables, correlations, depth = _part(result.tables, "classifiers"), result["correlations"], result["depth"]
     language = _part(result.tables, "language")
+    arms = classifier_arms(ClassifierSettings(**result.run["options"]["classifiers"]))
     return [
         Section(
             "Accuracy and curvature against the gate's strength",
@@ -64,7 +67,7 @@ def sections(result: Result) -> list[Section]:
             "held fixed. The controls have no gate: one is wider by a gate's parameters, and one has a "
             "SiLU in its place. Without either, one layer is flat by construction. Intervals are 95% t "
             "intervals over seeds.",
-            _strengths(tables["summary"]),
+            _strengths(tables["summary"], arms),
             "strength",
             result.overview,
         ),
@@ -94,7 +97,7 @@ def sections(result: Result) -> list[Section]:
             "Curvature against depth",
             "The constructed stack is built so that its layers' curvatures add along one normal, which gives "
             "depth². The trained stacks are residual, on the curved task. Exponents are fitted within seed.",
-            _depth(result["constructions"], tables["summary"]),
+            _depth(result["constructions"], tables["summary"], arms),
             "depth",
             depth[["stack", "measure"]].assign(exponent=intervals(depth, "exponent")),
         ),
@@ -105,26 +108,19 @@ def sections(result: Result) -> list[Section]:
     ]
 
 
-def _strengths(summary: pd.DataFrame) -> Figure:
-    figure, grid = plots.panels(len(_TASKS), len(_MEASURES))
+def _strengths(summary: pd.DataFrame, arms: dict[str, ClassifierArm]) -> Figure:
+    figure, grid = plots.panels(len(TASKS), len(_MEASURES))
     grid[1, 0].sharey(grid[0, 0])  # or the linear task's tiny differences would look large
     styles = {
         name: plots.series_style(place)
         for place, name in enumerate(("alpha", "ungated-wider", "ungated-nonlinear"))
     }
-    for row, task in zip(grid, _TASKS, strict=True):
+    for row, task in zip(grid, TASKS, strict=True):
         for axes, (measure, label) in zip(row, _MEASURES.items(), strict=True):
             for place, (name, style) in enumerate(styles.items()):
-                rows = summary[(summary.measure == measure) & summary.arm.str.startswith(f"{task}/{name}")]
+                rows = arm_rows(summary[summary.measure == measure], arms, task, name)
                 if name == "alpha":
-                    plots.band(
-                        axes,
-                        rows.arm.str.split("alpha-").str[1].astype(float),
-                        rows["mean"],
-                        rows.ci_low,
-                        rows.ci_high,
-                        **style,
-                    )
+                    plots.interval_band(axes, rows, "strength", "mean", **style)
                 else:
                     plots.points(axes, [-0.1 * place], rows["mean"], rows.ci_low, rows.ci_high, **style)
             axes.set(title=f"{task} task", xlabel="gate strength α", ylabel=label, xticks=[0, 0.5, 1])
@@ -137,26 +133,21 @@ def _strengths(summary: pd.DataFrame) -> Figure:
 
 def _boundaries(table: pd.DataFrame) -> Figure:
     shown = ("alpha-0", "alpha-1", "ungated-wider", "ungated-nonlinear")
-    figure, cells = plots.wrapped(len(_TASKS) * len(shown), len(shown), "x", "y", sharex=True, sharey=True)
-    for axes, arm in zip(cells, (f"{task}/{name}" for task in _TASKS for name in shown), strict=True):
+    figure, cells = plots.wrapped(len(TASKS) * len(shown), len(shown), "x", "y", sharex=True, sharey=True)
+    for axes, arm in zip(cells, (f"{task}/{name}" for task in TASKS for name in shown), strict=True):
         if len(rows := table[table.arm == arm]):
             logit, label = (
                 rows.pivot(index="y", columns="x", values=name).astype(float) for name in ("logit", "label")
             )
             reach = 1 + logit.abs().to_numpy().max()
-            axes.contourf(
-                logit.columns,
-                logit.index,
-                logit,
-                [-reach, 0, reach],
-                cmap=ListedColormap(["#bfe0f5", "#f5c97a"]),
-            )
+            shades = ListedColormap(["#bfe0f5", "#f5c97a"])
+            axes.contourf(logit.columns, logit.index, logit, [-reach, 0, reach], cmap=shades)
             axes.contour(label.columns, label.index, label, [0.5], colors="black", linewidths=0.8)
         axes.set(title=arm, aspect="equal")
     return figure
 
 
-def _depth(constructions: pd.DataFrame, summary: pd.DataFrame) -> Figure:
+def _depth(constructions: pd.DataFrame, summary: pd.DataFrame, arms: dict[str, ClassifierArm]) -> Figure:
     figure, grid = plots.panels(1, 3)
     stack = constructions[constructions.surface == "stack"]
     grid[0, 0].plot(stack.layers, stack.curvature, "o-", color=plots.GREY, markersize=3)
@@ -164,15 +155,8 @@ def _depth(constructions: pd.DataFrame, summary: pd.DataFrame) -> Figure:
     styles = {kind: plots.series_style(place) for place, kind in enumerate(("gated", "ungated"))}
     for axes, measure in zip(grid[0, 1:], ("scale_free", "proxy"), strict=True):
         for kind, style in styles.items():
-            rows = summary[(summary.measure == measure) & summary.arm.str.startswith(f"depth/{kind}")]
-            plots.band(
-                axes,
-                rows.arm.str.split("-").str[-1].astype(int),
-                rows["mean"],
-                rows.ci_low,
-                rows.ci_high,
-                **style,
-            )
+            rows = arm_rows(summary[summary.measure == measure], arms, "depth", kind)
+            plots.interval_band(axes, rows, "layers", "mean", **style)
         axes.set(title="trained", ylabel=_MEASURES[measure], xlabel="layers")
         plots.whole_ticks(axes.xaxis)
     plots.log_y([grid[0, 0]])

@@ -17,6 +17,7 @@ from ...models.mesh import MeshSpec
 from ...weights.checkpoint import open_checkpoint
 from ...weights.hosts import on_first
 from ..analyses.corpus import DEFAULT_LONGEST
+from ..inputs.configs import naming
 from ..inputs.lists import parse_choice
 from ..report.wording import listed, number
 from ..runs.job import Job
@@ -25,21 +26,22 @@ from ..training.checkpoints import Checkpoints
 from ..training.evaluation import evaluate
 from ..training.loop import Training, require_training_memory, training_mesh
 from ..training.sources import open_data
-from . import probes
 from .arms import Arm, comparisons, expand_arms
 from .definition import StudyConfig
+from .probes import PROBES
 from .runner import MEASURES_VERSION, Outcome, Trial, run_arms
 from .speed import with_speeds
 from .summary import search_notes, summary_tables
 
 TABLES = ("runs", "summary", "differences", "arms", "search", "curves")
+_SIZES = ("width", "layers", "heads", "kv_heads", "kv_ratio", "head_size", "ffn_width", "ffn_depth")
 _PROBED_TEXTS = 64
 # The default target: this much above a task's optimal loss, or on text above the baseline's loss.
 _ABOVE_OPTIMAL, _ABOVE_BASELINE = 1.05, 1.02
 
 
 class LanguageStudy:
-    """Making one checks every arm, and does no long work."""
+    """The constructor checks every arm, and does no long work."""
 
     def __init__(self, plan: StudyConfig, base: Path, seed: int, mesh: MeshSpec) -> None:
         self.plan, self.seed = plan, seed
@@ -60,10 +62,12 @@ class LanguageStudy:
     def _read_architectures(self) -> None:
         self.configs: dict[str, ModelConfig] = {}
         for arm in self.arms:
-            try:
-                self.configs[arm.name] = self._architecture(arm)
-            except HeadwiseError as error:
-                raise HeadwiseError(f"arm {arm.name}: {error}") from None
+            with naming(f"arm {arm.name}"):
+                self.configs[arm.name] = config = self._architecture(arm)
+            if arm.kv_ratio not in (None, config.kv_ratio):
+                raise HeadwiseError(
+                    f"arm {arm.name} would have a KV ratio of {config.kv_ratio}; give [arms] of your own"
+                )
 
     def _architecture(self, arm: Arm) -> ModelConfig:
         fixed = ("from", "revision")
@@ -90,7 +94,7 @@ class LanguageStudy:
             self.require_memory()
 
     def run(self, job: Job) -> tuple[dict[str, pd.DataFrame], list[str]]:
-        """The tables, and notes on them."""
+        """Trains and measures every arm. Returns the tables, and notes on them."""
         plan, folder = self.plan, job.storage()
         self.data.prepare(job)
         self.data.describe(job, self.configs[self.arms[0].name])
@@ -111,7 +115,7 @@ class LanguageStudy:
         for trial in runs.searched.keys() - runs.chosen.keys():
             folder.remove(f"models/{trial.path}")
 
-        table, own, notes = runs.table(), runs.stacked(), head_notes(self.start) + search_notes(runs)
+        table, by_run, notes = runs.table(), runs.stacked(), head_notes(self.start) + search_notes(runs)
         if old := [
             trial.path
             for trial, outcome in runs.chosen.items()
@@ -123,7 +127,9 @@ class LanguageStudy:
             )
         if trains:
             target = self._target(table)
-            reached = {key: _tokens_to(target, rows) for key, rows in own["curves"].groupby(["arm", "seed"])}
+            reached = {
+                key: _tokens_to(target, rows) for key, rows in by_run["curves"].groupby(["arm", "seed"])
+            }
             table["tokens_to_target"] = [
                 reached.get((trial.arm, trial.seed), np.nan) for trial in runs.chosen
             ]
@@ -131,18 +137,16 @@ class LanguageStudy:
             table["model"] = [
                 f"models/{trial.path}" if outcome.measures else "" for trial, outcome in runs.chosen.items()
             ]
-            missed = table[~table.reached_target].arm.unique().tolist()
-            notes.append(
-                f"The target loss is {number(target)} bits."
-                + f" It is missed, in one seed or more, by {listed(missed)}." * bool(missed)
-            )
+            notes.append(f"The target loss is {number(target)} bits.")
+            if missed := table[~table.reached_target].arm.unique().tolist():
+                notes[-1] += f" It is missed, in one seed or more, by {listed(missed)}."
         tables = summary_tables(
             runs, table, comparisons(self.arms), has_training_noise=self.has_training_noise
         )
         if not trains:
             for name in ("runs", "search"):
                 tables[name] = tables[name].assign(learning_rate=np.nan)
-        return tables | {"arms": self._arms_table(table, job)} | own, notes
+        return tables | {"arms": self._arms_table(table, job)} | by_run, notes
 
     def _trial(self, job: Job, trial: Trial, progress: Progress | None) -> Outcome:
         settings, checkpoints = self.plan.training, Checkpoints(job.storage(), f"checkpoints/{trial.path}")
@@ -155,15 +159,8 @@ class LanguageStudy:
         training = Training(config, settings, self.data, trial.seed, trial.rate, checkpoints, self.mesh)
         saved = job.storage().path / "models" / trial.path
         # Stored before the measures, so that a run that is stopped during those does not train again.
-        rows = (
-            job.storage()
-            .parts("curves")
-            .remember(
-                trial.key,
-                lambda: training.run(start, f"models/{trial.path}", progress)[1],
-                stale=not on_first(saved.is_dir),
-            )
-        )
+        fit = partial(training.run, start, f"models/{trial.path}", progress)
+        rows = job.storage().parts("curves").remember(trial.key, fit, stale=not on_first(saved.is_dir))
         checkpoints.remove()
         return self._measure_saved(saved, pd.DataFrame(rows))
 
@@ -185,25 +182,20 @@ class LanguageStudy:
         score = partial(evaluate, config, parameter_values(model), data, batch=settings.batch)
         test = score(data.held_out("test"))
         loss = test.losses.mean().item()
+        draws = bootstrap_means(test.losses, self.seed)
         outcome = Outcome(
             score(data.held_out("validation")).losses.mean().item() if settings.steps else loss,
             {"loss": loss, "perplexity": 2**loss, "accuracy": test.accuracy},
             tables,
-            {
-                "loss": (draws := bootstrap_means(test.losses, self.seed)).tolist(),
-                "perplexity": (2**draws).tolist(),
-            },
+            {"loss": draws.tolist(), "perplexity": (2**draws).tolist()},
         )
         if config.sparse_layers:
             relative = test.load * test.load.shape[1]
             outcome.measures.update(lowest_load=relative.min().item(), highest_load=relative.max().item())
-        texts = data.openings(_PROBED_TEXTS, min(DEFAULT_LONGEST, data.length, config.context - 1))
-        if "redundancy" in plan.measures:
-            probes.add_redundancy(outcome, model, texts, data.bos, plan.ablate_layer, self.seed)
-        if "routing" in plan.measures and config.sparse_layers:
-            probes.add_routing(outcome, model, texts, data.bos, self.seed)
-        if "first_token" in plan.measures:
-            outcome.measures["first_token_attention"] = probes.first_token_attention(model, texts, data.bos)
+        corpus = data.corpus(config, _PROBED_TEXTS, min(DEFAULT_LONGEST, data.length, config.context - 1))
+        for name, probe in PROBES.items():
+            if name in plan.measures:
+                probe(outcome, model, corpus, plan, self.seed)
         return outcome
 
     def _target(self, runs: pd.DataFrame) -> float:
@@ -212,52 +204,32 @@ class LanguageStudy:
         return self.plan.target_loss or _ABOVE_BASELINE * runs[runs.arm == self.arms[0].name].loss.mean()
 
     def _arms_table(self, runs: pd.DataFrame, job: Job) -> pd.DataFrame:
-        settings, data, optimal = self.plan.training, self.data, self.data.held_out("test").optimal
-        rows: list[dict[str, Any]] = []
+        settings, data, test = self.plan.training, self.data, self.data.held_out("test")
+        sequences, rows = settings.steps * settings.sequences, []
         for arm in self.arms:
-            config, own = self.configs[arm.name], runs[runs.arm == arm.name]
-            sizes = (
-                "width",
-                "layers",
-                "heads",
-                "kv_heads",
-                "kv_ratio",
-                "head_size",
-                "ffn_width",
-                "ffn_depth",
-            )
-            experts = config.experts
-            rows.append(
-                {
-                    "arm": arm.name,
-                    "group": arm.group,
-                    **{f"factor_{name}": level for name, level in arm.levels.items()},
-                }
-                | {name: getattr(config, name) for name in sizes}
-                | (
-                    {"experts": experts.count, "top_k": experts.top_k, "expert_width": experts.width}
-                    if experts
-                    else {}
-                )
-                | count_budget(config, data.length)._asdict()
-                | {
-                    "tokens": settings.steps * settings.sequences * data.length,
-                    "epochs": data.epochs(settings.steps * settings.sequences),
-                }
-                | {"learning_rate": own.learning_rate.iloc[0], "loss": own.loss.mean()}
-                | ({} if optimal is None else {"optimal_loss": optimal.mean()})
-                | ({"reached_target": own.reached_target.all()} if settings.steps else {})
-                | {"held_out_tokens": data.held_out("test").tokens.size}
-            )
+            config, seeds = self.configs[arm.name], runs[runs.arm == arm.name]
+            row: dict[str, Any] = {"arm": arm.name, "group": arm.group}
+            row |= {f"factor_{name}": level for name, level in arm.levels.items()}
+            row |= {name: getattr(config, name) for name in _SIZES}
+            if experts := config.experts:
+                row |= {"experts": experts.count, "top_k": experts.top_k, "expert_width": experts.width}
+            row |= count_budget(config, data.length)._asdict()
+            row |= {"tokens": sequences * data.length, "epochs": data.epochs(sequences)}
+            row |= {"learning_rate": seeds.learning_rate.iloc[0], "loss": seeds.loss.mean()}
+            if test.optimal is not None:
+                row["optimal_loss"] = test.optimal.mean()
+            if settings.steps:
+                row["reached_target"] = seeds.reached_target.all()
+            rows.append(row | {"held_out_tokens": test.tokens.size})
         table = pd.DataFrame(rows)
         if "speed" not in self.plan.measures:
             return table
-        with job.stage("timing") as (_, advance):
+        with job.stage("timing") as advance:
             return with_speeds(table, [*self.configs.values()], settings, data.length, self.mesh, advance)
 
 
 def _tokens_to(target: float, curve: pd.DataFrame) -> float:
-    """Where the held-out loss first reaches the target, between two evaluations."""
+    """Returns the tokens after which the held-out loss first reaches the target, by interpolation."""
     if not (curve.loss <= target).any():
         return np.nan
     at = int((curve.loss <= target).argmax())

@@ -12,6 +12,7 @@ import pandas as pd
 from ...metrics.batching import Progress
 from ...models.errors import HeadwiseError
 from ..runs.job import Job
+from ..runs.result import stacked
 from ..training.loop import Diverged
 
 MEASURES_VERSION = 2
@@ -40,7 +41,7 @@ class Trial(NamedTuple):
 
     @property
     def key(self) -> str:
-        """Its name among the stored parts."""
+        """The trial's name among the stored parts."""
         return f"{hashlib.sha256(self.arm.encode()).hexdigest()[:16]}-{self.seed}-{self.rate}"
 
 
@@ -58,17 +59,12 @@ class Runs(NamedTuple):
         )
 
     def stacked(self) -> dict[str, pd.DataFrame]:
-        """The runs' own tables, each with `arm` and `seed` in front."""
+        """Returns the runs' own tables, each with `arm` and `seed` in front."""
         parts: dict[str, dict[tuple[str, int], pd.DataFrame]] = {}
         for trial, outcome in self.chosen.items():
             for name, table in outcome.tables.items():
                 parts.setdefault(name, {})[trial.arm, trial.seed] = table
-        return {
-            name: pd.concat(own, names=["arm", "seed", None])
-            .reset_index(["arm", "seed"])
-            .reset_index(drop=True)
-            for name, own in parts.items()
-        }
+        return {name: stacked(tables, ["arm", "seed"]) for name, tables in parts.items()}
 
 
 def _keys(trial: Trial) -> dict[str, Any]:
@@ -123,7 +119,7 @@ def run_arms(
     """
     parts, runs = job.storage().parts(name), Runs({}, {})
     total, done = len(arms) * (len(rates) + len(seeds) - 1), 0
-    with job.stage(label or name) as (_, advance):
+    with job.stage(label or name) as advance:
 
         def run(trial: Trial) -> Outcome:
             nonlocal done

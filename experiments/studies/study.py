@@ -1,8 +1,8 @@
 """`headwise study`: from options to a definition, and from its runs to a result."""
 
 import os
-import re
 from collections.abc import Sequence
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,11 @@ import pandas as pd
 from ...models.errors import HeadwiseError
 from ...models.mesh import MeshSpec
 from ...weights.checkpoint import ModelName, open_checkpoint
-from ..inputs.configs import ConfigSource, merged, validated
-from ..runs.job import Configured, Out, RunOptions, start_job
+from ..inputs.configs import ConfigSource, merged, naming, validated
+from ..runs.job import Out, RunOptions, describe_run, start_job, with_stored_defaults
+from ..runs.record import Record
 from ..runs.result import Result
+from ..runs.subject import config_origin
 from ..training.architecture import head_option
 from . import gating, gating_report
 from . import report as study_report
@@ -22,6 +24,14 @@ from .definition import StudyConfig, overlaid, read_definition
 from .language import TABLES, LanguageStudy
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+# Left out of a run's options: the inputs and the seed have keys of their own, and the rest changes no result.
+_UNRECORDED: dict[str, Any] = {
+    "seed": True,
+    "model": {"from"},
+    "data": {"files", "held_out", "tokenizer"},
+    "training": {"shard_state"},
+    "arms": {"__all__": {"kv_ratio"}},
+}
 
 
 def study(
@@ -57,66 +67,47 @@ def study(
         raise HeadwiseError("--uptrain and --revision go with --pool MODEL")
     if name and not content["data"].keys() & {"task", "files", "held_out"}:
         raise HeadwiseError(f"{title} trains on text; give it with --texts")
-    plan = validated(StudyConfig, content, title)
-    run = RunOptions(plan.seed if seed is None else seed, precision, out or True, overwrite, progress)
-    try:
-        language = LanguageStudy(plan, base, run.seed, mesh)
-    except HeadwiseError as error:
-        raise HeadwiseError(f"{title}: {error}") from None
-    for arm, own in language.configs.items() if name == "kv-sharing" else ():
-        if (named := re.match(r"ratio-(\d+)", arm)) and int(named[1]) != own.kv_ratio:
-            raise HeadwiseError(
-                f"{title}: arm {arm} would have a KV ratio of {own.kv_ratio}; give [arms] of your own"
-            )
-    language.require_memory()
-    language.keep_stored_head()
-
-    options = plan.model_dump(
-        exclude={"seed": True, "data": {"files", "held_out", "tokenizer"}, "training": {"shard_state"}}
-    )
-    options["model"].pop("from", None)
-    options["order"] = [arm.name for arm in language.arms]  # the first is the baseline
-    options |= head_option(language.start)
-    data = language.data
-    inputs, names = {"text": (data.name, data.identity())}, TABLES + gating.TABLES * bool(plan.classifiers)
-    with start_job(
-        "study",
-        Configured(title, language.start, language.mesh),
-        run,
-        options=options,
-        inputs=inputs,
-        tables=names,
-        reads=[config, *data.files()],
-    ) as job:
-        toys = plan.classifiers and gating.run_gating(plan.classifiers, run.seed, job)
+    seed = validated(StudyConfig, content, title).seed if seed is None else seed
+    run = RunOptions(seed, precision, out or True, overwrite, progress)
+    language, record = with_stored_defaults(partial(_prepare, title, base, run, mesh), content, run)
+    classifiers, start, data = language.plan.classifiers, language.start, language.data
+    reads = [config, *data.files(), *(start.origin.files if start else ())]
+    with start_job(record, run, tables=TABLES + gating.TABLES if classifiers else TABLES, reads=reads) as job:
+        toys = classifiers and gating.run_gating(classifiers, seed, job)
         tables, notes = language.run(job)
-        notes = study_report.notes(tables, from_scratch=language.start is None) + notes
+        notes = study_report.notes(tables, from_scratch=start is None) + notes
         if toys:
             tables, notes = _joined({"classifiers": toys[0], "language": tables}), toys[1] + notes
-        report = gating_report if toys else study_report
-        return job.finish(
-            finding=report.finding(
-                f"{language.start.name} with {data.name}" if language.start else data.name, tables
-            ),
-            tables=tables,
-            overview=report.overview(tables),
-            notes=notes,
-            sections=report.sections,
-        )
+        subject = f"{start.name} with {data.name}" if start else data.name
+        return job.finish(gating_report if toys else study_report, subject, tables, notes)
+
+
+def _prepare(
+    title: str, base: Path, run: RunOptions, mesh: MeshSpec, content: dict[str, Any]
+) -> tuple[LanguageStudy, Record]:
+    """Checks the definition and the memory, and describes the run."""
+    plan = validated(StudyConfig, content, title)
+    with naming(title):
+        language = LanguageStudy(plan, base, run.seed, mesh)
+    language.require_memory()
+    language.keep_stored_head()
+    order = [arm.name for arm in language.arms]  # the first is the baseline
+    options = plan.model_dump(exclude=_UNRECORDED) | {"order": order} | head_option(language.start)
+    inputs = {"text": (language.data.name, language.data.identity())}
+    return language, describe_run(
+        "study", config_origin(title, language.start, language.mesh), run, options, inputs
+    )
 
 
 def _joined(parts: dict[str, dict[str, pd.DataFrame]]) -> dict[str, pd.DataFrame]:
-    """A table that both parts have gets the column `part`."""
+    """Returns both parts' tables. A table that both have gets the column `part`."""
     first, second = parts.values()
-    shared = (name for name in first if name in second)
-    return (
-        first
-        | second
-        | {
-            name: pd.concat([own[name].assign(part=part) for part, own in parts.items()], ignore_index=True)
-            for name in shared
-        }
-    )
+    joined = first | second
+    for name in first.keys() & second.keys():
+        joined[name] = pd.concat(
+            [each[name].assign(part=part) for part, each in parts.items()], ignore_index=True
+        )
+    return joined
 
 
 def _paths(given: Any) -> list[str]:
@@ -127,7 +118,7 @@ def _paths(given: Any) -> list[str]:
 
 
 def _pooling(content: dict[str, Any], model: ModelName, revision: str | None, uptrain: int) -> dict[str, Any]:
-    """An arm for each KV ratio that pooling can give. The first is the model as it is."""
+    """Adds an arm for each KV ratio that pooling can give. The first is the model as it is."""
     config = open_checkpoint(model, revision).config
     counts = [count for count in range(config.kv_heads, 0, -1) if config.kv_heads % count == 0]
     if len(counts) == 1:

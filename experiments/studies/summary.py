@@ -24,7 +24,7 @@ def _over_texts(value: float, draws: np.ndarray) -> OverSeeds:
 def summary_tables(
     runs: Runs, table: pd.DataFrame, comparisons: Sequence[Comparison], *, has_training_noise: bool = True
 ) -> dict[str, pd.DataFrame]:
-    """`table` is `runs.table()`, perhaps with more measures.
+    """Returns `runs`, `summary`, `differences` and `search`. `table` is `runs.table()` or wider.
 
     With one seed, two trained arms differ by chance however many texts show it, so they are not tested.
     """
@@ -35,11 +35,11 @@ def summary_tables(
     def estimate(
         measure: str, values: pd.DataFrame, weights: dict[str, float], over_texts: bool
     ) -> dict[str, Any]:
-        own = values[list(weights)].to_numpy(float) @ list(weights.values())
-        if over_texts and np.isfinite(own[0]):
+        by_seed = values[list(weights)].to_numpy(float) @ list(weights.values())
+        if over_texts and np.isfinite(by_seed[0]):
             drawn = np.array([draws[arm].get(measure, [np.nan] * DRAWS) for arm in weights]).T
-            return _over_texts(own[0], drawn @ list(weights.values()))._asdict() | {"unit": "text"}
-        return over_seeds(own)._asdict() | {"unit": "seed"}
+            return _over_texts(by_seed[0], drawn @ list(weights.values()))._asdict() | {"unit": "text"}
+        return over_seeds(by_seed)._asdict() | {"unit": "seed"}
 
     means, differences = [], []
     for measure in measures:
@@ -47,14 +47,14 @@ def summary_tables(
         means += [
             {"arm": arm, "measure": measure} | estimate(measure, values, {arm: 1}, single) for arm in draws
         ]
-        own = pd.DataFrame(
+        tests = pd.DataFrame(
             {"arm": each.arm, "against": each.against, "measure": measure}
             | estimate(measure, values, dict(each.weights), single and not has_training_noise)
             for each in comparisons
         )
-        if len(own):
-            own.insert(own.columns.tolist().index("p") + 1, "p_holm", holm(own.p.to_numpy()))
-        differences.append(own.rename(columns={"mean": "difference"}))
+        if len(tests):
+            tests.insert(tests.columns.tolist().index("p") + 1, "p_holm", holm(tests.p.to_numpy()))
+        differences.append(tests.rename(columns={"mean": "difference"}))
     return {
         "runs": table,
         "summary": pd.DataFrame(means).drop(columns=["p", "detectable"]),

@@ -15,7 +15,7 @@ from ...models.decoder import Decoder, placed, untrained
 from ...models.errors import HeadwiseError
 from ...weights.pooling import regrouped, with_kv_heads
 from ...weights.translation import MAX_LAYERS, validate_config
-from ..inputs.configs import refuse_unknown
+from ..inputs.configs import naming, refuse_unknown
 from ..runs.subject import Subject
 from .data import Data
 
@@ -26,12 +26,12 @@ _LIMITS = {"layers": MAX_LAYERS, "ffn_depth": 64}
 
 
 def beside(base: Path, name: str) -> str:
-    """A path from the config's folder if there is one, and otherwise a hub name."""
+    """Returns `name` as a path from the config's folder if that exists, and otherwise as a hub name."""
     return str(base / name) if os.path.exists(base / name) else name
 
 
 def open_start(table: Mapping[str, Any], base: Path) -> Subject | None:
-    """The MODEL that `from` names."""
+    """Opens the MODEL that `from` names, if the table has that key."""
     if "from" not in table:
         return None
     if not all(isinstance(table.get(key, ""), str) for key in ("from", "revision")):
@@ -39,9 +39,9 @@ def open_start(table: Mapping[str, Any], base: Path) -> Subject | None:
     return Subject(beside(base, table["from"]), table.get("revision"), None, None)
 
 
-def head_option(start: Subject | None) -> dict[str, str]:
+def head_option(start: Subject | None) -> dict[str, str | None]:
     """Keeps a run with the stored head apart from one of release 0.1.0, which dropped that head."""
-    return {"output_head": "as stored"} if start and start.has_own_head else {}
+    return {"output_head": "as stored" if start and start.has_own_head else None}
 
 
 def head_notes(start: Subject | None) -> list[str]:
@@ -51,10 +51,8 @@ def head_notes(start: Subject | None) -> list[str]:
 
 
 def read_architecture(table: Mapping[str, Any], data: Data, start: Subject | None) -> ModelConfig:
-    try:
+    with naming("model"):
         config = _fresh(table, data) if start is None else _continued(table, start.config)
-    except HeadwiseError as error:
-        raise HeadwiseError(f"model: {error}") from None
     if data.length > config.context:
         raise HeadwiseError(f"data.length ({data.length}) exceeds the model's context ({config.context})")
     return config
@@ -91,7 +89,7 @@ def _fresh(table: Mapping[str, Any], data: Data) -> ModelConfig:
 def first_weights(
     config: ModelConfig, start: Subject | None, seed: int, mesh: Mesh | None, *, over_data: bool
 ) -> Decoder:
-    """In float32, and in their places."""
+    """Returns the initial weights, in float32 and sharded."""
     if start is None:
         return untrained(config, seed, mesh, over_data=over_data)
     model = jax.tree.map(lambda each: each.astype(jnp.float32), start.load_on(mesh, over_data=over_data))

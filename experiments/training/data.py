@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int
 
 from ...models.config import ModelConfig
 from ...weights.tokenizer import Tokenizer
+from ..analyses.corpus import Corpus
 from ..runs.job import Job
 
 # The learning rate is chosen on one split, and results come from the other.
@@ -35,7 +36,7 @@ class Data(ABC):
 
     @abstractmethod
     def identity(self) -> object:
-        """Whatever decides the tokens beside the config."""
+        """Returns whatever decides the tokens, apart from the config."""
 
     @abstractmethod
     def prepare(self, job: Job) -> None: ...
@@ -45,13 +46,13 @@ class Data(ABC):
 
     @abstractmethod
     def batch(self, seed: int, step: int, size: int) -> Int[np.ndarray, "sequence position"]:
-        """Depends on nothing else, so that a run resumes exactly and arms share their data order."""
+        """Depends only on its arguments, so that a run resumes exactly and arms share their data order."""
 
     @abstractmethod
     def held_out(self, split: Split) -> Samples: ...
 
     def tokenizer(self, config: ModelConfig) -> Tokenizer:
-        """The tokenizer of a model that is trained on this data."""
+        """Returns the tokenizer of a model that is trained on this data."""
         return Tokenizer(self.backend(), config, bos=self.bos)
 
     def describe(self, job: Job, config: ModelConfig) -> None:
@@ -59,21 +60,27 @@ class Data(ABC):
         job.describe_tokenizer(self.tokenizer(config))
 
     def files(self) -> list[Path]:
-        """The user's files that it reads."""
+        """Returns the user's files that it reads."""
         return []
 
     def openings(self, count: int, length: int) -> Int[np.ndarray, "text position"]:
-        """The beginnings of held-out texts, for measures by length."""
+        """Returns the beginnings of held-out texts, for measures by length."""
         return self.held_out("test").tokens[:count, :length]
 
+    def corpus(self, config: ModelConfig, count: int, length: int) -> Corpus:
+        """Returns the `openings` as a measure takes them, for every length up to `length`."""
+        tokens = self.openings(count, length).tolist()
+        lengths, order = list(range(1, length + 1)), list(range(len(tokens)))
+        return Corpus(self.tokenizer(config), tokens, list(map(len, tokens)), self.bos, lengths, order)
+
     def classes(self) -> Int[np.ndarray, " vocab"]:
-        """A prediction is right if it is in the class of the true token."""
+        """Returns each token's class. A prediction is right if it is in the class of the true token."""
         return np.arange(self.vocab_size)
 
     def epochs(self, sequences: int) -> float:
-        """Empty for an endless source."""
+        """Returns how many times `sequences` go through the data: NaN for an endless source."""
         return np.nan
 
     def samples(self) -> dict[str, str]:
-        """Files for the model's folder, on which commands then analyse it."""
+        """Returns files of held-out samples for the model's folder, which commands read by default."""
         return {}

@@ -36,7 +36,7 @@ class Diverged(HeadwiseError):
 
 
 def training_mesh(spec: MeshSpec, configs: Sequence[ModelConfig]) -> Mesh | None:
-    """By default, one on which the weights, their gradient and two moments fit."""
+    """Returns the mesh that `spec` names, or one that fits the weights, their gradient and two moments."""
     return make_mesh(spec, configs, 16 * max(count_budget(config).parameters for config in configs))
 
 
@@ -53,11 +53,10 @@ def require_training_memory(
     )
     layers = layer + config.layers * config.width if settings.rematerialise else config.layers * layer
     weights = 4 * shard_parameters(config, sizes, over_data=settings.shard_state)
+    state = 3 * weights if settings.steps else 0  # the gradient and two moments
     require_memory(
         weights=weights,
-        # The gradient and two moments, and the activations of one micro-batch.
-        working=3 * weights * bool(settings.steps)
-        + 4 * tokens * (layers + 3 * config.vocab_size) // sizes["model"],
+        working=state + 4 * tokens * (layers + 3 * config.vocab_size) // sizes["model"],  # one micro-batch
         rows=0,
         mesh=mesh,
         advice="use a smaller model, a smaller batch with more accumulation, or rematerialise",
@@ -74,10 +73,8 @@ class Training:
     checkpoints: Checkpoints
     mesh: Mesh | None
 
-    def run(
-        self, start: Callable[[], Decoder], name: str, progress: Progress | None
-    ) -> tuple[Decoder, list[dict[str, Any]]]:
-        """Saves the model in the run's folder as `name`. Returns it, and a row for each evaluation.
+    def run(self, start: Callable[[], Decoder], name: str, progress: Progress | None) -> list[dict[str, Any]]:
+        """Saves the model in the run's folder as `name`. Returns a row for each evaluation.
 
         On Ctrl-C or SIGTERM it saves a checkpoint, and then lets the signal take its course.
         """
@@ -96,7 +93,7 @@ class Training:
 
     def _run(
         self, start: Callable[[], Decoder], name: str, progress: Progress | None
-    ) -> tuple[Decoder, list[dict[str, Any]]]:
+    ) -> list[dict[str, Any]]:
         if latest := on_first(self.checkpoints.latest):
             state, log = read_checkpoint(latest, self.settings, self.mesh)
         else:
@@ -104,7 +101,8 @@ class Training:
             # `figures` are those of the steps since the last row.
             log = {"step": 0, "rows": [self._row(0, values, [])], "figures": []}
             if not self.settings.steps:
-                return self._save_model(model, name), log["rows"]
+                self._save_model(model, name)
+                return log["rows"]
             state = first_state(values, self.settings)
 
         while True:  # again only if the program's own handler lets it go on after a signal
@@ -113,10 +111,10 @@ class Training:
                 if signal.has_reached_any_process():
                     self._save_checkpoint(state, log)
                     continue
-                model = self._save_model(with_parameters(self.config, state.values), name)
+                self._save_model(with_parameters(self.config, state.values), name)
                 if signal.has_reached_any_process():  # the caller will not get to store the rows
                     self._save_checkpoint(state, log)
-                return model, log["rows"]
+                return log["rows"]
 
     def _take_steps(
         self, state: State, log: dict[str, Any], signal: HeldSignal, progress: Progress | None
@@ -164,7 +162,7 @@ class Training:
         return self.data.held_out("test")
 
     def _row(self, step: int, values: dict[str, Any], figures: list[list[float]]) -> dict[str, Any]:
-        """A row of the learning curve: the held-out loss now, and the means of the steps' `figures`."""
+        """Returns a row of the learning curve: the held-out loss now, and the means of `figures`."""
         settings, data = self.settings, self.data
         held_out = evaluate(self.config, values, data, self._samples, settings.batch)
         _check_finite([[held_out.losses.mean() if held_out.losses.max() < _RUNAWAY_BITS else np.inf]], step)
@@ -184,10 +182,9 @@ class Training:
         model = with_parameters(self.config, state.values)
         self.checkpoints.save(log["step"], model, state.optimiser, log, self.data)
 
-    def _save_model(self, model: Decoder, name: str) -> Decoder:
+    def _save_model(self, model: Decoder, name: str) -> None:
         with self.checkpoints.folder.create_folder(name) as draft:
             write_trained(model, self.data, draft)
-        return model
 
 
 def _is_due(saved: float) -> bool:

@@ -13,13 +13,13 @@ Rate = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
-Paths = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Strings = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class DataSettings(Section):
     task: Literal["induction", "recall", "grammar"] | None = None
-    files: Paths = Field(default_factory=list)
-    held_out: Paths = Field(default_factory=list)
+    files: Strings = Field(default_factory=list)
+    held_out: Strings = Field(default_factory=list)
     tokenizer: str | None = None
     vocab_size: Annotated[int, Field(ge=2, le=2**22)] | None = None
     length: Annotated[int, Field(ge=2, le=2**20)] = 64
@@ -58,7 +58,7 @@ class TrainingSettings(Section):
 
     @property
     def sequences(self) -> int:
-        """In one step."""
+        """The number of sequences in one step."""
         return self.batch * self.accumulate
 
 

@@ -137,7 +137,7 @@ class Text(Data):
             if not self._files[name]:
                 return np.empty((0, self.length), dtype)
             folder.reserve(f"data/{name}.tokens")
-            with job.stage(f"tokenising the {name} text") as (_, advance):
+            with job.stage(f"tokenising the {name} text") as advance:
                 path = on_first(partial(self._store_tokens, folder, name, tokenizer, dtype, advance))
             tokens = np.memmap(path, dtype, "r")
             return tokens[: len(tokens) // self.length * self.length].reshape(-1, self.length)

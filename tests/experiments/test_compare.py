@@ -98,20 +98,48 @@ def test_the_table_that_opens_the_report_has_each_protocols_figure_and_interval(
     assert "+4.42 bits against +3.03" in opening
 
 
-def test_it_resumes_and_holds_one_model_at_a_time(options, result, monkeypatch):
-    loaded, load = [], Checkpoint.model
+@pytest.fixture
+def loaded(monkeypatch):
+    """A list that grows by one with each model whose weights load. Every earlier one must be gone by then."""
+    weights, load = [], Checkpoint.model
 
     def watched(self, *arguments, **options):
-        assert all(each() is None for each in loaded)
+        assert all(each() is None for each in weights)
         model = load(self, *arguments, **options)
-        loaded.append(weakref.ref(model.unembedding))
+        weights.append(weakref.ref(model.unembedding))
         return model
 
     monkeypatch.setattr(Checkpoint, "model", watched)
-    monkeypatch.setattr("headwise.metrics.sweep.run_ablated_block", None)
     monkeypatch.setattr("headwise.experiments.runs.job.write_report", lambda *_: None)
-    pd.testing.assert_frame_equal(compare(**options)["claims"], result["claims"])
-    assert len(loaded) == 5
+    return weights
+
+
+def test_it_loads_each_model_once_and_holds_one_at_a_time(options, result, loaded):
+    again = compare(**options | {"out": None})
+    pd.testing.assert_frame_equal(again["models"], result["models"])
+    assert len(loaded) == 2
+
+
+def test_it_resumes_and_loads_no_model_that_is_finished(options, result, loaded, tmp_path, monkeypatch):
+    monkeypatch.setattr("headwise.metrics.sweep.run_ablated_block", None)
+    out = shutil.copytree(result.folder, tmp_path / "out")
+    again = compare(**options | {"out": out})
+    for name, table in result.tables.items():
+        pd.testing.assert_frame_equal(again[name], table, check_exact=True)
+    assert len(loaded) == 0
+
+    shutil.rmtree(out / result["models"].folder[1] / "routing/.headwise-parts")
+    pd.testing.assert_frame_equal(compare(**options | {"out": out})["claims"], result["claims"])
+    assert len(loaded) == 1
+
+
+def test_weights_that_are_loaded_already_do_not_count_against_free_memory_again(options, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "headwise.experiments.runs.subject.require_memory", lambda weights, **_: asked.append(weights)
+    )
+    compare(**options | {"models": options["models"][2:], "out": None})
+    assert asked[0] > 0 == asked[1]
 
 
 def test_a_folder_takes_another_list_of_models_and_redoes_none(options, result, tmp_path, monkeypatch):
@@ -165,7 +193,7 @@ def test_kv_sharing_is_judged_by_the_paired_contrast_and_only_on_enough_texts(op
 )
 def test_the_rule_for_a_verdict(checks, expected):
     assert (
-        verdict([Evidence(protocol, "", "", holds=holds) for protocol, holds in checks], "more")[0]
+        verdict([Evidence(protocol, [], "", holds=holds) for protocol, holds in checks], "more")[0]
         == expected
     )
 

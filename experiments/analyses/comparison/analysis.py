@@ -3,24 +3,25 @@
 import gc
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import pandas as pd
 
 from ....models.errors import HeadwiseError
 from ....models.mesh import MeshSpec, parse_mesh
-from ....weights.checkpoint import ModelName, load_tokenizer, model_files
-from ....weights.hosts import is_first
+from ....weights.checkpoint import ModelName, model_files
 from ...inputs.lists import Numbers, format_numbers, parse_numbers
 from ...inputs.stimuli import read_stimuli
 from ...report.wording import contrast_interval_notes, counted, shared_opening_notes, verdict_notes
-from ...runs.job import Out, RunOptions, digest, slug, start_job
-from ...runs.record import DifferentRun
-from ...runs.result import Result
+from ...runs.identity import DifferentRun, digest
+from ...runs.job import Job, Out, RunOptions, describe_run, slug, start_job
+from ...runs.result import Result, stacked
+from ...runs.subject import Origin, Subject
 from ..corpus import TextSource, load_texts, texts_input
 from ..garden_path.analysis import garden_path, stimuli_content
 from ..garden_path.pairs import Pairs
@@ -30,7 +31,7 @@ from ..routing.analysis import routing
 from . import report
 from .claims import claims_table
 from .differences import contrasts_table, cost_differences
-from .entries import SITES, Entry, add_contrasts, architecture
+from .entries import SITES, Entry, add_contrasts, architecture, having
 
 # Each of these is a command's table, stacked over the models.
 _STACKED = {
@@ -41,18 +42,6 @@ _STACKED = {
     "ablation": ("garden-path", "ablation"),
 }
 TABLES = ("claims", "models", "contrasts", "differences", *_STACKED)
-
-
-class _Models(NamedTuple):
-    name: str
-    models: Sequence[str]
-    mesh: None = None
-
-    def revision(self) -> str:
-        return "in each model's own run.json"
-
-    def files(self) -> list[Path]:
-        return [file for model in self.models for file in model_files(model)]
 
 
 def compare(
@@ -83,10 +72,8 @@ def compare(
     names = [] if isinstance(models, str | os.PathLike) else list(dict.fromkeys(map(_plain, models)))
     if not names:
         raise HeadwiseError("give a list of one model or more")
-    given, pairs = (
-        load_texts(texts, column, None),
-        read_stimuli(stimuli, factors=factors, contrast=contrast, region=region),
-    )
+    given = load_texts(texts, column, None)
+    pairs = read_stimuli(stimuli, factors=factors, contrast=contrast, region=region)
     if isinstance(mesh, str):
         parse_mesh(mesh)
     options = {  # without the models, so that one folder can take more of them, or fewer
@@ -97,53 +84,29 @@ def compare(
     }
     inputs = texts_input(given, [], None) | {"stimuli": (pairs.source, stimuli_content(pairs))}
     # The digest gives each list a default folder of its own.
-    subject = _Models(f"{counted(len(names), 'model')}, list {digest(sorted(names))[:6]}", names)
-    inner_runs = [f"models/*/{command}" for command in ("redundancy", "routing", "garden-path")]
-    with start_job(
-        "compare",
-        subject,
-        run,
-        options=options,
-        inputs=inputs,
-        tables=TABLES,
-        reads=[texts, stimuli],
-        inner_runs=inner_runs,
-    ) as job:
-        shared = {"bos": bos, "seed": seed, "precision": precision, "mesh": mesh, "progress": progress}
-        analyses: dict[str, Callable[..., Result]] = {
-            "redundancy": partial(
-                redundancy,
-                texts=given,
-                layers=options["layers"],
-                lengths=options["lengths"],
-                site=SITES,
-                **shared,
-            ),
-            "routing": partial(routing, texts=given, lengths=options["lengths"], **shared),
-            "garden-path": partial(garden_path, stimuli=pairs, prefix_space=prefix_space, **shared),
-        }
+    title = f"{counted(len(names), 'model')}, list {digest(sorted(names))[:6]}"
+    record = describe_run(
+        "compare", Origin(title, "in each model's own run.json", None, []), run, options, inputs
+    )
+    shared = {"bos": bos, "seed": seed, "precision": precision, "progress": progress}
+    by_length = shared | {"texts": given, "lengths": options["lengths"]}
+    analyses: dict[str, Callable[..., Result]] = {
+        "redundancy": partial(redundancy, layers=options["layers"], site=SITES, **by_length),
+        "routing": partial(routing, **by_length),
+        "garden-path": partial(garden_path, stimuli=pairs, prefix_space=prefix_space, **shared),
+    }
+    reads = [texts, stimuli, *(file for name in names for file in model_files(name))]
+    inner_runs = [f"models/*/{command}" for command in analyses]
+    with start_job(record, run, tables=TABLES, reads=reads, inner_runs=inner_runs) as job:
         entries = [Entry(name, f"models/{slug(name)}-{digest(name)[:6]}") for name in names]
         for entry in entries:
-            _analyse(
-                entry, analyses, given.texts, job.folder.path if job.folder else None, progress and is_first()
-            )
+            _analyse(entry, analyses, given.texts, mesh, job)
+            gc.collect()  # the weights must be gone before the next ones load
         if not any(entry.results for entry in entries):
             raise HeadwiseError(f"no model could be analysed; {entries[0].name}: {entries[0].errors[0]}")
         add_contrasts(entries, given.texts, seed)
         entries.sort(key=lambda each: (each.config is None, each.sparse, each.kv_ratio, each.parameters))
-        tables = {
-            "claims": claims_table(entries, seed),
-            "models": _models_table(entries),
-            "contrasts": contrasts_table(entries),
-            "differences": cost_differences(entries, seed),
-        }
-        for name, (command, table) in _STACKED.items():
-            if parts := {
-                each.name: each.results[command][table] for each in entries if command in each.results
-            }:
-                tables[name] = (
-                    pd.concat(parts, names=["model", None]).reset_index("model").reset_index(drop=True)
-                )
+        tables = _tables(entries, seed)
         if job.folder:  # what an earlier list of models left, and this one will not replace
             for name in ("figures", *(f"{name}.csv" for name in TABLES if name not in tables)):
                 job.folder.remove(name)
@@ -151,17 +114,27 @@ def compare(
         job.record["bos_token"] = "; ".join(f"{each.name}: {each.bos}" for each in entries if each.bos)
         notes += [f"{entry.name}: {note}" for entry in entries for note in _caveats(entry)]
         notes += [*pairs.notes, Pairs(pairs).example()]
+        notes += report.notes(tables, packaged=texts is None or stimuli is None)
         return job.finish(
-            finding=report.finding(tables),
-            tables=tables,
-            overview=report.overview(tables),
-            notes=notes + report.notes(tables, packaged=texts is None or stimuli is None),
-            sections=report.sections,
+            report, counted(sum(bool(each.results) for each in entries), "model"), tables, notes
         )
 
 
+def _tables(entries: Sequence[Entry], seed: int) -> dict[str, pd.DataFrame]:
+    tables = {
+        "claims": claims_table(entries, seed),
+        "models": _models_table(entries),
+        "contrasts": contrasts_table(entries),
+        "differences": cost_differences(entries, seed),
+    }
+    for name, (command, table) in _STACKED.items():
+        if parts := {each.name: each.results[command][table] for each in having(entries, command)}:
+            tables[name] = stacked(parts, ["model"])
+    return tables
+
+
 def _caveats(entry: Entry) -> list[str]:
-    """What a model's own run says of its tokenizer, and of texts that open alike."""
+    """Returns what a model's own run says of its tokenizer, and of texts that open alike."""
     if "redundancy" not in entry.results:
         return []
     result = entry.results["redundancy"]
@@ -177,11 +150,13 @@ def _spelled(numbers: Any, noun: str) -> str | None:
     """Checks a list's form. Whether it is in range depends on the model."""
     if numbers is None or (isinstance(numbers, str) and numbers.strip().lower() == "all"):
         return numbers
-    return format_numbers(parse_numbers(numbers, noun, range(noun == "length", 2**20), "no model has it"))
+    return format_numbers(
+        parse_numbers(numbers, noun, range(1 if noun == "length" else 0, 2**20), "no model has it")
+    )
 
 
 def _plain(model: ModelName) -> str:
-    """One spelling for a folder. `..` stays, since after a link it does not undo the step before."""
+    """Returns one spelling for a folder. `..` stays, since after a link it does not undo the step before."""
     return os.fspath(Path(model) if os.path.isdir(model) else model)
 
 
@@ -192,45 +167,38 @@ def _described(error: Exception) -> str:
     return ": ".join(kind + str(error).splitlines()[:1])
 
 
+@contextmanager
+def _noting_failure(entry: Entry) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # whatever it is, the other models' hours of work go on
+        if jax.process_count() > 1:  # the others may not have failed, and would be left waiting
+            raise
+        if (message := _described(error)) not in entry.errors:
+            entry.errors.append(message)
+
+
 def _analyse(
-    entry: Entry,
-    analyses: dict[str, Callable[..., Result]],
-    texts: Sequence[str],
-    root: Path | None,
-    announce: bool,
+    entry: Entry, analyses: dict[str, Callable[..., Result]], texts: Sequence[str], mesh: MeshSpec, job: Job
 ) -> None:
+    """Fills in `entry`. The analyses share one `Subject`, so the weights load once at most."""
     model, _, revision = (entry.name, "", "") if os.path.exists(entry.name) else entry.name.partition("@")
-    for command in ("inspect", *analyses):
-        if command == "routing" and not entry.sparse:
-            continue
-        try:
-            if command == "inspect":
-                found = inspect_model(model, revision=revision or None)
-                entry.config, entry.parameters = found.config, found.parameters
+    with _noting_failure(entry):
+        inspection = inspect_model(model, revision=revision or None)
+        entry.config, entry.parameters = inspection.config, inspection.parameters
+        subject = Subject(model, revision or None, None, mesh, is_shared=True)
+        for command, analysis in analyses.items():
+            if command == "routing" and not entry.sparse:
                 continue
-            if announce:
+            if job.show_progress:
                 print(f"{entry.name}: {command}", file=sys.stderr)
-            entry.results[command] = analyses[command](
-                model, revision=revision or None, out=root and root / entry.folder / command
-            )
-            if command == "redundancy":  # the contrasts need to know which texts open alike
-                tokenizer = load_tokenizer(model, revision=_commit(entry.results[command]))
-                entry.tokens = [each.ids for each in tokenizer.encode_all(texts)]
-                entry.tokenizer_notes = tokenizer.notes(bos=entry.results[command].run["options"]["bos"])
-        except Exception as error:  # whatever it is, the other models' hours of work go on
-            if jax.process_count() > 1:  # the others may not have failed, and would be left waiting
-                raise
-            if (message := _described(error)) not in entry.errors:
-                entry.errors.append(message)
-            if entry.config is None:
-                return
-        gc.collect()  # the weights must be gone before the next ones load
-
-
-def _commit(result: Result) -> str | None:
-    """The hub's commit that an analysis used, or None for a folder."""
-    revision = result.run["model_revision"]
-    return None if revision.startswith("sha256:") else revision
+            with _noting_failure(entry):
+                entry.results[command] = analysis(
+                    subject, out=job.folder and job.folder.path / entry.folder / command
+                )
+        if "redundancy" in entry.results:  # the contrasts need to know which texts open alike
+            entry.tokens = [each.ids for each in subject.tokenizer.encode_all(texts)]
+            entry.tokenizer_notes = subject.tokenizer.notes(bos=job.record["options"]["bos"])
 
 
 def _models_table(entries: Sequence[Entry]) -> pd.DataFrame:

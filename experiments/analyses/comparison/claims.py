@@ -8,7 +8,7 @@ import pandas as pd
 
 from ...report.wording import TINY, listed
 from . import evidence
-from .entries import Entry
+from .entries import Entry, having
 from .evidence import EVERY, SMALL, Evidence
 
 
@@ -81,12 +81,13 @@ CLAIMS = (
 NOT_TESTABLE = "not testable with these models"
 
 
-def verdict(found: Sequence[Evidence], needs: str) -> tuple[str, str]:
+def verdict(gathered: Sequence[Evidence], needs: str) -> tuple[str, str]:
     """A protocol supports a claim if its criterion holds for every model that it can judge."""
-    judged = [each for each in found if each.holds is not None]
+    judged = [each for each in gathered if each.holds is not None]
     protocols = list(dict.fromkeys(each.protocol for each in judged if each.protocol != EVERY))
     if not protocols:
-        return NOT_TESTABLE, f"it needs {needs}" + ", with enough texts, lengths and items" * bool(found)
+        enough = ", with enough texts, lengths and items" if gathered else ""
+        return NOT_TESTABLE, f"it needs {needs}{enough}"
     supporting = [
         name for name in protocols if all(each.holds for each in judged if each.protocol in (name, EVERY))
     ]
@@ -98,10 +99,7 @@ def verdict(found: Sequence[Evidence], needs: str) -> tuple[str, str]:
             f"it holds only under {listed([f'“{name}”' for name in supporting])}",
         )
     if shared := [each for each in judged if each.protocol == EVERY and not each.holds]:
-        return (
-            "not supported",
-            f"it fails in {shared[0].model} under any protocol ({shared[0].detail})",
-        )
+        return "not supported", f"it fails in {shared[0].model} under any protocol ({shared[0].detail})"
     checks = {name: [bool(each.holds) for each in judged if each.protocol == name] for name in protocols}
     nearest = max(protocols, key=lambda name: sum(checks[name]))
     passing = sum(checks[nearest])
@@ -114,7 +112,7 @@ def verdict(found: Sequence[Evidence], needs: str) -> tuple[str, str]:
 
 
 def _lacking_types(entries: Sequence[Entry]) -> list[str]:
-    entries = [each for each in entries if "redundancy" in each.results]
+    entries = having(entries, "redundancy")
     dense = [each for each in entries if not each.sparse]
     present = {
         "a small MHA model": any(each.kv_ratio == 1 and each.parameters < SMALL for each in dense),
@@ -126,18 +124,19 @@ def _lacking_types(entries: Sequence[Entry]) -> list[str]:
 
 
 def claims_table(entries: Sequence[Entry], seed: int) -> pd.DataFrame:
-    """A row for each claim, protocol and model. A claim without evidence has one row."""
-    rows, tiny = [], {each.name for each in entries if each.parameters < TINY}
+    """Returns a row for each claim, protocol and model. A claim without evidence has one row."""
+    rows = []
     for claim in CLAIMS:
-        found = list(claim.gather(entries, seed))
-        outcome, reason = verdict(found, claim.needs)
+        gathered = list(claim.gather(entries, seed))
+        outcome, reason = verdict(gathered, claim.needs)
         if claim.claim == "every-architecture" and (lacking := _lacking_types(entries)):
             outcome, reason = NOT_TESTABLE, f"it also needs {listed(lacking)}"
-        if outcome == NOT_TESTABLE:
-            reason += "; a model that failed does not count" * any(each.errors for each in entries)
-        elif all(tiny & set(each.model.split(" − ")) for each in found if each.holds is not None):
+        judged = [each for each in gathered if each.holds is not None]
+        if outcome == NOT_TESTABLE and any(each.errors for each in entries):
+            reason += "; a model that failed does not count"
+        if outcome != NOT_TESTABLE and all(any(m.parameters < TINY for m in each.models) for each in judged):
             reason += "; this rests on a tiny model"
-        rows += [(*claim[:3], outcome, reason, *each) for each in found or [Evidence("", "", "")]]
-    return pd.DataFrame(rows, columns=[*Claim._fields[:3], "verdict", "reason", *Evidence._fields]).astype(
-        {"holds": "boolean"}
-    )
+        for each in gathered or [Evidence("", [], "")]:
+            rows.append((*claim[:3], outcome, reason, each.protocol, each.model, *each[2:]))
+    columns = [*Claim._fields[:3], "verdict", "reason", "protocol", "model", *Evidence._fields[2:]]
+    return pd.DataFrame(rows, columns=columns).astype({"holds": "boolean"})

@@ -9,13 +9,13 @@ import pandas as pd
 from ....metrics.paired import Paired, holm, paired_test
 from ....metrics.statistics import interval
 from ..garden_path.pairs import pooled
-from .entries import PROTOCOLS, Entry
+from .entries import PROTOCOLS, Entry, having
 
 COSTS = {"surprisal": "cost", "surprisal_corrected": "cost_corrected"}
 
 
 def cost_difference(first: Entry, second: Entry, measure: str, seed: int) -> Paired:
-    """Within pair, and then pooled within item."""
+    """Tests the difference in cost, taken within pair and then pooled within item."""
     a, b = (each.results["garden-path"]["items"] for each in (first, second))
     return paired_test(pooled(a, (a[COSTS[measure]] - b[COSTS[measure]]).to_numpy()), seed=seed)
 
@@ -23,7 +23,7 @@ def cost_difference(first: Entry, second: Entry, measure: str, seed: int) -> Pai
 def cost_differences(entries: Sequence[Entry], seed: int) -> pd.DataFrame:
     rows = [
         (b.name, a.name, measure, *cost_difference(b, a, measure, seed))
-        for a, b in combinations([each for each in entries if "garden-path" in each.results], 2)
+        for a, b in combinations(having(entries, "garden-path"), 2)
         for measure in COSTS
     ]
     table = pd.DataFrame(rows, columns=["model", "against", "measure", *Paired._fields]).rename(
@@ -33,14 +33,12 @@ def cost_differences(entries: Sequence[Entry], seed: int) -> pd.DataFrame:
 
 
 def contrasts_table(entries: Sequence[Entry]) -> pd.DataFrame:
-    """Each model's length contrast, with `against` empty, and the difference for each two models."""
+    """Returns each model's length contrast, with `against` empty, and the difference for each two models."""
     measured = [each for each in entries if each.contrasts]
     rows = []
     for protocol in PROTOCOLS:
         for a, b in [*((None, each) for each in measured), *combinations(measured, 2)]:
-            (value, draws), (base, base_draws) = (
-                b.contrasts[protocol],
-                a.contrasts[protocol] if a else (0, np.zeros(1)),
-            )
+            value, draws = b.contrasts[protocol]
+            base, base_draws = a.contrasts[protocol] if a else (0, np.zeros(1))
             rows.append((b.name, a.name if a else "", *protocol, value - base, *interval(draws - base_draws)))
     return pd.DataFrame(rows, columns=["model", "against", "site", "effect", "contrast", "ci_low", "ci_high"])

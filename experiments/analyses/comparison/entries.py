@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 
 from ....metrics.prefixes import shared_prefixes
-from ....metrics.redundancy import ROUNDING, length_contrast
-from ....metrics.statistics import DRAWS
+from ....metrics.redundancy import ROUNDING
 from ....models.config import ModelConfig
 from ...runs.result import Result
+from ..redundancy.measure import length_contrasts
 
 SITES = ("head", "channels")
 PROTOCOLS = [(site, effect) for site in SITES for effect in ROUNDING]
@@ -49,6 +48,11 @@ class Entry:
         return self.config.kv_ratio if self.config else 0
 
 
+def having(entries: Sequence[Entry], command: str) -> list[Entry]:
+    """Returns the entries for which `command` finished."""
+    return [each for each in entries if command in each.results]
+
+
 def _joint_clusters(openings: Sequence[np.ndarray]) -> np.ndarray:
     """Labels texts alike if they open alike under any model's tokenizer."""
     count = len(openings[0])
@@ -58,40 +62,17 @@ def _joint_clusters(openings: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def add_contrasts(entries: Sequence[Entry], texts: Sequence[str], seed: int) -> None:
-    """On the texts and lengths that every model reaches, resampled alike, so that the draws are paired."""
-    tables = {
-        entry.name: entry.results["redundancy"]["effects"]
-        for entry in entries
-        if "redundancy" in entry.results
-    }
-    if not tables:
+    """Sets each entry's `contrasts`, on the texts and lengths that every model reaches.
+
+    The texts are resampled alike for every model, so that the draws are paired.
+    """
+    if not (entries := having(entries, "redundancy")):
         return
-    lengths = sorted(set.intersection(*(set(table["length"]) for table in tables.values())))
-    shared = set.intersection(*(set(table[table["length"] == lengths[-1]].text) for table in tables.values()))
+    tables = [entry.results["redundancy"]["effects"] for entry in entries]
+    lengths = sorted(set.intersection(*(set(table["length"]) for table in tables)))
+    shared = set.intersection(*(set(table[table["length"] == lengths[-1]].text) for table in tables))
     order = sorted(shared, key=texts.__getitem__)
-    measured = [entry for entry in entries if entry.name in tables]
-    prefixes = [shared_prefixes([entry.tokens[text] for text in order], lengths) for entry in measured]
-    clusters = _joint_clusters([each[:, 0] for each in prefixes])
-    for entry, entry_prefixes in zip(measured, prefixes, strict=True):
-        table = tables[entry.name]
-        for site, effect in PROTOCOLS:
-            rows = table[(table.site == site) & (table.layer == table.layer.min())]
-            wide: pd.DataFrame = rows.pivot(index=["text", "length"], columns="unit", values=effect).dropna(
-                axis=1, how="all"
-            )
-            wide = wide.reindex(pd.MultiIndex.from_product([order, lengths]))
-            # Without BOS the losses have no value at length 1.
-            values = wide.to_numpy().reshape(len(order), len(lengths), wide.shape[1]).swapaxes(1, 2)
-            usable = ~np.isnan(values).any((0, 1))
-            entry.contrasts[site, effect] = (
-                length_contrast(
-                    values[..., usable],
-                    np.array(lengths)[usable].tolist(),
-                    prefixes=entry_prefixes[:, usable],
-                    clusters=clusters,
-                    rounding=ROUNDING[effect],
-                    seed=seed,
-                )
-                if values.size and usable.any() and wide.shape[1] > 1
-                else (np.nan, np.full(DRAWS, np.nan))
-            )
+    tokens = [{text: entry.tokens[text] for text in order} for entry in entries]
+    clusters = _joint_clusters([shared_prefixes(list(each.values()), lengths)[:, 0] for each in tokens])
+    for entry, table, its_tokens in zip(entries, tables, tokens, strict=True):
+        entry.contrasts = length_contrasts(table, its_tokens, lengths, seed, clusters)

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from ...report import plots
 from ...report.page import Section
-from ...report.wording import TINY, counted, intervals, listed, number, p_value
+from ...report.wording import TINY, intervals, listed, number, p_value
 from ...runs.result import Result, Tables
 from ..redundancy.report import EFFECTS
 
@@ -22,7 +22,7 @@ def overview(tables: Tables) -> pd.DataFrame:
     return tables["claims"].drop_duplicates("claim")[["claim", "verdict", "reason"]]
 
 
-def finding(tables: Tables) -> str:
+def finding(models: str, tables: Tables) -> str:
     verdicts = overview(tables).verdict
     phrases = {
         "supported": "supported",
@@ -32,7 +32,6 @@ def finding(tables: Tables) -> str:
     counts = {phrase: (verdicts == name).sum() for name, phrase in phrases.items()}
     counts["not testable with these models"] = len(verdicts) - sum(counts.values())
     parts = [f"{count} {'is' if count == 1 else 'are'} {phrase}" for phrase, count in counts.items() if count]
-    models = counted(int((tables["models"].analyses != "").sum()), "model")
     return f"Of {len(verdicts)} published claims about processing modes, tested on {models}, {listed(parts)}."
 
 

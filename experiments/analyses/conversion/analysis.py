@@ -1,4 +1,4 @@
-"""Saves any MODEL in another format."""
+"""`headwise convert` as a function."""
 
 import os
 import shutil

@@ -1,23 +1,21 @@
-"""The curvature of each layer's attention output and residual stream."""
+"""`headwise curvature` as a function: checks the input, and runs the measure in a job."""
 
 from collections import Counter
 
-import numpy as np
-import pandas as pd
-
 from ....metrics.packing import canonical_order
-from ....metrics.slices import SITES, STREAMS, Slices, slice_curvature
-from ....metrics.statistics import mean_with_interval
+from ....metrics.slices import SITES, STREAMS
 from ....models.errors import HeadwiseError
 from ....models.mesh import MeshSpec
 from ....weights.tokenizer import Tokenizer
 from ...inputs.lists import Numbers, format_numbers
 from ...report.wording import counted
-from ...runs.job import Out, RunOptions, start_job
+from ...runs.job import Out, RunOptions, describe_run, start_job
 from ...runs.result import Result
-from ...runs.subject import Model, Subject
-from ..corpus import TextSource, encode_texts, load_texts, texts_input, texts_table
+from ...runs.stages import StagedModel
+from ...runs.subject import Model, open_subject
+from ..corpus import Corpus, TextSource, encode_texts, load_texts, texts_input, texts_table
 from . import report
+from .measure import measure_curvature
 
 TABLES = ("curvature", "summary", "texts")
 _MOST_PLANES = 1024
@@ -52,30 +50,25 @@ def curvature(
             f"{max_length}"
         )
     given = load_texts(texts, column, model)
-    subject = Subject(model, revision, tokenizer, mesh)
+    subject = open_subject(model, revision, tokenizer, mesh)
     config, layers = subject.config, subject.layers(layers)
-    whole, room = (
-        [each.ids for each in encode_texts(given, subject.tokenizer)],
-        min(max_length, config.context - bos),
-    )
+    whole = [each.ids for each in encode_texts(given, subject.tokenizer)]
+    room, counts = min(max_length, config.context - bos), list(map(len, whole))
     tokens, bos_id = [text[:room] for text in whole], subject.tokenizer.bos if bos else None
-    longest = max(map(len, tokens))
+    longest, notes = max(map(len, tokens)), []
+    corpus = Corpus(subject.tokenizer, tokens, counts, bos_id, [longest], canonical_order(tokens))
+    keys_and_values = 8 * STREAMS * planes * longest * config.heads * config.head_size  # of every stream
     subject.require_memory(
         longest,
         rows=len(tokens) * planes * len(layers) * len(SITES),
         distributions=False,
-        more=8
-        * STREAMS
-        * planes
-        * longest
-        * config.heads
-        * config.head_size,  # each stream's keys and values
+        more=keys_and_values,
         advice="use a smaller model, fewer planes or a lower --max-length",
     )
-    cut = sum(len(text) > room for text in whole)
-    notes = [
-        f"{counted(cut, 'text')} had more than {room} tokens; the last of those is the one that moves."
-    ] * bool(cut)
+    if cut := sum(count > room for count in counts):
+        notes.append(
+            f"{counted(cut, 'text')} had more than {room} tokens; the last of those is the one that moves."
+        )
     moved = [subject.tokenizer.decode(text[-1:]) for text in tokens]
     token, count = Counter(moved).most_common(1)[0]
     if count > max(len(moved) / 2, 1):
@@ -88,73 +81,9 @@ def curvature(
         notes.append(f"Copies of other texts, which count once in the means and intervals: {copies:,}.")
 
     options = {"layers": format_numbers(layers), "planes": planes, "max_length": room, "bos": bos}
-    inputs = texts_input(given, tokens, bos_id)
-    with start_job(
-        "curvature", subject, run, options=options, inputs=inputs, tables=TABLES, reads=[texts]
-    ) as job:
-        job.describe_tokenizer(subject.tokenizer, bos=bos)
-        decoder = subject.load()
-        with job.stage("differentiating") as (cache, advance):
-            found = slice_curvature(
-                decoder,
-                tokens,
-                bos=bos_id,
-                planes=planes,
-                layers=layers,
-                seed=seed,
-                cache=cache,
-                progress=advance,
-            )
-        keys = pd.MultiIndex.from_product(
-            [range(len(tokens)), range(planes), layers, SITES], names=["text", "plane", "layer", "site"]
-        )
-        tables = {
-            "curvature": pd.DataFrame(
-                {name: each.ravel() for name, each in found._asdict().items()}, keys
-            ).reset_index(),
-            "summary": _summary_table(found, tokens, layers, seed),
-            "texts": texts_table(given, list(map(len, whole)), moved=moved),
-        }
-        return job.finish(
-            finding=report.finding(subject.name, tables),
-            tables=tables,
-            overview=report.overview(tables),
-            notes=notes + report.notes(tables),
-            sections=report.sections,
-        )
-
-
-def _summary_table(found: Slices, tokens: list[list[int]], layers: list[int], seed: int) -> pd.DataFrame:
-    """A text's planes are averaged first, and so are its copies, since texts are what is resampled."""
-    order, first_copy = canonical_order(tokens), {}
-    found = Slices(*(each[order] for each in found))
-    copies = np.array(
-        [[first_copy.setdefault(tuple(tokens[text]), place)] for place, text in enumerate(order)]
-    )
-    singular = np.isnan(found.curvature)
-    measures = {
-        "curvature": found.curvature,
-        "curvature_size": np.abs(found.curvature),
-        "scale_free": found.scale_free,
-        "scale_free_size": np.abs(found.scale_free),
-        "positive": np.where(singular, np.nan, found.curvature > 0),
-        "proxy": found.proxy,
-    }
-    keys = pd.MultiIndex.from_product([layers, SITES], names=["layer", "site"]).to_frame(index=False)
-    parts = []
-    for name, values in measures.items():
-        by_text = np.ma.masked_invalid(values).mean(1).filled(np.nan).reshape(len(values), -1)
-        texts, mean, low, high = mean_with_interval(by_text, seed, copies.repeat(len(keys), axis=1))
-        median = pd.DataFrame(values.reshape(-1, len(keys))).median()
-        parts.append(
-            keys.assign(
-                measure=name,
-                texts=texts,
-                mean=mean,
-                ci_low=low,
-                ci_high=high,
-                median=median,
-                singular=singular.sum((0, 1)).ravel(),
-            )
-        )
-    return pd.concat(parts, ignore_index=True)
+    record = describe_run("curvature", subject.origin, run, options, texts_input(given, tokens, bos_id))
+    with start_job(record, run, tables=TABLES, reads=[texts, *subject.origin.files]) as job:
+        staged = StagedModel.of(subject, job, bos=bos)
+        tables = measure_curvature(staged, corpus, layers=layers, planes=planes, seed=seed)
+        tables["texts"] = texts_table(given, counts, moved=moved)
+        return job.finish(report, subject.name, tables, notes + report.notes(tables))

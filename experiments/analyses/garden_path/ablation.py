@@ -5,32 +5,29 @@ import pandas as pd
 
 from ....metrics.ablations import BIAS, Ablation
 from ....metrics.statistics import bootstrap_means, interval
-from ....metrics.sweep import ablation_sweep
-from ....models.decoder import Decoder
-from ...runs.job import Job
+from ....metrics.sweep import Effects, ablation_sweep
+from ...runs.stages import Measured, run_metric
 from ..words import Spelled
 from .pairs import Pairs, pooled
 
 
 def ablation_table(
-    model: Decoder, spelled: Spelled, pairs: Pairs, intact: np.ndarray, layers: list[int], job: Job, seed: int
+    model: Measured, spelled: Spelled, pairs: Pairs, intact: np.ndarray, layers: list[int], seed: int
 ) -> pd.DataFrame:
-    """`intact` is each pair's cost in the whole model."""
+    """Returns a row for each layer, site and replacement. `intact` is each pair's cost in the whole model."""
     rows = []
     for replace in ("zero", "mean"):
-        sites = ["head", "channels", *[BIAS] * (replace == "zero" and model.config.output_bias)]
-        with job.stage(f"ablating, {replace}") as (cache, advance):
-            changes = ablation_sweep(
-                model,
-                spelled.tokens,
-                list(map(Ablation, sites)),
-                layers=layers,
-                bos=spelled.bos,
-                replace=replace,
-                cache=cache,
-                progress=advance,
-            ).token_loss
-        by_word = [text.sums(own) for text, own in zip(spelled.texts, changes, strict=True)]
+        has_bias = replace == "zero" and model.config.output_bias
+        sites = ["head", "channels", BIAS] if has_bias else ["head", "channels"]
+        ablations, options = (
+            list(map(Ablation, sites)),
+            {"layers": layers, "bos": spelled.bos, "replace": replace},
+        )
+        effects = run_metric(
+            model, f"ablating, {replace}", ablation_sweep, spelled.tokens, ablations, **options
+        )
+        changes = Effects(*effects).token_loss
+        by_word = [text.sums(change) for text, change in zip(spelled.texts, changes, strict=True)]
         ablated = intact[:, None, None] + pairs.costs(by_word, 0)
         for column, layer in enumerate(layers):
             for place, site in enumerate(sites):

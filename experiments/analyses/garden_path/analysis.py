@@ -1,12 +1,9 @@
-"""The garden-path analysis, from a stimulus file to its tables."""
+"""`headwise garden-path` as a function: checks the input, and runs the measure in a job."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import astuple
 
-import pandas as pd
-
-from ....metrics.choices import chosen_experts
 from ....models.errors import HeadwiseError
 from ....models.mesh import MeshSpec
 from ....weights.tokenizer import Tokenizer
@@ -14,24 +11,19 @@ from ...inputs import Texts
 from ...inputs.lists import Numbers, format_numbers
 from ...inputs.stimuli import Stimuli, read_human_effects, read_stimuli
 from ...inputs.stimuli.reading import PACKAGED
-from ...runs.job import Out, RunOptions, start_job
+from ...runs.job import Out, RunOptions, describe_run, start_job
 from ...runs.result import Result
-from ...runs.subject import Model, Subject
+from ...runs.stages import StagedModel
+from ...runs.subject import Model, Subject, open_subject
 from ..corpus import STIMULI_FILE, own_samples
 from ..words import Spelled
 from . import report
-from .ablation import ablation_table
-from .costs import (
-    accuracy_tables,
-    contrast_notes,
-    contrasts_table,
-    cost_tables,
-    curves_table,
-    sentence_tables,
-)
-from .fixation import fixation_table
-from .human import human_tables, match_effects
+from .costs import contrast_notes
+from .human import match_effects
+from .measure import measure_garden_path
 from .pairs import Pairs
+
+TABLES = ("items", "summary", "costs", "regions", "words", "curves")
 
 
 def garden_path(
@@ -62,11 +54,9 @@ def garden_path(
     """
     run = RunOptions(seed, precision, out, overwrite, progress)
     stimuli = own_samples(model, STIMULI_FILE) if stimuli is None else stimuli
-    given = (
-        stimuli
-        if isinstance(stimuli, Stimuli)
-        else read_stimuli(stimuli, factors=factors, contrast=contrast, region=region)
-    )
+    given = stimuli
+    if not isinstance(given, Stimuli):
+        given = read_stimuli(given, factors=factors, contrast=contrast, region=region)
     pairs = Pairs(given)
     notes = [*given.notes, *pairs.notes(), *contrast_notes(given, pairs)]
     inputs: dict[str, tuple[str, object]] = {}
@@ -81,13 +71,11 @@ def garden_path(
         notes += unmatched
         inputs["human"] = (people.source, list(map(astuple, people.rows)))
 
-    subject = Subject(model, revision, tokenizer, mesh)
+    subject = open_subject(model, revision, tokenizer, mesh)
     config = subject.config
-    layers = (
-        []
-        if ablate_layers is None or str(ablate_layers).strip().lower() == "none"
-        else subject.layers(ablate_layers)
-    )
+    layers = []
+    if ablate_layers is not None and str(ablate_layers).strip().lower() != "none":
+        layers = subject.layers(ablate_layers)
     spelled = _spell(given, subject, prefix_space, bos)
     longest = max(map(len, spelled.tokens))
     subject.require_memory(
@@ -108,48 +96,15 @@ def garden_path(
         **dict.fromkeys(("accuracy", "judgements"), given.predictions),
         **dict.fromkeys(("human", "human_items"), human),
     }
-    names = [
-        "items",
-        "summary",
-        "costs",
-        "regions",
-        "words",
-        "curves",
-        *(name for name in optional if optional[name]),
-    ]
-    with start_job(
-        "garden-path", subject, run, options=options, inputs=inputs, tables=names, reads=[stimuli, human]
-    ) as job:
-        job.describe_tokenizer(subject.tokenizer, bos=bos)
-        decoder = subject.load()
-        _, by_word = spelled.measure(decoder, job)
-        tables: dict[str, pd.DataFrame] = cost_tables(pairs, by_word, seed)
-        tables |= sentence_tables(pairs, spelled.texts, by_word)
-        tables["curves"] = curves_table(pairs, by_word, seed)
-        if layers:
-            intact = tables["items"].cost.to_numpy()
-            tables["ablation"] = ablation_table(decoder, spelled, pairs, intact, layers, job, seed)
-        if config.sparse_layers:
-            with job.stage("routing") as (cache, advance):
-                choices = chosen_experts(
-                    decoder, spelled.tokens, bos=spelled.bos, cache=cache, progress=advance
-                )
-            tables["fixation"] = fixation_table(choices, config, pairs, spelled, seed)
-        if given.contrasts:
-            tables["contrasts"] = contrasts_table(given, by_word, seed)
-        if given.predictions:
-            tables |= accuracy_tables(given, by_word)
-        if effects is not None:
-            tables |= human_tables(effects, pairs, by_word)
+    names = [*TABLES, *(name for name in optional if optional[name])]
+    record = describe_run("garden-path", subject.origin, run, options, inputs)
+    with start_job(record, run, tables=names, reads=[stimuli, human, *subject.origin.files]) as job:
+        staged = StagedModel.of(subject, job, bos=bos)
+        tables = measure_garden_path(staged, spelled, pairs, layers=layers, human=effects, seed=seed)
         if given.source == PACKAGED:
             notes.append("The packaged stimuli are model-written, and not normed on people.")
-        return job.finish(
-            finding=report.finding(subject.name, tables),
-            tables=tables,
-            overview=report.overview(tables),
-            notes=notes + spelled.notes + report.notes(tables),
-            sections=report.sections,
-        )
+        notes += spelled.all_notes(tables["words"])
+        return job.finish(report, subject.name, tables, notes + report.notes(tables))
 
 
 def _spell(stimuli: Stimuli, subject: Subject, prefix_space: bool, bos: bool) -> Spelled:
@@ -167,19 +122,11 @@ def _spell(stimuli: Stimuli, subject: Subject, prefix_space: bool, bos: bool) ->
 
 
 def stimuli_content(stimuli: Stimuli) -> list[object]:
-    """All that the tables depend on. Row numbers are not, so that a title row changes nothing."""
+    """Returns all that the tables depend on. Row numbers are left out, so a title row changes nothing."""
     return [
         [
-            [
-                each.item,
-                each.type,
-                each.condition,
-                each.text,
-                repr(each.critical),
-                dict(each.columns),
-                repr(each.regions),
-            ]
-            for each in stimuli.sentences
+            [s.item, s.type, s.condition, s.text, repr(s.critical), dict(s.columns), repr(s.regions)]
+            for s in stimuli.sentences
         ],
         list(map(repr, (*stimuli.pairs, *stimuli.contrasts))),
         [each.formula for each in stimuli.predictions],

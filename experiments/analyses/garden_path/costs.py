@@ -10,7 +10,7 @@ from ....metrics.paired import paired_test
 from ....metrics.statistics import mean_with_interval
 from ...inputs.stimuli import Stimuli, judge
 from ..corpus import with_user_columns
-from ..surprisal.analysis import words_table
+from ..surprisal.measure import words_table
 from ..words import Spelling
 from .pairs import POOLED, REGIONS, Pairs, by_type, region_sum, repeated_items
 

@@ -36,7 +36,7 @@ class Pairs:
     """A table with a row for each pair, and the differences within pairs."""
 
     def __init__(self, stimuli: Stimuli) -> None:
-        self.sentences = stimuli.sentences
+        self.stimuli, self.sentences = stimuli, stimuli.sentences
         self.members = [(pair.garden_path, pair.control) for pair in stimuli.pairs]
         self.keys = pd.DataFrame(
             {"item": [pair.item for pair in stimuli.pairs], "type": [pair.type for pair in stimuli.pairs]}

@@ -1,4 +1,4 @@
-"""Describes a model from its config, without loading it."""
+"""`headwise inspect` as a function, and the description that it prints."""
 
 import math
 from collections.abc import Mapping

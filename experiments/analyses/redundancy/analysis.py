@@ -1,26 +1,24 @@
-"""Head redundancy: how a layer's attention heads share their work at each input length."""
+"""`headwise redundancy` as a function: checks the input, and runs the measure in a job."""
 
-from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
 import pandas as pd
 
-from ....metrics.ablations import SITES, each_unit_and_all
+from ....metrics.ablations import SITES
 from ....metrics.replacements import REPLACEMENTS
-from ....metrics.sweep import Effects, ablation_sweep
 from ....models.custom import require_stock
 from ....models.decoder import Decoder, untrained
 from ....models.errors import HeadwiseError
 from ....models.mesh import MeshSpec
 from ....weights.tokenizer import Tokenizer
 from ...inputs.lists import Names, Numbers, format_numbers, parse_choice, parse_names
-from ...runs.job import Out, RunOptions, start_job
+from ...runs.job import Out, RunOptions, describe_run, start_job
 from ...runs.result import Result
-from ...runs.subject import Model, Subject
-from ..corpus import TextSource, load_texts, tokenise
+from ...runs.stages import StagedModel
+from ...runs.subject import Model, open_subject
+from ..corpus import TextSource, load_texts, texts_input, texts_table, tokenise
 from . import report
-from .measure import Grid, effects_table, score_tables
+from .measure import baseline_table, measure_redundancy, site_ablations
 
 BASELINES = ("untrained", "shuffled")
 
@@ -64,20 +62,18 @@ def redundancy(
     if replace != "zero" and len(given.texts) < 2:
         raise HeadwiseError(f"{given.source}: {replace} replacement needs at least two texts")
 
-    subject = Subject(model, revision, tokenizer, mesh)
-    config = subject.config
+    subject = open_subject(model, revision, tokenizer, mesh)
     if "untrained" in baselines and isinstance(model, Decoder):
         require_stock(model, "an untrained baseline, which is built from the config,")
     layers = subject.layers(layers)
-    corpus = tokenise(given, subject, lengths, bos)
-    tokens, lengths = corpus.tokens, corpus.lengths
-    grid = Grid(layers, [each for name in sites for each in each_unit_and_all(config, name)], lengths)
+    corpus, notes = tokenise(given, subject, lengths, bos)
+    tokens, lengths, ablations = corpus.tokens, corpus.lengths, len(site_ablations(subject.config, sites))
     # The sweep's arrays also have a place where a text has ended, at under half the cost of a table's row.
     reached, places = sum(map(len, tokens)), len(tokens) * lengths[-1]
     subject.require_memory(
         lengths[-1],
-        rows=len(layers) * len(grid.ablations) * (reached + (places - reached) * 2 // 5),
-        batch=len(grid.ablations),
+        rows=len(layers) * ablations * (reached + (places - reached) * 2 // 5),
+        batch=ablations,
         twin="untrained" in baselines,
     )
 
@@ -90,63 +86,17 @@ def redundancy(
         "baselines": ",".join(baselines),
     }
     names = ["effects", "redundancy", "transitions", "units", "texts", *(["baselines"] if baselines else [])]
-    with start_job(
-        "redundancy", subject, run, options=options, inputs=corpus.inputs(), tables=names, reads=[texts]
-    ) as job:
-        job.describe_tokenizer(subject.tokenizer, bos=bos)
-        sweep = partial(
-            ablation_sweep,
-            ablations=grid.ablations,
-            layers=layers,
-            bos=corpus.bos,
-            replace=replace,
-            seed=seed,
-        )
-
-        # Texts that are the same once cut still differ in what replaces their units.
-        order = sorted(range(len(tokens)), key=lambda text: (tokens[text], given.texts[text]))
-
-        def measure(name: str, decoder: Decoder, texts: Sequence[Sequence[int]]) -> Effects:
-            with job.stage(name) as (cache, advance):
-                found = sweep(decoder, [texts[text] for text in order], cache=cache, progress=advance)
-            return Effects(*(each[np.argsort(order)] for each in found))
-
-        decoder = subject.load()
-        effects = measure("ablating", decoder, tokens)
-        tables = {
-            "effects": effects_table(effects, grid, corpus.counts),
-            **score_tables(effects, grid, tokens, order, seed),
-        }
-        tables["texts"] = corpus.table()
-
-        scores, stored_config, dtype = [], decoder.config, decoder.unembedding.dtype
-        # Copies of a text are shuffled differently, and must not become independent by that.
-        without_copies = list({tuple(tokens[text]): text for text in order}.values())
+    record = describe_run("redundancy", subject.origin, run, options, texts_input(given, tokens, corpus.bos))
+    with start_job(record, run, tables=names, reads=[texts, *subject.origin.files]) as job:
+        staged = StagedModel.of(subject, job, bos=bos)
+        settings = {"layers": layers, "sites": sites, "replace": replace, "seed": seed}
+        tables = measure_redundancy(staged, corpus, **settings) | {"texts": texts_table(given, corpus.counts)}
+        scores = []
         for name in reversed(baselines):
-            if name == "untrained":
-                del decoder  # so that two models are never in memory together
-                decoder = untrained(stored_config, seed, subject.mesh, dtype=dtype)
-            shown, scored = (
-                (_shuffled(tokens, order, seed), without_copies) if name == "shuffled" else (tokens, order)
-            )
-            effects = measure(f"{name} baseline", decoder, shown)
-            scores.append(
-                score_tables(effects, grid, shown, scored, seed)["redundancy"].assign(baseline=name)
-            )
+            if name == "untrained":  # takes the trained model's place, so that the two are never both loaded
+                config, dtype = staged.decoder.config, staged.decoder.unembedding.dtype
+                staged = StagedModel(job, config, partial(untrained, config, seed, subject.mesh, dtype=dtype))
+            scores.append(baseline_table(name, staged, corpus, **settings))
         if scores:
             tables["baselines"] = pd.concat(scores, ignore_index=True)
-
-        return job.finish(
-            finding=report.finding(subject.name, tables),
-            tables=tables,
-            overview=report.overview(tables),
-            notes=corpus.notes + report.notes(tables),
-            sections=report.sections,
-        )
-
-
-def _shuffled(tokens: Sequence[Sequence[int]], order: Sequence[int], seed: int) -> list[Sequence[int]]:
-    """Each text's tokens in a random order."""
-    rng = np.random.default_rng(seed)
-    shuffled = {text: rng.permutation(tokens[text]).tolist() for text in order}
-    return [shuffled[text] for text in range(len(tokens))]
+        return job.finish(report, subject.name, tables, notes + report.notes(tables))

@@ -1,17 +1,16 @@
-"""Expert routing: how many experts a text uses, how evenly and how steadily, by layer and length."""
+"""`headwise routing` as a function: checks the input, and runs the measure in a job."""
 
-from ....metrics.choices import chosen_experts, require_experts
-from ....metrics.packing import canonical_order
-from ....metrics.routing import routing_measures
+from ....metrics.choices import require_experts
 from ....models.mesh import MeshSpec
 from ....weights.tokenizer import Tokenizer
 from ...inputs.lists import Numbers, format_numbers
-from ...runs.job import Out, RunOptions, start_job
+from ...runs.job import Out, RunOptions, describe_run, start_job
 from ...runs.result import Result
-from ...runs.subject import Model, Subject
-from ..corpus import TextSource, load_texts, tokenise
+from ...runs.stages import StagedModel
+from ...runs.subject import Model, open_subject
+from ..corpus import TextSource, load_texts, texts_input, texts_table, tokenise
 from . import report
-from .measure import choices_table, layer_tables, routing_table
+from .measure import measure_routing
 
 TABLES = ("routing", "summary", "transitions", "load", "choices", "texts")
 
@@ -38,35 +37,17 @@ def routing(
     """
     run = RunOptions(seed, precision, out, overwrite, progress)
     given = load_texts(texts, column, model)
-    subject = Subject(model, revision, tokenizer, mesh)
-    config = subject.config
-    experts, layers = require_experts(config, subject.name), config.sparse_layers
-    corpus = tokenise(given, subject, lengths, bos)
-    longest = corpus.lengths[-1]
+    subject = open_subject(model, revision, tokenizer, mesh)
+    require_experts(subject.config, subject.name)
+    corpus, notes = tokenise(given, subject, lengths, bos)
+    longest, layers = corpus.lengths[-1], subject.config.sparse_layers
     subject.require_memory(longest, rows=3 * len(corpus.tokens) * len(layers) * longest, distributions=False)
 
     options = {"lengths": format_numbers(corpus.lengths), "bos": bos}
-    with start_job(
-        "routing", subject, run, options=options, inputs=corpus.inputs(), tables=TABLES, reads=[texts]
-    ) as job:
-        job.describe_tokenizer(subject.tokenizer, bos=bos)
-        decoder = subject.load()
-        with job.stage("routing") as (cache, advance):
-            choices = chosen_experts(decoder, corpus.tokens, bos=corpus.bos, cache=cache, progress=advance)
-        del decoder
-        order = canonical_order(corpus.tokens)
-        tables = {
-            "routing": routing_table(routing_measures(choices, experts.count), layers, corpus.lengths),
-            **layer_tables(
-                choices[order], [corpus.tokens[text] for text in order], config, corpus.lengths, seed
-            ),
-            "choices": choices_table(choices, layers, corpus.tokens, subject.tokenizer),
-            "texts": corpus.table(),
-        }
-        return job.finish(
-            finding=report.finding(subject.name, tables),
-            tables=tables,
-            overview=report.overview(tables),
-            notes=corpus.notes + report.notes(tables),
-            sections=report.sections,
-        )
+    record = describe_run(
+        "routing", subject.origin, run, options, texts_input(given, corpus.tokens, corpus.bos)
+    )
+    with start_job(record, run, tables=TABLES, reads=[texts, *subject.origin.files]) as job:
+        tables = measure_routing(StagedModel.of(subject, job, bos=bos), corpus, seed=seed)
+        tables["texts"] = texts_table(given, corpus.counts)
+        return job.finish(report, subject.name, tables, notes + report.notes(tables))

@@ -1,4 +1,4 @@
-"""From the experts that tokens chose to tidy tables."""
+"""The routing measure: records the experts that tokens choose, and turns them into tidy tables."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -6,7 +6,7 @@ from dataclasses import asdict
 import numpy as np
 import pandas as pd
 
-from ....metrics.choices import require_experts
+from ....metrics.choices import chosen_experts, require_experts
 from ....metrics.prefixes import Prefixes, all_distinct, count_distinct, shared_prefixes
 from ....metrics.routing import (
     Routing,
@@ -16,31 +16,33 @@ from ....metrics.routing import (
     uniform_routing,
 )
 from ....metrics.statistics import mean_with_interval
-from ....models.config import Experts, ModelConfig
-from ....weights.tokenizer import Tokenizer
+from ....models.config import Experts
+from ...runs.stages import Measured, run_metric
+from ..corpus import Corpus
 from ..redundancy.measure import transitions_table
 
 
-def layer_tables(
-    choices: np.ndarray, tokens: Sequence[Sequence[int]], config: ModelConfig, lengths: list[int], seed: int
-) -> dict[str, pd.DataFrame]:
-    """`choices` and `tokens` have the texts in the order in which they are resampled."""
-    experts = require_experts(config)
-    by_layer = dict(zip(config.sparse_layers, choices.swapaxes(0, 1), strict=True))
-    prefixes = shared_prefixes(tokens, range(1, choices.shape[2] + 1))
+def measure_routing(model: Measured, corpus: Corpus, *, seed: int) -> dict[str, pd.DataFrame]:
+    """Returns the tables `routing`, `summary`, `transitions`, `load` and `choices`."""
+    experts, layers, lengths = require_experts(model.config), model.config.sparse_layers, corpus.lengths
+    choices = run_metric(model, "routing", chosen_experts, corpus.tokens, bos=corpus.bos)
+    by_layer = dict(zip(layers, choices[corpus.order].swapaxes(0, 1), strict=True))
+    prefixes = shared_prefixes(corpus.in_order(), range(1, choices.shape[2] + 1))
     verdicts = [
         {"layer": layer, "measure": "active_top1"}
-        | asdict(routing_transition(own, experts.count, lengths, prefixes=prefixes, seed=seed))
-        for layer, own in by_layer.items()
+        | asdict(routing_transition(chosen, experts.count, lengths, prefixes=prefixes, seed=seed))
+        for layer, chosen in by_layer.items()
     ]
     return {
+        "routing": _routing_table(routing_measures(choices, experts.count), layers, lengths),
         "summary": _summary_table(by_layer, prefixes, experts, lengths, seed),
         "transitions": transitions_table(verdicts),
         "load": _load_table(by_layer, prefixes, experts.count),
+        "choices": _choices_table(choices, layers, corpus),
     }
 
 
-def routing_table(measures: Routing, layers: Sequence[int], lengths: list[int]) -> pd.DataFrame:
+def _routing_table(measures: Routing, layers: Sequence[int], lengths: list[int]) -> pd.DataFrame:
     asked = np.array(lengths)
     text, layer, length = np.nonzero(~np.isnan(measures.entropy[..., asked - 1]))
     keys = {"text": text, "layer": np.array(layers)[layer], "length": asked[length]}
@@ -76,26 +78,17 @@ def _load_table(by_layer: dict[int, np.ndarray], prefixes: Prefixes, count: int)
         choices = choices[is_first_with_prefix]
         return np.bincount(choices[choices >= 0], minlength=count) / (choices >= 0).sum()
 
-    parts = [
-        pd.DataFrame(
-            {
-                "layer": layer,
-                "expert": range(count),
-                "share_top1": shares(own[..., 0]),
-                "share_topk": shares(own),
-            }
-        )
-        for layer, own in by_layer.items()
-    ]
+    parts = []
+    for layer, chosen in by_layer.items():
+        columns = {"share_top1": shares(chosen[..., 0]), "share_topk": shares(chosen)}
+        parts.append(pd.DataFrame({"layer": layer, "expert": range(count)} | columns))
     return pd.concat(parts, ignore_index=True)
 
 
-def choices_table(
-    choices: np.ndarray, layers: Sequence[int], tokens: Sequence[Sequence[int]], tokenizer: Tokenizer
-) -> pd.DataFrame:
-    text, layer, position = np.nonzero(choices[..., 0] >= 0)
-    spelling = {token: tokenizer.decode([token]) for token in {token for own in tokens for token in own}}
+def _choices_table(choices: np.ndarray, layers: Sequence[int], corpus: Corpus) -> pd.DataFrame:
+    tokens, (text, layer, position) = corpus.tokens, np.nonzero(choices[..., 0] >= 0)
+    spelling = {token: corpus.tokenizer.decode([token]) for token in set().union(*tokens)}
     spelled = [spelling[tokens[each][at]] for each, at in zip(text.tolist(), position.tolist(), strict=True)]
     keys = {"text": text, "layer": np.array(layers)[layer], "position": position, "token": spelled}
-    ranks = {f"expert_{rank + 1}": own for rank, own in enumerate(choices[text, layer, position].T)}
+    ranks = {f"expert_{rank + 1}": chosen for rank, chosen in enumerate(choices[text, layer, position].T)}
     return pd.DataFrame(keys | ranks)

@@ -1,26 +1,19 @@
-"""Word surprisal, plain and corrected for word boundaries."""
+"""`headwise surprisal` as a function: checks the input, and runs the measure in a job."""
 
-from collections.abc import Sequence
-
-import numpy as np
-import pandas as pd
-
-from ....metrics.packing import canonical_order
-from ....metrics.prefixes import count_distinct, shared_prefixes
-from ....metrics.statistics import mean_with_interval
 from ....metrics.surprisal import check_window
 from ....models.mesh import MeshSpec
 from ....weights.tokenizer import Tokenizer
 from ...report.wording import counted
-from ...runs.job import Out, RunOptions, start_job
+from ...runs.job import Out, RunOptions, describe_run, start_job
 from ...runs.result import Result
-from ...runs.subject import Model, Subject
-from ..corpus import TextSource, load_texts, texts_input, texts_table, with_user_columns
-from ..words import Spelled, Spelling
+from ...runs.stages import StagedModel
+from ...runs.subject import Model, open_subject
+from ..corpus import TextSource, load_texts, texts_input
+from ..words import Spelled
 from . import report
+from .measure import measure_surprisal
 
 TABLES = ("words", "texts", "positions")
-_SUMMARISED_POSITIONS = 50
 
 
 def surprisal(
@@ -46,7 +39,7 @@ def surprisal(
     """
     run = RunOptions(seed, precision, out, overwrite, progress)
     given = load_texts(texts, column, model)
-    subject = Subject(model, revision, tokenizer, mesh)
+    subject = open_subject(model, revision, tokenizer, mesh)
     window = check_window(window, subject.config.context, bos)
     spelled = Spelled(given, subject.tokenizer, prefix_space=prefix_space, bos=bos)
     counts = [len(tokens) for tokens in spelled.tokens]
@@ -64,62 +57,9 @@ def surprisal(
 
     options = {"prefix_space": prefix_space, "bos": bos, "window": window}
     inputs = texts_input(given, spelled.tokens, spelled.bos)
-    with start_job(
-        "surprisal", subject, run, options=options, inputs=inputs, tables=TABLES, reads=[texts]
-    ) as job:
-        job.describe_tokenizer(subject.tokenizer, bos=bos)
-        found, by_word = spelled.measure(subject.load(), job, window)
-        words = words_table(spelled.texts, by_word)
-        totals = {
-            "words": [len(text.words) for text in spelled.texts],
-            "surprisal": [
-                each.tokens[not bos :].sum() if len(each.tokens) > (not bos) else np.nan for each in found
-            ],
-        }
-        tables = {
-            "words": with_user_columns(words, given.columns, words.text.tolist()),
-            "texts": texts_table(given, counts, **totals),
-            "positions": _positions_table(spelled, by_word, seed),
-        }
+    record = describe_run("surprisal", subject.origin, run, options, inputs)
+    with start_job(record, run, tables=TABLES, reads=[texts, *subject.origin.files]) as job:
+        tables = measure_surprisal(StagedModel.of(subject, job, bos=bos), spelled, window=window, seed=seed)
         return job.finish(
-            finding=report.finding(subject.name, tables),
-            tables=tables,
-            overview=report.overview(tables),
-            notes=spelled.notes + _shared_opening_notes(tables["positions"]),
-            sections=report.sections,
+            report, subject.name, tables, spelled.all_notes(tables["words"]) + report.notes(tables)
         )
-
-
-def words_table(texts: Sequence[Spelling], by_word: Sequence[np.ndarray]) -> pd.DataFrame:
-    counts = [len(text.words) for text in texts]
-    plain, corrected = np.concatenate(by_word, axis=1)
-    return pd.DataFrame(
-        {
-            "text": np.repeat(np.arange(len(texts)), counts),
-            "position": np.concatenate([np.arange(count) for count in counts]),
-            "word": [word for text in texts for word in text.words],
-            "surprisal": plain,
-            "surprisal_corrected": corrected,
-            "tokens": np.concatenate([np.diff(text.edges) for text in texts]),
-        }
-    )
-
-
-def _positions_table(spelled: Spelled, by_word: Sequence[np.ndarray], seed: int) -> pd.DataFrame:
-    """Texts that have the same words up to a position count once there."""
-    order = canonical_order(spelled.tokens)
-    positions = range(min(_SUMMARISED_POSITIONS, max(words.shape[1] for words in by_word)))
-    plain = np.full((len(order), len(positions)), np.nan)
-    for row, text in enumerate(order):
-        plain[row, : by_word[text].shape[1]] = by_word[text][0, :_SUMMARISED_POSITIONS]
-    prefixes = shared_prefixes([spelled.texts[text].words for text in order], [at + 1 for at in positions])
-    texts, mean, low, high = mean_with_interval(plain, seed, prefixes)
-    distinct = count_distinct(prefixes, among=~np.isnan(plain))
-    columns = {"texts": texts, "surprisal": mean, "ci_low": low, "ci_high": high}
-    return pd.DataFrame({"position": positions} | columns | {"distinct_prefixes": distinct})
-
-
-def _shared_opening_notes(positions: pd.DataFrame) -> list[str]:
-    if (positions.distinct_prefixes == positions.texts).all():
-        return []
-    return ["In the means by position, texts that have the same words up to that position count once."]

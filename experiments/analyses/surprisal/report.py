@@ -35,6 +35,12 @@ def overview(tables: Tables) -> pd.DataFrame:
     return top[["text", "position"]].assign(**columns)
 
 
+def notes(tables: Tables) -> list[str]:
+    if (tables["positions"].distinct_prefixes == tables["positions"].texts).all():
+        return []
+    return ["In the means by position, texts that have the same words up to that position count once."]
+
+
 def sections(result: Result) -> list[Section]:
     words = result["words"]
     return [

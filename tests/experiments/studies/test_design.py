@@ -78,6 +78,10 @@ def test_the_frontier_holds_the_arms_that_nothing_beats():
     [
         ({}, "name a study"),
         ({"name": "shape", "preset": "full"}, "give it with --texts"),
+        (
+            {"name": "kv-sharing", "config": {"model": {"heads": 32}}},
+            "arm ratio-2 would have a KV ratio of 4",
+        ),
         ({"name": "shape", "pool": "x"}, "--pool belongs to"),
         (
             {"name": "shape", "config": {"arms": {"a": {}, "b": {"model": {"widht": 3}}}}},

@@ -1,0 +1,22 @@
+"""The options of `headwise curvature`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from ...cli import options as opt
+from ...cli.commands import run_command
+
+
+@run_command()
+def curvature(
+    model: opt.Model,
+    texts: opt.Texts = None,
+    column: opt.Column = None,
+    layers: opt.Layers = "all",
+    planes: Annotated[int, Option(metavar="N", help="Random planes for each text.")] = 4,
+    max_length: Annotated[int, Option(metavar="N", help="Cut each text to this many tokens.")] = 256,
+    bos: opt.Bos = True,
+    revision: opt.Revision = None,
+) -> None:
+    """Measure the curvature of each layer's representations."""

@@ -1,0 +1,31 @@
+"""The options of `headwise redundancy`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from ...cli import options as opt
+from ...cli.commands import run_command
+
+
+@run_command()
+def redundancy(
+    model: opt.Model,
+    texts: opt.Texts = None,
+    column: opt.Column = None,
+    layers: opt.Layers = "0",
+    lengths: opt.Lengths = None,
+    site: Annotated[
+        str, Option(metavar="LIST", help="What to ablate: head, kv-group or channels.")
+    ] = "head,channels",
+    replace: Annotated[
+        str, Option(metavar="zero|mean|resample", help="What replaces an ablated unit.")
+    ] = "zero",
+    bos: opt.Bos = True,
+    baselines: Annotated[
+        str | None,
+        Option(metavar="LIST", help="Controls to add: untrained, shuffled. Each repeats the sweep."),
+    ] = None,
+    revision: opt.Revision = None,
+) -> None:
+    """Measure how attention heads share their work at each length."""

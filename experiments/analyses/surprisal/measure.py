@@ -1,0 +1,62 @@
+"""The surprisal measure: scores every word, and turns the scores into tidy tables."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from ....metrics.packing import canonical_order
+from ....metrics.prefixes import count_distinct, shared_prefixes
+from ....metrics.statistics import mean_with_interval
+from ...runs.stages import Measured
+from ..corpus import texts_table, with_user_columns
+from ..words import Spelled, Spelling
+
+_SUMMARISED_POSITIONS = 50
+
+
+def measure_surprisal(
+    model: Measured, spelled: Spelled, *, window: int | None, seed: int
+) -> dict[str, pd.DataFrame]:
+    """Returns the tables `words`, `texts` and `positions`."""
+    scores, by_word = spelled.score(model, window)
+    words = words_table(spelled.texts, by_word)
+    first = 1 if spelled.bos is None else 0  # without BOS, nothing predicts the first token
+    totals = {
+        "words": [len(text.words) for text in spelled.texts],
+        "surprisal": [each.tokens[first:].sum() if len(each.tokens) > first else np.nan for each in scores],
+    }
+    return {
+        "words": with_user_columns(words, spelled.given.columns, words.text.tolist()),
+        "texts": texts_table(spelled.given, list(map(len, spelled.tokens)), **totals),
+        "positions": _positions_table(spelled, by_word, seed),
+    }
+
+
+def words_table(texts: Sequence[Spelling], by_word: Sequence[np.ndarray]) -> pd.DataFrame:
+    counts = [len(text.words) for text in texts]
+    plain, corrected = np.concatenate(by_word, axis=1)
+    return pd.DataFrame(
+        {
+            "text": np.repeat(np.arange(len(texts)), counts),
+            "position": np.concatenate([np.arange(count) for count in counts]),
+            "word": [word for text in texts for word in text.words],
+            "surprisal": plain,
+            "surprisal_corrected": corrected,
+            "tokens": np.concatenate([np.diff(text.edges) for text in texts]),
+        }
+    )
+
+
+def _positions_table(spelled: Spelled, by_word: Sequence[np.ndarray], seed: int) -> pd.DataFrame:
+    """Texts that have the same words up to a position count once there."""
+    order = canonical_order(spelled.tokens)
+    positions = range(min(_SUMMARISED_POSITIONS, max(words.shape[1] for words in by_word)))
+    plain = np.full((len(order), len(positions)), np.nan)
+    for row, text in enumerate(order):
+        plain[row, : by_word[text].shape[1]] = by_word[text][0, :_SUMMARISED_POSITIONS]
+    prefixes = shared_prefixes([spelled.texts[text].words for text in order], [at + 1 for at in positions])
+    texts, mean, low, high = mean_with_interval(plain, seed, prefixes)
+    distinct = count_distinct(prefixes, among=~np.isnan(plain))
+    columns = {"texts": texts, "surprisal": mean, "ci_low": low, "ci_high": high}
+    return pd.DataFrame({"position": positions} | columns | {"distinct_prefixes": distinct})

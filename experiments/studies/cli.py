@@ -1,0 +1,55 @@
+"""The options of `headwise study`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ..cli import options as opt
+from ..cli.commands import run_command
+
+
+@run_command(has_short_steps=True)
+def study(
+    name: Annotated[
+        str | None, Argument(metavar="[NAME]", help="kv-sharing, experts, shape or gating.")
+    ] = None,
+    preset: Annotated[
+        str | None, Option(metavar="quick|cpu|full", help="The study's size.", show_default="quick")
+    ] = None,
+    config: Annotated[
+        Path | None,
+        Option(metavar="FILE", readable=False, help="A study in TOML; with NAME, changes to that study."),
+    ] = None,
+    texts: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="FILE",
+            readable=False,
+            help="Plain text to train on, or a folder of it. May be repeated.",
+            show_default="a synthetic task",
+        ),
+    ] = None,
+    held_out: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="FILE",
+            readable=False,
+            help="Plain text to evaluate on, or a folder of it. May be repeated.",
+            show_default="the end of the training text",
+        ),
+    ] = None,
+    pool: Annotated[
+        str | None,
+        Option(
+            metavar="MODEL",
+            help="For kv-sharing: pool this model's KV heads instead of training from scratch.",
+        ),
+    ] = None,
+    uptrain: Annotated[
+        int, Option(metavar="STEPS", help="Train every pooled arm, and the unpooled control, this long.")
+    ] = 0,
+    revision: opt.Revision = None,
+    seed: opt.ConfigSeed = None,
+) -> None:
+    """Vary one thing, train several seeds, and compare."""

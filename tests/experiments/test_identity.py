@@ -1,0 +1,122 @@
+"""A later release is simulated by adding a setting, or changing a default, once a run is stored."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from pydantic import create_model
+
+from headwise.experiments import redundancy, study, train
+from headwise.experiments.analyses.redundancy import analysis
+from headwise.experiments.runs import identity
+from headwise.experiments.studies.definition import StudyConfig
+from headwise.experiments.training.settings import TrainConfig, TrainingSettings
+from headwise.models import HeadwiseError
+
+STORED = Path(__file__).parents[1] / "stored"
+CONFIG = {
+    "model": {"width": 8, "layers": 1, "heads": 2},
+    "data": {"task": "recall", "vocab_size": 9, "length": 8, "samples": 8},
+    "training": {"steps": 2, "batch": 4},
+}
+ARMS = {"seeds": 1, "arms": {"a": {}, "b": {"model": {"ffn_width": 8}}}}
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder_without_reports(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("headwise.experiments.runs.job.write_report", lambda *_: None)
+
+
+@pytest.fixture(params=["train", "study"])
+def run(request):
+    """Runs the command with some keys added under [training]."""
+
+    def call(out=True, overwrite=False, **training):
+        config = CONFIG | {"training": CONFIG["training"] | training}
+        if request.param == "train":
+            return train(config, out=out, overwrite=overwrite)
+        return study(config=config | ARMS, out=out, overwrite=overwrite)
+
+    return call
+
+
+@pytest.fixture
+def later_release(monkeypatch):
+    """Gives [training] a key with that default, and lists the value that reproduces release 0.1.0."""
+
+    def change(name, *, default, released):
+        settings = create_model("Later", __base__=TrainingSettings, **{name: (float, default)})
+        for kind, module in ((TrainConfig, "training.command"), (StudyConfig, "studies.study")):
+            later = create_model("Later", __base__=kind, training=(settings, settings()))
+            monkeypatch.setattr(f"headwise.experiments.{module}.{kind.__name__}", later)
+        monkeypatch.setitem(identity.RELEASE_VALUES, f"*.training.{name}", released)
+
+    return change
+
+
+def as_release_wrote_it(result):
+    record = {key: value for key, value in result.run.items() if key != "config_keys"}
+    record["options"] = {key: value for key, value in record["options"].items() if key != "output_head"}
+    (result.folder / "run.json").write_text(json.dumps(record))
+    return result
+
+
+def test_a_new_setting_makes_another_run_only_when_it_leaves_its_release_value(run, later_release):
+    first = run()
+    later_release("dropout", default=0.0, released=0.0)
+    assert run(out=first.folder).run["options"]["training"]["dropout"] == 0
+    with pytest.raises(HeadwiseError, match=r"dropout was 0\.0, now 0\.5"):
+        run(out=first.folder, dropout=0.5)
+    assert run(dropout=0.5).folder != first.folder
+    shutil.rmtree("runs")
+    assert run().folder == first.folder
+
+
+@pytest.mark.parametrize(("name", "released"), [("dropout", 0.0), ("learning_rate", 0.003)])
+def test_a_stored_run_keeps_the_defaults_with_which_it_began(run, later_release, name, released):
+    first = as_release_wrote_it(run())
+    later_release(name, default=0.01, released=released)
+    for out in (True, first.folder, True):
+        again = run(out=out)
+        assert (again.folder, again.run["options"]["training"][name]) == (first.folder, released)
+        pd.testing.assert_frame_equal(again["summary"], first["summary"])
+    with pytest.raises(HeadwiseError, match=f"{name} was {released}, now 0.01"):
+        run(out=first.folder, **{name: 0.01})
+    for new in (run(steps=3), run(out=first.folder, overwrite=True)):
+        assert new.run["options"]["training"][name] == 0.01
+
+
+def test_a_value_that_the_stored_config_chose_fills_nothing(run, later_release):
+    of_the_release = as_release_wrote_it(run(learning_rate=0.005))
+    later_release("learning_rate", default=0.01, released=0.003)
+    for stored in (of_the_release, run(learning_rate=0.003)):
+        with pytest.raises(HeadwiseError, match="holds a different run"):
+            run(out=stored.folder)
+    assert run().run["options"]["training"]["learning_rate"] == 0.01
+
+
+def test_an_analysis_with_a_new_option_keeps_the_folder_and_the_name_of_the_release(monkeypatch):
+    def run(out, **added):
+        monkeypatch.setattr(
+            analysis,
+            "describe_run",
+            lambda command, origin, run, options, inputs: describe(
+                command, origin, run, options | added, inputs
+            ),
+        )
+        texts = ["A text.", "Another one."]
+        return redundancy(STORED / "model-format-1", texts, lengths="1-2", site="head", out=out)
+
+    describe, stored = analysis.describe_run, shutil.copytree(STORED / "run-format-1", "stored")
+    monkeypatch.setitem(identity.RELEASE_VALUES, "redundancy.positions", "all")
+    assert (
+        run(True, positions="all").folder.name == "redundancy-model-format-1-a6b1d0e4"
+    )  # from release 0.1.0
+    assert run(True, positions="last").folder.name != "redundancy-model-format-1-a6b1d0e4"
+    monkeypatch.setattr("headwise.metrics.sweep.run_ablated_block", None)
+    assert run(stored, positions="all").run["complete"]
+    with pytest.raises(HeadwiseError, match="positions was all, now last"):
+        run(stored, positions="last")
