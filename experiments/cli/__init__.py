@@ -56,7 +56,7 @@ def main() -> None:
 
 
 def _quieten_libraries() -> None:
-    """A refusal is one line, without the hub client's retries or Orbax's tracebacks before it."""
+    """Silences the hub client's retries and Orbax's tracebacks, so that a refusal is one line."""
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -13,7 +13,7 @@ _CACHE_BYTES = 2 * 10**9
 
 
 def join_hosts(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
-    """What is None, JAX finds out on a TPU slice or under Slurm, Open MPI or Kubernetes."""
+    """Joins the other hosts. On a TPU slice, or under Slurm, Open MPI or Kubernetes, JAX fills in a None."""
     import jax
 
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM

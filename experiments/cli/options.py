@@ -1,9 +1,15 @@
 """Options that several commands take. Each is defined once, so that it means the same in all."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+
+
+def input_file(description: str, default: str | bool = True) -> Any:
+    """Declares an option that names a file. Typer does not check it: the reader's refusals are shorter."""
+    return Option(metavar="FILE", readable=False, help=description, show_default=default)
+
 
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A hub name such as openai-community/gpt2, or a folder.")
@@ -11,11 +17,8 @@ Model = Annotated[
 Revision = Annotated[str | None, Option(metavar="REV", help="A branch, tag or commit on the hub.")]
 Texts = Annotated[
     Path | None,
-    Option(
-        metavar="FILE",
-        readable=False,  # the reader gives its own, shorter refusals
-        help="Plain text (a text a line), CSV, TSV, xlsx or JSON Lines.",
-        show_default="64 packaged, model-written texts",
+    input_file(
+        "Plain text (a text a line), CSV, TSV, xlsx or JSON Lines.", "64 packaged, model-written texts"
     ),
 ]
 Column = Annotated[str | None, Option(metavar="NAME", help="The column that holds the texts.")]
@@ -49,20 +52,12 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Start afresh, removing w
 PrefixSpace = Annotated[bool, Option("--prefix-space", help="Put a space before each text's first word.")]
 Stimuli = Annotated[
     Path | None,
-    Option(
-        metavar="FILE",
-        readable=False,
-        help="Sentence pairs in a table, or a SyntaxGym suite.",
-        show_default="105 packaged, model-written pairs",
-    ),
+    input_file("Sentence pairs in a table, or a SyntaxGym suite.", "105 packaged, model-written pairs"),
 ]
 Factors = Annotated[str | None, Option(metavar="LIST", help="The columns that are the design's factors.")]
 Contrast = Annotated[str | None, Option(metavar="[FACTOR=]A-B", help="The cost is level A minus level B.")]
 Region = Annotated[str | None, Option(metavar="N", help="A SyntaxGym suite's critical region.")]
-ConfigSeed = Annotated[
-    int | None,
-    Option(metavar="N", help=_SEED, show_default="the config's, or 0"),
-]
+ConfigSeed = Annotated[int | None, Option(metavar="N", help=_SEED, show_default="the config's, or 0")]
 Mesh = Annotated[
     str | None,
     Option(

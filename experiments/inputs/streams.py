@@ -15,13 +15,13 @@ _LONGEST_PIECE = 2**16
 
 def text_files(paths: Sequence[str], base: Path) -> list[Path]:
     """The files named, and the `.txt` files in the folders named. Each is checked by its beginning."""
-    found = []
+    files = []
     for path in (base / os.path.expanduser(each) for each in paths):
-        own = _folder_texts(path) if os.path.isdir(path) else [path]
-        if not own or not os.path.isfile(own[0]):
+        named = _folder_texts(path) if os.path.isdir(path) else [path]
+        if not named or not os.path.isfile(named[0]):
             raise HeadwiseError(f"{str(path)!r:.200} is neither a file nor a folder with .txt files in it")
-        found += own
-    for path in found:
+        files += named
+    for path in files:
         if path.suffix.lower() in (*DELIMITED_SUFFIXES, *JSON_SUFFIXES, ".xlsx"):
             raise HeadwiseError(
                 f"{path.name}: training reads plain text, a document a line; save the texts so"
@@ -31,18 +31,18 @@ def text_files(paths: Sequence[str], base: Path) -> list[Path]:
         if len(head) == _BLOCK:  # the cut may fall inside a character
             head = head.decode(unicode_encoding(head), "ignore").encode()
         decode(File(path.name, path.suffix, head))
-    return found
+    return files
 
 
 def _folder_texts(root: Path) -> list[Path]:
     """Leaves out hidden folders, and the runs and models that headwise wrote."""
-    found = []
+    files = []
     for folder, inner, names in os.walk(root):
         if "run.json" in names or "headwise.json" in names:
             inner[:], names = [], []
         inner[:] = [name for name in inner if not name.startswith(".")]
-        found += [Path(folder, name) for name in names if name.endswith(".txt")]
-    return sorted(found)
+        files += [Path(folder, name) for name in names if name.endswith(".txt")]
+    return sorted(files)
 
 
 def _encoding(path: Path) -> str:

@@ -55,13 +55,13 @@ def read_texts(source: str | os.PathLike[str] | Sequence[str], *, column: str | 
 
 def _text_column(table: Table, column: str | None) -> str:
     if column is None:
-        found = table.header if len(table.header) == 1 else table.find(*TEXT_NAMES)
+        matches = table.header if len(table.header) == 1 else table.find(*TEXT_NAMES)
         cause = "cannot tell which column holds the texts"
     else:
-        found = [column] if column in table.header else table.find(column)
-        cause = f"{'several columns match' if found else 'there is no column'} {column!r}"
-    if len(found) == 1:
-        return found[0]
+        matches = [column] if column in table.header else table.find(column)
+        cause = f"{'several columns match' if matches else 'there is no column'} {column!r}"
+    if len(matches) == 1:
+        return matches[0]
     listed = ", ".join(repr(name[:40]) for name in table.header[:30]) + (", ..." if table.header[30:] else "")
     raise HeadwiseError(f"{table.source}: {cause}; choose with --column among {listed}, or add a header row")
 

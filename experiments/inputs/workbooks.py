@@ -86,7 +86,7 @@ def _filled_sheets(file: File) -> dict[str, list[Row]]:
         limits.CELLS.check(cells := cells + max(len(row), 1), file.name)
         values = row
         if any(cell.data_type == "f" for cell in row):
-            values = next(found for at, (_, _, found) in saved if at == index)
+            values = next(saved_row for at, (_, _, saved_row) in saved if at == index)
         texts = [_text(cell, value) for cell, value in zip(row, values, strict=True)]
         # A shared string is stored once, however many cells show it.
         limits.WORKBOOK_BYTES.check(characters := characters + sum(map(len, texts)), file.name)

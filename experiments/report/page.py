@@ -78,7 +78,7 @@ def _protocol(run: dict[str, Any]) -> dict[str, str]:
 
 
 def _options(run: dict[str, Any]) -> dict[str, Any]:
-    """A study that only measures a trained model leaves its settings for training unused."""
+    """Returns the options to show. A study that trains nothing has no use for the training settings."""
     options = run["options"]
     from_scratch = run["model_revision"] == FROM_SCRATCH
     if run["command"] != "study" or options["training"]["steps"]:

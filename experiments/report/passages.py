@@ -26,16 +26,16 @@ class Passage(NamedTuple):
 
 
 def passages(words: pd.DataFrame, labels: pd.Series, critical: pd.Series | None = None) -> list[Passage]:
-    """A passage starts at each word whose position is 0."""
-    found: list[Passage] = []
+    """Returns the words as passages, starting a new one at each word whose position is 0."""
+    sentences: list[Passage] = []
     shown: Any = words[["position", "word", "surprisal"]].assign(
         label=labels, critical=False if critical is None else critical
     )
     for row in shown.head(_MOST_WORDS).itertuples():
         if row.position == 0:
-            found.append(Passage(str(row.label), []))
+            sentences.append(Passage(str(row.label), []))
         empty = pd.isna(row.surprisal)
         hint = "no surprisal" if empty else f"{row.surprisal:.2f} bits"
         shade = 0 if empty else round(min(row.surprisal / _DARKEST_BITS, 1), 2)
-        found[-1].words.append(Word(row.word, hint, shade, row.critical))
-    return found
+        sentences[-1].words.append(Word(row.word, hint, shade, row.critical))
+    return sentences

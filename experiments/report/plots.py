@@ -43,7 +43,7 @@ def panels(rows: int, columns: int, *, height: float = 2.5, **options: Any) -> t
 
 
 def log_ticks(axis: Axis, low: float, high: float) -> None:
-    """Plain numbers, and enough of them on a short range."""
+    """Labels a log axis with plain numbers, and with enough of them on a short range."""
     decades = np.log10(high / low)
     axis.set_major_locator(
         MaxNLocator(4) if decades < 0.7 else LogLocator(subs=(1, 2, 5) if decades < 2.2 else (1,))
@@ -52,8 +52,8 @@ def log_ticks(axis: Axis, low: float, high: float) -> None:
     axis.set_minor_locator(NullLocator())
 
 
-def length_axis(axes: Axes, lengths: Sequence[int]) -> None:
-    low, high = min(lengths), max(lengths)
+def length_axis(axes: Axes, lengths: pd.Series) -> None:
+    low, high = int(lengths.min()), int(lengths.max())
     axes.set_xscale("log")
     axes.set_xlim(low / 1.1, high * 1.1)
     ticks = [2**power for power in range(high.bit_length()) if 2**power >= low]
@@ -77,13 +77,16 @@ def layer_colours(layers: Sequence[int]) -> dict[int, Any]:
 
 
 def by_layer(rows: pd.DataFrame) -> Iterator[tuple[Any, pd.DataFrame]]:
-    """Each layer's colour and rows."""
+    """Yields each layer's colour and rows."""
     for layer, colour in layer_colours(rows.layer.unique().tolist()).items():
         yield colour, rows[rows.layer == layer]
 
 
-def band_alpha(rows: pd.DataFrame) -> float:
-    return 0.2 if rows.layer.nunique() <= 3 else 0.08
+def layer_bands(axes: Axes, rows: pd.DataFrame, column: str, **style: Any) -> None:
+    """Draws a column against length, with an interval band for each layer."""
+    style = {"alpha": 0.2 if rows.layer.nunique() <= 3 else 0.08} | style
+    for colour, line in by_layer(rows):
+        interval_band(axes, line, "length", column, color=colour, **style)
 
 
 def _layer_scale(layers: Sequence[int]) -> ScalarMappable:
@@ -123,7 +126,7 @@ def interval_band(axes: Axes, rows: pd.DataFrame, x: str, y: str, **style: Any) 
 
 
 def heat_map(axes: Axes, table: pd.DataFrame, label: str, *, log: bool = True) -> None:
-    """The table's rows and columns, with a colour bar. What is empty is grey."""
+    """Draws the table as a heat map with a colour bar. What is empty is grey."""
     values = table.to_numpy(float)
     values = np.where(values > 0, values, np.nan) if log else values
     colours = matplotlib.colormaps["viridis"].with_extremes(bad="#dddddd")
@@ -142,7 +145,7 @@ def heat_map(axes: Axes, table: pd.DataFrame, label: str, *, log: bool = True) -
 
 
 def wrapped(count: int, columns: int, xlabel: str, ylabel: str, **options: Any) -> tuple[Figure, list[Axes]]:
-    """`count` panels in rows of at most `columns`, labelled along the outer edges."""
+    """Returns `count` panels in rows of at most `columns`, labelled along the outer edges."""
     columns = min(count, columns)
     figure, grid = panels(-(-count // columns), columns, height=2.3, **options)
     for spare in grid.flat[count:]:
@@ -156,16 +159,21 @@ def wrapped(count: int, columns: int, xlabel: str, ylabel: str, **options: Any) 
 
 
 def series_style(place: int) -> dict[str, Any]:
-    """A colour and a marker, so that colour alone never tells two series apart."""
+    """Returns a colour and a marker, so that colour alone never tells two series apart."""
     return {"color": COLOURS[place % len(COLOURS)], "marker": "os^DvPX"[place % 7]}
 
 
 def points(
     axes: Axes, at: Any, value: Any, low: Any, high: Any, *, across: bool = False, **style: Any
 ) -> None:
-    """Values with their intervals, upright or lying `across`."""
+    """Draws values with their intervals, upright or lying `across`."""
     axes.plot(*((value, at) if across else (at, value)), linestyle="", markersize=4, **style)
     (axes.hlines if across else axes.vlines)(at, low, high, color=style["color"], linewidth=1.2)
+
+
+def interval_points(axes: Axes, at: Any, rows: pd.DataFrame, column: str, **style: Any) -> None:
+    """Draws `points` for a column, with intervals from `ci_low` to `ci_high`."""
+    points(axes, at, rows[column], rows.ci_low, rows.ci_high, **style)
 
 
 def zero_line(axes: Axes, *, across: bool = False) -> None:
@@ -177,7 +185,7 @@ def whole_ticks(axis: Axis) -> None:
 
 
 def against_nulls(axes: Axes, by_length: pd.DataFrame, **style: Any) -> None:
-    """A routing measure's `mean`, with its `shuffled` and `uniform` nulls."""
+    """Draws a routing measure's `mean`, with its `shuffled` and `uniform` nulls."""
     axes.plot(by_length.index, by_length["mean"], **style)
     for column, null in zip(("shuffled", "uniform"), NULLS.values(), strict=True):
         axes.plot(by_length.index, by_length[column], null["linestyle"], color=style["color"], linewidth=1)

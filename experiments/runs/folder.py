@@ -38,7 +38,7 @@ class RunFolder:
         on_first(lambda: refuse_foreign(self.path, [] if self._listed(name) else [name]))
 
     def checksum(self, name: str) -> str | None:
-        """The SHA-256 that the file `name` had when it was written, if that is known."""
+        """Returns the SHA-256 that the file `name` had when it was written, if that is known."""
         return self.record["sha256"].get(name)
 
     def is_intact(self, name: str) -> bool:
@@ -188,7 +188,7 @@ def _earlier_run(path: Path) -> Record | None:
 
 
 def _holds_nothing(path: Path, files: Iterable[str]) -> bool:
-    """As after a run that stopped while its weights were loading."""
+    """Whether the run stored nothing, as when it stopped while its weights were loading."""
     return not any((path / parts.FOLDER).glob("*.npy")) and not any((path / name).exists() for name in files)
 
 

@@ -3,13 +3,19 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ...models.errors import HeadwiseError
-from .record import Record
+from ...weights.hosts import on_first
+from ..inputs.configs import merged
+from .record import Record, read_record
 
+T = TypeVar("T")
+Config = dict[str, Any]
 Key = tuple[str, ...]  # the path to a value in nested tables
 
 # Each setting that is newer than release 0.1.0, or whose default has changed since, with the value that
@@ -42,12 +48,6 @@ def _without_release_values(table: dict[str, Any], key: Key) -> dict[str, Any]:
     }
 
 
-def identity_digest(record: Record) -> str:
-    """Leaves out each setting that has its value from `RELEASE_VALUES`, so a new one renames no folder."""
-    essential = record | {"options": _without_release_values(record["options"], (record["command"],))}
-    return digest([essential[name] for name in IDENTITY])
-
-
 def differences(earlier: Record, record: Record) -> Iterator[tuple[Key, Any, Any]]:
     """Yields where two runs' identities differ, with the earlier value and the present one.
 
@@ -66,25 +66,73 @@ def differences(earlier: Record, record: Record) -> Iterator[tuple[Key, Any, Any
         yield from within((name,), earlier.get(name), record[name])
 
 
-def config_keys(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    """Yields the dotted name of each value that a config sets."""
+def slug(name: str) -> str:
+    """Returns a model's or a file's name in a form that can be part of a folder's name."""
+    return re.sub(r"[^\w.]+", "-", Path(name).name or "model")[:60]
+
+
+def _stored_runs(record: Record, out: Any) -> dict[Path, Record]:
+    """Returns the run in `out`, or for True those in the default folders of the same command and name."""
+    pattern, runs = f"{record['command']}-{slug(record['model'])}-{'[0-9a-f]' * 8}", {}
+    for path in sorted(Path("runs").glob(pattern)) if out is True else [Path(out).expanduser()]:
+        with suppress(HeadwiseError):  # a damaged record is refused only if its folder is taken
+            if stored := read_record(path):
+                runs[path] = stored
+    return runs
+
+
+def default_folder(record: Record) -> Path:
+    """Names the folder after the run's identity, without the settings that have their release values.
+
+    A run that began under another name, before a default changed, keeps its folder.
+    """
+    identity = record | {"options": _without_release_values(record["options"], (record["command"],))}
+    suffix = digest([identity[name] for name in IDENTITY])[:8]
+    path = Path("runs", f"{record['command']}-{slug(record['model'])}-{suffix}")
+    stored = {} if path.exists() else _stored_runs(record, True)
+    return next((each for each in stored if not any(differences(stored[each], record))), path)
+
+
+def _config_keys(config: Config, prefix: str = "") -> Iterator[str]:
     for name, value in config.items():
-        yield from config_keys(value, f"{prefix}{name}.") if isinstance(value, dict) else [f"{prefix}{name}"]
+        yield from _config_keys(value, f"{prefix}{name}.") if isinstance(value, dict) else [f"{prefix}{name}"]
 
 
-def earlier_defaults(earlier: Record, record: Record) -> Iterator[tuple[Key, Any]]:
-    """Yields each key that `record`'s config omits and that had another default in `earlier`, with that.
+def _filled(config: Config, earlier: Record, record: Record) -> Config:
+    """Adds to `config` the keys that it omits and that had other defaults when the `earlier` run began.
 
     A value that the earlier config chose is no default: to leave it out is to ask for another run.
     """
-    for (section, *path), was, _ in differences(earlier, record):
-        released = _release_value((record["command"], *path))
-        if section != "options" or released is _UNLISTED:
+    for (_, *path), was, _ in differences(earlier, record):
+        if (released := _release_value((record["command"], *path))) is _UNLISTED:
             continue
         key = ("model" if path[0] == "architecture" else path[0], *path[1:])  # `train` records it so
         name, chosen = ".".join(key), earlier.get("config_keys")  # release 0.1.0 did not list them
         if name not in record["config_keys"] and (was == released if chosen is None else name not in chosen):
-            yield key, was
+            config = merged(config, reduce(lambda inner, outer: {outer: inner}, reversed(key), was))
+    return config
+
+
+def with_stored_defaults(
+    prepare: Callable[[Config], tuple[T, Record]], config: Config, out: Any, overwrite: bool
+) -> tuple[T, Record]:
+    """Returns `prepare(config)`, which checks a config and describes its run.
+
+    If a stored run is this one but for defaults that have changed since, its values fill the config first.
+    """
+    keys = {"config_keys": sorted(_config_keys(config))}
+    prepared, record = prepare(config)
+    record |= keys
+    stored = [] if overwrite else on_first(lambda: list(_stored_runs(record, out).values()))
+    if any(not any(differences(earlier, record)) for earlier in stored):
+        return prepared, record
+    for earlier in stored:
+        if (filled := _filled(config, earlier, record)) != config:
+            with suppress(HeadwiseError):  # those defaults do not suit this config, so it is another run
+                as_begun, begun_record = prepare(filled)
+                if not any(differences(earlier, begun_record)):
+                    return as_begun, begun_record | keys
+    return prepared, record
 
 
 class DifferentRun(HeadwiseError):

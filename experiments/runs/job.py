@@ -4,14 +4,13 @@ import json
 import os
 import platform
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial, reduce
 from importlib.metadata import version
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import jax
 import pandas as pd
@@ -21,16 +20,15 @@ from ...models.errors import HeadwiseError
 from ...weights.hosts import is_first, on_first
 from ...weights.saving import refuse_url
 from ...weights.tokenizer import Tokenizer
-from ..inputs.configs import merged
 from ..inputs.lists import parse_choice
 from ..report.page import Section, write_report
 from .files import write_csv
 from .folder import RunFolder, open_run_folder
-from .identity import IDENTITY, config_keys, differences, digest, earlier_defaults, identity_digest
+from .identity import IDENTITY, default_folder, digest
 from .memory import mesh_sizes
 from .parts import Parts
 from .progress import progress_bar
-from .record import FORMAT_VERSION, Record, read_record
+from .record import FORMAT_VERSION, Record
 from .result import Result, Tables
 from .subject import Origin
 
@@ -39,7 +37,6 @@ _PACKAGES = ("headwise", "jax", "jaxlib", "flax", "optax", "numpy", "scipy", "pa
 _RESUMES = "the same command, without --overwrite, resumes the run"
 
 Out = str | os.PathLike[str] | bool | None
-T = TypeVar("T")
 
 
 class Report(Protocol):
@@ -111,11 +108,6 @@ class Job:
         return result
 
 
-def slug(name: str) -> str:
-    """Returns a model's or a file's name in a form that can be part of a folder's name."""
-    return re.sub(r"[^\w.]+", "-", Path(name).name or "model")[:60]
-
-
 def describe_run(
     command: str,
     origin: Origin,
@@ -154,54 +146,6 @@ def describe_run(
     return record
 
 
-def _stored_runs(record: Record, out: Out) -> dict[Path, Record]:
-    """Returns the run in `out`, or for True those in the default folders of the same command and name."""
-    paths = Path("runs").glob(f"{_prefix(record)}-{'[0-9a-f]' * 8}") if out is True else [_given(out)]
-    runs = {}
-    for path in sorted(paths):
-        with suppress(HeadwiseError):  # a damaged record is refused only if its folder is taken
-            if stored := read_record(path):
-                runs[path] = stored
-    return runs
-
-
-def _prefix(record: Record) -> str:
-    return f"{record['command']}-{slug(record['model'])}"
-
-
-def _given(path: Any) -> Path:
-    return Path(path).expanduser()
-
-
-def _default_folder(record: Record) -> Path:
-    """Named after the run's identity, unless the run began under another name before a default changed."""
-    path = Path("runs", f"{_prefix(record)}-{identity_digest(record)[:8]}")
-    stored = {} if path.exists() else _stored_runs(record, True)
-    return next((each for each in stored if not any(differences(stored[each], record))), path)
-
-
-def with_stored_defaults(
-    prepare: Callable[[dict[str, Any]], tuple[T, Record]], config: dict[str, Any], run: RunOptions
-) -> tuple[T, Record]:
-    """Returns `prepare(config)`, which checks a config and describes its run.
-
-    If a stored run is this one but for defaults that have changed since, its values fill the config first.
-    """
-    keys = {"config_keys": sorted(config_keys(config))}
-    prepared, record = prepare(config)
-    record |= keys
-    for stored in [] if run.overwrite else on_first(partial(_stored_runs, record, run.out)).values():
-        filled = config
-        for key, value in earlier_defaults(stored, record):
-            filled = merged(filled, reduce(lambda inner, name: {name: inner}, reversed(key), value))
-        if filled is not config:
-            with suppress(HeadwiseError):  # those defaults do not suit this config, so it is another run
-                as_begun, begun_record = prepare(filled)
-                if not any(differences(stored, begun_record)):
-                    return as_begun, begun_record | keys
-    return prepared, record
-
-
 @contextmanager
 def start_job(
     record: Record,
@@ -218,9 +162,9 @@ def start_job(
     with ExitStack() as stack:
         folder = None
         if run.out:
-            path = on_first(partial(_default_folder, record)) if run.out is True else _given(run.out)
+            path = on_first(lambda: default_folder(record)) if run.out is True else Path(run.out).expanduser()
             names = [*(f"{name}.csv" for name in tables), "report.html"]
-            files = [_given(each) for each in reads if isinstance(each, str | os.PathLike)]
+            files = [Path(each).expanduser() for each in reads if isinstance(each, str | os.PathLike)]
             folder = stack.enter_context(
                 open_run_folder(path, record, names, run.overwrite, reads=files, inner_runs=inner_runs)
             )

@@ -29,29 +29,31 @@ def working_bytes(
     longest: int,
     *,
     distributions: bool = True,
-    parts: int = 1,
+    mesh: Mapping[str, int] | None = None,
     batch: int = 2**16,
 ) -> int:
-    """Beside the weights: a pass over texts of up to `longest` tokens, keeping `distributions` or not.
+    """Returns what each device needs beside the weights, for a pass over texts of up to `longest` tokens.
 
-    On each device, where the model is split into `parts`, and a call has at most `batch` rows.
+    The pass may keep their `distributions`, and a call has at most `batch` rows over the whole mesh.
     """
+    mesh = mesh or mesh_sizes(None)
+    parts, batch = mesh["model"], -(-batch // mesh["data"])
     slots = max(candidate_sizes(longest)) + 1
     floats = min(max(tokens_per_call(config, slots), slots), batch * slots) * token_bytes(config, slots) // 4
-    floats += slots * (3 * config.vocab_size * distributions // parts + config.layers * config.width)
+    floats += slots * config.layers * config.width
+    if distributions:
+        floats += slots * (3 * config.vocab_size // parts)
     sizes = {name: int(np.prod(each.shape)) for name, each in parameters(Decoder(config, rngs=None)).items()}
-    if dtype.itemsize < 4:  # one layer is widened at a time, and of its experts only one
-        floats += (
-            sum(size for name, size in sizes.items() if "blocks.0." in name and ".experts." not in name)
-            // parts
-        )
+    if dtype.itemsize < 4:  # one layer is cast to float32 at a time, and of its experts only one
+        layer = [size for name, size in sizes.items() if "blocks.0." in name and ".experts." not in name]
+        floats += sum(layer) // parts
         floats += 3 * config.width * config.experts.width if config.experts else 0
     # Loading holds one tensor twice.
     return 4 * floats + max(sizes.values()) * dtype.itemsize // parts
 
 
 def shard_parameters(config: ModelConfig, mesh: Mapping[str, int], *, over_data: bool = False) -> int:
-    """The parameters that each device holds."""
+    """Counts the parameters that each device holds."""
     total = 0
     for name, each in parameters(Decoder(config, rngs=None)).items():
         axes = jax.tree.leaves(tuple(partition(name, each.shape, config, mesh, over_data=over_data)))
@@ -64,7 +66,7 @@ def mesh_sizes(mesh: Mesh | None) -> dict[str, int]:
 
 
 def available_bytes() -> int:
-    """What this process may still take on the host."""
+    """Returns the bytes that this process may still take on the host."""
     limits = [psutil.virtual_memory().available]
     held = psutil.Process().memory_info().rss
     for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
@@ -74,17 +76,13 @@ def available_bytes() -> int:
 
 
 def require_memory(*, weights: int, working: int, rows: int, advice: str, mesh: Mesh | None = None) -> None:
-    """`weights` and `working` are bytes on each device. `rows` are of tables, which stay on the host."""
+    """Refuses unless `weights` and `working` bytes fit on each device, and `rows` of tables on the host."""
     parts, tables = {"weights": weights, "working memory": working}, {"tables": rows * ROW_BYTES}
     if memory := device_bytes():
         device = jax.local_devices()[0]
         require_host_memory(tables, advice)
-        _check(
-            parts,
-            memory - device.memory_stats()["bytes_in_use"],
-            f"each {device.device_kind}",
-            f"{advice}, or a larger model axis in --mesh",
-        )
+        free = memory - device.memory_stats()["bytes_in_use"]
+        _check(parts, free, f"each {device.device_kind}", f"{advice}, or a larger model axis in --mesh")
     else:
         copies = 1 if mesh is None else len(mesh.local_devices)
         require_host_memory({name: copies * size for name, size in parts.items()} | tables, advice)

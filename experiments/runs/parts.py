@@ -18,12 +18,12 @@ _MARK = b"headwise-sha256:"
 
 
 def _trailer(path: Path, content: bytes) -> bytes:
-    """What follows the array in its file. It covers the name, so that no part can pass for another."""
+    """Returns the checksum that ends a part's file. It covers the name, so no part can pass for another."""
     return _MARK + hashlib.sha256(path.name.encode() + content).digest()
 
 
 def _read(path: Path) -> np.ndarray | None:
-    """None if the part is absent or damaged. A part from release 0.1.0 ends without a trailer."""
+    """Returns None if the part is absent or damaged. A part from release 0.1.0 ends without a trailer."""
     with suppress(Exception):  # NumPy raises many types for a damaged header
         content = path.read_bytes()
         stream = io.BytesIO(content)

@@ -15,7 +15,7 @@ FROM_SCRATCH = "trained from scratch"  # the `model_revision` of a run that star
 
 
 def read_record(path: Path) -> Record | None:
-    """The record of the run in the folder `path`, if there is one."""
+    """Returns the record of the run in the folder `path`, if there is one."""
     if not os.path.lexists(path / RECORD_FILE):
         return None
     try:

@@ -1,15 +1,16 @@
 """How a measure reaches a model's weights: at once, or within a job that stores what is finished."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
-from .job import Job
+from .job import Job, RunOptions, describe_run, start_job
 from .subject import Subject
 
 
@@ -23,18 +24,29 @@ class StagedModel:
     # Also store each stage's whole result, so that a finished stage needs no weights.
     stores_results: bool = False
 
-    @classmethod
-    def of(cls, subject: Subject, job: Job, *, bos: bool) -> Self:
-        """Also describes the subject's tokenizer in the job's record."""
-        job.describe_tokenizer(subject.tokenizer, bos=bos)
-        return cls(job, subject.config, subject.load, stores_results=subject.is_shared)
-
     @cached_property
     def decoder(self) -> Decoder:
         return self.load()
 
 
 Measured = Decoder | StagedModel
+
+
+@contextmanager
+def start_analysis(
+    command: str,
+    subject: Subject,
+    run: RunOptions,
+    options: Mapping[str, Any],
+    inputs: Mapping[str, tuple[str, object]],
+    tables: Sequence[str],
+    reads: Sequence[object],
+) -> Iterator[tuple[Job, StagedModel]]:
+    """Starts the job of an analysis of one model, with the arguments of `describe_run` and `start_job`."""
+    record = describe_run(command, subject.origin, run, options, inputs)
+    with start_job(record, run, tables=tables, reads=[*reads, *subject.origin.files]) as job:
+        job.describe_tokenizer(subject.tokenizer, bos=options.get("bos", True))
+        yield job, StagedModel(job, subject.config, subject.load, stores_results=subject.is_shared)
 
 
 def run_metric(

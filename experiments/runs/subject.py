@@ -90,21 +90,12 @@ class Subject:
         loads = twin or not (self._loaded or isinstance(self._source, Decoder))
 
         def check() -> None:
-            require_memory(
-                weights=shard_parameters(self.config, sizes) * self.dtype.itemsize if loads else 0,
-                working=working_bytes(
-                    self.config,
-                    self.dtype,
-                    longest,
-                    distributions=distributions,
-                    parts=sizes["model"],
-                    batch=-(-batch // sizes["data"]),
-                )
-                + more,
-                rows=rows,
-                advice=advice,
-                mesh=self.mesh,
+            config, dtype = self.config, self.dtype
+            weights = shard_parameters(config, sizes) * dtype.itemsize if loads else 0
+            working = working_bytes(
+                config, dtype, longest, distributions=distributions, mesh=sizes, batch=batch
             )
+            require_memory(weights=weights, working=working + more, rows=rows, advice=advice, mesh=self.mesh)
 
         check()
         self._check_memory = check
@@ -122,7 +113,7 @@ class Subject:
 
     @cached_property
     def origin(self) -> Origin:
-        """Its revision changes whenever the weights do."""
+        """The model's origin, whose revision changes whenever the weights do."""
         if isinstance(self._source, Decoder):
             return Origin(self.name, f"sha256:{model_digest(self._source)}", self.mesh, [])
         return Origin(self.name, self._source.revision(), self.mesh, model_files(self.name))
@@ -150,5 +141,5 @@ def open_subject(
 
 
 def config_origin(name: str, start: Subject | None, mesh: Mesh | None) -> Origin:
-    """The origin of a run on the models that the config `name` describes, which may `start` from a MODEL."""
+    """Returns the origin of a run of the config `name`, whose models may `start` from a MODEL."""
     return start.origin._replace(name=name, mesh=mesh) if start else Origin(name, FROM_SCRATCH, mesh, [])

@@ -36,7 +36,7 @@ def label(centres: Float[np.ndarray, "... 2"], task: str) -> Bool[np.ndarray, ".
 
 
 def _draw(rng: np.random.Generator, count: int, task: str) -> tuple[np.ndarray, np.ndarray]:
-    """Noisy copies of random centres, and the centres' labels."""
+    """Returns noisy copies of random centres, and the centres' labels."""
     centres = rng.uniform(-EDGE, EDGE, (count, 2))
     return (centres[:, None] + rng.normal(0, NOISE, (count, POINTS, 2))).astype("f"), label(centres, task)
 
@@ -54,7 +54,7 @@ class Design(NamedTuple):
 
 
 class Classifier(nnx.Module):
-    """The readout is linear, so whatever bends the boundary is in the pooled representation."""
+    """Attention over points. The readout is linear, so only the representation can bend the boundary."""
 
     def __init__(self, width: int, head_size: int, layers: int) -> None:
         init = Initialiser(None, jnp.float32)
@@ -85,7 +85,7 @@ Shape = tuple[int, int, int]  # a classifier's arguments
 
 
 def _first_values(shape: Shape, seed: int) -> Values:
-    """Normal, with a variance of 1 / inputs, since no norm restores the scale. Arms share what they can."""
+    """Draws weights of variance 1 / inputs, since no norm restores the scale. Arms share what they can."""
     values = {}
     for name, each in parameters(Classifier(*shape)).items():
         noise = np.random.default_rng([seed, *name.encode()]).normal(0, each.shape[-1] ** -0.5, each.shape)
@@ -103,9 +103,8 @@ def _logits(shape: Shape, values: Values, points: Array, switches: Array) -> Flo
 def _step(shape: Shape, settings: TrainingSettings) -> Callable[[State, Any, Any], tuple[State, Array]]:
     def objective(values: Values, batch: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         points, labels, switches = batch
-        loss = optax.sigmoid_binary_cross_entropy(
-            _logits(shape, values, points, switches), 1.0 * labels
-        ).mean()
+        logits = _logits(shape, values, points, switches)
+        loss = optax.sigmoid_binary_cross_entropy(logits, 1.0 * labels).mean()
         return loss, loss
 
     return compile_step(objective, settings)
@@ -113,7 +112,7 @@ def _step(shape: Shape, settings: TrainingSettings) -> Callable[[State, Any, Any
 
 @partial(jax.jit, static_argnums=0)
 def _jets(shape: Shape, values: Values, points: Array, switches: Array) -> tuple[Jet, Array]:
-    """As the centre moves and its noise stays; and the representation itself."""
+    """Returns the representation's derivatives as the centre moves under fixed noise, and its value."""
     represent = partial(filled(Classifier(*shape), values).represent, switches=switches)
     plane = jnp.broadcast_to(jnp.eye(2, dtype=points.dtype)[:, None, None], (2, *points.shape))
     return push_jet(represent, points, Jet.of_plane(plane)), represent(points)
@@ -122,20 +121,20 @@ def _jets(shape: Shape, values: Values, points: Array, switches: Array) -> tuple
 _geometry = jax.jit(jax.vmap(lambda jet, value: (jet_curvature(jet, value), jet_proxy(jet)), (1, 0)))
 
 
+def _loss(margins: np.ndarray) -> float:
+    return np.logaddexp(0, -margins).mean() / np.log(2)
+
+
 def train_classifier(
     design: Design, task: str, plan: ClassifierSettings, seed: int, rate: float, *, boundary: bool
 ) -> Outcome:
     shape = (plan.width, plan.width * 5 // 4 if design.wider else plan.width, design.residual_layers or 1)
     settings = TrainingSettings(steps=plan.steps, batch=plan.batch, weight_decay=1e-4)
-    state, step, rng = (
-        first_state(_first_values(shape, seed), settings),
-        _step(shape, settings),
-        np.random.default_rng([0, seed]),
-    )
-    for own_rate in schedule(settings, rate):
-        state, _ = step(
-            state, tuple(each[None] for each in (*_draw(rng, plan.batch, task), design.switches)), own_rate
-        )
+    state, step = first_state(_first_values(shape, seed), settings), _step(shape, settings)
+    rng = np.random.default_rng([0, seed])
+    for step_rate in schedule(settings, rate):
+        batch = (*_draw(rng, plan.batch, task), design.switches)
+        state, _ = step(state, tuple(each[None] for each in batch), step_rate)
 
     def logits(points: np.ndarray) -> np.ndarray:
         return np.asarray(_logits(shape, state.values, points, design.switches), float)
@@ -152,7 +151,7 @@ def train_classifier(
     curvature, proxy = (pd.Series(np.asarray(each), dtype=float).dropna() for each in _geometry(jets, values))
     gated = design.strength is not None
     measures = {
-        "loss": np.logaddexp(0, -test).mean() / np.log(2),
+        "loss": _loss(test),
         "accuracy": (test > 0).mean(),
         # Medians, because K grows without bound near a fold.
         "curvature": curvature.abs().median(),
@@ -162,17 +161,9 @@ def train_classifier(
         "singular": _CENTRES - len(curvature),
         "parameters": sum(each.size for name, each in state.values.items() if gated or ".gate." not in name),
     }
-    outcome = Outcome(
-        np.logaddexp(0, -validation).mean() / np.log(2),
-        {name: float(value) for name, value in measures.items()},
-    )
+    outcome = Outcome(_loss(validation), {name: float(value) for name, value in measures.items()})
     if boundary:
         around = (_GRID[:, None] + points[0] - points[0].mean(0)).astype("f")
-        columns = {
-            "x": _GRID[:, 0],
-            "y": _GRID[:, 1],
-            "logit": logits(around).round(3),
-            "label": label(_GRID, task),
-        }
-        outcome.tables["boundaries"] = pd.DataFrame(columns)
+        grid = pd.DataFrame(_GRID, columns=["x", "y"])
+        outcome.tables["boundaries"] = grid.assign(logit=logits(around).round(3), label=label(_GRID, task))
     return outcome

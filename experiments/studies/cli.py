@@ -8,6 +8,8 @@ from typer import Argument, Option
 from ..cli import options as opt
 from ..cli.commands import run_command
 
+_OR_MORE = "or a folder of it. May be repeated."
+
 
 @run_command(has_short_steps=True)
 def study(
@@ -18,26 +20,14 @@ def study(
         str | None, Option(metavar="quick|cpu|full", help="The study's size.", show_default="quick")
     ] = None,
     config: Annotated[
-        Path | None,
-        Option(metavar="FILE", readable=False, help="A study in TOML; with NAME, changes to that study."),
+        Path | None, opt.input_file("A study in TOML; with NAME, changes to that study.")
     ] = None,
     texts: Annotated[
-        list[Path] | None,
-        Option(
-            metavar="FILE",
-            readable=False,
-            help="Plain text to train on, or a folder of it. May be repeated.",
-            show_default="a synthetic task",
-        ),
+        list[Path] | None, opt.input_file(f"Plain text to train on, {_OR_MORE}", "a synthetic task")
     ] = None,
     held_out: Annotated[
         list[Path] | None,
-        Option(
-            metavar="FILE",
-            readable=False,
-            help="Plain text to evaluate on, or a folder of it. May be repeated.",
-            show_default="the end of the training text",
-        ),
+        opt.input_file(f"Plain text to evaluate on, {_OR_MORE}", "the end of the training text"),
     ] = None,
     pool: Annotated[
         str | None,

@@ -16,31 +16,22 @@ from ...models.sites import untapped
 
 
 def one_head(width: int, size: int, init: Initialiser, **options: Any) -> Attention:
-    """Without positions."""
-    config = ModelConfig(
-        vocab_size=1,
-        context=1,
-        width=width,
-        layers=1,
-        heads=1,
-        kv_heads=1,
-        head_size=size,
-        ffn_width=1,
-        rotary=None,
-        **options,
+    """Returns an attention layer with one head and no positions."""
+    sizes: dict[str, Any] = dict.fromkeys(
+        ("vocab_size", "context", "layers", "heads", "kv_heads", "ffn_width"), 1
     )
+    config = ModelConfig(width=width, head_size=size, rotary=None, **sizes, **options)
     return Attention(config, 0, init)
 
 
 def _attention(**weights: Any) -> Callable[[Array], Array]:
-    """The last token's output, from tokens as rows. Weights that are not given are 0."""
+    """Returns the map from tokens, as rows, to the last one's output. Weights that are not given are 0."""
     size, width = np.shape(weights["v"])
     gate = "element" if "gate" in weights else None
     attention = one_head(width, size, Initialiser(None, float), attention_gate=gate, attention_scale=1.0)
-    for name in ("q", "k", "v", "output", *["gate"] * bool(gate)):
-        getattr(attention, name).weight.set_value(
-            jnp.asarray(weights.get(name, np.zeros((size, width))), float)
-        )
+    for name in {"q", "k", "v", "output", *weights}:
+        value = jnp.asarray(weights.get(name, np.zeros((size, width))), float)
+        getattr(attention, name).weight.set_value(value)
     return lambda x: attention(x[None], Layout.from_mask(jnp.ones((1, len(x)), bool)), untapped)[0, -1]
 
 

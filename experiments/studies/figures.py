@@ -27,20 +27,20 @@ def _styles(tables: Tables) -> dict[str, dict[str, Any]]:
 
 
 def measure(tables: Tables, name: str, label: str) -> Figure:
-    """Each arm's seeds and mean, beside the paired differences."""
+    """Draws each arm's seeds and mean, beside the paired differences."""
     means, differences = (
         tables[each][tables[each].measure == name].head(_MOST_ROWS) for each in ("summary", "differences")
     )
     figure, grid = plots.panels(1, 2, height=0.7 + 0.25 * max(len(means), len(differences)))
     (left, right), runs, style = grid[0], tables["runs"], plots.series_style(0)
     for place, arm in enumerate(means.arm):
-        own = runs[runs.arm == arm][name]
-        left.plot(own, np.full(len(own), place - 0.25), ".", color=plots.GREY, markersize=4)
+        seeds = runs[runs.arm == arm][name]
+        left.plot(seeds, np.full(len(seeds), place - 0.25), ".", color=plots.GREY, markersize=4)
     for axes, rows, column, labels in (
         (left, means, "mean", means.arm),
         (right, differences, "difference", differences.arm + " − " + differences.against),
     ):
-        plots.points(axes, range(len(rows)), rows[column], rows.ci_low, rows.ci_high, across=True, **style)
+        plots.interval_points(axes, range(len(rows)), rows, column, across=True, **style)
         axes.set_yticks(range(len(rows)), labels.str[:45])
         axes.set_ylim(len(rows) - 0.4, -0.6)
         axes.locator_params("x", nbins=5)
@@ -53,7 +53,7 @@ def measure(tables: Tables, name: str, label: str) -> Figure:
 def _by_group(
     tables: Tables, xlabel: str, ylabel: str, draw: Callable[[Axes, str, dict[str, Any]], None]
 ) -> tuple[Figure, list[Axes]]:
-    """A panel for each thing that is varied. Arms without a group are in every panel."""
+    """Draws a panel for each thing that is varied. Arms without a group are in every panel."""
     arms, styles = tables["arms"].head(_MOST_ROWS), _styles(tables)
     groups = [group for group in arms.group.unique() if group] or [""]
     figure, cells = plots.wrapped(len(groups), 2, xlabel, ylabel, sharey=True)
@@ -69,8 +69,8 @@ def curves(tables: Tables) -> Figure:
     rows = tables["curves"].query("step > 0")
 
     def draw(axes: Axes, arm: str, style: dict[str, Any]) -> None:
-        own = rows[rows.arm == arm].groupby("tokens").loss
-        plots.band(axes, own.mean().index / 1e6, own.mean(), own.min(), own.max(), **style)
+        losses = rows[rows.arm == arm].groupby("tokens").loss
+        plots.band(axes, losses.mean().index / 1e6, losses.mean(), losses.min(), losses.max(), **style)
 
     figure, cells = _by_group(tables, plots.TOKENS, "held-out loss (bits a token)", draw)
     if "optimal_loss" in tables["arms"]:
@@ -84,28 +84,20 @@ def curves(tables: Tables) -> Figure:
 
 def redundancy(tables: Tables) -> Figure:
     rows = tables["redundancy"].query("effect == 'kl'")
+    rows = rows.assign(log=np.log(rows.score.where(rows.score > 0)))
     low, high = ("score", "score") if rows.seed.nunique() > 1 else ("ci_low", "ci_high")
 
     def draw(axes: Axes, arm: str, style: dict[str, Any]) -> None:
-        own = (
-            rows[rows.arm == arm]
-            .assign(log=lambda own: np.log(own.score.where(own.score > 0)))
-            .groupby("length")
-        )
+        seeds = rows[rows.arm == arm].groupby("length")
+        mean = np.exp(seeds.log.mean())
         plots.band(
-            axes,
-            own.log.mean().index,
-            np.exp(own.log.mean()),
-            own[low].min(),
-            own[high].max(),
-            alpha=0.12,
-            **style,
+            axes, seeds.log.mean().index, mean, seeds[low].min(), seeds[high].max(), alpha=0.12, **style
         )
 
     figure, cells = _by_group(tables, plots.LENGTH, "R (all heads / one head)", draw)
     plots.log_y(cells)
     for axes in cells:
-        plots.length_axis(axes, rows["length"].tolist())
+        plots.length_axis(axes, rows["length"])
     return figure
 
 
@@ -113,15 +105,15 @@ def routing(tables: Tables) -> Figure:
     rows, styles = tables["routing"].query("measure == 'active_top1'"), _styles(tables)
     figure, grid = plots.panels(1, 2)
     left, right = grid[0]
-    for arm, own in rows.groupby("arm", sort=False):
+    for arm, of_arm in rows.groupby("arm", sort=False):
         style = styles[str(arm)] | {"markersize": 3}
-        by_seed = own.groupby(["length", "seed"])[["mean", "shuffled", "uniform"]].mean()
+        by_seed = of_arm.groupby(["length", "seed"])[["mean", "shuffled", "uniform"]].mean()
         mean, ratio = by_seed.groupby("length").mean(), (by_seed["mean"] / by_seed.shuffled).groupby("length")
         plots.against_nulls(left, mean, **style)
         plots.band(right, mean.index, ratio.mean(), ratio.min(), ratio.max(), **style)
     right.axhline(1, color=plots.GREY, linestyle="--", linewidth=0.9)
     for axes, label in ((left, "active experts"), (right, "ratio to shuffled null")):
-        plots.length_axis(axes, rows["length"].tolist())
+        plots.length_axis(axes, rows["length"])
         axes.set(xlabel=plots.LENGTH, ylabel=label)
     plots.legend(figure, {arm: styles[arm] for arm in rows.arm.unique()} | plots.NULLS)
     return figure
@@ -134,10 +126,8 @@ def frontier(tables: Tables) -> Figure:
     for axes, (speed, label) in zip(grid[0], SPEEDS.items(), strict=True):
         best = arms[arms[f"frontier_{speed.split('_')[0]}"]].sort_values(speed)
         axes.plot(best[speed], best.loss, color=plots.GREY, linewidth=1)
-        for arm, at, mean, low, high in zip(
-            arms.arm, arms[speed], losses["mean"], losses.ci_low, losses.ci_high, strict=True
-        ):
-            plots.points(axes, [at], [mean], [low], [high], **styles[arm])
+        for place, (arm, at) in enumerate(zip(arms.arm, arms[speed], strict=True)):
+            plots.interval_points(axes, [at], losses.iloc[[place]], "mean", **styles[arm])
         axes.set_xlabel(label)
         axes.locator_params("x", nbins=4)
     grid[0, 0].set_ylabel("held-out loss (bits a token)")

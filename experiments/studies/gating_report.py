@@ -14,7 +14,7 @@ from ..runs.result import Result, Tables
 from . import report as study
 from .classifiers import TASKS
 from .definition import ClassifierSettings
-from .gating import ClassifierArm, arm_rows, classifier_arms
+from .gating import CONTROLS, ClassifierArm, arm_rows, classifier_arms
 
 _MEASURES = {
     "accuracy": "accuracy (share correct)",
@@ -111,10 +111,7 @@ def sections(result: Result) -> list[Section]:
 def _strengths(summary: pd.DataFrame, arms: dict[str, ClassifierArm]) -> Figure:
     figure, grid = plots.panels(len(TASKS), len(_MEASURES))
     grid[1, 0].sharey(grid[0, 0])  # or the linear task's tiny differences would look large
-    styles = {
-        name: plots.series_style(place)
-        for place, name in enumerate(("alpha", "ungated-wider", "ungated-nonlinear"))
-    }
+    styles = {name: plots.series_style(place) for place, name in enumerate(("alpha", *CONTROLS))}
     for row, task in zip(grid, TASKS, strict=True):
         for axes, (measure, label) in zip(row, _MEASURES.items(), strict=True):
             for place, (name, style) in enumerate(styles.items()):
@@ -122,12 +119,10 @@ def _strengths(summary: pd.DataFrame, arms: dict[str, ClassifierArm]) -> Figure:
                 if name == "alpha":
                     plots.interval_band(axes, rows, "strength", "mean", **style)
                 else:
-                    plots.points(axes, [-0.1 * place], rows["mean"], rows.ci_low, rows.ci_high, **style)
+                    plots.interval_points(axes, [-0.1 * place], rows, "mean", **style)
             axes.set(title=f"{task} task", xlabel="gate strength α", ylabel=label, xticks=[0, 0.5, 1])
-    plots.legend(
-        figure,
-        {"gated" if name == "alpha" else name.replace("-", ", "): style for name, style in styles.items()},
-    )
+    labels = {"alpha": "gated"} | {name: name.replace("-", ", ") for name in CONTROLS}
+    plots.legend(figure, {labels[name]: style for name, style in styles.items()})
     return figure
 
 
@@ -160,7 +155,7 @@ def _depth(constructions: pd.DataFrame, summary: pd.DataFrame, arms: dict[str, C
         axes.set(title="trained", ylabel=_MEASURES[measure], xlabel="layers")
         plots.whole_ticks(axes.xaxis)
     plots.log_y([grid[0, 0]])
-    plots.length_axis(grid[0, 0], stack.layers.tolist())
+    plots.length_axis(grid[0, 0], stack.layers)
     grid[0, 0].set_xlabel("layers")
     plots.legend(figure, styles)
     return figure

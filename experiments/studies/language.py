@@ -96,8 +96,7 @@ class LanguageStudy:
     def run(self, job: Job) -> tuple[dict[str, pd.DataFrame], list[str]]:
         """Trains and measures every arm. Returns the tables, and notes on them."""
         plan, folder = self.plan, job.storage()
-        self.data.prepare(job)
-        self.data.describe(job, self.configs[self.arms[0].name])
+        self.data.prepare(job, self.configs[self.arms[0].name])
         trains = plan.training.steps > 0
         rates = list(dict.fromkeys(plan.learning_rates if trains else [])) or [plan.training.learning_rate]
         seeds = [(self.seed + each) % 2**32 for each in range(plan.seeds if self.has_training_noise else 1)]

@@ -6,12 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from ...metrics.ablations import each_unit_and_all
 from ...metrics.batching import map_packs
 from ...metrics.packing import Pack, Packing
 from ...metrics.passes import captures
 from ...models.decoder import Decoder
 from ..analyses.corpus import Corpus
-from ..analyses.redundancy.measure import length_contrasts, measure_redundancy
+from ..analyses.redundancy.measure import Sweep, length_contrasts, measure_redundancy
 from ..analyses.routing.measure import measure_routing
 from .definition import StudyConfig
 from .runner import Outcome
@@ -19,9 +20,8 @@ from .runner import Outcome
 
 def _redundancy(outcome: Outcome, model: Decoder, corpus: Corpus, plan: StudyConfig, seed: int) -> None:
     """Ablates at the head site, whose number of units does not change with the KV ratio."""
-    tables = measure_redundancy(
-        model, corpus, layers=[plan.ablate_layer], sites=["head"], replace="zero", seed=seed
-    )
+    sweep = Sweep([plan.ablate_layer], each_unit_and_all(model.config, "head"))
+    tables = measure_redundancy(model, corpus, sweep, seed=seed)
     outcome.tables.update(redundancy=tables["redundancy"], transitions=tables["transitions"])
     contrasts = length_contrasts(tables["effects"], dict(enumerate(corpus.tokens)), corpus.lengths, seed)
     for (_, effect), (contrast, draws) in contrasts.items():

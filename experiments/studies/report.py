@@ -3,26 +3,18 @@
 import pandas as pd
 
 from ..report.page import Section
-from ..report.wording import (
-    TINY,
-    contrast_interval_notes,
-    counted,
-    intervals,
-    listed,
-    number,
-    p_value,
-    shared_opening_notes,
-    with_interval,
-)
+from ..report.verdicts import contrast_interval_notes, shared_opening_notes, verdict_name
+from ..report.wording import TINY, counted, holm_tests, intervals, listed, number, with_interval
 from ..runs.result import Result, Tables
 from . import figures
 
 _FEW_TOKENS = 2000
 
-LABELS = {
-    "loss": "held-out loss (bits a token)",
-    "contrast_kl": "length contrast of R by KL (log ratio)",
-    "first_token_attention": "attention on BOS (share)",
+# For each measure that has a section of its own: its figure's name, and its axis.
+_FIGURES = {
+    "loss": ("loss", "held-out loss (bits a token)"),
+    "contrast_kl": ("contrast", "length contrast of R by KL (log ratio)"),
+    "first_token_attention": ("first-token", "attention on BOS (share)"),
 }
 
 
@@ -31,7 +23,7 @@ def is_trained(tables: Tables) -> bool:
 
 
 def shown_differences(differences: pd.DataFrame, measure: str, what: str) -> str:
-    """A sentence on which of a measure's differences pass Holm's correction."""
+    """Returns a sentence on which of a measure's differences pass Holm's correction."""
     rows = differences[differences.measure == measure].dropna(subset="p_holm")
     if rows.empty:
         return f"Differences in {what} cannot be tested."
@@ -91,44 +83,38 @@ def overview(tables: Tables) -> pd.DataFrame:
 
 
 def notes(tables: Tables, *, from_scratch: bool) -> list[str]:
-    arms, found = tables["arms"], []
+    arms, remarks = tables["arms"], []
     if from_scratch and arms.parameters.max() < TINY:
         weights = f"trained on {arms.tokens.max():,} tokens" if is_trained(tables) else "with random weights"
-        found.append(
+        remarks.append(
             f"These are tiny models, of at most {arms.parameters.max():,} parameters, {weights}. Larger ones "
             "may behave otherwise."
         )
     if not (from_scratch or is_trained(tables)):
-        found.append("Nothing was trained, so intervals and tests are over held-out texts.")
+        remarks.append("Nothing was trained, so intervals and tests are over held-out texts.")
     elif tables["runs"].seed.nunique() == 1:
-        found.append(
+        remarks.append(
             "There is one seed, so each arm's interval is over held-out texts, and says nothing of training "
             "noise. Set seeds to 2 or more to test the differences."
         )
     if (held_out := arms.held_out_tokens.min()) < _FEW_TOKENS:
-        found.append(
+        remarks.append(
             f"Loss and perplexity rest on only {held_out:,} held-out tokens. A larger --preset, or a higher "
             "data.samples, uses more of the held-out text."
         )
     if "distinct_prefixes" in tables.get("redundancy", ()):
         scores = tables["redundancy"].dropna(subset="distinct_prefixes")
-        found += shared_opening_notes(scores)
+        remarks += shared_opening_notes(scores)
         if tables["runs"].seed.nunique() == 1:
-            found += contrast_interval_notes(scores)
+            remarks += contrast_interval_notes(scores)
     if arms.epochs.max() > 1:
-        found.append(f"Training went through the text {number(arms.epochs.max())} times.")
-    return found
+        remarks.append(f"Training went through the text {number(arms.epochs.max())} times.")
+    return remarks
 
 
 def differences_table(differences: pd.DataFrame, measure: str) -> pd.DataFrame:
     rows = differences[differences.measure == measure]
-    columns = {
-        "difference": intervals(rows, "difference"),
-        "p": rows.p.map(p_value),
-        "p, Holm": rows.p_holm.map(p_value),
-        "detectable": rows.detectable.map(number),
-    }
-    return rows[["arm", "against"]].assign(**columns)
+    return rows[["arm", "against"]].assign(**holm_tests(rows), detectable=rows.detectable.map(number))
 
 
 PAIRED = (
@@ -149,37 +135,26 @@ def sections(result: Result) -> list[Section]:
         shared += (
             f" Arms share their seeds, data order, steps and learning{'-rate search' if search else ' rate'}."
         )
-    found = [
-        Section(
-            "Loss",
-            f"{shared} {paired}",
-            figures.measure(tables, "loss", LABELS["loss"]),
-            "loss",
-            differences_table(tables["differences"], "loss"),
-        ),
-        _arms(tables),
-    ]
+    parts = [_measure(tables, "loss", "Loss", f"{shared} {paired}"), _arms(tables)]
     if "curves" in tables:
-        found.append(
-            Section(
-                "Learning curves", "Means over seeds; bands span the seeds.", figures.curves(tables), "curves"
-            )
-        )
+        text = "Means over seeds; bands span the seeds."
+        parts.append(Section("Learning curves", text, figures.curves(tables), "curves"))
     if "redundancy" in tables:
-        found += _redundancy(tables, paired, several_seeds)
+        parts += _redundancy(tables, paired, several_seeds)
     if "first_token_attention" in tables["runs"]:
-        name = "first_token_attention"
         text = f"The weight on BOS, averaged over layers, heads and tokens. {paired}"
-        figure, table = (
-            figures.measure(tables, name, LABELS[name]),
-            differences_table(tables["differences"], name),
-        )
-        found.append(Section("Attention on the first token", text, figure, "first-token", table))
+        parts.append(_measure(tables, "first_token_attention", "Attention on the first token", text))
     if "routing" in tables:
-        found.append(_routing(tables))
+        parts.append(_routing(tables))
     if "share_of_ceiling" in tables["arms"]:
-        found.append(_speed(tables))
-    return found
+        parts.append(_speed(tables))
+    return parts
+
+
+def _measure(tables: Tables, measure: str, title: str, text: str) -> Section:
+    name, label = _FIGURES[measure]
+    table = differences_table(tables["differences"], measure)
+    return Section(title, text, figures.measure(tables, measure, label), name, table)
 
 
 def _arms(tables: Tables) -> Section:
@@ -205,14 +180,12 @@ def _arms(tables: Tables) -> Section:
 
 
 def _verdicts(transitions: pd.DataFrame) -> pd.Series:
-    """For each arm, how often each verdict came up."""
-    names = (
-        transitions.verdict.fillna("no verdict").astype(str)
-        + " "
-        + transitions.direction.fillna("").astype(str)
-    ).str.strip()
+    """Says, for each arm, how often each verdict came up."""
+    names = pd.Series(
+        [verdict_name(row) or "no verdict" for row in transitions.itertuples()], transitions.index
+    )
     return names.groupby(transitions.arm, sort=False).agg(
-        lambda own: listed([f"{name} ({count})" for name, count in own.value_counts().items()])
+        lambda arm: listed([f"{name} ({count})" for name, count in arm.value_counts().items()])
     )
 
 
@@ -225,6 +198,7 @@ def _redundancy(tables: Tables, paired: str, several_seeds: bool) -> list[Sectio
             "Lines are geometric means over seeds, and bands span them. The table counts each arm's "
             "verdicts over its seeds"
         )
+    contrast = "The contrast, fixed beforehand, is mean log R at 8 tokens and more minus that below 4."
     return [
         Section(
             "Head redundancy against length",
@@ -234,14 +208,7 @@ def _redundancy(tables: Tables, paired: str, several_seeds: bool) -> list[Sectio
             "redundancy",
             verdicts.reset_index(),
         ),
-        Section(
-            "The test between arms",
-            "The contrast, fixed beforehand, is mean log R at 8 tokens and more minus that below 4. "
-            f"{paired}",
-            figures.measure(tables, "contrast_kl", LABELS["contrast_kl"]),
-            "contrast",
-            differences_table(tables["differences"], "contrast_kl"),
-        ),
+        _measure(tables, "contrast_kl", "The test between arms", f"{contrast} {paired}"),
     ]
 
 

@@ -112,7 +112,7 @@ def run_arms(
     label: str | None = None,
     measure_again: Callable[[Trial, Outcome], Outcome] | None = None,
 ) -> Runs:
-    """The first seed tries every rate, and the other seeds take the one with the lowest validation loss.
+    """Trains every arm. The first seed tries every rate, and the others take the best on validation.
 
     `name` is that of the stored parts, and `label` that of the progress bar. `measure_again` brings up to
     date an outcome that an earlier release stored.

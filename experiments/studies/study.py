@@ -13,7 +13,8 @@ from ...models.errors import HeadwiseError
 from ...models.mesh import MeshSpec
 from ...weights.checkpoint import ModelName, open_checkpoint
 from ..inputs.configs import ConfigSource, merged, naming, validated
-from ..runs.job import Out, RunOptions, describe_run, start_job, with_stored_defaults
+from ..runs.identity import with_stored_defaults
+from ..runs.job import Out, RunOptions, describe_run, start_job
 from ..runs.record import Record
 from ..runs.result import Result
 from ..runs.subject import config_origin
@@ -69,7 +70,9 @@ def study(
         raise HeadwiseError(f"{title} trains on text; give it with --texts")
     seed = validated(StudyConfig, content, title).seed if seed is None else seed
     run = RunOptions(seed, precision, out or True, overwrite, progress)
-    language, record = with_stored_defaults(partial(_prepare, title, base, run, mesh), content, run)
+    language, record = with_stored_defaults(
+        partial(_prepare, title, base, run, mesh), content, run.out, overwrite
+    )
     classifiers, start, data = language.plan.classifiers, language.start, language.data
     reads = [config, *data.files(), *(start.origin.files if start else ())]
     with start_job(record, run, tables=TABLES + gating.TABLES if classifiers else TABLES, reads=reads) as job:

@@ -14,7 +14,7 @@ from .runner import Runs
 
 
 def _over_texts(value: float, draws: np.ndarray) -> OverSeeds:
-    """With one seed, the interval can say only how much the result depends on the texts."""
+    """Returns the interval and p over texts, which are all that a single seed can give."""
     if not np.isfinite(draws).all():
         return OverSeeds(1, value)
     beyond = min((draws <= 0).sum(), (draws >= 0).sum())

@@ -35,28 +35,26 @@ def write_trained(model: Decoder, data: Data, folder: Path) -> None:
 
 
 def _moments(optimiser: Any) -> dict[str, Any]:
-    """By names of our own, such as `mu.head`, which outlast the nesting of Optax's state."""
+    """Returns Adam's state by flat names, such as `mu.head`, which do not depend on how Optax nests it."""
     adam = next(each for each in jax.tree.leaves(optimiser, lambda node: hasattr(node, "mu")))
     return {"count": adam.count} | {
         f"{kind}.{name}": value for kind in ("mu", "nu") for name, value in getattr(adam, kind).items()
     }
 
 
-def _beside(fresh: jax.Array, value: np.ndarray) -> jax.Array:
+def _restored(fresh: jax.Array, value: np.ndarray) -> jax.Array:
     """Restores `value` with the sharding of `fresh`, whose memory is freed."""
     sharding, spread = fresh.sharding, mesh_of(fresh) is not None
     fresh.delete()
-    return (
-        jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
-        if spread
-        else jax.device_put(value)
-    )
+    if spread:
+        return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
+    return jax.device_put(value)
 
 
 def read_checkpoint(
     path: Path, settings: TrainingSettings, mesh: Mesh | None = None
 ) -> tuple[State, dict[str, Any]]:
-    """The state, and the log that was saved with it."""
+    """Returns the state, and the log that was saved with it."""
     try:
         opened = open_checkpoint(path)
         record = opened.source.json(_RECORD)
@@ -69,7 +67,7 @@ def read_checkpoint(
             # For a record without a checksum: the optimiser counts the steps too.
             if name == "count" and value != record["log"]["step"]:
                 raise HeadwiseError(f"{_RECORD} is damaged")
-            restored[id(fresh[name])] = _beside(fresh[name], value)
+            restored[id(fresh[name])] = _restored(fresh[name], value)
     except HeadwiseError as error:
         cause = str(error).removeprefix(f"{path}: ")
         advice = (
@@ -85,23 +83,21 @@ def _is_complete(record: dict[str, Any]) -> bool:
 
 
 class Checkpoints:
-    """Those of one training run, in the folder `name`. The last is removed only when the next is whole."""
+    """One training run's checkpoints, in the folder `name`. One is removed only when the next is whole."""
 
     def __init__(self, folder: RunFolder, name: str) -> None:
         self.folder, self._name = folder, name
 
     def _steps(self) -> list[int]:
-        found = (
-            re.match(rf"{re.escape(self._name)}/step-(\d+)/", each) for each in self.folder.record["files"]
-        )
-        return sorted({int(match[1]) for match in found if match})
+        pattern = re.compile(rf"{re.escape(self._name)}/step-(\d+)/")
+        return sorted({int(match[1]) for match in map(pattern.match, self.folder.record["files"]) if match})
 
     def latest(self) -> Path | None:
         paths = [self.folder.path / self._name / f"step-{step}" for step in self._steps()]
         return next((path for path in reversed(paths) if any(path.glob("*"))), None)
 
     def clear_drafts(self) -> None:
-        """Those that a kill during a save left behind."""
+        """Removes the drafts that a kill during a save left behind."""
         for draft in (self.folder.path / self._name).glob(f".step-*{DRAFT_SUFFIX}"):
             shutil.rmtree(draft, ignore_errors=True)
 

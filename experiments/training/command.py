@@ -16,7 +16,8 @@ from ...models.mesh import MeshSpec
 from ...weights.checkpoint import open_checkpoint
 from ...weights.hosts import on_first
 from ..inputs.configs import ConfigSource, naming, read_config, validated
-from ..runs.job import Out, RunOptions, describe_run, start_job, with_stored_defaults
+from ..runs.identity import with_stored_defaults
+from ..runs.job import Out, RunOptions, describe_run, start_job
 from ..runs.record import Record
 from ..runs.result import Result
 from ..runs.subject import Subject, config_origin
@@ -40,7 +41,7 @@ def train(
     overwrite: bool = False,
     progress: bool = False,
 ) -> Result:
-    """`config` is a TOML file, or its content as a dict. The model is saved as `result.folder / "model"`.
+    """Trains the model in `config`, a TOML file or a dict, and saves it as `result.folder / "model"`.
 
     The tables are `metrics`, `summary` and, for a mixture of experts, `load`.
     """
@@ -49,15 +50,14 @@ def train(
     run = RunOptions(seed, precision, out or True, overwrite, progress)
 
     (settings, start, data, architecture, devices), record = with_stored_defaults(
-        partial(_prepare, name, base, run, mesh), content, run
+        partial(_prepare, name, base, run, mesh), content, run.out, overwrite
     )
     names = ["metrics", "summary", "load"] if architecture.sparse_layers else ["metrics", "summary"]
     reads = [config, *data.files(), *(start.origin.files if start else ())]
     with start_job(record, run, tables=names, reads=reads) as job:
         folder = job.storage()
         folder.reserve("model")
-        data.prepare(job)
-        data.describe(job, architecture)
+        data.prepare(job, architecture)
         checkpoints, saved = Checkpoints(folder, "checkpoints"), folder.path / "model"
         training = Training(architecture, settings, data, seed, settings.learning_rate, checkpoints, devices)
         first = partial(first_weights, architecture, start, seed, devices, over_data=settings.shard_state)

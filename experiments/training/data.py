@@ -39,9 +39,6 @@ class Data(ABC):
         """Returns whatever decides the tokens, apart from the config."""
 
     @abstractmethod
-    def prepare(self, job: Job) -> None: ...
-
-    @abstractmethod
     def backend(self) -> tokenizers.Tokenizer: ...
 
     @abstractmethod
@@ -55,8 +52,8 @@ class Data(ABC):
         """Returns the tokenizer of a model that is trained on this data."""
         return Tokenizer(self.backend(), config, bos=self.bos)
 
-    def describe(self, job: Job, config: ModelConfig) -> None:
-        """Names the BOS token in the job's record, with any notes on the tokenizer."""
+    def prepare(self, job: Job, config: ModelConfig) -> None:
+        """Makes the data ready, and describes its tokenizer in the job's record."""
         job.describe_tokenizer(self.tokenizer(config))
 
     def files(self) -> list[Path]:

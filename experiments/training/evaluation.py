@@ -26,8 +26,8 @@ class Evaluation(NamedTuple):
 def _evaluate(
     values: Values, tokens: Array, counted: Array, config: ModelConfig, bos: int
 ) -> tuple[Array, Array, Array]:
-    found = next_token_pass(with_parameters(config, values), tokens, bos, counted=counted)
-    return found.nats.mean(1), found.guesses, found.load
+    predicted = next_token_pass(with_parameters(config, values), tokens, bos, counted=counted)
+    return predicted.nats.mean(1), predicted.guesses, predicted.load
 
 
 def evaluate(config: ModelConfig, values: Values, data: Data, samples: Samples, batch: int) -> Evaluation:

@@ -33,26 +33,26 @@ def overview(tables: Tables) -> pd.DataFrame:
 
 
 def notes(tables: Tables) -> list[str]:
-    found = []
+    remarks = []
     if (epochs := tables["metrics"].epochs.iloc[-1]) > 1:
-        found.append(f"Training went through the text {number(epochs)} times.")
+        remarks.append(f"Training went through the text {number(epochs)} times.")
     if "load" in tables:
         load = tables["load"]
         relative = load.share_topk * load.expert.nunique()
-        found.append(
+        remarks.append(
             f"On held-out data, experts get {number(relative.min())} to {number(relative.max())} times an "
             f"even share, and {(relative == 0).sum()} of {len(load)} are never chosen."
         )
-    return found
+    return remarks
 
 
 def sections(result: Result) -> list[Section]:
     text = "In bits a token. The training loss is the mean since the row before, without router losses."
-    found = [Section("Learning curve", text, _curves(result), "learning-curve", result.overview)]
+    parts = [Section("Learning curve", text, _curves(result), "learning-curve", result.overview)]
     if "load" in result.tables:
         text = "Each expert's held-out choices, as a multiple of an even share. Grey: never chosen."
-        found.append(Section("Expert load", text, load_figure(result["load"]), "load"))
-    return found
+        parts.append(Section("Expert load", text, load_figure(result["load"]), "load"))
+    return parts
 
 
 def _curves(result: Result) -> Figure:

@@ -7,7 +7,6 @@ import tokenizers
 
 from ...models.errors import HeadwiseError
 from ..analyses.corpus import TEXTS_FILE
-from ..runs.job import Job
 from .data import Data, Samples, Split
 from .settings import DataSettings
 
@@ -28,16 +27,11 @@ class Task(Data):
     def identity(self) -> object:
         return self.words
 
-    def prepare(self, job: Job) -> None:
-        pass
-
     def backend(self) -> tokenizers.Tokenizer:
-        vocab = {"▁" * bool(token) + word: token for token, word in enumerate(self.words)}
+        vocab = {f"▁{word}" if token else word: token for token, word in enumerate(self.words)}
         backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab))
-        backend.pre_tokenizer, backend.decoder = (
-            tokenizers.pre_tokenizers.Metaspace(),
-            tokenizers.decoders.Metaspace(),
-        )
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+        backend.decoder = tokenizers.decoders.Metaspace()
         return backend
 
     def batch(self, seed: int, step: int, size: int) -> np.ndarray:
@@ -102,8 +96,7 @@ class Recall(Task):
             [np.tile(np.arange(self.pairs), (count, 1)), rng.integers(self.pairs, size=(count, queries))]
         )
         tokens = np.stack([np.take_along_axis(each, order, axis=1) for each in (keys, values)], axis=-1)
-        choices = [[self.keys - pair, self.values] for pair in range(self.pairs)] + [
-            [self.pairs, 1]
-        ] * queries
+        choices = [[self.keys - pair, self.values] for pair in range(self.pairs)]
+        choices += [[self.pairs, 1]] * queries
         bits = np.tile(np.log2(choices).ravel()[: self.length], (count, 1))
         return Samples(tokens.reshape(count, -1)[:, : self.length], bits == 0, bits)

@@ -31,7 +31,7 @@ _SEPARATOR = "<s>"
 
 
 def _bare(backend: tokenizers.Tokenizer, vocab_size: int, bos: int) -> Tokenizer:
-    """A tokenizer for a model that does not exist yet."""
+    """Returns a tokenizer for a model that does not exist yet."""
     sizes = dict.fromkeys(("context", "width", "layers", "heads", "kv_heads", "head_size", "ffn_width"), 2)
     return Tokenizer(
         backend, ModelConfig(vocab_size=vocab_size, bos_token=bos, eos_tokens=(bos,), **sizes), bos=bos
@@ -46,7 +46,7 @@ def _read_tokenizer(name: str) -> tokenizers.Tokenizer:
 
 
 def given_tokenizer(name: str) -> Tokenizer:
-    """A MODEL's, or a `tokenizer.json`, whose BOS is then its first special token or else a new one."""
+    """Loads a MODEL's tokenizer, or a `tokenizer.json`, whose BOS is its first special token or a new one."""
     if not os.path.isfile(name):
         return load_tokenizer(name)
     backend = _read_tokenizer(name)
@@ -86,13 +86,9 @@ class Text(Data):
 
     def __init__(self, settings: DataSettings, base: Path, tokenizer: Tokenizer | None) -> None:
         self._tokenizer_path = base / os.path.expanduser(settings.tokenizer) if settings.tokenizer else None
-        self._files = {
-            "training": text_files(settings.files, base),
-            "held-out": text_files(settings.held_out, base),
-        }
-        if both := set(map(Path.resolve, self._files["training"])) & set(
-            map(Path.resolve, self._files["held-out"])
-        ):
+        training, held_out = text_files(settings.files, base), text_files(settings.held_out, base)
+        self._files = {"training": training, "held-out": held_out}
+        if both := set(map(Path.resolve, training)) & set(map(Path.resolve, held_out)):
             raise HeadwiseError(f"data: {min(both).name} is both trained on and held out")
         self.name = "the text of " + ", ".join(
             (base / each).resolve().name for each in settings.files or settings.held_out
@@ -116,21 +112,18 @@ class Text(Data):
         assert self._tokenizer is not None
         return self._tokenizer.backend
 
-    def describe(self, job: Job, config: ModelConfig) -> None:
-        assert self._tokenizer is not None
-        job.describe_tokenizer(self._tokenizer)
-
     def files(self) -> list[Path]:
         tokenizer = self._tokenizer_path
         given = [] if tokenizer is None else [tokenizer, *model_files(tokenizer)]
         return [*given, *self._files["training"], *self._files["held-out"]]
 
-    def prepare(self, job: Job) -> None:
+    def prepare(self, job: Job, config: ModelConfig) -> None:
         folder = job.storage()
         if self._tokenizer is None:
             folder.reserve(_STORED_TOKENIZER)
             learned = on_first(partial(self._store_tokenizer, folder))
             self._tokenizer = _bare(_read_tokenizer(str(learned)), self.vocab_size, self.bos)
+        job.describe_tokenizer(self._tokenizer)
         dtype, tokenizer = np.dtype("<u2" if self.vocab_size <= 2**16 else "<u4"), self._tokenizer
 
         def stored(name: str) -> np.ndarray:
@@ -182,10 +175,10 @@ class Text(Data):
             with folder.create(stored) as stream:
                 lines = (line for path in files for line in read_lines(path))
                 while block := list(islice(lines, 256)):
-                    for encoding, (_, ended) in zip(
-                        tokenizer.encode_all([text for text, _ in block]), block, strict=True
-                    ):
-                        stream.write(np.array(encoding.ids + [self.eos] * ended, dtype).tobytes())
+                    encodings = tokenizer.encode_all([text for text, _ in block])
+                    for encoding, (_, ended) in zip(encodings, block, strict=True):
+                        ids = [*encoding.ids, self.eos] if ended else encoding.ids
+                        stream.write(np.array(ids, dtype).tobytes())
                     done += sum(len(text) for text, _ in block)
                     if advance is not None:
                         advance(min(done / total, 0.99))

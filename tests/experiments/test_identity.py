@@ -98,6 +98,13 @@ def test_a_value_that_the_stored_config_chose_fills_nothing(run, later_release):
     assert run().run["options"]["training"]["learning_rate"] == 0.01
 
 
+def test_a_run_with_todays_default_comes_before_one_with_an_earlier_default(run, later_release):
+    earlier = run()
+    later_release("learning_rate", default=0.01, released=0.003)
+    todays = run(overwrite=True)
+    assert run().folder == todays.folder != earlier.folder
+
+
 def test_an_analysis_with_a_new_option_keeps_the_folder_and_the_name_of_the_release(monkeypatch):
     def run(out, **added):
         monkeypatch.setattr(

@@ -17,9 +17,10 @@ from ....models.mesh import MeshSpec, parse_mesh
 from ....weights.checkpoint import ModelName, model_files
 from ...inputs.lists import Numbers, format_numbers, parse_numbers
 from ...inputs.stimuli import read_stimuli
-from ...report.wording import contrast_interval_notes, counted, shared_opening_notes, verdict_notes
-from ...runs.identity import DifferentRun, digest
-from ...runs.job import Job, Out, RunOptions, describe_run, slug, start_job
+from ...report.verdicts import contrast_interval_notes, shared_opening_notes, verdict_notes
+from ...report.wording import counted
+from ...runs.identity import DifferentRun, digest, slug
+from ...runs.job import Job, Out, RunOptions, describe_run, start_job
 from ...runs.result import Result, stacked
 from ...runs.subject import Origin, Subject
 from ..corpus import TextSource, load_texts, texts_input
@@ -85,9 +86,8 @@ def compare(
     inputs = texts_input(given, [], None) | {"stimuli": (pairs.source, stimuli_content(pairs))}
     # The digest gives each list a default folder of its own.
     title = f"{counted(len(names), 'model')}, list {digest(sorted(names))[:6]}"
-    record = describe_run(
-        "compare", Origin(title, "in each model's own run.json", None, []), run, options, inputs
-    )
+    origin = Origin(title, "in each model's own run.json", None, [])
+    record = describe_run("compare", origin, run, options, inputs)
     shared = {"bos": bos, "seed": seed, "precision": precision, "progress": progress}
     by_length = shared | {"texts": given, "lengths": options["lengths"]}
     analyses: dict[str, Callable[..., Result]] = {
@@ -115,9 +115,8 @@ def compare(
         notes += [f"{entry.name}: {note}" for entry in entries for note in _caveats(entry)]
         notes += [*pairs.notes, Pairs(pairs).example()]
         notes += report.notes(tables, packaged=texts is None or stimuli is None)
-        return job.finish(
-            report, counted(sum(bool(each.results) for each in entries), "model"), tables, notes
-        )
+        analysed = sum(bool(each.results) for each in entries)
+        return job.finish(report, counted(analysed, "model"), tables, notes)
 
 
 def _tables(entries: Sequence[Entry], seed: int) -> dict[str, pd.DataFrame]:
@@ -150,9 +149,8 @@ def _spelled(numbers: Any, noun: str) -> str | None:
     """Checks a list's form. Whether it is in range depends on the model."""
     if numbers is None or (isinstance(numbers, str) and numbers.strip().lower() == "all"):
         return numbers
-    return format_numbers(
-        parse_numbers(numbers, noun, range(1 if noun == "length" else 0, 2**20), "no model has it")
-    )
+    allowed = range(1 if noun == "length" else 0, 2**20)
+    return format_numbers(parse_numbers(numbers, noun, allowed, "no model has it"))
 
 
 def _plain(model: ModelName) -> str:
@@ -192,10 +190,9 @@ def _analyse(
                 continue
             if job.show_progress:
                 print(f"{entry.name}: {command}", file=sys.stderr)
+            out = job.folder and job.folder.path / entry.folder / command
             with _noting_failure(entry):
-                entry.results[command] = analysis(
-                    subject, out=job.folder and job.folder.path / entry.folder / command
-                )
+                entry.results[command] = analysis(subject, out=out)
         if "redundancy" in entry.results:  # the contrasts need to know which texts open alike
             entry.tokens = [each.ids for each in subject.tokenizer.encode_all(texts)]
             entry.tokenizer_notes = subject.tokenizer.notes(bos=job.record["options"]["bos"])

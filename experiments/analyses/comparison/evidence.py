@@ -11,7 +11,7 @@ import pandas as pd
 from ....metrics.paired import paired_test
 from ....metrics.prefixes import shared_prefixes
 from ....metrics.statistics import interval
-from ...report.wording import verdict_name
+from ...report.verdicts import verdict_name
 from .differences import COSTS, cost_difference
 from .entries import PROTOCOLS, Entry, having
 

@@ -7,13 +7,13 @@ from matplotlib.figure import Figure
 
 from ...report import plots
 from ...report.page import Section
-from ...report.wording import TINY, intervals, listed, number, p_value
+from ...report.wording import TINY, holm_tests, intervals, listed, number
 from ...runs.result import Result, Tables
 from ..redundancy.report import EFFECTS
 
 
 def _short(names: Any) -> Any:
-    """Without the publisher, where that leaves them distinct."""
+    """Returns the names without their publishers, unless that makes two the same."""
     short = names.str.replace(r"(?:^|(?<= ))[^ ]*/(?!model\b)", "", regex=True)
     return short if short.nunique() == names.nunique() else names
 
@@ -37,22 +37,24 @@ def finding(models: str, tables: Tables) -> str:
 
 def notes(tables: Tables, *, packaged: bool) -> list[str]:
     models = tables["models"]
-    found = [
+    remarks = [
         "These models differ in tokenizer, size and training data as well as in architecture, so no "
         "difference here shows what the architecture causes, and a length in tokens is not the same text "
         "in each. “headwise study kv-sharing” and “headwise study experts” vary one thing at a time."
     ]
     if tiny := models[(models.parameters < TINY).fillna(False)].model.tolist():
-        found.append(
+        remarks.append(
             f"Tiny, at under 10 million parameters, and weak evidence about large models: {listed(tiny)}."
         )
-    return found + ["The packaged texts and stimuli are model-written, and not normed on people."] * packaged
+    if packaged:
+        remarks.append("The packaged texts and stimuli are model-written, and not normed on people.")
+    return remarks
 
 
 def sections(result: Result) -> list[Section]:
     tables, claims = result.tables, result["claims"]
-    models = tables["models"].assign(parameters=lambda own: own.parameters.astype(float).map(number))
-    found = [
+    models = tables["models"].assign(parameters=lambda table: table.parameters.astype(float).map(number))
+    parts = [
         Section(
             "The claims",
             "They are those of Ichikawa (2026) and its predecessor, as the abstracts state them; the "
@@ -73,48 +75,36 @@ def sections(result: Result) -> list[Section]:
         text = (
             f"R in layer {tables['redundancy'].layer.min()}, with 95% intervals. A colour is an architecture."
         )
-        found.append(Section("Head redundancy", text, _redundancy(tables), "redundancy"))
+        parts.append(Section("Head redundancy", text, _redundancy(tables), "redundancy"))
     if "routing" in tables:
         text = "Distinct first-choice experts, averaged over layers, beside both nulls."
-        found.append(Section("Routing", text, _routing(tables), "routing"))
+        parts.append(Section("Routing", text, _routing(tables), "routing"))
     if "costs" in tables:
         rows = tables["differences"].query("measure == 'surprisal'")
-        table = (
-            pd.DataFrame(
-                {
-                    "models": _short(rows.model + " − " + rows.against),
-                    "difference (bits)": intervals(rows, "difference"),
-                    "p": rows.p.map(p_value),
-                    "p, Holm": rows.p_holm.map(p_value),
-                }
-            )
-            if len(rows)
-            else None
-        )
+        table = None
+        if len(rows):
+            pairs = {"models": _short(rows.model + " − " + rows.against)}
+            table = pd.DataFrame(pairs | holm_tests(rows, "difference (bits)"))
         text = "The pooled cost at the critical region. Differences between models are paired by item."
-        found.append(Section("Reanalysis cost", text, _costs(tables), "costs", table))
-    return found + [_evidence(rows) for _, rows in claims[claims.protocol != ""].groupby("claim", sort=False)]
+        parts.append(Section("Reanalysis cost", text, _costs(tables), "costs", table))
+    return parts + [_evidence(rows) for _, rows in claims[claims.protocol != ""].groupby("claim", sort=False)]
 
 
 def _claims(claims: pd.DataFrame) -> pd.DataFrame:
     rows = claims.drop_duplicates("claim")
-    return pd.DataFrame(
-        {
-            "claim": rows.statement,
-            "published": rows.published,
-            "measured": [_measured(claims[claims.claim == claim]) for claim in rows.claim],
-            "verdict": rows.verdict.str.capitalize() + ":\n" + rows.reason,
-        }
+    return pd.DataFrame({"claim": rows.statement, "published": rows.published}).assign(
+        measured=[_measured(claims[claims.claim == claim]) for claim in rows.claim],
+        verdict=rows.verdict.str.capitalize() + ":\n" + rows.reason,
     )
 
 
 def _measured(rows: pd.DataFrame) -> str:
-    """A line for each measure, and under it one for each protocol."""
+    """Returns a line for each measure, and under it one for each protocol."""
     lines = []
-    for measure, own in rows.dropna(subset="measured").groupby("measure", sort=False):
+    for measure, of_measure in rows.dropna(subset="measured").groupby("measure", sort=False):
         lines.append(str(measure))
-        for protocol, found in own.groupby("protocol", sort=False):
-            ends = intervals(found.sort_values("measured").iloc[[0, -1]], "measured")
+        for protocol, of_protocol in of_measure.groupby("protocol", sort=False):
+            ends = intervals(of_protocol.sort_values("measured").iloc[[0, -1]], "measured")
             lines.append(f"· {protocol}: {' to '.join(dict.fromkeys(ends))}")
     return "\n".join(lines)
 
@@ -150,20 +140,11 @@ def _redundancy(tables: Tables) -> Figure:
     figure, grid = plots.panels(scores.site.nunique(), len(EFFECTS))
     for row, site in zip(grid, scores.site.unique(), strict=True):
         for axes, (effect, title) in zip(row, EFFECTS.items(), strict=True):
-            for name, own in scores[(scores.site == site) & (scores.effect == effect)].groupby("model"):
-                plots.band(
-                    axes,
-                    own["length"],
-                    own.score,
-                    own.ci_low,
-                    own.ci_high,
-                    alpha=0.1,
-                    markevery=0.12,
-                    markersize=4,
-                    **styles[str(name)],
-                )
+            for name, line in scores[(scores.site == site) & (scores.effect == effect)].groupby("model"):
+                style = styles[str(name)] | {"alpha": 0.1, "markevery": 0.12, "markersize": 4}
+                plots.interval_band(axes, line, "length", "score", **style)
             plots.log_y([axes])
-            plots.length_axis(axes, scores["length"].tolist())
+            plots.length_axis(axes, scores["length"])
             axes.set(title=f"{site}: {title}", xlabel=plots.LENGTH)
         row[0].set_ylabel("R (all units / one unit)")
     plots.legend(figure, {style["label"]: style for style in styles.values()}, columns=3)
@@ -173,10 +154,10 @@ def _redundancy(tables: Tables) -> Figure:
 def _routing(tables: Tables) -> Figure:
     rows, styles = tables["routing"].query("measure == 'active_top1'"), _styles(tables)
     figure, grid = plots.panels(1, 1)
-    for name, own in rows.groupby("model"):
-        mean, style = own.groupby("length")[["mean", "shuffled", "uniform"]].mean(), styles[str(name)]
+    for name, of_model in rows.groupby("model"):
+        mean, style = of_model.groupby("length")[["mean", "shuffled", "uniform"]].mean(), styles[str(name)]
         plots.against_nulls(grid[0, 0], mean, markersize=3, **style)
-    plots.length_axis(grid[0, 0], rows["length"].tolist())
+    plots.length_axis(grid[0, 0], rows["length"])
     grid[0, 0].set(xlabel=plots.LENGTH, ylabel="active experts")
     plots.legend(
         figure, {styles[name]["label"]: styles[name] for name in rows.model.unique()} | plots.NULLS, columns=2
@@ -188,10 +169,8 @@ def _costs(tables: Tables) -> Figure:
     rows, styles = tables["costs"].query("type == 'all'"), _styles(tables)
     figure, grid = plots.panels(1, 1, height=0.6 + 0.3 * len(rows))
     figure.set_figwidth(7.5)
-    for place, (_, row) in enumerate(rows.iterrows()):
-        plots.points(
-            grid[0, 0], [place], [row.cost], [row.ci_low], [row.ci_high], across=True, **styles[row.model]
-        )
+    for place, name in enumerate(rows.model):
+        plots.interval_points(grid[0, 0], [place], rows.iloc[[place]], "cost", across=True, **styles[name])
     plots.zero_line(grid[0, 0], across=True)
     grid[0, 0].set_yticks(range(len(rows)), [styles[name]["label"] for name in rows.model])
     grid[0, 0].set(xlabel="cost (bits)", ylim=(len(rows) - 0.5, -0.5))

@@ -9,9 +9,9 @@ from ....models.mesh import MeshSpec
 from ....weights.tokenizer import Tokenizer
 from ...inputs.lists import Numbers, format_numbers
 from ...report.wording import counted
-from ...runs.job import Out, RunOptions, describe_run, start_job
+from ...runs.job import Out, RunOptions
 from ...runs.result import Result
-from ...runs.stages import StagedModel
+from ...runs.stages import start_analysis
 from ...runs.subject import Model, open_subject
 from ..corpus import Corpus, TextSource, encode_texts, load_texts, texts_input, texts_table
 from . import report
@@ -81,9 +81,8 @@ def curvature(
         notes.append(f"Copies of other texts, which count once in the means and intervals: {copies:,}.")
 
     options = {"layers": format_numbers(layers), "planes": planes, "max_length": room, "bos": bos}
-    record = describe_run("curvature", subject.origin, run, options, texts_input(given, tokens, bos_id))
-    with start_job(record, run, tables=TABLES, reads=[texts, *subject.origin.files]) as job:
-        staged = StagedModel.of(subject, job, bos=bos)
+    inputs = texts_input(given, tokens, bos_id)
+    with start_analysis("curvature", subject, run, options, inputs, TABLES, [texts]) as (job, staged):
         tables = measure_curvature(staged, corpus, layers=layers, planes=planes, seed=seed)
         tables["texts"] = texts_table(given, counts, moved=moved)
         return job.finish(report, subject.name, tables, notes + report.notes(tables))

@@ -23,7 +23,7 @@ def measure_curvature(
 
 
 def _summary_table(slices: Slices, corpus: Corpus, layers: list[int], seed: int) -> pd.DataFrame:
-    """A text's planes are averaged first, and so are its copies, since texts are what is resampled."""
+    """Returns means over texts. A text's planes and its copies are averaged first: texts are resampled."""
     slices, first_copy = Slices(*(each[corpus.order] for each in slices)), {}
     copies = np.array([[first_copy.setdefault(tuple(text), at)] for at, text in enumerate(corpus.in_order())])
     singular = np.isnan(slices.curvature)

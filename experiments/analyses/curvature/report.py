@@ -23,11 +23,8 @@ def _rows(tables: Tables, measure: str) -> pd.DataFrame:
 
 def finding(model: str, tables: Tables) -> str:
     scaled = tables["curvature"].scale_free.notna().any()
-    rows = (
-        _rows(tables, "scale_free_size" if scaled else "curvature_size")
-        .query("site == 'residual_post'")
-        .dropna(subset="mean")
-    )
+    rows = _rows(tables, "scale_free_size" if scaled else "curvature_size")
+    rows = rows.query("site == 'residual_post'").dropna(subset="mean")
     if rows.empty:
         return f"In {model}, the residual stream is singular at every point, and has no curvature."
     ends = [
@@ -35,7 +32,7 @@ def finding(model: str, tables: Tables) -> str:
     ]
     signs = tables["curvature"].query("site == 'residual_post'").curvature.dropna() > 0
     return (
-        f"In {model}, the residual stream's {'scale-free ' * bool(scaled)}curvature has a mean size of "
+        f"In {model}, the residual stream's {'scale-free ' if scaled else ''}curvature has a mean size of "
         f"{' and '.join(ends)}, and is positive in {signs.mean():.0%} of the planes."
     )
 
@@ -48,20 +45,20 @@ def overview(tables: Tables) -> pd.DataFrame:
 
 
 def notes(tables: Tables) -> list[str]:
-    table, found = tables["curvature"], []
+    table, remarks = tables["curvature"], []
     if singular := int(table.curvature.isna().sum()):
-        found.append(
+        remarks.append(
             f"{singular:,} of {counted(len(table), 'point')} are singular; they are empty, and left out of "
             "the means."
         )
     if (table.scale_free.isna() & table.curvature.notna()).any():
-        found.append(
+        remarks.append(
             "The scale-free figure is empty where a site does not vary over the texts; it needs two that "
             "differ."
         )
     if tables["summary"].query("measure == 'proxy'").ci_low.isna().any():
-        found.append("There are too few texts for an interval.")
-    return found
+        remarks.append("There are too few texts for an interval.")
+    return remarks
 
 
 def sections(result: Result) -> list[Section]:
@@ -85,7 +82,7 @@ def _profile(tables: Tables) -> Figure:
     styles = {site: plots.series_style(place) for place, site in enumerate(_SITES)}
     for axes, (measure, label) in zip(cells, _PANELS.items(), strict=True):
         for site, rows in _rows(tables, measure).groupby("site"):
-            plots.band(axes, rows.layer, rows["mean"], rows.ci_low, rows.ci_high, **styles[str(site)])
+            plots.interval_band(axes, rows, "layer", "mean", **styles[str(site)])
             if measure != "positive":
                 axes.plot(rows.layer, rows["median"], ":", color=styles[str(site)]["color"])
         if measure == "positive":

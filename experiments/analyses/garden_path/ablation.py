@@ -5,8 +5,8 @@ import pandas as pd
 
 from ....metrics.ablations import BIAS, Ablation
 from ....metrics.statistics import bootstrap_means, interval
-from ....metrics.sweep import Effects, ablation_sweep
-from ...runs.stages import Measured, run_metric
+from ...runs.stages import Measured
+from ..redundancy.measure import Sweep
 from ..words import Spelled
 from .pairs import Pairs, pooled
 
@@ -19,14 +19,8 @@ def ablation_table(
     for replace in ("zero", "mean"):
         has_bias = replace == "zero" and model.config.output_bias
         sites = ["head", "channels", BIAS] if has_bias else ["head", "channels"]
-        ablations, options = (
-            list(map(Ablation, sites)),
-            {"layers": layers, "bos": spelled.bos, "replace": replace},
-        )
-        effects = run_metric(
-            model, f"ablating, {replace}", ablation_sweep, spelled.tokens, ablations, **options
-        )
-        changes = Effects(*effects).token_loss
+        sweep = Sweep(layers, list(map(Ablation, sites)), replace)
+        changes = sweep.run(model, f"ablating, {replace}", spelled.tokens, spelled.bos).token_loss
         by_word = [text.sums(change) for text, change in zip(spelled.texts, changes, strict=True)]
         ablated = intact[:, None, None] + pairs.costs(by_word, 0)
         for column, layer in enumerate(layers):
@@ -34,13 +28,13 @@ def ablation_table(
                 share = _share_removed(pairs, intact, ablated[:, column, place], seed)
                 damage = pd.Series(changes[:, column, place].ravel(), dtype=float).mean()
                 rows.append(
-                    {"layer": layer, "site": site, "replace": replace} | share | {"loss_change": damage}
+                    {"layer": layer, "site": site, "replace": replace, **share, "loss_change": damage}
                 )
     return pd.DataFrame(rows).sort_values("layer", kind="stable", ignore_index=True)
 
 
 def _share_removed(pairs: Pairs, intact: np.ndarray, ablated: np.ndarray, seed: int) -> dict[str, float]:
-    """Both costs are pooled over the same pairs."""
+    """Returns the share of the cost that an ablation removes. Both costs are pooled over the same pairs."""
     both = pooled(pairs.keys, np.stack([np.where(np.isnan(ablated), np.nan, intact), ablated], axis=1))
     both = both[~np.isnan(both).any(1)]
     before, after = pd.DataFrame(both).mean()

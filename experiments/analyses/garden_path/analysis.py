@@ -11,9 +11,9 @@ from ...inputs import Texts
 from ...inputs.lists import Numbers, format_numbers
 from ...inputs.stimuli import Stimuli, read_human_effects, read_stimuli
 from ...inputs.stimuli.reading import PACKAGED
-from ...runs.job import Out, RunOptions, describe_run, start_job
+from ...runs.job import Out, RunOptions
 from ...runs.result import Result
-from ...runs.stages import StagedModel
+from ...runs.stages import start_analysis
 from ...runs.subject import Model, Subject, open_subject
 from ..corpus import STIMULI_FILE, own_samples
 from ..words import Spelled
@@ -96,10 +96,8 @@ def garden_path(
         **dict.fromkeys(("accuracy", "judgements"), given.predictions),
         **dict.fromkeys(("human", "human_items"), human),
     }
-    names = [*TABLES, *(name for name in optional if optional[name])]
-    record = describe_run("garden-path", subject.origin, run, options, inputs)
-    with start_job(record, run, tables=names, reads=[stimuli, human, *subject.origin.files]) as job:
-        staged = StagedModel.of(subject, job, bos=bos)
+    names, reads = [*TABLES, *(name for name in optional if optional[name])], [stimuli, human]
+    with start_analysis("garden-path", subject, run, options, inputs, names, reads) as (job, staged):
         tables = measure_garden_path(staged, spelled, pairs, layers=layers, human=effects, seed=seed)
         if given.source == PACKAGED:
             notes.append("The packaged stimuli are model-written, and not normed on people.")

@@ -18,9 +18,7 @@ def garden_path(
     ablate_layers: Annotated[
         str, Option(metavar="LIST", help="Layers to ablate: 0,5,11 or all or none.")
     ] = "0",
-    human: Annotated[
-        Path | None, Option(metavar="FILE", readable=False, help="Human effects by item, to correlate with.")
-    ] = None,
+    human: Annotated[Path | None, opt.input_file("Human effects by item, to correlate with.")] = None,
     factors: opt.Factors = None,
     contrast: opt.Contrast = None,
     region: opt.Region = None,

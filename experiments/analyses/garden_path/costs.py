@@ -22,10 +22,8 @@ ByWord = Sequence[np.ndarray]  # for each sentence, [measure, word]
 
 
 def _test(values: np.ndarray, seed: int) -> dict[str, Any]:
-    return {
-        "cost" if name == "mean" else name: value
-        for name, value in paired_test(values, seed=seed)._asdict().items()
-    }
+    test = paired_test(values, seed=seed)._asdict()
+    return {"cost" if name == "mean" else name: value for name, value in test.items()}
 
 
 def cost_tables(pairs: Pairs, by_word: ByWord, seed: int) -> dict[str, pd.DataFrame]:
@@ -39,8 +37,8 @@ def cost_tables(pairs: Pairs, by_word: ByWord, seed: int) -> dict[str, pd.DataFr
     items["repeats"] = pairs.keys.repeats
 
     tests = pd.DataFrame(
-        {"type": name, "region": region, "measure": measure} | _test(own[:, region, column], seed)
-        for name, own in by_type(pairs.keys, costs)
+        {"type": name, "region": region, "measure": measure} | _test(of_type[:, region, column], seed)
+        for name, of_type in by_type(pairs.keys, costs)
         for region in REGIONS
         for column, measure in enumerate(MEASURES)
     )
@@ -53,7 +51,7 @@ def cost_tables(pairs: Pairs, by_word: ByWord, seed: int) -> dict[str, pd.DataFr
 
 
 def sentence_tables(pairs: Pairs, spellings: Sequence[Spelling], by_word: ByWord) -> dict[str, pd.DataFrame]:
-    """`words` and `regions`, for a user's own statistics."""
+    """Returns `words` and `regions`, for a user's own statistics."""
     sentences = pairs.sentences
     paired = {
         sentence: {"type": kind, "role": role}
@@ -75,27 +73,17 @@ def sentence_tables(pairs: Pairs, spellings: Sequence[Spelling], by_word: ByWord
     unlike = {
         (each, region) for pair, region in np.argwhere(~pairs.comparable) for each in pairs.members[pair]
     }
-    regions = pd.DataFrame(
-        {"text": index, "region": region, "words": pairs.words(index, region)}
-        | dict(
-            zip(
-                MEASURES,
-                [np.nan] * 2 if (index, region) in unlike else region_sum(by_word[index], sentence, region),
-                strict=True,
-            )
-        )
-        for index, sentence in enumerate(sentences)
-        for region in (REGIONS if sentence.critical else ())
-    )
+    rows = []
+    for index, sentence in enumerate(sentences):
+        for region in REGIONS if sentence.critical else ():
+            sums = [np.nan] * 2 if (index, region) in unlike else region_sum(by_word[index], sentence, region)
+            rows.append((index, region, pairs.words(index, region), *sums))
+    regions = pd.DataFrame(rows, columns=["text", "region", "words", *MEASURES])
     words = words_table(spellings, by_word)
-    words["offset"] = pd.array(
-        [
-            _offset(word, each.critical)
-            for each, text in zip(sentences, spellings, strict=True)
-            for word in range(len(text.words))
-        ],
-        "Int64",
-    )
+    offsets = [
+        _offset(word, sentences[text].critical) for text, word in zip(words.text, words.position, strict=True)
+    ]
+    words["offset"] = pd.array(offsets, "Int64")
     return {"regions": labelled(regions), "words": labelled(words)}
 
 
@@ -104,53 +92,38 @@ def _offset(word: int, critical: range) -> int | None:
 
 
 def curves_table(pairs: Pairs, by_word: ByWord, seed: int) -> pd.DataFrame:
-    """Mean surprisal in each condition, by distance in words from the critical region."""
+    """Returns the mean surprisal in each condition, by distance in words from the critical region."""
     parts = []
     # From the critical region on, only the same words are compared.
-    same = np.array(
-        [
-            [offset < 0 or pairs.words(a, offset) == pairs.words(b, offset) for offset in _CURVE]
-            for a, b in pairs.members
-        ]
-    )
+    same = [[at < 0 or pairs.words(a, at) == pairs.words(b, at) for at in _CURVE] for a, b in pairs.members]
     for role, members in zip(ROLES, zip(*pairs.members, strict=True), strict=True):
-        values = np.array(
-            [
-                [region_sum(by_word[each][0], pairs.sentences[each], offset) for offset in _CURVE]
-                for each in members
-            ]
-        )
-        for name, own in by_type(pairs.keys, np.where(same, values, np.nan)):
-            n, mean, low, high = mean_with_interval(own[np.lexsort(own.T)], seed)
+        values = [
+            [region_sum(by_word[each][0], pairs.sentences[each], at) for at in _CURVE] for each in members
+        ]
+        for name, of_type in by_type(pairs.keys, np.where(same, values, np.nan)):
+            n, mean, low, high = mean_with_interval(of_type[np.lexsort(of_type.T)], seed)
             columns = {"type": name, "role": role, "offset": _CURVE, "n": n, "surprisal": mean}
             parts.append(pd.DataFrame(columns | {"ci_low": low, "ci_high": high}))
     return pd.concat(parts, ignore_index=True)
 
 
 def contrasts_table(stimuli: Stimuli, by_word: ByWord, seed: int) -> pd.DataFrame:
-    """A factorial design's main effects and interactions, at the critical region."""
-    critical = [region_sum(own, each, 0) for own, each in zip(by_word, stimuli.sentences, strict=True)]
-    values = np.array(
-        [
-            sum(weight * critical[index] for index, weight in each.weights.items())
-            for each in stimuli.contrasts
-        ]
-    )
+    """Tests a factorial design's main effects and interactions, at the critical region."""
+    critical = [region_sum(words, each, 0) for words, each in zip(by_word, stimuli.sentences, strict=True)]
+    weights = [each.weights for each in stimuli.contrasts]
+    values = np.array([sum(weight * critical[index] for index, weight in each.items()) for each in weights])
     keys = pd.DataFrame(
         {"contrast": each.name, "item": each.item, "type": each.type} for each in stimuli.contrasts
     )
 
     def with_repeats(rows: pd.DataFrame) -> pd.DataFrame:
-        members = [
-            sorted(stimuli.contrasts[row].weights, key=lambda index: stimuli.sentences[index].condition)
-            for row in rows.index
-        ]
+        members = [sorted(weights[row], key=lambda at: stimuli.sentences[at].condition) for row in rows.index]
         return rows.assign(repeats=repeated_items(rows, members, stimuli.sentences))
 
     return pd.DataFrame(
-        {"contrast": contrast, "type": name, "measure": measure} | _test(own[:, column], seed)
+        {"contrast": contrast, "type": name, "measure": measure} | _test(of_type[:, column], seed)
         for contrast, rows in keys.groupby("contrast", sort=False)
-        for name, own in by_type(with_repeats(rows), values[rows.index])
+        for name, of_type in by_type(with_repeats(rows), values[rows.index])
         for column, measure in enumerate(MEASURES)
     ).rename(columns={"cost": "effect"})
 
@@ -169,10 +142,9 @@ def contrast_notes(stimuli: Stimuli, pairs: Pairs) -> list[str]:
 
 
 def accuracy_tables(stimuli: Stimuli, by_word: ByWord) -> dict[str, pd.DataFrame]:
-    """How often a suite's predictions hold."""
-    judgements = pd.DataFrame(map(vars, judge(stimuli, [own[0] for own in by_word]))).astype(
-        {"correct": "boolean"}
-    )
+    """Counts how often a suite's predictions hold."""
+    judged = judge(stimuli, [plain for plain, _ in by_word])
+    judgements = pd.DataFrame(map(vars, judged)).astype({"correct": "boolean"})
     groups = judgements.groupby(["prediction", "clause", "whole"], sort=False).correct
     accuracy = groups.agg(n="count", correct="sum", accuracy="mean").reset_index()
     return {"accuracy": accuracy, "judgements": judgements}

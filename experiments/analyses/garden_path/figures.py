@@ -10,11 +10,12 @@ from ...report import plots
 from ...runs.result import Tables
 
 _REGIONS = ("critical region", "spill-over word 1", "spill-over word 2")
+_COSTS = ("cost", "spillover_1", "spillover_2")
 _MOST_TYPES = 23  # the tables hold all
 
 
 def _shown_types(table: pd.DataFrame) -> list[str]:
-    """With the pooled row last, unless it only repeats the one type."""
+    """Returns the types to draw, with the pooled row last, unless it only repeats the one type."""
     *types, pooled = table["type"].unique().tolist()
     return types if len(types) == 1 else [*types[:_MOST_TYPES], pooled]
 
@@ -22,27 +23,15 @@ def _shown_types(table: pd.DataFrame) -> list[str]:
 def costs(tables: Tables) -> Figure:
     types, items, tests = _shown_types(tables["summary"]), tables["items"], tables["costs"]
     figure, grid = plots.panels(1, 3, height=0.9 + 0.35 * len(types), sharex=True, sharey=True)
-    styles = {
-        "surprisal": {"color": plots.COLOURS[0], "marker": "o"},
-        "surprisal_corrected": {"color": plots.COLOURS[1], "marker": "s"},
-    }
-    for region, (axes, column) in enumerate(
-        zip(grid[0], ("cost", "spillover_1", "spillover_2"), strict=True)
-    ):
+    styles = {"surprisal": plots.series_style(0), "surprisal_corrected": plots.series_style(1)}
+    for region, (axes, column) in enumerate(zip(grid[0], _COSTS, strict=True)):
         for place, name in enumerate(types):
-            own = items[items["type"] == name][column]
-            axes.plot(own, np.full(len(own), place - 0.25), ".", color=plots.GREY, alpha=0.35, markersize=4)
+            dots = items[items["type"] == name][column]
+            axes.plot(dots, np.full(len(dots), place - 0.25), ".", color=plots.GREY, alpha=0.35, markersize=4)
         for shift, (measure, style) in enumerate(styles.items()):
             rows = tests[(tests.region == region) & (tests.measure == measure)].set_index("type").loc[types]
-            plots.points(
-                axes,
-                np.arange(len(types)) + 0.22 * shift,
-                rows.cost,
-                rows.ci_low,
-                rows.ci_high,
-                across=True,
-                **style,
-            )
+            at = np.arange(len(types)) + 0.22 * shift
+            plots.interval_points(axes, at, rows, "cost", across=True, **style)
         plots.zero_line(axes, across=True)
         axes.set(title=_REGIONS[region], xlabel="cost (bits)")
     grid[0, 0].set_yticks(range(len(types)), [name[:30] for name in types])
@@ -63,7 +52,7 @@ def curves(table: pd.DataFrame) -> Figure:
     for axes, name in zip(cells, types, strict=True):
         for role, style in styles.items():
             rows = table[(table["type"] == name) & (table.role == role)]
-            plots.band(axes, rows.offset, rows.surprisal, rows.ci_low, rows.ci_high, **style)
+            plots.interval_band(axes, rows, "offset", "surprisal", **style)
         plots.zero_line(axes, across=True)
         axes.set(title=name[:30], xticks=table.offset.unique())
     plots.legend(figure, {role.replace("_", " "): style for role, style in styles.items()})
@@ -95,16 +84,11 @@ def ablation(table: pd.DataFrame) -> Figure:
 
 def fixation(table: pd.DataFrame) -> Figure:
     figure, grid = plots.panels(1, 2)
-    styles: dict[str, dict[str, Any]] = {
-        "critical": {"color": plots.COLOURS[0], "marker": "o"},
-        "sentence": {"color": plots.COLOURS[1], "marker": "s"},
-    }
-    for axes, (measure, unit) in zip(
-        grid[0], {"entropy": "bits", "persistence": "tokens"}.items(), strict=True
-    ):
+    styles = {"critical": plots.series_style(0), "sentence": plots.series_style(1)}
+    for axes, measure, unit in zip(grid[0], ("entropy", "persistence"), ("bits", "tokens"), strict=True):
         for shift, (window, style) in zip((-0.12, 0.12), styles.items(), strict=True):
             rows = table[(table.measure == measure) & (table.window == window)]
-            plots.points(axes, rows.layer + shift, rows.difference, rows.ci_low, rows.ci_high, **style)
+            plots.interval_points(axes, rows.layer + shift, rows, "difference", **style)
         plots.zero_line(axes)
         plots.whole_ticks(axes.xaxis)
         axes.set(title=measure, xlabel="layer", ylabel=f"garden path − control ({unit})")
@@ -115,10 +99,8 @@ def fixation(table: pd.DataFrame) -> Figure:
 def human(items: pd.DataFrame) -> Figure:
     regions = sorted(items.region.unique())
     figure, cells = plots.wrapped(len(regions), 3, "model's cost (bits)", "human effect (the file's unit)")
-    styles = {
-        name: plots.series_style(place)
-        for place, name in enumerate(sorted(items["type"].unique())[:_MOST_TYPES])
-    }
+    types = sorted(items["type"].unique())[:_MOST_TYPES]
+    styles = {name: plots.series_style(place) for place, name in enumerate(types)}
     for axes, region in zip(cells, regions, strict=True):
         for name, style in styles.items():
             rows = items[(items.region == region) & (items["type"] == name)]

@@ -13,7 +13,7 @@ from .pairs import REGIONS, Pairs
 
 
 def match_effects(human: HumanEffects, pairs: Pairs) -> tuple[np.ndarray, list[str]]:
-    """The human effects by pair and region, and a note on those that match no pair."""
+    """Returns the human effects by pair and region, and a note on those that match no pair."""
 
     def key(label: str) -> str:
         return label.casefold().rstrip(".")
@@ -40,7 +40,7 @@ def match_effects(human: HumanEffects, pairs: Pairs) -> tuple[np.ndarray, list[s
     note = (
         f"{human.source} has {counted(len(unmatched), 'item')} that the stimuli lack: {quoted(*unmatched)}."
     )
-    return effects, [note] * bool(unmatched)
+    return effects, [note] if unmatched else []
 
 
 def human_tables(effects: np.ndarray, pairs: Pairs, by_word: ByWord) -> dict[str, pd.DataFrame]:

@@ -17,7 +17,7 @@ POOLED = "all"
 
 
 def region_words(sentence: Sentence, region: int) -> slice:
-    """Any offset from the critical region will do. Beyond the sentence, the slice selects nothing."""
+    """Returns the words at any offset from the critical region: none, if that is beyond the sentence."""
     critical = sentence.critical
     if region == 0:
         return slice(critical.start, critical.stop)
@@ -28,8 +28,8 @@ def region_words(sentence: Sentence, region: int) -> slice:
 def region_sum(
     values: Float[np.ndarray, "... word"], sentence: Sentence, region: int
 ) -> Float[np.ndarray, "..."]:
-    own = values[..., region_words(sentence, region)]
-    return own.sum(-1) if own.shape[-1] else np.full(own.shape[:-1], np.nan)
+    inside = values[..., region_words(sentence, region)]
+    return inside.sum(-1) if inside.shape[-1] else np.full(inside.shape[:-1], np.nan)
 
 
 class Pairs:
@@ -38,9 +38,7 @@ class Pairs:
     def __init__(self, stimuli: Stimuli) -> None:
         self.stimuli, self.sentences = stimuli, stimuli.sentences
         self.members = [(pair.garden_path, pair.control) for pair in stimuli.pairs]
-        self.keys = pd.DataFrame(
-            {"item": [pair.item for pair in stimuli.pairs], "type": [pair.type for pair in stimuli.pairs]}
-        )
+        self.keys = pd.DataFrame({"item": pair.item, "type": pair.type} for pair in stimuli.pairs)
         self.keys["repeats"] = repeated_items(self.keys, self.members, self.sentences)
         # By pair and region: whether both sentences have the same words there.
         self.comparable = np.array(
@@ -51,20 +49,18 @@ class Pairs:
         )
 
     def words(self, sentence: int, region: int) -> str:
-        own = self.sentences[sentence]
-        return " ".join(own.text.split()[region_words(own, region)])
+        whole = self.sentences[sentence]
+        return " ".join(whole.text.split()[region_words(whole, region)])
 
     def costs(
         self, by_word: Sequence[Float[np.ndarray, "... word"]], region: int
     ) -> Float[np.ndarray, "pair ..."]:
-        """Garden path minus control, from each sentence's values by word."""
-        sums = np.array(
-            [
-                [region_sum(by_word[each], self.sentences[each], region) for each in pair]
-                for pair in self.members
-            ]
-        )
-        costs = sums[:, 0] - sums[:, 1]
+        """Returns garden path minus control, from each sentence's values by word."""
+
+        def total(sentence: int) -> np.ndarray:
+            return region_sum(by_word[sentence], self.sentences[sentence], region)
+
+        costs = np.array([total(garden_path) - total(control) for garden_path, control in self.members])
         costs[~self.comparable[:, region]] = np.nan
         return costs
 
@@ -108,7 +104,7 @@ class Pairs:
 def repeated_items(
     keys: pd.DataFrame, members: Iterable[Iterable[int]], sentences: Sequence[Sentence]
 ) -> list[str]:
-    """For each row of `keys`, the item of its type that it repeats, or "" if there is none.
+    """Returns, for each row of `keys`, the item of its type that it repeats, or "" if there is none.
 
     A row repeats another if its sentences, `members`, are the same up to the end of the critical region.
     The item with the first label is the original, so that the file's order changes nothing.
@@ -132,14 +128,14 @@ def repeated_items(
 
 
 def pooled(keys: pd.DataFrame, values: Float[np.ndarray, "row ..."]) -> Float[np.ndarray, "item ..."]:
-    """Each item's mean over its rows that are not NaN and repeat no other."""
+    """Returns each item's mean over its rows that are not NaN and repeat no other."""
     new = (keys.repeats == "").to_numpy()
     means = pd.DataFrame(values[new].reshape(new.sum(), -1)).groupby(keys["item"].to_numpy()[new]).mean()
     return means.to_numpy().reshape(-1, *values.shape[1:])
 
 
 def by_type(keys: pd.DataFrame, values: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
-    """Each type's values without repeats, and then the pooled ones."""
+    """Yields each type's values without repeats, and then the pooled ones."""
     for name in sorted(keys["type"].unique()):
         yield name, values[((keys["type"] == name) & (keys.repeats == "")).to_numpy()]
     yield POOLED, pooled(keys, values)

@@ -6,7 +6,7 @@ import pandas as pd
 
 from ...report.page import Section
 from ...report.passages import SHADING, passages
-from ...report.wording import counted, intervals, number, p_value, with_interval
+from ...report.wording import counted, holm_tests, intervals, number, p_value, with_interval
 from ...runs.result import Result, Tables
 from . import figures
 
@@ -54,30 +54,31 @@ def overview(tables: Tables) -> pd.DataFrame:
 
 
 def notes(tables: Tables) -> list[str]:
-    found = []
+    remarks = []
     if empty := int(tables["items"].cost.isna().sum()):
-        found.append(
+        remarks.append(
             f"The critical region has no surprisal in {counted(empty, 'pair')}, so the cost is empty."
         )
     if (tables["summary"].n < _FEW).any():
-        found.append(
+        remarks.append(
             f"Under {_FEW} items a bootstrap interval runs narrow, and under 5 there is none; prefer the t "
             "interval there."
         )
     if "ablation" in tables:
         if "bias" not in tables["ablation"].site.tolist():
-            found.append("There is no bias-only control: this model's output projection has no bias.")
+            remarks.append("There is no bias-only control: this model's output projection has no bias.")
         pooled = tables["summary"].iloc[-1]
         if not pooled.t_low * pooled.t_high > 0:
-            found.append(
+            remarks.append(
                 "The pooled cost is not shown to differ from 0, so a share of it that is removed means "
                 "little."
             )
-    return found
+    return remarks
 
 
 def sections(result: Result) -> list[Section]:
     tables, words = result.tables, result["words"]
+    labels = words["item"] + " " + words["type"] + " " + words.condition
     return [
         Section(
             "Reanalysis cost",
@@ -99,11 +100,7 @@ def sections(result: Result) -> list[Section]:
         Section(
             "The sentences",
             f"{SHADING} The critical region is underlined.",
-            passages=passages(
-                words,
-                words["item"] + " " + words["type"] + " " + words.condition,
-                (words.offset == 0).fillna(False),
-            ),
+            passages=passages(words, labels, (words.offset == 0).fillna(False)),
         ),
     ]
 
@@ -160,11 +157,6 @@ def _ablation(tables: Tables) -> Section:
 
 def _fixation(tables: Tables) -> Section:
     rows = tables["fixation"]
-    columns = {
-        "difference": intervals(rows, "difference"),
-        "p": rows.p.map(p_value),
-        "p, Holm": rows.p_holm.map(p_value),
-    }
     return Section(
         "Expert fixation",
         f"{(rows.p_holm < 0.05).sum()} of {counted(rows.p.count(), 'test')} pass 0.05 after Holm's "
@@ -172,7 +164,7 @@ def _fixation(tables: Tables) -> Section:
         "Whole sentences differ in length and in words, which moves both measures by itself.",
         figures.fixation(rows),
         "fixation",
-        rows[["layer", "measure", "window", "n"]].assign(**columns),
+        rows[["layer", "measure", "window", "n"]].assign(**holm_tests(rows)),
     )
 
 

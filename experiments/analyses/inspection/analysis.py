@@ -46,7 +46,7 @@ class Inspection:
             "residual": "parallel" if config.parallel_residual else "serial",
             "feed-forward": len(config.sparse_layers) < config.layers
             and f"{gated}, {config.activation}, width {config.ffn_width}"
-            + f", {config.ffn_depth} sub-blocks" * (config.ffn_depth > 1),
+            + (f", {config.ffn_depth} sub-blocks" if config.ffn_depth > 1 else ""),
             "experts": _experts(config),
             "vocabulary": f"{config.vocab_size:,}, {'tied' if config.tied_embeddings else 'untied'}",
             "context": f"{config.context:,} tokens",
@@ -80,7 +80,7 @@ def _experts(config: ModelConfig) -> str | None:
 def inspect_model(
     model: ModelName, *, revision: str | None = None, mesh: str | Mapping[str, int] | None = None
 ) -> Inspection:
-    """Architecture, KV ratio, parameters and memory need. No weights are downloaded.
+    """Returns the architecture, KV ratio, parameters and memory need. No weights are downloaded.
 
     With `mesh`, whose devices need not be present, it also gives the need of each device.
     """
@@ -96,21 +96,7 @@ def inspect_model(
     each = None
     if mesh is not None:
         check_fit(sizes := parse_mesh(mesh), [config], math.prod(sizes.values()))
-        each = shard_parameters(config, sizes) * dtype.itemsize + working_bytes(
-            config,
-            dtype,
-            DEFAULT_LONGEST,
-            parts=sizes["model"],
-            batch=-(-2 * (config.heads + 1) // sizes["data"]),
-        )
-    return Inspection(
-        checkpoint.family,
-        config,
-        dtype.name,
-        total,
-        active,
-        weights,
-        need,
-        each,
-        checkpoint.known_dtype is not None,
-    )
+        working = working_bytes(config, dtype, DEFAULT_LONGEST, mesh=sizes, batch=2 * (config.heads + 1))
+        each = shard_parameters(config, sizes) * dtype.itemsize + working
+    is_known = checkpoint.known_dtype is not None
+    return Inspection(checkpoint.family, config, dtype.name, total, active, weights, need, each, is_known)

@@ -4,7 +4,7 @@ from functools import partial
 
 import pandas as pd
 
-from ....metrics.ablations import SITES
+from ....metrics.ablations import SITES, each_unit_and_all
 from ....metrics.replacements import REPLACEMENTS
 from ....models.custom import require_stock
 from ....models.decoder import Decoder, untrained
@@ -12,13 +12,13 @@ from ....models.errors import HeadwiseError
 from ....models.mesh import MeshSpec
 from ....weights.tokenizer import Tokenizer
 from ...inputs.lists import Names, Numbers, format_numbers, parse_choice, parse_names
-from ...runs.job import Out, RunOptions, describe_run, start_job
+from ...runs.job import Out, RunOptions
 from ...runs.result import Result
-from ...runs.stages import StagedModel
+from ...runs.stages import StagedModel, start_analysis
 from ...runs.subject import Model, open_subject
 from ..corpus import TextSource, load_texts, texts_input, texts_table, tokenise
 from . import report
-from .measure import baseline_table, measure_redundancy, site_ablations
+from .measure import Sweep, baseline_table, measure_redundancy
 
 BASELINES = ("untrained", "shuffled")
 
@@ -67,13 +67,16 @@ def redundancy(
         require_stock(model, "an untrained baseline, which is built from the config,")
     layers = subject.layers(layers)
     corpus, notes = tokenise(given, subject, lengths, bos)
-    tokens, lengths, ablations = corpus.tokens, corpus.lengths, len(site_ablations(subject.config, sites))
+    tokens, lengths = corpus.tokens, corpus.lengths
+    sweep = Sweep(
+        layers, [each for name in sites for each in each_unit_and_all(subject.config, name)], replace
+    )
     # The sweep's arrays also have a place where a text has ended, at under half the cost of a table's row.
     reached, places = sum(map(len, tokens)), len(tokens) * lengths[-1]
     subject.require_memory(
         lengths[-1],
-        rows=len(layers) * ablations * (reached + (places - reached) * 2 // 5),
-        batch=ablations,
+        rows=len(layers) * len(sweep.ablations) * (reached + (places - reached) * 2 // 5),
+        batch=len(sweep.ablations),
         twin="untrained" in baselines,
     )
 
@@ -86,17 +89,16 @@ def redundancy(
         "baselines": ",".join(baselines),
     }
     names = ["effects", "redundancy", "transitions", "units", "texts", *(["baselines"] if baselines else [])]
-    record = describe_run("redundancy", subject.origin, run, options, texts_input(given, tokens, corpus.bos))
-    with start_job(record, run, tables=names, reads=[texts, *subject.origin.files]) as job:
-        staged = StagedModel.of(subject, job, bos=bos)
-        settings = {"layers": layers, "sites": sites, "replace": replace, "seed": seed}
-        tables = measure_redundancy(staged, corpus, **settings) | {"texts": texts_table(given, corpus.counts)}
+    inputs = texts_input(given, tokens, corpus.bos)
+    with start_analysis("redundancy", subject, run, options, inputs, names, [texts]) as (job, staged):
+        tables = measure_redundancy(staged, corpus, sweep, seed=seed)
+        tables["texts"] = texts_table(given, corpus.counts)
         scores = []
         for name in reversed(baselines):
             if name == "untrained":  # takes the trained model's place, so that the two are never both loaded
                 config, dtype = staged.decoder.config, staged.decoder.unembedding.dtype
                 staged = StagedModel(job, config, partial(untrained, config, seed, subject.mesh, dtype=dtype))
-            scores.append(baseline_table(name, staged, corpus, **settings))
+            scores.append(baseline_table(name, staged, corpus, sweep, seed=seed))
         if scores:
             tables["baselines"] = pd.concat(scores, ignore_index=True)
         return job.finish(report, subject.name, tables, notes + report.notes(tables))

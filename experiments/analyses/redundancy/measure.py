@@ -1,6 +1,6 @@
 """The redundancy measure: sweeps the ablations, and turns their effects into tidy tables."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
 from itertools import product
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ....metrics.ablations import Ablation, each_unit_and_all
+from ....metrics.ablations import Ablation
 from ....metrics.prefixes import Prefixes, observations, shared_prefixes
 from ....metrics.redundancy import (
     ROUNDING,
@@ -21,15 +21,22 @@ from ....metrics.redundancy import (
 )
 from ....metrics.statistics import DRAWS, MIN_FOR_INTERVAL
 from ....metrics.sweep import Effects, ablation_sweep
-from ....models.config import ModelConfig
 from ...runs.stages import Measured, run_metric
 from ..corpus import Corpus
 
 
-class Grid(NamedTuple):
+class Sweep(NamedTuple):
+    """What to ablate, and what to put in its place."""
+
     layers: list[int]
     ablations: list[Ablation]
-    lengths: list[int]
+    replace: str = "zero"
+
+    def run(
+        self, model: Measured, stage: str, texts: list[list[int]], bos: int | None, seed: int = 0
+    ) -> Effects:
+        options = {"layers": self.layers, "replace": self.replace, "bos": bos, "seed": seed}
+        return Effects(*run_metric(model, stage, ablation_sweep, texts, self.ablations, **options))
 
     def sites(self) -> dict[str, list[int]]:
         """Returns each site's places on the ablation axis."""
@@ -37,69 +44,51 @@ class Grid(NamedTuple):
         return {name: [i for i, each in enumerate(self.ablations) if each.site == name] for name in names}
 
 
-def site_ablations(config: ModelConfig, sites: Sequence[str]) -> list[Ablation]:
-    return [ablation for site in sites for ablation in each_unit_and_all(config, site)]
-
-
 def measure_redundancy(
-    model: Measured, corpus: Corpus, *, layers: list[int], sites: Sequence[str], replace: str, seed: int
+    model: Measured, corpus: Corpus, sweep: Sweep, *, seed: int
 ) -> dict[str, pd.DataFrame]:
     """Returns the tables `effects`, `redundancy`, `transitions` and `units`."""
-    grid = Grid(layers, site_ablations(model.config, sites), corpus.lengths)
-    effects = _sweep(model, "ablating", corpus, grid, replace, seed)
-    return {"effects": _effects_table(effects, grid, corpus.counts)} | _score_tables(
-        effects, grid, corpus, seed
-    )
+    effects = _effects(model, "ablating", corpus, sweep, seed)
+    return {"effects": _effects_table(effects, sweep, corpus)} | _score_tables(effects, sweep, corpus, seed)
 
 
-def baseline_table(
-    name: str,
-    model: Measured,
-    corpus: Corpus,
-    *,
-    layers: list[int],
-    sites: Sequence[str],
-    replace: str,
-    seed: int,
-) -> pd.DataFrame:
+def baseline_table(name: str, model: Measured, corpus: Corpus, sweep: Sweep, *, seed: int) -> pd.DataFrame:
     """Returns R under a baseline. For "shuffled", each text's tokens are first put in a random order."""
-    grid, scored = Grid(layers, site_ablations(model.config, sites), corpus.lengths), corpus.order
+    scored = corpus.order
     if name == "shuffled":
         # Copies of a text are shuffled differently, and must not become independent by that.
         scored = list({tuple(corpus.tokens[text]): text for text in corpus.order}.values())
         rng = np.random.default_rng(seed)
         shuffled = {text: rng.permutation(corpus.tokens[text]).tolist() for text in corpus.order}
         corpus = corpus._replace(tokens=[shuffled[text] for text in sorted(shuffled)])
-    effects = _sweep(model, f"{name} baseline", corpus, grid, replace, seed)
-    return _score_tables(effects, grid, corpus._replace(order=scored), seed)["redundancy"].assign(
-        baseline=name
-    )
+    effects = _effects(model, f"{name} baseline", corpus, sweep, seed)
+    tables = _score_tables(effects, sweep, corpus._replace(order=scored), seed)
+    return tables["redundancy"].assign(baseline=name)
 
 
-def _sweep(model: Measured, stage: str, corpus: Corpus, grid: Grid, replace: str, seed: int) -> Effects:
-    options = {"layers": grid.layers, "bos": corpus.bos, "replace": replace, "seed": seed}
-    effects = run_metric(model, stage, ablation_sweep, corpus.in_order(), grid.ablations, **options)
+def _effects(model: Measured, stage: str, corpus: Corpus, sweep: Sweep, seed: int) -> Effects:
+    effects = sweep.run(model, stage, corpus.in_order(), corpus.bos, seed)
     return Effects(*(each[np.argsort(corpus.order)] for each in effects))
 
 
-def _effects_table(effects: Effects, grid: Grid, counts: Sequence[int]) -> pd.DataFrame:
+def _effects_table(effects: Effects, sweep: Sweep, corpus: Corpus) -> pd.DataFrame:
     """Returns a row for each site, text, layer, length that the text reaches, and unit."""
-    lengths = np.array(grid.lengths, np.int32)
-    sites = pd.Categorical([each.site for each in grid.ablations], categories=list(grid.sites()))
-    numbers = sorted({each.unit for each in grid.ablations if isinstance(each.unit, int)})
+    counts, lengths = corpus.counts, np.array(corpus.lengths, np.int32)
+    sites = pd.Categorical([each.site for each in sweep.ablations], categories=list(sweep.sites()))
+    numbers = sorted({each.unit for each in sweep.ablations if isinstance(each.unit, int)})
     units = pd.Categorical(
-        [str(each.unit) for each in grid.ablations], categories=[*map(str, numbers), "all"]
+        [str(each.unit) for each in sweep.ablations], categories=[*map(str, numbers), "all"]
     )
     reached = np.array(counts)[:, None, None, None] >= lengths[:, None]
     parts = []
-    for places in grid.sites().values():
-        shape = (len(counts), len(grid.layers), len(lengths), len(places))
+    for places in sweep.sites().values():
+        shape = (len(counts), len(sweep.layers), len(lengths), len(places))
         text, layer, length, unit = np.nonzero(np.broadcast_to(reached, shape))
         unit, length = np.array(places)[unit], lengths[length]
         columns = {
             "site": sites[unit],
             "text": text.astype(np.int32),
-            "layer": np.array(grid.layers, np.int32)[layer],
+            "layer": np.array(sweep.layers, np.int32)[layer],
             "length": length,
             "unit": units[unit],
         }
@@ -108,25 +97,21 @@ def _effects_table(effects: Effects, grid: Grid, counts: Sequence[int]) -> pd.Da
     return pd.concat(parts, ignore_index=True)
 
 
-def _score_tables(effects: Effects, grid: Grid, corpus: Corpus, seed: int) -> dict[str, pd.DataFrame]:
-    prefixes = shared_prefixes(corpus.in_order(), grid.lengths)
+def _score_tables(effects: Effects, sweep: Sweep, corpus: Corpus, seed: int) -> dict[str, pd.DataFrame]:
+    lengths, prefixes = corpus.lengths, shared_prefixes(corpus.in_order(), corpus.lengths)
     scores, transitions, units = [], [], []
-    for site, places in grid.sites().items():
-        for effect, array in effects._asdict().items():
-            for column, layer in enumerate(grid.layers):
-                values = array[:, column][np.ix_(corpus.order, places, [n - 1 for n in grid.lengths])]
-                key = {"site": site, "effect": effect, "layer": layer}
-                score = redundancy_score(values, prefixes=prefixes, rounding=ROUNDING[effect], seed=seed)
-                support = score_support(values, prefixes)
-                reasons = _reasons(score, support, len(places) - 1)
-                columns = {"length": grid.lengths, **score._asdict(), "reason": reasons, **support._asdict()}
-                scores.append(pd.DataFrame(key | columns))
-                verdict = redundancy_transition(
-                    values, grid.lengths, prefixes=prefixes, rounding=ROUNDING[effect], seed=seed
-                )
-                transitions.append(key | asdict(verdict))
-                names = [str(grid.ablations[place].unit) for place in places]
-                units.append(pd.DataFrame(key | {"unit": names, "mean_size": _mean_sizes(values, prefixes)}))
+    for site, places in sweep.sites().items():
+        names = [str(sweep.ablations[place].unit) for place in places]
+        for (effect, array), (column, layer) in product(effects._asdict().items(), enumerate(sweep.layers)):
+            values = array[:, column][np.ix_(corpus.order, places, [n - 1 for n in lengths])]
+            key = {"site": site, "effect": effect, "layer": layer}
+            options = {"prefixes": prefixes, "rounding": ROUNDING[effect], "seed": seed}
+            score, support = redundancy_score(values, **options), score_support(values, prefixes)
+            reasons = _reasons(score, support, len(places) - 1)
+            columns = {"length": lengths, **score._asdict(), "reason": reasons, **support._asdict()}
+            scores.append(pd.DataFrame(key | columns))
+            transitions.append(key | asdict(redundancy_transition(values, lengths, **options)))
+            units.append(pd.DataFrame(key | {"unit": names, "mean_size": _mean_sizes(values, prefixes)}))
     return {
         "redundancy": pd.concat(scores, ignore_index=True),
         "transitions": transitions_table(transitions),
@@ -149,44 +134,31 @@ def transitions_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
 
 def _reasons(score: Score, support: Support, units: int) -> np.ndarray:
     """Returns, for each length, why R or its interval is empty."""
-    return np.select(
-        [
-            score.texts == 0,
-            np.full(len(score.texts), units == 1),
-            np.isnan(score.score),
-            score.texts < MIN_FOR_INTERVAL,
-            support.distinct_prefixes < MIN_FOR_INTERVAL,
-            np.isnan(score.ci_low),
-        ],
-        [
-            "no text has this effect at this length",
-            "the site has one unit",
-            "single effects are within rounding error of 0",
-            "too few texts for an interval",
-            "too few texts differ up to this length for an interval",
-            "too few texts have any effect for an interval",
-        ],
-        "",
-    )
+    few_differ = support.distinct_prefixes < MIN_FOR_INTERVAL
+    reasons = {  # the first that holds is given
+        "no text has this effect at this length": score.texts == 0,
+        "the site has one unit": np.full(len(score.texts), units == 1),
+        "single effects are within rounding error of 0": np.isnan(score.score),
+        "too few texts for an interval": score.texts < MIN_FOR_INTERVAL,
+        "too few texts differ up to this length for an interval": few_differ,
+        "too few texts have any effect for an interval": np.isnan(score.ci_low),
+    }
+    return np.select(list(reasons.values()), list(reasons), "")
 
 
 def length_contrasts(
-    effects: pd.DataFrame,
-    tokens: Mapping[int, list[int]],
-    lengths: list[int],
-    seed: int,
-    clusters: np.ndarray | None = None,
+    effects: pd.DataFrame, texts: Mapping[int, list[int]], lengths: list[int], seed: int, clusters: Any = None
 ) -> dict[tuple[str, str], tuple[float, np.ndarray]]:
     """Returns, by site and effect, the length contrast in the first layer of `effects`, and its draws.
 
-    `tokens` holds the texts to use, by number and in the order of resampling. All must reach every length.
+    `texts` holds the tokens by text, in the order of resampling. Each text must reach every length.
     """
-    prefixes, contrasts = shared_prefixes(list(tokens.values()), lengths), {}
+    order, prefixes, contrasts = list(texts), shared_prefixes(list(texts.values()), lengths), {}
     for site, effect in product(effects.site.unique(), ROUNDING):
         rows = effects[(effects.site == site) & (effects.layer == effects.layer.min())]
         wide = rows.pivot(index=["text", "length"], columns="unit", values=effect).dropna(axis=1, how="all")
-        wide = wide.reindex(pd.MultiIndex.from_product([list(tokens), lengths]))
-        values = wide.to_numpy().reshape(len(tokens), len(lengths), wide.shape[1]).swapaxes(1, 2)
+        wide = wide.reindex(pd.MultiIndex.from_product([order, lengths]))
+        values = wide.to_numpy().reshape(len(order), len(lengths), wide.shape[1]).swapaxes(1, 2)
         usable = ~np.isnan(values).any((0, 1))  # without BOS the losses have no value at length 1
         contrasts[site, effect] = (np.nan, np.full(DRAWS, np.nan))
         if values.size and usable.any() and wide.shape[1] > 1:

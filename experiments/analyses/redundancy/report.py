@@ -1,5 +1,7 @@
 """The words and figures of a redundancy run."""
 
+from typing import Any
+
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -8,16 +10,8 @@ from ....metrics.statistics import MIN_FOR_INTERVAL
 from ...inputs.lists import format_numbers
 from ...report import plots
 from ...report.page import Section
-from ...report.wording import (
-    counted,
-    intervals,
-    listed,
-    number,
-    shared_opening_notes,
-    verdict_columns,
-    verdict_notes,
-    verdict_phrase,
-)
+from ...report.verdicts import shared_opening_notes, verdict_columns, verdict_notes, verdict_phrase
+from ...report.wording import counted, intervals, listed, number
 from ...runs.result import Result, Tables
 
 EFFECTS = {"kl": "KL", "loss": "mean loss", "token_loss": "last-token loss"}
@@ -28,7 +22,7 @@ _BASELINES = {"untrained": "--", "shuffled": ":"}
 def finding(model: str, tables: Tables) -> str:
     scores, transitions = (tables[name].query("effect == 'kl'") for name in ("redundancy", "transitions"))
     layers = scores.layer.unique().tolist()
-    where = f"layer{'s' * (len(layers) > 1)} {format_numbers(layers)} of {model}"
+    where = f"{'layers' if len(layers) > 1 else 'layer'} {format_numbers(layers)} of {model}"
     clauses = []
     for site, rows in scores.dropna(subset="score").groupby("site", sort=False):
         verdict = verdict_phrase(transitions[transitions.site == site])
@@ -41,11 +35,13 @@ def finding(model: str, tables: Tables) -> str:
     course = "as inputs grow longer, " if transitions.verdict.notna().any() else ""
     sentence = f"In {where}, {course}redundancy R by KL {listed(clauses)}."
     verdicts = tables["transitions"].dropna(subset="verdict").groupby(["site", "layer"]).verdict.nunique()
-    return sentence + " The verdict depends on which effect is measured." * bool((verdicts > 1).any())
+    if (verdicts > 1).any():
+        sentence += " The verdict depends on which effect is measured."
+    return sentence
 
 
 def _at_both_ends(rows: pd.DataFrame, layers: int) -> str:
-    """R at the shortest and the longest length. Of several layers it is the range over them."""
+    """Describes R at the shortest and the longest length, as a range if there are several layers."""
     shortest, longest = (rows[rows["length"] == end] for end in (rows["length"].min(), rows["length"].max()))
     first, last = shortest.iloc[0], longest.iloc[0]
 
@@ -71,16 +67,14 @@ def overview(tables: Tables) -> pd.DataFrame:
 
 
 def notes(tables: Tables) -> list[str]:
-    found = []
-    for reason, rows in tables["redundancy"].query("reason != ''").groupby("reason"):
+    scores, remarks = tables["redundancy"], []
+    for reason, rows in scores.query("reason != ''").groupby("reason"):
         what = "R is empty" if rows.score.isna().any() else "R has no interval"
         sites, effects = (listed(rows[column].unique().tolist()) for column in ("site", "effect"))
         lengths = format_numbers(sorted(rows["length"].unique()))
-        found.append(f"{what} for {effects} at {sites}, lengths {lengths}: {reason}.")
-    scores = tables["redundancy"]
-    return (
-        found + shared_opening_notes(scores) + few_texts_notes(scores) + verdict_notes(tables["transitions"])
-    )
+        remarks.append(f"{what} for {effects} at {sites}, lengths {lengths}: {reason}.")
+    remarks += shared_opening_notes(scores) + few_texts_notes(scores)
+    return remarks + verdict_notes(tables["transitions"])
 
 
 def few_texts_notes(scores: pd.DataFrame) -> list[str]:
@@ -141,12 +135,12 @@ def sections(result: Result) -> list[Section]:
     ]
 
 
-def _cells(
-    table: pd.DataFrame, **options: object
+def effect_panels(
+    table: pd.DataFrame, **options: Any
 ) -> tuple[Figure, list[tuple[Axes, str, str, pd.DataFrame]]]:
-    """A panel for each effect (rows) and site (columns), with the table's rows for it."""
+    """Returns a panel for each effect (rows) and site (columns), with the table's rows for it."""
     sites = table.site.unique().tolist()
-    figure, grid = plots.panels(len(EFFECTS), len(sites), **options)  # pyright: ignore[reportArgumentType]
+    figure, grid = plots.panels(len(EFFECTS), len(sites), **options)
     cells = []
     for row, effect in zip(grid, EFFECTS, strict=True):
         for axes, site in zip(row, sites, strict=True):
@@ -155,16 +149,14 @@ def _cells(
     return figure, cells
 
 
-def _finish_curves(
-    figure: Figure, scores: pd.DataFrame, label: str, styles: dict[str, dict[str, object]]
-) -> None:
+def _finish_curves(figure: Figure, scores: pd.DataFrame, label: str, styles: dict[str, Any]) -> None:
     columns = scores.site.nunique()
     for start in range(0, len(figure.axes), columns):
         row = figure.axes[start : start + columns]
         plots.log_y(row)
         row[0].set_ylabel(label)
         for axes in row:
-            plots.length_axis(axes, scores["length"].tolist())
+            plots.length_axis(axes, scores["length"])
     for axes in figure.axes[-columns:]:
         axes.set_xlabel(plots.LENGTH)
     plots.legend(figure, styles, scores.layer.unique().tolist())
@@ -172,48 +164,27 @@ def _finish_curves(
 
 def _score_figure(result: Result) -> Figure:
     scores, baselines = result["redundancy"], result.tables.get("baselines")
-    figure, cells = _cells(scores, sharey="row")
+    figure, cells = effect_panels(scores, sharey="row")
     styles = {}
     for axes, site, effect, rows in cells:
-        for colour, line in plots.by_layer(rows):
-            alpha = plots.band_alpha(rows)
-            plots.band(axes, line["length"], line.score, line.ci_low, line.ci_high, color=colour, alpha=alpha)
+        plots.layer_bands(axes, rows, "score")
         if baselines is not None:
-            for name, own in baselines[(baselines.site == site) & (baselines.effect == effect)].groupby(
-                "baseline"
-            ):
+            controls = baselines[(baselines.site == site) & (baselines.effect == effect)]
+            for name, control in controls.groupby("baseline"):
                 styles[f"{name} baseline"] = style = {"linestyle": _BASELINES[str(name)], "linewidth": 1.2}
-                for colour, line in plots.by_layer(own):
-                    plots.band(
-                        axes,
-                        line["length"],
-                        line.score,
-                        line.ci_low,
-                        line.ci_high,
-                        color=colour,
-                        alpha=0.07,
-                        marker="",
-                        **style,
-                    )
+                plots.layer_bands(axes, control, "score", alpha=0.07, marker="", **style)
         count = result["units"].query("site == @site").unit.nunique() - 1
         if effect == "kl" and count > 1:
             for level, name in ((count, f"H = {count}: orthogonal"), (count**2, f"H² = {count**2}: aligned")):
                 axes.axhline(level, color=plots.GREY, linewidth=0.7)
-                axes.text(
-                    0.01,
-                    level,
-                    name,
-                    transform=axes.get_yaxis_transform(),
-                    color=plots.GREY,
-                    va="top",
-                    size=8,
-                )
+                at_level = axes.get_yaxis_transform()
+                axes.text(0.01, level, name, transform=at_level, color=plots.GREY, va="top", size=8)
     _finish_curves(figure, scores, "R (all units / one unit)", styles)
     return figure
 
 
 def _parts_figure(scores: pd.DataFrame) -> Figure:
-    figure, cells = _cells(scores, sharey="row", height=2.1)
+    figure, cells = effect_panels(scores, sharey="row", height=2.1)
     for axes, _, _, rows in cells:
         for colour, line in plots.by_layer(rows):
             axes.plot(line["length"], line.numerator, ".-", color=colour, markersize=3)
@@ -223,7 +194,7 @@ def _parts_figure(scores: pd.DataFrame) -> Figure:
 
 
 def _heat_maps(table: pd.DataFrame, across: str, value: str, label: str) -> Figure:
-    figure, cells = _cells(table, height=min(1.5 + 0.1 * table.layer.nunique(), 3.2))
+    figure, cells = effect_panels(table, height=min(1.5 + 0.1 * table.layer.nunique(), 3.2))
     for axes, site, _, rows in cells:
         plots.heat_map(axes, rows.pivot(index="layer", columns=across, values=value), label)
         axes.set(xlabel=plots.LENGTH if across == "length" else _UNITS[site], ylabel="layer")

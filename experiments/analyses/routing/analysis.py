@@ -4,9 +4,9 @@ from ....metrics.choices import require_experts
 from ....models.mesh import MeshSpec
 from ....weights.tokenizer import Tokenizer
 from ...inputs.lists import Numbers, format_numbers
-from ...runs.job import Out, RunOptions, describe_run, start_job
+from ...runs.job import Out, RunOptions
 from ...runs.result import Result
-from ...runs.stages import StagedModel
+from ...runs.stages import start_analysis
 from ...runs.subject import Model, open_subject
 from ..corpus import TextSource, load_texts, texts_input, texts_table, tokenise
 from . import report
@@ -44,10 +44,8 @@ def routing(
     subject.require_memory(longest, rows=3 * len(corpus.tokens) * len(layers) * longest, distributions=False)
 
     options = {"lengths": format_numbers(corpus.lengths), "bos": bos}
-    record = describe_run(
-        "routing", subject.origin, run, options, texts_input(given, corpus.tokens, corpus.bos)
-    )
-    with start_job(record, run, tables=TABLES, reads=[texts, *subject.origin.files]) as job:
-        tables = measure_routing(StagedModel.of(subject, job, bos=bos), corpus, seed=seed)
+    inputs = texts_input(given, corpus.tokens, corpus.bos)
+    with start_analysis("routing", subject, run, options, inputs, TABLES, [texts]) as (job, staged):
+        tables = measure_routing(staged, corpus, seed=seed)
         tables["texts"] = texts_table(given, corpus.counts)
         return job.finish(report, subject.name, tables, notes + report.notes(tables))

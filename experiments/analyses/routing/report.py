@@ -8,15 +8,8 @@ from matplotlib.figure import Figure
 from ....metrics.routing import STEP_FACTOR
 from ...report import plots
 from ...report.page import Section
-from ...report.wording import (
-    counted,
-    intervals,
-    number,
-    shared_opening_notes,
-    verdict_columns,
-    verdict_notes,
-    verdict_phrase,
-)
+from ...report.verdicts import shared_opening_notes, verdict_columns, verdict_notes, verdict_phrase
+from ...report.wording import counted, intervals, number
 from ...runs.result import Result, Tables
 
 MEASURES = {
@@ -101,21 +94,19 @@ def _curves(summary: pd.DataFrame) -> Figure:
     figure, grid = plots.panels(len(MEASURES), 2, height=2.1)
     for (left, right), (measure, label) in zip(grid, MEASURES.items(), strict=True):
         rows = summary[summary.measure == measure]
+        null = rows.shuffled.where(rows.shuffled > 0)
+        ratios = rows.assign(**{name: rows[name] / null for name in ("mean", "ci_low", "ci_high")})
         for colour, line in plots.by_layer(rows):
-            x, values = line["length"], [line[column] for column in ("mean", "ci_low", "ci_high")]
-            plots.band(left, x, *values, color=colour, alpha=plots.band_alpha(rows))
-            left.plot(x, line.shuffled, "--", color=colour, linewidth=0.9)
-            null = line.shuffled.where(line.shuffled > 0)
-            plots.band(
-                right, x, *(each / null for each in values), color=colour, alpha=plots.band_alpha(rows)
-            )
+            left.plot(line["length"], line.shuffled, "--", color=colour, linewidth=0.9)
+        plots.layer_bands(left, rows, "mean")
+        plots.layer_bands(right, ratios, "mean")
         uniform = rows.drop_duplicates("length")
         left.plot(uniform["length"], uniform.uniform, ":", color="black")
         right.axhline(1, color=plots.GREY, linestyle="--", linewidth=0.9)
         left.set_ylabel(label, size=8)
         right.set_ylabel("ratio to shuffled null", size=8)
         for axes in (left, right):
-            plots.length_axis(axes, rows["length"].tolist())
+            plots.length_axis(axes, rows["length"])
     for axes in grid[-1]:
         axes.set_xlabel(plots.LENGTH)
     styles = {"shuffled null": {"linestyle": "--"}, "uniform null": {"linestyle": ":", "color": "black"}}

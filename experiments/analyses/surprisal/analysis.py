@@ -4,9 +4,9 @@ from ....metrics.surprisal import check_window
 from ....models.mesh import MeshSpec
 from ....weights.tokenizer import Tokenizer
 from ...report.wording import counted
-from ...runs.job import Out, RunOptions, describe_run, start_job
+from ...runs.job import Out, RunOptions
 from ...runs.result import Result
-from ...runs.stages import StagedModel
+from ...runs.stages import start_analysis
 from ...runs.subject import Model, open_subject
 from ..corpus import TextSource, load_texts, texts_input
 from ..words import Spelled
@@ -57,9 +57,8 @@ def surprisal(
 
     options = {"prefix_space": prefix_space, "bos": bos, "window": window}
     inputs = texts_input(given, spelled.tokens, spelled.bos)
-    record = describe_run("surprisal", subject.origin, run, options, inputs)
-    with start_job(record, run, tables=TABLES, reads=[texts, *subject.origin.files]) as job:
-        tables = measure_surprisal(StagedModel.of(subject, job, bos=bos), spelled, window=window, seed=seed)
+    with start_analysis("surprisal", subject, run, options, inputs, TABLES, [texts]) as (job, staged):
+        tables = measure_surprisal(staged, spelled, window=window, seed=seed)
         return job.finish(
             report, subject.name, tables, spelled.all_notes(tables["words"]) + report.notes(tables)
         )

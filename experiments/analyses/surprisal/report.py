@@ -18,10 +18,10 @@ def finding(model: str, tables: Tables) -> str:
     if words.empty:
         return f"In {model}, no word of the {texts} has a surprisal."
     corrected = number(words.surprisal_corrected.mean())
+    aside = f" ({corrected} when corrected for word boundaries)" if corrected else ""
     return (
-        f"In {model}, a word carries {number(words.surprisal.mean())} bits of surprisal on average"
-        + f" ({corrected} when corrected for word boundaries)" * bool(corrected)
-        + f", over {counted(len(words), 'word')} in {texts}."
+        f"In {model}, a word carries {number(words.surprisal.mean())} bits of surprisal on average{aside}, "
+        f"over {counted(len(words), 'word')} in {texts}."
     )
 
 
@@ -60,7 +60,7 @@ def _figure(result: Result) -> Figure:
     figure, grid = plots.panels(1, 2)
     left, right = grid[0]
     rows, words = result["positions"], result["words"]
-    plots.band(left, rows.position, rows.surprisal, rows.ci_low, rows.ci_high, color=plots.COLOURS[0])
+    plots.interval_band(left, rows, "position", "surprisal", color=plots.COLOURS[0])
     left.set(xlabel="position (words)", ylabel="mean surprisal (bits)")
     plots.whole_ticks(left.xaxis)
     right.hist((words.surprisal_corrected - words.surprisal).dropna(), bins=60, color=plots.COLOURS[0])

@@ -16,17 +16,17 @@ TYPE_NAMES = ("type", "construction")
 def quoted(*texts: str) -> str:
     """A user's words, short and on one line, for a message."""
     shown = [repr(text if len(text) <= 40 else text[:37] + "...") for text in texts[:12]]
-    return ", ".join(shown + ["..."] * (len(texts) > 12))
+    return ", ".join([*shown, "..."] if len(texts) > 12 else shown)
 
 
 def find_column(table: Table, names: Sequence[str]) -> str | None:
     """The header with the earliest of these names."""
     for name in names:
-        found = table.find(name)
-        if len(found) > 1:
-            raise HeadwiseError(f"{table.source}: the columns {quoted(*found)} share a name; rename one")
-        if found:
-            return found[0]
+        matches = table.find(name)
+        if len(matches) > 1:
+            raise HeadwiseError(f"{table.source}: the columns {quoted(*matches)} share a name; rename one")
+        if matches:
+            return matches[0]
     return None
 
 

@@ -80,39 +80,39 @@ def parse_contrast(source: str, contrast: str, columns: Columns) -> tuple[str, s
     searched = [_column(source, name, columns)] if named else list(columns)
     difference = difference if named else contrast
     cuts = [hyphen.start() for hyphen in re.finditer("[-–−]", difference[:1000])]
-    found: set[tuple[str, str, str]] = set()
+    fits: set[tuple[str, str, str]] = set()
     for factor in searched:
         levels = set(columns[factor]) - {""}
         for cut in cuts:
             first, second = match_name(difference[:cut], levels), match_name(difference[cut + 1 :], levels)
             if first and second and first != second:
-                found.add((factor, first, second))
-    if len(found) == 1:
-        return found.pop()
+                fits.add((factor, first, second))
+    if len(fits) == 1:
+        return fits.pop()
     raise HeadwiseError(
-        f"{source}: --contrast {quoted(contrast)} {'fits several ways' if found else 'names no two levels'}; "
+        f"{source}: --contrast {quoted(contrast)} {'fits several ways' if fits else 'names no two levels'}; "
         f"write FACTOR=GARDEN_PATH-CONTROL, from {_choices({name: columns[name] for name in searched})}"
     )
 
 
 def _column(source: str, name: str, columns: Columns) -> str:
-    if found := match_name(name, columns):
-        return found
+    if column := match_name(name, columns):
+        return column
     raise HeadwiseError(f"{source}: {quoted(name)} is not a factor column; choose among {quoted(*columns)}")
 
 
 def _evident_contrast(source: str, given: Columns, columns: Columns) -> tuple[str, str, str]:
     for searched in (given, columns):  # the contrasted factor need not be repeated in --factors
-        found = {}
+        fits = {}
         for name, column in searched.items():
             garden_paths = [level for level in set(column) if header_key(level) in _GARDEN_PATHS]
             controls = [level for level in set(column) if header_key(level) in _CONTROLS]
             if len(garden_paths) == len(controls) == 1:
                 # Two columns that sort the sentences alike are one factor.
                 sides = tuple((level in garden_paths, level in controls) for level in column)
-                found.setdefault(sides, (name, garden_paths[0], controls[0]))
-        if len(found) == 1:
-            return found.popitem()[1]
+                fits.setdefault(sides, (name, garden_paths[0], controls[0]))
+        if len(fits) == 1:
+            return fits.popitem()[1]
     raise HeadwiseError(
         f"{source}: cannot tell which sentences are the garden paths; add --contrast "
         f"FACTOR=GARDEN_PATH-CONTROL, from {_choices(given or columns)}"

@@ -135,8 +135,8 @@ class _Parser:
         return node
 
     def unexpected(self, expected: str) -> HeadwiseError:
-        found = quoted(self.text[self.tokens[self.at].start() :]) if self.next else "the end"
-        return self.refusal(f"expected {expected} at {found}")
+        rest = quoted(self.text[self.tokens[self.at].start() :]) if self.next else "the end"
+        return self.refusal(f"expected {expected} at {rest}")
 
     def refusal(self, cause: str) -> HeadwiseError:
         return HeadwiseError(

@@ -76,7 +76,7 @@ def _sentences(table: Table, notes: list[str]) -> tuple[str, str | None, list[Se
         )
     for name, pattern in _STRAY.items():
         if rows := sorted({sentence.row for sentence in sentences if re.search(pattern, sentence.text)}):
-            more = f" and {len(rows) - 1} more" * (len(rows) > 1)
+            more = f" and {len(rows) - 1} more" if len(rows) > 1 else ""
             notes.append(f"In row {rows[0]}{more}, {name} is kept as typed, which changes the tokens.")
     return f"{'SAP ' * sap}{'wide' if all(sides) else 'long'} file", type_name, sentences
 

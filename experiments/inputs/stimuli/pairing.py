@@ -20,7 +20,8 @@ def pair_sentences(
         if level not in sides:
             continue
         where = f"{place} {sentence.row}"
-        parts = [sentence.type] * (sentence.type != UNTYPED) + [levels[index] for levels in others]
+        typed = [] if sentence.type == UNTYPED else [sentence.type]
+        parts = typed + [levels[index] for levels in others]
         kind = "/".join(parts) or UNTYPED
         if "all" in (kind.casefold(), sentence.type.casefold()):
             raise HeadwiseError(f"{where}: the type 'all' is the name of the pooled result; rename it")
@@ -61,7 +62,7 @@ def _check_regions(place: str, garden_path: Sentence, control: Sentence) -> None
         for each in (garden_path, control)
     )
     if first != second:
-        elsewhere = f" (row {control.row})" * (control.row != garden_path.row)
+        elsewhere = f" (row {control.row})" if control.row != garden_path.row else ""
         raise HeadwiseError(
             f"{place} {garden_path.row}: the critical regions differ, {quoted(first)} in the garden path and "
             f"{quoted(second)} in the control{elsewhere}; choose the same words, with the same punctuation"
@@ -69,4 +70,4 @@ def _check_regions(place: str, garden_path: Sentence, control: Sentence) -> None
 
 
 def _name(item: str, kind: str) -> str:
-    return f"item {quoted(item)}" + f" of type {quoted(kind)}" * (kind != UNTYPED)
+    return f"item {quoted(item)}" + ("" if kind == UNTYPED else f" of type {quoted(kind)}")

@@ -19,9 +19,9 @@ class Positions(NamedTuple):
 
 def choose_positions(table: Table, notes: list[str]) -> Positions | None:
     stated = [
-        Positions(found, base)
+        Positions(column, base)
         for name, base in _STATED_BASES.items()
-        if (found := find_column(table, [name]))
+        if (column := find_column(table, [name]))
     ]
     if not stated:
         column = find_column(table, _UNSTATED)

@@ -102,11 +102,11 @@ def _sentences(
         [item] = labels([_field(entry, "item_number", str, where, place)])
         if places.setdefault(item, place) != place:
             raise HeadwiseError(f"{where}: item {quoted(item)} repeats entry {places[item]}; renumber one")
-        found: dict[str, Sentence] = {}
+        by_name: dict[str, Sentence] = {}
         for condition in _field(entry, "conditions", list, where):
             name = _field(condition, "condition_name", str, where).strip()
             within = f"{where}, condition {quoted(name)}"
-            if name in found:
+            if name in by_name:
                 raise HeadwiseError(f"{within}: the item has this condition twice; delete or rename one")
             text, regions, moved = _join(_field(condition, "regions", list, within), within)
             for number in (
@@ -118,12 +118,12 @@ def _sentences(
                     )
                     raise HeadwiseError(f"{within}: region {number} {cause}; mend it or the prediction")
                 shifted |= moved & {number}
-            found[name] = Sentence(item, kind, name, text, place, range(0), {}, regions)
-        if missing := [each.condition for each in read if each.condition not in found]:
+            by_name[name] = Sentence(item, kind, name, text, place, range(0), {}, regions)
+        if missing := [each.condition for each in read if each.condition not in by_name]:
             raise HeadwiseError(f"{where}: no condition {quoted(missing[0])}; add it or mend the prediction")
-        if not found:
+        if not by_name:
             raise HeadwiseError(f"{where}: 'conditions' is empty; add them or delete the item")
-        sentences += found.values()
+        sentences += by_name.values()
     for number in sorted(shifted):
         notes.append(
             f"Punctuation at an edge of region {number} is scored with the word before it, so accuracy may "
@@ -186,7 +186,7 @@ def _chosen_regions(source: str, region: str, names: Mapping[str, Any]) -> range
         return chosen
     raise HeadwiseError(
         f"{source}: there is no region {quoted(region)}; give a number, a span such as 5-6"
-        + f", or one of {quoted(*numbers)}" * bool(numbers)
+        + (f", or one of {quoted(*numbers)}" if numbers else "")
     )
 
 

@@ -1,0 +1,74 @@
+"""Words for the verdict on a score against length, and for the texts that limit it."""
+
+from typing import Any
+
+import pandas as pd
+
+from ...metrics.statistics import MIN_FOR_INTERVAL
+from ...metrics.transition import MIN_TEXTS
+from .wording import counted, listed, with_interval
+
+
+def verdict_phrase(transitions: pd.DataFrame) -> str:
+    """Says what a score does with length, in one layer or several; empty if there is no verdict."""
+    judged = transitions.dropna(subset="verdict")
+    if len(judged) == len(transitions) == 1:
+        row = judged.iloc[0]
+        return {
+            "step": f"steps {row.direction} at {row['length']} tokens",
+            "gradual": f"{'rises' if row.direction == 'up' else 'falls'} gradually",
+            "none": "shows no transition",
+        }[row.verdict]
+    phrases = {"step": "steps", "gradual": "changes gradually", "none": "shows no transition"}
+    counts = judged.verdict.value_counts()
+    return listed(
+        [f"{phrases[name]} in {counted(counts[name], 'layer')}" for name in phrases if name in counts]
+    )
+
+
+def verdict_name(row: Any) -> str:
+    """Returns the verdict and direction in a row of a transitions table, such as "step up"."""
+    return " ".join(part for part in (row.verdict, row.direction) if isinstance(part, str))
+
+
+def verdict_columns(transitions: pd.DataFrame) -> dict[str, list[str]]:
+    rows: list[Any] = list(transitions.itertuples())
+    return {
+        "verdict": list(map(verdict_name, rows)),
+        "at length": [with_interval(row.length, row.length_low, row.length_high) for row in rows],
+        "ratio": [with_interval(row.ratio, row.ratio_low, row.ratio_high) for row in rows],
+    }
+
+
+def verdict_notes(transitions: pd.DataFrame) -> list[str]:
+    notes = [f"No verdict: {reason}." for reason in transitions[transitions.verdict.isna()].reason.unique()]
+    if pd.notna(shortest := transitions.from_length.max()):
+        notes.append(
+            f"Verdicts leave out the lengths below {shortest} tokens: fewer than {MIN_TEXTS} texts differ "
+            "there, so a step in that range cannot be found."
+        )
+    return notes
+
+
+def contrast_interval_notes(scores: pd.DataFrame) -> list[str]:
+    """Notes if the texts in a table of R have too few openings for an interval of the length contrast."""
+    first = scores.iloc[int(scores["length"].argmin())]
+    if not first.distinct_prefixes < MIN_FOR_INTERVAL <= first.texts:
+        return []
+    return [
+        f"The length contrast has no interval over texts: that needs {MIN_FOR_INTERVAL} different openings, "
+        f"and these texts have {first.distinct_prefixes} at {counted(first['length'], 'token')}."
+    ]
+
+
+def shared_opening_notes(rows: pd.DataFrame) -> list[str]:
+    """Notes how many texts open alike, from the columns `length`, `texts` and `distinct_prefixes`."""
+    shared = rows[rows.distinct_prefixes < rows.texts]
+    if shared.empty:
+        return []
+    ends = shared.iloc[[int(shared["length"].argmin()), int(shared["length"].argmax())]]
+    counts = [
+        f"{row.distinct_prefixes:,} of {row.texts:,} differ at {counted(row['length'], 'token')}"
+        for _, row in ends.drop_duplicates("length").iterrows()
+    ]
+    return [f"Texts with the same first n tokens count once at length n; {listed(counts)}."]
