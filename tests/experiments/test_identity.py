@@ -9,8 +9,7 @@ import pytest
 from pydantic import create_model
 
 from headwise.experiments import redundancy, study, train
-from headwise.experiments.analyses.redundancy import analysis
-from headwise.experiments.runs import identity
+from headwise.experiments.runs import identity, stages
 from headwise.experiments.studies.definition import StudyConfig
 from headwise.experiments.training.settings import TrainConfig, TrainingSettings
 from headwise.models import HeadwiseError
@@ -108,7 +107,7 @@ def test_a_run_with_todays_default_comes_before_one_with_an_earlier_default(run,
 def test_an_analysis_with_a_new_option_keeps_the_folder_and_the_name_of_the_release(monkeypatch):
     def run(out, **added):
         monkeypatch.setattr(
-            analysis,
+            stages,
             "describe_run",
             lambda command, origin, run, options, inputs: describe(
                 command, origin, run, options | added, inputs
@@ -117,7 +116,7 @@ def test_an_analysis_with_a_new_option_keeps_the_folder_and_the_name_of_the_rele
         texts = ["A text.", "Another one."]
         return redundancy(STORED / "model-format-1", texts, lengths="1-2", site="head", out=out)
 
-    describe, stored = analysis.describe_run, shutil.copytree(STORED / "run-format-1", "stored")
+    describe, stored = stages.describe_run, shutil.copytree(STORED / "run-format-1", "stored")
     monkeypatch.setitem(identity.RELEASE_VALUES, "redundancy.positions", "all")
     assert (
         run(True, positions="all").folder.name == "redundancy-model-format-1-a6b1d0e4"

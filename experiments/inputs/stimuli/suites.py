@@ -54,10 +54,14 @@ def read_suite(file: File, contrast: str | None, region: str | int | None) -> St
     if region is not None:
         numbers = _chosen_regions(source, str(region), _field(suite, "region_meta", dict, source, {}))
     if sides is None or numbers is None:
-        options = [f"--contrast GARDEN_PATH-CONTROL, from {quoted(*dict.fromkeys(conditions['condition']))}"]
+        names, options = quoted(*dict.fromkeys(conditions["condition"])), []
+        if sides is None:
+            options.append(f"--contrast GARDEN_PATH-CONTROL, from {names}")
+        if numbers is None:
+            options.append("--region with a number")
         raise HeadwiseError(
             f"{source}: the suite's first comparison is not between two conditions at one region; add "
-            + ", and ".join(options * (sides is None) + ["--region with a number"] * (numbers is None))
+            + ", and ".join(options)
         )
     sentences = [_with_critical(source, each, numbers, each.condition in sides) for each in sentences]
     design = Design(conditions, [kind] * len(sentences), "condition", *sides)
