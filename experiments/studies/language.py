@@ -158,8 +158,10 @@ class LanguageStudy:
         training = Training(config, settings, self.data, trial.seed, trial.rate, checkpoints, self.mesh)
         saved = job.storage().path / "models" / trial.path
         # Stored before the measures, so that a run that is stopped during those does not train again.
-        fit = partial(training.run, start, f"models/{trial.path}", progress)
-        rows = job.storage().parts("curves").remember(trial.key, fit, stale=not on_first(saved.is_dir))
+        curves, name = job.storage().parts("curves"), f"models/{trial.path}"
+        rows = curves.remember(
+            trial.key, lambda: training.run(start, name, progress), stale=not on_first(saved.is_dir)
+        )
         checkpoints.remove()
         return self._measure_saved(saved, pd.DataFrame(rows))
 
