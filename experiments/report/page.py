@@ -12,9 +12,9 @@ import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..result import Result
-from ..run_folder import RunFolder
-from ..run_record import FROM_SCRATCH
+from ..runs.folder import RunFolder
+from ..runs.record import FROM_SCRATCH
+from ..runs.result import Result
 from .passages import Passage
 from .plots import STYLE
 
@@ -78,7 +78,7 @@ def _protocol(run: dict[str, Any]) -> dict[str, str]:
 
 
 def _options(run: dict[str, Any]) -> dict[str, Any]:
-    """A study that only measures a trained model leaves its settings for training unused."""
+    """Returns the options to show. A study that trains nothing has no use for the training settings."""
     options = run["options"]
     from_scratch = run["model_revision"] == FROM_SCRATCH
     if run["command"] != "study" or options["training"]["steps"]:

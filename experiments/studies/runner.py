@@ -11,7 +11,8 @@ import pandas as pd
 
 from ...metrics.engine.batching import Progress
 from ...models.errors import HeadwiseError
-from ..job import Job
+from ..runs.job import Job
+from ..runs.result import stacked
 from ..training.loop import Diverged
 
 MEASURES_VERSION = 2
@@ -40,7 +41,7 @@ class Trial(NamedTuple):
 
     @property
     def key(self) -> str:
-        """Its name among the stored parts."""
+        """The trial's name among the stored parts."""
         return f"{hashlib.sha256(self.arm.encode()).hexdigest()[:16]}-{self.seed}-{self.rate}"
 
 
@@ -58,17 +59,12 @@ class Runs(NamedTuple):
         )
 
     def stacked(self) -> dict[str, pd.DataFrame]:
-        """The runs' own tables, each with `arm` and `seed` in front."""
+        """Returns the runs' own tables, each with `arm` and `seed` in front."""
         parts: dict[str, dict[tuple[str, int], pd.DataFrame]] = {}
         for trial, outcome in self.chosen.items():
             for name, table in outcome.tables.items():
                 parts.setdefault(name, {})[trial.arm, trial.seed] = table
-        return {
-            name: pd.concat(own, names=["arm", "seed", None])
-            .reset_index(["arm", "seed"])
-            .reset_index(drop=True)
-            for name, own in parts.items()
-        }
+        return {name: stacked(tables, ["arm", "seed"]) for name, tables in parts.items()}
 
 
 def _keys(trial: Trial) -> dict[str, Any]:
@@ -116,14 +112,14 @@ def run_arms(
     label: str | None = None,
     measure_again: Callable[[Trial, Outcome], Outcome] | None = None,
 ) -> Runs:
-    """The first seed tries every rate, and the other seeds take the one with the lowest validation loss.
+    """Trains every arm. The first seed tries every rate, and the others take the best on validation.
 
     `name` is that of the stored parts, and `label` that of the progress bar. `measure_again` brings up to
     date an outcome that an earlier release stored.
     """
     parts, runs = job.storage().parts(name), Runs({}, {})
     total, done = len(arms) * (len(rates) + len(seeds) - 1), 0
-    with job.stage(label or name) as (_, advance):
+    with job.stage(label or name) as advance:
 
         def run(trial: Trial) -> Outcome:
             nonlocal done

@@ -3,46 +3,38 @@
 import numpy as np
 import pandas as pd
 
-from ....metrics.ablations import BIAS, Ablation, ablation_sweep
+from ....metrics.ablations import BIAS, Ablation
 from ....metrics.statistics import bootstrap_means, interval
-from ....models.decoder import Decoder
-from ...job import Job
-from ...words import Spelled
+from ...runs.stages import Measured
+from ..redundancy.measure import Sweep
+from ..words import Spelled
 from .pairs import Pairs, pooled
 
 
 def ablation_table(
-    model: Decoder, spelled: Spelled, pairs: Pairs, intact: np.ndarray, layers: list[int], job: Job, seed: int
+    model: Measured, spelled: Spelled, pairs: Pairs, intact: np.ndarray, layers: list[int], seed: int
 ) -> pd.DataFrame:
-    """`intact` is each pair's cost in the whole model."""
+    """Returns a row for each layer, site and replacement. `intact` is each pair's cost in the whole model."""
     rows = []
     for replace in ("zero", "mean"):
-        sites = ["head", "channels", *[BIAS] * (replace == "zero" and model.config.output_bias)]
-        with job.stage(f"ablating, {replace}") as (cache, advance):
-            changes = ablation_sweep(
-                model,
-                spelled.tokens,
-                list(map(Ablation, sites)),
-                layers=layers,
-                bos=spelled.bos,
-                replace=replace,
-                cache=cache,
-                progress=advance,
-            ).token_loss
-        by_word = [text.sums(own) for text, own in zip(spelled.texts, changes, strict=True)]
+        has_bias = replace == "zero" and model.config.output_bias
+        sites = ["head", "channels", BIAS] if has_bias else ["head", "channels"]
+        sweep = Sweep(layers, list(map(Ablation, sites)), replace)
+        changes = sweep.run(model, f"ablating, {replace}", spelled.tokens, spelled.bos).token_loss
+        by_word = [text.sums(change) for text, change in zip(spelled.texts, changes, strict=True)]
         ablated = intact[:, None, None] + pairs.costs(by_word, 0)
         for column, layer in enumerate(layers):
             for place, site in enumerate(sites):
                 share = _share_removed(pairs, intact, ablated[:, column, place], seed)
                 damage = pd.Series(changes[:, column, place].ravel(), dtype=float).mean()
                 rows.append(
-                    {"layer": layer, "site": site, "replace": replace} | share | {"loss_change": damage}
+                    {"layer": layer, "site": site, "replace": replace, **share, "loss_change": damage}
                 )
     return pd.DataFrame(rows).sort_values("layer", kind="stable", ignore_index=True)
 
 
 def _share_removed(pairs: Pairs, intact: np.ndarray, ablated: np.ndarray, seed: int) -> dict[str, float]:
-    """Both costs are pooled over the same pairs."""
+    """Returns the share of the cost that an ablation removes. Both costs are pooled over the same pairs."""
     both = pooled(pairs.keys, np.stack([np.where(np.isnan(ablated), np.nan, intact), ablated], axis=1))
     both = both[~np.isnan(both).any(1)]
     before, after = pd.DataFrame(both).mean()

@@ -1,0 +1,157 @@
+"""What makes two runs the same, in a way that outlasts new settings and new defaults."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import reduce
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ...models.errors import HeadwiseError
+from ...weights.hosts import on_first
+from ..inputs.configs import merged
+from .record import Record, read_record
+
+T = TypeVar("T")
+Config = dict[str, Any]
+Key = tuple[str, ...]  # the path to a value in nested tables
+
+# Each setting that is newer than release 0.1.0, or whose default has changed since, with the value that
+# reproduces that release. A name is the command and the path in the record's options; `*` is any one part.
+RELEASE_VALUES: dict[str, object] = {
+    "*.output_head": None,  # the release dropped the stored head of a model that is marked as tied
+}
+# Two runs that agree in these are the same run.
+IDENTITY = ("command", "options", "model_revision", "input_hashes", "seed")
+_UNLISTED = object()
+
+
+def digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _release_value(key: Key, default: object = _UNLISTED) -> object:
+    for name, value in RELEASE_VALUES.items():
+        parts = name.split(".")
+        if len(parts) == len(key) and all(part in ("*", each) for part, each in zip(parts, key, strict=True)):
+            return value
+    return default
+
+
+def _without_release_values(table: dict[str, Any], key: Key) -> dict[str, Any]:
+    return {
+        name: _without_release_values(value, (*key, name)) if isinstance(value, dict) else value
+        for name, value in table.items()
+        if value != _release_value((*key, name))
+    }
+
+
+def differences(earlier: Record, record: Record) -> Iterator[tuple[Key, Any, Any]]:
+    """Yields where two runs' identities differ, with the earlier value and the present one.
+
+    An option that a record lacks has its value from `RELEASE_VALUES`, or else None.
+    """
+
+    def within(key: Key, was: Any, now: Any) -> Iterator[tuple[Key, Any, Any]]:
+        if key[0] == "options" and isinstance(was, dict) and isinstance(now, dict):
+            for name in now | was:
+                absent = _release_value((record["command"], *key[1:], name), None)
+                yield from within((*key, name), was.get(name, absent), now.get(name, absent))
+        elif was != now:
+            yield key, was, now
+
+    for name in IDENTITY:
+        yield from within((name,), earlier.get(name), record[name])
+
+
+def slug(name: str) -> str:
+    """Returns a model's or a file's name in a form that can be part of a folder's name."""
+    return re.sub(r"[^\w.]+", "-", Path(name).name or "model")[:60]
+
+
+def _stored_runs(record: Record, out: Any) -> dict[Path, Record]:
+    """Returns the run in `out`, or for True those in the default folders of the same command and name."""
+    pattern, runs = f"{record['command']}-{slug(record['model'])}-{'[0-9a-f]' * 8}", {}
+    for path in sorted(Path("runs").glob(pattern)) if out is True else [Path(out).expanduser()]:
+        with suppress(HeadwiseError):  # a damaged record is refused only if its folder is taken
+            if stored := read_record(path):
+                runs[path] = stored
+    return runs
+
+
+def default_folder(record: Record) -> Path:
+    """Names the folder after the run's identity, without the settings that have their release values.
+
+    A run that began under another name, before a default changed, keeps its folder.
+    """
+    identity = record | {"options": _without_release_values(record["options"], (record["command"],))}
+    suffix = digest([identity[name] for name in IDENTITY])[:8]
+    path = Path("runs", f"{record['command']}-{slug(record['model'])}-{suffix}")
+    stored = {} if path.exists() else _stored_runs(record, True)
+    return next((each for each in stored if not any(differences(stored[each], record))), path)
+
+
+def _config_keys(config: Config, prefix: str = "") -> Iterator[str]:
+    for name, value in config.items():
+        yield from _config_keys(value, f"{prefix}{name}.") if isinstance(value, dict) else [f"{prefix}{name}"]
+
+
+def _filled(config: Config, earlier: Record, record: Record) -> Config:
+    """Adds to `config` the keys that it omits and that had other defaults when the `earlier` run began.
+
+    A value that the earlier config chose is no default: to leave it out is to ask for another run.
+    """
+    for (_, *path), was, _ in differences(earlier, record):
+        if (released := _release_value((record["command"], *path))) is _UNLISTED:
+            continue
+        key = ("model" if path[0] == "architecture" else path[0], *path[1:])  # `train` records it so
+        name, chosen = ".".join(key), earlier.get("config_keys")  # release 0.1.0 did not list them
+        if name not in record["config_keys"] and (was == released if chosen is None else name not in chosen):
+            config = merged(config, reduce(lambda inner, outer: {outer: inner}, reversed(key), was))
+    return config
+
+
+def with_stored_defaults(
+    prepare: Callable[[Config], tuple[T, Record]], config: Config, out: Any, overwrite: bool
+) -> tuple[T, Record]:
+    """Returns `prepare(config)`, which checks a config and describes its run.
+
+    If a stored run is this one but for defaults that have changed since, its values fill the config first.
+    """
+    keys = {"config_keys": sorted(_config_keys(config))}
+    prepared, record = prepare(config)
+    record |= keys
+    stored = [] if overwrite else on_first(lambda: list(_stored_runs(record, out).values()))
+    if any(not any(differences(earlier, record)) for earlier in stored):
+        return prepared, record
+    for earlier in stored:
+        if (filled := _filled(config, earlier, record)) != config:
+            with suppress(HeadwiseError):  # those defaults do not suit this config, so it is another run
+                as_begun, begun_record = prepare(filled)
+                if not any(differences(earlier, begun_record)):
+                    return as_begun, begun_record | keys
+    return prepared, record
+
+
+class DifferentRun(HeadwiseError):
+    """The folder holds another run. The first argument is the message without the advice."""
+
+    def __str__(self) -> str:
+        return "; ".join(self.args)
+
+
+def refuse_different(path: Path, earlier: Record, record: Record, *, holds_weights: bool) -> None:
+    for (*_, name), was, now in differences(earlier, record):
+        if name in ("input_hashes", "model_revision"):
+            change = f"its {name.replace('_', ' ')} changed"
+        else:
+            change = f"{name} was {was!s:.80}, now {now!s:.80}"
+        advice = "add --overwrite or choose another --out"
+        if holds_weights:
+            advice = "choose another --out, or add --overwrite, which deletes the weights trained there"
+        same_name = earlier.get("model") == record.get("model")
+        if name == "model_revision" and same_name and re.fullmatch(r"[0-9a-f]{40}", str(was)):
+            advice = f"resume it at revision {was}, {advice}"
+        raise DifferentRun(f"{path} holds a different run ({change})", advice)

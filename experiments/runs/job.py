@@ -1,0 +1,178 @@
+"""What every command does around its measure: the record, resuming, progress and the files."""
+
+import json
+import os
+import platform
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Protocol
+
+import jax
+import pandas as pd
+
+from ...metrics.engine.batching import Progress
+from ...models.errors import HeadwiseError
+from ...weights.hosts import is_first, on_first
+from ...weights.saving import refuse_url
+from ...weights.tokenizer import Tokenizer
+from ..inputs.lists import parse_choice
+from ..report.page import Section, write_report
+from .files import write_csv
+from .folder import RunFolder, open_run_folder
+from .identity import IDENTITY, default_folder, digest
+from .memory import mesh_sizes
+from .parts import Parts
+from .progress import progress_bar
+from .record import FORMAT_VERSION, Record
+from .result import Result, Tables
+from .subject import Origin
+
+PRECISIONS = ("highest", "high", "default")
+_PACKAGES = ("headwise", "jax", "jaxlib", "flax", "optax", "numpy", "scipy", "pandas", "tokenizers")
+_RESUMES = "the same command, without --overwrite, resumes the run"
+
+Out = str | os.PathLike[str] | bool | None
+
+
+class Report(Protocol):
+    """An analysis's `report` module."""
+
+    def finding(self, subject: str, tables: Tables, /) -> str: ...
+    def overview(self, tables: Tables, /) -> pd.DataFrame: ...
+    def sections(self, result: Result, /) -> Sequence[Section]: ...
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """The options that mean the same in every analysis."""
+
+    seed: int
+    precision: str
+    out: Out
+    overwrite: bool
+    progress: bool
+
+    def __post_init__(self) -> None:
+        parse_choice(self.precision, "precision", PRECISIONS)
+        if isinstance(self.out, str | os.PathLike):
+            refuse_url(self.out)
+        if not isinstance(self.seed, Integral) or not 0 <= self.seed < 2**32:
+            raise HeadwiseError(f"the seed must be a whole number from 0 to {2**32 - 1}, not {self.seed!r}")
+
+
+@dataclass(frozen=True)
+class Job:
+    record: Record
+    folder: RunFolder | None
+    show_progress: bool
+    notes: list[str] = field(default_factory=list)  # on how the model was read
+
+    def describe_tokenizer(self, tokenizer: Tokenizer, *, bos: bool = True) -> None:
+        """Names the BOS token in the record and the report, and passes on the tokenizer's notes."""
+        self.record["bos_token"] = tokenizer.describe(tokenizer.bos) if bos else "none"
+        self.notes.extend(tokenizer.notes(bos=bos))
+
+    def storage(self) -> RunFolder:
+        """Returns the folder of a job that always has one."""
+        assert self.folder is not None
+        return self.folder
+
+    def parts(self, stage: str) -> Parts | None:
+        """Returns the store of a stage's finished parts, if the job has a folder."""
+        return self.folder.parts(re.sub(r"\W+", "-", stage)) if self.folder else None
+
+    def stage(self, name: str) -> AbstractContextManager[Progress | None]:
+        """Shows a progress bar, if one was asked for, and gives the function that advances it."""
+        return progress_bar(name) if self.show_progress else nullcontext()
+
+    def finish(
+        self, report: Report, subject: str, tables: dict[str, pd.DataFrame], notes: list[str]
+    ) -> Result:
+        """Writes the tables and the report, whose finding is about `subject`, and marks the run complete."""
+        finding, overview = report.finding(subject, tables), report.overview(tables)
+        path = self.folder.path if self.folder else None
+        result = Result(finding, tables, overview, self.notes + notes, self.record, path)
+        if self.folder and is_first():
+            for name, table in tables.items():
+                with self.folder.create(f"{name}.csv") as stream:
+                    write_csv(table, stream)
+            write_report(result, report.sections, self.folder)
+        self.record["complete"] = True
+        if self.folder:
+            self.folder.save_record()
+        return result
+
+
+def describe_run(
+    command: str,
+    origin: Origin,
+    run: RunOptions,
+    options: Mapping[str, Any],
+    inputs: Mapping[str, tuple[str, object]],
+) -> Record:
+    """Returns the content of `run.json`. A new key of `options` needs a line in `RELEASE_VALUES`.
+
+    `inputs` gives each input's name and its content as read, so that a file saved anew still resumes.
+    """
+    device = jax.devices()[0]
+    record = {
+        "headwise_run_format": FORMAT_VERSION,
+        "command": command,
+        "complete": False,
+        "model": origin.name,
+        "model_revision": origin.revision,
+        "options": json.loads(json.dumps({**options, "precision": run.precision})),
+        "inputs": {kind: name for kind, (name, _) in inputs.items()},
+        "input_hashes": {kind: f"sha256:{digest(content)}" for kind, (_, content) in inputs.items()},
+        "seed": int(run.seed),
+        "device": {
+            "platform": device.platform,
+            "kind": device.device_kind,
+            "mesh": mesh_sizes(origin.mesh),
+            "processes": jax.process_count(),
+        },
+        "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
+    }
+    identity = digest([record[key] for key in (*IDENTITY, "device", "versions")])
+    if on_first(lambda: identity) != identity:
+        raise HeadwiseError(
+            "this process differs from process 0 in its options, input, model or package versions"
+        )
+    return record
+
+
+@contextmanager
+def start_job(
+    record: Record,
+    run: RunOptions,
+    *,
+    tables: Sequence[str],
+    reads: Sequence[object],
+    inner_runs: Sequence[str] = (),
+) -> Iterator[Job]:
+    """Takes the run's folder, if it has one, and sets the precision.
+
+    `reads` are the model's files and the inputs as the user gave them; paths among them are never removed.
+    """
+    with ExitStack() as stack:
+        folder = None
+        if run.out:
+            path = on_first(lambda: default_folder(record)) if run.out is True else Path(run.out).expanduser()
+            names = [*(f"{name}.csv" for name in tables), "report.html"]
+            files = [Path(each).expanduser() for each in reads if isinstance(each, str | os.PathLike)]
+            folder = stack.enter_context(
+                open_run_folder(path, record, names, run.overwrite, reads=files, inner_runs=inner_runs)
+            )
+        stack.enter_context(jax.default_matmul_precision(run.precision))
+        try:
+            yield Job(record, folder, run.progress and is_first())
+        except BaseException as error:
+            is_interrupt, notes = not isinstance(error, Exception), getattr(error, "__notes__", ())
+            if folder and is_interrupt and _RESUMES not in notes:  # an inner run may have said so
+                error.add_note(_RESUMES)
+            raise

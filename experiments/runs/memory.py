@@ -1,0 +1,105 @@
+"""Estimates what a job needs, and refuses one that cannot fit."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import jax
+import numpy as np
+import psutil
+from jax.sharding import Mesh
+
+from ...metrics.engine.batching import token_bytes, tokens_per_call
+from ...metrics.engine.packing import candidate_sizes
+from ...models.backend import device_bytes
+from ...models.config import ModelConfig
+from ...models.decoder import Decoder, parameters
+from ...models.errors import HeadwiseError
+from ...models.mesh import AXES
+from ...models.placement import partition
+
+RUNTIME_BYTES = 600 * 10**6  # Python, JAX and the compiler
+ROW_BYTES = 100  # one row of a result table, with the copies made on the way
+
+
+def working_bytes(
+    config: ModelConfig,
+    dtype: np.dtype,
+    longest: int,
+    *,
+    distributions: bool = True,
+    mesh: Mapping[str, int] | None = None,
+    batch: int = 2**16,
+) -> int:
+    """Returns what each device needs beside the weights, for a pass over texts of up to `longest` tokens.
+
+    The pass may keep their `distributions`, and a call has at most `batch` rows over the whole mesh.
+    """
+    mesh = mesh or mesh_sizes(None)
+    parts, batch = mesh["model"], -(-batch // mesh["data"])
+    slots = max(candidate_sizes(longest)) + 1
+    floats = min(max(tokens_per_call(config, slots), slots), batch * slots) * token_bytes(config, slots) // 4
+    floats += slots * config.layers * config.width
+    if distributions:
+        floats += slots * (3 * config.vocab_size // parts)
+    sizes = {name: int(np.prod(each.shape)) for name, each in parameters(Decoder(config, rngs=None)).items()}
+    if dtype.itemsize < 4:  # one layer is cast to float32 at a time, and of its experts only one
+        layer = [size for name, size in sizes.items() if "blocks.0." in name and ".experts." not in name]
+        floats += sum(layer) // parts
+        floats += 3 * config.width * config.experts.width if config.experts else 0
+    # Loading holds one tensor twice.
+    return 4 * floats + max(sizes.values()) * dtype.itemsize // parts
+
+
+def shard_parameters(config: ModelConfig, mesh: Mapping[str, int], *, over_data: bool = False) -> int:
+    """Counts the parameters that each device holds."""
+    total = 0
+    for name, each in parameters(Decoder(config, rngs=None)).items():
+        axes = jax.tree.leaves(tuple(partition(name, each.shape, config, mesh, over_data=over_data)))
+        total += each.size // math.prod(mesh[axis] for axis in axes)
+    return total
+
+
+def mesh_sizes(mesh: Mesh | None) -> dict[str, int]:
+    return dict.fromkeys(AXES, 1) if mesh is None else dict(mesh.shape)
+
+
+def available_bytes() -> int:
+    """Returns the bytes that this process may still take on the host."""
+    limits = [psutil.virtual_memory().available]
+    held = psutil.Process().memory_info().rss
+    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # no container, or no limit
+            limits.append(int(Path(file).read_text()) - held)
+    return min(limits)
+
+
+def require_memory(*, weights: int, working: int, rows: int, advice: str, mesh: Mesh | None = None) -> None:
+    """Refuses unless `weights` and `working` bytes fit on each device, and `rows` of tables on the host."""
+    parts, tables = {"weights": weights, "working memory": working}, {"tables": rows * ROW_BYTES}
+    if memory := device_bytes():
+        device = jax.local_devices()[0]
+        require_host_memory(tables, advice)
+        free = memory - device.memory_stats()["bytes_in_use"]
+        _check(parts, free, f"each {device.device_kind}", f"{advice}, or a larger model axis in --mesh")
+    else:
+        copies = 1 if mesh is None else len(mesh.local_devices)
+        require_host_memory({name: copies * size for name, size in parts.items()} | tables, advice)
+
+
+def require_host_memory(parts: dict[str, int], advice: str) -> None:
+    _check(parts, available_bytes(), "this machine", advice)
+
+
+def _check(parts: dict[str, int], free: int, where: str, advice: str) -> None:
+    if sum(parts.values()) > free:
+        split = ", ".join(f"{name} {gigabytes(size)}" for name, size in parts.items())
+        raise HeadwiseError(
+            f"this job needs about {gigabytes(sum(parts.values()))} ({split}), but {where} has "
+            f"{gigabytes(free)} free; {advice}"
+        )
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:.1f} MB"

@@ -1,0 +1,69 @@
+"""How a measure reaches a model's weights: at once, or within a job that stores what is finished."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...models.config import ModelConfig
+from ...models.decoder import Decoder
+from .job import Job, RunOptions, describe_run, start_job
+from .subject import Subject
+
+
+@dataclass(frozen=True)
+class StagedModel:
+    """A model within a job. Its weights load when a stage first needs them."""
+
+    job: Job
+    config: ModelConfig
+    load: Callable[[], Decoder]
+    # Also store each stage's whole result, so that a finished stage needs no weights.
+    stores_results: bool = False
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        return self.load()
+
+
+Measured = Decoder | StagedModel
+
+
+@contextmanager
+def start_analysis(
+    command: str,
+    subject: Subject,
+    run: RunOptions,
+    options: Mapping[str, Any],
+    inputs: Mapping[str, tuple[str, object]],
+    tables: Sequence[str],
+    reads: Sequence[object],
+) -> Iterator[tuple[Job, StagedModel]]:
+    """Starts the job of an analysis of one model, with the arguments of `describe_run` and `start_job`."""
+    record = describe_run(command, subject.origin, run, options, inputs)
+    with start_job(record, run, tables=tables, reads=[*reads, *subject.origin.files]) as job:
+        job.describe_tokenizer(subject.tokenizer, bos=options.get("bos", True))
+        yield job, StagedModel(job, subject.config, subject.load, stores_results=subject.is_shared)
+
+
+def run_metric(
+    model: Measured, stage: str, metric: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> np.ndarray:
+    """Returns `metric(decoder, *args, **kwargs)` as one array; a tuple of arrays is stacked.
+
+    Within a job the metric also gets `cache` and `progress`. `stage` names its bar and its stored parts.
+    """
+    if isinstance(model, Decoder):
+        return np.asarray(metric(model, *args, **kwargs))
+    results = model.job.parts(stage) if model.stores_results else None
+    if results and (stored := results.get("result")) is not None:
+        return stored
+    decoder = model.decoder
+    with model.job.stage(stage) as advance:
+        result = np.asarray(metric(decoder, *args, **kwargs, cache=model.job.parts(stage), progress=advance))
+    if results:
+        results["result"] = result
+    return result

@@ -1,0 +1,145 @@
+"""The model under study, given by name or as an object. Its weights load last, after every check."""
+
+import os
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jax.sharding import Mesh
+
+from ...metrics.engine.custom_models import refuse_own_call
+from ...models.custom import model_digest
+from ...models.decoder import Decoder, count_parameters, placed
+from ...models.errors import HeadwiseError
+from ...models.mesh import MeshSpec, make_mesh
+from ...models.placement import mesh_of
+from ...weights.checkpoint import ModelName, model_files, open_checkpoint
+from ...weights.tokenizer import Tokenizer
+from ..inputs.lists import Numbers, parse_numbers
+from .memory import mesh_sizes, require_memory, shard_parameters, working_bytes
+from .record import FROM_SCRATCH
+
+Model = ModelName | Decoder
+
+
+class Origin(NamedTuple):
+    """What a run's record says that the run is about, and the model's files, which it must not remove."""
+
+    name: str
+    revision: str
+    mesh: Mesh | None
+    files: list[Path]
+
+
+class Subject:
+    """A model's config, tokenizer and mesh. If `is_shared`, it keeps the weights once they are loaded."""
+
+    def __init__(
+        self,
+        model: Model,
+        revision: str | None,
+        tokenizer: Tokenizer | None,
+        mesh: MeshSpec,
+        *,
+        is_shared: bool = False,
+    ) -> None:
+        if isinstance(model, Decoder):
+            if tokenizer is None or revision is not None:
+                raise HeadwiseError(
+                    "a loaded model needs tokenizer=load_tokenizer(...), and takes no revision"
+                )
+            refuse_own_call(model)
+            self.name, self._source = "the given model", model
+            self.dtype: np.dtype = model.unembedding.dtype
+        elif isinstance(model, str | os.PathLike):
+            self.name, self._source = os.fspath(model), open_checkpoint(model, revision)
+            self.dtype = self._source.dtype
+            tokenizer = tokenizer or self._source.tokenizer()
+        else:
+            raise HeadwiseError(
+                f"the model must be a name, a folder or a Decoder, not {type(model).__name__}"
+            )
+        self.config = self._source.config
+        self.tokenizer = tokenizer
+        self.has_own_head = False  # although it is marked as tied; see `keep_stored_head`
+        self._check_memory: Callable[[], None] = lambda: None
+        self.is_shared = is_shared
+        self._loaded: Decoder | None = None
+        if mesh is None and isinstance(model, Decoder):
+            mesh = current if isinstance(current := mesh_of(model.unembedding), Mesh) else None
+        self.mesh = make_mesh(mesh, [self.config], count_parameters(self.config) * self.dtype.itemsize)
+
+    def require_memory(
+        self,
+        longest: int,
+        *,
+        rows: int,
+        distributions: bool = True,
+        more: int = 0,
+        batch: int = 2**16,
+        twin: bool = False,
+        advice: str = "use a smaller model, shorter lengths or fewer texts",
+    ) -> None:
+        """Refuses a job unless passes over `longest` tokens, `rows` of tables and `more` bytes fit.
+
+        With `twin`, the job builds a second model of the same size.
+        """
+        sizes = mesh_sizes(self.mesh)
+        loads = twin or not (self._loaded or isinstance(self._source, Decoder))
+
+        def check() -> None:
+            config, dtype = self.config, self.dtype
+            weights = shard_parameters(config, sizes) * dtype.itemsize if loads else 0
+            working = working_bytes(
+                config, dtype, longest, distributions=distributions, mesh=sizes, batch=batch
+            )
+            require_memory(weights=weights, working=working + more, rows=rows, advice=advice, mesh=self.mesh)
+
+        check()
+        self._check_memory = check
+
+    def keep_stored_head(self) -> bool:
+        """Unties `config` if the files hold an output head that is not the embedding. Returns whether so."""
+        if not isinstance(self._source, Decoder):
+            self.config = self._source.stored_config()
+            self.has_own_head = self.config != self._source.config
+        return self.has_own_head
+
+    def layers(self, asked: Numbers) -> list[int]:
+        count = self.config.layers
+        return parse_numbers(asked, "layer", range(count), f"the model has layers 0-{count - 1}")
+
+    @cached_property
+    def origin(self) -> Origin:
+        """The model's origin, whose revision changes whenever the weights do."""
+        if isinstance(self._source, Decoder):
+            return Origin(self.name, f"sha256:{model_digest(self._source)}", self.mesh, [])
+        return Origin(self.name, self._source.revision(), self.mesh, model_files(self.name))
+
+    def load(self) -> Decoder:
+        decoder = self._loaded or self.load_on(self.mesh)
+        self._loaded = decoder if self.is_shared else None
+        return decoder
+
+    def load_on(self, mesh: Mesh | None, *, over_data: bool = False) -> Decoder:
+        if isinstance(self._source, Decoder):
+            return placed(self._source, mesh, over_data=over_data)
+        self._source.fetch_weights()
+        if self._source.dtype != self.dtype:  # it could only be guessed before the download
+            self.dtype = self._source.dtype
+            self._check_memory()
+        return self._source.model(mesh, over_data=over_data)
+
+
+def open_subject(
+    model: Model | Subject, revision: str | None, tokenizer: Tokenizer | None, mesh: MeshSpec
+) -> Subject:
+    """Returns a `Subject` as it is, which is how `compare` gives one to several analyses."""
+    return model if isinstance(model, Subject) else Subject(model, revision, tokenizer, mesh)
+
+
+def config_origin(name: str, start: Subject | None, mesh: Mesh | None) -> Origin:
+    """Returns the origin of a run of the config `name`, whose models may `start` from a MODEL."""
+    return start.origin._replace(name=name, mesh=mesh) if start else Origin(name, FROM_SCRATCH, mesh, [])
