@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -23,11 +23,14 @@ class Process(NamedTuple):
     output: str
 
 
-def run(command: Sequence[object]) -> Process:
+def run(command: Sequence[object], environment: Mapping[str, str] | None = None) -> Process:
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         start = time.perf_counter()
         with subprocess.Popen(
-            [str(part) for part in command], stdout=output, stderr=errors, env=_COLD
+            [str(part) for part in command],
+            stdout=output,
+            stderr=errors,
+            env={**_COLD, **(environment or {})},
         ) as process:
             _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
@@ -40,8 +43,8 @@ def run(command: Sequence[object]) -> Process:
         )
 
 
-def run_module(module: str, *arguments: object) -> Process:
-    return run([sys.executable, "-m", f"benchmarks.{module}", *arguments])
+def run_module(module: str, *arguments: object, environment: Mapping[str, str] | None = None) -> Process:
+    return run([sys.executable, "-m", f"benchmarks.{module}", *arguments], environment)
 
 
 def timed(work: Callable[[], object]) -> float:

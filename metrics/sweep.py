@@ -116,20 +116,15 @@ def _plan(variants: Variants, band: range) -> tuple[int, list[_Group]]:
 
     model = variants.setting.model
     devices, size, groups = shards(model.unembedding, "batch"), None, []
+    weight_bytes = sum(each.nbytes for each in jax.tree.leaves(model)) // shards(model.unembedding, "heads")
+    memory = {"weight_bytes": weight_bytes, "extra_bytes": variants.edit_bytes()}
     for alike in split_by_length(needed, cost, shortest_limit=-(-slots // 16)):
         by_layer: dict[int, list[int]] = {}
         for variant in alike:
             by_layer.setdefault(variants.first_layer(variant), []).append(variant)
         computed, mean_count = max(alike.values()), -(-len(alike) // len(by_layer))
         size, batch = sweep_batch(
-            model.config,
-            devices,
-            len(band),
-            mean_count,
-            slots,
-            computed,
-            size=size,
-            extra_bytes=variants.edit_bytes(),
+            model.config, devices, len(band), mean_count, slots, computed, size=size, **memory
         )
         groups += [_Group(members, layer, batch, computed) for layer, members in by_layer.items()]
     return size or 1, groups

@@ -16,7 +16,7 @@ from .errors import HeadwiseError
 MeshSpec = str | Mapping[str, int] | Mesh | None
 
 AXES = ("data", "model")
-_WEIGHTS_SHARE = 0.6  # of a device's memory, by default; the rest is for activations
+WEIGHTS_SHARE = 0.6  # of a device's memory, by default; the rest is for activations
 
 
 def parse_mesh(spec: str | Mapping[str, int]) -> dict[str, int]:
@@ -60,7 +60,7 @@ def make_mesh(spec: MeshSpec, configs: Sequence[ModelConfig], weight_bytes: int)
         check_fit(spec.shape, configs, spec.size)
         return spec
     if spec is None:
-        room = _WEIGHTS_SHARE * (device_bytes() or math.inf)
+        room = WEIGHTS_SHARE * (device_bytes() or math.inf)
         axes = _model_axes(math.gcd(*(config.heads for config in configs)), len(devices))
         model = next((size for size in axes if weight_bytes / size <= room), axes[-1])
         sizes = {"data": len(devices) // model, "model": model}

@@ -41,11 +41,13 @@ def _spans(value: Numbers) -> list[tuple[int, int]]:
     return spans
 
 
-def parse_names(value: Names, noun: str, allowed: Sequence[str]) -> list[str]:
-    """In the order of `allowed`, without repeats."""
+def parse_names(
+    value: Names, noun: str, allowed: Sequence[str], *, all_means: Sequence[str] = ()
+) -> list[str]:
+    """Returns the names in the order of `allowed`, without repeats. "all" is every one, or `all_means`."""
     names = [str(name).strip().lower() for name in (value.split(",") if isinstance(value, str) else value)]
     if names == ["all"]:
-        return list(allowed)
+        return list(all_means or allowed)
     for name in names:
         parse_choice(name, noun, allowed)
     return [name for name in allowed if name in names]

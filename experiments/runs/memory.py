@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 from jax.sharding import Mesh
 
-from ...metrics.engine.batching import token_bytes, tokens_per_call
+from ...metrics.engine.batching import packs_per_call, token_bytes, tokens_per_call
 from ...metrics.engine.packing import candidate_sizes
 from ...models.backend import device_bytes
 from ...models.config import ModelConfig
@@ -34,15 +34,18 @@ def working_bytes(
 ) -> int:
     """Returns what each device needs beside the weights, for a pass over texts of up to `longest` tokens.
 
-    The pass may keep their `distributions`, and a call has at most `batch` rows over the whole mesh.
+    A sweep keeps their `distributions`. A call has at most `batch` rows for each pack, over the whole mesh.
     """
     mesh = mesh or mesh_sizes(None)
     parts, batch = mesh["model"], -(-batch // mesh["data"])
     slots = max(candidate_sizes(longest)) + 1
-    floats = min(max(tokens_per_call(config, slots), slots), batch * slots) * token_bytes(config, slots) // 4
-    floats += slots * config.layers * config.width
+    kept = slots  # tokens of the intact run
     if distributions:
-        floats += slots * (3 * config.vocab_size // parts)
+        kept *= packs_per_call(config, slots, shard_parameters(config, mesh) * dtype.itemsize)
+    floats = min(max(tokens_per_call(config, slots), slots), batch * kept) * token_bytes(config, slots) // 4
+    floats += kept * config.layers * config.width
+    if distributions:
+        floats += kept * (3 * config.vocab_size // parts)
     sizes = {name: int(np.prod(each.shape)) for name, each in parameters(Decoder(config, rngs=None)).items()}
     if dtype.itemsize < 4:  # one layer is cast to float32 at a time, and of its experts only one
         layer = [size for name, size in sizes.items() if "blocks.0." in name and ".experts." not in name]

@@ -1,5 +1,6 @@
 """Cuts a job into calls of one shape that suit the devices, and collects their results."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -11,6 +12,7 @@ from jaxtyping import Array, Shaped
 from ...models.backend import backend, device_bytes
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
+from ...models.mesh import WEIGHTS_SHARE
 from ...models.placement import fetch, shards
 from .caching import Cache
 from .packing import Pack, Packing
@@ -57,9 +59,15 @@ def intact_bytes(config: ModelConfig) -> int:
     return 4 * (3 * config.vocab_size + config.layers * config.width)
 
 
-def intact_tokens_per_call(config: ModelConfig, slots: int) -> int:
-    """How many intact tokens a sweep may keep on each device: a quarter of the memory that a call takes."""
-    return tokens_per_call(config, slots) * token_bytes(config, slots) // 4 // intact_bytes(config)
+def packs_per_call(config: ModelConfig, slots: int, weight_bytes: int) -> int:
+    """The most packs that a sweep runs at once on each device, which holds `weight_bytes` of the model.
+
+    Their intact run may take a quarter of the memory that a call does. Beside large weights, it is one.
+    """
+    if weight_bytes > WEIGHTS_SHARE * (device_bytes() or math.inf):
+        return 1
+    room = tokens_per_call(config, slots) * token_bytes(config, slots) // 4
+    return max(room // intact_bytes(config) // slots, 1)
 
 
 def sweep_batch(
@@ -72,6 +80,7 @@ def sweep_batch(
     *,
     size: int | None = None,
     extra_bytes: int = 0,
+    weight_bytes: int = 0,
 ) -> tuple[int, int]:
     """How many packs and variants one call of a sweep holds. Their product is a multiple of `devices`.
 
@@ -80,7 +89,7 @@ def sweep_batch(
     """
     room = tokens_per_call(config, slots) * token_bytes(config, slots)
     rows = max(room // (token_bytes(config, slots) + extra_bytes) // computed, 1)
-    kept = intact_tokens_per_call(config, slots) // slots
+    kept = packs_per_call(config, slots, weight_bytes)
     # Devices share out the packs if there are enough for little padding, and otherwise the variants.
     pack_step, variant_step = (devices, 1) if packs >= 4 * devices else (1, devices)
     each_variants = even_split(-(-variants // variant_step), rows * pack_step // size if size else rows)

@@ -171,3 +171,24 @@ def test_texts_that_are_the_same_once_cut_are_resampled_alike_in_any_order(tiny_
         for own in (texts, texts[::-1])
     )
     np.testing.assert_allclose(first.query("text == 0").kl, second.query("text == 3").kl, atol=1e-6)
+
+
+def test_ffn_blocks_and_experts_are_sites_where_a_layer_has_them(tmp_path):
+    model = checkpoint_folder(tmp_path / "model", "qwen2-moe-mixed-fused", tokenizer=True)
+    config = load_model(model).config
+    layers = {"expert": config.sparse_layers[0], "ffn": config.experts.dense_layers[0]}
+    for site, units in [("expert", config.experts.count), ("ffn", config.heads)]:
+        result = redundancy(
+            model, TEXTS[:6], layers=layers[site], site=site, lengths="1-3", out=tmp_path / site
+        )
+        assert list(result["effects"].unit.unique()) == [*map(str, range(units)), "all"]
+        assert result["redundancy"].query("effect == 'kl'").score.notna().all()
+        assert f"“{site}” cuts" in (tmp_path / site / "report.html").read_text("utf-8")
+    for options, message in [
+        ({"site": "ffn", "layers": layers["expert"]}, "has experts in place of an FFN"),
+        ({"site": "expert", "layers": "all"}, "has no experts; ablate the site ffn"),
+        ({"site": "expert", "layers": layers["expert"], "replace": "resample"}, "use zero or mean"),
+    ]:
+        with pytest.raises(HeadwiseError, match=message):
+            redundancy(model, TEXTS[:2], **options, out=tmp_path / "refused")
+    assert not (tmp_path / "refused").exists()

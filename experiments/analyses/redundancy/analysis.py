@@ -4,7 +4,7 @@ from functools import partial
 
 import pandas as pd
 
-from ....metrics.ablations import SITES, each_unit_and_all
+from ....metrics.ablations import SITES, check_ablations, each_unit_and_all
 from ....metrics.engine.replacements import REPLACEMENTS
 from ....models.custom import require_stock
 from ....models.decoder import Decoder, untrained
@@ -21,6 +21,7 @@ from . import report
 from .measure import Sweep, baseline_table, measure_redundancy
 
 BASELINES = ("untrained", "shuffled")
+ATTENTION_SITES = ("head", "kv-group", "channels")
 
 
 def redundancy(
@@ -54,7 +55,8 @@ def redundancy(
     for, `baselines`.
     """
     run = RunOptions(seed, precision, out, overwrite, progress)
-    sites, baselines = parse_names(site, "site", SITES), parse_names(baselines or (), "baseline", BASELINES)
+    sites = parse_names(site, "site", SITES, all_means=ATTENTION_SITES)
+    baselines = parse_names(baselines or (), "baseline", BASELINES)
     parse_choice(replace, "replacement", REPLACEMENTS)
     given = load_texts(texts, column, model)
     if not sites:
@@ -71,6 +73,7 @@ def redundancy(
     sweep = Sweep(
         layers, [each for name in sites for each in each_unit_and_all(subject.config, name)], replace
     )
+    check_ablations(subject.config, sites, layers, replace)
     # The sweep's arrays also have a place where a text has ended, at under half the cost of a table's row.
     reached, places = sum(map(len, tokens)), len(tokens) * lengths[-1]
     subject.require_memory(

@@ -15,7 +15,20 @@ from ...report.wording import counted, intervals, listed, number
 from ...runs.result import Result, Tables
 
 EFFECTS = {"kl": "KL", "loss": "mean loss", "token_loss": "last-token loss"}
-_UNITS = {"head": "head", "kv-group": "KV group", "channels": "run of channels"}
+_UNITS = {
+    "head": "head",
+    "kv-group": "KV group",
+    "channels": "run of channels",
+    "ffn": "block of neurons",
+    "expert": "expert",
+}
+_CUTS = {
+    "head": "a head's output before the output projection",
+    "kv-group": "the outputs of the heads that share a KV head",
+    "channels": "runs of residual channels after the output projection, which are not heads",
+    "ffn": "a block of the FFN's neurons",
+    "expert": "one expert's weighted output, and leaves the routing as it is",
+}
 _BASELINES = {"untrained": "--", "shuffled": ":"}
 
 
@@ -95,14 +108,14 @@ def few_texts_notes(scores: pd.DataFrame) -> list[str]:
 def sections(result: Result) -> list[Section]:
     scores, units = result["redundancy"], result["units"]
     single = units[units.unit != "all"].astype({"unit": int})
+    cuts = "; ".join(f"“{site}” cuts {_CUTS[site]}" for site in scores.site.unique())
     return [
         Section(
             "Redundancy against length",
             "R is the effect of ablating all of a site's units, over the mean effect of ablating one. Bands "
             "are 95% bootstrap-t intervals over texts. A large R alone does not show cooperation: H small "
             "effects that simply add give a KL ratio near H if they are orthogonal, and near H² if they are "
-            "aligned. The site decides the result: “head” cuts a head's output before the output projection, "
-            "while “channels” cuts runs of residual channels after it, which are not heads.",
+            f"aligned. The site decides the result: {cuts}.",
             _score_figure(result),
             "redundancy",
         ),
@@ -127,7 +140,7 @@ def sections(result: Result) -> list[Section]:
             "layer-by-length",
         ),
         Section(
-            "Layer by head",
+            "Layer by unit" if scores.site.isin(["ffn", "expert"]).any() else "Layer by head",
             "The size of each unit's effect, averaged over texts and lengths.",
             _heat_maps(single, "unit", "mean_size", "|effect| (bits)"),
             "layer-by-head",
