@@ -21,7 +21,7 @@ from headwise.models import Decoder
 from headwise.models.decoder import parameters, with_parameters
 from headwise.models.layout import Layout
 from headwise.models.mesh import make_mesh
-from headwise.models.placement import batch_spec, sharding_of
+from headwise.models.placement import batch_spec, shardings
 
 MIXTRAL = {"model_type": "mixtral", "torch_dtype": "bfloat16"}  # the family's defaults are the 8x7B
 SLOTS = 257  # the largest pack of texts of 32 tokens
@@ -38,10 +38,11 @@ def analyse(folder: Path, spec: str) -> None:
     predicted = inspect_model(folder, mesh=spec)
     config, mesh = predicted.config, make_mesh(spec, [predicted.config], 0)
     shapes = {name: each.shape for name, each in parameters(Decoder(config, rngs=None)).items()}
+    places = shardings(Decoder(config, rngs=None), mesh)
     model = with_parameters(
         config,
         {
-            name: jax.ShapeDtypeStruct(shape, "bfloat16", sharding=sharding_of(name, shape, config, mesh))
+            name: jax.ShapeDtypeStruct(shape, "bfloat16", sharding=places[name])
             for name, shape in shapes.items()
         },
     )

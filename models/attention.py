@@ -1,5 +1,7 @@
 """Causal self-attention. MHA, GQA and MQA differ only in the number of KV heads."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -20,6 +22,13 @@ def gate_values(logits: Float[Array, "*shape"], strength: float) -> Float[Array,
 
 
 class Attention(nnx.Module):
+    AXES: ClassVar = {
+        "q": ("heads", "width"),
+        "gate": ("heads", "width"),
+        "k": ("kv_heads", "width"),
+        "v": ("kv_heads", "width"),
+        "output": ("width", "heads"),
+    }
     kernels = Kernels()
 
     def __init__(self, config: ModelConfig, layer: int, init: Initialiser) -> None:

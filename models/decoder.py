@@ -1,7 +1,7 @@
 """The one decoder."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from .ends import Embedding, Readout, Unembed
 from .errors import HeadwiseError
 from .layers import Initialiser
 from .layout import Layout
-from .placement import putting, sharding_of
+from .placement import putting, shardings
 from .sites import Edit, Probe, kernels_for
 
 Module = TypeVar("Module", bound=nnx.Module)
@@ -38,6 +38,8 @@ class Decoder(nnx.Module):
     `rngs` draws untrained weights of type `dtype`. With `rngs=None` the weights are
     `jax.ShapeDtypeStruct`s, which describe a model of any size without allocating it.
     """
+
+    AXES: ClassVar = {"head": ("vocab", "width")}
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs | None, dtype: DTypeLike = jnp.float32) -> None:
         init = Initialiser(rngs, dtype)
@@ -148,9 +150,10 @@ def placed(model: Decoder, mesh: Mesh | None, *, over_data: bool = False) -> Dec
     """The model on `mesh`, or as it is if that is None."""
     if mesh is None:
         return model
-    put = putting(model.config, mesh, over_data=over_data)
-    copy = jax.tree.map(lambda leaf: leaf, model)  # of the same classes, with parameters of its own
-    return filled(copy, {name: put(name, value) for name, value in parameter_values(model).items()})
+    put = putting(model, mesh, over_data=over_data)
+    return filled(
+        nnx.clone(model), {name: put(name, value) for name, value in parameter_values(model).items()}
+    )
 
 
 def untrained(
@@ -161,16 +164,12 @@ def untrained(
     dtype: DTypeLike = jnp.float32,
     over_data: bool = False,
 ) -> Decoder:
-    """`Decoder(config, rngs=nnx.Rngs(seed))`, drawn on its shards."""
+    """`Decoder(config, rngs=nnx.Rngs(seed))`, with each device drawing only its own slices."""
     if mesh is None:
         return Decoder(config, rngs=nnx.Rngs(seed), dtype=dtype)
-    shapes = parameters(Decoder(config, rngs=None))
-    shardings = {
-        name: sharding_of(name, each.shape, config, mesh, over_data=over_data)
-        for name, each in shapes.items()
-    }
     draw = jax.jit(
-        lambda: parameter_values(Decoder(config, rngs=nnx.Rngs(seed), dtype=dtype)), out_shardings=shardings
+        lambda: parameter_values(Decoder(config, rngs=nnx.Rngs(seed), dtype=dtype)),
+        out_shardings=shardings(Decoder(config, rngs=None), mesh, over_data=over_data),
     )
     return with_parameters(config, draw())
 

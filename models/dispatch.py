@@ -15,6 +15,11 @@ from .placement import batch_spec, mesh_of, partition, shards
 from .weight_slices import slice_rows
 
 Weights = tuple[Array, ...]  # gate, up and down
+EXPERT_AXES = {
+    "gate": ("experts", "ffn", "width"),
+    "up": ("experts", "ffn", "width"),
+    "down": ("experts", "width", "ffn"),
+}
 # Multiples of an expert's mean load: close together where most loads fall.
 _LOADS = (0.25, 0.5, 0.75, 1, 1.125, 1.25, 1.5, 2, 3, 4, 8, 16)
 # Each size is compiled. Where an expert's matrix is this small, that costs more than padding does.
@@ -62,9 +67,9 @@ def dispatch(
         run = partial(_tiled, activation)
     if mesh is None:
         return run(weights, x, chosen, shares)
-    names = ("experts.gate", "experts.up", "experts.down")
     specs = tuple(
-        partition(name, each.shape, None, mesh.shape) for name, each in zip(names, weights, strict=True)
+        partition(axes, each.shape, None, mesh.shape)
+        for axes, each in zip(EXPERT_AXES.values(), weights, strict=True)
     )
 
     def on_device(weights: Weights, x: Array, chosen: Array, shares: Array) -> Array:

@@ -1,6 +1,6 @@
 """The two ends of the decoder: tokens into the residual stream, and the stream out to logits."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
@@ -13,6 +13,8 @@ from .sites import Tap, untapped
 
 
 class Embedding(nnx.Module):
+    AXES: ClassVar = {"tokens": ("vocab", "width"), "positions": (None, "width"), "project": (None, "width")}
+
     def __init__(self, config: ModelConfig, init: Initialiser) -> None:
         self.config = config
         self.tokens = init.normal(config.vocab_size, config.embedding_width or config.width)
@@ -36,6 +38,8 @@ class Embedding(nnx.Module):
 
 class Readout(nnx.Module):
     """Turns the last residual stream into the final state, from which `Unembed` forms the logits."""
+
+    AXES: ClassVar = {"project": (None, "width")}
 
     def __init__(self, config: ModelConfig, init: Initialiser) -> None:
         self.divisor = config.logit_divisor

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from .backend import Kernels
 from .config import Activation, Experts, ModelConfig
-from .dispatch import dispatch
+from .dispatch import EXPERT_AXES, dispatch
 from .feed_forward import FeedForward
 from .layers import Initialiser, Linear
 from .sites import Tap, untapped
@@ -17,6 +17,8 @@ from .sites import Tap, untapped
 
 class ExpertWeights(nnx.Module):
     """Gated FFNs without biases, stacked [expert, outputs, inputs]."""
+
+    AXES = EXPERT_AXES
 
     def __init__(self, width: int, experts: Experts, init: Initialiser) -> None:
         self.gate = init.normal(experts.count, experts.width, width)

@@ -1,5 +1,7 @@
 """The dense feed-forward network, plain or gated."""
 
+from typing import ClassVar
+
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -9,6 +11,8 @@ from .sites import Tap
 
 
 class FeedForward(nnx.Module):
+    AXES: ClassVar = {"gate": ("ffn", "width"), "up": ("ffn", "width"), "down": ("width", "ffn")}
+
     def __init__(self, config: ModelConfig, hidden: int, init: Initialiser) -> None:
         self.config = config
         self.gate = Linear(config.width, hidden, init, bias=config.ffn_bias) if config.gated_ffn else None

@@ -1,12 +1,12 @@
 """Where weights and batches lie on a mesh of devices. XLA works out the rest."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 from jax.core import Tracer
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
@@ -23,36 +23,41 @@ MESH_AXES = {
     "vocab": "model",
 }
 
-# A parameter takes the first of these that matches its name. A bias has only the first axis.
-_LOGICAL_AXES = {
-    r"attention\.(q|gate)\.": ("heads", "width"),
-    r"attention\.[kv]\.": ("kv_heads", "width"),
-    r"attention\.output\.weight": ("width", "heads"),
-    r"experts\.(gate|up)$": ("experts", "ffn", "width"),
-    r"experts\.down$": ("experts", "width", "ffn"),
-    r"\.(gate|up)\.": ("ffn", "width"),
-    r"\.down\.weight": ("width", "ffn"),
-    r"^(embedding\.tokens|head)$": ("vocab", "width"),
-    r"\.positions$|\.project\.": (None, "width"),
-}
+Axes = tuple[str | None, ...]
+
+
+def logical_axes(model: nnx.Module) -> dict[str, tuple[nnx.Param, Axes]]:
+    """Each parameter by dotted name, with the axes that its module's `AXES` table declares, or none.
+
+    The table's keys are parameters, or linear maps, whose bias has only the first axis.
+    """
+    nodes = list(nnx.iter_graph(model))
+    declared: dict[tuple, Axes] = {
+        (*path, attribute): axes
+        for path, node in nodes
+        if isinstance(node, nnx.Module)
+        for attribute, axes in getattr(node, "AXES", {}).items()
+    }
+    return {
+        ".".join(map(str, path)): (node, declared.get(path, declared.get(path[:-1], ()))[: node.ndim])
+        for path, node in nodes
+        if isinstance(node, nnx.Param)
+    }
 
 
 def partition(
-    name: str,
+    logical: Axes,
     shape: Sequence[int],
     config: ModelConfig | None,
     mesh: Mapping[str, int],
     *,
     over_data: bool = False,
 ) -> PartitionSpec:
-    """Splits a parameter along its first logical axis that the mesh divides.
+    """Splits a parameter along the first of its `logical` axes that the mesh divides.
 
     If none does, as with few KV heads or an odd vocabulary, it splits the width. `over_data` also
     splits a matrix over the data axis, which training may ask for to save memory.
     """
-    logical = next((axes for pattern, axes in _LOGICAL_AXES.items() if re.search(pattern, name)), ())[
-        : len(shape)
-    ]
     whole_units = {} if config is None else {"heads": config.heads, "kv_heads": config.kv_heads}
     choices = [(at, MESH_AXES[axis]) for at, axis in enumerate(logical) if axis in MESH_AXES]
     if len(logical) == 2:
@@ -72,27 +77,24 @@ def partition(
     return PartitionSpec(*spec)
 
 
-def sharding_of(
-    name: str,
-    shape: Sequence[int],
-    config: ModelConfig,
-    mesh: Mesh | AbstractMesh,
-    *,
-    over_data: bool = False,
-) -> NamedSharding:
-    return NamedSharding(mesh, partition(name, shape, config, mesh.shape, over_data=over_data))
+def shardings(model: Any, mesh: Mesh | AbstractMesh, *, over_data: bool = False) -> dict[str, NamedSharding]:
+    """Where each of a decoder's parameters belongs on `mesh`."""
+    return {
+        name: NamedSharding(
+            mesh, partition(axes, parameter.shape, model.config, mesh.shape, over_data=over_data)
+        )
+        for name, (parameter, axes) in logical_axes(model).items()
+    }
 
 
-Put = Callable[[str, Any], Array]
-
-
-def putting(config: ModelConfig, mesh: Mesh | None, *, over_data: bool = False) -> Put:
-    """A function that puts a named parameter in its place. Each device gets its own slice alone."""
+def putting(model: Any, mesh: Mesh | None, *, over_data: bool = False) -> Callable[[str, Any], Array]:
+    """A function that puts a value for a decoder's named parameter on the devices, each its own slice."""
+    by_name = {} if mesh is None else shardings(model, mesh, over_data=over_data)
 
     def put(name: str, value: np.ndarray | Array) -> Array:
         if mesh is None:
             return jax.block_until_ready(jax.device_put(value))
-        sharding = sharding_of(name, value.shape, config, mesh, over_data=over_data)
+        sharding = by_name[name]
         if isinstance(value, jax.Array) and value.sharding.is_equivalent_to(sharding, value.ndim):
             return value
         return jax.make_array_from_callback(

@@ -15,7 +15,6 @@ from ..models.config import ModelConfig
 from ..models.decoder import Decoder, count_parameters
 from ..models.errors import HeadwiseError
 from ..models.mesh import MeshSpec, make_mesh
-from ..models.placement import putting
 from . import orbax_store
 from .families import FAMILIES
 from .hub import Source, locate
@@ -113,12 +112,11 @@ class Checkpoint:
         return bos if released and special and self.config.eos_tokens == (bos,) == (min(special),) else None
 
     def model(self, mesh: Mesh | None = None, *, over_data: bool = False) -> Decoder:
-        put = putting(self.config, mesh, over_data=over_data)
         tensors = None if self.family == OWN_FAMILY else open_tensors(self.source)
         with _blaming(self.source.name):
             if tensors is None:
-                return orbax_store.read_orbax(self._content, self.source.folder, put)
-            return assemble(FAMILIES[self.family], self.config, tensors, put)
+                return orbax_store.read_orbax(self._content, self.source.folder, mesh, over_data=over_data)
+            return assemble(FAMILIES[self.family], self.config, tensors, mesh, over_data=over_data)
 
 
 def open_checkpoint(model: ModelName, revision: str | None = None) -> Checkpoint:

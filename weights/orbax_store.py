@@ -10,11 +10,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from ..models.config import ModelConfig
 from ..models.decoder import Decoder, parameter_values, parameters
 from ..models.errors import HeadwiseError
-from ..models.placement import Put
+from ..models.placement import putting
 from . import checksums
 from .hosts import on_first
 from .hub import file_digest
@@ -129,9 +130,9 @@ def read_record(record: dict[str, Any]) -> ModelConfig:
     return validate_config(record["config"])
 
 
-def read_orbax(record: dict[str, Any], folder: Path, put: Put) -> Decoder:
+def read_orbax(record: dict[str, Any], folder: Path, mesh: Mesh | None, *, over_data: bool) -> Decoder:
     model = Decoder(read_record(record), rngs=None)
-    slots = parameters(model)
+    slots, put = parameters(model), putting(model, mesh, over_data=over_data)
     for name, value in read_arrays(record["sha256"], folder):
         expected = slots[name].shape if name in slots else "absent"
         if value.shape != expected:

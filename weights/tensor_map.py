@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from jax.sharding import Mesh
 
 from ..models.config import ModelConfig
 from ..models.decoder import Decoder, parameters
 from ..models.errors import HeadwiseError
-from ..models.placement import Put, putting
+from ..models.placement import putting
 from .families.family import Family
 from .tensor_files import Tensors
 
@@ -98,7 +99,14 @@ def stored_config(family: Family, config: ModelConfig, tensors: Tensors) -> Mode
     return _resolve_tying(family, config, _with_full_names(family, tensors))
 
 
-def assemble(family: Family, config: ModelConfig, tensors: Tensors, put: Put | None = None) -> Decoder:
+def assemble(
+    family: Family,
+    config: ModelConfig,
+    tensors: Tensors,
+    mesh: Mesh | None = None,
+    *,
+    over_data: bool = False,
+) -> Decoder:
     """Builds a decoder from a family's tensors. One that is missing or unused is an error."""
     tensors = _with_full_names(family, tensors)
     config = _resolve_tying(family, config, tensors)
@@ -120,7 +128,7 @@ def assemble(family: Family, config: ModelConfig, tensors: Tensors, put: Put | N
     _refuse("missing from the files", names - tensors.keys())
     _refuse("in the files but not in the model that the config describes", tensors.keys() - names)
 
-    put = put or putting(config, None)
+    put = putting(model, mesh, over_data=over_data)
     for entry in needed:
         for part, value in zip(entry.parts, entry.split(tensors, shapes), strict=True):
             slots[part].set_value(put(part, np.ascontiguousarray(value)))

@@ -17,7 +17,7 @@ from ...models.config import ModelConfig
 from ...models.decoder import Decoder, parameters
 from ...models.errors import HeadwiseError
 from ...models.mesh import AXES
-from ...models.placement import partition
+from ...models.placement import logical_axes, partition
 
 RUNTIME_BYTES = 600 * 10**6  # Python, JAX and the compiler
 ROW_BYTES = 100  # one row of a result table, with the copies made on the way
@@ -58,8 +58,8 @@ def working_bytes(
 def shard_parameters(config: ModelConfig, mesh: Mapping[str, int], *, over_data: bool = False) -> int:
     """Counts the parameters that each device holds."""
     total = 0
-    for name, each in parameters(Decoder(config, rngs=None)).items():
-        axes = jax.tree.leaves(tuple(partition(name, each.shape, config, mesh, over_data=over_data)))
+    for each, logical in logical_axes(Decoder(config, rngs=None)).values():
+        axes = jax.tree.leaves(tuple(partition(logical, each.shape, config, mesh, over_data=over_data)))
         total += each.size // math.prod(mesh[axis] for axis in axes)
     return total
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from ...models.config import ModelConfig
 from ...models.decoder import with_parameters
-from ...models.placement import mesh_of, sharding_of
+from ...models.placement import mesh_of, shardings
 from .loss import next_token_pass
 from .settings import TrainingSettings
 
@@ -111,10 +111,7 @@ def language_step(
     def in_place(values: Values) -> Values:
         if (mesh := mesh_of(values["embedding.tokens"])) is None:
             return values
-        shardings = {
-            name: sharding_of(name, each.shape, config, mesh, over_data=settings.shard_state)
-            for name, each in values.items()
-        }
-        return jax.lax.with_sharding_constraint(values, shardings)
+        wanted = shardings(with_parameters(config, values), mesh, over_data=settings.shard_state)
+        return jax.lax.with_sharding_constraint(values, wanted)
 
     return compile_step(objective, settings, in_place)
