@@ -1,5 +1,6 @@
 """The ablation sweep: the effect of removing each unit, in every layer asked for, at every length."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
@@ -16,7 +17,7 @@ from ..models.placement import fetch
 from ..models.sites import layer_sites, unit_shape
 from .engine.batching import Progress
 from .engine.caching import Cache, for_job
-from .engine.interventions import Intervention
+from .engine.interventions import Intervention, site_layers
 from .engine.packing import Pack, Packing, Tokens, stacked
 from .engine.passes import check_texts
 from .engine.replacements import Setting, check_replacement
@@ -71,10 +72,11 @@ def check_ablations(config: ModelConfig, sites: Sequence[str], layers: Sequence[
     """Refuses layers that the model lacks, sites that those layers lack, and a replacement that cannot be."""
     check_replacement(replace)
     for layer in layers:
-        if config.layer(layer).experts and "ffn" in sites:
-            raise HeadwiseError(f"layer {layer} has experts in place of an FFN; ablate the site expert there")
-        if not config.layer(layer).experts and "expert" in sites:
-            raise HeadwiseError(f"layer {layer} has no experts; ablate the site ffn there")
+        if (lacking := "ffn" if config.layer(layer).experts else "expert") in sites:
+            having = ",".join(map(str, site_layers(config).get(CUT_AT[lacking], [])))
+            reason = "has experts in place of an FFN" if lacking == "ffn" else "has no experts"
+            advice = f"the site {lacking} is in layers {having}" if having else "use the site expert"
+            raise HeadwiseError(f"layer {layer} {reason}; {advice}")
     if replace == "resample" and "expert" in sites:
         raise HeadwiseError(
             "experts cannot be resampled, since another text is routed to others; use zero or mean"
@@ -180,7 +182,7 @@ def _interventions(model: Decoder, cut: _Cut, layer: int, replace: str) -> list[
         value = 0 if bias is None else -fetch(bias[...]).astype(np.float32)
         return [Intervention("attention_output", layers=layer, value=value, add=True)]
     # An hourglass has the site once in each sub-block.
-    sites = [each for each in layer_sites(model.config, layer) if each.startswith(site)]
+    sites = [each for each in layer_sites(model.config, layer) if re.fullmatch(rf"{site}(_\d+)?", each)]
     return [Intervention(each, layers=layer, units=units, value=replace) for each in sites]
 
 

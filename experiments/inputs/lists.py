@@ -46,8 +46,8 @@ def parse_names(
 ) -> list[str]:
     """Returns the names in the order of `allowed`, without repeats. "all" is every one, or `all_means`."""
     names = [str(name).strip().lower() for name in (value.split(",") if isinstance(value, str) else value)]
-    if names == ["all"]:
-        return list(all_means or allowed)
+    if "all" in names:
+        names = [*(all_means or allowed), *(name for name in names if name != "all")]
     for name in names:
         parse_choice(name, noun, allowed)
     return [name for name in allowed if name in names]

@@ -51,13 +51,15 @@ def _without_release_values(table: dict[str, Any], key: Key) -> dict[str, Any]:
 def differences(earlier: Record, record: Record) -> Iterator[tuple[Key, Any, Any]]:
     """Yields where two runs' identities differ, with the earlier value and the present one.
 
-    An option that a record lacks has its value from `RELEASE_VALUES`, or else None.
+    An option that a record lacks has its value from `RELEASE_VALUES`, or else None. In a model's table,
+    None is a choice of its own: `rotary=None` turns off what is on by default.
     """
 
     def within(key: Key, was: Any, now: Any) -> Iterator[tuple[Key, Any, Any]]:
         if key[0] == "options" and isinstance(was, dict) and isinstance(now, dict):
             for name in now | was:
-                absent = _release_value((record["command"], *key[1:], name), None)
+                unset = "not set" if {"model", "architecture"} & set(key) else None
+                absent = _release_value((record["command"], *key[1:], name), unset)
                 yield from within((*key, name), was.get(name, absent), now.get(name, absent))
         elif was != now:
             yield key, was, now

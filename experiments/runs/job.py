@@ -71,6 +71,7 @@ class Job:
     folder: RunFolder | None
     show_progress: bool
     notes: list[str] = field(default_factory=list)  # on how the model was read
+    measured: set[str] = field(default_factory=set)  # the stages that have run a metric
 
     def describe_tokenizer(self, tokenizer: Tokenizer, *, bos: bool = True) -> None:
         """Names the BOS token in the record and the report, and passes on the tokenizer's notes."""

@@ -54,10 +54,14 @@ def run_metric(
 ) -> np.ndarray:
     """Returns `metric(decoder, *args, **kwargs)` as one array; a tuple of arrays is stacked.
 
-    Within a job the metric also gets `cache` and `progress`. `stage` names its bar and its stored parts.
+    Within a job the metric also gets `cache` and `progress`. `stage` names its bar and its stored parts,
+    whose keys leave out the arguments; so each call within a job needs a name of its own.
     """
     if isinstance(model, Decoder):
         return np.asarray(metric(model, *args, **kwargs))
+    if stage in model.job.measured:
+        raise ValueError(f"the stage {stage!r} has already run in this job; give each call its own name")
+    model.job.measured.add(stage)
     results = model.job.parts(stage) if model.stores_results else None
     if results and (stored := results.get("result")) is not None:
         return stored

@@ -75,7 +75,7 @@ class Classifier(nnx.Module):
 
         # The points are a set: each stands after all the keys, and so sees them all.
         same = jnp.zeros((1, POINTS), int)
-        layout, x = Layout(same, same, (same, same, jnp.asarray(POINTS))), self.lift(points)
+        layout, x = Layout(same, same, (same, same, same + POINTS)), self.lift(points)
         for attention in self.layers:
             x = attention(x, layout, tap) + residual * x
         return x.mean(1)

@@ -133,4 +133,7 @@ def run_ablated_block(
         block(x, rows.packed, of_packs.setdefault)
     if first:
         x = split_batch(_to_rows(at_slots(x, rows.slots), shape))
-    return split_batch(block(x, rows.layout, tap))
+    x = block(x, rows.layout, tap)
+    if skipped := edits.keys() - seen.keys():
+        raise HeadwiseError(f"the site {min(skipped)!r} is listed for a layer whose modules never tap it")
+    return split_batch(x)

@@ -10,6 +10,7 @@ from pydantic import create_model
 
 from headwise.experiments import redundancy, study, train
 from headwise.experiments.runs import identity, stages
+from headwise.experiments.runs.job import Job
 from headwise.experiments.studies.definition import StudyConfig
 from headwise.experiments.training.settings import TrainConfig, TrainingSettings
 from headwise.models import HeadwiseError
@@ -126,3 +127,18 @@ def test_an_analysis_with_a_new_option_keeps_the_folder_and_the_name_of_the_rele
     assert run(stored, positions="all").run["complete"]
     with pytest.raises(HeadwiseError, match="positions was all, now last"):
         run(stored, positions="last")
+
+
+def test_turning_off_a_default_with_none_is_another_run():
+    rotary = train(CONFIG)
+    learned = CONFIG | {"model": CONFIG["model"] | {"rotary": None}}
+    assert train(learned).folder != rotary.folder
+    with pytest.raises(HeadwiseError, match="rotary was not set, now None"):
+        train(learned, out=rotary.folder)
+
+
+def test_a_stage_name_cannot_serve_two_calls_whose_parts_would_be_confused():
+    model = stages.StagedModel(Job({}, None, show_progress=False), None, lambda: None)
+    assert stages.run_metric(model, "norms", lambda *_, **__: 1) == 1
+    with pytest.raises(ValueError, match="has already run"):
+        stages.run_metric(model, "norms", lambda *_, **__: 2)

@@ -186,9 +186,14 @@ def test_ffn_blocks_and_experts_are_sites_where_a_layer_has_them(tmp_path):
         assert f"“{site}” cuts" in (tmp_path / site / "report.html").read_text("utf-8")
     for options, message in [
         ({"site": "ffn", "layers": layers["expert"]}, "has experts in place of an FFN"),
-        ({"site": "expert", "layers": "all"}, "has no experts; ablate the site ffn"),
+        ({"site": "expert", "layers": "all"}, "has no experts; the site expert is in layers"),
         ({"site": "expert", "layers": layers["expert"], "replace": "resample"}, "use zero or mean"),
     ]:
         with pytest.raises(HeadwiseError, match=message):
             redundancy(model, TEXTS[:2], **options, out=tmp_path / "refused")
     assert not (tmp_path / "refused").exists()
+
+
+def test_all_sites_are_those_of_attention_and_the_ffn_can_join_them(tiny_folder):
+    sites = redundancy(tiny_folder, TEXTS[:2], lengths=1, site="ffn,all")["effects"].site
+    assert list(sites.unique()) == ["head", "kv-group", "channels", "ffn"]

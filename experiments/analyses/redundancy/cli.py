@@ -32,4 +32,4 @@ def redundancy(
     ] = None,
     revision: opt.Revision = None,
 ) -> None:
-    """Measure how attention heads share their work at each length."""
+    """Measure how a layer's heads, neurons or experts share their work at each length."""

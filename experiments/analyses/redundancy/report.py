@@ -86,6 +86,11 @@ def notes(tables: Tables) -> list[str]:
         sites, effects = (listed(rows[column].unique().tolist()) for column in ("site", "effect"))
         lengths = format_numbers(sorted(rows["length"].unique()))
         remarks.append(f"{what} for {effects} at {sites}, lengths {lengths}: {reason}.")
+    if (scores.site == "expert").any():
+        remarks.append(
+            "At the expert site, the mean single effect includes the experts that a token did not choose. R "
+            "therefore grows with their number: with one expert a token, in the last layer, it is that number."
+        )
     remarks += shared_opening_notes(scores) + few_texts_notes(scores)
     return remarks + verdict_notes(tables["transitions"])
 
@@ -135,7 +140,7 @@ def sections(result: Result) -> list[Section]:
         ),
         Section(
             "Layer by length",
-            "R in each layer that was ablated; --layers all gives the whole model. Grey cells are empty.",
+            "R in each layer that was ablated; --layers chooses them. Grey cells are empty.",
             _heat_maps(scores, "length", "score", "R"),
             "layer-by-length",
         ),
@@ -187,7 +192,7 @@ def _score_figure(result: Result) -> Figure:
                 styles[f"{name} baseline"] = style = {"linestyle": _BASELINES[str(name)], "linewidth": 1.2}
                 plots.layer_bands(axes, control, "score", alpha=0.07, marker="", **style)
         count = result["units"].query("site == @site").unit.nunique() - 1
-        if effect == "kl" and count > 1:
+        if effect == "kl" and count > 1 and site != "expert":  # a token uses only some of the experts
             for level, name in ((count, f"H = {count}: orthogonal"), (count**2, f"H² = {count**2}: aligned")):
                 axes.axhline(level, color=plots.GREY, linewidth=0.7)
                 at_level = axes.get_yaxis_transform()
