@@ -15,7 +15,7 @@ import numpy as np
 from .measure import describe_machine, run_module, target
 
 RELEASE = "6fc95f7"
-ROUNDS = 3
+ROUNDS = 4
 
 
 def main(scratch: Path, commit: str) -> None:
@@ -29,7 +29,7 @@ def main(scratch: Path, commit: str) -> None:
     (scratch / "checkout" / "headwise").symlink_to(Path(__file__).resolve().parents[1])
 
     seconds = {commit: [], "checkout": []}
-    for name in [*seconds] * ROUNDS:
+    for name in [*seconds, *reversed(seconds)] * (ROUNDS // 2):
         path = {"PYTHONPATH": os.fspath(scratch / name)}
         process = run_module("sweep_workers", "headwise", 2, scratch / f"{name}.npy", environment=path)
         seconds[name].append(json.loads(process.output.splitlines()[-1]))

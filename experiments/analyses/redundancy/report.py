@@ -89,7 +89,7 @@ def notes(tables: Tables) -> list[str]:
     if (scores.site == "expert").any():
         remarks.append(
             "At the expert site, the mean single effect includes the experts that a token did not choose. R "
-            "therefore grows with their number: with one expert a token, in the last layer, it is that number."
+            "therefore grows with their number: with top-1 routing, in the last layer, it is that number."
         )
     remarks += shared_opening_notes(scores) + few_texts_notes(scores)
     return remarks + verdict_notes(tables["transitions"])
