@@ -52,6 +52,7 @@ def _broadcast(parameter: nnx.Param, x: Array) -> Array:
     return jnp.broadcast_to(parameter[...].astype(x.dtype), x.shape)
 
 
+@jax.jit  # so that a call outside `jit` makes one pass over x, and not six
 def _outliers_apart(x: Float[Array, "row inputs"], weight: Array) -> Float[Array, "row outputs"]:
     """x Wᵀ, with x's largest channels summed on their own.
 
