@@ -1,6 +1,5 @@
 """The ablation sweep: the effect of removing each unit, in every layer asked for, at every length."""
 
-import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
@@ -14,7 +13,7 @@ from ..models.config import ModelConfig
 from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
 from ..models.placement import fetch
-from ..models.sites import layer_sites, unit_shape
+from ..models.sites import layer_sites, site_kind, unit_shape
 from .engine.batching import Progress
 from .engine.caching import Cache, for_job
 from .engine.interventions import Intervention, site_layers
@@ -182,7 +181,7 @@ def _interventions(model: Decoder, cut: _Cut, layer: int, replace: str) -> list[
         value = 0 if bias is None else -fetch(bias[...]).astype(np.float32)
         return [Intervention("attention_output", layers=layer, value=value, add=True)]
     # An hourglass has the site once in each sub-block.
-    sites = [each for each in layer_sites(model.config, layer) if re.fullmatch(rf"{site}(_\d+)?", each)]
+    sites = [each for each in layer_sites(model.config, layer) if site_kind(each) == site]
     return [Intervention(each, layers=layer, units=units, value=replace) for each in sites]
 
 

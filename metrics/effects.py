@@ -78,14 +78,14 @@ def intervention_sweep(
     read = as_numbers(at, "`at`")
     if read.shape not in ((), (len(texts),)):
         raise HeadwiseError(f"`at` must be one position, or one for each of the {len(texts)} texts")
-    marked = position_mask(np.broadcast_to(read, len(texts))[:, None], setting.lengths.tolist())
-    results = run_sweep(checked, reducer, at=marked.argmax(1), progress=progress)[measure, ..., 0]
+    positions = position_mask(np.broadcast_to(read, len(texts))[:, None], setting.lengths.tolist()).argmax(1)
+    results = run_sweep(checked, reducer, at=positions, progress=progress)[measure, ..., 0]
     if metric == "loss":
-        if (marked.argmax(1) == last).all():
+        if (positions == last).all():
             raise HeadwiseError(
                 "no token follows the last position, so it has no loss; at=-2 scores the last token"
             )
-        results[marked.argmax(1) == last] = np.nan
+        results[positions == last] = np.nan
     return results
 
 

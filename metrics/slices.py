@@ -20,7 +20,7 @@ from ..models.errors import HeadwiseError
 from ..models.layout import Layout
 from ..models.placement import split_batch
 from .curvature import Jet, jet_curvature, jet_proxy, push_jet, random_planes
-from .engine.batching import Progress, batches, collect, rows_per_call
+from .engine.batching import Progress, batches, collect, padded, rows_per_call
 from .engine.caching import Cache, for_job
 from .engine.custom_models import check_model
 from .engine.packing import Tokens, canonical_order, split_by_length
@@ -124,9 +124,9 @@ def slice_curvature(
         for band in bands:
             slots = max(band.values()) + len(front)
             size = rows_per_call(model, len(band), slots + STREAMS * planes)
-            for start, (places, padded) in zip(count(0, size), batches(list(band), size)):
+            for start, places in zip(count(0, size), batches(list(band), size)):
                 key = f"{start}-{size}" if len(bands) == 1 else f"{start}-{size}-band-{slots}"
-                yield places, key, partial(compute, padded, slots)
+                yield places, key, partial(compute, padded(places, size), slots)
 
     def compute(places: list[int], slots: int) -> list[Array]:
         rows = [[*front, *texts[order[place]]] for place in places]

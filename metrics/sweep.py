@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from ..models.errors import HeadwiseError
 from ..models.placement import shards
-from .engine.batching import Progress, batches, collect, sweep_batch
+from .engine.batching import Progress, batches, collect, padded, sweep_batch
 from .engine.caching import ByRow, Cache
 from .engine.edits import run_ablated_block
 from .engine.packing import COMPILATION_COST, Pack, split_by_length, stacked
@@ -69,7 +69,7 @@ def run_sweep(
     def calls() -> Iterator[tuple[tuple[_PackSweep, _Group], str, Callable[[], list[Array]]]]:
         for band, size, groups in plans:
             reads = 0 if at is None else max(len(packing[index].slots) for index in band)
-            for indices, _ in batches(band, size):
+            for indices in batches(band, size):
                 sweep = _PackSweep(
                     variants, [packing[index] for index in indices], size, groups, reducer, at, reads
                 )
@@ -160,7 +160,7 @@ class _PackSweep:
         at: np.ndarray | None,
         reads: int,
     ) -> None:
-        self.packs, self._padded = next(batches(packs, size))
+        self.packs, self._padded = packs, padded(packs, size)
         self._model, self._groups, self._reducer, self._at = variants.setting.model, groups, reducer, at
         self._edits = PackEdits(variants, self._padded)
         self._custom = variants.custom
@@ -193,7 +193,10 @@ class _PackSweep:
 
     def run(self, group: _Group) -> list[Float[Array, "pack measure variant slot"]]:
         """Starts a group's calls, and reads nothing back from the devices."""
-        return [self._run_batch(group, batch) for _, batch in batches(group.variants, group.batch)]
+        return [
+            self._run_batch(group, padded(batch, group.batch))
+            for batch in batches(group.variants, group.batch)
+        ]
 
     def _run_batch(self, group: _Group, batch: list[int]) -> Array:
         inputs, keys_and_values, intact, reduce = self._intact
@@ -202,7 +205,7 @@ class _PackSweep:
 
         def step(layer: int, stage: Stage, x: Array) -> tuple[Array, object]:
             edits, first = self._edits.edits(batch, layer, slots), layer == group.layer
-            if not (edits or first or slots is not None):
+            if slots is None and not edits and not first:
                 return run_block(stage, x, rows.layout)
             others = {} if slots is None else keys_and_values[layer]
             return run_ablated_block(
@@ -224,7 +227,7 @@ class _PackSweep:
             stacked(self.packs, field) for field in ("texts", "positions", "segments")
         )
         count = len(self.packs)
-        for part, (batch, _) in zip(parts, batches(group.variants, group.batch), strict=True):
+        for part, batch in zip(parts, batches(group.variants, group.batch), strict=True):
             slots = self._edits.slots(batch, group.computed) if self._at is None else None
             slots = (self._read[:, None] if slots is None else slots)[:count]
             pack, row, slot = np.broadcast_arrays(np.arange(count)[:, None, None], np.c_[batch], slots)

@@ -64,7 +64,7 @@ def _departures(given: object, stock: object, path: str) -> Iterator[str]:
 
 @lru_cache(maxsize=16)
 def _stock(config: ModelConfig) -> tuple[Decoder, list[str]]:
-    """Kept, because building a model's modules takes as long as a whole sweep does on a GPU."""
+    """Kept, because every metric asks for it, and building a model's modules is slow."""
     model = Decoder(config, rngs=None)
     return model, list(parameters(model))
 

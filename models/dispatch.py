@@ -24,9 +24,8 @@ EXPERT_AXES = {
 _LOADS = (0.25, 0.5, 0.75, 1, 1.125, 1.25, 1.5, 2, 3, 4, 8, 16)
 # Each size is compiled. Where an expert's matrix is this small, that costs more than padding does.
 _TINY_EXPERT, _TINY_LOADS = 2**12, (1.5, 4)
-_COPY_COST = (
-    64  # on a GPU, copying an expert's weights takes as long as running this many tokens through them
-)
+# The tokens that a GPU runs through an expert in the time that it takes to copy one. Estimated, not measured.
+_COPY_COST = 64
 _WEIGHTS_AT_ONCE = 2**28
 
 

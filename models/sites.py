@@ -59,8 +59,13 @@ def untapped(site: str, value: Array) -> Array:
     return value
 
 
+def site_kind(site: str) -> str:
+    """A site's name in `SITES`: without the number of an hourglass's sub-block."""
+    return re.sub(r"_\d+$", "", site)
+
+
 def site_axes(site: str) -> list[str]:
-    return SITES[re.sub(r"_\d+$", "", site)].axes.split()
+    return SITES[site_kind(site)].axes.split()
 
 
 def unit_shape(config: ModelConfig, site: str) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Array, Shaped
@@ -97,21 +97,32 @@ def sweep_batch(
     return size or pack_step * each_packs, variant_step * each_variants
 
 
-def batches(items: Sequence[T], size: int) -> Iterator[tuple[list[T], list[T]]]:
-    """Yields `items` in batches: each as it is, and padded to `size` with repeats of its last item."""
-    for start in range(0, len(items), size):
-        batch = list(items[start : start + size])
-        yield batch, batch + batch[-1:] * (size - len(batch))
+def batches(items: Sequence[T], size: int) -> Iterator[list[T]]:
+    """Yields `items` in batches of `size`. The last may be shorter."""
+    return (list(items[start : start + size]) for start in range(0, len(items), size))
 
 
-def pack_batches(
-    packing: Packing, model: Decoder, *, size: int | None = None
-) -> Iterator[tuple[list[Pack], list[Pack]]]:
-    """`batches` of packs, of one shape in each band."""
+def padded(batch: list[T], size: int) -> list[T]:
+    """`batch` with its last item repeated up to `size`, so that a short call has the same shape."""
+    return batch + batch[-1:] * (size - len(batch))
+
+
+class PackBatch(NamedTuple):
+    packs: list[Pack]
+    padded: list[Pack]
+    key: str  # names its result in a cache
+
+
+def pack_batches(packing: Packing, model: Decoder, *, size: int | None = None) -> Iterator[PackBatch]:
+    """Yields the packs in batches, of one shape in each band."""
     for band in packing.bands:
         rows = size or rows_per_call(model, len(band), len(packing[band.start].tokens))
-        for indices, _ in batches(band, rows):
-            yield next(batches([packing[index] for index in indices], rows))
+        for indices in batches(band, rows):
+            packs = [packing[index] for index in indices]
+            key = f"{indices[0]}-{rows}-{packs[-1].checksum}"
+            if len(packing.bands) > 1:
+                key += f"-band-{band.start}"
+            yield PackBatch(packs, padded(packs, rows), key)
 
 
 def collect(
@@ -147,19 +158,9 @@ def map_packs(
     progress: Progress | None,
 ) -> Iterator[tuple[int, Shaped[np.ndarray, "position ..."]]]:
     """Computes on batches of packs, of one shape a band. Yields each text with its values, BOS included."""
-
-    def calls() -> Iterator[tuple[list[Pack], str, Callable[[], Array]]]:
-        for band in packing.bands:
-            size = rows_per_call(model, len(band), len(packing[band.start].tokens))
-            for indices, _ in batches(band, size):
-                packs, padded = next(batches([packing[index] for index in indices], size))
-                key = f"{indices[0]}-{size}-{packs[-1].checksum}"
-                if len(packing.bands) > 1:
-                    key += f"-band-{band.start}"
-                yield packs, key, partial(compute, padded)
-
+    calls = ((each.packs, each.key, partial(compute, each.padded)) for each in pack_batches(packing, model))
     done = 0
-    for packs, values in collect(calls(), cache):
+    for packs, values in collect(calls, cache):
         for pack, row in zip(packs, values, strict=False):
             yield from ((text, row[slots]) for text, slots in pack.slots.items())
             done += len(pack.tokens)

@@ -159,7 +159,7 @@ class Mean(Replacement):
     @cached_property
     def _means(self) -> dict[tuple[int, str], np.ndarray]:
         setting, sums, counts = self.setting, {}, {}
-        for packs, padded in pack_batches(setting.packing, setting.model):
+        for packs, padded, _ in pack_batches(setting.packing, setting.model):
             for layer, captured in self._intact(setting.model, padded):
                 for site in self.wanted.keys() & captured.keys():
                     if (key := (layer, site)) not in sums:
@@ -227,14 +227,15 @@ class Resampled(Replacement):
         size = width - (packing.bos is not None)  # nothing beyond it is needed of a longer donor
         donors = Packing([packing.texts[donor][:size] for *_, donor, _ in needs], packing.bos, size=size)
         values: dict[tuple[int, str], np.ndarray] = {}
-        for donor_packs, padded in pack_batches(donors, self.setting.model, size=len(packs)):
+        for donor_packs, padded, _ in pack_batches(donors, self.setting.model, size=len(packs)):
             for layer, captured in self._intact(self.setting.model, padded):
                 for site, value in captured.items():
-                    filled = values.setdefault((layer, site), np.zeros_like(value))
+                    if (layer, site) not in values:
+                        values[layer, site] = np.zeros_like(value)
                     for donor_value, donor_pack in zip(value, donor_packs, strict=False):
                         for need, slots in donor_pack.slots.items():
                             row, targets, _, span = needs[need]
-                            filled[row, targets] = donor_value[slots[span]]
+                            values[layer, site][row, targets] = donor_value[slots[span]]
         return lambda layer, site: values[layer, site]
 
 
