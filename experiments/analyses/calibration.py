@@ -1,14 +1,19 @@
-"""The text on which KV heads are fitted."""
+"""The text on which KV heads are fitted, and the record of a merge."""
 
+import json
 from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 from ...models.errors import HeadwiseError
+from ...weights.merging.model import FittedModel
 from ...weights.tokenizer import Tokenizer
+from .conversion import MERGE_FILE
 
 KV_METHODS = ("mean", "fitted")
 AVERAGING_NOTE = (
-    "The KV heads were averaged, which does much damage. --kv-method fitted fits them on text in place of "
-    "that, and loses far less."
+    "The KV heads were averaged, which does much damage. --kv-method fitted, or kv_method in a config, "
+    "fits them on text in place of that, and loses far less."
 )
 _PLACES = 32
 _CHARACTERS_A_TOKEN = 16  # more than tokens have
@@ -23,6 +28,27 @@ def calibration_tokens(texts: Sequence[str], tokenizer: Tokenizer, max_tokens: i
     enough = _CHARACTERS_A_TOKEN * max_tokens
     chosen = list(_excerpts(texts, enough)) if sum(map(len, texts)) > enough else texts
     return [each.ids + line_break for each in tokenizer.encode_all(chosen) if each.ids]
+
+
+def merge_record(former_kv_heads: int, kv_heads: int) -> dict[str, Any]:
+    """Describes a merge by averaging."""
+    heads = {"former_kv_heads": former_kv_heads, "kv_heads": kv_heads}
+    return heads | {"method": "mean", "notes": [AVERAGING_NOTE]}
+
+
+def fit_record(former_kv_heads: int, fitted: FittedModel, source: str) -> dict[str, Any]:
+    """Describes a fit on the text called `source`."""
+    return merge_record(former_kv_heads, fitted.model.config.kv_heads) | {
+        "method": "fitted",
+        "notes": [f"The KV heads were fitted on {fitted.tokens:,} tokens of {source}.", *fitted.notes],
+        "texts": source,
+        "tokens": fitted.tokens,
+        "former_heads": fitted.former_heads.tolist(),
+    }
+
+
+def write_merge_record(record: dict[str, Any], model_folder: Path) -> None:
+    (model_folder / MERGE_FILE).write_text(json.dumps(record, indent=2) + "\n", "utf-8")
 
 
 def _excerpts(texts: Sequence[str], characters: int) -> Iterator[str]:

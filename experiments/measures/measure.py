@@ -90,7 +90,7 @@ _TAKEN = frozenset(
     (
         *("arm", "seed", "step", "tokens", "epochs", "learning_rate", "model", "revision", "part"),
         *("loss", "perplexity", "accuracy", "train_loss", "gradient_norm", "balance_loss", "z_loss"),
-        *("lowest_load", "highest_load", "tokens_to_target", "reached_target", "learned"),
+        *("teacher_kl", "lowest_load", "highest_load", "tokens_to_target", "reached_target", "learned"),
     )
 )
 

@@ -13,7 +13,7 @@ _FREE_OPTIONS = {
     *("measures", "ablate_layer", "target_loss", "primary", "margin", "half_width", "max_seeds"),
 }
 _FREE_CLASSIFIER_OPTIONS = {"seeds", "strengths", "depths", "learning_rates"}
-_OF_AN_ARM = ("model", "data", "training", "adjust", "draws")
+_OF_AN_ARM = ("model", "data", "training", "adjust", "draws", "same_loss_as")
 ARMS = "arm_definitions"  # in a record: every arm that the folder has had, so that a name keeps its meaning
 
 

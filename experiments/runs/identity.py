@@ -25,6 +25,7 @@ RELEASE_VALUES: dict[str, object] = {
     "*.output_head": None,  # the release dropped the stored head of a model that is marked as tied
     "*.data.token_type": "uint16",
     "*.data.loss_on": None,
+    "*.data.test_share": None,
     "*.training.optimiser": "adamw",
     "*.training.initialisation": "fixed",
     "*.training.parametrisation": "standard",
@@ -32,6 +33,7 @@ RELEASE_VALUES: dict[str, object] = {
     "*.training.base_layers": 2,
     "*.training.measure_every": None,
     "*.training.keep_every": None,
+    "*.training.distil": 0.0,
     "train.measures": [],
     "train.ablate_layer": 0,
     "study.extend_search": 0,
@@ -39,6 +41,7 @@ RELEASE_VALUES: dict[str, object] = {
     "study.margin": None,
     "study.half_width": None,
     "study.max_seeds": 40,
+    "study.arms.*.same_loss_as": None,
     **{
         f"study.{arm}.{key}": value
         for arm in ("arms.*", "factors.*.*")

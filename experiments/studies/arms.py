@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ...models.errors import HeadwiseError
 from ..inputs.configs import merged
-from .definition import ArmSettings, StudyConfig
+from .definition import ArmSettings, Level, StudyConfig
 
 _MOST_ARMS = 1000
 
@@ -26,12 +26,14 @@ class Arm:
     adjust: str | None
     against: Sequence[str]
     kv_ratio: int | None
+    same_loss_as: str | None
 
 
 class Comparison(NamedTuple):
     arm: str
     against: str
     weights: Mapping[str, float]  # by arm
+    has_same_loss: bool = False  # by design, so that loss is not tested
 
 
 def expand_arms(plan: StudyConfig) -> list[Arm]:
@@ -47,9 +49,11 @@ def expand_arms(plan: StudyConfig) -> list[Arm]:
     for (label, arm), cell in product(given.items(), cells):
         if unknown := [each for each in arm.against or () if each not in given or each == label]:
             raise HeadwiseError(f"arms.{label}.against: {unknown[0]!r:.60} is not one of the other arms")
+        if arm.same_loss_as is not None:
+            _check_control(label, arm, plan)
         names, parts = [name for name, _ in cell], [arm, *(level for _, level in cell)]
         against = (
-            [each.name for each in arms[:1]]
+            [each.name for each in arms[:1] if not arm.same_loss_as]
             if arm.against is None
             else ["/".join([each, *names]) for each in arm.against]
         )
@@ -65,16 +69,41 @@ def expand_arms(plan: StudyConfig) -> list[Arm]:
                 adjust=next((part.adjust for part in reversed(parts) if part.adjust), None),
                 against=against,
                 kv_ratio=arm.kv_ratio,
+                same_loss_as=arm.same_loss_as,
             )
         )
+    arms.sort(key=lambda arm: arm.same_loss_as is not None)  # controls are made from the others' runs
     if len({arm.name.casefold() for arm in arms}) < len(arms):
         raise HeadwiseError("two arms have names that differ only in case; rename one")
     return arms
 
 
+def _check_control(label: str, arm: ArmSettings, plan: StudyConfig) -> None:
+    baseline, *others = plan.arms
+    matched = [name for name in others if plan.arms[name].same_loss_as is None]
+    if label == baseline:
+        raise HeadwiseError(f"arms.{label}: the first arm is the baseline, and cannot have same_loss_as")
+    if arm.same_loss_as not in matched:
+        raise HeadwiseError(
+            f"arms.{label}.same_loss_as: {arm.same_loss_as!r:.60} must name an arm other than the baseline "
+            "and such controls"
+        )
+    if plan.factors:
+        raise HeadwiseError(f"arms.{label}: same_loss_as cannot go with [factors]; write the arms out")
+    if changed := [key for key in Level.model_fields if getattr(arm, key)]:
+        raise HeadwiseError(
+            f"arms.{label}: with same_loss_as it is the baseline with noise, so it cannot set {changed[0]}"
+        )
+
+
 def comparisons(arms: Sequence[Arm]) -> list[Comparison]:
     """Returns each arm against its controls, and any main effects and two-way interactions."""
     pairs = [Comparison(arm.name, other, {arm.name: 1, other: -1}) for arm in arms for other in arm.against]
+    pairs += [
+        Comparison(arm.same_loss_as, arm.name, {arm.same_loss_as: 1, arm.name: -1}, has_same_loss=True)
+        for arm in arms
+        if arm.same_loss_as and not any(each.weights.keys() == {arm.name, arm.same_loss_as} for each in pairs)
+    ]
     first = arms[0].levels
     if len(first) == 1 and len({arm.levels[name] for arm in arms for name in first}) == len(arms):
         return pairs

@@ -20,7 +20,7 @@ def study(
         str | None,
         Option(
             metavar="quick|cpu|verdict|full",
-            help="The study's size. Only experts and shape have verdict.",
+            help="The study's size. gating has no verdict.",
             show_default="quick",
         ),
     ] = None,
@@ -44,6 +44,12 @@ def study(
     uptrain: Annotated[
         int, Option(metavar="STEPS", help="Train every pooled arm, and the unpooled control, this long.")
     ] = 0,
+    distil: Annotated[
+        bool,
+        Option("--distil", help="Uptrain towards the unmerged model's predictions, not the text's tokens."),
+    ] = False,
+    kv_method: opt.KvMethod = "mean",
+    max_tokens: opt.MaxTokens = 8192,
     revision: opt.Revision = None,
     parallel: Annotated[
         int | None,

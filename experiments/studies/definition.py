@@ -14,10 +14,10 @@ from ..training.settings import Count, Fraction, Rate, Seed, Strings, TrainConfi
 
 STUDIES = ("kv-sharing", "experts", "shape", "gating")
 PRESETS = ("quick", "cpu", "full")
-# These have one more preset, which adds seeds until its comparisons are precise.
-SETTLED_STUDIES, SETTLED = ("experts", "shape"), "verdict"
+# These have one more preset, with enough seeds for precise comparisons.
+SETTLED_STUDIES, SETTLED = ("kv-sharing", "experts", "shape"), "verdict"
 _ALTERNATIVES = {
-    "task": ("files", "tokens", "held_out", "vocab_size"),
+    "task": ("files", "tokens", "held_out", "test_share", "vocab_size"),
     "files": ("task", "tokens"),
     "tokens": ("task", "files", "vocab_size"),
     "tokenizer": ("vocab_size",),
@@ -41,6 +41,7 @@ class ArmSettings(Level):
     against: Strings | None = None
     group: str = ""
     kv_ratio: Count | None = None  # the study is refused if the arm has another
+    same_loss_as: str | None = None  # the arm whose loss this control gets from noise in the baseline
 
 
 class ClassifierSettings(Section):
@@ -107,14 +108,17 @@ def overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return merged(base, changes)
 
 
-def packaged(name: str, preset: str) -> dict[str, Any]:
+def packaged(name: str, preset: str, *, has_texts: bool = False) -> dict[str, Any]:
+    """A preset's table `on_task` holds what suits only its own task, and not the user's text."""
     with as_file(files("headwise.experiments") / "data" / "studies" / f"{name}.toml") as path:
         content = read_config(path)[1]
-    return overlaid(content, content.pop("presets")[preset])
+    chosen = content.pop("presets")[preset]
+    on_task = chosen.pop("on_task", {})
+    return overlaid(overlaid(content, chosen), {} if has_texts else on_task)
 
 
 def read_definition(
-    name: str | None, preset: str | None, config: ConfigSource | None, pooled: bool
+    name: str | None, preset: str | None, config: ConfigSource | None, *, pooled: bool, has_texts: bool
 ) -> tuple[str, dict[str, Any], Path]:
     """Returns the study's title, its content, and the folder from which its paths count."""
     if pooled and name != "kv-sharing":
@@ -126,9 +130,10 @@ def read_definition(
             )
         return read_config(config)
     parse_choice(name, "study", STUDIES)
-    preset = parse_choice(
-        preset or PRESETS[0], "preset", (*PRESETS, SETTLED) if name in SETTLED_STUDIES else PRESETS
-    )
-    content = packaged("kv-pooling" if pooled else name, preset)
+    offered = (*PRESETS, SETTLED) if name in SETTLED_STUDIES else PRESETS
+    preset = parse_choice(preset or PRESETS[0], "preset", offered)
     title, changes, base = (f"{name} {preset}", {}, Path()) if config is None else read_config(config)
+    data = changes.get("data")
+    has_texts |= isinstance(data, dict) and bool(data.keys() & {"files", "tokens"})
+    content = packaged("kv-pooling" if pooled else name, preset, has_texts=has_texts)
     return title, overlaid(content, changes), base

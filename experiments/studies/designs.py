@@ -1,7 +1,7 @@
 """From a study's definition to each arm's architecture, data and settings. It does no long work."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,12 @@ from ..runs.identity import digest
 from ..runs.subject import Subject
 from ..training.architecture import read_architecture, ready_to_train
 from ..training.data import Data
+from ..training.fitted_start import FittedStart, fitted_start
 from ..training.settings import DataSettings, TrainConfig, TrainingSettings
 from ..training.sources import open_data
 from ..training.text import Text
 from .arms import Arm
+from .controls import check_control
 from .definition import StudyConfig, overlaid
 
 
@@ -34,6 +36,12 @@ class Design:
     data: Data
     target_accuracy: float
     rates: Sequence[float]
+    fitted: FittedStart | None
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether its runs take steps, and leave a model and a curve."""
+        return self.settings.steps > 0 and self.arm.same_loss_as is None
 
     def seed(self, seed: int) -> int:
         """Returns the seed of the first weights and the data's order, for one of the study's seeds."""
@@ -69,12 +77,21 @@ def read_designs(
     parse_choice(plan.budget, "budget", Budget._fields)
     designs: dict[str, Design] = {}
     for arm in arms:
+        baseline = designs.get(arms[0].name)
         with naming(f"arm {arm.name}"):
-            designs[arm.name] = design = _design(plan, arm, shelf, start, designs.get(arms[0].name))
+            if baseline and arm.same_loss_as:
+                check_control(baseline.config)
+                design = replace(baseline, arm=arm)
+            else:
+                design = _design(plan, arm, shelf, start, baseline)
+        designs[arm.name] = design
         if arm.kv_ratio not in (None, design.config.kv_ratio):
             raise HeadwiseError(
                 f"arm {arm.name} would have a KV ratio of {design.config.kv_ratio}; give [arms] of your own"
             )
+    for arm in arms:
+        if arm.same_loss_as and designs[arm.same_loss_as].data is not designs[arm.name].data:
+            raise HeadwiseError(f"arm {arm.name}: {arm.same_loss_as} has other data than the baseline")
     return designs
 
 
@@ -109,4 +126,5 @@ def _design(
         )
     rates = searched if searched and settings.steps else [settings.learning_rate]
     config = ready_to_train(config, settings, data.length, start)
-    return Design(arm, config, settings, data, own.data.target_accuracy, rates)
+    fitted = fitted_start(arm.model, config, data, start)
+    return Design(arm, config, settings, data, own.data.target_accuracy, rates, fitted)

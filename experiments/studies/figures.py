@@ -20,11 +20,20 @@ SPEEDS = {
 _MOST_ROWS = 40  # the tables hold all
 
 
+def without_controls(arms: pd.DataFrame) -> pd.DataFrame:
+    """Leaves out the arms that are the baseline with noise."""
+    return arms[arms.same_loss_as.isna()] if "same_loss_as" in arms else arms
+
+
 def _styles(tables: Tables) -> dict[str, dict[str, Any]]:
-    first, *others = tables["arms"].arm
-    return {first: {"color": "black", "marker": "*"}} | {
+    """A control looks like the arm whose loss it has, but is dashed."""
+    arms = tables["arms"]
+    first, *others = without_controls(arms).arm
+    styles = {first: {"color": "black", "marker": "*"}} | {
         arm: plots.series_style(place) for place, arm in enumerate(others)
     }
+    controls = arms[~arms.arm.isin(list(styles))].to_dict("records")
+    return styles | {each["arm"]: styles[each["same_loss_as"]] | {"linestyle": "--"} for each in controls}
 
 
 def measure(tables: Tables, name: str) -> Figure:
@@ -54,10 +63,14 @@ def measure(tables: Tables, name: str) -> Figure:
 
 
 def _by_group(
-    tables: Tables, xlabel: str, ylabel: str, draw: Callable[[Axes, str, dict[str, Any]], None]
+    tables: Tables,
+    arms: pd.DataFrame,
+    xlabel: str,
+    ylabel: str,
+    draw: Callable[[Axes, str, dict[str, Any]], None],
 ) -> tuple[Figure, list[Axes]]:
     """Draws a panel for each thing that is varied. Arms without a group are in every panel."""
-    arms, styles = tables["arms"].head(_MOST_ROWS), _styles(tables)
+    arms, styles = arms.head(_MOST_ROWS), _styles(tables)
     groups = [group for group in arms.group.unique() if group] or [""]
     figure, cells = plots.wrapped(len(groups), 2, xlabel, ylabel, sharey=True)
     for axes, group in zip(cells, groups, strict=True):
@@ -75,7 +88,9 @@ def curves(tables: Tables) -> Figure:
         losses = rows[rows.arm == arm].groupby("tokens").loss
         plots.band(axes, losses.mean().index / 1e6, losses.mean(), losses.min(), losses.max(), **style)
 
-    figure, cells = _by_group(tables, plots.TOKENS, "held-out loss (bits a token)", draw)
+    figure, cells = _by_group(
+        tables, without_controls(tables["arms"]), plots.TOKENS, "held-out loss (bits a token)", draw
+    )
     if "optimal_loss" in tables["arms"] and tables["arms"].optimal_loss.nunique(dropna=False) == 1:
         for axes in cells:
             axes.axhline(
@@ -86,7 +101,8 @@ def curves(tables: Tables) -> Figure:
 
 
 def measured_curves(tables: Tables, names: list[str]) -> Figure:
-    rows, styles = tables["curves"], dict(list(_styles(tables).items())[:_MOST_ROWS])
+    rows, every = tables["curves"], _styles(tables)
+    styles = {arm: every[arm] for arm in without_controls(tables["arms"]).arm.head(_MOST_ROWS)}
     figure, cells = plots.step_panels([label(name) for name in names], rows.step)
     for axes, name in zip(cells, names, strict=False):
         for arm, style in styles.items():
@@ -98,8 +114,18 @@ def measured_curves(tables: Tables, names: list[str]) -> Figure:
 
 def redundancy(tables: Tables) -> Figure:
     rows = tables["redundancy"].query("effect == 'kl'")
-    rows = rows.assign(log=np.log(rows.score.where(rows.score > 0)))
-    low, high = ("score", "score") if rows.seed.nunique() > 1 else ("ci_low", "ci_high")
+    return _ratio_by_length(tables, rows, "score", "R (all heads / one head)")
+
+
+def cooperation(tables: Tables) -> Figure:
+    rows = tables["cooperation"]
+    return _ratio_by_length(tables, rows[rows["replace"] == "mean"], "ratio", "damage / its prediction")
+
+
+def _ratio_by_length(tables: Tables, rows: pd.DataFrame, column: str, ylabel: str) -> Figure:
+    """Draws geometric means over seeds. A band spans them, or is a single seed's interval over texts."""
+    rows = rows.assign(log=np.log(rows[column].where(rows[column] > 0)))
+    low, high = (column, column) if rows.seed.nunique() > 1 else ("ci_low", "ci_high")
 
     def draw(axes: Axes, arm: str, style: dict[str, Any]) -> None:
         seeds = rows[rows.arm == arm].groupby("length")
@@ -108,10 +134,29 @@ def redundancy(tables: Tables) -> Figure:
             axes, seeds.log.mean().index, mean, seeds[low].min(), seeds[high].max(), alpha=0.12, **style
         )
 
-    figure, cells = _by_group(tables, plots.LENGTH, "R (all heads / one head)", draw)
+    figure, cells = _by_group(tables, tables["arms"], plots.LENGTH, ylabel, draw)
     plots.log_y(cells)
     for axes in cells:
         plots.length_axis(axes, rows["length"])
+    return figure
+
+
+def cache(tables: Tables) -> Figure:
+    """Draws loss against the KV cache, with a line from the baseline through each group of arms."""
+    losses = tables["summary"].query("measure == 'loss'")
+    arms = without_controls(tables["arms"]).head(_MOST_ROWS)[["arm", "group", "kv_cache"]].merge(losses)
+    figure, grid = plots.panels(1, 1, height=2.8)
+    axes, styles = grid[0, 0], _styles(tables)
+    for group in [group for group in arms.group.unique() if group] or [""]:
+        line = arms[arms.group.isin(["", group])].sort_values("kv_cache")
+        if line.kv_cache.is_unique:
+            axes.plot(line.kv_cache, line["mean"], color=plots.GREY, linewidth=0.8)
+    for place, (arm, size) in enumerate(zip(arms.arm, arms.kv_cache, strict=True)):
+        plots.interval_points(axes, [size], arms.iloc[[place]], "mean", **styles[arm])
+    axes.set(xscale="log", xlabel="KV cache (numbers a token)", ylabel=label("loss"))
+    axes.set_xticks(sizes := arms.kv_cache.unique(), [f"{size:,}" for size in sizes])
+    axes.minorticks_off()
+    plots.legend(figure, {arm: styles[arm] | {"linestyle": ""} for arm in arms.arm})
     return figure
 
 

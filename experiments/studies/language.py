@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from ...metrics.statistics import bootstrap_means
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder, parameter_values
@@ -20,7 +22,7 @@ from ..measures.measure import Material, Measure, Reading, as_columns
 from ..runs.folder import RunFolder
 from ..runs.identity import digest
 from ..runs.parts import Parts
-from ..training.architecture import first_weights, open_start
+from ..training.architecture import first_weights, open_start, teacher_of
 from ..training.checkpoints import KEPT, Checkpoints, read_trained
 from ..training.curves import Row, curve_table
 from ..training.data import checked_material
@@ -29,6 +31,7 @@ from ..training.loop import Diverged, Trained, Training, Watch
 from ..training.memory import require_training_memory, training_mesh
 from ..training.together import Member, train_together
 from .arms import comparisons, expand_arms
+from .controls import matching_noise, with_noise
 from .definition import StudyConfig
 from .designs import DataShelf, Design, read_designs
 from .trials import MEASURES_VERSION, Outcome, Trial, Watcher
@@ -73,6 +76,8 @@ class LanguageStudy:
     def require_memory(self) -> None:
         for design in self.designs.values():
             require_training_memory(design.config, design.settings, design.data.length, self.mesh)
+            if design.fitted:
+                design.fitted.require_memory()
 
     def keep_stored_head(self) -> None:
         """Gives every arm the starting model's own output head, if it has one. Fetches its weights."""
@@ -99,7 +104,7 @@ class LanguageRuns:
         outcome = Outcome.from_json(stored)
         if not (measured and outcome.measures):
             return outcome
-        is_trained = self.study.designs[trial.arm].settings.steps > 0
+        is_trained = self.study.designs[trial.arm].is_trained
         if outcome.version < MEASURES_VERSION:  # without its model, it stands as an earlier release left it
             return outcome if is_trained and not self._is_saved(trial) else None
         if is_trained and not self.folder.holds(model_folder(trial)):  # it once lost a search
@@ -108,6 +113,8 @@ class LanguageRuns:
         kept = [readings.recall(_reading_key(trial, measure)) for measure in measures]
         if None in kept:
             return None
+        if trial.sources:
+            outcome.tables["controls"] = pd.DataFrame([stored["match"]])
         if stored["rows"]:
             outcome.tables["curves"] = curve_table(stored["rows"], measures)
         for reading in (read := list(map(Reading.from_json, kept))):
@@ -127,11 +134,11 @@ class LanguageRuns:
         evaluations, readings = self.folder.parts("training"), self.folder.parts("measure")
         members = {trial: self._member(trial, design, material, watcher) for trial in trials}
 
-        def finish(trial: Trial, model: Decoder, rows: list[Row]) -> None:
+        def finish(trial: Trial, model: Decoder, rows: list[Row], **more: Any) -> None:
             is_current = (evaluations.recall(trial.key) or {}).get("version") == MEASURES_VERSION
             evaluations.remember(
                 trial.key,
-                lambda: self._evaluate(design, model).to_json() | {"rows": rows},
+                lambda: self._evaluate(design, model).to_json() | {"rows": rows} | more,
                 stale=not is_current,
             )
             for measure in study.measures if measured else ():
@@ -141,7 +148,12 @@ class LanguageRuns:
 
         untrained = []
         for trial in trials:
-            if not design.settings.steps:
+            if trial.sources:
+                if control := self._control(trial, design):
+                    finish(trial, control[0], [], match=control[1])
+                else:
+                    evaluations.remember(trial.key, Outcome().to_json, stale=True)
+            elif not design.settings.steps:
                 finish(trial, members[trial].start(), [])
             elif (rows := _stored_rows(trial, curves, evaluations)) and self._is_saved(trial):
                 saved = self.folder.path / model_folder(trial)
@@ -165,11 +177,47 @@ class LanguageRuns:
         measures = study.measures if settings.measure_every else []
         watch = Watch(measures, material, f"{KEPT}/{trial.path}", partial(watcher.log, trial))
         checkpoints = Checkpoints(self.folder, f"checkpoints/{trial.path}")
-        return Member(
-            Training(design.config, settings, design.data, seed, trial.rate, checkpoints, study.mesh, watch),
-            partial(first_weights, design.config, study.start, seed, study.mesh, settings),
-            model_folder(trial),
+        teacher = teacher_of(study.start, study.mesh, settings)
+        training = Training(
+            design.config, settings, design.data, seed, trial.rate, checkpoints, study.mesh, watch, teacher
         )
+        return Member(training, partial(self._first_weights, design, trial.seed), model_folder(trial))
+
+    def _first_weights(self, design: Design, seed: int) -> Decoder:
+        study = self.study
+        if design.fitted:
+            return design.fitted.load(self.folder, design.settings, study.mesh)
+        return first_weights(design.config, study.start, design.seed(seed), study.mesh, design.settings)
+
+    def _control(self, trial: Trial, design: Design) -> tuple[Decoder, dict[str, Any]] | None:
+        """Returns the model and its row of `controls.csv`, unless a run that it needs has diverged."""
+        evaluations, (source, matched) = self.folder.parts("training"), trial.sources
+        intact, target = (
+            Outcome.from_json(evaluations.recall(each.key)).measures.get("loss") for each in trial.sources
+        )
+        if intact is None or target is None:
+            return None
+        baseline = self.study.designs[source.arm]
+        if baseline.is_trained:
+            saved = self.folder.path / model_folder(source)
+            model = read_trained(saved, design.config, design.settings, self.study.mesh)
+        else:
+            model = self._first_weights(baseline, source.seed)
+        test = design.data.held_out("test")
+
+        def loss_at(noise: float) -> float:
+            values = parameter_values(with_noise(model, noise, trial.seed))
+            return (
+                evaluate(model.config, values, design.data, test, design.settings.batch).losses.mean().item()
+            )
+
+        def match() -> dict[str, Any]:
+            found = matching_noise(loss_at, intact, target)
+            row = {"same_loss_as": matched.arm, "noise": found.noise, "loss": found.loss}
+            return row | {"target_loss": target, "matched": found.is_met}
+
+        row = self.folder.parts("noise").remember(trial.key, match)
+        return with_noise(model, row["noise"], trial.seed), row
 
     def _evaluate(self, design: Design, model: Decoder) -> Outcome:
         data, settings = design.data, design.settings

@@ -8,10 +8,12 @@ import pandas as pd
 
 from ...models.budget import count_budget
 from ...models.own_code import Own
+from ..analyses.calibration import AVERAGING_NOTE
 from ..report.wording import counted, number
 from ..runs.folder import RunFolder
 from ..runs.job import Job
 from ..training.checkpoints import KEPT
+from ..training.fitted_start import is_merged
 from ..training.logs import Logs
 from ..training.memory import training_bytes
 from .arms import comparisons
@@ -25,8 +27,10 @@ from .trials import Trial
 
 
 def _grid(study: LanguageStudy) -> Grid:
-    plan, rates = study.plan, {name: design.rates for name, design in study.designs.items()}
-    return Grid(rates, study.seed, plan.seeds if study.has_training_noise else 1, plan.extend_search)
+    plan, controls = study.plan, {arm.name: arm.same_loss_as for arm in study.arms if arm.same_loss_as}
+    rates = {name: design.rates for name, design in study.designs.items() if name not in controls}
+    seeds = plan.seeds if study.has_training_noise else 1
+    return Grid(rates, study.seed, seeds, plan.extend_search, controls)
 
 
 def study_load(study: LanguageStudy) -> Load:
@@ -34,7 +38,9 @@ def study_load(study: LanguageStudy) -> Load:
     return Load(
         arms=len(designs),
         runs=grid.size,
-        steps=sum(each.settings.steps * (len(each.rates) + grid.seeds - 1) for each in designs),
+        steps=sum(
+            each.settings.steps * (len(each.rates) + grid.seeds - 1) for each in designs if each.is_trained
+        ),
         flops=max(
             3 * count_budget(each.config, each.data.length).flops * each.settings.sequences * each.data.length
             for each in designs
@@ -54,6 +60,7 @@ def run_language_study(
     for design in {id(each.data): each for each in reversed(study.designs.values())}.values():
         design.data.prepare(job, design.config)
     job.notes[:] = dict.fromkeys(job.notes)
+    notes += _merge_heads(study, job)
 
     def seeds_in_all(first_stage: Runs) -> int:
         assert plan.half_width is not None
@@ -77,6 +84,17 @@ def run_language_study(
             logs.finish(trial.path, outcome.tables["curves"].to_dict("records"))
     tables, more = language_tables(study, runs, job)
     return tables, notes + more
+
+
+def _merge_heads(study: LanguageStudy, job: Job) -> list[str]:
+    """Makes the fits that the arms start from. Returns notes on how heads are merged."""
+    notes = []
+    for design in study.designs.values():
+        if design.fitted:
+            notes += design.fitted.prepare(job)
+        elif is_merged(design.config, study.start):
+            notes.append(AVERAGING_NOTE)
+    return list(dict.fromkeys(notes))
 
 
 def _own_modules(value: Any) -> Iterator[str]:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from ...models.budget import count_budget
 from ...models.own_parts import own_parts
-from ..report.wording import listed, number
+from ..report.wording import counted, listed, number
 from ..runs.job import Job
 from ..training.architecture import head_notes
 from ..training.competence import Competence
@@ -40,6 +40,8 @@ def runs_table(study: LanguageStudy, runs: Runs) -> pd.DataFrame:
             for trial, outcome in runs.chosen.items()
         ]
         table["reached_target"] = table.tokens_to_target.notna()
+        if controls := [arm.name for arm in study.arms if arm.same_loss_as]:  # they have no curve
+            table["reached_target"] = table.reached_target.astype("boolean").mask(table.arm.isin(controls))
     return table
 
 
@@ -78,7 +80,25 @@ def language_tables(study: LanguageStudy, runs: Runs, job: Job) -> tuple[dict[st
         tables[name] = tables[name].assign(
             learning_rate=tables[name].learning_rate.mask(tables[name].arm.isin(rateless))
         )
-    return tables | {"arms": _arms_table(study, tables["runs"], job)} | runs.stacked(), notes
+    tables |= {"arms": _arms_table(study, tables["runs"], job)} | runs.stacked()
+    return tables, notes + (_control_notes(tables["controls"]) if "controls" in tables else [])
+
+
+def _control_notes(controls: pd.DataFrame) -> list[str]:
+    is_better = controls.target_loss < controls.loss
+    causes = {
+        "the arm to be matched has a lower loss than the baseline, so there is no noise": is_better
+        & (controls.noise == 0),
+        "no noise was found that gives the same loss, so it has the nearest": ~is_better
+        | (controls.noise > 0),
+    }
+    notes = []
+    for cause, rows in causes.items():
+        missed = controls[rows & ~controls.matched].groupby("arm", sort=False).size()
+        if len(missed):
+            where = listed([f"{arm} ({counted(count, 'run')})" for arm, count in missed.items()])
+            notes.append(f"In {where}, {cause}.")
+    return notes
 
 
 def _targets(study: LanguageStudy, runs: pd.DataFrame) -> dict[str, float]:
@@ -96,7 +116,7 @@ def _target_notes(study: LanguageStudy, runs: pd.DataFrame) -> list[str]:
     if not targets:  # the baseline diverged
         return []
     note = f"The target loss is {' or '.join(targets)} bits{', by the arm’s data' if targets[1:] else ''}."
-    if missed := runs[~runs.reached_target].arm.unique().tolist():
+    if missed := runs[~runs.reached_target.fillna(True)].arm.unique().tolist():
         note += f" It is missed, in one seed or more, by {listed(missed)}."
     return [note]
 
@@ -128,6 +148,8 @@ def _arm_row(design: Design, seeds: pd.DataFrame) -> dict[str, Any]:
     row |= {name: getattr(config, name) for name in _SIZES}
     if experts := config.experts:
         row |= {"experts": experts.count, "top_k": experts.top_k, "expert_width": experts.width}
+    if arm.same_loss_as:
+        row["same_loss_as"] = arm.same_loss_as
     if parts := own_parts(config):
         row["own_code"] = ", ".join(f"{place}: {own.name}" for place, own in parts.items())
     row |= count_budget(config, data.length)._asdict()
@@ -135,7 +157,11 @@ def _arm_row(design: Design, seeds: pd.DataFrame) -> dict[str, Any]:
     row |= {"learning_rate": seeds.learning_rate.iloc[0], "loss": seeds.loss.mean()}
     if test.optimal is not None:
         row["optimal_loss"] = data.optimal_loss()
-    row |= {name: seeds[name].all() for name in ("reached_target", "learned") if name in seeds}
+    row |= {
+        name: seeds[name].all()
+        for name in ("reached_target", "learned")
+        if name in seeds and seeds[name].notna().any()
+    }
     return row | {"held_out_tokens": int(np.count_nonzero(data.loss_weights(test)))}
 
 

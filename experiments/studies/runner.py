@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -23,11 +24,14 @@ class Grid(NamedTuple):
     first_seed: int
     seeds: int
     extensions: int  # how many rates a search may add
+    controls: Mapping[str, str] = MappingProxyType({})  # arms without rates, and those that they match
 
     @property
     def size(self) -> int:
         """The number of runs, if no search is extended and no seed is added."""
-        return sum(len(set(rates)) + self.seeds - 1 for rates in self.rates.values())
+        return sum(len(set(rates)) + self.seeds - 1 for rates in self.rates.values()) + self.seeds * len(
+            self.controls
+        )
 
 
 class Runs(NamedTuple):
@@ -59,10 +63,19 @@ def run_arms(grid: Grid, execute: Execute, seeds_in_all: Callable[[Runs], int] |
     """
     losses = _search(grid, execute)
     best = {arm: _best(losses[arm]) if arm in losses else rates[0] for arm, rates in grid.rates.items()}
+    baseline = next(iter(best))
 
     def with_seeds(count: int) -> Runs:
         seeds = [(grid.first_seed + each) % 2**32 for each in range(count)]
         chosen = execute([Trial(arm, seed, best[arm]) for arm in best for seed in seeds], measured=True)
+        controls = [
+            Trial(
+                name, seed, best[baseline], tuple(Trial(arm, seed, best[arm]) for arm in (baseline, matched))
+            )
+            for name, matched in grid.controls.items()
+            for seed in seeds
+        ]
+        chosen |= execute(controls, measured=True)
         searched = [Trial(arm, seeds[0], rate) for arm in best for rate in losses.get(arm, [best[arm]])]
         return Runs(chosen, execute(searched, measured=False))
 

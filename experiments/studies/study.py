@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,10 @@ import pandas as pd
 
 from ...models.errors import HeadwiseError
 from ...models.mesh import MeshSpec
-from ...weights.checkpoint import ModelName, open_checkpoint
+from ...weights.checkpoint import ModelName
+from ...weights.merging.windows import DEFAULT_TOKENS
 from ...weights.supplied_code import Code, read_code
-from ..inputs.configs import ConfigSource, merged, naming, validated
+from ..inputs.configs import ConfigSource, naming, validated
 from ..report.wording import listed
 from ..runs.folder import RunFolder
 from ..runs.identity import digest, with_stored_defaults
@@ -32,6 +32,7 @@ from .definition import StudyConfig, overlaid, read_definition
 from .language import LanguageStudy
 from .language_run import run_language_study, study_load
 from .language_tables import TABLES
+from .pooling import Pooling, check_pooling, with_pooling
 from .scheduling import Schedule, check_parallel, choose_schedule
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
@@ -55,6 +56,9 @@ def study(
     held_out: Files = None,
     pool: ModelName | None = None,
     uptrain: int = 0,
+    distil: bool = False,
+    kv_method: str = "mean",
+    max_tokens: int = DEFAULT_TOKENS,
     revision: str | None = None,
     code: Code = None,
     parallel: int | None = None,
@@ -70,21 +74,23 @@ def study(
     """Runs a packaged study at the size `preset`, or the study in `config`, a TOML file or a dict.
 
     With both, `config` holds changes to the packaged study. `texts` and `held_out` are plain text
-    files or folders. `pool` is a MODEL for `kv-sharing` to pool and then train for `uptrain` steps.
-    `parallel` is how many runs train at once. `code`, `tensorboard` and `callback` are as in `train`; the
-    callback's rows also have `arm`, `seed` and `peak_rate`.
+    files or folders. `pool` is a MODEL for `kv-sharing` to merge by `kv_method`, `mean` or `fitted` on
+    `max_tokens`, and then train for `uptrain` steps: on the text, or with `distil` towards the unmerged
+    model. `parallel` is how many runs train at once. `code`, `tensorboard` and `callback` are as in
+    `train`; the callback's rows also have `arm`, `seed` and `peak_rate`.
     """
     check_parallel(parallel)
-    title, content, base = read_definition(name, preset, config, pool is not None)
+    title, content, base = read_definition(
+        name, preset, config, pooled=pool is not None, has_texts=bool(texts)
+    )
     definitions, logs = read_code(code), Logs(tensorboard, callback)
     paths = {key: _paths(given) for key, given in (("files", texts), ("held_out", held_out)) if given}
     if not isinstance(content.setdefault("data", {}), dict):
         raise HeadwiseError(f"{title}: data must be a table")
     content = overlaid(content, {"data": paths})
+    check_pooling(pool, pooling := Pooling(revision or None, uptrain, distil, kv_method, max_tokens))
     if pool is not None:
-        content = _pooling(content, pool, revision, uptrain, definitions)
-    elif uptrain or revision:
-        raise HeadwiseError("--uptrain and --revision go with --pool MODEL")
+        content = with_pooling(content, pool, pooling, definitions)
     if name and not content["data"].keys() & {"task", "files", "tokens", "held_out"}:
         raise HeadwiseError(f"{title} trains on text; give it with --texts")
     with naming(title):
@@ -117,7 +123,9 @@ def study(
         if toys:
             tables, notes = _joined({"classifiers": toys[0], "language": tables}), toys[1] + notes
         _remove_earlier_tables(job.storage())
-        subject = listed(list(dict.fromkeys(each.name for each in data)))
+        subject = listed(
+            list(dict.fromkeys(each.name if language.trains else each.scored_name for each in data))
+        )
         subject = f"{start.name} with {subject}" if start else subject
         return job.finish(gating_report if toys else study_report, subject, tables, notes)
 
@@ -165,27 +173,3 @@ def _paths(given: Any) -> list[str]:
         str(Path(each).expanduser().absolute())
         for each in ([given] if isinstance(given, str | os.PathLike) else given)
     ]
-
-
-def _pooling(
-    content: dict[str, Any], model: ModelName, revision: str | None, uptrain: int, code: Code
-) -> dict[str, Any]:
-    """Adds an arm for each KV ratio that pooling can give. The first is the model as it is."""
-    config = open_checkpoint(model, revision, code).config
-    counts = [count for count in range(config.kv_heads, 0, -1) if config.kv_heads % count == 0]
-    if len(counts) == 1:
-        raise HeadwiseError(f"{model} has one KV head, so there is nothing to pool")
-    data = {"length": min(content["data"]["length"], config.context)}
-    if not content["data"].keys() & {"task", "files", "tokens"}:
-        if uptrain:
-            raise HeadwiseError("--uptrain needs text to train on; give it with --texts")
-        packaged = str(files("headwise.experiments") / "data" / "texts.txt")
-        data["held_out"] = content["data"].get("held_out", packaged)
-    start = {"from": _paths(model)[0] if os.path.isdir(os.path.expanduser(model)) else os.fspath(model)}
-    arms = {f"ratio-{config.heads // count}": {"model": {"kv_heads": count}} for count in counts}
-    changes = {
-        "model": start | ({"revision": revision} if revision else {}),
-        "data": data,
-        "training": {"steps": uptrain},
-    }
-    return {"arms": arms} | merged(content, changes)

@@ -16,6 +16,7 @@ from .arms import Comparison
 from .runner import Runs
 
 _SEEDS_THAT_SHOW_A_CONSTANT = 3  # a difference that is the same in every seed has no t test
+_OF_THE_LOSS = ("loss", "perplexity", "tokens_to_target")
 
 
 class Question(NamedTuple):
@@ -121,7 +122,10 @@ def summary_tables(
             {"arm": each.arm, "against": each.against, "measure": measure}
             | estimate(measure, values, each.weights, single and not has_training_noise, first)
             for each in comparisons
+            if not (each.has_same_loss and measure in _OF_THE_LOSS)
         )
+        if tests.empty:
+            continue
         differences.append(_with_verdicts(tests, question.margins.get(measure)).assign(primary=is_primary))
     return {
         "runs": table,

@@ -18,6 +18,7 @@ class Trial(NamedTuple):
     arm: str
     seed: int
     rate: float
+    sources: tuple["Trial", ...] = ()  # of a control: the baseline's run, and the one whose loss it gets
 
     @property
     def path(self) -> str:
@@ -26,7 +27,8 @@ class Trial(NamedTuple):
     @property
     def key(self) -> str:
         """The trial's name among the stored parts."""
-        return f"{hashlib.sha256(self.arm.encode()).hexdigest()[:16]}-{self.seed}-{self.rate}"
+        name = "\n".join([self.arm, *(each.key for each in self.sources)])
+        return f"{hashlib.sha256(name.encode()).hexdigest()[:16]}-{self.seed}-{self.rate}"
 
     @property
     def columns(self) -> dict[str, Any]:

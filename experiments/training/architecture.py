@@ -11,16 +11,21 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from ...models.config import Experts, ModelConfig, Rotary
-from ...models.decoder import Decoder, placed
+from ...models.decoder import Decoder, parameter_values, placed
 from ...models.errors import HeadwiseError
 from ...models.own_code import Own
 from ...models.own_parts import EDITS, MODULES, with_parts
+from ...weights.merging.windows import DEFAULT_TOKENS, check_max_tokens
 from ...weights.pooling import regrouped, with_kv_heads
 from ...weights.supplied_code import Code
 from ...weights.translation import MAX_LAYERS, validate_config
+from ..analyses.calibration import KV_METHODS
 from ..inputs.configs import naming, refuse_unknown
+from ..inputs.lists import parse_choice
+from ..report.wording import listed
 from ..runs.subject import Subject
 from .data import Data
+from .distillation import Teacher
 from .initialisation import fresh_model
 from .own_checks import check_own_code, require_causal
 from .parametrisation import parametrised
@@ -29,6 +34,7 @@ from .settings import TrainingSettings
 _FROM_DATA = ("vocab_size", "bos_token", "eos_tokens")
 _KEYS = [each.name for each in fields(ModelConfig) if each.name not in _FROM_DATA]
 _NULLABLE = [each.name for each in fields(ModelConfig) if each.default is None] + ["rotary"]
+_WITH_FROM = ["revision", "kv_heads", "kv_method", "calibration_tokens"]
 _LIMITS = {"layers": MAX_LAYERS, "ffn_depth": 64}
 
 
@@ -71,13 +77,17 @@ def ready_to_train(
     """Returns the config under its parametrisation, once any code of the user's has been tried."""
     if start and settings.parametrisation != "standard":
         raise HeadwiseError("a trained model keeps its parametrisation; leave training.parametrisation out")
+    if settings.distil and not start:
+        raise HeadwiseError("training.distil learns from the model that model.from names, so it needs one")
     check_own_code(config, settings, length)
     return parametrised(config, settings)
 
 
 def _continued(table: Mapping[str, Any], config: ModelConfig) -> ModelConfig:
-    if others := [key for key in table if key not in ("from", "revision", "kv_heads")]:
-        raise HeadwiseError(f"with 'from', only revision and kv_heads can be set, not {others[0]!r:.60}")
+    if others := [key for key in table if key not in ("from", *_WITH_FROM)]:
+        raise HeadwiseError(f"with 'from', only {listed(_WITH_FROM)} can be set, not {others[0]!r:.60}")
+    parse_choice(table.get("kv_method", KV_METHODS[0]), "kv_method", KV_METHODS)
+    check_max_tokens(table.get("calibration_tokens", DEFAULT_TOKENS))
     if type(kv_heads := table.get("kv_heads", config.kv_heads)) is not int:
         raise HeadwiseError(f"kv_heads must be a whole number, not {kv_heads!r:.40}")
     return regrouped(config, kv_heads)
@@ -116,6 +126,19 @@ def _own_parts(table: Mapping[str, Any]) -> dict[str, Own]:
     return parts
 
 
+def trained_weights(start: Subject, mesh: Mesh | None, *, over_data: bool = False) -> Decoder:
+    return jax.tree.map(lambda each: each.astype(jnp.float32), start.load_on(mesh, over_data=over_data))
+
+
+def teacher_of(start: Subject | None, mesh: Mesh | None, settings: TrainingSettings) -> Teacher | None:
+    """Returns the MODEL as it was before any merge, if the settings distil."""
+    if start is None or not settings.distil:
+        return None
+    return Teacher(
+        start.config, lambda: parameter_values(trained_weights(start, mesh, over_data=settings.shard_state))
+    )
+
+
 def first_weights(
     config: ModelConfig, start: Subject | None, seed: int, mesh: Mesh | None, settings: TrainingSettings
 ) -> Decoder:
@@ -124,6 +147,6 @@ def first_weights(
         require_causal(model := fresh_model(config, settings, seed, mesh))
         return model
     over_data = settings.shard_state
-    model = jax.tree.map(lambda each: each.astype(jnp.float32), start.load_on(mesh, over_data=over_data))
+    model = trained_weights(start, mesh, over_data=over_data)
     model = model if model.config.kv_heads == config.kv_heads else with_kv_heads(model, config.kv_heads)
     return placed(model, mesh, over_data=over_data)

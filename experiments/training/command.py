@@ -17,6 +17,7 @@ from ...models.errors import HeadwiseError
 from ...models.mesh import MeshSpec
 from ...weights.hosts import on_first
 from ...weights.supplied_code import Code, read_code
+from ..analyses.calibration import AVERAGING_NOTE
 from ..inputs.configs import ConfigSource, naming, read_config, validated
 from ..measures.built_in import chosen_measures
 from ..runs.identity import with_stored_defaults
@@ -32,12 +33,14 @@ from .architecture import (
     open_start,
     read_architecture,
     ready_to_train,
+    teacher_of,
 )
 from .checkpoints import KEPT, Checkpoints, read_trained
 from .competence import Competence
 from .curves import Row, curve_table
 from .data import Data, checked_material
 from .evaluation import evaluate
+from .fitted_start import fitted_start, is_merged
 from .logs import Callback, LogFolder, Logs
 from .loop import Training, Watch
 from .memory import require_training_memory, training_mesh
@@ -85,10 +88,14 @@ def train(
         material = checked_material(measures, data, architecture, plan.ablate_layer, seed)
         watch = Watch(measures, material, KEPT, partial(logs.add, folder.path.resolve().name, {}))
         checkpoints, saved = Checkpoints(folder, "checkpoints"), folder.path / "model"
+        teacher = teacher_of(start, devices, settings)
         training = Training(
-            architecture, settings, data, seed, settings.learning_rate, checkpoints, devices, watch
+            architecture, settings, data, seed, settings.learning_rate, checkpoints, devices, watch, teacher
         )
         first = partial(first_weights, architecture, start, seed, devices, settings)
+        merging = [AVERAGING_NOTE] if is_merged(architecture, start) else []
+        if fitted := fitted_start(plan.model, architecture, data, start):
+            first, merging = partial(fitted.load, folder, settings, devices), fitted.prepare(job)
 
         def fit() -> list[Row]:
             with job.stage("training") as advance:
@@ -98,7 +105,7 @@ def train(
         model, curve = read_trained(saved, architecture, settings, devices), curve_table(rows, measures)
         logs.finish(folder.path.resolve().name, curve.to_dict("records"))
         tables = {"metrics": curve} | _final_tables(model, data, settings.batch, seed)
-        notes = [f"The trained model is {saved}.", *head_notes(start), *report.notes(tables)]
+        notes = [f"The trained model is {saved}.", *head_notes(start), *merging, *report.notes(tables)]
         if settings.steps and start is None:
             competence, last = Competence.of(data, plan.data.target_accuracy), curve.iloc[-1]
             if not competence.is_met(last.loss, last.accuracy):
@@ -128,6 +135,9 @@ def _prepare(
     if start and start.keep_stored_head():
         architecture = read_architecture(plan.model, data, start)
         require_training_memory(architecture, settings, data.length, devices)
+    with naming(name):
+        if fitted := fitted_start(plan.model, architecture, data, start):
+            fitted.require_memory()
     options = {
         "architecture": {key: value for key, value in plan.model.items() if key != "from"},
         "data": plan.data.recorded(),

@@ -25,4 +25,4 @@ def curve_table(rows: Sequence[Row], measures: Sequence[Measure]) -> pd.DataFram
 def measured_columns(curves: pd.DataFrame) -> list[str]:
     """Returns the names of the columns that measures have added."""
     after = curves.columns[curves.columns.tolist().index("gradient_norm") + 1 :]
-    return [name for name in after if name not in ("balance_loss", "z_loss")]
+    return [name for name in after if name not in ("balance_loss", "z_loss", "teacher_kl")]

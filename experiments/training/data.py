@@ -62,8 +62,14 @@ class Data(ABC):
     bos: int = 0
     eos: int = 0
     is_ready = True  # whether the methods may be called before `prepare`
+    can_train = True  # if not, there is only held-out text
     loss_is_on_scored = False  # if not, it is on every token
     has_answers = False  # whether a model that has learned the task gets the scored tokens right
+
+    @property
+    def scored_name(self) -> str:
+        """The name of the data if nothing is trained on it."""
+        return self.name
 
     @abstractmethod
     def identity(self) -> object:
@@ -82,6 +88,10 @@ class Data(ABC):
     def training_batch(self, seed: int, step: int, size: int) -> Batch:
         """Returns what a training step takes."""
         return self.batch(seed, step, size).astype(np.int32)
+
+    def calibration(self, max_tokens: int, context: int) -> Int[np.ndarray, "window position"]:
+        """Returns training data on which to fit KV heads, in windows that leave room for BOS."""
+        return self.batch(0, 0, max(max_tokens // self.length, 1))[:, :-1]
 
     def loss_weights(self, samples: Samples) -> Float[np.ndarray, "sequence position"]:
         """Returns each token's weight in the loss. Their mean is 1."""

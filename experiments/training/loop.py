@@ -22,9 +22,10 @@ from ..measures.measure import Material, Measure
 from .checkpoints import Checkpoints, read_checkpoint, write_trained
 from .curves import MEASURED, Row, flat_row
 from .data import Batch, Data, Samples
+from .distillation import Teacher
 from .evaluation import evaluate
 from .settings import TrainingSettings
-from .step import State, Values, first_state, language_step, schedule
+from .step import State, Step, Values, first_state, language_step, schedule
 
 # The `step` reached, the `rows` of the learning curve, and the `figures` of the steps since the last row.
 Log = dict[str, Any]
@@ -62,6 +63,7 @@ class Training:
     checkpoints: Checkpoints
     mesh: Mesh | None
     watch: Watch
+    teacher: Teacher | None = None
 
     def run(self, start: Callable[[], Decoder], name: str, progress: Progress | None) -> Trained:
         """Saves the model in the run's folder as `name`.
@@ -119,12 +121,20 @@ class Training:
         stacked = jax.tree.map(lambda each: each.reshape(settings.accumulate, settings.batch, -1), batch)
         return stacked, self._rates[step - 1]
 
+    def compiled_step(self, *, together: bool = False) -> tuple[Step, list[Values]]:
+        """Returns the step, and what it takes after the `inputs`: any teacher's weights."""
+        teacher = self.teacher
+        step = language_step(
+            self.config, self.settings, self.data.bos, together=together, teacher=teacher and teacher.config
+        )
+        return step, [teacher.load()] if teacher else []
+
     def _take_steps(self, state: State, log: Log, signal: HeldSignal, progress: Progress | None) -> State:
         """Trains to the end, or until a signal arrives. Keeps `log` up to date with the state."""
-        advance = language_step(self.config, self.settings, self.data.bos)
+        advance, fixed = self.compiled_step()
         waiting, clock = [], CheckpointClock(self.settings)
         for step in range(log["step"] + 1, self.settings.steps + 1):
-            state, figures = advance(state, *self.inputs(step))
+            state, figures = advance(state, *self.inputs(step), *fixed)
             waiting.append(figures)
             if not self.pauses_at(step, signal):
                 continue
@@ -207,8 +217,8 @@ class Training:
         settings, data = self.settings, self.data
         held_out = evaluate(self.config, values, data, self._samples, settings.batch)
         _check_finite([[held_out.losses.mean() if held_out.losses.max() < _RUNAWAY_BITS else np.inf]], step)
-        loss, balance, z, norm = np.mean(figures, axis=0).tolist() if figures else [np.nan] * 4
-        return {
+        loss, balance, z, *divergence, norm = np.mean(figures, axis=0).tolist() if figures else [np.nan] * 5
+        row = {
             "step": step,
             "tokens": step * settings.sequences * data.length,
             "epochs": data.epochs(step * settings.sequences),
@@ -217,7 +227,12 @@ class Training:
             "loss": held_out.losses.mean().item(),
             "accuracy": held_out.accuracy,
             "gradient_norm": norm,
-        } | ({"balance_loss": balance, "z_loss": z} if self.config.sparse_layers else {})
+        }
+        if self.config.sparse_layers:
+            row |= {"balance_loss": balance, "z_loss": z}
+        if self.teacher:
+            row["teacher_kl"] = divergence[0]
+        return row
 
     def _save_checkpoint(self, state: State, log: Log) -> None:
         model = with_parameters(self.config, state.values)

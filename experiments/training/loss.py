@@ -20,6 +20,7 @@ class Pass(NamedTuple):
     balance: Float[Array, ""]  # both are means over the layers with experts, or 0
     z: Float[Array, ""]
     load: Float[Array, "sparse_layer expert"]
+    logits: Float[Array, "batch position vocab"]
 
 
 def router_losses(
@@ -68,4 +69,5 @@ def next_token_pass(
     balance, z, load = map(
         jnp.stack, zip(*routers or [(jnp.zeros(()), jnp.zeros(()), jnp.zeros(0))], strict=True)
     )
-    return Pass(nats[:count], logits.argmax(-1).reshape(tokens.shape)[:count], balance.mean(), z.mean(), load)
+    guesses, logits = logits.argmax(-1).reshape(tokens.shape), logits.reshape(*tokens.shape, -1)
+    return Pass(nats[:count], guesses[:count], balance.mean(), z.mean(), load, logits[:count])

@@ -1,6 +1,7 @@
 """The devices and the memory that training needs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from jax.sharding import Mesh
 
@@ -31,7 +32,12 @@ def training_bytes(
     layers = layer + config.layers * config.width if settings.rematerialise else config.layers * layer
     weights = 4 * shard_parameters(config, sizes, over_data=settings.shard_state)
     state = 3 * weights if settings.steps else 0  # the gradient and two moments
-    return weights, state + 4 * tokens * (layers + 3 * config.vocab_size) // sizes["model"]  # a micro-batch
+    logits = 3 * config.vocab_size
+    if settings.distil and settings.steps:  # a teacher has at most a KV head for each query head
+        teacher = replace(config, kv_heads=config.heads)
+        state += 4 * shard_parameters(teacher, sizes, over_data=settings.shard_state)
+        logits += 2 * config.vocab_size
+    return weights, state + 4 * tokens * (layers + logits) // sizes["model"]  # a micro-batch
 
 
 def require_training_memory(

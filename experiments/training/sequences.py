@@ -12,6 +12,8 @@ from ...models.errors import HeadwiseError
 from ...weights.tokenizer import Tokenizer
 from .data import Data, Samples, Split
 
+_SHORTEST_WINDOW = 256  # of a fit, which must also hold at the 200 positions that head scores read
+
 
 @lru_cache(maxsize=2)
 def _order(count: int, seed: int, epoch: int) -> np.ndarray:
@@ -44,6 +46,7 @@ class Sequences(Data):
     """Each epoch shuffles the sequences."""
 
     _count: int  # of held-out sequences in an evaluation
+    _test_share: float | None  # of the training data, if none is held out
 
     @abstractmethod
     def read_tokens(self, name: str) -> list[np.ndarray]:
@@ -71,7 +74,8 @@ class Sequences(Data):
             return {"test": test, "validation": test}
         size = max(min(len(training) // 20, 8 * self._count), 1)
         if not arrays[1]:
-            training, test = training[:-size], training[-size:]
+            tested = max(round(self._test_share * len(training)), 1) if self._test_share else size
+            training, test = training[:-tested], training[-tested:]
         return {"training": training[:-size], "validation": training[-size:], "test": test}
 
     def check_splits(self) -> None:
@@ -86,6 +90,15 @@ class Sequences(Data):
         sequences = self._splits["training"]
         places = (divmod(place, len(sequences)) for place in range(step * size, (step + 1) * size))
         return sequences.take([_order(len(sequences), seed, epoch)[at] for epoch, at in places])
+
+    def calibration(self, max_tokens: int, context: int) -> np.ndarray:
+        sequences = self._splits["training"]
+        window = min(max(self.length, _SHORTEST_WINDOW), context, max_tokens)
+        joined = min(-(-window // self.length), len(sequences))
+        places = len(sequences) // joined
+        count = min(max_tokens // window, places)
+        rows = (np.arange(count) * places // count * joined)[:, None] + np.arange(joined)
+        return sequences.take(rows.ravel()).reshape(count, -1)[:, : window - 1]
 
     def held_out(self, split: Split) -> Samples:
         sequences = self._splits[split]

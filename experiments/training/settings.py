@@ -19,7 +19,7 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 Strings = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
-TASKS = ("induction", "recall", "grammar")
+TASKS = ("induction", "copying", "recall", "grammar")
 # A run's record has the inputs by their content, and the target changes no model.
 UNRECORDED_DATA = {"files", "tokens", "held_out", "tokenizer", "target_accuracy"}
 
@@ -47,6 +47,7 @@ class DataSettings(Section):
     files: Strings = Field(default_factory=list)
     tokens: TokenSources = Field(default_factory=list)
     held_out: TokenSources = Field(default_factory=list)
+    test_share: Annotated[float, Field(gt=0, lt=1)] | None = None
     token_type: Literal["uint16", "uint32"] = "uint16"
     tokenizer: str | None = None
     vocab_size: Annotated[int, Field(ge=2, le=2**22)] | None = None
@@ -66,6 +67,10 @@ class DataSettings(Section):
             raise HeadwiseError("a given tokenizer goes with neither task nor vocab_size")
         if is_text and any(isinstance(each, np.ndarray) for each in self.held_out):
             raise HeadwiseError("held_out is an array of tokens; give the training data as tokens too")
+        if self.test_share and (self.task or self.held_out):
+            raise HeadwiseError(
+                "test_share holds out some training data; it goes with neither task nor held_out"
+            )
         if self.loss_on == "scored" and self.task is None:
             raise HeadwiseError("only a task has scored tokens; leave loss_on out")
         return self
@@ -88,6 +93,7 @@ class TrainingSettings(Section):
     clip: Rate = 1.0
     balance_loss: Weight = 0.01
     z_loss: Weight = 0.001
+    distil: Fraction = 0.0
     optimiser: NameOrCode = "adamw"
     initialisation: Literal["scaled", "fixed"] = "scaled"
     parametrisation: Literal["standard", "completep"] = "standard"

@@ -10,11 +10,11 @@ from .data import Data
 from .grammar import Grammar
 from .own_task import OwnTask
 from .settings import DataSettings
-from .tasks import Induction, Recall
+from .tasks import Copying, Induction, Recall
 from .text import Text, given_tokenizer
 from .tokens import Tokens
 
-_TASKS = {"induction": Induction, "recall": Recall, "grammar": Grammar}
+_TASKS = {"induction": Induction, "copying": Copying, "recall": Recall, "grammar": Grammar}
 
 
 def open_data(settings: DataSettings, base: Path, start: Subject | None, steps: int) -> Data:

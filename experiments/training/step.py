@@ -17,13 +17,14 @@ from ...models.decoder import with_parameters
 from ...models.errors import HeadwiseError
 from ...models.own_code import Own
 from ...models.placement import mesh_of, shardings
+from .distillation import teacher_divergence
 from .loss import next_token_pass
 from .parametrisation import Multipliers, is_hidden, multipliers
 from .settings import TrainingSettings
 
 Values = dict[str, Array]
-# The loss of some values on a micro-batch, and figures to log.
-Objective = Callable[[Values, Any], tuple[Array, Array]]
+# Takes the values, a micro-batch and any weights that are not trained. Returns the loss, and figures to log.
+Objective = Callable[..., tuple[Array, Array]]
 
 
 class State(NamedTuple):
@@ -31,7 +32,8 @@ class State(NamedTuple):
     optimiser: Any
 
 
-Step = Callable[[State, Any, Any], tuple[State, Array]]
+# Takes the state, micro-batches, the rate, and any weights that are not trained.
+Step = Callable[..., tuple[State, Array]]
 
 _EPSILON = 1e-8
 _UNSCALED = Multipliers()
@@ -110,23 +112,23 @@ def compile_step(
 ) -> Step:
     """The step takes micro-batches stacked in front. It adds the gradient's norm to the figures."""
 
-    def gradient(values: Values, batch: Any) -> tuple[Values, Array]:
+    def gradient(values: Values, batch: Any, *fixed: Values) -> tuple[Values, Array]:
         with arithmetic(settings):
-            gradients, figures = jax.grad(objective, has_aux=True)(values, batch)
+            gradients, figures = jax.grad(objective, has_aux=True)(values, batch, *fixed)
         return in_place(gradients), figures
 
     @partial(jax.jit, donate_argnums=0)
-    def step(state: State, batches: Any, rate: Array) -> tuple[State, Array]:
+    def step(state: State, batches: Any, rate: Array, *fixed: Values) -> tuple[State, Array]:
         first = jax.tree.map(lambda each: each[0], batches)
         if settings.accumulate == 1:
-            gradients, figures = gradient(state.values, first)
+            gradients, figures = gradient(state.values, first, *fixed)
         else:
 
             def add(total: Any, batch: Any) -> tuple[Any, None]:
-                added = gradient(state.values, batch)
+                added = gradient(state.values, batch, *fixed)
                 return jax.tree.map(lambda a, b: a + b / settings.accumulate, total, added), None
 
-            zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(gradient, state.values, first))
+            zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(gradient, state.values, first, *fixed))
             gradients, figures = jax.lax.scan(add, zeros, batches)[0]
         updates, moments = optimiser_at(settings, rate, scale).update(
             gradients, state.optimiser, state.values
@@ -138,21 +140,33 @@ def compile_step(
 
 
 def language_step(
-    config: ModelConfig, settings: TrainingSettings, bos: int, *, together: bool = False
+    config: ModelConfig,
+    settings: TrainingSettings,
+    bos: int,
+    *,
+    together: bool = False,
+    teacher: ModelConfig | None = None,
 ) -> Step:
     """Its figures are the loss in bits, the balance loss, the z loss and the gradient's norm.
 
-    With `together`, every argument and result has an axis of runs in front.
+    With a `teacher`, the step also takes that model's weights, and its KL in bits comes before the norm.
+    With `together`, every other argument and every result has an axis of runs in front.
     """
-    return _language_step(config, settings.model_copy(update=_NOT_IN_A_STEP), bos, together)
+    return _language_step(config, settings.model_copy(update=_NOT_IN_A_STEP), bos, together, teacher)
 
 
 @lru_cache(maxsize=32)
-def _language_step(config: ModelConfig, settings: TrainingSettings, bos: int, together: bool) -> Step:
+def _language_step(
+    config: ModelConfig, settings: TrainingSettings, bos: int, together: bool, teacher: ModelConfig | None
+) -> Step:
     kernels = _KERNELS_UNDER_VMAP if together else None
 
-    def objective(values: Values, batch: Any) -> tuple[Array, Array]:
+    def objective(values: Values, batch: Any, *fixed: Values) -> tuple[Array, Array]:
         tokens, mask = batch if isinstance(batch, tuple) else (batch, None)
+
+        def mean(nats: Array) -> Array:
+            return nats.mean() if mask is None else (nats * mask).sum() / jnp.maximum(mask.sum(), 1)
+
         scored = next_token_pass(
             with_parameters(config, values),
             tokens,
@@ -160,9 +174,14 @@ def _language_step(config: ModelConfig, settings: TrainingSettings, bos: int, to
             rematerialise=settings.rematerialise,
             kernels=kernels,
         )
-        loss = scored.nats.mean() if mask is None else (scored.nats * mask).sum() / jnp.maximum(mask.sum(), 1)
-        total = loss + settings.balance_loss * scored.balance + settings.z_loss * scored.z
-        return total, jnp.stack([loss / jnp.log(2), scored.balance, scored.z])
+        loss = mean(scored.nats)
+        figures = [loss / jnp.log(2), scored.balance, scored.z]
+        if teacher is not None:
+            taught = next_token_pass(with_parameters(teacher, *fixed), tokens, bos, kernels=kernels)
+            divergence = mean(teacher_divergence(taught.logits, scored.logits))
+            loss = (1 - settings.distil) * loss + settings.distil * divergence
+            figures.append(divergence / jnp.log(2))
+        return loss + settings.balance_loss * scored.balance + settings.z_loss * scored.z, jnp.stack(figures)
 
     def in_place(values: Values) -> Values:
         if (mesh := mesh_of(values["embedding.tokens"])) is None:
@@ -171,4 +190,5 @@ def _language_step(config: ModelConfig, settings: TrainingSettings, bos: int, to
         return jax.lax.with_sharding_constraint(values, wanted)
 
     step = compile_step(objective, settings, in_place, multipliers(config, settings))
-    return jax.jit(jax.vmap(step), donate_argnums=0) if together else step
+    by_run = (0, 0, 0) if teacher is None else (0, 0, 0, None)
+    return jax.jit(jax.vmap(step, by_run), donate_argnums=0) if together else step

@@ -5,6 +5,7 @@ from abc import abstractmethod
 
 import numpy as np
 import tokenizers
+from scipy.special import softmax
 
 from ...models.errors import HeadwiseError
 from ..analyses.corpus import SCORED_FILE
@@ -90,6 +91,37 @@ class Induction(Task):
             [at < period, at == period], [(1 - repeats) / np.maximum(symbols - at, 1), repeats], 1
         )
         return Samples(tokens, at > period, -np.log2(chance))
+
+
+class Copying(Task):
+    """A fixed source in which a symbol depends on the two before it, mixed with copying.
+
+    A symbol that has come before is mostly followed by what last followed it, which takes an induction head.
+    No token is certain, so the effects of ablations do not vanish once the task is learned.
+    """
+
+    COPIED = 0.9  # the chance of a copy, where there is something to copy
+
+    def __init__(self, settings: DataSettings) -> None:
+        super().__init__(settings, [f"s{each}" for each in range(_symbols(settings, 4))])
+        # Logits of the next symbol, by the last token and by the one before it.
+        self._logits = np.random.default_rng(0).normal(size=(2, self.vocab_size, self.vocab_size - 1))
+
+    def sample(self, rng: np.random.Generator, count: int) -> Samples:
+        rows, tokens = np.arange(count), np.zeros((count, 2 + self.length), int)  # after two BOS
+        followers = np.zeros((count, self.vocab_size), int)  # what last followed each symbol, or 0
+        copied, bits = np.zeros((count, self.length), bool), np.zeros((count, self.length))
+        for at, draws in enumerate(rng.random((self.length, count, 1))):
+            last = tokens[:, at + 1]
+            follower = followers[rows, last]
+            chances = softmax(self._logits[0, last] + self._logits[1, tokens[:, at]], axis=1)
+            copies = np.flatnonzero(follower)
+            chances[copies] *= 1 - self.COPIED
+            chances[copies, follower[copies] - 1] += self.COPIED
+            symbols = (chances[:, :-1].cumsum(1) <= draws).sum(1)
+            tokens[:, at + 2] = followers[rows, last] = symbols + 1
+            copied[:, at], bits[:, at] = symbols + 1 == follower, -np.log2(chances[rows, symbols])
+        return Samples(tokens[:, 2:], copied, bits)
 
 
 class Recall(Task):

@@ -74,6 +74,10 @@ def _learn_tokenizer(files: Sequence[Path], vocab_size: int) -> tokenizers.Token
     return backend
 
 
+def _named(paths: Sequence[str], base: Path) -> str:
+    return "the text of " + ", ".join((base / each).resolve().name for each in paths)
+
+
 class Text(Sequences):
     """Lines end to end, with EOS after each, cut into sequences. Each epoch shuffles those."""
 
@@ -86,9 +90,9 @@ class Text(Sequences):
         self._files = {"training": training, "held-out": held_out}
         if both := set(map(Path.resolve, training)) & set(map(Path.resolve, held_out)):
             raise HeadwiseError(f"data: {min(both).name} is both trained on and held out")
-        self.name = "the text of " + ", ".join(
-            (base / each).resolve().name for each in settings.files or settings.held_out
-        )
+        self.name = _named(settings.files or settings.held_out, base)
+        self._scored_name = _named(settings.held_out or settings.files, base)
+        self.can_train, self._test_share = bool(training), settings.test_share
         self.length, self._count, self._tokenizer = settings.length, settings.samples, tokenizer
         self.vocab_size = settings.vocab_size or _DEFAULT_VOCAB
         if tokenizer is not None:
@@ -96,6 +100,10 @@ class Text(Sequences):
         elif self.vocab_size <= 256:
             raise HeadwiseError(f"data: vocab_size must exceed 256 to hold every byte, not {self.vocab_size}")
         self._token_files: dict[str, Path] = {}
+
+    @property
+    def scored_name(self) -> str:
+        return self._scored_name
 
     def identity(self) -> object:
         given = self._tokenizer and self._tokenizer.backend.to_str()

@@ -13,7 +13,7 @@ from ...metrics.engine.batching import Progress
 from ...models.decoder import Decoder
 from ...weights.interrupts import HeldSignal, held_signals
 from .loop import CheckpointClock, Diverged, Log, Trained, Training
-from .step import State, language_step
+from .step import State
 
 
 class Member(NamedTuple):
@@ -59,11 +59,11 @@ def _state_of(states: State, place: int) -> State:
     return jax.device_put(_sliced(states, place), jax.local_devices()[0])
 
 
-def _over_devices(states: State, count: int) -> State:
+def _mesh_of_runs(count: int) -> Mesh:
     """Gives each device an equal share of the runs, using as many devices as divide them."""
     devices = jax.local_devices()
     used = max(size for size in range(1, len(devices) + 1) if count % size == 0)
-    return jax.device_put(states, jax.NamedSharding(Mesh(np.array(devices[:used]), ("run",)), jax.P("run")))
+    return Mesh(np.array(devices[:used]), ("run",))
 
 
 def _take_steps(
@@ -75,13 +75,14 @@ def _take_steps(
 ) -> list[State | None]:
     """A run that diverges stays in the step, where its NaNs reach no other, and is no longer looked at."""
     lead, living = trainings[0], set(range(len(trainings)))
-    advance = language_step(lead.config, lead.settings, lead.data.bos, together=True)
-    states = _over_devices(_stacked(first), len(trainings))
+    mesh, (advance, fixed) = _mesh_of_runs(len(trainings)), lead.compiled_step(together=True)
+    states = jax.device_put(_stacked(first), jax.NamedSharding(mesh, jax.P("run")))
+    fixed = jax.device_put(fixed, jax.NamedSharding(mesh, jax.P()))
     waiting: list[Any] = []
     clock = CheckpointClock(lead.settings)
     for step in range(logs[0]["step"] + 1, lead.settings.steps + 1):
         inputs = jax.tree.map(lambda *each: np.stack(each), *(each.inputs(step) for each in trainings))
-        states, figures = advance(states, *inputs)
+        states, figures = advance(states, *inputs, *fixed)
         waiting.append(figures)
         if not lead.pauses_at(step, signal):
             continue

@@ -32,6 +32,7 @@ class Tokens(Sequences):
             "held-out": list(map(located, settings.held_out)),
         }
         self._type, self._tokenizer, self._count = settings.token_type, tokenizer, settings.samples
+        self._test_share = settings.test_share
         self._tokenizer_path = base / os.path.expanduser(settings.tokenizer) if settings.tokenizer else None
         self.name = "the tokens of " + ", ".join(dict.fromkeys(map(_name, self._sources["training"])))
         sources = [source for each in self._sources.values() for source in each]

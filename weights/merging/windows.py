@@ -27,7 +27,11 @@ def check_max_tokens(max_tokens: int) -> None:
 
 
 def cut_windows(
-    texts: Sequence[Sequence[int] | np.ndarray], config: ModelConfig, bos: int | None, max_tokens: int
+    texts: Sequence[Sequence[int] | np.ndarray],
+    config: ModelConfig,
+    bos: int | None,
+    max_tokens: int,
+    window: int = LONGEST_WINDOW,
 ) -> list[Windows]:
     """Returns batches of one shape, which hold at most `max_tokens`, from evenly spread places in the texts.
 
@@ -37,9 +41,9 @@ def cut_windows(
     if not len(texts):
         raise HeadwiseError("there are no calibration texts")
     opening = [] if bos is None else check_tokens([bos], config).tolist()
-    size = min(LONGEST_WINDOW, config.context, max_tokens)
+    size = min(window, LONGEST_WINDOW, config.context, max_tokens)
     if (room := size - len(opening)) < 1:
-        raise HeadwiseError(f"the model's context of {config.context} leaves no room for text")
+        raise HeadwiseError(f"a context or window of {size} leaves no room for text")
     filled: list[list[np.ndarray]] = []
     left = 0
     for text in texts:

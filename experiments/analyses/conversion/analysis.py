@@ -1,6 +1,5 @@
 """`headwise convert` as a function."""
 
-import json
 import os
 import shutil
 from pathlib import Path
@@ -21,9 +20,8 @@ from ....weights.tokenizer_files import tokenizer_files
 from ....weights.translation import write_config
 from ...inputs.lists import parse_choice
 from ...runs.memory import require_host_memory
-from ..calibration import KV_METHODS
+from ..calibration import KV_METHODS, write_merge_record
 from ..corpus import STIMULI_FILE, TEXTS_FILE, TextSource, load_texts, own_samples
-from . import MERGE_FILE
 from .merge import Fit, with_heads_changed
 
 
@@ -84,7 +82,7 @@ def convert(
     with whole_folder(path) as draft:
         write_model(decoder, draft, tokenizer, format, family)
         if record:
-            (draft / MERGE_FILE).write_text(json.dumps(record, indent=2) + "\n", "utf-8")
+            write_merge_record(record, draft)
         for name in (TEXTS_FILE, STIMULI_FILE):
             if sample := own_samples(model, name):
                 shutil.copyfile(sample, draft / name)

@@ -12,7 +12,7 @@ from ....weights.pooling import with_kv_heads
 from ....weights.tokenizer import Tokenizer
 from ...inputs import Texts
 from ...runs.progress import progress_bar
-from ..calibration import AVERAGING_NOTE, calibration_tokens
+from ..calibration import calibration_tokens, fit_record, merge_record
 
 
 class Fit:
@@ -28,15 +28,12 @@ def with_heads_changed(
 ) -> tuple[Decoder, dict[str, Any] | None]:
     """Returns the model with `kv_heads`, and a record if any were merged. Without a `fit`, they are means."""
     former = model.config.kv_heads
-    record: dict[str, Any] = {"former_kv_heads": former, "kv_heads": kv_heads}
     if fit is None:
         with jax.default_device(host_device()):
             changed = model if kv_heads == former else with_kv_heads(model, kv_heads)
-        return changed, record | {"method": "mean", "notes": [AVERAGING_NOTE]} if kv_heads < former else None
+        return changed, merge_record(former, kv_heads) if kv_heads < former else None
     with progress_bar("fitting") if progress else nullcontext() as advance:
         fitted = fit_kv_heads(
             model, kv_heads, fit.tokens, bos=fit.bos, max_tokens=fit.max_tokens, progress=advance
         )
-    notes = [f"The KV heads were fitted on {fitted.tokens:,} tokens of {fit.source}.", *fitted.notes]
-    record |= {"method": "fitted", "texts": fit.source, "tokens": fitted.tokens, "notes": notes}
-    return fitted.model, record | {"former_heads": fitted.former_heads.tolist()}
+    return fitted.model, fit_record(former, fitted, fit.source)

@@ -1,0 +1,173 @@
+"""The sections of a study's report that each show one measure."""
+
+import pandas as pd
+
+from ..measures.garden_path import NEURON_BLOCKS
+from ..measures.labels import is_built_in, title
+from ..report.page import Section
+from ..report.verdicts import verdict_name
+from ..report.wording import intervals, listed, number
+from ..runs.identity import slug
+from ..runs.result import Tables
+from . import figures
+from .verdicts import differences_table
+
+# The names of figures' files, where they are not the measure's.
+_FIGURES = {
+    "contrast_kl": "contrast",
+    "cooperation_log_ratio": "cooperation",
+    "cooperation_contrast": "cooperation-contrast",
+    "best_induction": "induction",
+    "tokens_to_target": "time-to-learn",
+    "first_token_attention": "first-token",
+}
+
+
+def means(tables: Tables, measure: str) -> list[str]:
+    return intervals(tables["summary"][tables["summary"].measure == measure], "mean")
+
+
+def between_arms(tables: Tables, measure: str, heading: str, text: str) -> Section:
+    table = differences_table(tables["differences"], measure)
+    return Section(heading, text, figures.measure(tables, measure), figure_name(measure), table)
+
+
+def figure_name(measure: str) -> str:
+    return _FIGURES.get(measure, measure) if is_built_in(measure) else f"own-{slug(measure)}"
+
+
+def garden_paths(tables: Tables, paired: str) -> list[Section]:
+    names = ("reanalysis_cost", "fixation_entropy", "fixation_persistence")
+    table = tables["arms"][["arm"]].assign(**{title(name): means(tables, name) for name in names})
+    text = (
+        "The reanalysis cost is the surprisal of the critical word in a garden path minus that in its "
+        "control, in bits. Fixation would be a lower entropy of the tokens' first-choice experts, from that "
+        f"word on. In a dense model the most active of {NEURON_BLOCKS} blocks of FFN neurons stands in for "
+        "the first choice."
+    )
+    return [
+        Section("Garden paths", text, table=table),
+        between_arms(tables, names[0], "Reanalysis cost between arms", paired),
+        between_arms(tables, names[1], "Fixation between arms", paired),
+    ]
+
+
+def _tally(verdicts: pd.Series, arms: pd.Series) -> pd.Series:
+    """Says, for each arm, how often each verdict came up."""
+    return verdicts.groupby(arms, sort=False).agg(
+        lambda arm: listed([f"{name} ({count})" for name, count in arm.value_counts().items()])
+    )
+
+
+def _verdicts(transitions: pd.DataFrame) -> pd.Series:
+    names = [verdict_name(row) or "no verdict" for row in transitions.itertuples()]
+    return _tally(pd.Series(names, transitions.index), transitions.arm)
+
+
+def cooperation(tables: Tables, paired: str) -> list[Section]:
+    pooled, transitions = tables["cooperation_layers"], tables["cooperation_transitions"]
+    verdicts = {
+        f"verdict, {name}": _tally(rows.verdict, rows.arm) for name, rows in pooled.groupby("replace")
+    }
+    verdicts["transition, mean"] = _verdicts(transitions[transitions["replace"] == "mean"])
+    table = tables["arms"][["arm"]].assign(**{"spare heads": means(tables, "spare_heads")})
+    reading = (
+        f"The ratio is the damage of removing all heads of layer {pooled.layer.iloc[0]}, over what their "
+        "single effects predict, under mean replacement. Its log is 0 if the effects add, above 0 if the "
+        "heads stand in for each other, and below 0 if they need each other."
+    )
+    return [
+        Section(
+            "Do the heads work alone?",
+            "Each arm's verdicts over all lengths, counted over its seeds, under mean and zero replacement. "
+            "The spare heads are the most that can go for under a tenth of the damage of all, at the "
+            "longest length. The figure has the ratio under mean replacement; at 1, effects add.",
+            figures.cooperation(tables),
+            "cooperation-by-length",
+            table.join(pd.DataFrame(verdicts), on="arm", how="inner"),
+        ),
+        between_arms(tables, "cooperation_log_ratio", "Cooperation between arms", f"{reading} {paired}"),
+        between_arms(
+            tables,
+            "cooperation_contrast",
+            "Cooperation against length",
+            f"The mean log ratio from 8 tokens on, minus that below 4. {paired}",
+        ),
+    ]
+
+
+def heads(tables: Tables, paired: str) -> list[Section]:
+    names = {
+        "best_induction": "induction",
+        "best_duplicate_token": "duplicate token",
+        "best_previous_token": "previous token",
+        "sink_share": "share of sinks",
+        "attention_entropy": "entropy (bits)",
+    }
+    table = tables["arms"][["arm"]].assign(**{label: means(tables, name) for name, label in names.items()})
+    text = (
+        "The best head's score of each kind, which is its attention to that token on random tokens that "
+        "come twice; the share of heads that give the first token over 30% of their attention; and the mean "
+        "entropy of attention."
+    )
+    return [
+        Section("Kinds of head", text, table=table),
+        between_arms(tables, "best_induction", "Induction heads", paired),
+    ]
+
+
+def redundancy(tables: Tables, paired: str, several_seeds: bool) -> list[Section]:
+    transitions = tables["transitions"]
+    verdicts = pd.DataFrame({effect: _verdicts(rows) for effect, rows in transitions.groupby("effect")})
+    reading = "Bands are 95% intervals over texts. The table has each arm's verdict"
+    if several_seeds:
+        reading = (
+            "Lines are geometric means over seeds, and bands span them. The table counts each arm's "
+            "verdicts over its seeds"
+        )
+    contrast = "The contrast, fixed beforehand, is mean log R at 8 tokens and more minus that below 4."
+    return [
+        Section(
+            "Head redundancy against length",
+            f"R by KL in layer {transitions.layer.iloc[0]}, at the head site. {reading}; two different "
+            "verdicts are not a test.",
+            figures.redundancy(tables),
+            "redundancy",
+            verdicts.reset_index(),
+        ),
+        between_arms(tables, "contrast_kl", "The test between arms", f"{contrast} {paired}"),
+    ]
+
+
+def routing(tables: Tables) -> Section:
+    names = {
+        "active_top1": "active at the longest length",
+        "active_over_shuffled": "over the shuffled null",
+        "lowest_load": "lowest load",
+        "highest_load": "highest load",
+    }
+    table = tables["arms"][["arm"]].assign(**{label: means(tables, name) for name, label in names.items()})
+    verdicts = _verdicts(tables["routing_transitions"]).rename("verdicts, by layer and seed")
+    return Section(
+        "Routing against length",
+        "Distinct first-choice experts, averaged over layers and seeds, beside both nulls. Loads are those "
+        "of the least and the most used expert, as multiples of an even share.",
+        figures.routing(tables),
+        "routing",
+        table.join(verdicts, on="arm", how="inner"),
+    )
+
+
+def speed(tables: Tables) -> Section:
+    arms = tables["arms"]
+    columns = {label: arms[name].map(number) for name, label in figures.SPEEDS.items()}
+    return Section(
+        "Quality against speed",
+        f"On this device ({arms.device.iloc[0]}), whose matmul ceiling was "
+        f"{number(arms.ceiling_gflops.iloc[0])} GFLOP/s. The line joins the arms that no other beats in "
+        "both loss and speed, by their means alone. Timings are the best of eight rounds, and need a quiet "
+        "machine; the same command repeats them without retraining.",
+        figures.frontier(tables),
+        "frontier",
+        arms[["arm"]].assign(**columns, **{"share of ceiling": arms.share_of_ceiling.map("{:.0%}".format)}),
+    )

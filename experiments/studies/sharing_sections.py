@@ -1,0 +1,40 @@
+"""The sections of a study's report on what sharing KV heads costs."""
+
+from ..report.page import Section
+from ..report.wording import number
+from ..runs.result import Tables
+from . import figures
+from .measure_sections import means
+
+
+def cache(tables: Tables) -> Section:
+    arms = tables["arms"]
+    table = arms[["arm"]].assign(
+        **{
+            "KV heads": arms.kv_heads,
+            "KV cache": arms.kv_cache.map("{:,}".format),
+            "share of the baseline's": (arms.kv_cache / arms.kv_cache.iloc[0]).map("{:.0%}".format),
+            "loss (bits)": means(tables, "loss"),
+        }
+    )
+    return Section(
+        "Loss against the KV cache",
+        "The cache holds the keys and values of every layer, for each token so far. The intervals are each "
+        "arm's own; the paired differences under Loss are more precise.",
+        figures.cache(tables),
+        "kv-cache",
+        table.loc[figures.without_controls(arms).index],
+    )
+
+
+def controls(tables: Tables) -> Section:
+    names = {"noise": "noise", "loss": "its loss (bits)", "target_loss": "the arm's loss (bits)"}
+    table = tables["controls"].groupby(["arm", "same_loss_as"], sort=False)[list(names)].mean().map(number)
+    return Section(
+        "Controls with the same loss",
+        "A model may change because it is damaged, and not because of how. Each control is the baseline with "
+        "as much noise in its key and value weights as gives it another arm's loss. What that arm does "
+        "beyond its control is not explained by this damage. The noise is a share of each matrix's root "
+        "mean square.",
+        table=table.reset_index().rename(columns=names | {"arm": "control", "same_loss_as": "same loss as"}),
+    )
