@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ...models.config import ModelConfig
-from ...models.decoder import Decoder, parameter_values, with_parameters
+from ...models.decoder import Decoder, parameter_values, parameters, with_parameters
 from ...models.errors import HeadwiseError
 
 _NOISY = re.compile(r"\.attention\.[kv]\.weight$")
@@ -25,7 +25,7 @@ class Match(NamedTuple):
 
 
 def check_control(config: ModelConfig) -> None:
-    if not any(map(_NOISY.search, parameter_values(Decoder(config, rngs=None)))):
+    if not any(map(_NOISY.search, parameters(Decoder(config, rngs=None)))):
         raise HeadwiseError("same_loss_as adds noise to the key and value weights, and the baseline has none")
 
 

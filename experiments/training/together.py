@@ -66,6 +66,10 @@ def _mesh_of_runs(count: int) -> Mesh:
     return Mesh(np.array(devices[:used]), ("run",))
 
 
+def _over_devices(states: State, mesh: Mesh) -> State:
+    return jax.device_put(states, jax.NamedSharding(mesh, jax.P("run")))
+
+
 def _take_steps(
     trainings: Sequence[Training],
     first: Sequence[State],
@@ -76,7 +80,7 @@ def _take_steps(
     """A run that diverges stays in the step, where its NaNs reach no other, and is no longer looked at."""
     lead, living = trainings[0], set(range(len(trainings)))
     mesh, (advance, fixed) = _mesh_of_runs(len(trainings)), lead.compiled_step(together=True)
-    states = jax.device_put(_stacked(first), jax.NamedSharding(mesh, jax.P("run")))
+    states = _over_devices(_stacked(first), mesh)
     fixed = jax.device_put(fixed, jax.NamedSharding(mesh, jax.P()))
     waiting: list[Any] = []
     clock = CheckpointClock(lead.settings)

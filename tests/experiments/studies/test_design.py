@@ -73,6 +73,10 @@ def test_the_frontier_holds_the_arms_that_nothing_beats():
     assert on_frontier(np.array([1, 2, 3, 2]), np.array([1, 5, 4, 5])).tolist() == [True, True, False, True]
 
 
+def with_control(control, **matched):
+    return {"config": {"data": {"task": "recall"}, "arms": {"a": {}, "b": matched, "c": control}}}
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -83,6 +87,14 @@ def test_the_frontier_holds_the_arms_that_nothing_beats():
             "arm ratio-2 would have a KV ratio of 4",
         ),
         ({"name": "shape", "pool": "x"}, "--pool belongs to"),
+        ({"name": "kv-sharing", "kv_method": "fitted"}, "go with --pool MODEL"),
+        ({"name": "kv-sharing", "pool": "x", "kv_method": "fit"}, "unknown KV method 'fit'"),
+        ({"name": "kv-sharing", "pool": "x", "distil": True}, "number of steps with --uptrain"),
+        ({"name": "kv-sharing", "pool": "x", "max_tokens": 99}, "goes with --kv-method fitted"),
+        (with_control({"same_loss_as": "a"}), "an arm other than the baseline"),
+        (with_control({"same_loss_as": "c"}), "an arm other than the baseline"),
+        (with_control({"same_loss_as": "b", "model": {"layers": 1}}), "cannot set model"),
+        (with_control({"same_loss_as": "b"}, data={"length": 9}), "b has other data than the baseline"),
         (
             {"name": "shape", "config": {"arms": {"a": {}, "b": {"model": {"widht": 3}}}}},
             "arm b: model: unknown key 'widht'",

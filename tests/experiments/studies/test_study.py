@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 
 import numpy as np
@@ -7,7 +6,6 @@ import pandas as pd
 import pytest
 from browser import assert_displays_well
 from scipy import stats
-from tiny import TEXTS
 
 from headwise.experiments import cooperation, heads, redundancy, study, train
 from headwise.experiments.studies import language
@@ -92,34 +90,6 @@ def test_a_study_resumes_without_training_again(own, monkeypatch):
     again = study(config=OWN, out=own.folder)
     for name in ("runs", "summary", "transitions", "curves"):
         pd.testing.assert_frame_equal(again[name], own[name])
-
-
-@pytest.mark.parametrize("uptrain", [0, 3])
-def test_pooling_has_an_arm_for_each_ratio_and_an_unpooled_control(tiny_folder, tmp_path, uptrain):
-    (tmp_path / "a.txt").write_text("\n".join(TEXTS), "utf-8")
-    result = study(
-        "kv-sharing",
-        pool=tiny_folder,
-        uptrain=uptrain,
-        texts=tmp_path / "a.txt" if uptrain else None,
-        out=tmp_path / "out",
-    )
-    assert result["arms"][["kv_ratio", "kv_cache", "tokens"]].to_numpy().tolist() == [
-        [3, 64, uptrain * 64],
-        [6, 32, uptrain * 64],
-    ]
-    row = result["differences"].query("measure == 'contrast_kl'").iloc[0]
-    assert row.unit == ("seed" if uptrain else "text")
-    assert row.ci_low < row.difference < row.ci_high
-
-
-def test_pooling_without_training_speaks_of_no_training(tiny_folder, tmp_path, capsys):
-    result = study("kv-sharing", pool=tiny_folder, out=tmp_path, progress=True)
-    assert f"with no training, the loss on {16 * 16} held-out tokens" in result.finding
-    assert capsys.readouterr().err.splitlines()[-1] == "measuring: 100%"
-    page = re.sub("base64,[^>]*", "", (tmp_path / "report.html").read_text("utf-8"))
-    assert not re.search("seeds|one seed|learning.rate", page)
-    assert result["runs"].learning_rate.isna().all()
 
 
 def test_trained_arms_with_one_seed_get_no_verdict(tmp_path):

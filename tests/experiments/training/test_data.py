@@ -6,12 +6,13 @@ import pytest
 from headwise.experiments.inputs.streams import read_lines, text_files
 from headwise.experiments.training.grammar import Grammar
 from headwise.experiments.training.settings import DataSettings
-from headwise.experiments.training.tasks import Induction, Recall
+from headwise.experiments.training.tasks import Copying, Induction, Recall
 from headwise.models import HeadwiseError
 
 
 @pytest.mark.parametrize(
-    ("task", "vocab_size", "positions"), [(Induction, 6, 8), (Recall, 6, 8), (Grammar, None, 3)]
+    ("task", "vocab_size", "positions"),
+    [(Induction, 6, 8), (Copying, 5, 5), (Recall, 6, 8), (Grammar, None, 3)],
 )
 def test_the_optimal_loss_is_that_of_counting_what_follows_each_prefix(task, vocab_size, positions):
     settings = DataSettings(task=task.__name__.lower(), length=8, vocab_size=vocab_size)

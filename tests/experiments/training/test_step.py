@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from tiny import TOKENS, variant
 
@@ -8,6 +9,7 @@ from headwise.experiments.training.loss import router_losses
 from headwise.experiments.training.settings import TrainingSettings
 from headwise.experiments.training.step import first_state, language_step, schedule
 from headwise.models.decoder import parameter_values, with_parameters
+from headwise.weights import with_kv_heads
 
 BATCH = TOKENS[0, :32].reshape(4, 8).astype(np.int32)
 
@@ -48,6 +50,27 @@ def test_a_step_is_adamw_with_clipping_on_the_plain_loss(plain):
     np.testing.assert_allclose(plain[1], [nats / np.log(2), 0, 0, norm], rtol=1e-4)
     for name, value in values.items():
         np.testing.assert_allclose(plain[0][name], value, atol=1e-4)
+
+
+@pytest.mark.parametrize("share", [0.25, 1.0])
+def test_distilling_follows_the_gradient_of_the_teachers_kl(share):
+    teacher = variant("llama", layers=1)
+    model, inputs = with_kv_heads(teacher, 1), np.pad(BATCH[:, :-1], ((0, 0), (1, 0)))
+    wanted = jax.nn.softmax(teacher(inputs).logits)
+
+    def loss(values):
+        logits = with_parameters(model.config, values)(inputs).logits
+        divergence = optax.losses.kl_divergence(jax.nn.log_softmax(logits), wanted).mean()
+        nats = optax.losses.softmax_cross_entropy_with_integer_labels(logits, BATCH).mean()
+        return (1 - share) * nats + share * divergence, (nats, divergence)
+
+    gradients, (nats, divergence) = jax.jit(jax.grad(loss, has_aux=True))(parameter_values(model))
+    expected = [nats / np.log(2), 0, 0, divergence / np.log(2), optax.tree.norm(gradients)]
+    settings = TrainingSettings(distil=share)
+    state = jax.tree.map(jnp.copy, first_state(parameter_values(model), settings))
+    step = language_step(model.config, settings, 0, teacher=teacher.config)
+    figures = step(state, BATCH[None], np.float32(0.01), parameter_values(teacher))[1]
+    np.testing.assert_allclose(figures, expected, rtol=1e-4)
 
 
 def test_accumulation_and_rematerialisation_change_nothing(plain):

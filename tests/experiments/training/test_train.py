@@ -134,6 +134,8 @@ def test_text_trains_a_tokenizer_and_a_model_from_which_training_can_go_on(tmp_p
         ({"training": {"steps": "ten"}}, "training.steps: input should be a valid integer, not 'ten'"),
         ({"data": {"files": "absent.txt"}}, "neither a file nor a folder"),
         ({"model": {"width": 2**17, "layers": 100}}, "this job needs about"),
+        ({"training": {"distil": 1}}, "the model that model.from names"),
+        ({"data": {"task": "recall", "test_share": 0.5}}, "neither task nor held_out"),
         ({"format": 2}, "it has format 2"),
     ],
 )
@@ -152,7 +154,7 @@ def test_a_stored_head_that_differs_is_kept_although_the_config_says_tied(tmp_pa
         config = {"model": {"from": str(model)}, "data": data, "training": {"steps": 2}}
         trained, pooled = (
             train(config, out=model / "train"),
-            study("kv-sharing", pool=model, out=model / "pool"),
+            study("kv-sharing", pool=model, config={"measures": []}, out=model / "pool"),
         )
         losses[tied] = [*trained["metrics"].loss, *pooled["runs"].loss, inspect_model(model).parameters]
         assert any("stored output head differs" in note for note in trained.notes) == tied
