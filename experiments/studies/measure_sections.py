@@ -64,7 +64,7 @@ def _verdicts(transitions: pd.DataFrame) -> pd.Series:
     return _tally(pd.Series(names, transitions.index), transitions.arm)
 
 
-def cooperation(tables: Tables, paired: str) -> list[Section]:
+def cooperation(tables: Tables, paired: str, several_seeds: bool) -> list[Section]:
     pooled, transitions = tables["cooperation_layers"], tables["cooperation_transitions"]
     verdicts = {
         f"verdict, {name}": _tally(rows.verdict, rows.arm) for name, rows in pooled.groupby("replace")
@@ -79,7 +79,8 @@ def cooperation(tables: Tables, paired: str) -> list[Section]:
     return [
         Section(
             "Do the heads work alone?",
-            "Each arm's verdicts over all lengths, counted over its seeds, under mean and zero replacement. "
+            f"Each arm's verdicts over all lengths, {'counted over its seeds, ' if several_seeds else ''}"
+            "under mean and zero replacement. "
             "The spare heads are the most that can go for under a tenth of the damage of all, at the "
             "longest length. The figure has the ratio under mean replacement; at 1, effects add.",
             figures.cooperation(tables),

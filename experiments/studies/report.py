@@ -153,7 +153,7 @@ def sections(result: Result) -> list[Section]:
     if "redundancy" in tables:
         parts += by_measure.redundancy(tables, paired, several_seeds)
     if "cooperation" in tables:
-        parts += by_measure.cooperation(tables, paired)
+        parts += by_measure.cooperation(tables, paired, several_seeds)
     if "heads" in tables:
         parts += by_measure.heads(tables, paired)
     if "first_token_attention" in tables["runs"]:

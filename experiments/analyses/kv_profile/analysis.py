@@ -7,7 +7,13 @@ from ....models.errors import HeadwiseError
 from ....models.mesh import MeshSpec
 from ....weights.merging.channels import limits
 from ....weights.merging.model import fitting_bytes
-from ....weights.merging.windows import DEFAULT_TOKENS, check_max_tokens, cut_windows, token_count
+from ....weights.merging.windows import (
+    DEFAULT_TOKENS,
+    check_max_tokens,
+    cut_windows,
+    token_count,
+    window_notes,
+)
 from ....weights.supplied_code import Code
 from ....weights.tokenizer import Tokenizer
 from ...inputs.lists import Numbers, format_numbers, parse_choice
@@ -73,7 +79,7 @@ def kv_profile(
         fitted_on = calibration_tokens(others, subject.tokenizer, max_tokens)
         calibration = cut_windows(fitted_on, config, bos, max_tokens)
         notes = [f"The heads were fitted on {token_count(calibration):,} tokens of the texts not scored."]
-        notes += limits(config)
+        notes += limits(config) + window_notes(calibration, config)
     more = fitting_bytes(config, kv_heads, subject.dtype) if is_fitted else 0
     subject.require_memory(room, rows=3 * count * len(layers), distributions=False, more=more)
 

@@ -25,8 +25,8 @@ def finding(model: str, tables: Tables) -> str:
             f"{keys}, and its values {values}."
         )
     return (
-        f"In {model}, merging one layer to {heads} adds at most {cost}, in layer {worst.layer}. In the mean "
-        f"over layers, keys alone add {keys} and values {values}."
+        f"Of the {len(both)} layers measured in {model}, layer {worst.layer} costs most to merge to {heads}: "
+        f"it adds {cost}. In the mean over those layers, keys alone add {keys} and values {values}."
     )
 
 

@@ -107,17 +107,17 @@ def test_distilling_nears_the_unmerged_model_alike_in_train_and_in_one_compiled_
     tiny_folder, text, tmp_path
 ):
     training = {"batch": 4, "learning_rate": 0.003, "evaluate_every": 10}
-    options = {"pool": tiny_folder, "texts": text, "uptrain": 40, "distil": True}
+    options = {"pool": tiny_folder, "texts": text, "uptrain": 80, "distil": True}
     with compiling_for("gpu"):
         result = study(
             "kv-sharing", **options, config=ONLY_LOSS | {"training": training}, out=tmp_path / "study"
         )
-    assert result["arms"].tokens.tolist() == [40 * 4 * 16] * 3
+    assert result["arms"].tokens.tolist() == [80 * 4 * 16] * 3
     assert set(result["differences"].unit) == {"seed"}
     config = {
         "model": {"from": str(tiny_folder), "kv_heads": 1},
         "data": {"files": text, "length": 16, "samples": 16},
-        "training": training | {"steps": 40, "distil": 1},
+        "training": training | {"steps": 80, "distil": 1},
     }
     alone = train(config, seed=1, out=tmp_path / "alone")["metrics"].teacher_kl.to_numpy()
     np.testing.assert_allclose(
