@@ -3,6 +3,9 @@
 # ruff: noqa: I001
 from .analyses.cooperation.analysis import cooperation as cooperation
 from .analyses.heads.analysis import heads as heads
+from .analyses.patching.analysis import patch as patch
+from .analyses.lens.analysis import lens as lens
+from .analyses.generation.analysis import generate as generate
 from .analyses.redundancy.analysis import redundancy as redundancy
 from .analyses.routing.analysis import routing as routing
 from .analyses.surprisal.analysis import surprisal as surprisal

@@ -1,9 +1,10 @@
-"""Bootstraps over texts or items, in float64 on the host."""
+"""Intervals, most of them bootstraps, over texts or items, in float64 on the host."""
 
 from collections.abc import Iterator
 
 import numpy as np
 from jaxtyping import Float
+from scipy.special import stdtrit
 
 from .prefixes import Prefixes, observations
 
@@ -99,6 +100,33 @@ def ratio_interval(
         log_bounds = reach * (x - y).std(0)
         bounds = ratio * np.exp(log_bounds)
     return np.where((np.isfinite(log_bounds) & np.isfinite(bounds)).all(0), bounds, np.nan)
+
+
+def ratio_of_means(
+    values: Float[np.ndarray, "item column"], scales: Float[np.ndarray, "item #column"]
+) -> Float[np.ndarray, "3 column"]:
+    """The mean of each column over the mean of `scales`, and the ends of Fieller's (1954) 95% interval.
+
+    A column counts only the items that are not NaN in it. With scales of 1 this is the mean with its t
+    interval. The interval is NaN if there are too few items, or if the scales' mean cannot be told from 0.
+    """
+    is_counted = ~np.isnan(values)
+    count = is_counted.sum(0)
+
+    def mean(parts: np.ndarray) -> np.ndarray:
+        return np.where(is_counted, parts, 0).sum(0, dtype=np.float64) / count
+
+    with np.errstate(all="ignore"):
+        scale = mean(scales)
+        ratio, spread = mean(values) / scale, scales - scale
+        residuals = values - ratio * scales
+        factor = stdtrit(count - 1, 0.975) ** 2 / (count - 1)
+        # The interval is ratio + d, for the d at which the mean of residuals − d × scales may be 0.
+        square = scale**2 - factor * mean(spread**2)
+        linear, constant = factor * mean(residuals * spread), factor * mean(residuals**2)
+        reach = np.sqrt(linear**2 + square * constant)
+        ends = ratio + np.stack([-linear - reach, -linear + reach]) / square
+    return np.vstack([ratio, np.where((count >= MIN_FOR_INTERVAL) & (square > 0), ends, np.nan)])
 
 
 def log_contrast_draws(

@@ -49,5 +49,10 @@ def rotate(
         jnp.asarray(rotary.amplitude * wave(angles), x.dtype)[layout.positions][:, :, None]
         for wave in (np.cos, np.sin)
     )
-    first, second, rest = jnp.split(x, [size // 2, size], axis=-1)
+    return turn(x, cos, sin)
+
+
+def turn(x: Float[Array, "batch position head size"], cos: Array, sin: Array) -> Float[Array, "..."]:
+    """Turns as many pairs of channels as `cos` and `sin` have angles."""
+    first, second, rest = jnp.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

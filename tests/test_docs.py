@@ -68,10 +68,12 @@ def test_an_option_means_the_same_in_every_command_and_has_its_functions_default
         assert {each.name for each in command.params} == function.parameters.keys() - {
             "tokenizer",
             "callback",
+            "edit",
             "progress",
         }
         for option in (each for each in command.params if each.opts[0].startswith("--")):
             helps.setdefault(option.name, set()).add(option.help)
             if option.name not in ("out", "site"):
                 assert str(option.default) == str(function.parameters[option.name].default)
-    assert {name for name in helps if len(helps[name]) > 1} == {"texts"}  # a study trains on its texts
+    # A study trains on its texts, and more can be patched than ablated.
+    assert {name for name in helps if len(helps[name]) > 1} == {"texts", "site"}

@@ -93,3 +93,13 @@ KvMethod = Annotated[
     ),
 ]
 MaxTokens = Annotated[int, Option(metavar="N", help="Fit KV heads on at most this many tokens.")]
+Pairs = Annotated[
+    Path | None,
+    input_file(
+        "A table with the columns clean, corrupted, answer and foil; or garden-path stimuli, for which "
+        "garden-path names the packaged ones.",
+        False,
+    ),
+]
+Types = Annotated[str | None, Option(metavar="LIST", help="Use only the pairs of these types.")]
+AnswerSpace = Annotated[bool, Option(help="Put a space between a prompt and its answer.")]

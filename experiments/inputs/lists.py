@@ -65,3 +65,11 @@ def format_numbers(numbers: Sequence[int]) -> str:
     firsts = [number for number in numbers if number - 1 not in present]
     lasts = [number for number in numbers if number + 1 not in present]
     return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+
+
+def parse_heads(value: str) -> list[tuple[int, int]]:
+    """Reads heads that are written as `9.6,10.0`, each a layer and a head."""
+    matches = [re.fullmatch(r"\s*(\d{1,9})\.(\d{1,9})\s*", part) for part in str(value).split(",")]
+    if not isinstance(value, str) or not all(matches):
+        raise HeadwiseError(f"cannot read {value!r:.60} as heads; write each as LAYER.HEAD, as in '9.6,10.0'")
+    return [(int(match[1]), int(match[2])) for match in matches if match]

@@ -22,7 +22,7 @@ TEXT_NAMES = (
 )
 _GIVEN = "the given texts"
 # What a spreadsheet leaves of a text that began with =, + or -, or of a formula that failed.
-_SPREADSHEET_ERRORS = frozenset({"#NAME?", "#REF!", "#VALUE!", "#N/A", "#DIV/0!", "#ERROR!"})
+SPREADSHEET_ERRORS = frozenset({"#NAME?", "#REF!", "#VALUE!", "#N/A", "#DIV/0!", "#ERROR!"})
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def read_texts(source: str | os.PathLike[str] | Sequence[str], *, column: str | 
     columns = dict(zip(table.header, zip(*table.cells, strict=True), strict=True))
     texts = columns.pop(name)
     for row, text in zip(table.rows, texts, strict=True):
-        if not text or text in _SPREADSHEET_ERRORS:
+        if not text or text in SPREADSHEET_ERRORS:
             cause = f"holds the spreadsheet error {text}" if text else "is empty"
             raise HeadwiseError(
                 f"{table.source}, row {row}: column {name[:40]!r} {cause}; type the text or delete the row"

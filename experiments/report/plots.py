@@ -35,6 +35,7 @@ STYLE = {
 }
 
 _MOST_PANELS = 12
+_MOST_TOKENS = 48  # in a map: the last so many
 _PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
 
 
@@ -158,6 +159,26 @@ def signed_map(axes: Axes, table: pd.DataFrame, label: str) -> None:
     image = axes.imshow(values, cmap=colours, vmin=-reach, vmax=reach, aspect="auto", interpolation="nearest")
     axes.figure.colorbar(image, ax=axes, label=label, aspect=12)
     label_cells(axes, table)
+
+
+def token_map(
+    table: pd.DataFrame, tokens: pd.Series, label: str, ylabel: str, *, signed: bool = True
+) -> Figure:
+    """Draws a table whose columns are positions, and labels those with their `tokens`."""
+    table = table.iloc[:, -_MOST_TOKENS:]
+    rows, columns = table.shape
+    size = (min(max(2.5 + 0.3 * columns, 5.5), 9.6), min(max(1.8 + 0.16 * rows, 3.4), 7.5))
+    axes = (figure := Figure(figsize=size, layout="constrained")).subplots()
+    if signed:
+        signed_map(axes, table, label)
+    else:
+        heat_map(axes, table, label, log=False)
+    names = [f"{' '.join(str(tokens[at]).split())[:24]}  {at}" for at in table.columns]
+    axes.set_xticks(range(columns), names, rotation=90, fontsize=8)
+    if rows <= 36:
+        axes.set_yticks(range(rows), list(map(str, table.index)), fontsize=8)
+    axes.set(xlabel="token and position", ylabel=ylabel)
+    return figure
 
 
 def label_cells(axes: Axes, table: pd.DataFrame) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array
 
 from ...models.backend import Kernels, with_kernels
+from ...models.cache import KVCache
 from ...models.custom import code_digest, departure, overrides
 from ...models.decoder import Decoder
 from ...models.errors import HeadwiseError
@@ -77,3 +78,24 @@ def _require_separate_texts(model: Decoder) -> None:
                 "texts in its row. Measures put texts end to end, so mask attention with "
                 "layout.visible(window), and take positions from layout.positions"
             )
+
+
+def check_cached_steps(model: Decoder) -> None:
+    """Refuses a custom model that gives another output on a KV cache than on the whole text."""
+    length = min(model.config.context, 4)
+    tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=(1, length))
+
+    @jax.jit
+    def both_ways(model: Decoder) -> tuple[Array, Array]:
+        cache = KVCache.empty(model.config, batch=1, slots=length)
+        if length > 1:
+            cache = model(tokens[:, :-1], cache=cache).cache
+        cached, whole = model(tokens[:, -1:], capture="final", cache=cache), model(tokens, capture="final")
+        return cached.captured["final"][0, -1], whole.captured["final"][0, -1]
+
+    cached, whole = fetch(both_ways(model))
+    if np.abs(cached - whole).max() > _TOLERANCE * np.abs(whole).max():
+        raise HeadwiseError(
+            "this model's custom modules read more of the earlier tokens than the keys and values that "
+            "tap('k', ...) and tap('v', ...) return, so it cannot run on a KV cache"
+        )

@@ -48,14 +48,14 @@ def _to_rows(values: Array, shape: tuple[int, int, int]) -> Array:
     return jnp.broadcast_to(values, (*shape, *rest)).reshape(-1, shape[2], *rest)
 
 
-def _position_second(site: str, value: Array) -> Array:
+def position_second(site: str, value: Array) -> Array:
     """Swaps a site's position axis with the one after the batch; doing that again swaps them back."""
     return value.swapaxes(1, 1 + site_axes(site).index("position"))
 
 
 def _edited(site: str, value: Array, edit: Edit, layout: Layout, experts: Any, shape: tuple) -> Array:
     """`value` after `edit`. `experts` are the tokens' choices in this layer, if it has made them."""
-    axes, value = site_axes(site), _position_second(site, value)
+    axes, value = site_axes(site), position_second(site, value)
     if "choice" not in axes and value.shape[2] != edit.mask.shape[3]:
         raise HeadwiseError(
             f"a custom module's {site} has {value.shape[2]} units, and the config says {edit.mask.shape[3]}"
@@ -75,7 +75,7 @@ def _edited(site: str, value: Array, edit: Edit, layout: Layout, experts: Any, s
     value = jnp.where(aligned(edit.mask) & allowed, aligned(edit.value).astype(value.dtype), value)
     if edit.shift is not None:
         value += jnp.where(allowed, aligned(edit.shift), 0).astype(value.dtype)
-    return _position_second(site, value)
+    return position_second(site, value)
 
 
 def _ffn_is_unchanged(block: Stage, edits: dict[str, Edit]) -> bool:
@@ -117,8 +117,8 @@ def run_ablated_block(
             site == "ffn_output" and _ffn_is_unchanged(block, edits)
         )
         if site in of_packs and unchanged:
-            by_slot = _position_second(site, of_packs[site])
-            value = _position_second(site, _to_rows(at_slots(by_slot, rows.slots), shape))
+            by_slot = position_second(site, of_packs[site])
+            value = position_second(site, _to_rows(at_slots(by_slot, rows.slots), shape))
         if site in edits:
             value = split_batch(_edited(site, value, edits[site], rows.layout, seen.get("experts"), shape))
         seen[site] = value

@@ -87,6 +87,14 @@ def last_output(layers: Iterator[tuple[int, Array, object]]) -> Array:
     return deque(layers, maxlen=1)[0][1]
 
 
+def last_stream(
+    model: Decoder, x: Array, step: Callable[[int, Stage, Array], tuple[Array, object]], start: int
+) -> Array:
+    """Runs the layer loop from the block `start` on, and returns the residual stream before the readout."""
+    blocks = deque(islice(run_layers(model, x, step, start), model.config.layers - start), maxlen=1)
+    return blocks[0][1] if blocks else x
+
+
 def run_packs(
     model: Decoder, packs: Sequence[Pack], capture: tuple[str, ...] = ()
 ) -> Iterator[tuple[int, Array, Captured]]:

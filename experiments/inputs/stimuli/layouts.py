@@ -20,10 +20,11 @@ _GARDEN_PATH = ("garden_path", "ambiguous")
 _CONTROL = ("control", "unambiguous")
 _SAP_POSITIONS = {"ambiguous": "disambPositionAmb", "unambiguous": "disambPositionUnamb"}
 _STRAY = {"a backslash": r"\\", "a double or no-break space, a tab or a line break": r"[^\S ]|  "}
+HEADER_NAMES = ("item", *_GARDEN_PATH, *_CONTROL, *TEXT_NAMES)  # any of them marks the header row
 
 
 def read_sheet(file: File, factors: str | Sequence[str] | None, contrast: str | None) -> Stimuli:
-    table = read_table(file, expect=("item", *_GARDEN_PATH, *_CONTROL, *TEXT_NAMES))
+    table = read_table(file, expect=HEADER_NAMES)
     notes: list[str] = []
     layout, type_name, sentences = _sentences(table, notes)
     design = choose_design(table.source, sentences, type_name, factors, contrast, notes)

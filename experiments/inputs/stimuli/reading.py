@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ....models.errors import HeadwiseError
-from ..files import read_file
+from ..files import File, read_file
 from .layouts import read_sheet
 from .records import Stimuli
 from .suites import is_suite, read_suite
@@ -16,7 +16,7 @@ _PATH = Path(__file__).parents[2] / "data" / "stimuli.csv"
 
 
 def read_stimuli(
-    source: str | os.PathLike[str] | None,
+    source: str | os.PathLike[str] | File | None,
     *,
     factors: str | Sequence[str] | None = None,
     contrast: str | None = None,
@@ -28,7 +28,9 @@ def read_stimuli(
     subtracts from what, as in "ambiguity=ambiguous-unambiguous"; the factor may be left out. `region` is a
     suite's critical region: a number, a span such as "5-6", or a name.
     """
-    file = replace(read_file(_PATH), name=PACKAGED) if source is None else read_file(source)
+    if source is None:
+        source = replace(read_file(_PATH), name=PACKAGED)
+    file = source if isinstance(source, File) else read_file(source)
     if is_suite(file):
         if factors is not None:
             raise HeadwiseError(f"{file.name}: a SyntaxGym suite has no factor columns; leave --factors out")

@@ -1,0 +1,1 @@
+"""`headwise generate`: continues a prompt."""

@@ -1,0 +1,126 @@
+"""`headwise lens` as a function: checks the input, and runs the measure in a job."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pandas as pd
+
+from ....metrics.lens import NO_FOIL, Targeted
+from ....metrics.patching.pairs import PromptPair
+from ....models.errors import HeadwiseError
+from ....models.mesh import MeshSpec
+from ....weights.supplied_code import Code
+from ....weights.tokenizer import Tokenizer
+from ...inputs import Texts
+from ...inputs.lists import Names
+from ...inputs.prompt_pairs import PairSource, PromptPairs
+from ...report.wording import counted
+from ...runs.job import Out, RunOptions
+from ...runs.result import Result
+from ...runs.stages import start_analysis
+from ...runs.subject import Model, Subject, open_subject
+from ..corpus import TextSource, encode_texts, load_texts, texts_input, texts_table
+from ..prompts import encode_pairs, load_pairs, pairs_input, pairs_table, usable_pairs
+from . import report
+from .measure import measure_lens
+
+
+class _Input(NamedTuple):
+    texts: list[Targeted]
+    identity: dict[str, tuple[str, object]]
+    table: pd.DataFrame
+    notes: list[str]
+
+
+def lens(
+    model: Model,
+    texts: TextSource = None,
+    *,
+    pairs: PairSource = None,
+    column: str | None = None,
+    max_length: int = 32,
+    types: Names | None = None,
+    answer_space: bool = True,
+    factors: str | Sequence[str] | None = None,
+    contrast: str | None = None,
+    region: str | int | None = None,
+    bos: bool = True,
+    revision: str | None = None,
+    tokenizer: Tokenizer | None = None,
+    code: Code = None,
+    seed: int = 0,
+    precision: str = "highest",
+    mesh: MeshSpec = None,
+    out: Out = None,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> Result:
+    """The logit lens and direct attribution: for each next token of `texts`, or the answers of `pairs`.
+
+    The tables are `lens`, `layers`, `attribution`, `contributions`, and `texts` or `pairs`.
+    """
+    run = RunOptions(seed, precision, out, overwrite, progress)
+    if max_length < 1:
+        raise HeadwiseError(f"--max-length must be 1 or more, not {max_length}")
+    if pairs is None:
+        if (types, factors, contrast, region, answer_space) != (None, None, None, None, True):
+            raise HeadwiseError("--types, --factors, --contrast, --region and --no-answer-space need --pairs")
+        given = load_texts(texts, column, model)
+    elif texts is not None or column is not None:
+        raise HeadwiseError("give --texts, with any --column, or --pairs; not both")
+    else:
+        given = load_pairs(pairs, model, types, factors=factors, contrast=contrast, region=region)
+        if not given.pairs[0].answer:
+            raise HeadwiseError(f"{given.source}: there is no column 'answer' with text in it; add one")
+    subject = open_subject(model, revision, tokenizer, mesh, code)
+    start = [subject.tokenizer.bos] if bos else []
+    if isinstance(given, Texts):
+        unit, read = "text", _of_texts(given, subject, start, max_length)
+    else:
+        unit, read = "pair", _of_pairs(given, subject, start, answer_space)
+    lengths, config = [len(text.tokens) for text in read.texts], subject.config
+    subject.require_memory(
+        max(lengths), rows=(2 * sum(lengths) + len(lengths) * config.heads) * config.layers
+    )
+
+    options = {"max_length": max_length if unit == "text" else None, "bos": bos}
+    names = ["lens", "layers", "attribution", "contributions", f"{unit}s"]
+    with start_analysis("lens", subject, run, options, read.identity, names, [texts, pairs]) as (job, staged):
+        tables = measure_lens(staged, read.texts, subject.tokenizer, unit)
+        read.table.insert(2, "attributed", tables.pop("totals").total)
+        tables[f"{unit}s"] = read.table
+        return job.finish(report, subject.name, tables, read.notes + report.notes(tables))
+
+
+def _of_texts(given: Texts, subject: Subject, start: list[int], max_length: int) -> _Input:
+    """The last token is only predicted, so it takes no place in the context."""
+    whole = [each.ids for each in encode_texts(given, subject.tokenizer)]
+    room = min(max_length, subject.config.context + 1 - len(start))
+    rows = [[*start, *ids[:room]] for ids in whole]
+    for row, ids in zip(given.rows, rows, strict=True):
+        if len(ids) < 2:
+            raise HeadwiseError(f"{given.source}, row {row}: without BOS a text needs two tokens or more")
+    texts = [Targeted(ids[:-1], ids[1:], [NO_FOIL] * (len(ids) - 1)) for ids in rows]
+    cut = sum(len(ids) > room for ids in whole)
+    notes = (
+        [f"Only the first {room} tokens of {counted(cut, 'longer text')} are read (--max-length)."]
+        if cut
+        else []
+    )
+    return _Input(texts, texts_input(given, rows, None), texts_table(given, list(map(len, whole))), notes)
+
+
+def _of_pairs(given: PromptPairs, subject: Subject, start: list[int], answer_space: bool) -> _Input:
+    def refusal(pair: PromptPair) -> str | None:
+        if len(pair.answer) > 1 or len(pair.foil) > 1:
+            return "the lens reads one token's logit, and the answer or the foil has several tokens"
+        return "the answer and the foil are the same token" if pair.answer == pair.foil else None
+
+    tokens = [pair._replace(corrupted=[]) for pair in encode_pairs(given, subject.tokenizer, answer_space)]
+    given, tokens = usable_pairs(given, tokens, subject.config.context - len(start), refusal)
+    texts = []
+    for clean, _, answer, foil in tokens:
+        ids = [*start, *clean]
+        texts.append(Targeted(ids, [*answer] * len(ids), [*(foil or [NO_FOIL])] * len(ids)))
+    identity = pairs_input(given, tokens, start[0] if start else None)
+    return _Input(texts, identity, pairs_table(given), list(given.notes))

@@ -1,0 +1,25 @@
+"""The options of `headwise lens`."""
+
+from ...cli import options as opt
+from ...cli.commands import run_command
+
+
+@run_command()
+def lens(
+    model: opt.Model,
+    texts: opt.Texts = None,
+    pairs: opt.Pairs = None,
+    column: opt.Column = None,
+    max_length: opt.MaxLength = 32,
+    types: opt.Types = None,
+    answer_space: opt.AnswerSpace = True,
+    factors: opt.Factors = None,
+    contrast: opt.Contrast = None,
+    region: opt.Region = None,
+    bos: opt.Bos = True,
+    revision: opt.Revision = None,
+) -> None:
+    """Show what each layer would predict, and what each head, FFN and expert adds to a logit.
+
+    With --texts the target is each next token, and with --pairs the answer after each clean prompt.
+    """

@@ -1,0 +1,1 @@
+"""`headwise patch`: which units carry the difference between two prompts."""

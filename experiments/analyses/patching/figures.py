@@ -1,0 +1,79 @@
+"""The figures of a patching report. Each draws the column `restored` or `effect`."""
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from ....metrics.patching.sites import patch_site
+from ...report import plots
+
+_MOST_UNITS = 128  # in a map of layers and units
+_MOST_ROWS = 24  # in a map of units and positions
+
+
+def of_site(rows: pd.DataFrame, column: str, label: str) -> Figure:
+    noun = patch_site(rows.site.iloc[0]).unit
+    if rows.position.notna().any():
+        return _by_position(rows, column, label, noun)
+    if not noun:
+        return by_layer(rows, column, label)
+    if rows.unit.nunique() > _MOST_UNITS:
+        return _many_units(rows, column, label, noun)
+    figure, grid = plots.panels(1, 1, height=3.4)
+    plots.signed_map(grid[0, 0], rows.pivot(index="layer", columns="unit", values=column), label)
+    grid[0, 0].set(xlabel=noun, ylabel="layer")
+    return figure
+
+
+def by_layer(rows: pd.DataFrame, column: str, label: str) -> Figure:
+    figure, grid = plots.panels(1, 1, height=2.8)
+    axes, prefix = grid[0, 0], "" if column == "restored" else "effect_"
+    low, high = rows[f"{prefix}ci_low"], rows[f"{prefix}ci_high"]
+    plots.band(axes, rows.layer, rows[column], low, high, color=plots.COLOURS[0])
+    plots.zero_line(axes)
+    plots.whole_ticks(axes.xaxis)
+    axes.set(xlabel="layer", ylabel=label)
+    return figure
+
+
+def _by_position(rows: pd.DataFrame, column: str, label: str, noun: str) -> Figure:
+    """A row for each layer; or, where there are units, for each of those with the largest effects."""
+    table = rows.pivot(index=["layer", "unit"] if noun else "layer", columns="position", values=column)
+    ylabel = "layer"
+    if noun:
+        ylabel = f"layer.{noun}" + (f", the {_MOST_ROWS} largest" if len(table) > _MOST_ROWS else "")
+        table = table.loc[table.abs().max(axis=1).nlargest(_MOST_ROWS).index.sort_values()]
+        table.index = pd.Index([f"{layer}.{unit}" for layer, unit in table.index])
+    return plots.token_map(table, rows.groupby("position").token.first(), label, ylabel)
+
+
+def _many_units(rows: pd.DataFrame, column: str, label: str, noun: str) -> Figure:
+    figure, grid = plots.panels(1, 1, height=3.2)
+    axes = grid[0, 0]
+    spread = 0.7 * (rows.unit.astype(float) / rows.unit.max() - 0.5)
+    axes.scatter(
+        rows.layer + spread, rows[column], s=5, color=plots.COLOURS[0], linewidths=0, rasterized=True
+    )
+    for at in rows[column].abs().nlargest(5).index:
+        place = (rows.layer[at] + spread[at], rows[column][at])
+        axes.annotate(
+            f"{rows.layer[at]}.{rows.unit[at]}", place, (3, 0), textcoords="offset points", fontsize=7
+        )
+    plots.whole_ticks(axes.xaxis)
+    axes.set(xlabel=f"layer, with a point for each {noun}", ylabel=label)
+    return figure
+
+
+def checks(patching: pd.DataFrame) -> Figure:
+    by_site = patching.dropna(subset="checked").groupby("site", sort=False)
+    figure, cells = plots.wrapped(len(by_site), 3, "exact share", "estimated share")
+    styles = {
+        name: plots.series_style(at) | {"linestyle": ""} for at, name in enumerate(("largest", "random"))
+    }
+    for axes, (site, rows) in zip(cells, by_site, strict=True):
+        for name, style in styles.items():
+            chosen = rows[rows.checked == name]
+            axes.plot(chosen.exact_restored, chosen.restored, markersize=3.5, **style)
+        axes.axline((0, 0), slope=1, color=plots.GREY, linewidth=0.7, zorder=0)
+        axes.set_title(site)
+    plots.legend(figure, styles)
+    return figure

@@ -1,0 +1,112 @@
+"""The options of a patching run, checked and put into the terms of the metrics."""
+
+from dataclasses import dataclass
+
+from ....metrics.patching.estimates import check_estimate
+from ....metrics.patching.pairs import DIRECTIONS
+from ....metrics.patching.paths import LOGITS, Receiver, Receivers, check_receivers, sending_layers
+from ....metrics.patching.scores import METRICS
+from ....metrics.patching.sites import PATCH_SITES, layers_with, patch_site
+from ....models.config import ModelConfig
+from ....models.errors import HeadwiseError
+from ...inputs.lists import Names, format_numbers, parse_choice, parse_heads
+
+METHODS = ("exact", "attribution", "integrated")
+# The names that the table of sites and other libraries have.
+_OTHER_NAMES = {
+    "head-output": "head",
+    "z": "head",
+    "query": "q",
+    "key": "k",
+    "value": "v",
+    "residual-pre": "residual",
+    "ffn-hidden": "neuron",
+    "expert-output": "expert",
+    "router-logits": "routing",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    sites: dict[str, list[int]]  # each with its layers
+    method: str
+    direction: str
+    metric: str
+    by_position: bool
+    into: Receivers | None
+    check: int
+    steps: int
+    bos: int | None
+    seed: int
+
+    def options(self) -> dict[str, object]:
+        """For the run's record, without what the method does not use."""
+        return {
+            "site": list(self.sites),
+            "layers": format_numbers(sorted({layer for layers in self.sites.values() for layer in layers})),
+            "method": self.method,
+            "direction": self.direction,
+            "metric": self.metric,
+            "by_position": self.by_position,
+            "into": self.into and receivers_text(self.into),
+            "check": None if self.method == "exact" else self.check,
+            "steps": self.steps if self.method == "integrated" else None,
+            "bos": self.bos is not None,
+        }
+
+
+def check_choices(method: str, direction: str, metric: str, check: int, steps: int, is_path: bool) -> None:
+    parse_choice(method, "method", METHODS)
+    parse_choice(direction, "direction", DIRECTIONS)
+    parse_choice(metric, "metric", METRICS)
+    if check < 0:
+        raise HeadwiseError(f"--check must be 0 or more, not {check}")
+    if method != "exact":
+        check_estimate(direction, metric, steps if method == "integrated" else None)
+        if is_path:
+            raise HeadwiseError("path patching (--into) needs --method exact")
+
+
+def parse_sites(asked: Names) -> list[str]:
+    names = [str(name).strip().lower() for name in (asked.split(",") if isinstance(asked, str) else asked)]
+    names = [_OTHER_NAMES.get(name.replace("_", "-"), name.replace("_", "-")) for name in names or [""]]
+    return list(dict.fromkeys(parse_choice(name, "site", list(PATCH_SITES)) for name in names))
+
+
+def parse_receivers(asked: str | None) -> Receivers | None:
+    """Reads `logits`, or a list as `q:9.6,9.9,k:10.0`, in which a site holds until the next."""
+    if asked is None or (asked := str(asked).strip().lower()) == LOGITS:
+        return asked
+    receivers, site = [], ""
+    for part in asked.split(","):
+        named, _, head = part.rpartition(":")
+        if not (site := named.strip() or site):
+            raise HeadwiseError(
+                f"cannot read --into {asked!r:.60}; write logits, or heads as q:9.6,9.9,k:10.0"
+            )
+        receivers += [Receiver(site, *each) for each in parse_heads(head)]
+    return sorted(set(receivers))
+
+
+def receivers_text(into: Receivers) -> str:
+    return into if isinstance(into, str) else ",".join(f"{site}:{layer}.{head}" for site, layer, head in into)
+
+
+def sites_with_layers(
+    config: ModelConfig, names: list[str], layers: list[int], into: Receivers | None
+) -> dict[str, list[int]]:
+    """Gives each site those of `layers` that have it. An hourglass has its FFN's sites in each sub-block."""
+    sites = {}
+    for name in names:
+        if into is not None:
+            check_receivers(config, name, into)
+        if not (present := layers_with(config, patch_site(name))):
+            cause = "every layer has experts" if name == "neuron" else "the model has no experts"
+            raise HeadwiseError(f"there is no site {name}, since {cause}")
+        if not (wanted := [layer for layer in layers if layer in present]):
+            raise HeadwiseError(f"only the layers {format_numbers(present)} have the site {name}")
+        if not (wanted := [layer for layer in wanted if layer in sending_layers(config, into)]):
+            raise HeadwiseError("a path needs a sender in a layer below a receiver, and none of --layers is")
+        depth = config.ffn_depth if name in ("ffn-output", "neuron") else 1
+        sites |= {f"{name}-{at}" if at else name: wanted for at in range(depth)}
+    return sites
