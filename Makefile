@@ -19,7 +19,7 @@ parity: .venv-torch/.installed-parity
 	.venv-torch/bin/pytest --numprocesses 2 --dist worksteal tests/experiments -m published
 
 # One benchmark alone: make bench BENCH=sweep. real_size runs only when named.
-BENCH ?= sweep cooperation release scaling mixed_lengths experts surprisal training study curvature mesh_memory
+BENCH ?= sweep cooperation patching release scaling mixed_lengths experts surprisal training study curvature mesh_memory
 bench: .venv-torch/.installed-bench
 	for name in $(BENCH); do .venv-torch/bin/python -m benchmarks.$$name || exit; done
 

@@ -41,7 +41,8 @@ class Block(nnx.Module):
 
     def __call__(
         self, x: Float[Array, "batch position width"], layout: Layout, tap: Tap = untapped
-    ) -> Float[Array, "batch position width"]:
+    ) -> Float[Array, "batch kept width"]:
+        """Keeps every position, unless the tap at `residual_mid` returns only those that will be read."""
         tap = editing(self.edits, layout, tap)
 
         def tapped(ffn: FeedForward | MixtureOfExperts, suffix: str = "") -> Callable[[Array], Array]:

@@ -10,7 +10,17 @@ import pytest
 from plain_interventions import check_random_variants
 from tiny import TEXTS, byte_level_tokenizer, variant
 
-from headwise.experiments import cooperation, curvature, heads, redundancy, routing, surprisal
+from headwise.experiments import (
+    cooperation,
+    curvature,
+    generate,
+    heads,
+    lens,
+    patch,
+    redundancy,
+    routing,
+    surprisal,
+)
 from headwise.experiments.training.settings import TrainingSettings
 from headwise.experiments.training.step import first_state, language_step
 from headwise.metrics.engine.packing import Packing
@@ -65,6 +75,26 @@ def tables_agree(kind):
     for mesh in MESHES:
         for name, table in tables(mesh).items():
             pd.testing.assert_frame_equal(table, alone[name], atol=1e-4, rtol=1e-3, obj=f"{name} on {mesh}")
+
+
+def patches_agree(kind):
+    model = KINDS[kind](vocab_size=320)
+    pairs = [(f"the {first} of", f"{second} of", "a", "the") for first, second in ("ab", "cs", "wo")]
+
+    def tables(mesh):
+        options = {"tokenizer": Tokenizer(byte_level_tokenizer(), model.config), "mesh": mesh}
+        site = "expert" if kind == "MoE" else "k"
+        patched = patch(model, pairs, site=site, method="attribution", metric="log-prob", check=99, **options)
+        read = lens(model, pairs=pairs, **options)
+        return [
+            patched["patching"][["effect", "exact_effect"]],
+            read["lens"],
+            read["contributions"],
+            pd.DataFrame([generate(model, "the", max_new_tokens=4, **options)]),
+        ]
+
+    for on_mesh, alone in zip(tables(MESHES[1]), tables("data=1"), strict=True):
+        pd.testing.assert_frame_equal(on_mesh, alone, atol=1e-4, rtol=1e-3)
 
 
 def interventions_agree(kind):

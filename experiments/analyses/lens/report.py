@@ -87,7 +87,7 @@ def sections(result: Result) -> list[Section]:
         Section(
             "The lens by layer",
             "Each layer's residual stream is passed through the final norm and the unembedding; layer −1 is "
-            f"the embedding. Values are means {where}, with 95% intervals over the {unit}s. An early layer "
+            f"the embedding. Values are means {where}, with 95% t intervals over the {unit}s. An early layer "
             "may hold what the unembedding cannot read.",
             _by_layer(tables["layers"]),
             "lens",

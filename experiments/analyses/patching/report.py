@@ -194,7 +194,9 @@ class Report:
             for site in plan.sites
             for figure in [figures.of_site(tables["patching"].query("site == @site"), column, label)]
         ]
-        text = "With 95% intervals over the pairs. They are not corrected for having picked the largest."
+        text = (
+            "The 95% intervals are Fieller's, over the pairs, and are not corrected for picking the largest."
+        )
         sections.append(Section("The largest effects", text, table=result.overview))
         if "checks" in tables and column == "restored":
             text = (
