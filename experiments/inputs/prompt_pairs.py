@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ...models.errors import HeadwiseError
 from .files import File, read_file
@@ -86,10 +86,13 @@ def _given_table(source: Any) -> Table:
     rows = source.to_dict("records") if hasattr(source, "columns") else source
     if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable) or not (rows := list(rows)):
         raise HeadwiseError(f"{_GIVEN}: pass a path, a DataFrame, or a list of ({', '.join(_COLUMNS)})")
-    rows = [
-        dict(zip(_COLUMNS, row, strict=False)) if isinstance(row, tuple | list) and len(row) <= 4 else row
-        for row in rows
-    ]
+    rows = cast(
+        list[Any],
+        [
+            dict(zip(_COLUMNS, row, strict=False)) if isinstance(row, tuple | list) and len(row) <= 4 else row
+            for row in rows
+        ],
+    )
     for number, row in enumerate(rows, 1):
         if not isinstance(row, Mapping) or row.keys() != rows[0].keys():
             raise HeadwiseError(

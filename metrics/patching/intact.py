@@ -47,7 +47,7 @@ def run_intact(
     keeps_heads: bool = False,
 ) -> IntactRun:
     """Keeps the change at `site` in `layers`."""
-    config, batch = model.config, jax.device_put(lay_out(pairs, shape))
+    config, batch = model.config, lay_out(pairs, shape)
     with_site, kept, ends = layers_with(config, site), [], []  # `ends`: see `_at_the_ends`
 
     def step(layer: int, stage: Stage, x: Array) -> tuple[Array, IntactLayer | None]:

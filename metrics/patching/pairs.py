@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
@@ -107,12 +108,12 @@ def bands(pairs: Sequence[Aligned], shares_prefix: bool, runs: int) -> list[tupl
 class PairBatch(NamedTuple):
     """Pairs in rows of one `Shape`. Both tails see the prefix, and neither sees the other."""
 
-    tokens: Int[Array | np.ndarray, "pair slot"]
+    tokens: Int[Array, "pair slot"]
     layout: Layout
-    is_patched: Bool[Array | np.ndarray, "pair tail"]
-    answers: Int[Array | np.ndarray, "pair read"]
-    is_read: Float[Array | np.ndarray, "pair read"]  # 0 after the end of a short answer
-    foils: Int[Array | np.ndarray, "pair 1"]
+    is_patched: Bool[Array, "pair tail"]
+    answers: Int[Array, "pair read"]
+    is_read: Float[Array, "pair read"]  # 0 after the end of a short answer
+    foils: Int[Array, "pair 1"]
 
     @property
     def shape(self) -> Shape:
@@ -145,4 +146,5 @@ def lay_out(pairs: Sequence[Aligned], shape: Shape) -> PairBatch:
         is_patched[row, last + 1 - pair.suffix : last + 1 + len(further)] = True
         answers[row, : len(pair.answer)], is_read[row, : len(pair.answer)] = pair.answer, 1
         foils[row] = pair.foil[:1] or 0
-    return PairBatch(tokens, Layout(positions, segments), is_patched, answers, is_read, foils)
+    layout = Layout(*jax.device_put([positions, segments]))
+    return PairBatch(jax.device_put(tokens), layout, *jax.device_put([is_patched, answers, is_read, foils]))

@@ -51,8 +51,9 @@ def check_receivers(config: ModelConfig, sender: str, into: Receivers) -> None:
 
 def sending_layers(config: ModelConfig, into: Receivers | None) -> range:
     """The layers from which a patch can reach a receiver."""
-    is_to_the_end = into is None or isinstance(into, str)
-    return range(config.layers if is_to_the_end else max(layer for _, layer, _ in into))
+    if into is None or isinstance(into, str):
+        return range(config.layers)
+    return range(max(layer for _, layer, _ in into))
 
 
 def along_paths(model: Decoder, run: IntactRun, x: Tails, sender: int, into: Receivers) -> Tails:

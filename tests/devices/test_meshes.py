@@ -20,6 +20,11 @@ def test_random_interventions_on_a_mesh_equal_edits_of_a_plain_call(kind):
     assert on_eight(kind, "interventions_agree") == "held\n"
 
 
+@pytest.mark.parametrize("kind", ["GQA", "MoE"])
+def test_patches_the_lens_and_generation_on_a_mesh_equal_those_on_one_device(kind):
+    assert on_eight(kind, "patches_agree") == "held\n"
+
+
 def test_fused_attention_and_grouped_experts_work_on_a_mesh():
     assert on_eight("MoE", "fused_paths_agree") == "held\n"
 

@@ -127,7 +127,7 @@ def _by_position(rows: pd.DataFrame) -> Figure:
     figure = plots.token_map(table, tokens, "log-probability (bits)", "layer", signed=False)
     if table.shape[1] <= 20 and len(table) <= 36:
         figure.set_figwidth(min(2.5 + 0.5 * table.shape[1], 9.6))
-        middle = (table.min(axis=None) + table.max(axis=None)) / 2
+        middle = (rows.log_prob.min() + rows.log_prob.max()) / 2
         for position, layer, token, value in rows[["position", "layer", "top_token", "log_prob"]].to_numpy():
             style = {"color": "black" if value > middle else "white", "ha": "center", "va": "center"}
             figure.axes[0].text(position, layer + 1, " ".join(token.split())[:7], fontsize=6, **style)  # pyright: ignore[reportArgumentType]

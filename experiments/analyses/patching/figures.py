@@ -1,5 +1,7 @@
 """The figures of a patching report. Each draws the column `restored` or `effect`."""
 
+from typing import Any
+
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -66,7 +68,7 @@ def _many_units(rows: pd.DataFrame, column: str, label: str, noun: str) -> Figur
 def checks(patching: pd.DataFrame) -> Figure:
     by_site = patching.dropna(subset="checked").groupby("site", sort=False)
     figure, cells = plots.wrapped(len(by_site), 3, "exact share", "estimated share")
-    styles = {
+    styles: dict[str, dict[str, Any]] = {
         name: plots.series_style(at) | {"linestyle": ""} for at, name in enumerate(("largest", "random"))
     }
     for axes, (site, rows) in zip(cells, by_site, strict=True):
@@ -74,6 +76,6 @@ def checks(patching: pd.DataFrame) -> Figure:
             chosen = rows[rows.checked == name]
             axes.plot(chosen.exact_restored, chosen.restored, markersize=3.5, **style)
         axes.axline((0, 0), slope=1, color=plots.GREY, linewidth=0.7, zorder=0)
-        axes.set_title(site)
+        axes.set_title(str(site))
     plots.legend(figure, styles)
     return figure

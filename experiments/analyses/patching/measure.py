@@ -49,7 +49,10 @@ def measure_patching(
         table = positions.labelled(site, cells.to_frame(index=False)).join(summary(by_pair, gaps))
         if plan.method != "exact" and plan.check:
             chosen = _to_check(table, positions.is_patched(table), plan)
-            patches = [Patch(*cells[row][:2], wanted[row % len(wanted)]) for row in chosen.index]
+            places = np.unravel_index(chosen.index.to_numpy(int), (len(layers), len(units), len(wanted)))
+            patches = [
+                Patch(layers[at], int(unit), wanted[slot]) for at, unit, slot in zip(*places, strict=True)
+            ]
             table = with_checks(table, chosen, exactly(f"checking {site}", site, patches)[:, 3:], gaps)
         patching.append(table[table.pairs > 0])
         effects.append(effects_table(patching[-1], by_pair, gaps, copies))

@@ -110,7 +110,7 @@ def effects_table(
 ) -> pd.DataFrame:
     """A row for each pair and each row of `table`; or, if those are too many, each of its largest effects."""
     kept = table.effect.abs().nlargest(max(MOST_EFFECTS // len(copies), 1)).index.sort_values()
-    values = effects[np.ix_(copies, kept)]
+    values = effects[np.ix_(copies, kept.to_numpy())]
     own_gaps = np.where(np.abs(gaps) > _LEAST_GAP, gaps, np.nan)[copies, None]
     rows = table[KEYS].loc[np.tile(kept, len(copies))].reset_index(drop=True)
     rows.insert(0, "pair", np.arange(len(copies)).repeat(len(kept)))
