@@ -20,12 +20,17 @@ def load_pairs(source: PairSource, model: object, types: Names | None, **design:
 
 
 def encode_pairs(given: PromptPairs, tokenizer: Tokenizer, answer_space: bool) -> list[PromptPair]:
-    """An answer has the tokens that it gets after the clean prompt."""
-    space, pairs = " " if answer_space else "", []
+    """An answer has the tokens that it gets after the clean prompt. It gets no space beside white space."""
+    pairs = []
     for pair in given.pairs:
-        endings = [pair.clean + (space + word if word else "") for word in (pair.answer, pair.foil)]
-        clean, corrupted, *continued = (each.ids for each in tokenizer.encode_all([*pair[:2], *endings]))
-        where = f"{given.source}, row {pair.row}"
+        where, endings = f"{given.source}, row {pair.row}", []
+        for word in (pair.answer, pair.foil):
+            needs_space = answer_space and word and not (word[0].isspace() or pair.clean[-1].isspace())
+            endings.append(f"{pair.clean} {word}" if needs_space else pair.clean + word)
+        try:
+            clean, corrupted, *continued = (each.ids for each in tokenizer.encode_all([*pair[:2], *endings]))
+        except HeadwiseError as error:
+            raise HeadwiseError(f"{where}: {error}") from None
         if not clean or (pair.corrupted and not corrupted):
             raise HeadwiseError(f"{where}: the model's tokenizer gives no tokens for a prompt")
         for word, ids in zip((pair.answer, pair.foil), continued, strict=True):

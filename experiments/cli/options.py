@@ -96,10 +96,12 @@ MaxTokens = Annotated[int, Option(metavar="N", help="Fit KV heads on at most thi
 Pairs = Annotated[
     Path | None,
     input_file(
-        "A table with the columns clean, corrupted, answer and foil; or garden-path stimuli, for which "
-        "garden-path names the packaged ones.",
+        "A table with the columns clean, corrupted, answer and foil; or garden-path stimuli. The names "
+        "indirect-object and garden-path give packaged ones.",
         False,
     ),
 ]
 Types = Annotated[str | None, Option(metavar="LIST", help="Use only the pairs of these types.")]
-AnswerSpace = Annotated[bool, Option(help="Put a space between a prompt and its answer.")]
+AnswerSpace = Annotated[
+    bool, Option(help="Put a space before an answer. A file's own spaces there are dropped.")
+]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from ...models.errors import HeadwiseError
+from .decoding import check_characters
 from .files import File, read_file
 from .lists import Names
 from .stimuli import Sentence, Stimuli, read_stimuli
@@ -14,10 +15,11 @@ from .stimuli.cells import TYPE_NAMES, filled, find_column, labels, match_name, 
 from .stimuli.layouts import HEADER_NAMES
 from .stimuli.suites import is_suite
 from .tables import Table, read_table
-from .texts import SPREADSHEET_ERRORS, read_texts
+from .texts import SPREADSHEET_ERRORS
 
 PACKAGED_PAIRS = "the packaged, model-written pairs"  # their `source`
-GARDEN_PATH = "garden-path"  # in place of a file, it names the packaged stimuli
+# In place of a file, these name the packaged pairs and the packaged stimuli.
+INDIRECT_OBJECT, GARDEN_PATH = "indirect-object", "garden-path"
 _COLUMNS = ("clean", "corrupted", "answer", "foil")
 _GIVEN = "the given pairs"
 _PATH = Path(__file__).parents[1] / "data" / "pairs.csv"
@@ -49,7 +51,8 @@ class PromptPairs:
 def read_pairs(source: PairSource, *, types: Names | None = None, **design: Any) -> PromptPairs:
     """Reads a file or a list of pairs; None gives the packaged ones. `design` is for `read_stimuli`."""
     design = {name: value for name, value in design.items() if value is not None}
-    if source is None:
+    is_a_name = isinstance(source, str | os.PathLike) and not os.path.isfile(source)
+    if source is None or (is_a_name and str(source) == INDIRECT_OBJECT):
         given = replace(
             _of_table(read_table(_PATH, expect=_COLUMNS)), source=PACKAGED_PAIRS, may_leave_out=True
         )
@@ -57,7 +60,7 @@ def read_pairs(source: PairSource, *, types: Names | None = None, **design: Any)
         given = _of_stimuli(source)
     elif not isinstance(source, str | os.PathLike):
         given = _of_table(_given_table(source))
-    elif os.fspath(source) == GARDEN_PATH and not os.path.isfile(source):
+    elif is_a_name and str(source) == GARDEN_PATH:
         return _of_types(_of_stimuli(read_stimuli(None, **design)), types)
     elif isinstance(content := _read(read_file(source), design), Stimuli):
         return _of_types(_of_stimuli(content), types)
@@ -99,13 +102,11 @@ def _given_table(source: Any) -> Table:
                 f"{_GIVEN}, row {number}: each pair is a tuple ({', '.join(_COLUMNS)}) or a dict, and all "
                 "have the same parts"
             )
-    columns = [
-        read_texts([row[name] for row in rows]).texts
-        if name in _COLUMNS
-        else [str(row[name]) for row in rows]
-        for name in rows[0]
-    ]
-    cells = tuple(zip(*columns, strict=True))
+        for name in row.keys() & _COLUMNS:  # kept as they are, since a space or a line break is a token
+            if not isinstance(row[name], str) or not row[name]:
+                raise HeadwiseError(f"{_GIVEN}, row {number}: {name} must be a string that is not empty")
+            check_characters(row[name], f"{_GIVEN}, row {number}")
+    cells = tuple(tuple(str(row[name]) for name in rows[0]) for row in rows)
     return Table(_GIVEN, tuple(map(str, rows[0])), cells, tuple(range(1, len(rows) + 1)))
 
 

@@ -81,7 +81,14 @@ def language_tables(study: LanguageStudy, runs: Runs, job: Job) -> tuple[dict[st
             learning_rate=tables[name].learning_rate.mask(tables[name].arm.isin(rateless))
         )
     tables |= {"arms": _arms_table(study, tables["runs"], job)} | runs.stacked()
-    return tables, notes + (_control_notes(tables["controls"]) if "controls" in tables else [])
+    if "controls" in tables:
+        notes += _control_notes(tables["controls"])
+        if not study.has_training_noise:
+            notes.append(
+                "Each control is one draw of noise. Intervals against it are over texts, and leave out how "
+                "draws differ; another --seed gives another draw."
+            )
+    return tables, notes
 
 
 def _control_notes(controls: pd.DataFrame) -> list[str]:

@@ -12,7 +12,7 @@ from ..training.curves import measured_columns
 from . import figures, sharing_sections
 from . import measure_sections as by_measure
 from .measure_sections import between_arms, figure_name, means
-from .verdicts import PAIRED, shown_differences, unlearned
+from .verdicts import PAIRED, controlled_sentences, shown_differences, unlearned
 
 _FEW_TOKENS = 2000
 
@@ -53,7 +53,11 @@ def finding(subject: str, tables: Tables) -> str:
         sentences.append("With one seed there is no verdict: training alone makes models differ.")
     else:
         primary = _primary(tables)
+        is_controlled = ~differences.against.isin(arms.arm)
+        controlled, differences = differences[is_controlled], differences[~is_controlled]
         sentences.append(shown_differences(differences, primary, title(primary)))
+        if len(controlled):
+            sentences += controlled_sentences(differences, controlled, primary, arms.arm.iloc[0])
         if "redundancy" in tables and primary != "contrast_kl":
             sentences.append(shown_differences(differences, "contrast_kl", "the growth of log R with length"))
     return " ".join([*sentences, unlearned(tables["runs"])]).strip()

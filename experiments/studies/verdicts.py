@@ -55,6 +55,19 @@ def shown_differences(differences: pd.DataFrame, measure: str, what: str) -> str
     return f"In {what} ({basis}), {'; '.join(parts)}."
 
 
+def controlled_sentences(
+    between_arms: pd.DataFrame, against_controls: pd.DataFrame, measure: str, baseline: str
+) -> list[str]:
+    """Returns sentences on the comparisons that are not with the baseline: of two arms, and with controls."""
+    planned = between_arms[(between_arms.measure == measure) & (between_arms.against != baseline)]
+    parts = [f"{_pair(row)} is {row.verdict}" for row in planned.head(3).itertuples()]
+    sentences = [f"Between other arms, {listed(parts)}."] if parts else []
+    if len(verdicts := against_controls[against_controls.measure == measure].verdict):
+        count = int((verdicts == DIFFERENT).sum())
+        sentences.append(f"Against controls with the same loss, {count} of {len(verdicts)} are different.")
+    return sentences
+
+
 def unlearned(runs: pd.DataFrame) -> str:
     """Returns a sentence on the arms that did not learn their task, if there are any."""
     if "learned" not in runs or runs.learned.all():

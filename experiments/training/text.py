@@ -1,10 +1,11 @@
 """The user's text, tokenised once to disk, so that it may be larger than memory."""
 
+import filecmp
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
@@ -104,6 +105,10 @@ class Text(Sequences):
     @property
     def scored_name(self) -> str:
         return self._scored_name
+
+    def held_out_copy(self) -> str | None:
+        pairs = product(*self._files.values())
+        return next((held.name for seen, held in pairs if filecmp.cmp(seen, held, shallow=False)), None)
 
     def identity(self) -> object:
         given = self._tokenizer and self._tokenizer.backend.to_str()

@@ -30,6 +30,8 @@ def test_convert_fits_on_a_file_and_records_how(tmp_path):
     assert f"fitted on {record['tokens']} tokens of a.csv" in process.stdout
     assert 300 < record["tokens"] <= 600
     assert record["former_heads"] == [[0, 2, 4, 1, 3, 5]] * 2
+    exported = convert(tmp_path / "merged", tmp_path / "exported", format="safetensors")
+    assert json.loads((exported / "kv-merge.json").read_text()) == record
     merged = load_model(tmp_path / "merged")
     assert merged.config.kv_heads == 2
     np.testing.assert_allclose(distributions(merged, range(40)), distributions(model, range(40)), atol=1e-5)

@@ -102,6 +102,43 @@ def test_gaps_that_cancel_give_effects_but_no_shares(tiny_folder, tmp_path):
     assert result["patching"].effect.abs().max() > 0
 
 
+def test_a_position_that_one_odd_pair_has_gets_no_share_and_no_headline(tiny_folder):
+    model = load_model(tiny_folder)
+
+    def with_gap(pair, sign):
+        plain = PlainPair(model, encoded(tiny_folder, pair))
+        return (
+            pair
+            if sign * (plain.intact(plain.donor) - plain.intact(plain.own)) > 0
+            else (*pair[1::-1], *pair[2:])
+        )
+
+    odd = with_gap(("a of of of of of the", "b of of of of of the", "a", "the"), -1)
+    result = patch(
+        tiny_folder, [*(with_gap(pair, 1) for pair in PAIRS), odd], site="residual", by_position=True
+    )
+    alone = result["patching"].query("pairs == 1")
+    assert alone.effect.abs().max() > 0.01
+    assert alone.restored.isna().all()
+    assert not set(alone.position) & set(result.overview.position)
+    tokens = result["patching"].query("layer == 0").token
+    assert "".join(each.partition(" →")[0] for each in tokens) == f"<s>{odd[1]}"
+
+
+def test_patches_that_change_nothing_have_no_winner(tiny_folder):
+    assert "None of the keys" in patch(tiny_folder, UNEQUAL[:1], site="k", layers=0).finding
+
+
+def test_white_space_from_python_is_kept_and_no_space_is_added_to_it(tiny_folder):
+    tokenizer, model = load_tokenizer(tiny_folder), load_model(tiny_folder)
+    for pair in (("a of\n", "b of\n", "a"), ("a of", "b of", " the"), ("a of", "b of", "\n")):
+        plain = PlainPair(
+            model, PromptPair(*(tokenizer.encode(each, bos=False) for each in pair)), metric="log-prob"
+        )
+        score = patch(tiny_folder, [pair], site="residual", layers=1)["pairs"].clean_metric[0]
+        assert score == pytest.approx(plain.intact(plain.donor), abs=1e-4)
+
+
 def test_without_a_foil_a_whole_answer_is_scored(tiny_folder):
     pair = ("the a of", "the b of", "harbour")
     result, tokens = patch(tiny_folder, [pair], layers=1), encoded(tiny_folder, pair)

@@ -161,6 +161,12 @@ def test_long_texts_are_cut_and_the_cap_takes_windows_from_all_over():
     assert capped.tokens[:, 1].tolist() == [1, 101, 201]
 
 
+@pytest.mark.parametrize(("length", "cap"), [(129, 1024), (66, 1024), (5000, 250)])
+def test_texts_that_fill_windows_badly_still_use_the_cap(length, cap):
+    batches = cut_windows([[7] * length] * 40, architecture("llama", context=128), 0, cap)
+    assert 0.9 * cap < sum(each.mask.sum() for each in batches) <= cap
+
+
 @pytest.mark.parametrize(
     ("texts", "options", "message"),
     [

@@ -14,6 +14,7 @@ DEFAULT_TOKENS = 8192
 # The fit holds only for positions and distances that it has seen. This is also the most in a batch.
 LONGEST_WINDOW = 1024
 _FEW_TOKENS = 1000
+_ENOUGH = 0.8  # of the tokens that could be used
 
 
 class Windows(NamedTuple):
@@ -35,28 +36,23 @@ def cut_windows(
 ) -> list[Windows]:
     """Returns batches of one shape, which hold at most `max_tokens`, from evenly spread places in the texts.
 
-    A window starts with BOS, and takes whole texts while they fit. A longer text is cut.
+    A window starts with BOS, and takes whole texts while they fit. A longer text is cut. Where that would
+    waste much of `max_tokens`, the texts are cut as one stream.
     """
     check_max_tokens(max_tokens)
     if not len(texts):
         raise HeadwiseError("there are no calibration texts")
     opening = [] if bos is None else check_tokens([bos], config).tolist()
     size = min(window, LONGEST_WINDOW, config.context, max_tokens)
-    if (room := size - len(opening)) < 1:
+    if size <= len(opening):
         raise HeadwiseError(f"a context or window of {size} leaves no room for text")
-    filled: list[list[np.ndarray]] = []
-    left = 0
-    for text in texts:
-        if (tokens := check_tokens(text, config)).ndim != 1:
-            raise HeadwiseError("texts must be a list of lists of token ids")
-        for start in range(0, len(tokens), room):
-            if len(piece := tokens[start : start + room]) > left:
-                filled.append([])
-                left = room
-            filled[-1].append(piece)
-            left -= len(piece)
-    count = min(len(filled), max_tokens // size)
-    rows = [np.concatenate([opening, *filled[each * len(filled) // count]]) for each in range(count)]
+    checked = [check_tokens(text, config) for text in texts]
+    if any(text.ndim != 1 for text in checked):
+        raise HeadwiseError("texts must be a list of lists of token ids")
+    rows = _spread_rows(checked, opening, size, max_tokens // size)
+    if sum(map(len, rows)) < _ENOUGH * min(max_tokens, sum(map(len, checked))):
+        count = min(-(-max_tokens // size), max_tokens // 2)
+        rows = _spread_rows([np.concatenate(checked)], opening, min(max_tokens // count, size), count)
     size = max(map(len, rows))
     batch = min(LONGEST_WINDOW // size, count)
     tokens = np.zeros((-(-count // batch) * batch, size), np.int32)
@@ -64,6 +60,20 @@ def cut_windows(
     for number, row in enumerate(rows):
         tokens[number, : len(row)], mask[number, : len(row)] = row, True
     return [Windows(tokens[at : at + batch], mask[at : at + batch]) for at in range(0, len(tokens), batch)]
+
+
+def _spread_rows(texts: list[np.ndarray], opening: list[int], size: int, most: int) -> list[np.ndarray]:
+    filled: list[list[np.ndarray]] = []
+    room, left = size - len(opening), 0
+    for tokens in texts:
+        for start in range(0, len(tokens), room):
+            if len(piece := tokens[start : start + room]) > left:
+                filled.append([])
+                left = room
+            filled[-1].append(piece)
+            left -= len(piece)
+    count = min(len(filled), most)
+    return [np.concatenate([opening, *filled[each * len(filled) // count]]) for each in range(count)]
 
 
 def token_count(batches: Sequence[Windows]) -> int:

@@ -22,6 +22,7 @@ from ...inputs.lists import parse_choice
 from ...runs.memory import require_host_memory
 from ..calibration import KV_METHODS, write_merge_record
 from ..corpus import STIMULI_FILE, TEXTS_FILE, TextSource, load_texts, own_samples
+from . import MERGE_FILE
 from .merge import Fit, with_heads_changed
 
 
@@ -83,7 +84,8 @@ def convert(
         write_model(decoder, draft, tokenizer, format, family)
         if record:
             write_merge_record(record, draft)
-        for name in (TEXTS_FILE, STIMULI_FILE):
+        is_unchanged = config.kv_heads == checkpoint.config.kv_heads  # an earlier merge's record still holds
+        for name in (TEXTS_FILE, STIMULI_FILE, *([MERGE_FILE] if is_unchanged else [])):
             if sample := own_samples(model, name):
                 shutil.copyfile(sample, draft / name)
     return path

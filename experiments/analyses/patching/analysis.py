@@ -103,7 +103,7 @@ def _possible_metric(metric: str, given: PromptPairs, tokens: list[PromptPair]) 
     if metric != "logit-diff":
         return metric, given
     if not given.pairs[0].foil:
-        cause = "There is no foil"
+        cause = "There is no column 'foil'"
     elif given.may_leave_out and any(len(pair.answer) + len(pair.foil) > 2 for pair in tokens):
         cause = "This tokenizer splits some answers"
     else:

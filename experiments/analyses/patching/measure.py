@@ -16,7 +16,7 @@ from ....models.decoder import Decoder
 from ....weights.tokenizer import Tokenizer
 from ...runs.stages import Measured, run_metric
 from .plan import Plan
-from .tables import Positions, checks_table, effects_table, summary, with_checks
+from .tables import Positions, checks_table, effects_table, summary, well_covered, with_checks
 
 
 def measure_patching(
@@ -48,7 +48,7 @@ def measure_patching(
         by_pair, gaps = values[:, 3:], _gaps(scores, plan)
         table = positions.labelled(site, cells.to_frame(index=False)).join(summary(by_pair, gaps))
         if plan.method != "exact" and plan.check:
-            chosen = _to_check(table, positions.is_patched(table), plan)
+            chosen = _to_check(well_covered(table[positions.is_patched(table)], len(distinct)), plan)
             places = np.unravel_index(chosen.index.to_numpy(int), (len(layers), len(units), len(wanted)))
             patches = [
                 Patch(layers[at], int(unit), wanted[slot]) for at, unit, slot in zip(*places, strict=True)
@@ -92,9 +92,9 @@ def _estimated(model: Decoder, *arguments: Any, **options: Any) -> Float[np.ndar
     return np.column_stack([*by_pair, effects.reshape(len(effects), -1)])
 
 
-def _to_check(table: pd.DataFrame, is_patched: np.ndarray, plan: Plan) -> pd.Series:
+def _to_check(table: pd.DataFrame, plan: Plan) -> pd.Series:
     """Says by row why it is checked: as one of the largest estimates, or as drawn at random from the rest."""
-    order = table.effect[is_patched].abs().sort_values(ascending=False, kind="stable").index.to_numpy()
+    order = table.effect.abs().sort_values(ascending=False, kind="stable").index.to_numpy()
     largest, rest = order[: plan.check], np.sort(order[plan.check :])
     drawn = np.random.default_rng(plan.seed).choice(rest, min(plan.check, len(rest)), replace=False)
     return pd.Series(["largest"] * len(largest) + ["random"] * len(drawn), [*largest, *drawn], "str")

@@ -1,6 +1,7 @@
 """The options of a patching run, checked and put into the terms of the metrics."""
 
 from dataclasses import dataclass
+from numbers import Integral
 
 from ....metrics.patching.estimates import check_estimate
 from ....metrics.patching.pairs import DIRECTIONS
@@ -59,8 +60,8 @@ def check_choices(method: str, direction: str, metric: str, check: int, steps: i
     parse_choice(method, "method", METHODS)
     parse_choice(direction, "direction", DIRECTIONS)
     parse_choice(metric, "metric", METRICS)
-    if check < 0:
-        raise HeadwiseError(f"--check must be 0 or more, not {check}")
+    if not isinstance(check, Integral) or not isinstance(steps, Integral) or check < 0:
+        raise HeadwiseError(f"--check and --steps must be whole numbers from 0, not {check} and {steps}")
     if method != "exact":
         check_estimate(direction, metric, steps if method == "integrated" else None)
         if is_path:

@@ -13,7 +13,7 @@ from ...report.wording import counted, intervals, listed, number, with_interval
 from ...runs.result import Result, Tables
 from . import figures
 from .plan import Plan, receivers_text
-from .tables import KEYS, has_gap
+from .tables import KEYS, ROUNDING, has_gap, well_covered
 
 _SITES = {
     "head": "head outputs",
@@ -60,6 +60,10 @@ def _gaps(tables: Tables) -> np.ndarray:
     return tables["pairs"].gap[tables["pairs"].counted].to_numpy()
 
 
+def _shown(tables: Tables, site: str) -> pd.DataFrame:
+    return well_covered(tables["patching"][tables["patching"].site == site], len(_gaps(tables)))
+
+
 def _largest(rows: pd.DataFrame, count: int) -> pd.DataFrame:
     column = "restored" if rows.restored.notna().any() else "effect"
     return rows.loc[rows[column].abs().nlargest(count).index]
@@ -80,22 +84,30 @@ class Report:
 
     def finding(self, model: str, tables: Tables) -> str:
         plan, gaps, site = self.plan, _gaps(tables), next(iter(self.plan.sites))
-        rows = tables["patching"][tables["patching"].site == site]
-        gap = with_interval(*ratio_of_means(gaps[:, None], np.ones((len(gaps), 1)))[:, 0])
-        about = (
-            f"In {model}, the gap between the prompts of {counted(len(gaps), 'pair')} is {gap} {self._unit}"
-        )
+        # From the worse prompt to the better one, in either direction; and a KL falls on that way.
+        signed = gaps * (1 if (plan.direction == "restore") != (plan.metric == "kl") else -1)
+        gap, low, high = ratio_of_means(signed[:, None], np.ones((len(gaps), 1)))[:, 0]
+        about = f"In {model}, the gap between the prompts of {counted(len(gaps), 'pair')} is "
+        about += f"{with_interval(gap, low, high)} {self._unit}"
         if not has_gap(gaps):
             return (
                 f"{about}, which is near 0: on the whole the model treats them alike, so there is nothing to "
                 "restore. Check that each answer belongs to its clean prompt. The tables have the effects."
             )
+        if low <= 0 <= high:
+            about += ", which cannot be told from 0, so shares of it are unreliable"
+        rows = _shown(tables, site).dropna(subset="restored")
+        if not (rows.effect.abs() > ROUNDING).any():
+            return f"{about}. None of the {_site_words(site)} that were patched moves it."
         top, bottom = rows.iloc[rows.restored.argmax()], rows.iloc[rows.restored.argmin()]
         verb = "restores" if plan.direction == "restore" else "removes"
         path = f" along the paths into {receivers_text(plan.into)}" if plan.into else ""
         method = "" if plan.method == "exact" else f", as estimated by {_ESTIMATES[plan.method]}"
         text = f"{about}. Of the {_site_words(site)}, {_name(top)} {verb} the largest share of it{path}"
-        text += f"{method}: {self._value(top)}."
+        text += f"{method}: {self._value(top)}"
+        text += (
+            "." if top.pairs == len(gaps) else f", in the {counted(top.pairs, 'pair')} with that position."
+        )
         if bottom.restored < -0.25 * abs(top.restored):
             text += f" Against it works {_name(bottom)}, with {self._value(bottom)}."
         return text
@@ -108,10 +120,10 @@ class Report:
 
     def overview(self, tables: Tables) -> pd.DataFrame:
         count = max(_SHOWN // len(self.plan.sites), 3)
-        rows = pd.concat(
-            [_largest(each, count) for _, each in tables["patching"].groupby("site", sort=False)]
-        )
+        rows = pd.concat([_largest(_shown(tables, site), count) for site in self.plan.sites])
         names = [name for name in (*KEYS, "token") if name in rows and rows[name].notna().any()]
+        if (rows.pairs < len(_gaps(tables))).any():
+            names.append("pairs")
         columns = {
             f"effect ({self._unit})": rows.effect.map(number),
             self._share: intervals(rows, "restored"),
@@ -129,10 +141,8 @@ class Report:
             notes.append(f"A pair that repeats an earlier one counts once; there are {copies} such rows.")
         if len(gaps) < MIN_FOR_INTERVAL:
             notes.append(f"An interval needs {MIN_FOR_INTERVAL} different pairs.")
-        elif has_gap(gaps) and patching.ci_low.isna().all():
-            notes.append(
-                "The mean gap cannot be told from 0, so shares of it are unreliable and have no interval."
-            )
+        if len(well_covered(patching, len(gaps))) < len(patching):
+            notes.append("Positions that few pairs have are only in the tables, with their number of pairs.")
         if has_gap(gaps) and abs(gaps.mean()) < _SMALL_GAP:
             notes.append(
                 f"The gap is small, {number(gaps.mean())} {self._unit}, so a large share may mean little."
@@ -145,7 +155,7 @@ class Report:
         if "aligned" in tables:
             notes.append(
                 "Where a pair's prompts differ in length, only their common suffix is patched, so early "
-                "layers restore little by construction. aligned.csv has the share that all of it carries."
+                "layers can be understated. aligned.csv has what the suffix carries into each layer."
             )
         if "residual" in plan.sites and not plan.by_position and "aligned" not in tables:
             notes.append("The whole residual stream carries all of the gap in any layer; try --by-position.")
@@ -188,11 +198,11 @@ class Report:
         if plan.into:
             text += f" Only the paths into {receivers_text(plan.into)} that pass no other head are patched."
         if plan.by_position:
-            text += " Tokens are those of the first pair, and an arrow leads to the other prompt's."
+            text += " Tokens are those of the longest prompt, and an arrow leads to its counterpart's."
         sections = [
             Section(_site_words(site)[0].upper() + _site_words(site)[1:], text, figure, f"patching-{site}")
             for site in plan.sites
-            for figure in [figures.of_site(tables["patching"].query("site == @site"), column, label)]
+            for figure in [figures.of_site(_shown(tables, site), column, label)]
         ]
         text = (
             "The 95% intervals are Fieller's, over the pairs, and are not corrected for picking the largest."
@@ -210,8 +220,8 @@ class Report:
         if "aligned" in tables:
             text = (
                 "The residual stream that enters each layer, patched at all aligned tokens. The rest of the "
-                "gap still lies in tokens that have no counterpart. Judge early layers only on pairs of "
-                "equal length."
+                "gap still lies in tokens that have no counterpart, from which this layer's heads can "
+                "fetch it. Judge early layers only on pairs of equal length."
             )
             figure = figures.by_layer(tables["aligned"], column, label.removeprefix("estimated "))
             sections.append(Section("What the aligned tokens carry", text, figure, "aligned"))

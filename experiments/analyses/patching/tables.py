@@ -9,13 +9,13 @@ from jaxtyping import Float, Int
 
 from ....metrics.patching.pairs import Aligned
 from ....metrics.patching.sites import patch_site
-from ....metrics.statistics import ratio_of_means
+from ....metrics.statistics import MIN_FOR_INTERVAL, ratio_of_means
 from ....weights.tokenizer import Tokenizer
 
 MOST_EFFECTS = 2_000_000  # rows of `effects` for each site
 KEYS = ["site", "layer", "unit", "position"]
-# A gap is none if it is below the rounding of logits, or below this share of the pairs' own gaps.
-_LEAST_GAP, _LEAST_SHARE = 1e-4, 0.01
+ROUNDING = 1e-4  # of a metric: an effect or a gap below this is none
+_LEAST_SHARE = 0.01  # of the pairs' own gaps: a mean gap below this is none either
 _VALUES_AT_ONCE = 2**20
 
 
@@ -36,13 +36,11 @@ class Positions:
         return lengths.pop() if len(lengths) == 1 else 0
 
     def _token(self, position: int) -> str:
-        """That of the first pair with this position; and after an arrow the donor's, if it differs."""
-        for pair in self.pairs:
-            if pair.has_position(np.array(position)):
-                own = pair.patched[position]
-                tokens = dict.fromkeys([own, pair.donor[position] if position >= -pair.suffix else own])
-                return " →".join(self.tokenizer.decode([each]) for each in tokens)
-        return ""
+        """That of the first of the longest prompts; and after an arrow the donor's, if it differs."""
+        pair = max(self.pairs, key=lambda each: len(each.patched))
+        own = pair.patched[position]
+        tokens = dict.fromkeys([own, pair.donor[position] if position >= -pair.suffix else own])
+        return " →".join(self.tokenizer.decode([each]) for each in tokens)
 
     def labelled(self, site: str, cells: pd.DataFrame) -> pd.DataFrame:
         """Returns the columns that name each patch, from its layer, unit and position from the end."""
@@ -61,20 +59,34 @@ class Positions:
         return (table.position - self._offset >= -reach).fillna(True).to_numpy(bool)
 
 
+def _least_gap(gaps: Float[np.ndarray, " pair"]) -> float:
+    return max(ROUNDING, _LEAST_SHARE * float(np.abs(gaps).mean()))
+
+
 def has_gap(gaps: Float[np.ndarray, " pair"]) -> bool:
-    return bool(abs(gaps.mean()) > max(_LEAST_GAP, _LEAST_SHARE * np.abs(gaps).mean()))
+    return bool(abs(gaps.mean()) > _least_gap(gaps))
+
+
+def well_covered(table: pd.DataFrame, pairs: int) -> pd.DataFrame:
+    """The rows to rank and to draw: those at positions that five of the `pairs` have, or half of them."""
+    return table[table.pairs >= min(MIN_FOR_INTERVAL, -(-pairs // 2), table.pairs.max())]
 
 
 def summary(effects: Float[np.ndarray, "pair patch"], gaps: Float[np.ndarray, " pair"]) -> pd.DataFrame:
-    """For each patch, over the pairs that have it: the mean effect, and that over their mean gap."""
+    """For each patch, over the pairs that have it: the mean effect, and that over their mean gap.
+
+    There is no share of a gap that is near 0, or that points the other way than that of all pairs.
+    """
     blocks = np.array_split(effects, -(-effects.size // _VALUES_AT_ONCE) or 1, axis=1)
-    scales = gaps if has_gap(gaps) else np.full_like(gaps, np.nan)
     effect, restored = (
         np.hstack([ratio_of_means(block, each[:, None]) for block in blocks]) + 0.0  # no −0
-        for each in (np.ones_like(gaps), scales)
+        for each in (np.ones_like(gaps), gaps)
     )
+    is_counted = ~np.isnan(effects)
+    counts = is_counted.sum(0)
+    summed_gaps = np.einsum("p,pc->c", gaps * np.sign(gaps.mean()), is_counted)
+    restored[:, (summed_gaps <= counts * _least_gap(gaps)) | (not has_gap(gaps))] = np.nan
     columns = {"effect": effect[0], "restored": restored[0], "ci_low": restored[1], "ci_high": restored[2]}
-    counts = (~np.isnan(effects)).sum(0)
     return pd.DataFrame(columns | {"effect_ci_low": effect[1], "effect_ci_high": effect[2], "pairs": counts})
 
 
@@ -111,7 +123,7 @@ def effects_table(
     """A row for each pair and each row of `table`; or, if those are too many, each of its largest effects."""
     kept = table.effect.abs().nlargest(max(MOST_EFFECTS // len(copies), 1)).index.sort_values()
     values = effects[np.ix_(copies, kept.to_numpy())]
-    own_gaps = np.where(np.abs(gaps) > _LEAST_GAP, gaps, np.nan)[copies, None]
+    own_gaps = np.where(np.abs(gaps) > ROUNDING, gaps, np.nan)[copies, None]
     rows = table[KEYS].loc[np.tile(kept, len(copies))].reset_index(drop=True)
     rows.insert(0, "pair", np.arange(len(copies)).repeat(len(kept)))
     rows = rows.assign(effect=values.ravel(), restored=(values / own_gaps).ravel() + 0.0)

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -65,6 +66,8 @@ def test_pooling_has_an_arm_and_a_control_for_each_ratio_and_speaks_of_no_traini
     assert {"cooperation_contrast", "best_induction", "sink_share"} < set(result["runs"])
     assert any("--kv-method fitted" in note for note in result.notes)
     assert f"with no training, the loss on {16 * 16} held-out tokens" in result.finding
+    assert "Against controls with the same loss" in result.finding
+    assert any("one draw of noise" in note for note in result.notes)
     assert capsys.readouterr().err.splitlines()[-1] == "measuring: 100%"
     page = re.sub("base64,[^>]*", "", (tmp_path / "report.html").read_text("utf-8"))
     assert not re.search("seeds|one seed|learning.rate", page)
@@ -101,6 +104,14 @@ def test_a_fit_without_training_text_is_refused(copies, text, tmp_path):
     model = {"from": str(copies), "kv_heads": 2, "kv_method": "fitted"}
     with pytest.raises(HeadwiseError, match="give files beside held_out"):
         train({"model": model, "data": {"held_out": text}, "training": {"steps": 0}}, out=tmp_path / "out")
+
+
+def test_a_fit_on_a_copy_of_the_held_out_text_is_refused(copies, text, tmp_path):
+    held_out = shutil.copy(text, tmp_path / "copy.txt")
+    with pytest.raises(HeadwiseError, match=r"copy\.txt is held out, but is a copy"):
+        study(
+            "kv-sharing", pool=copies, kv_method="fitted", texts=text, held_out=held_out, out=tmp_path / "out"
+        )
 
 
 def test_distilling_nears_the_unmerged_model_alike_in_train_and_in_one_compiled_step(
