@@ -53,13 +53,15 @@ def finding(subject: str, tables: Tables) -> str:
         sentences.append("With one seed there is no verdict: training alone makes models differ.")
     else:
         primary = _primary(tables)
-        is_controlled = ~differences.against.isin(arms.arm)
+        is_controlled = differences.against.isin(set(tables["arms"].arm) - set(arms.arm))
         controlled, differences = differences[is_controlled], differences[~is_controlled]
-        sentences.append(shown_differences(differences, primary, title(primary)))
-        if len(controlled):
-            sentences += controlled_sentences(differences, controlled, primary, arms.arm.iloc[0])
-        if "redundancy" in tables and primary != "contrast_kl":
-            sentences.append(shown_differences(differences, "contrast_kl", "the growth of log R with length"))
+        titles = {primary: title(primary)}
+        if "redundancy" in tables:
+            titles.setdefault("contrast_kl", "the growth of log R with length")
+        for measure, what in titles.items():
+            sentences.append(shown_differences(differences, measure, what))
+            if (controlled.measure == measure).any():
+                sentences += controlled_sentences(differences, controlled, measure, arms.arm.iloc[0])
     return " ".join([*sentences, unlearned(tables["runs"])]).strip()
 
 

@@ -62,10 +62,9 @@ def controlled_sentences(
     planned = between_arms[(between_arms.measure == measure) & (between_arms.against != baseline)]
     parts = [f"{_pair(row)} is {row.verdict}" for row in planned.head(3).itertuples()]
     sentences = [f"Between other arms, {listed(parts)}."] if parts else []
-    if len(verdicts := against_controls[against_controls.measure == measure].verdict):
-        count = int((verdicts == DIFFERENT).sum())
-        sentences.append(f"Against controls with the same loss, {count} of {len(verdicts)} are different.")
-    return sentences
+    is_different = against_controls[against_controls.measure == measure].verdict == DIFFERENT
+    share = f"{is_different.sum()} of {counted(len(is_different), 'arm')}"
+    return [*sentences, f"Against controls with the same loss, a difference is shown for {share}."]
 
 
 def unlearned(runs: pd.DataFrame) -> str:

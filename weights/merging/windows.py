@@ -53,7 +53,7 @@ def cut_windows(
     if sum(map(len, rows)) < _ENOUGH * min(max_tokens, sum(map(len, checked))):
         count = min(-(-max_tokens // size), max_tokens // 2)
         rows = _spread_rows([np.concatenate(checked)], opening, min(max_tokens // count, size), count)
-    size = max(map(len, rows))
+    size, count = max(map(len, rows)), len(rows)
     batch = min(LONGEST_WINDOW // size, count)
     tokens = np.zeros((-(-count // batch) * batch, size), np.int32)
     mask = np.zeros(tokens.shape, bool)
