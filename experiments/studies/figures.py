@@ -136,6 +136,10 @@ def _ratio_by_length(tables: Tables, rows: pd.DataFrame, column: str, ylabel: st
 
     figure, cells = _by_group(tables, tables["arms"], plots.LENGTH, ylabel, draw)
     plots.log_y(cells)
+    if len(logs := rows.log[np.isfinite(rows.log)]):  # one vast interval must not flatten the lines
+        bottom, top = cells[0].get_ylim()
+        cells[0].set_ylim(max(bottom, np.exp(logs.min()) / 5), min(top, np.exp(logs.max()) * 5))
+        plots.log_ticks(cells[0].yaxis, *cells[0].get_ylim())
     for axes in cells:
         plots.length_axis(axes, rows["length"])
     return figure

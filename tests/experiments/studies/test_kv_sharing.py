@@ -72,7 +72,7 @@ def test_pooling_has_an_arm_and_a_control_for_each_ratio_and_speaks_of_no_traini
     page = re.sub("base64,[^>]*", "", (tmp_path / "report.html").read_text("utf-8"))
     assert not re.search("seeds|one seed|learning.rate", page)
     assert result["runs"].learning_rate.isna().all()
-    assert_displays_well(tmp_path / "report.html")
+    assert_displays_well(result)
 
 
 def test_fitted_copies_lose_nothing_are_fitted_once_and_never_on_what_is_scored(
