@@ -1,13 +1,15 @@
 # Each target sets up the environment that it needs. Only parity and bench install PyTorch.
 PYTHON ?= python3
 
-.PHONY: demo test lint parity bench test-docs test-accelerator bench-accelerator offline-bundle clean
+.PHONY: demo test lint parity bench test-docs test-tpu-compile test-accelerator bench-accelerator offline-bundle clean
 
 demo: .venv/.installed
 	.venv/bin/headwise cooperation openai-community/gpt2 --layers 0,5,11 --lengths 1-8 --orders 0
 
+TESTS = .venv/bin/pytest --numprocesses 2 --dist worksteal --durations 10 --ignore tests/parity
 test: .venv/.installed-test
-	.venv/bin/pytest --numprocesses 2 --dist worksteal --durations 10 --ignore tests/parity -m 'not published'
+	$(TESTS) -m 'not hub and not published' --quick-compile
+	$(TESTS) -m 'hub and not published'
 
 lint: .venv/.installed-lint
 	.venv/bin/ruff check
@@ -27,6 +29,12 @@ bench: .venv-torch/.installed-bench
 test-docs:
 	$(PYTHON) tests/manual_commands.py
 
+# Compiles every job for a v5e, with no TPU. Left to itself, libtpu asks a cloud metadata server about the host,
+# so it has an environment of its own and runs without a network.
+test-tpu-compile: .venv-tpu/.installed-tpu
+	unshare --map-root-user --net env HEADWISE_COMPILER=tpu JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 \
+		TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTNAMES=localhost TPU_WORKER_ID=0 .venv-tpu/bin/pytest tests/compiler
+
 # ACCELERATOR is cuda or tpu. RUN_WITH names a Python that has everything, and then nothing is installed.
 ACCELERATOR ?= cuda
 test-accelerator: $(if $(RUN_WITH),,.venv/.installed-test .venv/.installed-$(ACCELERATOR))
@@ -42,12 +50,12 @@ HOST_PLATFORM ?= manylinux2014_x86_64
 offline-bundle:
 	rm -rf wheels
 	$(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: --python-version $(HOST_PYTHON) \
-		--platform $(HOST_PLATFORM) beartype cloudpickle jaxtyping lazy_loader loky openpyxl pydantic pytest-xdist setuptools
+		--platform $(HOST_PLATFORM) beartype cloudpickle jaxtyping lazy_loader loky openpyxl pydantic pytest-xdist setuptools tensorboardX
 
 clean:
-	rm -rf .venv .venv-torch build dist wheels *.egg-info
+	rm -rf .venv .venv-torch .venv-tpu build dist wheels *.egg-info
 
-.venv/bin/python .venv-torch/bin/python:
+.venv/bin/python .venv-torch/bin/python .venv-tpu/bin/python:
 	$(PYTHON) -m venv $(firstword $(subst /, ,$@)) || { rm -f $@; exit 1; }
 
 .venv/.installed: pyproject.toml | .venv/bin/python
@@ -60,4 +68,8 @@ clean:
 
 .venv-torch/.installed-%: pyproject.toml | .venv-torch/bin/python
 	.venv-torch/bin/python -m pip install --quiet --editable '.[test,$*]'
+	touch $@
+
+.venv-tpu/.installed-tpu: pyproject.toml | .venv-tpu/bin/python
+	.venv-tpu/bin/python -m pip install --quiet --editable '.[test,tpu]'
 	touch $@

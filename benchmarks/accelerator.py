@@ -1,6 +1,6 @@
-"""Sweeps, the MoE block and training beside PyTorch on the same device, on random weights.
+"""Sweeps, patching, the MoE block and training beside PyTorch on the same device, on random weights.
 
-Usage: python -m benchmarks.accelerator [sweep] [experts] [training]
+Usage: python -m benchmarks.accelerator [sweep] [patching] [experts] [training]
 """
 
 import sys
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from flax import nnx
 
-from headwise.metrics import Intervention, OtherRun, ablation_sweep, each_unit_and_all, intervention_sweep
+from headwise.metrics import Patch, ablation_sweep, each_unit_and_all, exact_patches
 from headwise.models import Decoder
 from headwise.weights.translation import read_config
 
@@ -45,14 +45,12 @@ def ablation(model: Decoder, peer: Any, texts: np.ndarray) -> Ways:
 
 def patching(model: Decoder, peer: Any, texts: np.ndarray) -> Ways:
     """The difference of two logits after the last token, with each head's output taken from another text."""
-    sources, answers, foils = texts[::-1], texts[:, 0], texts[:, 1]
-    other = OtherRun(texts=sources.tolist())
-    heads = [
-        Intervention("head_output", layers=layer, units=head, value=other)
-        for layer in range(LAYERS)
-        for head in range(HEADS)
+    sources = texts[::-1]
+    pairs = [
+        (source, text, text[1:2], text[:1])
+        for source, text in zip(sources.tolist(), texts.tolist(), strict=True)
     ]
-    options = {"metric": "logit-diff", "data": {"answer": answers, "foil": foils}, "at": -1}
+    heads = [Patch(layer, head) for layer in range(LAYERS) for head in range(HEADS)]
     tokens, source_tokens = with_bos(texts), with_bos(sources)
     masks = torch.eye(HEADS, dtype=torch.bool, device=TORCH_DEVICE).repeat_interleave(64, dim=1)
 
@@ -67,17 +65,21 @@ def patching(model: Decoder, peer: Any, texts: np.ndarray) -> Ways:
             for mask in masks:
                 with projection.register_forward_pre_hook(lambda _, x: torch.where(mask, source, x[0])):  # noqa: B023
                     logits = peer(tokens, use_cache=False, logits_to_keep=1).logits[:, 0]
-                differences.append(logits.gather(1, tokens[:, 1:3]).diff().neg())
+                differences.append(logits.gather(1, tokens[:, 1:3]).diff())
         return torch.cat(differences, 1).cpu().numpy()
 
-    return partial(intervention_sweep, model, texts.tolist(), heads, bos=0, **options), theirs
+    def ours() -> np.ndarray:
+        patched = exact_patches(model, pairs, "head", heads, bos=0)
+        return patched.effects + patched.corrupted[:, None]
+
+    return ours, theirs
 
 
-def sweep() -> None:
+def beside_hooks(job: Callable[..., Ways]) -> None:
     """On GPT-2's architecture: a small job, where launching work is the cost, and one that fills a GPU."""
     model = Decoder(read_config({"model_type": "gpt2"}), rngs=nnx.Rngs(0))
     peer = in_transformers(model)
-    for job, count in [(ablation, 8), (patching, 8), *([] if ON_CPU else [(ablation, 256)])]:
+    for count in [2] if ON_CPU else [8, 256]:
         ours, theirs = job(model, peer, np.random.default_rng(0).integers(1, 50_000, (count, LENGTH)))
         first = timed(ours)
         np.testing.assert_allclose(ours(), theirs(), atol=1e-4, rtol=1e-3)
@@ -91,9 +93,17 @@ def train() -> None:
     batch, length = (1, 64) if ON_CPU else (8, 1024)
     share = training.compare(training.llama(768, 12, 2048, 32768, length), batch)
     target("Share of transformers' training throughput", share, 1)
+    runs = 2 if ON_CPU else 32
+    gain = training.compare(training.llama(128, 4, 512, 2048, 64), 16, runs)
+    target(f"{runs} small runs in one step, times as fast as transformers' one at a time", gain, 10)
 
 
-PARTS = {"sweep": sweep, "experts": experts.main, "training": train}
+PARTS = {
+    "sweep": partial(beside_hooks, ablation),
+    "patching": partial(beside_hooks, patching),
+    "experts": experts.main,
+    "training": train,
+}
 
 if __name__ == "__main__":
     print(f"JAX is on {jax.devices()[0].device_kind} and PyTorch on {TORCH_DEVICE}, both in full float32.")

@@ -1,5 +1,6 @@
 """One MoE block on random weights: width 1024, 64 experts of width 512, top 8, 2,048 tokens."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -21,9 +22,9 @@ from .peers import TORCH_DEVICE, best_seconds, to_numpy
 WIDTH, EXPERTS, HIDDEN, TOP_K, TOKENS = 1024, 64, 512, 8, 2048
 
 
-@jax.jit
-def sparse(ffn: MixtureOfExperts, x: jax.Array) -> jax.Array:
-    return with_kernels(ffn, backend().fast_kernels)(x[None], untapped)[0]
+@partial(jax.jit, static_argnums=2)
+def sparse(ffn: MixtureOfExperts, x: jax.Array, kernel: str) -> jax.Array:
+    return with_kernels(ffn, replace(backend().fast_kernels, experts=kernel))(x[None], untapped)[0]
 
 
 @jax.jit
@@ -70,7 +71,11 @@ def main() -> None:
     config = ModelConfig(**sizes, width=WIDTH, experts=Experts(count=EXPERTS, top_k=TOP_K, width=HIDDEN))
     ffn = Decoder(config, rngs=nnx.Rngs(0)).blocks[0].ffn
     x = jax.device_put(np.random.default_rng(0).standard_normal((TOKENS, WIDTH), np.float32))
-    ways = {"headwise": partial(sparse, ffn, x), "all experts": partial(all_experts, ffn, x)}
+    usual = backend().fast_kernels.experts
+    ways = {"headwise": partial(sparse, ffn, x, usual), "all experts": partial(all_experts, ffn, x)}
+    if not backend().is_cpu:  # to show whether the backend's kernel is the right one
+        others = [kernel for kernel in ("loop", "tiled", "grouped") if kernel != usual]
+        ways |= {f"headwise, {kernel}": partial(sparse, ffn, x, kernel) for kernel in others}
     for implementation in ("eager", "grouped_mm"):
         ways[f"transformers, {implementation}"] = partial(
             in_transformers(ffn, implementation), torch.tensor(np.asarray(x)[None], device=TORCH_DEVICE)

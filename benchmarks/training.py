@@ -27,14 +27,17 @@ def llama(width: int, layers: int, ffn_width: int, vocab_size: int, length: int)
     )
 
 
-def compare(config: ModelConfig, batch: int) -> float:
-    """Prints both throughputs, and returns their ratio."""
+def compare(config: ModelConfig, batch: int, runs: int | None = None) -> float:
+    """Prints both throughputs, and returns their ratio. headwise may train several `runs` in one step."""
     model, settings = Decoder(config, rngs=nnx.Rngs(0)), TrainingSettings(batch=batch)
     peer = in_transformers(model).train()
     tokens = np.random.default_rng(0).integers(
         config.vocab_size, size=(1, batch, config.context), dtype=np.int32
     )
-    state, step = first_state(parameter_values(model), settings), language_step(config, settings, 0)
+    state, inputs = first_state(parameter_values(model), settings), (tokens, np.float32(RATE))
+    step = language_step(config, settings, 0, together=bool(runs))
+    if runs:
+        state, inputs = jax.tree.map(lambda each: jax.numpy.stack([each] * runs), (state, inputs))
     groups = [
         {
             "params": [each for each in peer.parameters() if (each.ndim > 1) == decays],
@@ -44,19 +47,19 @@ def compare(config: ModelConfig, batch: int) -> float:
     ]
     optimiser = torch.optim.AdamW(groups, RATE, betas=(0.9, 0.95), fused=True)
     targets = torch.tensor(tokens[0], dtype=torch.long, device=TORCH_DEVICE)
-    inputs = torch.nn.functional.pad(targets[:, :-1], (1, 0))
+    shifted = torch.nn.functional.pad(targets[:, :-1], (1, 0))
 
     def ours() -> Any:
         nonlocal state
         for _ in range(STEPS):
-            state, figures = step(state, tokens, np.float32(RATE))
-        return jax.device_get(figures)[0]
+            state, figures = step(state, *inputs)
+        return jax.device_get(figures)[..., 0]
 
     def theirs() -> Any:
         for _ in range(STEPS):
             optimiser.zero_grad()
             loss = torch.nn.functional.cross_entropy(
-                peer(inputs, use_cache=False).logits.flatten(0, 1), targets.flatten()
+                peer(shifted, use_cache=False).logits.flatten(0, 1), targets.flatten()
             )
             loss.backward()
             torch.nn.utils.clip_grad_norm_(peer.parameters(), settings.clip)
@@ -65,6 +68,7 @@ def compare(config: ModelConfig, batch: int) -> float:
 
     np.testing.assert_allclose(ours(), to_numpy(theirs()), atol=1e-3, err_msg=f"the loss at step {STEPS}")
     seconds = best_seconds({"headwise": ours, "transformers": theirs}, rounds=5)
+    seconds["headwise"] /= runs or 1
     rates = ", ".join(f"{name} {STEPS * tokens.size / best:,.0f}" for name, best in seconds.items())
     print(f"{count_parameters(config):,} parameters: the losses agree; tokens a second: {rates}")
     return seconds["transformers"] / seconds["headwise"]

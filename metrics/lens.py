@@ -96,7 +96,7 @@ def _read(
     centre: Float[Array, "pack slot embedding"],
 ) -> Float[Array, "pack slot 6"]:
     """The fields of `Lens`, but in place of the KL a cross-entropy from the model's output."""
-    final, chunks, ids = readout(x), Chunks(unembed), jnp.arange(len(unembed.weights))
+    final, chunks, ids = readout(x), Chunks(unembed), jnp.arange(len(unembed.weights), dtype=targets.dtype)
     target = unembed.logit_of(final, targets)
 
     def step(carry: tuple[Array, ...], index: Array) -> tuple[tuple[Array, ...], None]:
@@ -105,7 +105,9 @@ def _read(
         logits = jnp.where(chunks.is_new(index)[None, None], chunks.unembed(index).logits(final), -jnp.inf)
         new_top = jnp.maximum(top, logits.max(-1))
         total = total * jnp.exp(top - new_top) + jnp.exp(logits - new_top[..., None]).sum(-1)
-        above += ((logits > target[..., None]) & (tokens[None, None] != targets[..., None])).sum(-1)
+        above += ((logits > target[..., None]) & (tokens[None, None] != targets[..., None])).sum(
+            -1, dtype=above.dtype
+        )
         return (new_top, jnp.where(new_top > top, tokens[logits.argmax(-1)], best), total, above), None
 
     start = (jnp.full_like(target, -jnp.inf), 0 * targets, jnp.zeros_like(target), 0 * targets)

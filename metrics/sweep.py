@@ -124,7 +124,7 @@ class _PackSweep:
     def __init__(self, job: Sweep, packs: list[Pack], size: int, groups: list[Group], reads: int) -> None:
         variants, reducer, at, self._joints, self._each_alone = job
         self.packs, self._padded = packs, padded(packs, size)
-        self._model, self._groups, self._reducer, self._at = variants.setting.model, groups, reducer, at
+        self._model, self._groups, self._reducer, self._at = variants.setting.flat_model, groups, reducer, at
         self._edits = PackEdits(variants, self._padded)
         self._custom = variants.custom
         self._width = len(packs[0].tokens)

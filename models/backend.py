@@ -1,6 +1,9 @@
 """What each kind of device does differently. Nothing else asks which device it is on."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -37,24 +40,39 @@ class Backend(NamedTuple):
     ceiling_size: int  # of a square matmul that runs at full speed
     is_cpu: bool  # on an accelerator, a branch on a computed value stalls the device
     fast_kernels: Kernels  # for headwise's own passes, which are never put under `vmap` or `jvp`
+    has_bfloat16: bool = True  # whether matmuls can take their inputs in it
 
 
 BACKENDS = {
     "cpu": Backend(512, 2048, True, Kernels(outliers_apart=False)),
     "gpu": Backend(8192, 8192, False, Kernels("cudnn", "tiled", outliers_apart=False)),
-    "tpu": Backend(8192, 8192, False, Kernels("xla", "grouped", outliers_apart=False)),
+    # A TPU takes branches itself, so the loop over experts never waits for the host.
+    "tpu": Backend(8192, 8192, False, Kernels("xla", "loop", outliers_apart=False)),
 }
 
 # `with compiling_for("tpu")` takes that backend's paths, to export for it or to test them elsewhere.
 compiling_for = jax.make_user_context()
+_planned_bytes: ContextVar[int | None] = ContextVar("planned_bytes", default=None)
+
+
+@contextmanager
+def planning_for(kind: str, memory: int) -> Iterator[None]:
+    """Sizes calls, and chooses kernels, for absent devices of this `kind` with `memory` bytes each."""
+    token = _planned_bytes.set(memory)
+    try:
+        with compiling_for(kind):
+            yield
+    finally:
+        _planned_bytes.reset(token)
 
 
 def backend() -> Backend:
     """The settings for the kind of device in use."""
     settings = BACKENDS.get(compiling_for.value or jax.default_backend(), BACKENDS["cpu"])
     if re.match(r"[0-7]\.", getattr(jax.local_devices()[0], "compute_capability", "")):
-        # Cards before Ampere have no fused attention.
-        return settings._replace(fast_kernels=replace(settings.fast_kernels, attention=None))
+        # Cards before Ampere have neither bfloat16 nor fused attention.
+        kernels = replace(settings.fast_kernels, attention=None)
+        return settings._replace(fast_kernels=kernels, has_bfloat16=False)
     return settings
 
 
@@ -68,6 +86,8 @@ def matmul_precision() -> str:
 
 def device_bytes() -> int | None:
     """One accelerator's memory. None on a CPU, whose devices share the host's."""
+    if planned := _planned_bytes.get():
+        return planned
     device = jax.local_devices()[0]
     return None if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit")
 

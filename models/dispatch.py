@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from .backend import Kernels, matmul_precision
 from .config import Activation
 from .layers import ACTIVATIONS, contract
-from .placement import batch_spec, mesh_of, partition, shards
+from .placement import batch_spec, mesh_of, partition
 from .weight_slices import slice_rows
 
 Weights = tuple[Array, ...]  # gate, up and down
@@ -27,6 +27,7 @@ _TINY_EXPERT, _TINY_LOADS = 2**12, (1.5, 4)
 # The tokens that a GPU runs through an expert in the time that it takes to copy one. Estimated, not measured.
 _COPY_COST = 64
 _WEIGHTS_AT_ONCE = 2**28
+_RAGGED_ROWS = 128  # a TPU tiles any other multiple poorly
 
 
 def _padded_sizes(tokens: int, mean_load: float, expert_size: int) -> list[int]:
@@ -56,20 +57,19 @@ def dispatch(
 ) -> Float[Array, "token width"]:
     """For each token, the outputs of its `chosen` experts, weighted by `shares` and summed."""
     count, mesh = len(weights[0]), mesh_of(weights[0])
-    run = partial(_looped, activation, count)
-    if kernels.experts == "grouped":
-        run = partial(_grouped, activation)
-    # Tiles are counted as if every choice were local, which is wasteful where devices share out the experts.
-    elif kernels.experts == "tiled" and (
-        shards(weights[0], "experts") == 1 or count % shards(weights[0], "experts")
-    ):
-        run = partial(_tiled, activation)
+    run = {
+        "loop": partial(_looped, activation, count),
+        "tiled": partial(_tiled, activation),
+        "grouped": partial(_grouped, activation),
+    }[kernels.experts]
     if mesh is None:
         return run(weights, x, chosen, shares)
     specs = tuple(
         partition(axes, each.shape, None, mesh.shape)
         for axes, each in zip(EXPERT_AXES.values(), weights, strict=True)
     )
+    if kernels.experts == "tiled" and specs[0][0] and mesh.shape["model"] > 1:
+        run = partial(_looped, activation, count)  # tiles cannot skip the choices of other devices
 
     def on_device(weights: Weights, x: Array, chosen: Array, shares: Array) -> Array:
         """A device has some experts, or a slice of every expert, and adds its part to the sum."""
@@ -86,14 +86,18 @@ def dispatch(
 
 
 def _grouped(activation: Activation, weights: Weights, x: Array, chosen: Array, shares: Array) -> Array:
-    """Tokens sorted by expert, in one ragged matmul. A choice beyond `weights` is skipped."""
-    order = jnp.argsort(chosen.ravel())
+    """Tokens sorted by expert, in one ragged matmul. A choice beyond `weights` is skipped.
+
+    A TPU runs every expert on every row unless the rows are a multiple of 8, and at the precision `high`.
+    """
+    order = jnp.pad(jnp.argsort(chosen.ravel()), (0, -chosen.size % _RAGGED_ROWS))
+    precision = "highest" if matmul_precision() == "high" else matmul_precision()
     sizes = jnp.zeros(len(weights[0]), jnp.int32).at[chosen.ravel()].add(1, mode="drop")
-    ours = (jnp.arange(chosen.size) < sizes.sum())[:, None]
+    ours = (jnp.arange(len(order)) < sizes.sum())[:, None]
 
     def linear(x: Array, weight: Array) -> Array:
         y = jax.lax.ragged_dot(
-            jnp.where(ours, x, 0), weight.swapaxes(1, 2).astype(x.dtype), sizes, precision=matmul_precision()
+            jnp.where(ours, x, 0), weight.swapaxes(1, 2).astype(x.dtype), sizes, precision=precision
         )
         return jnp.where(ours, y, 0)
 

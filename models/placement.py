@@ -11,6 +11,7 @@ from jax.core import Tracer
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
+from .backend import backend
 from .config import ModelConfig
 
 # The one table from logical axes to the mesh.
@@ -60,6 +61,9 @@ def partition(
     """
     whole_units = {} if config is None else {"heads": config.heads, "kv_heads": config.kv_heads}
     choices = [(at, MESH_AXES[axis]) for at, axis in enumerate(logical) if axis in MESH_AXES]
+    if backend().fast_kernels.experts == "tiled":
+        # Tiles have room for every choice of expert, so whole experts on each device would save no work.
+        choices.sort(key=lambda choice: logical[choice[0]] == "experts")
     if len(logical) == 2:
         choices.append((logical.index("width"), "model"))
     spec: list[Any] = [None] * len(shape)

@@ -16,6 +16,17 @@ jax.config.update("jax_disable_most_optimizations", True)
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick-compile", action="store_true", help="use XLA's simpler code generator for CPUs")
+
+
+def pytest_configure(config):
+    """That saves a third of a tiny model's time. XLA aborts on a flag that its release does not know."""
+    if config.getoption("--quick-compile") and jax.__version_info__ < (0, 11):
+        flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
+
+
 @pytest.fixture(autouse=True)
 def _real_models_are_compiled_as_users_compile_them(request):
     real = request.node.get_closest_marker("hub") or jax.default_backend() != "cpu"

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from ...models.backend import Kernels
+from ...models.backend import Kernels, backend
 from ...models.config import ModelConfig
 from ...models.decoder import with_parameters
 from ...models.errors import HeadwiseError
@@ -101,7 +101,14 @@ def _curve(steps: int, warmup_share: float, final: float) -> Float[np.ndarray, "
 
 def arithmetic(settings: TrainingSettings) -> AbstractContextManager[object]:
     """In mixed precision, matmuls round their inputs to bfloat16 and sum in float32; all else is float32."""
-    return jax.default_matmul_precision("BF16_BF16_F32") if settings.mixed_precision else nullcontext()
+    if not settings.mixed_precision:
+        return nullcontext()
+    if not backend().has_bfloat16:
+        raise HeadwiseError(
+            "mixed_precision needs bfloat16 matmuls, which GPUs before Ampere, such as the V100 and the T4, "
+            "do not have; remove it from [training]"
+        )
+    return jax.default_matmul_precision("BF16_BF16_F32")
 
 
 def compile_step(

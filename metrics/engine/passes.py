@@ -20,6 +20,7 @@ from ...models.errors import HeadwiseError
 from ...models.layout import Layout
 from ...models.placement import split_batch
 from ...models.sites import Tap, kernels_for
+from .flat import FlatModel
 from .packing import Pack, Tokens, stacked
 
 T = TypeVar("T")
@@ -69,7 +70,10 @@ def run_block(
 
 
 def run_layers(
-    model: Decoder, x: Array, step: Callable[[int, Stage, Array], tuple[Array, T]], start: int = EMBEDDING
+    model: Decoder | FlatModel,
+    x: Array,
+    step: Callable[[int, Stage, Array], tuple[Array, T]],
+    start: int = EMBEDDING,
 ) -> Iterator[tuple[int, Array, T]]:
     """Passes `x`, the input of layer `start`, through `step(layer, stage, x)` for every stage from there on.
 
@@ -88,7 +92,10 @@ def last_output(layers: Iterator[tuple[int, Array, object]]) -> Array:
 
 
 def last_stream(
-    model: Decoder, x: Array, step: Callable[[int, Stage, Array], tuple[Array, object]], start: int
+    model: Decoder | FlatModel,
+    x: Array,
+    step: Callable[[int, Stage, Array], tuple[Array, object]],
+    start: int,
 ) -> Array:
     """Runs the layer loop from the block `start` on, and returns the residual stream before the readout."""
     blocks = deque(islice(run_layers(model, x, step, start), model.config.layers - start), maxlen=1)
@@ -96,7 +103,7 @@ def last_stream(
 
 
 def run_packs(
-    model: Decoder, packs: Sequence[Pack], capture: tuple[str, ...] = ()
+    model: Decoder | FlatModel, packs: Sequence[Pack], capture: tuple[str, ...] = ()
 ) -> Iterator[tuple[int, Array, Captured]]:
     """The layer loop of the intact model."""
     tokens, layout = model_input(packs)

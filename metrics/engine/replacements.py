@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Shaped
+from jaxtyping import Array, Int, Shaped
 
 from ...models.decoder import Decoder, check_length
 from ...models.errors import HeadwiseError
@@ -13,6 +15,8 @@ from ...models.placement import fetch
 from ...models.sites import site_axes, unit_shape
 from .batching import pack_batches
 from .custom_models import check_model
+from .edits import position_second
+from .flat import FlatModel
 from .interventions import OtherRun, as_numbers, site_layers
 from .packing import Pack, Packing, canonical_order, stacked
 from .passes import check_texts, run_packs
@@ -20,7 +24,8 @@ from .passes import check_texts, run_packs
 REPLACEMENTS = ("zero", "mean", "resample")
 
 # By layer and site. Any axis may have size 1. A key axis comes last, and counts positions, not slots.
-Values = Callable[[int, str], Shaped[np.ndarray, "#pack #slot #unit ..."]]
+# The values of another text or run stay on the devices, so that the host does not wait for them.
+Values = Callable[[int, str], Shaped[np.ndarray | Array, "#pack #slot #unit ..."]]
 
 
 @dataclass
@@ -31,6 +36,10 @@ class Setting:
     packing: Packing
     bos: int | None
     seed: int
+
+    @cached_property
+    def flat_model(self) -> FlatModel:
+        return FlatModel.of(self.model)
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -76,28 +85,45 @@ class Replacement:
     def for_packs(self, packs: Sequence[Pack]) -> Values:
         raise NotImplementedError
 
-    def _intact(self, model: Decoder, packs: Sequence[Pack]) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
+    def _intact(self, model: Decoder, packs: Sequence[Pack]) -> Iterator[tuple[int, dict[str, Array]]]:
         """Yields each layer's wanted values, in the form of `Values`. Experts' choices come along."""
         sites = dict(self.wanted)
         if "expert_output" in sites:
             sites["experts"] = sites["expert_output"]
         last = max(set().union(*sites.values()))
+        key_slots = {site: self._key_slots(site, packs) for site in sites if "key" in site_axes(site)}
         for layer, _, captured in run_packs(model, packs, tuple(sorted(sites))):
-            values = fetch({site: value for site, value in captured.items() if layer in sites[site]})
-            yield layer, {site: self._by_slot(site, value, packs) for site, value in values.items()}
+            yield (
+                layer,
+                {
+                    site: _by_slot(value, site, key_slots[site]) if site in key_slots else value
+                    for site, value in captured.items()
+                    if layer in sites[site]
+                },
+            )
             if layer == last:
                 return
 
-    def _by_slot(self, site: str, value: np.ndarray, packs: Sequence[Pack]) -> np.ndarray:
-        axes = site_axes(site)
-        value = np.moveaxis(value, 1 + axes.index("position"), 1)
-        if "key" not in axes:
-            return value
-        key_slots = np.zeros((*value.shape[:2], 1, self.setting.shape(site)[-1]), int)
+    def _key_slots(self, site: str, packs: Sequence[Pack]) -> Int[np.ndarray, "pack slot 1 position"]:
+        """For each slot, the slot of each position of its text."""
+        key_slots = np.zeros((len(packs), len(packs[0].tokens), 1, self.setting.shape(site)[-1]), np.int32)
         for row, pack in zip(key_slots, packs, strict=True):
             for slots in pack.slots.values():
                 row[slots, 0, : len(slots)] = slots
-        return np.take_along_axis(value, key_slots, axis=-1)
+        return key_slots
+
+
+@partial(jax.jit, static_argnums=1)
+def _by_slot(value: Array, site: str, key_slots: Int[Array, "pack slot 1 position"]) -> Array:
+    return jnp.take_along_axis(position_second(site, value), key_slots, axis=-1)
+
+
+@jax.jit
+def _donated(values: Array | None, donors: Array, sources: Int[Array, "pack slot"]) -> Array:
+    """`values`, or zeros, with those of `donors` put in. `sources` count through their slots; -1 is none."""
+    taken = donors.reshape(-1, *donors.shape[2:])[sources]
+    is_given = jnp.expand_dims(sources >= 0, range(2, donors.ndim))
+    return jnp.where(is_given, taken, 0 if values is None else values)
 
 
 class Given(Replacement):
@@ -160,7 +186,8 @@ class Mean(Replacement):
     def _means(self) -> dict[tuple[int, str], np.ndarray]:
         setting, sums, counts = self.setting, {}, {}
         for packs, padded, _ in pack_batches(setting.packing, setting.model):
-            for layer, captured in self._intact(setting.model, padded):
+            for layer, on_device in self._intact(setting.model, padded):
+                captured = fetch(on_device)
                 for site in self.wanted.keys() & captured.keys():
                     if (key := (layer, site)) not in sums:
                         positions = [setting.lengths.max()] if self.varies_by_position(site) else []
@@ -226,16 +253,16 @@ class Resampled(Replacement):
         packing, width = self.setting.packing, len(packs[0].tokens)
         size = width - (packing.bos is not None)  # nothing beyond it is needed of a longer donor
         donors = Packing([packing.texts[donor][:size] for *_, donor, _ in needs], packing.bos, size=size)
-        values: dict[tuple[int, str], np.ndarray] = {}
+        values: dict[tuple[int, str], Array] = {}
         for donor_packs, padded, _ in pack_batches(donors, self.setting.model, size=len(packs)):
+            sources = np.full((len(packs), width), -1, np.int32)
+            for donor_row, donor_pack in enumerate(donor_packs):
+                for need, slots in donor_pack.slots.items():
+                    row, targets, _, span = needs[need]
+                    sources[row, targets] = donor_row * width + slots[span]
             for layer, captured in self._intact(self.setting.model, padded):
                 for site, value in captured.items():
-                    if (layer, site) not in values:
-                        values[layer, site] = np.zeros_like(value)
-                    for donor_value, donor_pack in zip(value, donor_packs, strict=False):
-                        for need, slots in donor_pack.slots.items():
-                            row, targets, _, span = needs[need]
-                            values[layer, site][row, targets] = donor_value[slots[span]]
+                    values[layer, site] = _donated(values.get((layer, site)), value, sources)
         return lambda layer, site: values[layer, site]
 
 

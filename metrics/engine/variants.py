@@ -12,6 +12,7 @@ from jaxtyping import Bool, Int
 
 from ...models.errors import HeadwiseError
 from ...models.layout import Layout
+from ...models.placement import fetch
 from .custom_models import check_model
 from .edits import Edit, Rows
 from .interventions import Intervention, OtherRun, Variant, layers_of, position_mask, site_layers, unit_mask
@@ -151,7 +152,9 @@ class PackEdits:
         self._texts, self._positions, self._segments = (
             stacked(packs, field) for field in ("texts", "positions", "segments")
         )
-        self._values = cache(lambda replacement: replacement.for_packs(packs))
+        self._values = values = cache(lambda replacement: replacement.for_packs(packs))
+        # Only where variants of one call put in different values are they gathered on the host.
+        self._on_host = cache(lambda replacement, layer, site: fetch(values(replacement)(layer, site)))
 
     def slots(self, batch: Sequence[int], count: int) -> Int[np.ndarray, "pack variant computed"] | None:
         """`count` slots for each row: those from each text's first change on, and others to fill up.
@@ -231,7 +234,7 @@ class PackEdits:
             if not change.add:
                 mask[:, row] |= region
             if change.add or not one_value:
-                new = of_row(self._values(change.replacement)(layer, site), row)
+                new = of_row(self._on_host(change.replacement, layer, site), row)
                 if shift is not None and change.add:
                     shift[:, row] += np.where(entries, new, 0)
                 else:

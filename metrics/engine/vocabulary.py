@@ -12,6 +12,7 @@ from ...models.layers import contract
 from ...models.placement import shards
 from ...models.weight_slices import slice_rows
 from .edits import at_slots
+from .exponentials import log_mean_exp
 
 
 class Chunks:
@@ -92,23 +93,11 @@ def compare(
     shift = jnp.sum(change * at_slots(intact.centre, slots), axis=-1)
     mass, chunks = at_slots(intact.mass, slots), Chunks(unembed)
 
-    def exponents(index: Array) -> Array:
-        return (
-            chunks.unembed(index).logits(change) - shift[..., None] + at_slots(intact.log_probs[index], slots)
-        )
+    def of_chunk(index: Array) -> tuple[Array, Array]:
+        centred = chunks.unembed(index).logits(change) - shift[..., None]
+        return at_slots(intact.log_probs[index], slots), centred
 
-    def with_maximum() -> Array:
-        parts = jax.lax.map(lambda index: jax.nn.logsumexp(exponents(index), -1), chunks.indices)
-        return jax.nn.logsumexp(parts, 0) - jnp.log(mass)
-
-    if backend().is_cpu:
-        # The sum is exp(KL), so it needs no running maximum, which would cost a fifth of the time,
-        # unless a KL passes 88 nats.
-        total = jax.lax.map(lambda index: jnp.exp(exponents(index)).sum(-1), chunks.indices).sum(0)
-        kl = jax.lax.cond(jnp.isfinite(total).all(), lambda: jnp.log(total / mass), with_maximum)
-    else:
-        kl = with_maximum()
-
+    kl = log_mean_exp(of_chunk, chunks.indices, mass)
     normaliser = kl + shift  # the change in the log of the softmax's denominator
     if previous is not None:
         normaliser = jnp.take_along_axis(normaliser, previous[:, None], axis=2)

@@ -15,6 +15,7 @@ from ...models.decoder import Decoder
 from ...models.errors import HeadwiseError
 from ..engine.batching import Progress, collect
 from ..engine.caching import Cache
+from ..engine.flat import FlatModel
 from ..engine.passes import Stage, run_layers
 from .intact import IntactRun, run_intact
 from .pairs import Aligned, PromptPair, Shape, bands
@@ -102,9 +103,9 @@ def _estimates(
     steps: int | None,
 ) -> Float[Array, "pair value"]:
     """A row has the two intact scores, the estimate for the embeddings, and then those for the units."""
-    model = setting.model
-    run = run_intact(model, pairs, shape, setting.site, layers)
-    score = Score.of(model, run, setting.metric, setting.direction)
+    model = setting.flat_model
+    run = run_intact(setting.model, pairs, shape, setting.site, layers)
+    score = Score.of(setting.model, run, setting.metric, setting.direction)
     nodes, weights = np.polynomial.legendre.leggauss(steps) if steps else ([-1.0], [2.0])
     total = None
     for node, weight in zip(nodes, weights, strict=True):
@@ -129,7 +130,7 @@ def _intact_inputs(run: IntactRun) -> list[Array]:
     return [*(layer.input for layer in run.layers), run.last_stream]
 
 
-def _inputs_between(model: Decoder, run: IntactRun, share: float) -> list[Array]:
+def _inputs_between(model: FlatModel, run: IntactRun, share: float) -> list[Array]:
     """Each layer's input and the readout's, with the embeddings moved this `share` towards the donor's."""
 
     def step(layer: int, block: Stage, x: Array) -> tuple[Array, object]:

@@ -132,7 +132,7 @@ def _effects(
     patches: Int[np.ndarray, "variant 3"],
     into: Receivers | None,
 ) -> Float[Array, "pair variant"]:
-    (run, score, scores), model, layer = intact(), setting.model, int(patches[0, 0])
+    (run, score, scores), model, layer = intact(), setting.flat_model, int(patches[0, 0])
     positions = patches[:, 2:]
     x, is_changed = patched_block(
         model.blocks[layer],

@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Array
 
 from ...models.config import ModelConfig
-from ...models.decoder import Decoder
 from ...models.errors import HeadwiseError
 from ...models.sites import unit_shape
+from ..engine.flat import FlatModel
 from ..engine.passes import Captured, Stage, last_stream, run_layers
 from .intact import IntactRun
 from .tails import Replacement, Tails, later_block
@@ -56,7 +56,7 @@ def sending_layers(config: ModelConfig, into: Receivers | None) -> range:
     return range(max(layer for _, layer, _ in into))
 
 
-def along_paths(model: Decoder, run: IntactRun, x: Tails, sender: int, into: Receivers) -> Tails:
+def along_paths(model: FlatModel, run: IntactRun, x: Tails, sender: int, into: Receivers) -> Tails:
     """Returns the last residual stream, given the output `x` of the layer `sender`."""
     config = model.config
     marked: dict[int, dict[str, np.ndarray]] = {}

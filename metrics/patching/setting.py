@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from ...models.placement import shards
 from ..engine.batching import batches, even_split, padded, token_bytes, tokens_per_call
 from ..engine.caching import Cache, for_job
 from ..engine.custom_models import check_model
+from ..engine.flat import FlatModel
 from ..engine.passes import check_texts
 from .pairs import DIRECTIONS, Aligned, PromptPair, Shape, align
 from .scores import METRICS
@@ -97,6 +99,10 @@ class Setting:
                 raise HeadwiseError(f"pair {number}: {cause}")
         is_custom = check_model(model, [place.tap, *place.reads, *other_taps])
         return Setting(model, aligned, place, metric, direction, is_custom)
+
+    @cached_property
+    def flat_model(self) -> FlatModel:
+        return FlatModel.of(self.model)
 
     @property
     def unit_count(self) -> int:

@@ -13,17 +13,24 @@ from headwise.experiments.training.settings import TrainingSettings
 from headwise.experiments.training.step import first_state, language_step
 from headwise.metrics import (
     Intervention,
+    Patch,
+    Targeted,
     ablation_sweep,
     chosen_experts,
+    coalition_sweep,
     each_unit_and_all,
+    estimated_patches,
+    exact_patches,
+    generate_tokens,
     intervention_sweep,
+    logit_lens,
     slice_curvature,
     token_surprisals,
 )
 from headwise.metrics.engine.packing import Packing
 from headwise.metrics.engine.passes import model_input, run_block
 from headwise.models import Experts, ModelConfig
-from headwise.models.backend import compiling_for
+from headwise.models.backend import backend, compiling_for
 from headwise.models.decoder import parameter_values, placed, untrained
 from headwise.models.mesh import make_mesh
 
@@ -89,6 +96,43 @@ def test_interventions_on_the_last_tokens_of_many_packs():
     np.testing.assert_allclose(largest, exact, atol=1e-4, rtol=1e-3)
 
 
+def test_small_effects_keep_their_relative_accuracy():
+    nudges = [
+        Intervention("attention_output", layers=0, units=0, value=size, add=True) for size in (1e-3, 1e-2)
+    ]
+    found, exact = both("dense", lambda model: intervention_sweep(model, TEXTS[:1], nudges, bos=0, at=-1))
+    assert 0 < exact.min() < 1e-4
+    # On a CPU the KL has an absolute error of float32's rounding instead.
+    np.testing.assert_allclose(found, exact, rtol=2e-2, atol=1e-6 if jax.default_backend() == "cpu" else 0)
+
+
+def test_cooperation():
+    def measure(model):
+        effects = coalition_sweep(model, TEXTS, layers=[0], bos=0, replace="zero")
+        return [effects.kl_all, effects.kl_additive]
+
+    np.testing.assert_allclose(*both("dense", measure), atol=1e-4, rtol=1e-3)
+
+
+def test_patches_their_gradients_and_the_lens():
+    pairs, text = [(TEXTS[0], [*TEXTS[0][:3], *TEXTS[1]], [1], [2])], TEXTS[0]
+
+    def measure(model):
+        exact = exact_patches(model, pairs, "head", [Patch(0, head) for head in range(8)], bos=0)
+        estimated = estimated_patches(model, pairs, "head", [0], bos=0)
+        lens = logit_lens(model, [Targeted(text[:-1], text[1:], text[:-1])])[0]
+        return np.concatenate([each.ravel() for each in (exact.effects, estimated.effects, lens.log_prob)])
+
+    np.testing.assert_allclose(*both("sparse", measure), atol=1e-3, rtol=1e-3)
+
+
+def test_greedy_generation():
+    model = untrained(CONFIGS["sparse"], 0, None)
+    new = generate_tokens(model, TEXTS[:1], bos=None, max_new_tokens=4)[0]
+    logits = np.asarray(jax.jit(lambda model: model([TEXTS[0] + new[:-1]]).logits[0, -4:])(model))
+    np.testing.assert_allclose(logits[range(4), new], logits.max(-1), atol=1e-4)
+
+
 def test_curvature():
     found, exact = both("dense", lambda model: slice_curvature(model, TEXTS, bos=0, planes=2).curvature)
     np.testing.assert_allclose(found, exact, rtol=1e-2)
@@ -108,6 +152,17 @@ def test_training_losses(kind):
     np.testing.assert_allclose(*both(kind, losses), atol=1e-4)
 
 
+def test_many_runs_in_one_step_equal_each_alone():
+    settings, config = TrainingSettings(), CONFIGS["sparse"]
+    states = [first_state(parameter_values(untrained(config, seed, None)), settings) for seed in (0, 1)]
+    inputs = [(state, TOKENS, np.float32(1e-5)) for state in states]
+    stacked = jax.tree.map(lambda *each: jax.numpy.stack(each), *inputs)
+    together = language_step(config, settings, 0, together=True)(*stacked)[1]
+    alone = [language_step(config, settings, 0)(*each)[1] for each in inputs]
+    np.testing.assert_allclose(together, alone, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.skipif(not backend().has_bfloat16, reason="this card has no bfloat16")
 def test_mixed_precision_training_with_any_fused_attention():
     found, exact = both(
         "dense", lambda model: losses(model, mixed_precision=model.unembedding.dtype == "float32")
@@ -115,7 +170,9 @@ def test_mixed_precision_training_with_any_fused_attention():
     np.testing.assert_allclose(found, exact, atol=0.05)
 
 
-@pytest.mark.skipif(jax.default_backend() != "gpu", reason="only a GPU has cuDNN")
+@pytest.mark.skipif(
+    backend().fast_kernels.attention != "cudnn", reason="this device has no fused cuDNN attention"
+)
 def test_cudnn_attends_to_packed_texts_with_grouped_queries():
     model = untrained(CONFIGS["sparse"], 0, None)
     tokens, layout = model_input([Packing(TEXTS, 0)[0]])

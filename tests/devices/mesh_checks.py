@@ -24,9 +24,9 @@ from headwise.experiments import (
 from headwise.experiments.training.settings import TrainingSettings
 from headwise.experiments.training.step import first_state, language_step
 from headwise.metrics.engine.packing import Packing
-from headwise.metrics.engine.passes import run_packs
+from headwise.metrics.engine.passes import model_input, run_block
 from headwise.models import Experts, HeadwiseError
-from headwise.models.backend import compiling_for
+from headwise.models.backend import Kernels, compiling_for
 from headwise.models.decoder import parameter_values, placed, untrained
 from headwise.models.mesh import make_mesh
 from headwise.weights import Tokenizer, load_model, save_model
@@ -130,13 +130,19 @@ def losses_agree(kind):
 def fused_paths_agree(kind):
     model, packs = KINDS[kind](), [Packing([[3, 4, 5], [each, 7]], 0)[0] for each in (1, 2)]
 
-    def first_layer(model):
-        return next(x for layer, x, _ in run_packs(model, packs) if layer == 0)
+    def first_layer(model, kernels):
+        tokens, layout = model_input(packs)
+        return run_block(model.blocks[0], run_block(model.embedding, tokens, layout)[0], layout, (), kernels)[
+            0
+        ]
 
-    with compiling_for("tpu"), jax.default_matmul_precision("default"):
-        np.testing.assert_allclose(
-            first_layer(placed(model, make_mesh(MESHES[1], [model.config], 0))), first_layer(model), atol=0.02
-        )
+    for backend, experts in [("tpu", "loop"), ("tpu", "grouped"), ("gpu", "tiled")]:
+        with compiling_for(backend), jax.default_matmul_precision("default"):
+            on_mesh, kernels = placed(model, make_mesh(MESHES[1], [model.config], 0)), Kernels("xla", experts)
+            np.testing.assert_allclose(first_layer(on_mesh, kernels), first_layer(model, kernels), atol=0.02)
+        # Each GPU has a quarter of every expert, and each TPU chip a quarter of the experts.
+        held = on_mesh.blocks[0].ffn.experts.up[...].addressable_shards[0].data.shape
+        assert held == ((12, 4, 32) if backend == "gpu" else (3, 16, 32))
 
 
 def largest_share(tree):

@@ -2,22 +2,28 @@
 
 import re
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 from tiny import TOKENS, variant
 
+from headwise.experiments import inspect_model
 from headwise.experiments.training.settings import TrainingSettings
 from headwise.experiments.training.step import first_state, language_step
-from headwise.metrics import ablation_sweep, each_unit_and_all
+from headwise.metrics import Intervention, OtherRun, ablation_sweep, each_unit_and_all, intervention_sweep
 from headwise.metrics.engine import batching
 from headwise.metrics.engine.edits import Edit, Rows, run_ablated_block
+from headwise.metrics.engine.flat import FlatModel
 from headwise.metrics.engine.packing import Packing
 from headwise.metrics.engine.passes import final_states, model_input, run_block
 from headwise.metrics.engine.vocabulary import compare, summarise
-from headwise.models.backend import compiling_for
+from headwise.models import HeadwiseError
+from headwise.models.backend import Kernels, compiling_for
 from headwise.models.decoder import parameter_values
+from headwise.models.ends import Unembed
 from headwise.weights.translation import read_config
 
 TEXTS = [TOKENS[0, :6].tolist(), TOKENS[0, 6:9].tolist()]
@@ -61,14 +67,9 @@ def train_step(model, **options):
 def test_it_lowers_with_the_highest_precision_on_every_dot(model, work, platform, backend):
     with compiling_for(backend):
         text = jax.export.export(jax.jit(work), platforms=[platform])(model).mlir_module()
-    dots = [
-        line
-        for line in text.splitlines()
-        if re.search(r'stablehlo.dot_general|composite "chlo.ragged_dot|= "?chlo.ragged_dot', line)
-    ]
+    dots = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert len(dots) > 10
     assert [line for line in dots if line.count("HIGHEST") != 2] == []
-    assert any("ragged_dot" in line for line in dots) == (platform == "tpu" and work in (sweep, train_step))
 
 
 @pytest.mark.parametrize("backend", ["tpu", "gpu"])
@@ -118,3 +119,75 @@ def test_a_large_sweep_fills_an_accelerators_calls_and_more_devices_take_more(co
             tokens[devices] = packs * variants * slots
         assert 0.5 <= tokens[1] / batching.tokens_per_call(config, slots) <= 1
     assert tokens[8] == 8 * tokens[1]
+
+
+@pytest.mark.parametrize("precision", ["default", "high", "highest"])
+def test_a_ragged_matmul_gets_the_rows_and_the_precision_that_a_tpus_kernel_takes(model, precision):
+    def run(model):
+        return model(TOKENS[:, :13], kernels=Kernels(experts="grouped")).logits
+
+    with jax.default_matmul_precision(precision):
+        text = jax.export.export(jax.jit(run), platforms=["tpu"])(model).mlir_module()
+    ragged = [line for line in text.splitlines() if re.search(r'(composite |= )"?chlo.ragged_dot', line)]
+    assert {re.search(r"\(tensor<(\d+)x", line)[1] for line in ragged} == {"128"}
+    assert not any(re.search(r"HIGH\b", line) for line in ragged)
+
+
+@pytest.mark.parametrize("size", [1e-3, 1e-2, 0.3, 1, 100])
+def test_an_inexact_log_and_exp_leave_the_kl_a_small_relative_error(size, monkeypatch):
+    def inexact(function, *, relative):
+        def result(x, *axis):
+            exact = function(x, *axis)
+            error = 1e-4 * jax.numpy.cos(1e3 * jax.numpy.clip(exact, -9, 9))
+            return exact * (1 + error) if relative else exact + error
+
+        return result
+
+    random = np.random.default_rng(0)
+    weights, final, change = (
+        random.standard_normal(each).astype("f") for each in [(9000, 8), *[(1, 5, 8)] * 2]
+    )
+    changed = final + np.float32(size) * change
+    before, after = (log_softmax(each.astype(float) @ weights.T, axis=-1) for each in (final, changed))
+    monkeypatch.setattr("jax.numpy.exp", inexact(jax.numpy.exp, relative=True))
+    monkeypatch.setattr("jax.numpy.log", inexact(jax.numpy.log, relative=False))
+    monkeypatch.setattr("jax.nn.logsumexp", inexact(jax.nn.logsumexp, relative=False))
+
+    def run(final, changed, unembed):  # traced here, so that no other test gets these functions
+        intact = summarise.__wrapped__(final, unembed)
+        return compare.__wrapped__(intact, unembed, jax.numpy.zeros((1, 5), int), None, changed, None)
+
+    with compiling_for("tpu"):
+        kl = jax.jit(run)(final, changed, Unembed(weights))[0, 0]
+    np.testing.assert_allclose(kl, (np.exp(before) * (before - after)).sum(-1) / np.log(2), rtol=1e-3)
+
+
+@pytest.mark.parametrize("value", ["resample", OtherRun(texts=[[9] * 6, [8] * 3])], ids=["text", "run"])
+def test_the_values_of_another_text_or_run_never_come_to_the_host(model, value, monkeypatch):
+    for module in ("replacements", "variants"):
+        monkeypatch.setattr(f"headwise.metrics.engine.{module}.fetch", lambda _: pytest.fail("it waited"))
+    variants = [Intervention("head_output", layers=0, units=head, value=value) for head in range(2)]
+    assert np.nanmax(intervention_sweep(model, TEXTS, variants, bos=0)) > 1e-3
+
+
+def test_a_flat_layer_reaches_compiled_code_as_the_layer_and_shares_its_structure():
+    model = variant("llama")
+    first, second = FlatModel.of(model).blocks[:2]
+    tokens, layout = model_input([Packing(TEXTS, 0)[0]])
+    x = model.embedding(tokens, layout)
+    assert first.structure is second.structure
+    np.testing.assert_array_equal(run_block(second, x, layout)[0], run_block(model.blocks[1], x, layout)[0])
+
+
+def test_mixed_precision_is_refused_on_a_card_without_bfloat16(model, monkeypatch):
+    monkeypatch.setattr(jax, "local_devices", lambda: [SimpleNamespace(compute_capability="7.5")])
+    with compiling_for("gpu"), pytest.raises(HeadwiseError, match="GPUs before Ampere"):
+        train_step(model, mixed_precision=True)
+
+
+def test_inspect_predicts_larger_calls_for_a_larger_accelerator(tiny_folder):
+    small, large = (inspect_model(tiny_folder, device_memory=size).device_bytes for size in (1, 4))
+    assert 0.2e9 < small < 0.4e9  # calls take a quarter of the memory, and the intact run a sixteenth
+    assert large == pytest.approx(4 * small, rel=0.1)
+    with pytest.raises(HeadwiseError, match="given in GB"):
+        inspect_model(tiny_folder, device_memory=16e9)

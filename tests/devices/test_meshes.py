@@ -25,7 +25,7 @@ def test_patches_the_lens_and_generation_on_a_mesh_equal_those_on_one_device(kin
     assert on_eight(kind, "patches_agree") == "held\n"
 
 
-def test_fused_attention_and_grouped_experts_work_on_a_mesh():
+def test_fused_attention_and_every_expert_kernel_work_on_a_mesh():
     assert on_eight("MoE", "fused_paths_agree") == "held\n"
 
 

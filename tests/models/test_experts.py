@@ -9,7 +9,8 @@ from tiny import TOKENS, random_model
 
 from headwise.metrics.engine.passes import run_block
 from headwise.models import Decoder
-from headwise.models.backend import Kernels, with_kernels
+from headwise.models.backend import BACKENDS, Kernels, with_kernels
+from headwise.models.dispatch import dispatch
 from headwise.models.layout import Layout
 from headwise.weights.translation import read_config
 
@@ -60,11 +61,11 @@ def test_sparse_dispatch_equals_every_expert_in_value_and_gradient(top_k, renorm
             )
 
 
-@pytest.mark.parametrize("weights_at_once", [2**28, 5000])
-def test_tiles_equal_every_expert_in_value_and_gradient(weights_at_once, monkeypatch):
+@pytest.mark.parametrize(("kernel", "weights_at_once"), [("tiled", 2**28), ("tiled", 5000), ("grouped", 0)])
+def test_other_kernels_equal_every_expert_in_value_and_gradient(kernel, weights_at_once, monkeypatch):
     monkeypatch.setattr("headwise.models.dispatch._WEIGHTS_AT_ONCE", weights_at_once)
-    jax.clear_caches()
-    ffn = with_kernels(random_model("olmoe").blocks[0].ffn, Kernels(experts="tiled"))
+    dispatch.clear_cache()
+    ffn = with_kernels(random_model("olmoe").blocks[0].ffn, Kernels(experts=kernel))
     ours, theirs = (
         jax.jit(jax.value_and_grad(lambda *inputs, f=f: (f(*inputs) * jnp.cos(X)).mean(), (0, 1)))
         for f in (sparse, every_expert)
@@ -144,3 +145,28 @@ def test_a_layer_of_bfloat16_experts_is_never_widened_whole():
     x, layout = jax.ShapeDtypeStruct((1, 64, 2048), "f"), Layout.from_mask(jnp.ones((1, 64), bool))
     memory = run_block.lower(block, x, layout).compile().memory_analysis()
     assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 5
+
+
+@pytest.mark.parametrize(
+    ("count", "top_k", "tokens", "precision"),
+    [(60, 4, 17 * 65, "high"), (64, 8, 1001, "highest"), (8, 2, 257, "default")],
+)
+def test_a_tpus_experts_multiply_little_more_than_their_own_rows(
+    count, top_k, tokens, precision, monkeypatch
+):
+    rows = []
+
+    def counted(subscripts, x, weight):
+        jax.debug.callback(lambda: rows.append(len(x)))  # only in the branches that are taken
+        return jnp.einsum(subscripts, x, weight)
+
+    monkeypatch.setattr("headwise.models.dispatch.contract", counted)
+    random = np.random.default_rng(0)
+    # Some experts are several times as popular as others.
+    logits = random.standard_normal((tokens, count)) + 0.4 * random.standard_normal(count)
+    chosen, weights = jnp.asarray(np.argsort(logits)[:, -top_k:]), (jnp.zeros((count, 64, 64)),) * 3
+    with jax.default_matmul_precision(precision):
+        kernels, x = BACKENDS["tpu"].fast_kernels, jnp.zeros((tokens, 64))
+        dispatch("silu", kernels, weights, x, chosen, jnp.ones(chosen.shape)).block_until_ready()
+    jax.effects_barrier()
+    assert 1 <= sum(rows) / (3 * chosen.size) <= 1.3

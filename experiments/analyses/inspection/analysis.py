@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
+from ....models.backend import planning_for
 from ....models.budget import count_budget
 from ....models.config import ModelConfig
 from ....models.errors import HeadwiseError
@@ -84,11 +85,15 @@ def inspect_model(
     revision: str | None = None,
     mesh: str | Mapping[str, int] | None = None,
     code: Code = None,
+    device_memory: float | None = None,
 ) -> Inspection:
     """Returns the architecture, KV ratio, parameters and memory need. No weights are downloaded.
 
-    With `mesh`, whose devices need not be present, it also gives the need of each device.
+    With `mesh`, whose devices need not be present, it also gives the need of each device. With
+    `device_memory`, in GB, that is for a GPU or TPU of this size, whose calls are larger than a CPU's.
     """
+    if device_memory is not None and not 0.1 <= device_memory <= 10_000:
+        raise HeadwiseError(f"a device's memory is given in GB, such as 16 or 80, not {device_memory:g}")
     checkpoint = open_checkpoint(model, revision, code)
     config, dtype = checkpoint.config, checkpoint.dtype
     if checkpoint.source.commit is None:
@@ -99,9 +104,13 @@ def inspect_model(
     weights = total * dtype.itemsize
     need = weights + working_bytes(config, dtype, DEFAULT_LONGEST) + RUNTIME_BYTES
     each = None
-    if mesh is not None:
-        check_fit(sizes := parse_mesh(mesh), [config], math.prod(sizes.values()))
-        working = working_bytes(config, dtype, DEFAULT_LONGEST, mesh=sizes, batch=2 * (config.heads + 1))
-        each = shard_parameters(config, sizes) * dtype.itemsize + working
+    if mesh is not None or device_memory is not None:
+        check_fit(
+            sizes := parse_mesh("data=1" if mesh is None else mesh), [config], math.prod(sizes.values())
+        )
+        # A GPU's calls have the same size as a TPU's.
+        with planning_for("tpu", round(device_memory * 1e9)) if device_memory else nullcontext():
+            working = working_bytes(config, dtype, DEFAULT_LONGEST, mesh=sizes, batch=2 * (config.heads + 1))
+            each = shard_parameters(config, sizes) * dtype.itemsize + working
     is_known = checkpoint.known_dtype is not None
     return Inspection(checkpoint.family, config, dtype.name, total, active, weights, need, each, is_known)
