@@ -167,6 +167,8 @@ def sweep_metric(
     @jax.jit
     def reduce(unembedding: Array, intact: Array, final: Array, _: None) -> Array:
         ablated = final.reshape(len(intact), -1, *intact.shape[1:])
+        if model.config.logit_cap:
+            _refuse_unembedding(metric, intact[0], unembedding)
         with jax.default_matmul_precision(matmul_precision()):
             over_variants = jax.vmap(metric, (None, 0, None))
             values = jax.vmap(over_variants, (0, 0, None))(intact, ablated, unembedding.astype(intact.dtype))
@@ -179,6 +181,15 @@ def sweep_metric(
 
     reducer = Reducer(lambda final, *_: partial(reduce, model.unembedding, final), measures=1, finite=False)
     return _sweep(reducer, model, texts, ablations, layers, bos, replace, seed, None, progress)[0]
+
+
+def _refuse_unembedding(metric: Metric, final: Array, unembedding: Array) -> None:
+    program = jax.make_jaxpr(metric)(final, final, unembedding.astype(final.dtype)).jaxpr
+    if any(each is program.invars[2] for step in program.eqns for each in step.invars):
+        raise HeadwiseError(
+            "this model caps its logits, so the unembedding alone does not give them; use "
+            "intervention_sweep, whose metric gets the logits"
+        )
 
 
 class _Cut(NamedTuple):

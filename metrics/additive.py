@@ -48,7 +48,7 @@ def _compared(
 ) -> Float[Array, "pack 4 slot"]:
     """The rows of `final` and `effects` are, for each pack, all units removed and then the prediction."""
     whole, predicted = final.reshape(-1, 2, *final.shape[1:]).swapaxes(0, 1)
-    nonadditive = half_variance(divergence.intact, divergence.unembed, whole - predicted)
+    nonadditive = half_variance(divergence.intact, divergence.unembed, whole, predicted)
     return jnp.stack([effects[:, 0, 0], effects[:, 0, 1], nonadditive, effects[:, 1, 0]], axis=1)
 
 

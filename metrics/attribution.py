@@ -2,6 +2,7 @@
 
 With the norms' scales fixed, the logit is linear in the residual stream. So its direction is carried back
 from the unembedding, and each part's output is read along the direction that holds where it is added.
+A soft cap is held likewise: each logit keeps the ratio of its capped to its uncapped value.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from ..models.block import Block
 from ..models.config import ModelConfig
 from ..models.decoder import Decoder
 from ..models.ends import Readout, Unembed
-from ..models.layers import Norm, contract
+from ..models.layers import Norm, contract, soft_cap
 from ..models.layout import Layout
 from ..models.sites import kernels_for
 from .engine.batching import Progress
@@ -26,6 +27,7 @@ from .engine.caching import Cache, for_job
 from .engine.custom_models import check_model
 from .engine.packing import Pack
 from .engine.passes import EMBEDDING, model_input, run_packs
+from .engine.vocabulary import Chunks
 from .lens import NO_FOIL, Targeted, map_targeted
 
 Stream = Float[Array, "pack slot width"]
@@ -96,9 +98,26 @@ def _through_norm(norm: Norm, x: Stream, direction: Stream) -> tuple[Stream, Flo
     def centred(values: Array) -> Array:
         return values - values.mean(-1, keepdims=True) if norm.centred else values
 
-    gained = direction if norm.weight is None else direction * norm.weight[...][None, None]
     scale = jax.lax.rsqrt(jnp.square(centred(x)).mean(-1, keepdims=True) + norm.eps)
-    return centred(gained) * scale, _along(direction, norm(jnp.zeros_like(x)))
+    return centred(norm.gained(direction)) * scale, _along(direction, norm(jnp.zeros_like(x)))
+
+
+def _cap_ratios(unembed: Unembed, uncapped: Array) -> Array:
+    return jnp.where(uncapped == 0, 1, soft_cap(uncapped, unembed.cap) / uncapped)
+
+
+def _mean_direction(unembed: Unembed, final: Array) -> Float[Array, "#pack #slot embedding"]:
+    """The direction along which the final states give their mean logits."""
+    if unembed.cap is None:
+        return unembed.weights.mean(0, dtype=final.dtype)[None, None]
+    chunks = Chunks(unembed)
+
+    def add(total: Array, index: Array) -> tuple[Array, None]:
+        chunk = chunks.unembed(index)
+        ratios = _cap_ratios(unembed, chunk.uncapped.logits(final)) * chunks.is_new(index)[None, None]
+        return total + contract("psv,ve->pse", ratios, chunk.weights), None
+
+    return jax.lax.scan(add, jnp.zeros_like(final), chunks.indices)[0] / len(unembed.weights)
 
 
 @jax.jit
@@ -110,10 +129,15 @@ def _from_logits(
     foils: Int[Array, "pack slot"],
 ) -> tuple[Stream, Float[Array, "pack slot 2"]]:
     """The direction in the last residual stream; the final norm's bias, and the difference in logits."""
-    mean = unembed.weights.mean(0, dtype=x.dtype)[None, None]
-    others = jnp.where(foils[..., None] == NO_FOIL, mean, unembed.weights[foils].astype(x.dtype))
-    direction = unembed.weights[targets].astype(x.dtype) - others
-    total = _along(direction, readout(x))
+    final = readout(x)
+
+    def of_tokens(tokens: Array) -> Stream:
+        ratios = _cap_ratios(unembed, unembed.uncapped.logit_of(final, tokens))
+        return ratios[..., None] * unembed.weights[tokens].astype(x.dtype)
+
+    others = jnp.where(foils[..., None] == NO_FOIL, _mean_direction(unembed, final), of_tokens(foils))
+    direction = of_tokens(targets) - others
+    total = _along(direction, final)
     direction, bias = direction / readout.divisor, jnp.zeros_like(total)
     if readout.project is not None:
         direction = contract("pse,ew->psw", direction, readout.project.weight[...])
@@ -161,7 +185,7 @@ def _through_sums(
     bias = jnp.zeros_like(stream[..., :1])
     if placement == "pre":
         return direction, [scale * direction] * len(outputs), bias
-    norms, inputs = [block.attention_norm, block.ffn_norm, *(part.norm for part in block.further)], []
+    norms, inputs = [first if second is None else second for first, second in block.norms], []
     for norm, output in zip(norms, outputs, strict=True):
         inputs.append(stream + scale * output if placement == "post" else output)
         stream = norm(inputs[-1]) if placement == "post" else stream

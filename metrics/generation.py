@@ -10,11 +10,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ..models.backend import backend
-from ..models.cache import KVCache
+from ..models.cache import KVCache, cached_sites
 from ..models.config import ModelConfig
 from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
 from ..models.placement import fetch
+from ..models.rotary import outgrown_rotation
 from ..models.sites import Edit
 from .engine.custom_models import check_cached_steps, check_model
 from .engine.packing import Tokens
@@ -76,7 +77,9 @@ def generate_tokens(
     check_texts(model, rows, None)
     longest = max(map(len, rows))
     check_room(config, longest, max_new_tokens)
-    is_custom = check_model(model, ("k", "v"))
+    for row in rows:
+        check_rotation(config, len(row), max_new_tokens)
+    is_custom = check_model(model, tuple(cached_sites(config)))
     if is_custom:
         check_cached_steps(model)
     mask = np.array([[False] * (longest - len(row)) + [True] * len(row) for row in rows])
@@ -103,6 +106,14 @@ def check_room(config: ModelConfig, prompt: int, new: int) -> None:
         raise HeadwiseError(
             f"the prompt takes {prompt} tokens of the model's context of {config.context}, so at most "
             f"{max(config.context - prompt + 1, 0)} can follow, not {new}"
+        )
+
+
+def check_rotation(config: ModelConfig, prompt: int, new: int) -> None:
+    if (longest := config.longest_short_text) and prompt <= longest < prompt + new - 1:
+        raise HeadwiseError(
+            f"{outgrown_rotation(longest)}; ask for at most {longest - prompt + 1} new tokens, and then give "
+            "the whole text as the prompt"
         )
 
 

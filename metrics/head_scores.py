@@ -60,17 +60,18 @@ def random_runs(config: ModelConfig, seed: int) -> Int[np.ndarray, "sequence run
     return np.array([rng.choice(ids, run, replace=False) for _ in range(SEQUENCES)])
 
 
-@jax.jit
+@partial(jax.jit, static_argnums=3)
 def _by_query(
-    pattern: Float[Array, "pack head slot key"], positions: Int[Array, "pack slot"], run: int
+    pattern: Float[Array, "pack head slot key"], positions: Int[Array, "pack slot"], run: int, has_sinks: bool
 ) -> Float[Array, "pack slot 5 head"]:
     """Each token's attention to the tokens `run` − 1, `run` and 1 back, and to the first; and its entropy."""
     keys = positions[:, None, None]
     back = positions[:, None, :, None] - keys
     targets = [back == run - 1, back == run, back == 1, keys == 0]
+    on_sink = jnp.maximum(1 - pattern.sum(-1), 0) if has_sinks else 0.0
     scores = [
         *(jnp.where(target, pattern, 0).sum(-1) for target in targets),
-        entr(pattern).sum(-1) / jnp.log(2),
+        (entr(pattern).sum(-1) + entr(on_sink)) / jnp.log(2),
     ]
     return jnp.stack(scores, axis=1).transpose(0, 3, 1, 2)
 
@@ -80,7 +81,12 @@ _by_layer = jax.jit(partial(jnp.stack, axis=3))
 
 def _scores(model: Decoder, run: int, packs: Sequence[Pack]) -> Float[Array, "pack slot 5 layer head"]:
     positions = stacked(packs, "positions")
-    return _by_layer([_by_query(each["pattern"], positions, run) for each in captures(model, packs, _SITES)])
+    return _by_layer(
+        [
+            _by_query(each["pattern"], positions, run, model.config.attention_sinks)
+            for each in captures(model, packs, _SITES)
+        ]
+    )
 
 
 def _finite(values: np.ndarray) -> np.ndarray:

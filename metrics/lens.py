@@ -17,7 +17,7 @@ from .engine.caching import Cache, for_job
 from .engine.custom_models import check_model
 from .engine.packing import Pack, Packing, Tokens
 from .engine.passes import check_texts, run_packs
-from .engine.vocabulary import Chunks, summarise
+from .engine.vocabulary import Chunks, mean_under, summarise
 
 NO_FOIL = -1
 
@@ -73,8 +73,8 @@ def logit_lens(
 
     def compute(packs: Sequence[Pack], targets: Array, foils: Array) -> Array:
         streams = [x for _, x, _ in islice(run_packs(model, packs), model.config.layers + 1)]
-        centre = _centre(model.readout, model.unembed, streams[-1])
-        return _joined([_read(model.readout, model.unembed, x, targets, foils, centre) for x in streams])
+        output = _output(model.readout, model.unembed, streams[-1])
+        return _joined([_read(model.readout, model.unembed, x, targets, foils, output) for x in streams])
 
     cache = for_job(cache, model, [part for text in texts for part in text], "lens")
     by_text = dict(map_targeted(compute, model, texts, cache, progress))
@@ -82,8 +82,18 @@ def logit_lens(
 
 
 @jax.jit
-def _centre(readout: Readout, unembed: Unembed, x: Array) -> Float[Array, "pack slot embedding"]:
-    return summarise(readout(x), unembed).centre
+def _output(readout: Readout, unembed: Unembed, x: Array) -> Float[Array, "pack slot embedding"]:
+    """What `_mean_logit` needs of the output: its mean unembedding, or under a cap its final state."""
+    return summarise(readout(x), unembed).centre if unembed.cap is None else readout(x)
+
+
+def _mean_logit(unembed: Unembed, final: Array, output: Array) -> Float[Array, "pack slot"]:
+    """The mean of the logits of `final`, under the model's own output distribution."""
+    if unembed.cap is None:
+        return (final * output).sum(-1)
+    return mean_under(output, unembed, lambda chunk, p: (p * chunk.logits(final)).sum(-1, keepdims=True))[
+        ..., 0
+    ]
 
 
 @jax.jit
@@ -93,7 +103,7 @@ def _read(
     x: Float[Array, "pack slot width"],
     targets: Int[Array, "pack slot"],
     foils: Int[Array, "pack slot"],
-    centre: Float[Array, "pack slot embedding"],
+    output: Float[Array, "pack slot embedding"],
 ) -> Float[Array, "pack slot 6"]:
     """The fields of `Lens`, but in place of the KL a cross-entropy from the model's output."""
     final, chunks, ids = readout(x), Chunks(unembed), jnp.arange(len(unembed.weights), dtype=targets.dtype)
@@ -117,7 +127,7 @@ def _read(
         return (logit - top - jnp.log(total)) / jnp.log(2)
 
     difference = jnp.where(foils == NO_FOIL, jnp.nan, target - unembed.logit_of(final, foils))
-    cross_entropy = -log_prob((final * centre).sum(-1))
+    cross_entropy = -log_prob(_mean_logit(unembed, final, output))
     return jnp.stack([log_prob(target), above + 1, best, log_prob(top), cross_entropy, difference], axis=-1)
 
 

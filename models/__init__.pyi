@@ -3,9 +3,10 @@ from .backend import Kernels as Kernels
 from .budget import count_budget as count_budget
 from .budget import match_budget as match_budget
 from .cache import KVCache as KVCache
-from .config import Experts as Experts
 from .config import ModelConfig as ModelConfig
-from .config import Rotary as Rotary
+from .config_parts import Experts as Experts
+from .config_parts import Latent as Latent
+from .config_parts import Rotary as Rotary
 from .decoder import Decoder as Decoder
 from .decoder import Output as Output
 from .decoder import count_parameters as count_parameters

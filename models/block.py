@@ -1,6 +1,6 @@
 """One layer: attention and a feed-forward network around the residual stream."""
 
-from collections.abc import Callable
+from functools import partial
 
 import jax
 from flax import nnx
@@ -13,14 +13,18 @@ from .feed_forward import FeedForward
 from .layers import Initialiser, Norm
 from .layout import Layout
 from .own_parts import editing, edits_of, module_for
-from .sites import Tap, untapped
+from .sites import Edit, Tap, untapped
+
+
+def _output_norm(config: ModelConfig, init: Initialiser) -> Norm | None:
+    return Norm(config.width, config, init) if config.norm_placement == "both" else None
 
 
 class SubBlock(nnx.Module):
     """The second or a later part of an hourglass FFN (Liao et al. 2026)."""
 
     def __init__(self, config: ModelConfig, init: Initialiser) -> None:
-        self.norm = Norm(config.width, config, init)
+        self.norm, self.output_norm = Norm(config.width, config, init), _output_norm(config, init)
         self.ffn = module_for(config, "ffn", FeedForward)(config, config.ffn_width, init)
 
 
@@ -33,6 +37,7 @@ class Block(nnx.Module):
         self.attention_norm = Norm(config.width, config, init)
         self.attention = module_for(config, "attention", Attention)(config, layer, init)
         self.ffn_norm = Norm(config.width, config, init)
+        self.attention_output_norm, self.ffn_output_norm = (_output_norm(config, init) for _ in range(2))
         if experts := config.layer(layer).experts:
             self.ffn = MixtureOfExperts(config, experts, init)
         else:
@@ -45,29 +50,44 @@ class Block(nnx.Module):
         """Keeps every position, unless the tap at `residual_mid` returns only those that will be read."""
         tap = editing(self.edits, layout, tap)
 
-        def tapped(ffn: FeedForward | MixtureOfExperts, suffix: str = "") -> Callable[[Array], Array]:
-            def suffixed(site: str, value: Array) -> Array:
-                return tap(site + suffix, value)
+        def add_ffn(stream: Array, x: Array, number: int) -> Array:
+            def numbered(site: str, value: Array) -> Array:
+                return tap(f"{site}_{number}" if number else site, value)
 
-            return lambda x: suffixed("ffn_output", ffn(suffixed("ffn_input", x), suffixed))
+            def sublayer(x: Array) -> Array:
+                ffn = self.further[number - 1].ffn if number else self.ffn
+                return numbered("ffn_output", ffn(numbered("ffn_input", x), numbered))
+
+            return self._add(stream, x, sublayer, self.norms[1 + number], partial(numbered, "ffn_normed"))
 
         x = tap("residual_pre", x)
         with jax.named_scope("attention"):
-            middle = self._add(x, x, self.attention_norm, lambda x: self.attention(x, layout, tap))
+            normed = partial(tap, "attention_normed")
+            middle = self._add(x, x, lambda x: self.attention(x, layout, tap), self.norms[0], normed)
         if not self.config.parallel_residual:
             x = middle = tap("residual_mid", middle)
         with jax.named_scope("ffn"):
-            x = self._add(middle, x, self.ffn_norm, tapped(self.ffn))
-            for number, part in enumerate(self.further, 1):
-                x = self._add(x, x, part.norm, tapped(part.ffn, f"_{number}"))
+            x = add_ffn(middle, x, 0)
+            for number in range(1, self.config.ffn_depth):
+                x = add_ffn(x, x, number)
         return tap("residual_post", x)
 
-    def _add(self, stream: Array, x: Array, norm: Norm, sublayer: Callable[[Array], Array]) -> Array:
-        scale = self.config.residual_scale
+    @property
+    def norms(self) -> list[tuple[Norm, Norm | None]]:
+        """Each sublayer's norm, and its second one if it has one on both sides."""
+        first = [(self.attention_norm, self.attention_output_norm), (self.ffn_norm, self.ffn_output_norm)]
+        return first + [(part.norm, part.output_norm) for part in self.further]
+
+    def _add(
+        self, stream: Array, x: Array, sublayer: Edit, norms: tuple[Norm, Norm | None], tap_normed: Edit
+    ) -> Array:
+        scale, (norm, second_norm) = self.config.residual_scale, norms
+        if second_norm is not None:
+            return stream + scale * tap_normed(second_norm(sublayer(norm(x))))
         match self.config.norm_placement:
-            case "pre":
-                return stream + scale * sublayer(norm(x))
             case "post":
                 return norm(stream + scale * sublayer(x))
             case "output":
-                return stream + scale * norm(sublayer(x))
+                return stream + scale * tap_normed(norm(sublayer(x)))
+            case _:
+                return stream + scale * sublayer(norm(x))

@@ -3,9 +3,12 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from .cache import cached_sites
 from .config import ModelConfig
 from .decoder import Decoder, parameters
 from .errors import HeadwiseError
+from .layers import is_matrix
+from .routing import CHOICE_BIAS
 
 TOLERANCE = 0.01
 ADJUSTABLE = ("ffn_width", "width", "layers", "experts.width")
@@ -25,18 +28,20 @@ def count_budget(config: ModelConfig, length: int | None = None) -> Budget:
     model = Decoder(config, rngs=None)
     total = idle = weights = ends = 0
     for name, parameter in parameters(model).items():
-        total += parameter.size
+        total += 0 if name.endswith(CHOICE_BIAS) else parameter.size
         if ".experts." in name and config.experts:
             idle += parameter.size // config.experts.count * (config.experts.count - config.experts.top_k)
-        weights += parameter.size * (name.startswith("blocks.") and parameter.ndim > 1)
+        weights += parameter.size * (name.startswith("blocks.") and is_matrix(name, parameter.ndim))
         ends += parameter.size * (".project." in name or name == "embedding.tokens")  # as the unembedding
     length = length or config.context
     keys = 0.0
     for layer in range(config.layers):
         window = min(config.layer(layer).window or length, length)
         keys += window - window * (window - 1) / (2 * length)
-    flops = 2 * (weights - idle + ends) + round(4 * config.heads * config.head_size * keys)
-    cache = 2 * config.layers * config.kv_heads * config.head_size
+    flops = 2 * (weights - idle + ends) + round(
+        2 * config.heads * (config.head_size + config.value_size) * keys
+    )
+    cache = config.layers * sum(heads * size for heads, size in cached_sites(config).values())
     return Budget(total, total - idle, weights, weights - idle, flops, cache)
 
 
@@ -66,8 +71,7 @@ def match_budget(
     def miss(size: int) -> float:
         return getattr(count_budget(resized(size), length), measure) / target - 1
 
-    named = config.full_attention_layers + (config.experts.dense_layers if config.experts else ())
-    lowest = 1 + max(named, default=0) * (adjust == "layers")
+    lowest = 1 + max(config.named_layers, default=0) * (adjust == "layers")
     # From there on, every budget is linear in each of the sizes.
     start = miss(lowest)
     slope = miss(lowest + 1) - start

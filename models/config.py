@@ -3,60 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from .config_parts import Experts, Latent, Rotary, Settings, newer
 from .errors import HeadwiseError
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
-
-
-def _require_positive(config: object, *names: str) -> None:
-    for name in names:
-        value = getattr(config, name)
-        if value is not None and not value > 0:
-            raise HeadwiseError(f"{name} must be positive, not {value}")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Rotary:
-    """Rotary positions, on the first `fraction` of each head's channels."""
-
-    theta: float = 10_000.0
-    fraction: float = 1.0
-    scaling: Literal["none", "linear", "llama3", "yarn"] = "none"
-    factor: float = 1.0
-    original_context: int | None = None
-    # A frequency that turns fewer than `slow_turns` times in the original context is divided by
-    # `factor`, one that turns more than `fast_turns` times is kept, and those between are blended.
-    slow_turns: float = 1.0
-    fast_turns: float = 4.0
-    round_bands: bool = True  # YaRN: whether the blend starts and ends on whole channels
-    amplitude: float = 1.0  # YaRN: multiplies the cosines and sines
-
-    def __post_init__(self) -> None:
-        _require_positive(self, "theta", "factor", "original_context", "slow_turns", "amplitude")
-        if not 0 <= self.fraction <= 1:
-            raise HeadwiseError(f"the rotary fraction must lie between 0 and 1, not {self.fraction}")
-        if self.scaling in ("llama3", "yarn") and self.original_context is None:
-            raise HeadwiseError(f"{self.scaling} rope scaling needs original_context")
-        if self.fast_turns <= self.slow_turns:
-            raise HeadwiseError(f"fast_turns ({self.fast_turns}) must exceed slow_turns ({self.slow_turns})")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Experts:
-    """A top-k mixture of gated experts, which replaces the FFN in all but `dense_layers`."""
-
-    count: int
-    top_k: int
-    width: int
-    renormalise: bool = False  # whether the chosen experts' weights are made to sum to 1
-    shared_width: int | None = None  # an FFN that every token uses
-    shared_gated: bool = True  # whether a learned sigmoid scales its output
-    dense_layers: tuple[int, ...] = ()
-
-    def __post_init__(self) -> None:
-        _require_positive(self, "count", "top_k", "width", "shared_width")
-        if self.top_k > self.count:
-            raise HeadwiseError(f"top_k ({self.top_k}) exceeds the number of experts ({self.count})")
 
 
 class LayerConfig(NamedTuple):
@@ -68,8 +18,8 @@ class LayerConfig(NamedTuple):
     experts: Experts | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class ModelConfig:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class ModelConfig(Settings):
     """A decoder's architecture. The defaults are those of a Llama-style model."""
 
     vocab_size: int
@@ -83,12 +33,15 @@ class ModelConfig:
 
     rotary: Rotary | None = Rotary()  # None: learned positions
     position_offset: int = 0  # unused rows at the top of the learned table
+    window_rotary: Rotary | None = newer(None)  # if set, it replaces `rotary` in the layers with a window
+    unrotated_layers: tuple[int, ...] = newer(())  # layers that get no positions at all
 
     norm: Literal["layer", "rms"] = "rms"
     norm_eps: float = 1e-5
     norm_affine: bool = True
-    # pre: x + f(norm(x)); post: norm(x + f(x)); output: x + norm(f(x))
-    norm_placement: Literal["pre", "post", "output"] = "pre"
+    # pre: x + f(norm(x)); post: norm(x + f(x)); output: x + norm(f(x)); both: x + norm(f(norm(x)))
+    norm_placement: Literal["pre", "post", "output", "both"] = "pre"
+    norm_offset: float = newer(0.0)  # a norm's gain is this plus its weight
     final_norm: bool = True
     parallel_residual: bool = False
 
@@ -103,6 +56,9 @@ class ModelConfig:
     # Multiplies each head's output by 1 + gate_strength (σ(x W) − 1), as a whole or channel by channel.
     attention_gate: Literal["head", "element"] | None = None
     gate_strength: float = 1.0
+    score_cap: float | None = newer(None)  # scores become cap · tanh(score / cap)
+    attention_sinks: bool = newer(False)  # each head has a learned score for attending to nothing
+    latent: Latent | None = newer(None)
 
     ffn_depth: int = 1  # residual sub-blocks in a row, each with its own norm: the hourglass's K
     activation: Activation = "silu"
@@ -115,26 +71,58 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
+    logit_cap: float | None = newer(None)  # logits become cap · tanh(logit / cap)
 
     bos_token: int | None = None
     eos_tokens: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        _require_positive(self, "vocab_size", "context", "width", "layers", "heads", "kv_heads", "head_size")
-        _require_positive(self, "ffn_width", "norm_eps", "window", "embedding_width", "logit_divisor")
-        _require_positive(self, "ffn_depth")
+        self._require_positive("vocab_size", "context", "width", "layers", "heads", "kv_heads", "head_size")
+        self._require_positive("ffn_width", "norm_eps", "window", "embedding_width", "logit_divisor")
+        self._require_positive("ffn_depth", "score_cap", "logit_cap")
         if self.ffn_depth > 1 and self.experts:
             raise HeadwiseError("an ffn_depth above 1 cannot be combined with experts")
         if not 0 <= self.gate_strength <= 1:
             raise HeadwiseError(f"gate_strength must lie between 0 and 1, not {self.gate_strength}")
         if self.heads % self.kv_heads:
             raise HeadwiseError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
-        if self.rotary_size % 2:
-            raise HeadwiseError(f"rotary positions need an even number of channels, not {self.rotary_size}")
+        self._check_rotation()
+        self._check_latent()
         if self.parallel_residual and self.norm_placement == "post":
             raise HeadwiseError("a parallel residual cannot be combined with post-norm")
-        for layer in self.full_attention_layers + (self.experts.dense_layers if self.experts else ()):
+        for layer in self.named_layers:
             self.check_layer(layer)
+
+    def _check_rotation(self) -> None:
+        if self.rotary_size % 2:
+            raise HeadwiseError(f"rotary positions need an even number of channels, not {self.rotary_size}")
+        if (self.window_rotary or self.unrotated_layers) and not self.rotary:
+            raise HeadwiseError("window_rotary and unrotated_layers need rotary positions")
+        if self.rotary and (other := self.window_rotary):
+            if not self.window:
+                raise HeadwiseError("window_rotary is for the layers with a window, and there are none")
+            if other.fraction != self.rotary.fraction or other.longest_short_text:
+                raise HeadwiseError("window_rotary must have the same fraction as rotary, and no longrope")
+        if self.rotary and self.rotary.longest_short_text:
+            counts = {len(self.rotary.short_factors), len(self.rotary.long_factors)}
+            if counts != {self.rotary_size // 2}:
+                raise HeadwiseError(f"longrope needs {self.rotary_size // 2} short and as many long factors")
+
+    def _check_latent(self) -> None:
+        if self.latent is None:
+            return
+        if self.kv_heads != self.heads:
+            raise HeadwiseError("latent attention gives each head its own keys, so kv_heads must equal heads")
+        if self.latent.shared_key_size >= self.head_size:
+            raise HeadwiseError(f"shared_key_size must be less than head_size, which is {self.head_size}")
+        if self.qk_norm or self.clip_qkv or (self.rotary and self.rotary.fraction != 1):
+            raise HeadwiseError("latent attention cannot have qk_norm, clip_qkv or a rotary fraction")
+
+    @property
+    def named_layers(self) -> tuple[int, ...]:
+        """The layers that any list of exceptions names."""
+        dense = self.experts.dense_layers if self.experts else ()
+        return self.full_attention_layers + self.unrotated_layers + dense
 
     @property
     def kv_ratio(self) -> int:
@@ -147,7 +135,18 @@ class ModelConfig:
 
     @property
     def rotary_size(self) -> int:
-        return int(self.head_size * self.rotary.fraction) if self.rotary else 0
+        if not self.rotary:
+            return 0
+        return self.latent.shared_key_size if self.latent else int(self.head_size * self.rotary.fraction)
+
+    @property
+    def value_size(self) -> int:
+        """The size of one head's values and output."""
+        return (self.latent and self.latent.value_size) or self.head_size
+
+    @property
+    def longest_short_text(self) -> int | None:
+        return self.rotary.longest_short_text if self.rotary else None
 
     @property
     def sparse_layers(self) -> tuple[int, ...]:
@@ -157,10 +156,12 @@ class ModelConfig:
     def layer(self, layer: int) -> LayerConfig:
         """What one layer is. Modules ask this, and never read the lists of exceptions."""
         self.check_layer(layer)
+        window = None if layer in self.full_attention_layers else self.window
+        rotary = (self.window_rotary if window else None) or self.rotary
         return LayerConfig(
-            window=None if layer in self.full_attention_layers else self.window,
+            window=window,
             score_scale=self.score_scale / (layer + 1 if self.scale_by_layer else 1),
-            rotary=self.rotary if self.rotary_size else None,
+            rotary=rotary if self.rotary_size and layer not in self.unrotated_layers else None,
             experts=self.experts if self.experts and layer not in self.experts.dense_layers else None,
         )
 

@@ -21,6 +21,7 @@ from .errors import HeadwiseError
 from .layers import Initialiser
 from .layout import Layout
 from .placement import putting, shardings
+from .routing import CHOICE_BIAS
 from .sites import Edit, Probe, kernels_for
 
 Module = TypeVar("Module", bound=nnx.Module)
@@ -58,7 +59,7 @@ class Decoder(nnx.Module):
 
     @property
     def unembed(self) -> Unembed:
-        return Unembed(self.unembedding)
+        return Unembed(self.unembedding, self.config.logit_cap)
 
     def __call__(
         self,
@@ -178,5 +179,6 @@ def untrained(
 
 
 def count_parameters(config: ModelConfig) -> int:
-    """Allocates nothing. Tied embeddings count once."""
-    return sum(each.size for each in parameters(Decoder(config, rngs=None)).values())
+    """Allocates nothing. Tied embeddings count once, and a router's choice bias, as in transformers, not."""
+    named = parameters(Decoder(config, rngs=None))
+    return sum(each.size for name, each in named.items() if not name.endswith(CHOICE_BIAS))

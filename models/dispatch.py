@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,13 @@ from .layers import ACTIVATIONS, contract
 from .placement import batch_spec, mesh_of, partition
 from .weight_slices import slice_rows
 
-Weights = tuple[Array, ...]  # gate, up and down
+Weights = tuple[Array, ...]  # in the order of `EXPERT_AXES`; the biases may be absent
 EXPERT_AXES = {
     "gate": ("experts", "ffn", "width"),
     "up": ("experts", "ffn", "width"),
     "down": ("experts", "width", "ffn"),
+    "gate_bias": ("experts", "ffn"),
+    "up_bias": ("experts", "ffn"),
 }
 # Multiples of an expert's mean load: close together where most loads fall.
 _LOADS = (0.25, 0.5, 0.75, 1, 1.125, 1.25, 1.5, 2, 3, 4, 8, 16)
@@ -35,20 +38,39 @@ def _padded_sizes(tokens: int, mean_load: float, expert_size: int) -> list[int]:
     return sorted({0, tokens, *(min(16 * math.ceil(load * mean_load / 16), tokens) for load in loads)})
 
 
+class Gating(NamedTuple):
+    """How an expert joins its two projections. `Experts` describes the `limit` and the `slope`."""
+
+    activation: Activation
+    limit: float | None = None
+    slope: float = 1.0
+
+    def __call__(self, gate: Array, up: Array) -> Array:
+        if self.limit is None:
+            return ACTIVATIONS[self.activation](gate) * up
+        gate = jnp.minimum(gate, self.limit)
+        return gate * jax.nn.sigmoid(self.slope * gate) * (jnp.clip(up, -self.limit, self.limit) + 1)
+
+
 def _expert(
-    activation: Activation,
+    gating: Gating,
     weights: Weights,
     x: Float[Array, "*row width"],
     linear: Callable[[Array, Array], Array],
+    by_row: Callable[[Array], Array],
 ) -> Float[Array, "*row width"]:
-    gate, up, down = weights
-    return linear(ACTIVATIONS[activation](linear(x, gate)) * linear(x, up), down)
+    """`linear` applies each row's matrix of a stack, and `by_row` picks each row's bias."""
+    gate, up, down, *biases = weights
+    hidden = [linear(x, gate), linear(x, up)]
+    for at, bias in enumerate(biases):
+        hidden[at] += by_row(bias).astype(x.dtype)
+    return linear(gating(*hidden), down)
 
 
 # Compiled here, or a model that is called outside `jit` would compile the loop anew on each call.
 @partial(jax.jit, static_argnums=(0, 1))
 def dispatch(
-    activation: Activation,
+    gating: Gating,
     kernels: Kernels,
     weights: Weights,
     x: Float[Array, "token width"],
@@ -58,18 +80,18 @@ def dispatch(
     """For each token, the outputs of its `chosen` experts, weighted by `shares` and summed."""
     count, mesh = len(weights[0]), mesh_of(weights[0])
     run = {
-        "loop": partial(_looped, activation, count),
-        "tiled": partial(_tiled, activation),
-        "grouped": partial(_grouped, activation),
+        "loop": partial(_looped, gating, count),
+        "tiled": partial(_tiled, gating),
+        "grouped": partial(_grouped, gating),
     }[kernels.experts]
     if mesh is None:
         return run(weights, x, chosen, shares)
     specs = tuple(
         partition(axes, each.shape, None, mesh.shape)
-        for axes, each in zip(EXPERT_AXES.values(), weights, strict=True)
+        for axes, each in zip(EXPERT_AXES.values(), weights, strict=False)
     )
     if kernels.experts == "tiled" and specs[0][0] and mesh.shape["model"] > 1:
-        run = partial(_looped, activation, count)  # tiles cannot skip the choices of other devices
+        run = partial(_looped, gating, count)  # tiles cannot skip the choices of other devices
 
     def on_device(weights: Weights, x: Array, chosen: Array, shares: Array) -> Array:
         """A device has some experts, or a slice of every expert, and adds its part to the sum."""
@@ -85,7 +107,7 @@ def dispatch(
     )(weights, x, chosen, shares)
 
 
-def _grouped(activation: Activation, weights: Weights, x: Array, chosen: Array, shares: Array) -> Array:
+def _grouped(gating: Gating, weights: Weights, x: Array, chosen: Array, shares: Array) -> Array:
     """Tokens sorted by expert, in one ragged matmul. A choice beyond `weights` is skipped.
 
     A TPU runs every expert on every row unless the rows are a multiple of 8, and at the precision `high`.
@@ -102,14 +124,11 @@ def _grouped(activation: Activation, weights: Weights, x: Array, chosen: Array, 
         return jnp.where(ours, y, 0)
 
     rows = order // chosen.shape[1]
-    return (
-        jnp.zeros_like(x)
-        .at[rows]
-        .add(_expert(activation, weights, x[rows], linear) * shares.ravel()[order, None])
-    )
+    y = _expert(gating, weights, x[rows], linear, lambda bias: bias[chosen.ravel()[order]])
+    return jnp.zeros_like(x).at[rows].add(y * shares.ravel()[order, None])
 
 
-def _tiled(activation: Activation, weights: Weights, x: Array, chosen: Array, shares: Array) -> Array:
+def _tiled(gating: Gating, weights: Weights, x: Array, chosen: Array, shares: Array) -> Array:
     """Each expert's tokens in tiles of one size, and many tiles in one batched matmul.
 
     No shape depends on the routing, so the device never waits for the host. Each tile reads a copy of its
@@ -135,16 +154,18 @@ def _tiled(activation: Activation, weights: Weights, x: Array, chosen: Array, sh
     def step(of_tiles: tuple[Array, Array]) -> Array:
         tokens, owners = of_tiles
         return _expert(
-            activation, weights, x[tokens], lambda rows, each: contract("tri,toi->tro", rows, each[owners])
+            gating,
+            weights,
+            x[tokens],
+            lambda rows, each: contract("tri,toi->tro", rows, each[owners]),
+            lambda bias: bias[owners, None],
         )
 
     y = jax.lax.map(step, (tokens.reshape(steps, -1, size), owners.reshape(steps, -1)))
     return (y.reshape(tiles * size, -1)[place.reshape(chosen.shape)] * shares[..., None]).sum(1)
 
 
-def _looped(
-    activation: Activation, among: int, weights: Weights, x: Array, chosen: Array, shares: Array
-) -> Array:
+def _looped(gating: Gating, among: int, weights: Weights, x: Array, chosen: Array, shares: Array) -> Array:
     """A loop over `weights`, which are some of `among` experts. A choice beyond them is skipped.
 
     Compiled code needs fixed shapes, and small matmuls are slow. So each expert makes one pass over
@@ -166,7 +187,11 @@ def _looped(
             return total
         rows = queue[:size]
         y = _expert(
-            activation, expert, x.at[rows].get(mode="fill", fill_value=0), partial(contract, "ri,oi->ro")
+            gating,
+            expert,
+            x.at[rows].get(mode="fill", fill_value=0),
+            partial(contract, "ri,oi->ro"),
+            lambda bias: bias[None],
         )
         return total.at[rows].add(y * share.at[rows].get(mode="fill", fill_value=0)[:, None], mode="drop")
 

@@ -7,7 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from .config import ModelConfig
-from .layers import Initialiser, Linear, Norm, contract
+from .layers import Initialiser, Linear, Norm, contract, soft_cap
 from .layout import Layout
 from .own_parts import editing, edits_of
 from .sites import Tap, untapped
@@ -61,13 +61,28 @@ class Unembed(NamedTuple):
     """Turns final states into logits. Nothing else multiplies by the unembedding."""
 
     weights: Float[Array, "vocab embedding"]  # of the whole vocabulary, or of a chunk of it
+    cap: float | Array | None = None
+
+    @property
+    def uncapped(self) -> "Unembed":
+        """The part that is linear in the final state."""
+        return Unembed(self.weights)
 
     def logits(self, final: Float[Array, "*batch embedding"]) -> Float[Array, "*batch vocab"]:
         rows = final.reshape(-1, final.shape[-1])
-        return contract("re,ve->rv", rows, self.weights).reshape(*final.shape[:-1], -1)
+        return soft_cap(contract("re,ve->rv", rows, self.weights), self.cap).reshape(*final.shape[:-1], -1)
 
     def logit_of(
         self, final: Float[Array, "... embedding"], tokens: Int[Array, "..."]
     ) -> Float[Array, "..."]:
         """One token's logit for each final state, without the rest of the vocabulary."""
-        return jnp.sum(final * self.weights[tokens].astype(final.dtype), axis=-1)
+        return soft_cap(jnp.sum(final * self.weights[tokens].astype(final.dtype), axis=-1), self.cap)
+
+    def rise(self, before: Array, change: Array) -> Array:
+        """How far logits move when their uncapped values `before` move by `change`.
+
+        It is no difference of two logits, so its rounding is in proportion to the change.
+        """
+        if (cap := self.cap) is None:
+            return change
+        return soft_cap(change, cap) * (1 - jnp.tanh(before / cap) * jnp.tanh((before + change) / cap))

@@ -8,16 +8,17 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from .backend import Kernels
-from .config import Activation, Experts, ModelConfig
-from .dispatch import EXPERT_AXES, dispatch
+from .config import Experts, ModelConfig
+from .dispatch import EXPERT_AXES, Gating, dispatch
 from .feed_forward import FeedForward
-from .layers import Initialiser, Linear
+from .layers import Initialiser, Linear, contract
 from .own_parts import edits_of, module_for
+from .routing import route
 from .sites import Tap, untapped
 
 
 class ExpertWeights(nnx.Module):
-    """Gated FFNs without biases, stacked [expert, outputs, inputs]."""
+    """Gated FFNs, stacked [expert, outputs, inputs]."""
 
     AXES = EXPERT_AXES
 
@@ -25,16 +26,22 @@ class ExpertWeights(nnx.Module):
         self.gate = init.normal(experts.count, experts.width, width)
         self.up = init.normal(experts.count, experts.width, width)
         self.down = init.normal(experts.count, width, experts.width)
+        self.gate_bias, self.up_bias, self.down_bias = (
+            init.constant(0, experts.count, outputs) if experts.bias else None
+            for outputs in (experts.width, experts.width, width)
+        )
 
 
 class MixtureOfExperts(nnx.Module):
     kernels = Kernels()
 
     def __init__(self, config: ModelConfig, experts: Experts, init: Initialiser) -> None:
-        self.activation: Activation = config.activation
+        self.gating = Gating(config.activation, experts.limit, experts.slope)
         self.settings = experts
         self.edits_outputs = "expert_output" in dict(edits_of(config, ""))
-        self.router = module_for(config, "router", Linear)(config.width, experts.count, init)
+        router = module_for(config, "router", partial(Linear, bias=experts.router_bias))
+        self.router = router(config.width, experts.count, init)
+        self.choice_bias = init.constant(0, experts.count) if experts.choice_bias else None
         self.experts = ExpertWeights(config.width, experts, init)
         self.shared = FeedForward(config, experts.shared_width, init) if experts.shared_width else None
         self.shared_gate = Linear(config.width, 1, init) if self.shared and experts.shared_gated else None
@@ -42,17 +49,9 @@ class MixtureOfExperts(nnx.Module):
     def __call__(
         self, x: Float[Array, "batch position width"], tap: Tap
     ) -> Float[Array, "batch position width"]:
-        logits = tap("router_logits", self.router(x))
-        chosen = tap("experts", jax.lax.top_k(logits, self.settings.top_k)[1])
-        # Weights follow an edited choice, so a forced expert gets the router's own weight for it.
-        if self.settings.renormalise:
-            shares = jax.nn.softmax(jnp.take_along_axis(logits, chosen, axis=-1))
-        else:
-            shares = jnp.take_along_axis(jax.nn.softmax(logits), chosen, axis=-1)
-        shares = tap("expert_weights", shares)
-
-        weights = (self.experts.gate[...], self.experts.up[...], self.experts.down[...])
-        run, rows = partial(dispatch, self.activation, self.kernels, weights), x.reshape(-1, x.shape[-1])
+        bias = None if self.choice_bias is None else self.choice_bias[...]
+        chosen, shares = route(tap("router_logits", self.router(x)), self.settings, bias, tap)
+        run, rows = self._run, x.reshape(-1, x.shape[-1])
         if self.kernels.expert_outputs or self.edits_outputs:  # each choice then counts as a token
             y = run(jnp.repeat(rows, chosen.shape[-1], axis=0), chosen.reshape(-1, 1), shares.reshape(-1, 1))
             y = tap("expert_output", y.reshape(*chosen.shape, -1)).sum(2)
@@ -62,5 +61,14 @@ class MixtureOfExperts(nnx.Module):
         y = jnp.where(((chosen >= 0) & (chosen < self.settings.count)).all(-1, keepdims=True), y, jnp.nan)
         if self.shared is not None:
             gate = 1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x))
-            y = y + gate * self.shared(x, untapped)
+            y = y + tap("shared_expert_output", gate * self.shared(x, untapped))
         return y
+
+    def _run(self, rows: Array, chosen: Array, shares: Array) -> Array:
+        stacks = (getattr(self.experts, name) for name in EXPERT_AXES)
+        weights = tuple(each[...] for each in stacks if each is not None)
+        y = dispatch(self.gating, self.kernels, weights, rows, chosen, shares)
+        if self.experts.down_bias is None:
+            return y
+        # Added here, so that it counts once where several devices hold slices of one expert.
+        return y + contract("tk,tkw->tw", shares, self.experts.down_bias[...][chosen])

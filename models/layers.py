@@ -30,6 +30,16 @@ def contract(subscripts: str, x: Array, y: Array) -> Array:
     return jnp.einsum(subscripts, x, y.astype(x.dtype), precision=matmul_precision())
 
 
+def soft_cap(x: Float[Array, "*shape"], cap: float | Array | None) -> Float[Array, "*shape"]:
+    """Leaves small values nearly as they are, and keeps all between −`cap` and `cap`."""
+    return x if cap is None else cap * jnp.tanh(x / cap)
+
+
+def is_matrix(name: str, axes: int) -> bool:
+    """Whether a parameter is a matrix, or a stack of them. Experts' stacked biases have two axes too."""
+    return axes > 1 and not name.endswith("_bias")
+
+
 @dataclass(frozen=True)
 class Initialiser:
     """Fresh parameters: normal weights with a standard deviation of 0.02, zero biases, unit gains."""
@@ -95,14 +105,19 @@ class Norm(nnx.Module):
 
     def __init__(self, size: int, config: ModelConfig, init: Initialiser) -> None:
         self.centred = config.norm == "layer"
-        self.eps = config.norm_eps
-        self.weight = init.constant(1, size) if config.norm_affine else None
+        self.eps, self.offset = config.norm_eps, config.norm_offset
+        self.weight = init.constant(1 - self.offset, size) if config.norm_affine else None
         self.bias = init.constant(0, size) if config.norm_affine and self.centred else None
 
     def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
         if self.centred:
             x = x - x.mean(-1, keepdims=True)
         x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps)
-        if self.weight is not None:
-            x = x * _broadcast(self.weight, x)
+        x = self.gained(x)
         return x if self.bias is None else x + _broadcast(self.bias, x)
+
+    def gained(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+        if self.weight is None:
+            return x
+        weight = _broadcast(self.weight, x)
+        return x * (self.offset + weight if self.offset else weight)

@@ -30,6 +30,13 @@ class Layout(NamedTuple):
         """[query, key]: how many tokens back the key stands. It means nothing where the key is hidden."""
         return self.positions[:, :, None] - self.keys.positions[:, None, :]
 
+    @property
+    def text_lengths(self) -> Int[Array, "#batch position"]:
+        """The length of each token's text. In segment 0, that of the row's longest."""
+        query, key = self.segments[:, :, None], self.keys.segments[:, None, :]
+        in_text = ((query == key) | (query == 0)) & (key >= 0)
+        return jnp.where(in_text, self.keys.positions[:, None, :] + 1, 0).max(-1)
+
     @staticmethod
     def from_mask(mask: Bool[Array, "batch position"]) -> "Layout":
         """Padding, on either side, takes up no positions and is never seen by the text."""

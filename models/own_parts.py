@@ -18,7 +18,7 @@ MODULES = ("attention", "ffn", "router")
 EDITS = "edits."
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class CustomConfig(ModelConfig):
     """`Decoder(config)` builds this architecture too, so it is trained, counted and measured as any other."""
 

@@ -64,7 +64,7 @@ def partition(
     if backend().fast_kernels.experts == "tiled":
         # Tiles have room for every choice of expert, so whole experts on each device would save no work.
         choices.sort(key=lambda choice: logical[choice[0]] == "experts")
-    if len(logical) == 2:
+    if len(logical) == 2 and "width" in logical:
         choices.append((logical.index("width"), "model"))
     spec: list[Any] = [None] * len(shape)
     for at, axis in choices:

@@ -28,28 +28,45 @@ class Site(NamedTuple):
     present: Callable[[ModelConfig, LayerConfig], object] = lambda config, layer: True
 
 
+def _has_output_norm(config: ModelConfig, _: LayerConfig) -> bool:
+    return config.norm_placement in ("output", "both")
+
+
 MODEL_SITES = ("embedding", "final")
 # In the order of the computation. The later sub-blocks of an hourglass repeat the FFN's, as `ffn_hidden_1`.
 SITES = {
     "embedding": Site("position embedding"),
     "residual_pre": Site("position width"),
     "attention_input": Site("position width"),
+    "query_latent": Site("position query_rank", lambda config, _: config.latent and config.latent.query_rank),
+    "kv_latent": Site("position kv_rank", lambda config, _: config.latent),
+    "shared_key": Site("position shared_key", lambda config, _: config.latent),
     "q": Site("position head size"),
     "k": Site("position kv_head size"),
-    "v": Site("position kv_head size"),
+    "v": Site("position kv_head value_size"),
+    "uncapped_scores": Site("head position key", lambda config, _: config.score_cap),
     "scores": Site("head position key"),
+    "sink_scores": Site("position head", lambda config, _: config.attention_sinks),
     "pattern": Site("head position key"),
     "gate": Site("position head gate", lambda config, _: config.attention_gate),
-    "head_output": Site("position head size"),
+    "head_output": Site("position head value_size"),
     "attention_output": Site("position width"),
+    "attention_normed": Site("position width", _has_output_norm),
     "residual_mid": Site("position width", lambda config, _: not config.parallel_residual),
     "ffn_input": Site("position width"),
     "ffn_hidden": Site("position ffn", lambda _, layer: not layer.experts),
     "router_logits": Site("position expert", lambda _, layer: layer.experts),
+    "choice_scores": Site(
+        "position expert", lambda _, layer: layer.experts and not layer.experts.chooses_by_logits
+    ),
     "experts": Site("position rank", lambda _, layer: layer.experts),
     "expert_weights": Site("position rank", lambda _, layer: layer.experts),
     "expert_output": Site("position choice width", lambda _, layer: layer.experts),
+    "shared_expert_output": Site(
+        "position width", lambda _, layer: layer.experts and layer.experts.shared_width
+    ),
     "ffn_output": Site("position width"),
+    "ffn_normed": Site("position width", _has_output_norm),
     "residual_post": Site("position width"),
     "final": Site("position embedding"),
 }
@@ -76,9 +93,16 @@ def unit_shape(config: ModelConfig, site: str) -> tuple[int, ...]:
         "head": config.heads,
         "kv_head": config.kv_heads,
         "size": config.head_size,
-        "gate": 1 if config.attention_gate == "head" else config.head_size,
+        "gate": 1 if config.attention_gate == "head" else config.value_size,
+        "value_size": config.value_size,
         "ffn": config.ffn_width,
     }
+    if latent := config.latent:
+        sizes |= {
+            "query_rank": latent.query_rank or 0,
+            "kv_rank": latent.kv_rank,
+            "shared_key": latent.shared_key_size,
+        }
     if config.experts:
         sizes |= {
             "expert": config.experts.count,

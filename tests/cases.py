@@ -97,3 +97,81 @@ CASES |= {
     },
     "granitemoe-fused": _TOP | {"model_type": "granitemoe"},
 }
+
+# Caps, windows and limits are small enough to matter.
+_GEMMA = _GQA | {"head_dim": 8, "sliding_window": 3, "query_pre_attn_scalar": 5}
+_GEMMA3 = _GEMMA | {"model_type": "gemma3_text", "num_hidden_layers": 3}
+_LINEAR = {"rope_type": "linear", "factor": 8.0}
+_LONGROPE = {"short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 5.0, 9.0]}
+_PHI3 = _GQA | {"model_type": "phi3", "hidden_size": 48, "partial_rotary_factor": 0.75}
+_OLMO3 = _GQA | {"model_type": "olmo3", "sliding_window": 3}
+_DEEPSEEK = _SIZES | {
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 10,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 5,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 16,
+    "rms_norm_eps": 0.01,
+    "first_k_dense_replace": 1,
+}
+_GROUPS = {"n_group": 4, "topk_group": 2, "q_lora_rank": 14}
+_SHARPENED = {"rope_theta": 100.0, "rope_scaling": _YARN | {"mscale": 1.3, "mscale_all_dim": 0.707}}
+_GPT_OSS = _TOP | {"model_type": "gpt_oss", "head_dim": 8, "num_local_experts": 12, "sliding_window": 3}
+
+CASES |= {
+    "gemma2": _GEMMA
+    | {"model_type": "gemma2", "attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
+    "gemma3-old-rope": _GEMMA3
+    | {
+        "sliding_window_pattern": 2,
+        "rope_theta": 500.0,
+        "rope_local_base_freq": 20.0,
+        "rope_scaling": _LINEAR,
+    },
+    "gemma3-new-rope": _GEMMA3
+    | {"layer_types": [*_MIXED, _MIXED[1]], "final_logit_softcapping": 3.0, "tie_word_embeddings": False}
+    | {"rope_parameters": {"full_attention": {"rope_type": "default"}, "sliding_attention": _LINEAR}},
+    "phi3-long": _PHI3
+    | {"original_max_position_embeddings": 32, "rope_scaling": _LONGROPE | {"type": "longrope"}},
+    "phi3-short": _PHI3
+    | {
+        "original_max_position_embeddings": 96,
+        "rope_scaling": _LONGROPE | {"type": "su"},
+        "sliding_window": 5,
+    },
+    "gpt-neo": _COMMON
+    | {"model_type": "gpt_neo", "hidden_size": 24, "num_layers": 2, "num_heads": 4, "window_size": 3}
+    | {"attention_types": [[["global", "local"], 1]], "max_position_embeddings": 128},
+    "smollm3": _GQA
+    | {"model_type": "smollm3", "no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 3},
+    "olmo3": _OLMO3 | {"num_hidden_layers": 4, "rope_scaling": _YARN | {"attention_factor": 1.2}},
+    "olmo3-new-rope": _OLMO3
+    | {"layer_types": _MIXED, "head_dim": 16}
+    | {
+        "rope_parameters": {
+            "full_attention": _YARN | {"rope_theta": 50.0, "beta_fast": 3},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+        }
+    },
+    "deepseek-v2-lite": _DEEPSEEK | _SHARPENED | {"model_type": "deepseek_v2", "q_lora_rank": None},
+    "deepseek-v2-groups-fused": _DEEPSEEK
+    | _GROUPS
+    | {"model_type": "deepseek_v2", "topk_method": "group_limited_greedy", "routed_scaling_factor": 3.0}
+    | {"attention_bias": True, "mlp_bias": True},
+    "deepseek-v3": _DEEPSEEK
+    | _GROUPS
+    | _SHARPENED
+    | {"model_type": "deepseek_v3", "first_k_dense_replace": 0},
+    "deepseek-v3-halves-fused": _DEEPSEEK
+    | _GROUPS
+    | {"model_type": "deepseek_v3", "rope_interleave": False, "norm_topk_prob": False},
+    "gpt-oss": _GPT_OSS | {"hidden_size": 32, "intermediate_size": 32, "swiglu_limit": 1.0},
+}
+
+
+def is_unordered(case):
+    """Whether transformers gives a token's experts in no particular order."""
+    return case.startswith("deepseek")

@@ -7,7 +7,7 @@ from scipy.special import log_softmax
 from headwise.metrics import Intervention, OtherRun, intervention_sweep
 from headwise.models import site_names
 
-WITH_KEYS = ("scores", "pattern")
+WITH_KEYS = ("uncapped_scores", "scores", "pattern")
 
 
 def padded(texts, bos):

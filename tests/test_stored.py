@@ -1,5 +1,7 @@
 """What earlier versions stored must keep opening. These fixtures are never rewritten."""
 
+import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -13,7 +15,7 @@ from tiny import KEPT, TOKENS, expected
 from headwise.experiments import redundancy, train
 from headwise.experiments.training.settings import DataSettings
 from headwise.experiments.training.tasks import Recall
-from headwise.weights import load_model, load_tokenizer
+from headwise.weights import load_model, load_tokenizer, save_model
 
 STORED = Path(__file__).parent / "stored"
 
@@ -64,3 +66,26 @@ def test_a_run_folder_of_format_1_resumes_without_computing(tmp_path, monkeypatc
     )
     assert found["redundancy"].additive_null.isna().all()
     assert any("--overwrite computes it" in note for note in found.notes)
+
+
+def test_a_model_of_format_3_gives_the_logits_of_transformers():
+    logits = jax.jit(lambda model: model(TOKENS).logits)(load_model(STORED / "model-format-3"))
+    np.testing.assert_allclose(logits[KEPT], expected("deepseek-v2-lite")["logits"], atol=1e-4)
+
+
+@pytest.mark.parametrize("format", [1, 3])
+def test_a_model_is_saved_in_the_lowest_format_that_holds_it(format, tmp_path):
+    folder = STORED / f"model-format-{format}"
+    then, now = (
+        json.loads((each / "headwise.json").read_text())
+        for each in (folder, save_model(load_model(folder), tmp_path))
+    )
+    assert (now["headwise_model_format"], now["config"]) == (format, then["config"])
+
+
+def test_a_config_prints_as_the_release_did_since_a_runs_identity_hashes_that():
+    stored = json.loads((STORED / "model-format-1" / "headwise.json").read_text())["config"]
+    names = [
+        name for key, value in stored.items() for name in (key, *(value if isinstance(value, dict) else ()))
+    ]
+    assert re.findall(r"(\w+)=", repr(load_model(STORED / "model-format-1").config)) == names

@@ -16,8 +16,9 @@ from ..models.decoder import Decoder, count_parameters
 from ..models.errors import HeadwiseError
 from ..models.mesh import MeshSpec, make_mesh
 from ..models.own_parts import with_parts
-from . import orbax_store
+from . import mxfp4, orbax_store
 from .families import FAMILIES
+from .families.unsupported import quantisation_of
 from .hub import Source, locate
 from .supplied_code import Code, read_code, supplied_parts
 from .tensor_files import listed_dtype, open_tensors, stored_dtype, weight_files, weight_paths
@@ -25,7 +26,7 @@ from .tensor_map import assemble, stored_config
 from .tokenizer import Tokenizer
 from .tokenizer_files import read_backend, read_settings, tokenizer_files
 from .tokenizer_settings import apply_settings, configured_bos
-from .translation import family_of, read_config
+from .translation import family_of, loading_obstacle, read_config
 
 ModelName = str | os.PathLike[str]
 
@@ -51,6 +52,8 @@ class Checkpoint:
         with _blaming(f"{source.name}: {self._config_file}"):
             self.family = OWN_FAMILY if own else family_of(content).model_type
             self._plain_config = orbax_store.read_record(content) if own else read_config(content)
+        self.quantisation = None if own else quantisation_of(content)
+        self.loading_obstacle = None if own else loading_obstacle(content)
 
     @cached_property
     def config(self) -> ModelConfig:
@@ -66,6 +69,8 @@ class Checkpoint:
         """The weights' type, if their files or the hub's listing show it. A config's is often wrong."""
         if self.family == OWN_FAMILY:
             return self._content.get("dtype")
+        if self.quantisation:  # the type of its weights once they are expanded
+            return mxfp4.DTYPE
         return stored_dtype(self.source) or listed_dtype(self.source, self._parameters, self._stated_dtype)
 
     @property
@@ -134,7 +139,11 @@ class Checkpoint:
 
 
 def open_checkpoint(model: ModelName, revision: str | None = None, code: Code = None) -> Checkpoint:
-    return Checkpoint(locate(model, revision), code)
+    """Refuses, before any download, a model whose weights cannot be loaded."""
+    checkpoint = Checkpoint(locate(model, revision), code)
+    if checkpoint.loading_obstacle:
+        raise HeadwiseError(f"{checkpoint.source.name}: {checkpoint.loading_obstacle}")
+    return checkpoint
 
 
 def model_files(model: ModelName) -> list[Path]:

@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,8 @@ from .interrupts import held_signals
 from .supplied_code import check_outputs, describe_parts
 from .translation import validate_config
 
-FORMAT_VERSION = 2  # it adds `CUSTOM`. A model without the user's code is written in format 1
+# Format 2 adds `CUSTOM`, and 3 the config's newer settings. A model is written in the lowest that holds it.
+FORMAT_VERSION = 3
 CUSTOM = "custom"
 RECORD, WEIGHTS, TOKENIZER = "headwise.json", "weights", "tokenizer.json"
 TOKENIZER_CHECKSUM = "tokenizer_sha256"
@@ -111,10 +111,12 @@ def read_arrays(digests: Mapping[str, str], folder: Path) -> Iterator[tuple[str,
 
 def write_orbax(model: Decoder, folder: Path) -> None:
     custom = {CUSTOM: describe_parts(model)} if own_parts(model.config) else {}
+    config = with_parts(model.config, {})
+    is_newer = config.uses_newer_settings or config.norm_placement == "both"
     record = {
-        "headwise_model_format": FORMAT_VERSION if custom else 1,
+        "headwise_model_format": 3 if is_newer else 2 if custom else 1,
         "dtype": model.unembedding.dtype.name,
-        "config": asdict(with_parts(model.config, {})),
+        "config": config.as_record(),
         "sha256": write_arrays(parameter_values(model), folder, WEIGHTS),
     } | custom
 

@@ -14,6 +14,8 @@ from ..models.errors import HeadwiseError
 
 
 def regrouped(config: ModelConfig, kv_heads: int) -> ModelConfig:
+    if config.latent and kv_heads != config.kv_heads:
+        raise HeadwiseError("this model has latent attention, which has no KV heads to merge")
     allowed = [
         count
         for count in range(1, config.heads + 1)

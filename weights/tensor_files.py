@@ -18,6 +18,7 @@ from .pickled import open_pickled, require_torch
 
 Tensors = dict[str, Callable[[], np.ndarray]]
 
+PACKED_SUFFIXES = ("_blocks", "_scales")  # of MXFP4 tensors, which are bytes
 _SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
@@ -86,8 +87,10 @@ def _open_safetensors(path: Path) -> Tensors:
         raise HeadwiseError(f"{path} is truncated or damaged ({error}); fetch it again") from None
 
     def read(name: str) -> np.ndarray:
-        if (dtype := file.get_slice(name).get_dtype()) not in _DTYPES:
-            raise HeadwiseError(f"{path}: {name} has type {dtype}; only 16- and 32-bit floats are supported")
+        dtype = file.get_slice(name).get_dtype()
+        if dtype not in _DTYPES and not (dtype == "U8" and name.endswith(PACKED_SUFFIXES)):
+            kind = f"{dtype}, which is FP8" if dtype.startswith("F8") else dtype
+            raise HeadwiseError(f"{path}: {name} has type {kind}; only 16- and 32-bit floats are supported")
         return file.get_tensor(name)
 
     return {name: partial(read, name) for name in file.keys()}  # noqa: SIM118  (not a dict)

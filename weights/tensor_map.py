@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 import numpy as np
 from jax.sharding import Mesh
@@ -10,6 +11,7 @@ from jax.sharding import Mesh
 from ..models.config import ModelConfig
 from ..models.decoder import Decoder, parameters
 from ..models.errors import HeadwiseError
+from ..models.layers import is_matrix
 from ..models.placement import putting
 from .families.family import Family
 from .tensor_files import Tensors
@@ -30,18 +32,25 @@ class _Entry:
     transposed: bool
     groups: int
 
+    def _output_axis(self, shape: tuple[int, ...]) -> int:
+        return len(shape) - (2 if is_matrix(self.parts[0], len(shape)) else 1)
+
+    def _as_stored(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Swaps the last two entries of a matrix's shape, or of its axes, if the file has it transposed."""
+        return (*shape[:-2], *shape[-2:][::-1]) if self.transposed else shape
+
     def split(self, tensors: Tensors, shapes: Shapes) -> list[np.ndarray]:
         shape = shapes[self.parts[0]][self.by_expert :]
-        axis = max(len(shape) - 2, 0)  # the output axis
+        axis = self._output_axis(shape)
         sizes = [shapes[part][self.by_expert + axis] for part in self.parts]
-        expected = (*shape[:axis], sum(sizes), *shape[axis + 1 :])[:: -1 if self.transposed else 1]
+        expected = self._as_stored((*shape[:axis], sum(sizes), *shape[axis + 1 :]))
         values = [tensors[name]() for name in self.names]
         for name, value in zip(self.names, values, strict=True):
             if value.shape != expected:
                 raise HeadwiseError(f"tensor {name} has shape {value.shape}; the config implies {expected}")
         if self.by_expert:
             return [np.stack(values)]
-        value = values[0].T if self.transposed else values[0]
+        value = values[0].transpose(self._as_stored(tuple(range(len(shape)))))
         grouped = value.reshape(*shape[:axis], self.groups, -1, *shape[axis + 1 :])
         pieces = np.split(grouped, np.cumsum(sizes[:-1], dtype=int) // self.groups, axis=axis + 1)
         return [piece.reshape(shapes[part]) for part, piece in zip(self.parts, pieces, strict=True)]
@@ -51,17 +60,16 @@ class _Entry:
         if self.by_expert:
             return list(values[0])
         shape = values[0].shape
-        axis = max(len(shape) - 2, 0)
+        axis = self._output_axis(shape)
         grouped = [each.reshape(*shape[:axis], self.groups, -1, *shape[axis + 1 :]) for each in values]
         value = np.concatenate(grouped, axis=axis + 1).reshape(*shape[:axis], -1, *shape[axis + 1 :])
-        return [value.T if self.transposed else value]
+        return [value.transpose(self._as_stored(tuple(range(len(shape)))))]
 
 
 def _entries(family: Family, config: ModelConfig, shapes: Shapes) -> Iterator[_Entry]:
-    for stored in family.tensors:
+    for stored in (each for each in family.tensors if each.only_if(config)):
         by_expert = "{expert}" in stored.name
         experts = range(config.experts.count if by_expert and config.experts else 1)
-        groups = getattr(config, stored.groups) if stored.groups else 1
         for layer in range(config.layers if "{layer}" in stored.name else 1):
             for suffix in ("", ".weight", ".bias"):
                 parts = tuple(
@@ -70,6 +78,7 @@ def _entries(family: Family, config: ModelConfig, shapes: Shapes) -> Iterator[_E
                 )
                 if all(part in shapes for part in parts):
                     names = tuple(stored.name.format(layer=layer, expert=each) + suffix for each in experts)
+                    groups = attrgetter(stored.groups)(config) if stored.groups else 1
                     yield _Entry(names, parts, by_expert, stored.transposed, groups)
 
 
@@ -85,18 +94,18 @@ def _resolve_tying(family: Family, config: ModelConfig, tensors: Tensors) -> Mod
     return config
 
 
-def _with_full_names(family: Family, tensors: Tensors) -> Tensors:
+def _with_full_names(family: Family, config: ModelConfig, tensors: Tensors) -> Tensors:
     unprefixed = {stored.name for stored in family.tensors if not stored.name.startswith(family.prefix)}
     return {
         name if name.startswith(family.prefix) or name in unprefixed else family.prefix + name: read
-        for name, read in tensors.items()
+        for name, read in family.prepare(tensors, config).items()
         if not _BUFFER.search(name)
     }
 
 
 def stored_config(family: Family, config: ModelConfig, tensors: Tensors) -> ModelConfig:
     """The config of the model that `assemble` would build."""
-    return _resolve_tying(family, config, _with_full_names(family, tensors))
+    return _resolve_tying(family, config, _with_full_names(family, config, tensors))
 
 
 def assemble(
@@ -108,7 +117,7 @@ def assemble(
     over_data: bool = False,
 ) -> Decoder:
     """Builds a decoder from a family's tensors. One that is missing or unused is an error."""
-    tensors = _with_full_names(family, tensors)
+    tensors = _with_full_names(family, config, tensors)
     config = _resolve_tying(family, config, tensors)
     model = Decoder(config, rngs=None)
     slots = parameters(model)

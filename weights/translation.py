@@ -11,6 +11,7 @@ from ..models.errors import HeadwiseError
 from ..models.own_parts import own_parts
 from .families import FAMILIES
 from .families.family import Family, Settings
+from .families.unsupported import quantisation_of, unsupported_architecture
 
 # Far beyond any trained model; a config past it would take minutes merely to describe.
 MAX_LAYERS = 4096
@@ -30,18 +31,26 @@ def validate_config(fields: Settings) -> ModelConfig:
 
 
 def family_of(published: Settings) -> Family:
-    model_type = published.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise HeadwiseError(
-            f"the architecture {model_type!r} is not supported; these are: {', '.join(FAMILIES)}"
-        )
-    return FAMILIES[model_type]
+    for family in FAMILIES.values():
+        if published.get("model_type") in (family.model_type, *(family.part_of or ())[:1]):
+            return family
+    raise HeadwiseError(unsupported_architecture(published))
+
+
+def loading_obstacle(published: Settings) -> str | None:
+    """Why the weights of a model whose architecture is supported cannot be loaded, if they cannot."""
+    if (format := quantisation_of(published)) in (None, family_of(published).quantisation):
+        return None
+    return f"the weights are quantised in {format}, which headwise cannot load; use a 16- or 32-bit release"
 
 
 def read_config(published: Settings) -> ModelConfig:
+    """The architecture, whether or not its weights can be loaded."""
     family = family_of(published)
-    if published.get("quantization_config"):
-        raise HeadwiseError("quantised checkpoints are not supported; use the model's 16- or 32-bit release")
+    if family.part_of and published["model_type"] != family.model_type:
+        if not isinstance(published.get("text_config") or {}, dict):
+            raise HeadwiseError("text_config must be a table of settings")
+        published = family.part_of[1](published)
     if published.get("is_causal") is False or published.get("use_bidirectional_attention"):
         setting = "is_causal is false" if published.get("is_causal") is False else "it is bidirectional"
         raise HeadwiseError(f"{setting}, so tokens attend to later ones; headwise runs causal models only")
@@ -72,7 +81,7 @@ def _checked(key: str, value: Any, default: Any) -> Any:
     allowed = (int, float) if isinstance(default, float) else (type(default),)
     if type(value) not in allowed:
         raise HeadwiseError(f"{key} must be of type {type(default).__name__}, not {value!r:.40}")
-    if key in ("num_hidden_layers", "n_layer") and value > MAX_LAYERS:
+    if key in ("num_hidden_layers", "num_layers", "n_layer") and value > MAX_LAYERS:
         raise HeadwiseError(f"{key} is {value}; the limit is {MAX_LAYERS}")
     return value
 
@@ -106,9 +115,15 @@ def write_config(config: ModelConfig, family: str | None = None) -> dict[str, An
 
 def _arithmetic(config: ModelConfig) -> ModelConfig:
     """With one spelling for what can be said in several ways, and for what is never used."""
+    experts = config.experts
+    if experts and experts.top_groups == experts.groups:
+        experts = replace(experts, groups=1, top_groups=1, group_top_k=1)
     return replace(
         config,
         attention_scale=config.score_scale,
+        experts=experts,
+        latent=config.latent and replace(config.latent, value_size=config.value_size),
+        window_rotary=None if config.window_rotary == config.rotary else config.window_rotary,
         ffn_width=config.ffn_width if len(config.sparse_layers) < config.layers else 1,
         full_attention_layers=config.full_attention_layers if config.window else (),
     )

@@ -34,6 +34,7 @@ RELEASE_VALUES: dict[str, object] = {
     "*.training.measure_every": None,
     "*.training.keep_every": None,
     "*.training.distil": 0.0,
+    "*.training.choice_bias_rate": 0.001,
     "train.measures": [],
     "train.ablate_layer": 0,
     "study.extend_search": 0,

@@ -153,6 +153,8 @@ def _arm_row(design: Design, seeds: pd.DataFrame) -> dict[str, Any]:
     row: dict[str, Any] = {"arm": arm.name, "group": arm.group}
     row |= {f"factor_{name}": level for name, level in arm.levels.items()}
     row |= {name: getattr(config, name) for name in _SIZES}
+    if config.latent:
+        row["kv_rank"] = config.latent.kv_rank
     if experts := config.experts:
         row |= {"experts": experts.count, "top_k": experts.top_k, "expert_width": experts.width}
     if arm.same_loss_as:

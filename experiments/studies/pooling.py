@@ -41,6 +41,8 @@ def check_pooling(model: ModelName | None, options: Pooling) -> None:
 def with_pooling(content: dict[str, Any], model: ModelName, options: Pooling, code: Code) -> dict[str, Any]:
     """Adds the model, the steps and the data; and the arms, unless the user's config has its own."""
     config = open_checkpoint(model, options.revision, code).config
+    if config.latent:
+        raise HeadwiseError(f"{model} has latent attention, which has no KV heads to pool")
     counts = [count for count in range(config.kv_heads, 0, -1) if config.kv_heads % count == 0]
     if len(counts) == 1:
         raise HeadwiseError(f"{model} has one KV head, so there is nothing to pool")

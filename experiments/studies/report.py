@@ -131,7 +131,7 @@ def sections(result: Result) -> list[Section]:
     if is_trained(tables):
         shared += " Arms share their seeds, and every setting that the study does not vary."
     parts = [between_arms(tables, "loss", "Loss", f"{shared} {paired}"), _arms(tables)]
-    if tables["arms"].kv_ratio.nunique() > 1:
+    if tables["arms"].kv_ratio.nunique() > 1 or "kv_rank" in tables["arms"]:
         parts.append(sharing_sections.cache(tables))
     if "controls" in tables:
         parts.append(sharing_sections.controls(tables))

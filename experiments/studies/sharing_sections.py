@@ -9,9 +9,12 @@ from .measure_sections import means
 
 def cache(tables: Tables) -> Section:
     arms = tables["arms"]
+    ranks = arms.reindex(columns=["kv_rank"]).kv_rank
     table = arms[["arm"]].assign(
         **{
-            "KV heads": arms.kv_heads,
+            "KV heads": arms.kv_heads.astype(str).where(
+                ranks.isna(), ranks.map("a latent vector of {:.0f}".format)
+            ),
             "KV cache": arms.kv_cache.map("{:,}".format),
             "share of the baseline's": (arms.kv_cache / arms.kv_cache.iloc[0]).map("{:.0%}".format),
             "loss (bits)": means(tables, "loss"),

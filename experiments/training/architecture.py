@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from ...models.config import Experts, ModelConfig, Rotary
+from ...models.config import Experts, Latent, ModelConfig, Rotary
 from ...models.decoder import Decoder, parameter_values, placed
 from ...models.errors import HeadwiseError
 from ...models.own_code import Own
@@ -97,7 +97,7 @@ def _fresh(table: Mapping[str, Any], data: Data) -> ModelConfig:
     refuse_unknown(table, [*_KEYS, *MODULES, "edits", "from"])
     parts = _own_parts(table)
     table = {key: value for key, value in table.items() if key in _KEYS}
-    for key, kind in (("rotary", Rotary), ("experts", Experts)):
+    for key, kind in (("rotary", Rotary), ("window_rotary", Rotary), ("experts", Experts)):
         if isinstance(table.get(key), dict):
             refuse_unknown(table[key], [each.name for each in fields(kind)])
     given = {"width": 64, "layers": 2, "heads": 4, "tied_embeddings": True, "context": data.length}
@@ -110,8 +110,21 @@ def _fresh(table: Mapping[str, Any], data: Data) -> ModelConfig:
     if "head_size" not in given and width % heads:
         raise HeadwiseError(f"heads ({heads}) must divide width ({width}), unless head_size is given")
     derived = {"kv_heads": heads, "head_size": width // heads, "ffn_width": 4 * width}
+    if isinstance(given.get("latent"), dict):
+        given["latent"] = _latent(given["latent"], (derived | given)["head_size"])
     from_data = {"vocab_size": data.vocab_size, "bos_token": data.bos, "eos_tokens": (data.eos,)}
     return with_parts(validate_config(derived | given | from_data), parts)
+
+
+def _latent(table: dict[str, Any], head_size: int) -> dict[str, Any]:
+    """Half of each key is shared, by default. `as_kv_heads` asks for the cache size of so many KV heads."""
+    refuse_unknown(table, [*(each.name for each in fields(Latent)), "as_kv_heads"])
+    table = {"shared_key_size": head_size // 4 * 2, **table}
+    if (kv_heads := table.pop("as_kv_heads", None)) is None:
+        return table
+    if "kv_rank" in table or {type(kv_heads), type(table["shared_key_size"])} != {int} or kv_heads < 1:
+        raise HeadwiseError("latent takes either kv_rank or as_kv_heads; its sizes are whole numbers from 1")
+    return table | {"kv_rank": 2 * kv_heads * head_size - table["shared_key_size"]}
 
 
 def _own_parts(table: Mapping[str, Any]) -> dict[str, Own]:

@@ -53,7 +53,7 @@ def fresh_model(config: ModelConfig, settings: TrainingSettings, seed: int, mesh
         elif name == _FINAL_GAIN and has_gain:
             value = np.resize(np.array([1, -1], np.float32), value.shape) * np.float32(
                 _FIXED / _EMBEDDING * config.embedding_scale
-            )
+            ) - np.float32(config.norm_offset)
         slot.set_value(put(name, value))
     return model
 

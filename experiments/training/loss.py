@@ -9,9 +9,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ...metrics.engine.passes import run_block, run_layers
 from ...models.backend import Kernels
+from ...models.config import Experts
 from ...models.decoder import Decoder
 from ...models.layout import Layout
 from ...models.placement import shards
+from ...models.routing import log_scores
 
 
 class Pass(NamedTuple):
@@ -27,13 +29,14 @@ def router_losses(
     logits: Float[Array, "batch position expert"],
     chosen: Int[Array, "batch position k"],
     mask: Bool[Array, "#batch position"],
+    settings: Experts,
 ) -> tuple[Array, Array, Array]:
     """The Switch Transformer's balance loss, which is 1 for an even load; ST-MoE's z loss; and the load."""
     count = logits.shape[-1]
     weight = jnp.broadcast_to(mask, logits.shape[:2])[..., None]
     weight = weight / weight.sum()
     load = jnp.zeros(count).at[chosen].add(weight / chosen.shape[-1])
-    balance = count * jnp.sum(load * (weight * jax.nn.softmax(logits)).sum((0, 1)))
+    balance = count * jnp.sum(load * (weight * jax.nn.softmax(log_scores(logits, settings))).sum((0, 1)))
     return balance, jnp.sum(weight * jax.nn.logsumexp(logits, axis=-1, keepdims=True) ** 2), load
 
 
@@ -60,7 +63,11 @@ def next_token_pass(
     run = jax.checkpoint(run) if rematerialise else run  # pyright: ignore[reportPrivateImportUsage]
     inputs = jnp.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=bos)
     layers = list(run_layers(model, inputs, lambda _, stage, x: run(stage, x, layout)))
-    routers = [router_losses(seen["router_logits"], seen["experts"], mask) for *_, seen in layers if seen]
+    routers = [
+        router_losses(seen["router_logits"], seen["experts"], mask, experts)
+        for *_, seen in layers
+        if seen and (experts := model.config.experts)
+    ]
     final = layers[-1][1].reshape(tokens.size, -1)
     logits = model.unembed.logits(final)
     # From the embedding and not the logits, so that the gradient scatters nothing as wide as the vocabulary.

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...models.config import ModelConfig
+from ...models.layers import is_matrix
 from .settings import TrainingSettings
 
 
@@ -22,7 +23,7 @@ def multipliers(config: ModelConfig, settings: TrainingSettings) -> Multipliers:
 
 def is_hidden(name: str, axes: int) -> bool:
     """Whether the parameter is a matrix other than the embeddings and the unembedding."""
-    return axes > 1 and name not in ("embedding.tokens", "embedding.positions", "head")
+    return is_matrix(name, axes) and name not in ("embedding.tokens", "embedding.positions", "head")
 
 
 def parametrised(config: ModelConfig, settings: TrainingSettings) -> ModelConfig:

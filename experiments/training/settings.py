@@ -93,6 +93,7 @@ class TrainingSettings(Section):
     clip: Rate = 1.0
     balance_loss: Weight = 0.01
     z_loss: Weight = 0.001
+    choice_bias_rate: Weight = 0.001
     distil: Fraction = 0.0
     optimiser: NameOrCode = "adamw"
     initialisation: Literal["scaled", "fixed"] = "scaled"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,10 @@ from ...models.backend import Kernels, backend
 from ...models.config import ModelConfig
 from ...models.decoder import with_parameters
 from ...models.errors import HeadwiseError
+from ...models.layers import is_matrix
 from ...models.own_code import Own
 from ...models.placement import mesh_of, shardings
+from ...models.routing import CHOICE_BIAS
 from .distillation import teacher_divergence
 from .loss import next_token_pass
 from .parametrisation import Multipliers, is_hidden, multipliers
@@ -64,7 +66,8 @@ def optimiser_at(
         # The decay comes after this, which is CompleteP's rate over w with a decay of w times the base's.
         optax.masked(optax.scale(1 / scale.width), hidden),
         optax.add_decayed_weights(
-            settings.weight_decay, lambda values: jax.tree.map(lambda each: each.ndim > 1, values)
+            settings.weight_decay,
+            lambda values: {name: is_matrix(name, each.ndim) for name, each in values.items()},
         ),
         optax.scale_by_learning_rate(rate),
     )
@@ -137,10 +140,14 @@ def compile_step(
 
             zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(gradient, state.values, first, *fixed))
             gradients, figures = jax.lax.scan(add, zeros, batches)[0]
+        # In the place of its gradient, a choice bias has its experts' excess loads (DeepSeek-AI 2024).
+        excess = {name: each for name, each in gradients.items() if name.endswith(CHOICE_BIAS)}
+        gradients |= jax.tree.map(jnp.zeros_like, excess)
         updates, moments = optimiser_at(settings, rate, scale).update(
             gradients, state.optimiser, state.values
         )
-        values = jax.tree.map(jnp.add, state.values, updates)
+        nudges = {name: -settings.choice_bias_rate * jnp.sign(each) for name, each in excess.items()}
+        values = jax.tree.map(jnp.add, state.values, cast(Values, updates) | nudges)
         return State(in_place(values), moments), jnp.append(figures, optax.tree.norm(gradients))
 
     return step
@@ -188,6 +195,9 @@ def _language_step(
             divergence = mean(teacher_divergence(taught.logits, scored.logits))
             loss = (1 - settings.distil) * loss + settings.distil * divergence
             figures.append(divergence / jnp.log(2))
+        if config.experts and config.experts.choice_bias:
+            for layer, load in zip(config.sparse_layers, scored.load, strict=True):
+                loss += jnp.sum(values[f"blocks.{layer}.ffn.{CHOICE_BIAS}"] * (load - load.mean()))
         return loss + settings.balance_loss * scored.balance + settings.z_loss * scored.z, jnp.stack(figures)
 
     def in_place(values: Values) -> Values:

@@ -1,5 +1,6 @@
 """Reductions over the vocabulary, a chunk at a time, so that ablated logits never exist in full."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ class Chunks:
     """Walks the vocabulary. Where a mesh splits it, a chunk has rows of every device, so none are sent."""
 
     def __init__(self, unembed: Unembed) -> None:
-        self._weights, parts = unembed.weights, shards(unembed.weights, "vocab")
+        (self._weights, self._cap), parts = unembed, shards(unembed.weights, "vocab")
         self._parts = parts if len(self._weights) % parts == 0 else 1
         self._rows = len(self._weights) // self._parts
         self._size = min(backend().vocabulary_chunk, self._rows)
@@ -35,7 +36,7 @@ class Chunks:
 
     def unembed(self, index: Int[Array, ""]) -> Unembed:
         """What gives one chunk's logits."""
-        return Unembed(self.take(self._weights, index))
+        return Unembed(self.take(self._weights, index), self._cap)
 
     def is_new(self, index: Int[Array, ""]) -> Bool[Array, " chunk"]:
         """Which of a chunk's rows were not in the chunk before."""
@@ -48,7 +49,7 @@ class Intact(NamedTuple):
     final: Float[Array, "pack slot embedding"]
     log_probs: Float[Array, "chunks pack slot chunk"]
     mass: Float[Array, "pack slot"]  # their sum: 1 but for rounding, which would otherwise enter the KL
-    centre: Float[Array, "pack slot embedding"]  # the mean unembedding under the distribution
+    centre: Float[Array, "pack slot embedding"]  # the mean unembedding under it; of no use with a cap
 
 
 @jax.jit
@@ -88,22 +89,28 @@ def compare(
     With δ the change in the logits and p the intact distribution, KL = log Σ p exp(δ − E_p δ).
     Taking δ from the change in the final state keeps rounding in proportion to the effect, not to
     the logits, which in GPT-2 share an offset near −100. That rests on logits being linear in the state.
+    Under a soft cap they are not, but then δ is bounded, and its mean comes from the same pass.
     """
-    change = final.reshape(len(targets), -1, *final.shape[1:]) - at_slots(intact.final, slots)
-    shift = jnp.sum(change * at_slots(intact.centre, slots), axis=-1)
-    mass, chunks = at_slots(intact.mass, slots), Chunks(unembed)
+    before = at_slots(intact.final, slots)
+    change = final.reshape(len(targets), -1, *final.shape[1:]) - before
+    mass, chunks, is_linear = at_slots(intact.mass, slots), Chunks(unembed), unembed.cap is None
+    shift = jnp.sum(change * at_slots(intact.centre, slots), axis=-1) if is_linear else jnp.zeros_like(mass)
 
     def of_chunk(index: Array) -> tuple[Array, Array]:
-        centred = chunks.unembed(index).logits(change) - shift[..., None]
-        return at_slots(intact.log_probs[index], slots), centred
+        linear = chunks.unembed(index).uncapped
+        rise = unembed.rise(at_slots(linear.logits(intact.final), slots), linear.logits(change))
+        return at_slots(intact.log_probs[index], slots), rise - shift[..., None]
 
-    kl = log_mean_exp(of_chunk, chunks.indices, mass)
-    normaliser = kl + shift  # the change in the log of the softmax's denominator
+    log_mean, mean = log_mean_exp(of_chunk, chunks.indices, mass, is_centred=is_linear)
+    normaliser = log_mean + shift  # the change in the log of the softmax's denominator
     if previous is not None:
         normaliser = jnp.take_along_axis(normaliser, previous[:, None], axis=2)
-        change = jnp.take_along_axis(change, previous[:, None, :, None], axis=2)
-    loss = normaliser - unembed.logit_of(change, at_slots(targets, slots))
-    return jnp.stack([jnp.maximum(kl, 0), loss], axis=1) / jnp.log(2)
+        before, change = (
+            jnp.take_along_axis(each, previous[:, None, :, None], 2) for each in (before, change)
+        )
+    of_target = (unembed.uncapped.logit_of(each, at_slots(targets, slots)) for each in (before, change))
+    loss = normaliser - unembed.rise(*of_target)
+    return jnp.stack([jnp.maximum(log_mean - mean, 0), loss], axis=1) / jnp.log(2)
 
 
 class Divergence(NamedTuple):
@@ -119,17 +126,46 @@ class Divergence(NamedTuple):
 
 
 def half_variance(
-    intact: Intact, unembed: Unembed, change: Float[Array, "pack slot embedding"]
+    intact: Intact,
+    unembed: Unembed,
+    first: Float[Array, "pack slot embedding"],
+    second: Float[Array, "pack slot embedding"],
 ) -> Float[Array, "pack slot"]:
-    """Half the variance, under the intact distribution, of the logits of a `change` in the final state.
+    """Half the variance, under the intact distribution, of the gap between two final states' logits.
 
-    It is in bits, and is the KL that the change would cause if it were small.
+    It is in bits, and is the KL that such a change would cause if it were small.
     """
-    chunks, mean = Chunks(unembed), jnp.sum(change * intact.centre, axis=-1, keepdims=True)
+    chunks, change = Chunks(unembed), first - second
+    shift = jnp.sum(change * intact.centre, axis=-1, keepdims=True) if unembed.cap is None else 0
 
     def of_chunk(index: Array) -> Array:
-        return (
-            jnp.exp(intact.log_probs[index]) * jnp.square(chunks.unembed(index).logits(change) - mean)
-        ).sum(-1)
+        linear, p = chunks.unembed(index).uncapped, jnp.exp(intact.log_probs[index])
+        gap = unembed.rise(linear.logits(second), linear.logits(change)) - shift
+        return jnp.stack([(p * gap).sum(-1), (p * jnp.square(gap)).sum(-1)]) / intact.mass[None]
 
-    return jax.lax.map(of_chunk, chunks.indices).sum(0) / intact.mass / (2 * jnp.log(2))
+    mean, square = jax.lax.map(of_chunk, chunks.indices).sum(0)
+    return jnp.maximum(square - jnp.square(mean), 0) / (2 * jnp.log(2))
+
+
+def mean_under(
+    final: Float[Array, "pack slot embedding"],
+    unembed: Unembed,
+    weighted_sum: Callable[[Unembed, Float[Array, "pack slot chunk"]], Float[Array, "pack slot size"]],
+) -> Float[Array, "pack slot size"]:
+    """A mean over the vocabulary, under the distributions of `final`, which are never held whole.
+
+    `weighted_sum` takes a chunk and a weight for each of its tokens.
+    """
+    chunks = Chunks(unembed)
+
+    def of_chunk(index: Array) -> tuple[Array, Array]:
+        chunk = chunks.unembed(index)
+        logits = jnp.where(chunks.is_new(index)[None, None], chunk.logits(final), -jnp.inf)
+        return jax.nn.logsumexp(logits, -1, keepdims=True), weighted_sum(chunk, jax.nn.softmax(logits))
+
+    def step(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], None]:
+        (log_total, mean), (log_mass, in_chunk) = carry, of_chunk(index)
+        share = jax.nn.sigmoid(log_mass - log_total)
+        return (jnp.logaddexp(log_total, log_mass), mean + share * (in_chunk - mean)), None
+
+    return jax.lax.scan(step, of_chunk(chunks.indices[0]), chunks.indices[1:])[0][1]

@@ -78,8 +78,12 @@ def _turning(config: ModelConfig, layer: int, pairs: Sequence[Aligned]) -> np.nd
     """The cosines and sines that turn a donor's queries or keys to their positions in the patched prompt."""
     if not (rotary := config.layer(layer).rotary):
         return None
-    steps = [len(pair.patched) - len(pair.donor) for pair in pairs]
-    angles = np.outer(steps, frequencies(rotary, config.rotary_size))[:, None, None]
+    angles = np.array(
+        [
+            (len(pair.patched) - len(pair.donor)) * frequencies(rotary, config.rotary_size, pair.lengths[0])
+            for pair in pairs
+        ]
+    )[:, None, None]
     return np.array([np.cos(angles), np.sin(angles)], np.float32)
 
 

@@ -37,6 +37,11 @@ class Aligned(NamedTuple):
     def is_equal(self) -> bool:
         return len(self.patched) == len(self.donor)
 
+    @property
+    def lengths(self) -> tuple[int, int]:
+        """The tokens that the model reads of each prompt and the answer, the patched one first."""
+        return len(self.patched + self.answer[:-1]), len(self.donor + self.answer[:-1])
+
     def has_position(self, positions: Int[np.ndarray, " position"]) -> Bool[np.ndarray, " position"]:
         """Which positions, counted back from −1, hold a token that has a counterpart in the donor."""
         from_start = positions + len(self.patched)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from ...models.decoder import Decoder
 from ...models.ends import Readout, Unembed
-from ..engine.vocabulary import Intact, compare, summarise
+from ..engine.vocabulary import Intact, compare, mean_under, summarise
 from .intact import IntactRun
 from .pairs import PairBatch
 
@@ -81,11 +81,23 @@ def _of_stream(
 def _gradient(
     metric: str, readout: Readout, unembed: Unembed, batch: PairBatch, clean: Intact | None, x: Array
 ) -> Array:
-    """The gradient of a softmax's log normaliser is the mean unembedding under it, which is `centre`."""
     final, to_stream = jax.vjp(lambda x: readout(x[:, -batch.shape.read :]), x)
-    answers = unembed.weights[batch.answers].astype(final.dtype)
+
+    def slope_of(tokens: Array) -> Array:
+        return jax.grad(lambda final: unembed.logit_of(final, tokens).sum())(final)
+
     if clean is None:
-        return to_stream(answers - unembed.weights[batch.foils].astype(final.dtype))[0]
-    centre = summarise(final, unembed).centre
-    slope = centre - clean.centre if metric == "kl" else (answers - centre) * batch.is_read[..., None]
+        return to_stream(slope_of(batch.answers) - slope_of(batch.foils))[0]
+    normaliser = _mean_slope(unembed, final, summarise(final, unembed))
+    if metric == "kl":
+        slope = normaliser - _mean_slope(unembed, final, clean)
+    else:
+        slope = (slope_of(batch.answers) - normaliser) * batch.is_read[..., None]
     return to_stream(slope / jnp.log(2))[0]
+
+
+def _mean_slope(unembed: Unembed, final: Array, distribution: Intact) -> Array:
+    """The mean, under a distribution, of the logits' gradients at `final`. Only a cap makes them vary."""
+    if unembed.cap is None:
+        return distribution.centre
+    return mean_under(distribution.final, unembed, lambda chunk, p: jax.vjp(chunk.logits, final)[1](p)[0])

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from ...models.decoder import Decoder
 from ...models.errors import HeadwiseError
 from ...models.placement import shards
+from ...models.rotary import outgrown_rotation
 from ..engine.batching import batches, even_split, padded, token_bytes, tokens_per_call
 from ..engine.caching import Cache, for_job
 from ..engine.custom_models import check_model
@@ -97,6 +98,12 @@ class Setting:
         for number, pair in enumerate(aligned):
             if cause := refusal(pair, site, metric, is_integrated=is_integrated):
                 raise HeadwiseError(f"pair {number}: {cause}")
+            if (longest := model.config.longest_short_text) and min(pair.lengths) <= longest < max(
+                pair.lengths
+            ):
+                raise HeadwiseError(
+                    f"pair {number}: {outgrown_rotation(longest)}, and only one prompt is so long"
+                )
         is_custom = check_model(model, [place.tap, *place.reads, *other_taps])
         return Setting(model, aligned, place, metric, direction, is_custom)
 

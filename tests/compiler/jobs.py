@@ -22,7 +22,7 @@ from headwise.experiments.analyses.corpus import DEFAULT_LONGEST
 from headwise.experiments.training.settings import TrainingSettings
 from headwise.experiments.training.step import State, language_step, optimiser_at
 from headwise.metrics.engine.packing import Packing
-from headwise.models import Decoder
+from headwise.models import Decoder, Experts, Latent
 from headwise.models.backend import planning_for
 from headwise.models.decoder import parameter_values, with_parameters
 from headwise.models.mesh import AXES, parse_mesh
@@ -43,6 +43,26 @@ MODELS = {
         "tie_word_embeddings": True,
     },
     "OLMoE": {"model_type": "olmoe", "torch_dtype": "bfloat16", "intermediate_size": 1024},
+    # Not published: two layers at Gemma 2's sizes, with every block that the models above lack.
+    "newer blocks": {"model_type": "gemma2", "torch_dtype": "bfloat16", "num_hidden_layers": 2},
+}
+NEWER_BLOCKS = {
+    "kv_heads": 8,
+    "latent": Latent(kv_rank=512, shared_key_size=64, value_size=128, query_rank=1536),
+    "attention_sinks": True,
+    "experts": Experts(
+        count=32,
+        top_k=4,
+        width=512,
+        shared_width=1024,
+        scoring="sigmoid",
+        choice_bias=True,
+        groups=8,
+        top_groups=4,
+        group_top_k=2,
+        bias=True,
+        limit=7.0,
+    ),
 }
 MODELS["OLMoE's first layers"] = MODELS["OLMoE"] | {"num_hidden_layers": 2}  # which fit one chip
 TEXTS = np.random.default_rng(0).integers(1, 50_000, (256, DEFAULT_LONGEST)).tolist()
@@ -84,7 +104,7 @@ def train(config, mesh, *, runs=None):
 def jobs(model, mesh):
     """A job that compiles all its layers into one program gets a model of one layer."""
     config, heads = model.config, metrics.each_unit_and_all(model.config, "head")
-    shallow = replace(config, layers=1)
+    shallow = replace(config, layers=1, full_attention_layers=())
     patches = [metrics.Patch(0, head) for head in range(config.heads)]
     targeted = [metrics.Targeted(text[:12], text[1:13], text[2:14]) for text in TEXTS[:8]]
 
@@ -120,8 +140,9 @@ def main(name, spec):
     mesh = jax.sharding.Mesh(np.reshape(dry_run.devices()[: math.prod(shape)], shape), AXES)
     figures = {}
     with planning_for("tpu", CHIP_GIGABYTES * 10**9):
-        values = unrun_values(predicted.config, jax.numpy.dtype(predicted.dtype), mesh)
-        for job, run in jobs(with_parameters(predicted.config, values), mesh).items():
+        config = replace(predicted.config, **NEWER_BLOCKS) if name == "newer blocks" else predicted.config
+        values = unrun_values(config, jax.numpy.dtype(predicted.dtype), mesh)
+        for job, run in jobs(with_parameters(config, values), mesh).items():
             gc.collect()
             dry_run.ledger.restart()
             run()

@@ -10,7 +10,12 @@ import os
 import pytest
 from command_line import on_devices
 
-CASES = [("GPT-2", "data=1"), ("Llama-3.2-1B", "data=2,model=2"), ("OLMoE", "data=1,model=4")]
+CASES = [
+    ("GPT-2", "data=1"),
+    ("Llama-3.2-1B", "data=2,model=2"),
+    ("OLMoE", "data=1,model=4"),
+    ("newer blocks", "data=2,model=2"),
+]
 if os.environ.get("HEADWISE_COMPILER") == "tpu":
     CASES += [("GPT-2", "data=2,model=2"), ("Llama-3.2-1B", "data=1"), ("OLMoE's first layers", "data=1")]
 

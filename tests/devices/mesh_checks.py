@@ -23,9 +23,10 @@ from headwise.experiments import (
 )
 from headwise.experiments.training.settings import TrainingSettings
 from headwise.experiments.training.step import first_state, language_step
+from headwise.metrics import ablation_sweep, each_unit_and_all
 from headwise.metrics.engine.packing import Packing
 from headwise.metrics.engine.passes import model_input, run_block
-from headwise.models import Experts, HeadwiseError
+from headwise.models import Experts, HeadwiseError, Latent
 from headwise.models.backend import Kernels, compiling_for
 from headwise.models.decoder import parameter_values, placed, untrained
 from headwise.models.mesh import make_mesh
@@ -38,6 +39,15 @@ KINDS = {
     "MHA": partial(variant, "gpt2", **SIZES, layers=2, kv_heads=8, vocab_size=1301),
     "GQA": partial(variant, "llama", **SIZES, kv_heads=2, vocab_size=4800),
     "MoE": partial(variant, "olmoe", **SIZES, kv_heads=2, experts=Experts(count=12, top_k=2, width=16)),
+    "newer": partial(
+        variant,
+        "gemma2",
+        **SIZES,
+        kv_heads=8,
+        attention_sinks=True,
+        latent=Latent(kv_rank=6, shared_key_size=2, value_size=3),
+        experts=Experts(count=6, top_k=2, width=16, bias=True, limit=1.0, choice_bias=True),
+    ),
 }
 
 
@@ -145,6 +155,16 @@ def fused_paths_agree(kind):
         assert held == ((12, 4, 32) if backend == "gpu" else (3, 16, 32))
 
 
+def effects_agree(kind):
+    model = KINDS[kind]()
+    ablations = each_unit_and_all(model.config, "expert")
+    on_mesh, alone = (
+        ablation_sweep(each, [[3, 4, 5], [6, 7]], ablations, layers=[0], bos=0)
+        for each in (placed(model, make_mesh(MESHES[1], [model.config], 0)), model)
+    )
+    np.testing.assert_allclose(on_mesh, alone, atol=1e-5)
+
+
 def largest_share(tree):
     held = collections.Counter()
     for leaf in jax.tree.leaves(tree):
@@ -153,7 +173,7 @@ def largest_share(tree):
 
 
 def weights_load_into_shards(folder):
-    for kind, build in KINDS.items():
+    for kind, build in list(KINDS.items())[:3]:
         path = save_model(build(), f"{folder}/{kind}", format="orbax" if kind == "MHA" else "safetensors")
         model = load_model(path, mesh="data=2,model=4")
         assert largest_share(model) < 0.35

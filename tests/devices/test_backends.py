@@ -92,6 +92,16 @@ def test_fused_attention_is_used_only_at_low_precision_and_is_close():
             assert 1e-5 < np.abs(run_block(model.blocks[0], x, layout)[0] - plain).max() < 0.05
 
 
+@pytest.mark.parametrize("case", ["gemma2", "gpt-oss", "deepseek-v2-lite"])
+def test_fused_attention_is_not_used_with_caps_sinks_or_latents(case):
+    model = variant(case)
+    tokens, layout = model_input([Packing(TEXTS, 0)[0]])
+    x = model.embedding(tokens, layout)
+    plain, _ = run_block(model.blocks[0], x, layout)
+    with compiling_for("tpu"), jax.default_matmul_precision("default"):
+        np.testing.assert_allclose(run_block(model.blocks[0], x, layout)[0], plain, atol=1e-6)
+
+
 def test_the_next_call_starts_before_a_result_is_fetched():
     events = []
     calls = ((n, str(n), lambda n=n: events.append(f"start {n}") or np.array(n)) for n in range(3))
@@ -133,8 +143,9 @@ def test_a_ragged_matmul_gets_the_rows_and_the_precision_that_a_tpus_kernel_take
     assert not any(re.search(r"HIGH\b", line) for line in ragged)
 
 
+@pytest.mark.parametrize("cap", [None, 4.0])
 @pytest.mark.parametrize("size", [1e-3, 1e-2, 0.3, 1, 100])
-def test_an_inexact_log_and_exp_leave_the_kl_a_small_relative_error(size, monkeypatch):
+def test_an_inexact_log_and_exp_leave_the_kl_a_small_relative_error(size, cap, monkeypatch):
     def inexact(function, *, relative):
         def result(x, *axis):
             exact = function(x, *axis)
@@ -148,7 +159,8 @@ def test_an_inexact_log_and_exp_leave_the_kl_a_small_relative_error(size, monkey
         random.standard_normal(each).astype("f") for each in [(9000, 8), *[(1, 5, 8)] * 2]
     )
     changed = final + np.float32(size) * change
-    before, after = (log_softmax(each.astype(float) @ weights.T, axis=-1) for each in (final, changed))
+    logits = [each.astype(float) @ weights.T for each in (final, changed)]
+    before, after = (log_softmax(cap * np.tanh(each / cap) if cap else each, axis=-1) for each in logits)
     monkeypatch.setattr("jax.numpy.exp", inexact(jax.numpy.exp, relative=True))
     monkeypatch.setattr("jax.numpy.log", inexact(jax.numpy.log, relative=False))
     monkeypatch.setattr("jax.nn.logsumexp", inexact(jax.nn.logsumexp, relative=False))
@@ -158,7 +170,7 @@ def test_an_inexact_log_and_exp_leave_the_kl_a_small_relative_error(size, monkey
         return compare.__wrapped__(intact, unembed, jax.numpy.zeros((1, 5), int), None, changed, None)
 
     with compiling_for("tpu"):
-        kl = jax.jit(run)(final, changed, Unembed(weights))[0, 0]
+        kl = jax.jit(run)(final, changed, Unembed(weights, cap))[0, 0]
     np.testing.assert_allclose(kl, (np.exp(before) * (before - after)).sum(-1) / np.log(2), rtol=1e-3)
 
 

@@ -29,6 +29,10 @@ def test_fused_attention_and_every_expert_kernel_work_on_a_mesh():
     assert on_eight("MoE", "fused_paths_agree") == "held\n"
 
 
+def test_caps_sinks_latents_and_experts_biases_work_on_a_mesh():
+    assert on_eight("newer", "effects_agree") == "held\n"
+
+
 def test_with_a_model_axis_of_4_each_device_holds_under_35_percent(tmp_path):
     assert on_eight(tmp_path, "weights_load_into_shards") == "held\n"
 

@@ -13,14 +13,16 @@ TEXTS = [Targeted([0, 5, 9, 200], [5, 9, 200, 31], [-1, 7, -1, 8]), Targeted([0,
 SHORT = [TEXTS[0], TEXTS[1]._replace(targets=[77, 300])]
 
 
-def test_the_lens_is_the_readout_of_each_residual_stream():
-    model = variant("gpt2", vocab_size=1301)  # several chunks, of which the last overlaps
+@pytest.mark.parametrize("cap", [None, 1.5])
+def test_the_lens_is_the_readout_of_each_residual_stream(cap):
+    model = variant("gpt2", vocab_size=1301, logit_cap=cap)  # several chunks, of which the last overlaps
     names = ["0.residual_pre", *sites_of(model, "residual_post")]
     for text, lens in zip(TEXTS, logit_lens(model, TEXTS), strict=True):
         streams, at = run(model, text.tokens, capture=names)[1], np.arange(len(text.tokens))
         logits = np.stack(
             [model.readout(jnp.asarray(streams[name][at])) @ model.unembedding.T for name in names], axis=1
         )
+        logits = cap * np.tanh(logits / cap) if cap else logits
         bits = log_softmax(logits.astype(np.float64), axis=-1) / np.log(2)
         target = bits[at, :, text.targets]
         np.testing.assert_allclose(lens.log_prob, target, atol=2e-5)
@@ -41,6 +43,9 @@ def test_the_lens_is_the_readout_of_each_residual_stream():
             for case in ("gpt2", "neox", "opt-350m", "olmo2", "granitemoe", "qwen2-moe-mixed-fused")
         ),
         pytest.param(lambda: variant("llama", ffn_depth=3, attention_gate="head"), id="hourglass"),
+        pytest.param(lambda: variant("gemma2", ffn_depth=2, vocab_size=1301), id="gemma2"),
+        pytest.param(lambda: random_model("gpt-oss"), id="gpt-oss"),
+        pytest.param(lambda: random_model("deepseek-v2-lite"), id="deepseek"),
     ],
 )
 def test_direct_attributions_sum_to_the_difference_in_logits(build):

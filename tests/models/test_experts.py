@@ -10,7 +10,7 @@ from tiny import TOKENS, random_model
 from headwise.metrics.engine.passes import run_block
 from headwise.models import Decoder
 from headwise.models.backend import BACKENDS, Kernels, with_kernels
-from headwise.models.dispatch import dispatch
+from headwise.models.dispatch import Gating, dispatch
 from headwise.models.layout import Layout
 from headwise.weights.translation import read_config
 
@@ -167,6 +167,6 @@ def test_a_tpus_experts_multiply_little_more_than_their_own_rows(
     chosen, weights = jnp.asarray(np.argsort(logits)[:, -top_k:]), (jnp.zeros((count, 64, 64)),) * 3
     with jax.default_matmul_precision(precision):
         kernels, x = BACKENDS["tpu"].fast_kernels, jnp.zeros((tokens, 64))
-        dispatch("silu", kernels, weights, x, chosen, jnp.ones(chosen.shape)).block_until_ready()
+        dispatch(Gating("silu"), kernels, weights, x, chosen, jnp.ones(chosen.shape)).block_until_ready()
     jax.effects_barrier()
     assert 1 <= sum(rows) / (3 * chosen.size) <= 1.3

@@ -11,7 +11,7 @@ import transformers
 from safetensors.numpy import load_file
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from cases import CASES
+from cases import CASES, is_unordered
 from tiny import EXPECTED, KEPT, TOKENS, random_tensors, write_folder
 
 
@@ -48,7 +48,9 @@ def record(case, folder):
         if type(module).__name__.endswith("Router"):
             module.register_forward_hook(
                 lambda _, __, outputs: experts.extend(
-                    each.numpy() for each in outputs if not each.is_floating_point()
+                    (np.sort(each.numpy()) if is_unordered(case) else each.numpy())
+                    for each in outputs
+                    if not each.is_floating_point()
                 )
             )
     found = {"shapes": json.dumps(shapes, sort_keys=True).encode(), "logits": logits(model, TOKENS)}

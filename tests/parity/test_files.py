@@ -59,7 +59,7 @@ def count_in_transformers(folder):
 
 
 def test_published_configs_have_the_parameter_counts_of_transformers(test_data, tmp_path):
-    files = list((test_data / "configs").glob("*.json"))
+    files = list((test_data / "configs").rglob("*.json"))
     assert files
     for file in files:
         shutil.copyfile(file, tmp_path / "config.json")
@@ -68,11 +68,12 @@ def test_published_configs_have_the_parameter_counts_of_transformers(test_data, 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_absent_keys_take_the_defaults_of_transformers(family):
-    spelled_out = transformers.AutoConfig.for_model(family).to_dict() | {
+    given = {"num_experts_per_tok": 6} if family == "deepseek_v2" else {}  # it has no default
+    spelled_out = transformers.AutoConfig.for_model(family, **given).to_dict() | {
         "bos_token_id": None,
         "eos_token_id": None,
     }
-    assert read_config({"model_type": family}) == read_config(spelled_out)
+    assert read_config({"model_type": family, **given}) == read_config(spelled_out)
 
 
 @pytest.fixture

@@ -37,6 +37,7 @@ def test_a_tied_config_with_two_different_matrices_uses_both_as_transformers_doe
         ("openai-community/gpt2", 2e-3),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", 2e-3),
         ("EleutherAI/pythia-160m", 5e-3),
+        ("EleutherAI/gpt-neo-125m", 2e-3),
     ],
 )
 def test_published_models_give_the_tokens_and_log_probabilities_of_transformers(name, tolerance, from_hub):

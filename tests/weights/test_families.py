@@ -3,7 +3,7 @@ import json
 import jax
 import numpy as np
 import pytest
-from cases import CASES
+from cases import CASES, is_unordered
 from tiny import KEPT, TOKENS, captured, checkpoint_folder, expected, random_model
 
 from headwise.models import HeadwiseError, count_parameters
@@ -18,7 +18,8 @@ def test_random_checkpoints_give_the_stored_logits_of_transformers(case, tmp_pat
     np.testing.assert_allclose(output.logits[KEPT], wanted["logits"], atol=1e-4, rtol=0)
     assert bool(model.config.experts) == bool(wanted["experts"].size)
     if model.config.experts:
-        np.testing.assert_array_equal(output.captured["experts"][:, 0], wanted["experts"])
+        chosen = output.captured["experts"][:, 0]
+        np.testing.assert_array_equal(np.sort(chosen) if is_unordered(case) else chosen, wanted["experts"])
 
 
 def test_a_window_of_2_sees_2_keys_and_a_disabled_one_sees_all():
@@ -62,10 +63,10 @@ def test_keys_that_change_no_arithmetic_are_ignored():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "bert"}, "architecture 'bert' is not supported; these are: gpt2"),
+        ({"model_type": "bert"}, "architecture 'bert' is not supported: it has an encoder.*all are: gpt2"),
         ({"model_type": None}, "architecture None"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope type 'dynamic' is not supported"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "rope type 'longrope'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "'short_factor' is missing"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "'factor' is missing"),
         ({"hidden_act": "mish"}, "activation 'mish'"),
         ({"hidden_size": "wide"}, "hidden_size must be of type int"),
@@ -74,7 +75,6 @@ def test_keys_that_change_no_arithmetic_are_ignored():
         ({"vocab_size": None}, "vocab_size"),
         ({"hidden_size": None, "head_dim": None}, "null: hidden_size"),
         ({"bos_token_id": "x"}, "bos_token"),
-        ({"quantization_config": {"bits": 4}}, "quantised"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused(changes, message):

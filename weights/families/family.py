@@ -6,6 +6,7 @@ from typing import Any
 
 from ...models.config import Activation, ModelConfig
 from ...models.errors import HeadwiseError
+from ..tensor_files import Tensors
 
 Settings = Mapping[str, Any]
 
@@ -22,6 +23,7 @@ class Stored:
     parts: str  # separated by spaces; `.x` is short for `blocks.{layer}.x`
     transposed: bool = False
     groups: str | None = None
+    only_if: Callable[[ModelConfig], object] = lambda _: True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,11 @@ class Family:
     # Where two entries hold the same parameter, either may be in a file, and exports use the first.
     tensors: tuple[Stored, ...]
     aliases: tuple[tuple[str, str], ...] = ()  # (another spelling, the key in `defaults`)
+    # Renames, drops or expands a file's tensors, before `tensors` is applied.
+    prepare: Callable[[Tensors, ModelConfig], Tensors] = lambda tensors, _: tensors
+    quantisation: str | None = None  # the format that `prepare` expands
+    # The `model_type` of checkpoints that hold this text model beside others, and how to get its settings.
+    part_of: tuple[str, Callable[[Settings], Settings]] | None = None
 
 
 _ACTIVATIONS: dict[str, Activation] = {

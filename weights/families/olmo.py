@@ -1,12 +1,19 @@
-"""OLMo 2 and OLMoE norm the whole q and k projections. OLMo 2 norms each sublayer's output, not its input."""
+"""OLMo 2, OLMo 3 and OLMoE norm the whole q and k projections.
+
+The first two norm each sublayer's output, not its input. OLMo 3 adds windows.
+"""
 
 from dataclasses import replace
 
 from ...models.config import ModelConfig
+from ...models.errors import HeadwiseError
 from . import llama
 from .family import Family, Settings, Stored
 from .mixture import EXPERT_TENSORS, with_experts, write_experts
+from .rope import rope_by_layer_type, with_window_rotary, write_rope_by_layer_type
+from .window import with_window, write_window
 
+_OLMO3_THETA = 500_000.0
 _DEFAULTS = {**llama.DEFAULTS, "vocab_size": 50304, "rms_norm_eps": 1e-5, "attention_bias": False}
 
 
@@ -15,11 +22,31 @@ def _read_olmoe(settings: Settings) -> ModelConfig:
     return with_experts(config, settings, renormalise=settings["norm_topk_prob"])
 
 
+def _read_olmo2(settings: Settings) -> ModelConfig:
+    return replace(llama.read(settings), qk_norm="projection", norm_placement="output")
+
+
+def _read_olmo3(settings: Settings) -> ModelConfig:
+    if settings["rope_theta"] != _OLMO3_THETA and not settings["rope_parameters"]:
+        raise HeadwiseError(
+            "releases of transformers disagree on whether this rope_theta holds in the layers with a window; "
+            "give rope_parameters for full_attention and sliding_attention"
+        )
+    full, sliding = rope_by_layer_type(settings, _OLMO3_THETA)
+    config = with_window(_read_olmo2({**settings, **full}), settings, lambda layer: (layer + 1) % 4 > 0)
+    return with_window_rotary(config, {**settings, **sliding})
+
+
+def _write_olmo3(config: ModelConfig) -> Settings:
+    window = write_window(config, by_layer=True, always=True)
+    return {**llama.write(config), **window, **write_rope_by_layer_type(config)}
+
+
 OLMO2 = Family(
     model_type="olmo2",
     architecture="Olmo2ForCausalLM",
     defaults=_DEFAULTS,
-    read=lambda settings: replace(llama.read(settings), qk_norm="projection", norm_placement="output"),
+    read=_read_olmo2,
     write=llama.write,
     prefix="model.",
     tensors=(
@@ -27,6 +54,15 @@ OLMO2 = Family(
         Stored(f"{llama.LAYER}.post_attention_layernorm", ".attention_norm"),
         Stored(f"{llama.LAYER}.post_feedforward_layernorm", ".ffn_norm"),
     ),
+)
+
+OLMO3 = replace(
+    OLMO2,
+    model_type="olmo3",
+    architecture="Olmo3ForCausalLM",
+    defaults={**_DEFAULTS, "rope_theta": _OLMO3_THETA, "sliding_window": 4096, "layer_types": None},
+    read=_read_olmo3,
+    write=_write_olmo3,
 )
 
 OLMOE = Family(

@@ -8,6 +8,7 @@ from ...models.config import ModelConfig, Rotary
 from ...models.errors import HeadwiseError
 from .family import Settings
 
+LAYER_TYPES = ("full_attention", "sliding_attention")
 ROPE_DEFAULTS = {
     "rope_theta": 10_000.0,
     "rope_scaling": None,
@@ -16,10 +17,14 @@ ROPE_DEFAULTS = {
 }
 
 
+def rope_settings(settings: Settings) -> Settings:
+    return settings["rope_scaling"] or settings["rope_parameters"] or {}
+
+
 def read_rope(settings: Settings) -> Rotary:
-    rope = settings["rope_scaling"] or settings["rope_parameters"] or {}
+    rope = rope_settings(settings)
     if any(isinstance(value, dict) for value in rope.values()):
-        raise HeadwiseError("rope settings that differ by layer type are not supported")
+        raise HeadwiseError("rope settings that differ by layer type are not supported in this family")
     plain = Rotary(theta=rope.get("rope_theta", settings["rope_theta"]))
     if "partial_rotary_factor" in settings:
         fraction = rope.get("partial_rotary_factor", settings["partial_rotary_factor"])
@@ -54,9 +59,20 @@ def read_rope(settings: Settings) -> Rotary:
                 round_bands=rope.get("truncate", True),
                 amplitude=rope.get("attention_factor") or _yarn_amplitude(rope, factor),
             )
+        case "longrope":
+            growth = math.log(max(rope.get("factor") or context / original, 1)) / math.log(original)
+            return replace(
+                plain,
+                scaling="longrope",
+                original_context=original,
+                short_factors=tuple(rope["short_factor"]),
+                long_factors=tuple(rope["long_factor"]),
+                amplitude=rope.get("attention_factor") or math.sqrt(1 + growth),
+            )
         case other:
             raise HeadwiseError(
-                f"the rope type {other!r} is not supported; these are: default, linear, llama3, yarn"
+                f"the rope type {other!r} is not supported; these are: default, linear, llama3, yarn, "
+                "longrope"
             )
 
 
@@ -67,9 +83,41 @@ def _yarn_amplitude(rope: Settings, factor: float) -> float:
     return 1 + growth
 
 
-def write_rope(config: ModelConfig) -> Settings:
-    """In the old spelling, which transformers 4 and 5 both read."""
-    rotary = config.rotary or Rotary()
+def rope_by_layer_type(settings: Settings, sliding_theta: float) -> tuple[Settings, Settings]:
+    """The rope settings of the layers with full attention, and of those with a window.
+
+    In the old spelling, the scaling and `rope_theta` are those of the former.
+    """
+    by_type = settings["rope_parameters"] or {}
+    if not by_type.keys() <= set(LAYER_TYPES):
+        raise HeadwiseError(f"this family's rope_parameters must be given for {' and '.join(LAYER_TYPES)}")
+    full, sliding = (by_type.get(kind) or {} for kind in LAYER_TYPES)
+    full = {**full, **(settings["rope_scaling"] or {})}
+    return (
+        {"rope_scaling": None, "rope_parameters": full},
+        {"rope_scaling": None, "rope_parameters": {"rope_theta": sliding_theta} | sliding},
+    )
+
+
+def with_window_rotary(config: ModelConfig, settings: Settings) -> ModelConfig:
+    rotary = read_rope(settings)
+    return replace(config, window_rotary=rotary) if config.window and rotary != config.rotary else config
+
+
+def write_rope_by_layer_type(config: ModelConfig) -> Settings:
+    """In the new spelling, and for transformers 4 as much of it as the old can say."""
+    full = config.rotary or Rotary()
+    sliding = config.window_rotary or full
+    by_type = {
+        kind: _scaling(rotary) | {"rope_theta": rotary.theta}
+        for kind, rotary in zip(LAYER_TYPES, (full, sliding), strict=True)
+    }
+    return {"rope_parameters": by_type, "rope_local_base_freq": sliding.theta}
+
+
+def _scaling(rotary: Rotary) -> dict[str, Any]:
+    if rotary.scaling == "none":
+        return {"rope_type": "default"}
     scaling: dict[str, Any] = {"rope_type": rotary.scaling, "factor": rotary.factor}
     if rotary.original_context is not None:
         scaling["original_max_position_embeddings"] = rotary.original_context
@@ -78,8 +126,19 @@ def write_rope(config: ModelConfig) -> Settings:
     if rotary.scaling == "yarn":
         scaling |= {"beta_slow": rotary.slow_turns, "beta_fast": rotary.fast_turns}
         scaling |= {"truncate": rotary.round_bands, "attention_factor": rotary.amplitude}
+    if rotary.scaling == "longrope":
+        scaling |= {"short_factor": list(rotary.short_factors), "long_factor": list(rotary.long_factors)}
+        scaling |= {"type": "longrope", "attention_factor": rotary.amplitude}
+    return scaling
+
+
+def write_rope(config: ModelConfig) -> Settings:
+    """In the old spelling, which transformers 4 and 5 both read."""
+    rotary = config.rotary or Rotary()
+    outside = {"original_max_position_embeddings": rotary.original_context}  # where Phi-3 has it
     return {
+        **(outside if rotary.scaling == "longrope" else {}),
         "rope_theta": rotary.theta,
         "partial_rotary_factor": rotary.fraction,
-        "rope_scaling": None if rotary.scaling == "none" else scaling,
+        "rope_scaling": None if rotary.scaling == "none" else _scaling(rotary),
     }

@@ -27,11 +27,11 @@ def with_window(
     return replace(config, window=settings["sliding_window"], full_attention_layers=full)
 
 
-def write_window(config: ModelConfig, *, by_layer: bool) -> Settings:
-    full = config.full_attention_layers
-    kinds = [_FULL if layer in full else _SLIDING for layer in range(config.layers)]
+def write_window(config: ModelConfig, *, by_layer: bool, always: bool = False) -> Settings:
+    """A family that `always` needs a window in transformers gets one that no layer uses."""
+    kinds = [_SLIDING if config.layer(layer).window else _FULL for layer in range(config.layers)]
     return {
         "use_sliding_window": config.window is not None,
-        "sliding_window": config.window,
-        "layer_types": kinds if by_layer and config.window else None,
+        "sliding_window": config.window or (config.context if always else None),
+        "layer_types": kinds if by_layer and (config.window or always) else None,
     }

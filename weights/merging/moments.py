@@ -121,7 +121,7 @@ def regression(
     config, wanted, sites = block.config, _sites(intact_block, intact, mask), _sites(block, x, mask)
     error = wanted["attention_output"] - sites["attention_output"]
     stream = wanted["attention_output"]
-    if config.norm_placement != "output":  # where that is normed first, it cannot make up for the stream
+    if config.norm_placement in ("pre", "post"):  # an output that is normed cannot make up for the stream
         error, stream = error + (intact - x) / config.residual_scale, stream + intact / config.residual_scale
     inputs = sites["head_output"].reshape(*mask.shape, -1)
     if config.output_bias:

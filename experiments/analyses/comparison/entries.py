@@ -22,6 +22,7 @@ PROTOCOLS = [*((site, effect) for site in SITES for effect in ROUNDING), *RATIO_
 
 def architecture(config: ModelConfig) -> str:
     attention = "MHA" if config.kv_ratio == 1 else f"GQA {config.kv_ratio}:1"
+    attention = "latent attention" if config.latent else attention
     return f"MoE, {attention}" if config.sparse_layers else attention
 
 
@@ -54,7 +55,8 @@ class Entry:
 
     @property
     def kv_ratio(self) -> int:
-        return self.config.kv_ratio if self.config else 0
+        """0 where there is none: latent attention is neither MHA nor GQA."""
+        return self.config.kv_ratio if self.config and not self.config.latent else 0
 
 
 def having(entries: Sequence[Entry], command: str) -> list[Entry]:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from ....models.backend import planning_for
 from ....models.budget import count_budget
-from ....models.config import ModelConfig
+from ....models.config import Experts, ModelConfig, Rotary
 from ....models.errors import HeadwiseError
 from ....models.mesh import check_fit, parse_mesh
-from ....weights.checkpoint import ModelName, open_checkpoint
+from ....weights.checkpoint import Checkpoint, ModelName
+from ....weights.hub import locate
 from ....weights.supplied_code import Code
 from ...inputs.lists import format_numbers
 from ...runs.memory import RUNTIME_BYTES, gigabytes, shard_parameters, working_bytes
@@ -28,47 +29,86 @@ class Inspection:
     analysis_bytes: int  # an estimate of the whole process, at the default lengths
     device_bytes: int | None = None  # likewise, of each device of a mesh
     dtype_is_known: bool = True  # if not, it is the config's word, or float32
+    quantisation: str | None = None  # of the files; the bytes above are those of the expanded weights
+    loading_obstacle: str | None = None  # why the weights cannot be loaded, if they cannot
 
     def __str__(self) -> str:
         config = self.config
-        kind = "MHA" if config.kv_ratio == 1 else "MQA" if config.kv_heads == 1 else "GQA"
         gated = "gated" if config.gated_ffn else "plain"
+        caps = {"attention scores": config.score_cap, "logits": config.logit_cap}
+        placement = "on both sides" if config.norm_placement == "both" else f"{config.norm_placement}-norm"
+        windowed = [layer for layer in range(config.layers) if config.layer(layer).window]
         rows = {
             "family": self.family,
             "layers": config.layers,
             "width": config.width,
-            "attention": f"{kind}: {config.heads} query and {config.kv_heads} KV heads",
-            "head size": config.head_size,
-            "KV ratio": f"{config.kv_ratio}:1",
+            "attention": _attention(config),
+            "head size": f"{config.head_size}" + (f", values {config.value_size}" if config.latent else ""),
+            "KV ratio": not config.latent and f"{config.kv_ratio}:1",
+            "KV cache": f"{count_budget(config).kv_cache:,} numbers for each token",
+            "sinks": config.attention_sinks and "a learned score for each head",
+            "soft caps": ", ".join(f"{name} at {cap:g}" for name, cap in caps.items() if cap),
             "gate": config.attention_gate
             and f"{config.attention_gate}-wise, strength {config.gate_strength:g}",
-            "window": config.window and f"{config.window:,} tokens",
+            "window": config.window
+            and f"{config.window:,} tokens"
+            + (f", in {len(windowed)} of the layers" if config.full_attention_layers else ""),
             "positions": _positions(config),
-            "norm": f"{'LayerNorm' if config.norm == 'layer' else 'RMSNorm'}, {config.norm_placement}-norm",
+            "norm": f"{'LayerNorm' if config.norm == 'layer' else 'RMSNorm'}, {placement}",
             "residual": "parallel" if config.parallel_residual else "serial",
             "feed-forward": len(config.sparse_layers) < config.layers
             and f"{gated}, {config.activation}, width {config.ffn_width}"
             + (f", {config.ffn_depth} sub-blocks" if config.ffn_depth > 1 else ""),
             "experts": _experts(config),
+            "routing": config.experts and _routing(config.experts),
             "vocabulary": f"{config.vocab_size:,}, {'tied' if config.tied_embeddings else 'untied'}",
             "context": f"{config.context:,} tokens",
             "parameters": f"{self.parameters:,}",
             "active": config.experts and f"{self.active_parameters:,} for each token",
             "weights": f"{gigabytes(self.weight_bytes)} in {self.dtype}"
-            + ("" if self.dtype_is_known else " (a guess from the config)"),
+            + ("" if self.dtype_is_known else " (a guess from the config)")
+            + (f", once expanded from {self.quantisation}" if self.quantisation else ""),
             "memory need": f"about {gigabytes(self.analysis_bytes)} for texts of {DEFAULT_LONGEST} tokens",
             "each device": self.device_bytes and f"about {gigabytes(self.device_bytes)}",
+            "cannot load": self.loading_obstacle,
         }
         return "\n".join(f"{name:<14}{value}" for name, value in rows.items() if value)
 
 
+def _attention(config: ModelConfig) -> str:
+    if latent := config.latent:
+        shared = f"a vector of {latent.kv_rank} and a key of {latent.shared_key_size}"
+        return f"latent (MLA): {config.heads} heads that share {shared}"
+    kind = "MHA" if config.kv_ratio == 1 else "MQA" if config.kv_heads == 1 else "GQA"
+    return f"{kind}: {config.heads} query and {config.kv_heads} KV heads"
+
+
+def _angles(rotary: Rotary) -> str:
+    factor = "" if rotary.scaling == "longrope" else f" by {rotary.factor:g}"
+    scaling = "" if rotary.scaling == "none" else f", {rotary.scaling} scaling{factor}"
+    return f"theta {rotary.theta:,.0f}{scaling}"
+
+
 def _positions(config: ModelConfig) -> str:
-    if (rotary := config.rotary) is None:
+    if config.rotary is None:
         return "learned"
-    scaling = "" if rotary.scaling == "none" else f", {rotary.scaling} scaling by {rotary.factor:g}"
-    return (
-        f"rotary on {config.rotary_size} of {config.head_size} channels, theta {rotary.theta:,.0f}{scaling}"
+    text = f"rotary on {config.rotary_size} of {config.head_size} channels, {_angles(config.rotary)}"
+    if config.window_rotary:
+        text += f"; with a window, {_angles(config.window_rotary)}"
+    return text + (
+        f"; none in layers {format_numbers(config.unrotated_layers)}" if config.unrotated_layers else ""
     )
+
+
+def _routing(experts: Experts) -> str:
+    steps = {
+        f"{experts.scoring} scores": True,
+        "a choice bias": experts.choice_bias,
+        f"the best {experts.top_groups} of {experts.groups} groups": experts.top_groups < experts.groups,
+        "weights made to sum to 1": experts.renormalise,
+        f"scaled by {experts.scale:g}": experts.scale != 1,
+    }
+    return ", ".join(step for step, is_taken in steps.items() if is_taken)
 
 
 def _experts(config: ModelConfig) -> str | None:
@@ -94,7 +134,7 @@ def inspect_model(
     """
     if device_memory is not None and not 0.1 <= device_memory <= 10_000:
         raise HeadwiseError(f"a device's memory is given in GB, such as 16 or 80, not {device_memory:g}")
-    checkpoint = open_checkpoint(model, revision, code)
+    checkpoint = Checkpoint(locate(model, revision), code)
     config, dtype = checkpoint.config, checkpoint.dtype
     if checkpoint.source.commit is None:
         with suppress(HeadwiseError):  # a config alone is enough
@@ -113,4 +153,16 @@ def inspect_model(
             working = working_bytes(config, dtype, DEFAULT_LONGEST, mesh=sizes, batch=2 * (config.heads + 1))
             each = shard_parameters(config, sizes) * dtype.itemsize + working
     is_known = checkpoint.known_dtype is not None
-    return Inspection(checkpoint.family, config, dtype.name, total, active, weights, need, each, is_known)
+    return Inspection(
+        checkpoint.family,
+        config,
+        dtype.name,
+        total,
+        active,
+        weights,
+        need,
+        each,
+        is_known,
+        checkpoint.quantisation,
+        checkpoint.loading_obstacle,
+    )

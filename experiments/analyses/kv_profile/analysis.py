@@ -96,6 +96,8 @@ def kv_profile(
 
 
 def _fewer_heads(config: ModelConfig, asked: int | None, name: str) -> int:
+    if config.latent:
+        raise HeadwiseError(f"{name} has latent attention, which has no KV heads to merge")
     allowed = [count for count in range(1, config.kv_heads) if config.kv_heads % count == 0]
     if not allowed:
         raise HeadwiseError(f"{name} has one KV head, so there is nothing to merge")

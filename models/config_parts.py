@@ -1,0 +1,147 @@
+"""The parts of a `ModelConfig` that have settings of their own."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from .errors import HeadwiseError
+
+
+def newer(default: Any) -> Any:
+    """Declares a setting that release 0.1.0 lacks. Its `default` must keep that release's arithmetic."""
+    return field(default=default, metadata={"newer": True})
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Settings:
+    """Newer settings are left out of records and hashes while unused, so that stored ones still match."""
+
+    def in_use(self) -> dict[str, Any]:
+        """Returns the settings by name, without the newer ones that have their defaults."""
+        return {
+            each.name: getattr(self, each.name)
+            for each in fields(self)
+            if not (each.metadata.get("newer") and getattr(self, each.name) == each.default)
+        }
+
+    def as_record(self) -> dict[str, Any]:
+        """As `in_use`, with the parts' settings likewise."""
+        return {
+            name: each.as_record() if isinstance(each, Settings) else each
+            for name, each in self.in_use().items()
+        }
+
+    @property
+    def uses_newer_settings(self) -> bool:
+        in_use = self.in_use()
+        return any(each.metadata.get("newer") and each.name in in_use for each in fields(self)) or any(
+            isinstance(each, Settings) and each.uses_newer_settings for each in in_use.values()
+        )
+
+    def __repr__(self) -> str:
+        values = ", ".join(f"{name}={value!r}" for name, value in self.in_use().items())
+        return f"{type(self).__name__}({values})"
+
+    def _require_positive(self, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and not 0 < value < float("inf"):
+                raise HeadwiseError(f"{name} must be positive, not {value}")
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Rotary(Settings):
+    """Rotary positions, on the first `fraction` of each head's channels."""
+
+    theta: float = 10_000.0
+    fraction: float = 1.0
+    scaling: Literal["none", "linear", "llama3", "yarn", "longrope"] = "none"
+    factor: float = 1.0
+    original_context: int | None = None
+    # A frequency that turns fewer than `slow_turns` times in the original context is divided by
+    # `factor`, one that turns more than `fast_turns` times is kept, and those between are blended.
+    slow_turns: float = 1.0
+    fast_turns: float = 4.0
+    round_bands: bool = True  # YaRN: whether the blend starts and ends on whole channels
+    amplitude: float = 1.0  # YaRN and LongRoPE: multiplies the cosines and sines
+    # LongRoPE: what divides each frequency, in a text that fits the original context and in a longer one.
+    short_factors: tuple[float, ...] = newer(())
+    long_factors: tuple[float, ...] = newer(())
+
+    def __post_init__(self) -> None:
+        self._require_positive("theta", "factor", "original_context", "slow_turns", "amplitude")
+        if not 0 <= self.fraction <= 1:
+            raise HeadwiseError(f"the rotary fraction must lie between 0 and 1, not {self.fraction}")
+        if self.scaling in ("llama3", "yarn", "longrope") and self.original_context is None:
+            raise HeadwiseError(f"{self.scaling} rope scaling needs original_context")
+        if self.fast_turns <= self.slow_turns:
+            raise HeadwiseError(f"fast_turns ({self.fast_turns}) must exceed slow_turns ({self.slow_turns})")
+        if not all(each > 0 for each in (*self.short_factors, *self.long_factors)):
+            raise HeadwiseError("longrope's factors must be positive")
+
+    @property
+    def longest_short_text(self) -> int | None:
+        """With LongRoPE, the length above which all of a text's tokens are turned by other angles."""
+        return self.original_context if self.scaling == "longrope" else None
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Experts(Settings):
+    """A top-k mixture of gated experts, which replaces the FFN in all but `dense_layers`."""
+
+    count: int
+    top_k: int
+    width: int
+    renormalise: bool = False  # whether the chosen experts' weights are made to sum to 1
+    shared_width: int | None = None  # an FFN that every token uses
+    shared_gated: bool = True  # whether a learned sigmoid scales its output
+    dense_layers: tuple[int, ...] = ()
+
+    scoring: Literal["softmax", "sigmoid"] = newer("softmax")  # from the router's logits to weights
+    scale: float = newer(1.0)  # multiplies the weights, last of all
+    choice_bias: bool = newer(False)  # added to the scores to choose experts, and not to weigh them
+    # A token's experts come from the `top_groups` of `groups` whose `group_top_k` best scores sum highest.
+    groups: int = newer(1)
+    top_groups: int = newer(1)
+    group_top_k: int = newer(1)
+    router_bias: bool = newer(False)
+    bias: bool = newer(False)  # in the experts' own linear maps
+    # With a limit, an expert computes gpt-oss's g σ(slope g) (u + 1), where g ≤ limit and |u| ≤ limit.
+    limit: float | None = newer(None)
+    slope: float = newer(1.702)
+
+    def __post_init__(self) -> None:
+        self._require_positive("count", "top_k", "width", "shared_width", "scale", "limit", "slope")
+        self._require_positive("groups", "top_groups", "group_top_k")
+        if self.top_k > self.count:
+            raise HeadwiseError(f"top_k ({self.top_k}) exceeds the number of experts ({self.count})")
+        size, rest = divmod(self.count, self.groups)
+        if rest:
+            raise HeadwiseError(f"groups ({self.groups}) must divide the number of experts ({self.count})")
+        if self.top_groups > self.groups or self.group_top_k > size or self.top_k > self.top_groups * size:
+            raise HeadwiseError(
+                f"{self.groups} groups of {size} experts cannot give top_groups {self.top_groups}, "
+                f"group_top_k {self.group_top_k} and top_k {self.top_k}"
+            )
+
+    @property
+    def chooses_by_logits(self) -> bool:
+        """Whether a token's experts are simply those with its largest router logits."""
+        return not self.choice_bias and self.top_groups == self.groups
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Latent(Settings):
+    """Multi-head latent attention (DeepSeek-V2): every head's keys and values come from one short vector.
+
+    A cache holds that vector, and the part of the key that all heads share, which alone is rotated.
+    """
+
+    kv_rank: int
+    shared_key_size: int  # it counts towards `head_size`
+    value_size: int | None = None  # None: `head_size`
+    query_rank: int | None = None  # if set, queries pass through a vector of their own
+    norm_eps: float = 1e-6
+    interleaved: bool = True  # whether the weights pair neighbouring channels for the rotation
+
+    def __post_init__(self) -> None:
+        self._require_positive("kv_rank", "shared_key_size", "value_size", "query_rank", "norm_eps")
