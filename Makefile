@@ -47,10 +47,11 @@ bench-accelerator: $(if $(RUN_WITH),,.venv-torch/.installed-parity .venv-torch/.
 # For benchmarks/offline.sh: what a Linux host with JAX, Flax, transformers and pytest may still lack.
 HOST_PYTHON ?= 3.12
 HOST_PLATFORM ?= manylinux2014_x86_64
+DOWNLOAD = $(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: --python-version $(HOST_PYTHON) --platform $(HOST_PLATFORM)
 offline-bundle:
 	rm -rf wheels
-	$(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: --python-version $(HOST_PYTHON) \
-		--platform $(HOST_PLATFORM) beartype cloudpickle jaxtyping lazy_loader loky openpyxl pydantic pytest-xdist setuptools tensorboardX
+	$(DOWNLOAD) beartype cloudpickle jaxtyping lazy_loader loky openpyxl pydantic pytest-xdist setuptools
+	$(DOWNLOAD) --no-deps tensorboardX  # the host's own NumPy and protobuf must not be replaced
 
 clean:
 	rm -rf .venv .venv-torch .venv-tpu build dist wheels *.egg-info
