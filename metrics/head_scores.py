@@ -43,6 +43,7 @@ class TextScores(NamedTuple):
     entropy: Float[np.ndarray, "text layer head"]  # in bits
     uniform_entropy: Float[np.ndarray, "text layer head"]  # of equal attention to all that a token sees
     uniform_first_token: Float[np.ndarray, "text layer head"]  # likewise
+    learned_sink: Float[np.ndarray, "text layer head"]  # 0 in a model that has none
 
 
 def random_runs(config: ModelConfig, seed: int) -> Int[np.ndarray, "sequence run"]:
@@ -63,23 +64,25 @@ def random_runs(config: ModelConfig, seed: int) -> Int[np.ndarray, "sequence run
 @partial(jax.jit, static_argnums=3)
 def _by_query(
     pattern: Float[Array, "pack head slot key"], positions: Int[Array, "pack slot"], run: int, has_sinks: bool
-) -> Float[Array, "pack slot 5 head"]:
-    """Each token's attention to the tokens `run` − 1, `run` and 1 back, and to the first; and its entropy."""
+) -> Float[Array, "pack slot score head"]:
+    """Attention to the tokens `run` − 1, `run` and 1 back, and to the first; its entropy; that to a sink."""
     keys = positions[:, None, None]
     back = positions[:, None, :, None] - keys
     targets = [back == run - 1, back == run, back == 1, keys == 0]
-    on_sink = jnp.maximum(1 - pattern.sum(-1), 0) if has_sinks else 0.0
+    on_sink = jnp.maximum(1 - pattern.sum(-1), 0) if has_sinks else jnp.zeros(pattern.shape[:-1])
     scores = [
         *(jnp.where(target, pattern, 0).sum(-1) for target in targets),
         (entr(pattern).sum(-1) + entr(on_sink)) / jnp.log(2),
     ]
+    if has_sinks:
+        scores.append(on_sink)
     return jnp.stack(scores, axis=1).transpose(0, 3, 1, 2)
 
 
 _by_layer = jax.jit(partial(jnp.stack, axis=3))
 
 
-def _scores(model: Decoder, run: int, packs: Sequence[Pack]) -> Float[Array, "pack slot 5 layer head"]:
+def _scores(model: Decoder, run: int, packs: Sequence[Pack]) -> Float[Array, "pack slot score layer head"]:
     positions = stacked(packs, "positions")
     return _by_layer(
         [
@@ -130,13 +133,15 @@ def text_scores(
     check_model(model, _SITES)
     config, cache = model.config, for_job(cache, model, texts, "text scores", bos)
     windows = np.array([[config.layer(layer).window or config.context] for layer in range(config.layers)])
-    scores = np.full((4, len(texts), config.layers, config.heads), np.nan, np.float32)
+    scores = np.full((5, len(texts), config.layers, config.heads), np.nan, np.float32)
     for text, values in map_packs(partial(_scores, model, 0), Packing(texts, bos), model, cache, progress):
         if len(values) > 1:
-            scores[:2, text] = _finite(values[1:, 3:]).mean(0)
+            scores[:2, text] = _finite(values[1:, 3:5]).mean(0)
             before = np.arange(2, len(values) + 1)  # tokens up to each position, itself included
-            scores[2, text] = np.log2(np.minimum(before, windows)).mean(1, keepdims=True)
-            scores[3, text] = ((before <= windows) / before).mean(1, keepdims=True)
+            seen = np.minimum(before, windows) + config.attention_sinks
+            scores[2, text] = np.log2(seen).mean(1, keepdims=True)
+            scores[3, text] = ((before <= windows) / seen).mean(1, keepdims=True)
+            scores[4, text] = values[1:, 5].mean(0) if config.attention_sinks else 0
     return TextScores(*scores)
 
 

@@ -29,7 +29,7 @@ _LOADS = (0.25, 0.5, 0.75, 1, 1.125, 1.25, 1.5, 2, 3, 4, 8, 16)
 _TINY_EXPERT, _TINY_LOADS = 2**12, (1.5, 4)
 # The tokens that a GPU runs through an expert in the time that it takes to copy one. Estimated, not measured.
 _COPY_COST = 64
-_WEIGHTS_AT_ONCE = 2**28
+WEIGHTS_AT_ONCE = 2**28  # that tiles copy
 _RAGGED_ROWS = 128  # a TPU tiles any other multiple poorly
 
 
@@ -137,7 +137,7 @@ def _tiled(gating: Gating, weights: Weights, x: Array, chosen: Array, shares: Ar
     count, experts = len(weights[0]), jnp.clip(chosen.ravel(), 0, len(weights[0]) - 1)
     size = max(2 ** round(math.log2(_COPY_COST * experts.size / count) / 2), 8)
     most_tiles = min(experts.size // size + count, experts.size)
-    steps = math.ceil(most_tiles / max(_WEIGHTS_AT_ONCE // (3 * weights[0].size // count), 1))
+    steps = math.ceil(most_tiles / max(WEIGHTS_AT_ONCE // (3 * weights[0].size // count), 1))
     tiles = steps * math.ceil(most_tiles / steps)
 
     loads, order = jnp.bincount(experts, length=count), jnp.argsort(experts)

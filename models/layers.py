@@ -37,7 +37,7 @@ def soft_cap(x: Float[Array, "*shape"], cap: float | Array | None) -> Float[Arra
 
 def is_matrix(name: str, axes: int) -> bool:
     """Whether a parameter is a matrix, or a stack of them. Experts' stacked biases have two axes too."""
-    return axes > 1 and not name.endswith("_bias")
+    return axes > 1 and not name.endswith((".experts.gate_bias", ".experts.up_bias", ".experts.down_bias"))
 
 
 @dataclass(frozen=True)

@@ -66,9 +66,9 @@ def read_config(published: Settings) -> ModelConfig:
         nulls = [key for key, value in settings.items() if value is None and family.defaults[key] is not None]
         cause = f"these are null: {', '.join(nulls)}" if nulls else str(error).splitlines()[0]
         raise HeadwiseError(f"a setting has an impossible value ({cause})") from None
-    eos = published.get("eos_token_id")
+    bos, eos = published.get("bos_token_id"), published.get("eos_token_id")
     tokens = {
-        "bos_token": published.get("bos_token_id"),
+        "bos_token": config.bos_token if bos is None else bos,
         "eos_tokens": () if eos is None else eos if isinstance(eos, list) else (eos,),
     }
     return validate_config(asdict(config) | tokens)
@@ -120,7 +120,7 @@ def _arithmetic(config: ModelConfig) -> ModelConfig:
         experts = replace(experts, groups=1, top_groups=1, group_top_k=1)
     return replace(
         config,
-        attention_scale=config.score_scale,
+        attention_scale=float(f"{config.score_scale:.10g}"),  # some families store a root of it
         experts=experts,
         latent=config.latent and replace(config.latent, value_size=config.value_size),
         window_rotary=None if config.window_rotary == config.rotary else config.window_rotary,

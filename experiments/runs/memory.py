@@ -12,9 +12,10 @@ from jax.sharding import Mesh
 
 from ...metrics.engine.batching import packs_per_call, token_bytes, tokens_per_call
 from ...metrics.engine.packing import candidate_sizes
-from ...models.backend import device_bytes
+from ...models.backend import backend, device_bytes
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder, parameters
+from ...models.dispatch import WEIGHTS_AT_ONCE
 from ...models.errors import HeadwiseError
 from ...models.mesh import AXES
 from ...models.placement import logical_axes, partition
@@ -51,6 +52,8 @@ def working_bytes(
         layer = [size for name, size in sizes.items() if "blocks.0." in name and ".experts." not in name]
         floats += sum(layer) // parts
         floats += 3 * config.width * config.experts.width if config.experts else 0
+    if config.experts and backend().fast_kernels.experts == "tiled":
+        floats += WEIGHTS_AT_ONCE
     # Loading holds one tensor twice.
     return 4 * floats + max(sizes.values()) * dtype.itemsize // parts
 

@@ -151,8 +151,10 @@ def cache(tables: Tables) -> Figure:
     arms = without_controls(tables["arms"]).head(_MOST_ROWS)[["arm", "group", "kv_cache"]].merge(losses)
     figure, grid = plots.panels(1, 1, height=2.8)
     axes, styles = grid[0, 0], _styles(tables)
-    for group in [group for group in arms.group.unique() if group] or [""]:
-        line = arms[arms.group.isin(["", group])].sort_values("kv_cache")
+    is_latent = tables["arms"].set_index("arm").reindex(columns=["kv_rank"]).kv_rank.notna()
+    sharing = arms[~arms.arm.map(is_latent)]
+    for group in [group for group in sharing.group.unique() if group] or [""]:
+        line = sharing[sharing.group.isin(["", group])].sort_values("kv_cache")
         if line.kv_cache.is_unique:
             axes.plot(line.kv_cache, line["mean"], color=plots.GREY, linewidth=0.8)
     for place, (arm, size) in enumerate(zip(arms.arm, arms.kv_cache, strict=True)):

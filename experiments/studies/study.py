@@ -32,6 +32,7 @@ from .definition import StudyConfig, overlaid, read_definition
 from .language import LanguageStudy
 from .language_run import run_language_study, study_load
 from .language_tables import TABLES
+from .latent_arm import without_impossible_latent_arm
 from .pooling import Pooling, check_pooling, with_pooling
 from .scheduling import Schedule, check_parallel, choose_schedule
 
@@ -83,6 +84,7 @@ def study(
     title, content, base = read_definition(
         name, preset, config, pooled=pool is not None, has_texts=bool(texts)
     )
+    content, left_out = without_impossible_latent_arm(content) if name else (content, [])
     definitions, logs = read_code(code), Logs(tensorboard, callback)
     paths = {key: _paths(given) for key, given in (("files", texts), ("held_out", held_out)) if given}
     if not isinstance(content.setdefault("data", {}), dict):
@@ -119,7 +121,7 @@ def study(
             plan.classifiers, seed, plan.extend_search, parallel, job
         )
         tables, notes = run_language_study(language, schedule, logs, job)
-        notes = study_report.notes(tables, from_scratch=start is None) + notes
+        notes = study_report.notes(tables, from_scratch=start is None) + left_out + notes
         if toys:
             tables, notes = _joined({"classifiers": toys[0], "language": tables}), toys[1] + notes
         _remove_earlier_tables(job.storage())

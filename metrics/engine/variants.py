@@ -83,6 +83,10 @@ class Variants:
                 "the site 'experts' holds the numbers of experts, which cannot be zeroed, averaged or added "
                 "to; to remove an expert, change 'expert_output', or set its 'router_logits' to -inf"
             )
+        if site == "choice_scores" and isinstance(value, str) and value == "mean":
+            raise HeadwiseError(
+                "the site 'choice_scores' can be -inf, so it has no mean; take that of 'router_logits'"
+            )
         replacement = self._replacement(value)
         replacement.use_at(site, layers)
         positions = self._positions(intervention.positions)

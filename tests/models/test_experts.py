@@ -63,7 +63,7 @@ def test_sparse_dispatch_equals_every_expert_in_value_and_gradient(top_k, renorm
 
 @pytest.mark.parametrize(("kernel", "weights_at_once"), [("tiled", 2**28), ("tiled", 5000), ("grouped", 0)])
 def test_other_kernels_equal_every_expert_in_value_and_gradient(kernel, weights_at_once, monkeypatch):
-    monkeypatch.setattr("headwise.models.dispatch._WEIGHTS_AT_ONCE", weights_at_once)
+    monkeypatch.setattr("headwise.models.dispatch.WEIGHTS_AT_ONCE", weights_at_once)
     dispatch.clear_cache()
     ffn = with_kernels(random_model("olmoe").blocks[0].ffn, Kernels(experts=kernel))
     ours, theirs = (

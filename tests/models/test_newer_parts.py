@@ -6,20 +6,23 @@ import numpy as np
 import pytest
 from plain_interventions import check_random_variants
 from scipy.special import expit, log_softmax
-from tiny import TOKENS, captured, random_model, variant
+from tiny import TEXTS, TOKENS, byte_level_tokenizer, captured, random_model, variant
 
+from headwise.experiments import heads
 from headwise.metrics import (
     Ablation,
+    Intervention,
     Patch,
     estimated_patches,
     exact_patches,
     generate_tokens,
+    intervention_sweep,
     sweep_metric,
     text_scores,
     token_surprisals,
 )
 from headwise.models import Experts, HeadwiseError, Kernels, KVCache, Latent, Rotary, count_budget
-from headwise.weights import with_kv_heads
+from headwise.weights import Tokenizer, with_kv_heads
 
 SHORT = TOKENS[:, :9]
 forward = jax.jit(lambda model, tokens: model(tokens).logits)
@@ -68,7 +71,27 @@ def test_a_sink_takes_the_weight_that_the_pattern_lacks_and_counts_in_the_entrop
     np.testing.assert_allclose(1 - pattern.sum(-1), on_sink, atol=1e-6)
     weights = np.concatenate([pattern, on_sink[..., None]], -1)
     entropy = -(weights * np.log2(weights + 1e-30)).sum(-1)[:, 1:].mean(1)
-    np.testing.assert_allclose(text_scores(model, SHORT.tolist(), bos=None).entropy[0, 1], entropy, atol=1e-5)
+    scored = text_scores(model, SHORT.tolist(), bos=None)
+    np.testing.assert_allclose(scored.entropy[0, 1], entropy, atol=1e-5)
+    np.testing.assert_allclose(scored.learned_sink[0, 1], on_sink[:, 1:].mean(1), atol=1e-5)
+    np.testing.assert_allclose(scored.uniform_entropy[0, 1], np.log2(np.arange(3, 11)).mean(), atol=1e-5)
+
+
+def test_heads_that_attend_to_their_learned_sinks_are_called_sinks(tmp_path):
+    model = random_model("gpt-oss")
+    for block, score in zip(model.blocks, (100.0, -100.0), strict=True):
+        block.attention.sinks[...] = jnp.full(6, score)
+    result = heads(model, TEXTS[:3], tokenizer=Tokenizer(byte_level_tokenizer(), model.config), out=tmp_path)
+    np.testing.assert_allclose(result["heads"].learned_sink, [1] * 6 + [0] * 6, atol=1e-3)
+    assert result["heads"].sink[:6].all()
+    assert "to its learned sink" in result.finding
+
+
+def test_scores_that_can_be_infinite_have_no_mean():
+    with pytest.raises(HeadwiseError, match="has no mean"):
+        intervention_sweep(
+            random_model("deepseek-v3"), [[1], [2]], [Intervention("choice_scores", value="mean")], bos=0
+        )
 
 
 @pytest.mark.parametrize(

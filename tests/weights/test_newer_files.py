@@ -1,6 +1,7 @@
 """Checkpoints that hold more than a text model, quantised ones, and those that cannot be loaded."""
 
 import shutil
+from dataclasses import replace
 
 import jax
 import ml_dtypes
@@ -10,9 +11,9 @@ from cases import CASES
 from tiny import KEPT, TOKENS, case_tensors, checkpoint_folder, expected, write_folder
 
 from headwise.experiments import convert, inspect_model
-from headwise.models import HeadwiseError
+from headwise.models import HeadwiseError, Rotary
 from headwise.weights import load_model
-from headwise.weights.translation import read_config
+from headwise.weights.translation import read_config, write_config
 
 forward = jax.jit(lambda model: model(TOKENS).logits[KEPT])
 EXTRA = np.zeros(3, np.float32)
@@ -133,3 +134,19 @@ def test_an_unsupported_model_is_told_what_is_missing_and_the_nearest_family(con
 def test_a_config_whose_meaning_is_in_doubt_is_refused(case, changes, message):
     with pytest.raises(HeadwiseError, match=message):
         read_config(CASES[case] | changes)
+
+
+def test_gpt_oss_starts_a_text_with_its_start_token_and_not_with_its_eos():
+    assert read_config({"model_type": "gpt_oss", "eos_token_id": 200002}).bos_token == 199998
+
+
+def test_longrope_is_exported_in_the_three_keys_that_older_transformers_takes():
+    published = write_config(read_config(CASES["phi3-long"]))
+    assert published["rope_scaling"] == CASES["phi3-long"]["rope_scaling"]
+
+
+def test_any_attention_scale_is_exported_or_refused_in_words():
+    latent = read_config(CASES["deepseek-v2-lite"])
+    assert read_config(write_config(replace(latent, attention_scale=0.5))).score_scale == pytest.approx(0.5)
+    with pytest.raises(HeadwiseError, match="no Hugging Face family"):
+        write_config(replace(latent, attention_scale=0.0, rotary=Rotary(factor=2.0)))

@@ -93,9 +93,9 @@ def _write(config: ModelConfig) -> dict[str, object]:
             "v_head_dim": config.value_size,
             "rope_interleave": latent.interleaved,
         }
-    if growth := _growth(config):
-        sharpening = (config.score_scale * config.head_size**0.5) ** 0.5
-        settings["rope_scaling"] |= {"mscale_all_dim": round((sharpening - 1) / growth, 9)}
+    if settings["rope_scaling"] and (growth := _growth(config)):
+        sharpening = abs(config.score_scale * config.head_size**0.5) ** 0.5
+        settings["rope_scaling"] |= {"mscale_all_dim": round((sharpening - 1) / growth, 13)}
     if experts := config.experts:
         settings |= {
             "first_k_dense_replace": len(experts.dense_layers),

@@ -54,7 +54,7 @@ def _write(config: ModelConfig) -> Settings:
         **settings,
         **write_window(config, by_layer=True, always=True),
         "hidden_activation": settings["hidden_act"],
-        "query_pre_attn_scalar": round(config.score_scale**-2),
+        "query_pre_attn_scalar": round((config.score_scale or 1) ** -2),
         "attn_logit_softcapping": config.score_cap,
         "final_logit_softcapping": config.logit_cap,
     }

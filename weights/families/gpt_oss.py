@@ -10,6 +10,7 @@ from .mixture import with_experts, write_experts
 from .window import with_window, write_window
 
 _EXPERTS = f"{llama.LAYER}.mlp.experts"
+_VOCAB_SIZE, _BOS = 201088, 199998  # its config.json names no BOS; this is <|startoftext|>
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
 
@@ -18,6 +19,7 @@ def _read(settings: Settings) -> ModelConfig:
     config = llama.read({**settings, "rope_parameters": rope, "hidden_act": "silu"})
     config = with_window(replace(config, attention_sinks=True), settings, lambda layer: layer % 2 == 0)
     config = with_experts(config, settings, renormalise=True)
+    config = replace(config, bos_token=_BOS if config.vocab_size == _VOCAB_SIZE else None)
     clamped = {"limit": float(settings["swiglu_limit"]), "slope": settings["swiglu_alpha"]}
     return replace(
         config, experts=config.experts and replace(config.experts, router_bias=True, bias=True, **clamped)
@@ -40,7 +42,7 @@ GPT_OSS = Family(
     architecture="GptOssForCausalLM",
     defaults={
         **{key: value for key, value in llama.DEFAULTS.items() if key != "hidden_act"},
-        "vocab_size": 201088,
+        "vocab_size": _VOCAB_SIZE,
         "max_position_embeddings": 131072,
         "hidden_size": 2880,
         "num_hidden_layers": 36,

@@ -15,7 +15,10 @@ def _read(settings: Settings) -> ModelConfig:
         settings = {**settings, "rope_scaling": {**rope, "rope_type": "longrope"}}
     elif kind not in ("default", "longrope"):
         raise HeadwiseError(f"phi3 has the rope types default and longrope, not {kind!r}")
-    return with_window(llama.read(settings), settings)
+    config = with_window(llama.read(settings), settings)
+    if config.longest_short_text and config.head_size != config.width // config.heads:
+        raise HeadwiseError("with longrope, phi3's heads must fill the width")
+    return config
 
 
 PHI3 = Family(

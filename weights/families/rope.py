@@ -60,20 +60,24 @@ def read_rope(settings: Settings) -> Rotary:
                 amplitude=rope.get("attention_factor") or _yarn_amplitude(rope, factor),
             )
         case "longrope":
-            growth = math.log(max(rope.get("factor") or context / original, 1)) / math.log(original)
+            factor = rope.get("factor") or context / original
             return replace(
                 plain,
                 scaling="longrope",
                 original_context=original,
                 short_factors=tuple(rope["short_factor"]),
                 long_factors=tuple(rope["long_factor"]),
-                amplitude=rope.get("attention_factor") or math.sqrt(1 + growth),
+                amplitude=rope.get("attention_factor") or _longrope_amplitude(factor, original),
             )
         case other:
             raise HeadwiseError(
                 f"the rope type {other!r} is not supported; these are: default, linear, llama3, yarn, "
                 "longrope"
             )
+
+
+def _longrope_amplitude(factor: float, original_context: int) -> float:
+    return math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original_context, 2)))
 
 
 def _yarn_amplitude(rope: Settings, factor: float) -> float:
@@ -109,15 +113,19 @@ def write_rope_by_layer_type(config: ModelConfig) -> Settings:
     full = config.rotary or Rotary()
     sliding = config.window_rotary or full
     by_type = {
-        kind: _scaling(rotary) | {"rope_theta": rotary.theta}
+        kind: _scaling(rotary, config.context) | {"rope_theta": rotary.theta}
         for kind, rotary in zip(LAYER_TYPES, (full, sliding), strict=True)
     }
     return {"rope_parameters": by_type, "rope_local_base_freq": sliding.theta}
 
 
-def _scaling(rotary: Rotary) -> dict[str, Any]:
+def _scaling(rotary: Rotary, context: int) -> dict[str, Any]:
     if rotary.scaling == "none":
         return {"rope_type": "default"}
+    if original := rotary.longest_short_text:  # Phi-3 in transformers 4 takes these three keys and no other
+        factors = {"short_factor": list(rotary.short_factors), "long_factor": list(rotary.long_factors)}
+        is_usual = rotary.amplitude == _longrope_amplitude(context / original, original)
+        return {"type": "longrope", **factors} | ({} if is_usual else {"attention_factor": rotary.amplitude})
     scaling: dict[str, Any] = {"rope_type": rotary.scaling, "factor": rotary.factor}
     if rotary.original_context is not None:
         scaling["original_max_position_embeddings"] = rotary.original_context
@@ -126,9 +134,6 @@ def _scaling(rotary: Rotary) -> dict[str, Any]:
     if rotary.scaling == "yarn":
         scaling |= {"beta_slow": rotary.slow_turns, "beta_fast": rotary.fast_turns}
         scaling |= {"truncate": rotary.round_bands, "attention_factor": rotary.amplitude}
-    if rotary.scaling == "longrope":
-        scaling |= {"short_factor": list(rotary.short_factors), "long_factor": list(rotary.long_factors)}
-        scaling |= {"type": "longrope", "attention_factor": rotary.amplitude}
     return scaling
 
 
@@ -140,5 +145,5 @@ def write_rope(config: ModelConfig) -> Settings:
         **(outside if rotary.scaling == "longrope" else {}),
         "rope_theta": rotary.theta,
         "partial_rotary_factor": rotary.fraction,
-        "rope_scaling": None if rotary.scaling == "none" else _scaling(rotary),
+        "rope_scaling": None if rotary.scaling == "none" else _scaling(rotary, config.context),
     }

@@ -86,8 +86,9 @@ def spreads(
         )
         joined = members.swapaxes(3, 4).reshape(windows, length, groups, channels.blocks, -1)
         values = _einsum("gbcj,wpgbj->wpgbc", basis, joined)
-        if channels.part == "keys":
-            values = _centred(values, mask)  # which only spares the subtraction below some rounding
+        # Centring only spares the subtraction below some rounding. Beside a sink, the keys' mean matters.
+        if channels.part == "keys" and not block.config.attention_sinks:
+            values = _centred(values, mask)
         attend = partial(_einsum, "wghqp,wpgbc->wqgbhc", pattern)
         attended = attend(values.real) + 1j * attend(values.imag) if channels.is_complex else attend(values)
         if channels.part == "values" and block.config.output_bias:  # the bias takes up their mean

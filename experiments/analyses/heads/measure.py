@@ -16,9 +16,11 @@ def measure_heads(model: Measured, corpus: Corpus, *, seed: int) -> dict[str, pd
     on_texts = run_metric(model, "texts", text_scores, distinct, bos=corpus.bos)
     means, bounds = {}, {}
     for name, values in zip(RepeatScores._fields + TextScores._fields, [*on_repeats, *on_texts], strict=True):
+        if name == "learned_sink" and not model.config.attention_sinks:
+            continue
         _, means[name], low, high = mean_with_interval(values.reshape(len(values), -1), seed)
         if not name.startswith("uniform"):
             bounds |= {f"{name}_low": low, f"{name}_high": high}
     layer, head = np.indices(on_texts.shape[2:]).reshape(2, -1)
-    sink = means["first_token"] > SINK
+    sink = means["first_token"] + means.get("learned_sink", 0) > SINK
     return {"heads": pd.DataFrame({"layer": layer, "head": head, **means, "sink": sink, **bounds})}

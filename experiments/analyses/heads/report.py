@@ -44,8 +44,15 @@ class HeadsReport:
                 clauses.append(f"one {kind} head ({names})" if len(rows) else f"no {kind} head")
         count = int(heads.sink.sum())
         sinks = {0: "none is a sink", 1: "one is a sink"}.get(count, f"{count:,} are sinks")
+        counts = f"Of its {len(heads):,} attention heads, {model} has {listed(clauses)}; {sinks}."
+        if "learned_sink" in heads:
+            return (
+                f"{counts} A sink gives over {SINK:.0%} of its attention to the first token and to its "
+                "learned sink, which stands for no token. On average, those get "
+                f"{heads.first_token.mean():.0%} and {heads.learned_sink.mean():.0%}."
+            )
         return (
-            f"Of its {len(heads):,} attention heads, {model} has {listed(clauses)}; {sinks}. A sink gives "
+            f"{counts} A sink gives "
             f"the first token over {SINK:.0%} of its attention, where equal attention would give it "
             f"{heads.uniform_first_token.mean():.0%}."
         )
@@ -94,6 +101,8 @@ class HeadsReport:
 def _score_maps(heads: pd.DataFrame) -> Figure:
     heads = heads.assign(entropy=heads.entropy / heads.uniform_entropy.where(heads.uniform_entropy > 0))
     titles = _KINDS | {"first_token": "first token", "entropy": "entropy"}
+    if "learned_sink" in heads:
+        titles["learned_sink"] = "learned sink"
     figure, cells = plots.wrapped(len(titles), 3, "head", "layer")
     for axes, (score, title) in zip(cells, titles.items(), strict=True):
         label = "share of equal attention's" if score == "entropy" else "mean attention"

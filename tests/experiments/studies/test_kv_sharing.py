@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,9 +13,11 @@ from tiny import TEXTS, byte_level_tokenizer
 
 from headwise.experiments import study, train
 from headwise.experiments.studies.controls import matching_noise, with_noise
-from headwise.experiments.studies.definition import StudyConfig, packaged
+from headwise.experiments.studies.definition import StudyConfig, packaged, read_definition
+from headwise.experiments.studies.language import LanguageStudy
+from headwise.experiments.studies.latent_arm import without_impossible_latent_arm
 from headwise.experiments.training import fitted_start
-from headwise.models import HeadwiseError
+from headwise.models import HeadwiseError, count_budget
 from headwise.models.backend import compiling_for
 from headwise.models.decoder import parameter_values
 from headwise.weights import Tokenizer, load_model, save_model
@@ -198,3 +201,13 @@ def test_the_verdict_keeps_its_tasks_settings_from_the_users_text():
     )
     assert "target_loss" not in on_text
     assert on_text["data"]["vocab_size"] > 256
+
+
+@pytest.mark.parametrize("changes", [{}, {"qk_norm": "head"}, {"rotary": {"fraction": 0.5}}, {"width": 32}])
+def test_the_latent_arm_has_the_cache_of_ratio_4_or_is_left_out_where_it_cannot_be(changes):
+    content = read_definition("kv-sharing", "quick", {"model": changes}, pooled=False, has_texts=False)[1]
+    content, notes = without_impossible_latent_arm(content)
+    configs = LanguageStudy(StudyConfig(**content), Path(), 0, None).configs
+    assert ("latent" in configs, len(notes)) == ((False, 1) if changes else (True, 0))
+    if not changes:
+        assert count_budget(configs["latent"]).kv_cache == count_budget(configs["ratio-4"]).kv_cache == 32
