@@ -181,7 +181,7 @@ def test_every_site_of_the_decoder_can_be_swept():
         ({"positions": 4}, "position 4 of text 1 is out of range: choose from 0-3"),
         ({"positions": [[0], [1]]}, "2 lists of positions for 3 texts"),
         ({"value": "median"}, "unknown replacement 'median'"),
-        ({"value": np.zeros(5)}, r"must broadcast to \[text, position, head, size\]"),
+        ({"value": np.zeros(5)}, r"must broadcast to \[text, position, head, value_size\]"),
         ({"value": lambda x: x}, "a number or an array"),
         ({"value": OtherRun(texts=[[1], [2], [3]])}, "text 0 has 5 tokens, but 1 in the other run"),
         ({"site": "experts"}, "to remove an expert, change 'expert_output'"),

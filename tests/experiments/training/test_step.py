@@ -8,6 +8,7 @@ from tiny import TOKENS, variant
 from headwise.experiments.training.loss import router_losses
 from headwise.experiments.training.settings import TrainingSettings
 from headwise.experiments.training.step import first_state, language_step, schedule
+from headwise.models import Experts
 from headwise.models.decoder import parameter_values, with_parameters
 from headwise.weights import with_kv_heads
 
@@ -94,6 +95,9 @@ def test_the_rate_warms_up_and_then_follows_a_cosine():
 
 def test_router_losses_have_their_closed_forms_and_ignore_padding():
     logits, chosen = jnp.zeros((1, 6, 4)).at[0, 4:, 0].set(50), jnp.array([[[0], [1], [2], [3], [0], [0]]])
-    balance, z, load = router_losses(logits, chosen, jnp.arange(6)[None] < 4)
+    softmax, sigmoid = (Experts(count=4, top_k=1, width=1, scoring=each) for each in ("softmax", "sigmoid"))
+    balance, z, load = router_losses(logits, chosen, jnp.arange(6)[None] < 4, softmax)
     np.testing.assert_allclose([balance, z, *load], [1, np.log(4) ** 2, *[0.25] * 4], rtol=1e-6)
-    assert router_losses(logits, chosen, jnp.arange(6)[None] >= 4)[0] == pytest.approx(4)
+    assert router_losses(logits, chosen, jnp.arange(6)[None] >= 4, softmax)[0] == pytest.approx(4)
+    # The sigmoids are 1, 0.5, 0.5 and 0.5.
+    assert router_losses(logits, chosen, jnp.arange(6)[None] >= 4, sigmoid)[0] == pytest.approx(4 / 2.5)
