@@ -76,9 +76,8 @@ def generate_tokens(
     rows = [[*([] if bos is None else [bos]), *prompt] for prompt in prompts]
     check_texts(model, rows, None)
     longest = max(map(len, rows))
-    check_room(config, longest, max_new_tokens)
-    for row in rows:
-        check_rotation(config, len(row), max_new_tokens)
+    for length in sorted(set(map(len, rows)), reverse=True):
+        check_room(config, length, max_new_tokens)
     is_custom = check_model(model, tuple(cached_sites(config)))
     if is_custom:
         check_cached_steps(model)
@@ -107,9 +106,6 @@ def check_room(config: ModelConfig, prompt: int, new: int) -> None:
             f"the prompt takes {prompt} tokens of the model's context of {config.context}, so at most "
             f"{max(config.context - prompt + 1, 0)} can follow, not {new}"
         )
-
-
-def check_rotation(config: ModelConfig, prompt: int, new: int) -> None:
     if (longest := config.longest_short_text) and prompt <= longest < prompt + new - 1:
         raise HeadwiseError(
             f"{outgrown_rotation(longest)}; ask for at most {longest - prompt + 1} new tokens, and then give "

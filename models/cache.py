@@ -57,7 +57,7 @@ class Extension:
         self._mask = jax.lax.dynamic_update_slice_in_dim(cache.mask, mask, cache.filled, axis=1)
         self._stored = dict(zip(cached_sites(config), (list(cache.keys), list(cache.values)), strict=True))
         # A compiled call cannot refuse. It gives NaN where it would overwrite the cache's end in silence,
-        # or read keys that no longer hold.
+        # or read keys that longrope turned for a shorter text.
         self._is_valid = jnp.broadcast_to(self._end <= slots, (batch,))
         if longest := config.longest_short_text:
             before = cache.mask.sum(1)

@@ -29,6 +29,15 @@ def regrouped(config: ModelConfig, kv_heads: int) -> ModelConfig:
     return replace(config, kv_heads=kv_heads)
 
 
+def fewer_kv_heads(config: ModelConfig, name: object, verb: str) -> list[int]:
+    """The counts to which the model `name` can be merged, in rising order. Refuses one that has none."""
+    if config.latent:
+        raise HeadwiseError(f"{name} has latent attention, which has no KV heads to {verb}")
+    if config.kv_heads == 1:
+        raise HeadwiseError(f"{name} has one KV head, so there is nothing to {verb}")
+    return [count for count in range(1, config.kv_heads) if config.kv_heads % count == 0]
+
+
 def with_kv_heads(model: Decoder, kv_heads: int) -> Decoder:
     """More KV heads are copies, which does no damage. Fewer are means of neighbours, which does much.
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ...models.errors import HeadwiseError
 from ...weights.checkpoint import ModelName, open_checkpoint
 from ...weights.merging.windows import DEFAULT_TOKENS
+from ...weights.pooling import fewer_kv_heads
 from ...weights.supplied_code import Code
 from ..analyses.calibration import KV_METHODS
 from ..inputs.configs import merged
@@ -41,11 +42,7 @@ def check_pooling(model: ModelName | None, options: Pooling) -> None:
 def with_pooling(content: dict[str, Any], model: ModelName, options: Pooling, code: Code) -> dict[str, Any]:
     """Adds the model, the steps and the data; and the arms, unless the user's config has its own."""
     config = open_checkpoint(model, options.revision, code).config
-    if config.latent:
-        raise HeadwiseError(f"{model} has latent attention, which has no KV heads to pool")
-    counts = [count for count in range(config.kv_heads, 0, -1) if config.kv_heads % count == 0]
-    if len(counts) == 1:
-        raise HeadwiseError(f"{model} has one KV head, so there is nothing to pool")
+    counts = [config.kv_heads, *reversed(fewer_kv_heads(config, model, "pool"))]
     path = Path(model).expanduser()
     start: dict[str, Any] = {"from": str(path.absolute()) if path.is_dir() else os.fspath(model)}
     if options.revision:

@@ -103,7 +103,7 @@ def last_stream(
 
 
 def run_packs(
-    model: Decoder | FlatModel, packs: Sequence[Pack], capture: tuple[str, ...] = ()
+    model: Decoder, packs: Sequence[Pack], capture: tuple[str, ...] = ()
 ) -> Iterator[tuple[int, Array, Captured]]:
     """The layer loop of the intact model."""
     tokens, layout = model_input(packs)

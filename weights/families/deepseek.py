@@ -1,6 +1,5 @@
 """DeepSeek-V2 and V3: latent attention, and experts in groups. V3 adds sigmoid scores and a choice bias."""
 
-import math
 import re
 from dataclasses import replace
 
@@ -10,7 +9,7 @@ from ..tensor_files import Tensors
 from . import llama
 from .family import Family, Settings, Stored
 from .mixture import EXPERT_TENSORS, write_experts
-from .rope import rope_settings
+from .rope import rope_settings, yarn_growth
 
 _ATTENTION, _SHARED = f"{llama.LAYER}.self_attn", f"{llama.LAYER}.mlp.shared_experts"
 _DEFAULTS = {
@@ -27,7 +26,7 @@ _DEFAULTS = {
 
 def _growth(config: ModelConfig) -> float:
     """A context that was stretched sharpens the scores by (1 + this · mscale_all_dim)²."""
-    return 0.1 * math.log(max(config.rotary.factor if config.rotary else 1, 1))
+    return yarn_growth(config.rotary.factor if config.rotary else 1)
 
 
 def _read_attention(settings: Settings) -> ModelConfig:

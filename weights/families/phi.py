@@ -4,13 +4,13 @@ from ...models.config import ModelConfig
 from ...models.errors import HeadwiseError
 from . import llama
 from .family import Family, Settings, Stored
-from .rope import rope_settings
+from .rope import rope_settings, rope_type
 from .window import with_window, write_window
 
 
 def _read(settings: Settings) -> ModelConfig:
     rope = rope_settings(settings)
-    kind = rope.get("rope_type", rope.get("type", "default"))
+    kind = rope_type(rope)
     if kind in ("su", "yarn"):  # its earlier names
         settings = {**settings, "rope_scaling": {**rope, "rope_type": "longrope"}}
     elif kind not in ("default", "longrope"):

@@ -7,8 +7,8 @@ from typing import Any
 from ...models.config import ModelConfig, Rotary
 from ...models.errors import HeadwiseError
 from .family import Settings
+from .window import LAYER_TYPES
 
-LAYER_TYPES = ("full_attention", "sliding_attention")
 ROPE_DEFAULTS = {
     "rope_theta": 10_000.0,
     "rope_scaling": None,
@@ -19,6 +19,10 @@ ROPE_DEFAULTS = {
 
 def rope_settings(settings: Settings) -> Settings:
     return settings["rope_scaling"] or settings["rope_parameters"] or {}
+
+
+def rope_type(rope: Settings) -> str:
+    return rope.get("rope_type", rope.get("type", "default"))
 
 
 def read_rope(settings: Settings) -> Rotary:
@@ -33,7 +37,7 @@ def read_rope(settings: Settings) -> Rotary:
     original = settings["original_max_position_embeddings"] or rope.get(
         "original_max_position_embeddings", context
     )
-    match rope.get("rope_type", rope.get("type", "default")):
+    match rope_type(rope):
         case "default":
             return plain
         case "linear":
@@ -80,8 +84,13 @@ def _longrope_amplitude(factor: float, original_context: int) -> float:
     return math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original_context, 2)))
 
 
+def yarn_growth(factor: float) -> float:
+    """What YaRN adds to an amplitude of 1, for each unit of `mscale`."""
+    return 0.1 * math.log(max(factor, 1))
+
+
 def _yarn_amplitude(rope: Settings, factor: float) -> float:
-    growth = 0.1 * math.log(max(factor, 1))
+    growth = yarn_growth(factor)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         return (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
     return 1 + growth

@@ -8,6 +8,7 @@ from ...models.errors import HeadwiseError
 from .family import Settings
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
+LAYER_TYPES = (_FULL, _SLIDING)
 
 
 def with_window(

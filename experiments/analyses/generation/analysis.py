@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ....metrics.generation import Sampling, check_room, check_rotation, generate_tokens
+from ....metrics.generation import Sampling, check_room, generate_tokens
 from ....models.budget import count_budget
 from ....models.config import ModelConfig
 from ....models.errors import HeadwiseError
@@ -55,7 +55,6 @@ def generate(
     if max_new_tokens is None:
         max_new_tokens = max(min(_USUAL_TOKENS, config.context + 1 - len(tokens)), 1)
     check_room(config, len(tokens), max_new_tokens)
-    check_rotation(config, len(tokens), max_new_tokens)
     for site, heads in _heads_by_site(config, zero_heads).items():
         edits[site] = partial(_zeroed, heads, edits.get(site))
     length = len(tokens) + max_new_tokens

@@ -14,6 +14,7 @@ from ....weights.merging.windows import (
     token_count,
     window_notes,
 )
+from ....weights.pooling import fewer_kv_heads
 from ....weights.supplied_code import Code
 from ....weights.tokenizer import Tokenizer
 from ...inputs.lists import Numbers, format_numbers, parse_choice
@@ -96,11 +97,7 @@ def kv_profile(
 
 
 def _fewer_heads(config: ModelConfig, asked: int | None, name: str) -> int:
-    if config.latent:
-        raise HeadwiseError(f"{name} has latent attention, which has no KV heads to merge")
-    allowed = [count for count in range(1, config.kv_heads) if config.kv_heads % count == 0]
-    if not allowed:
-        raise HeadwiseError(f"{name} has one KV head, so there is nothing to merge")
+    allowed = fewer_kv_heads(config, name, "merge")
     if asked not in (None, *allowed):
         raise HeadwiseError(
             f"kv_heads cannot be {asked}: {config.kv_heads} KV heads merge to {', '.join(map(str, allowed))}"
