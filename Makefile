@@ -21,7 +21,7 @@ parity: .venv-torch/.installed-parity
 	.venv-torch/bin/pytest --numprocesses 2 --dist worksteal tests/experiments -m published
 
 # One benchmark alone: make bench BENCH=sweep. real_size runs only when named.
-BENCH ?= sweep cooperation patching release scaling mixed_lengths experts surprisal training study curvature mesh_memory
+BENCH ?= sweep cooperation patching release scaling mixed_lengths experts surprisal minimal_pairs training study curvature mesh_memory
 bench: .venv-torch/.installed-bench
 	for name in $(BENCH); do .venv-torch/bin/python -m benchmarks.$$name || exit; done
 
@@ -50,7 +50,7 @@ HOST_PLATFORM ?= manylinux2014_x86_64
 DOWNLOAD = $(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: --python-version $(HOST_PYTHON) --platform $(HOST_PLATFORM)
 offline-bundle:
 	rm -rf wheels
-	$(DOWNLOAD) beartype cloudpickle jaxtyping lazy_loader loky openpyxl pydantic pytest-xdist setuptools
+	$(DOWNLOAD) beartype chardet cloudpickle jaxtyping lazy_loader loky openpyxl pydantic pytest-xdist setuptools
 	$(DOWNLOAD) --no-deps tensorboardX  # the host's own NumPy and protobuf must not be replaced
 
 clean:

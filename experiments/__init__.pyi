@@ -9,6 +9,7 @@ from .analyses.generation.analysis import generate as generate
 from .analyses.redundancy.analysis import redundancy as redundancy
 from .analyses.routing.analysis import routing as routing
 from .analyses.surprisal.analysis import surprisal as surprisal
+from .analyses.minimal_pairs.analysis import minimal_pairs as minimal_pairs
 from .analyses.garden_path.analysis import garden_path as garden_path
 from .analyses.curvature.analysis import curvature as curvature
 from .analyses.kv_profile.analysis import kv_profile as kv_profile

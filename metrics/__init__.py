@@ -18,6 +18,7 @@ from .patching.paths import Receiver
 from .prefixes import shared_prefixes
 from .redundancy import redundancy_score, redundancy_transition
 from .routing import routing_measures
+from .sentences import sentence_surprisals
 from .slices import slice_curvature
 from .surprisal import token_surprisals
 
@@ -50,6 +51,7 @@ __all__ = [
     "repeat_scores",
     "routing_measures",
     "sectional_curvature",
+    "sentence_surprisals",
     "shared_prefixes",
     "slice_curvature",
     "sweep_metric",

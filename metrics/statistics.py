@@ -1,6 +1,8 @@
 """Intervals, most of them bootstraps, over texts or items, in float64 on the host."""
 
+import math
 from collections.abc import Iterator
+from statistics import NormalDist
 
 import numpy as np
 from jaxtyping import Float
@@ -51,6 +53,15 @@ def mean_with_interval(
         estimates[0, columns] = distinct.mean(0)
         estimates[1:, columns] = interval(bootstrap_means(distinct, seed))
     return (~np.isnan(values)).sum(0), mean, low, high
+
+
+def share_interval(hits: int, count: int) -> tuple[float, float]:
+    """Wilson's 95% interval for a share. Unlike a bootstrap's, it keeps its width at 0 and at 1."""
+    z = NormalDist().inv_cdf(0.975)
+    centre, half = hits + z**2 / 2, z * math.sqrt(hits * (count - hits) / count + z**2 / 4)
+    return (centre - half) / (count + z**2) if hits else 0.0, (centre + half) / (
+        count + z**2
+    ) if hits < count else 1.0
 
 
 def studentised_means(

@@ -29,15 +29,10 @@ class Surprisals(NamedTuple):
     unmarked: float  # the same before the first token, for the tokens that are not word-initial
 
 
-@jax.jit
-def _score(
-    final: Float[Array, "pack slot embedding"],
-    unembed: Unembed,
-    tokens: Int[Array, "pack slot"],
-    previous: Int[Array, "pack slot"],
-    classes: Bool[Array, "vocab 3"],
-) -> Float[Array, "pack slot 3"]:
-    """Each slot's surprisal, and that of classes 1 and 2 after it. Class 0 is the whole vocabulary."""
+def class_masses(
+    final: Float[Array, "pack slot embedding"], unembed: Unembed, classes: Bool[Array, "vocab class"]
+) -> tuple[Float[Array, "pack slot"], Float[Array, "pack slot class"]]:
+    """Each slot's highest logit, and for each class of tokens the log of Σ exp(logit − highest)."""
     flat, chunks = final.reshape(-1, final.shape[-1]), Chunks(unembed)
 
     def step(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], None]:
@@ -48,9 +43,21 @@ def _score(
         added = contract("rv,vc->rc", jnp.exp(logits - new_top), members)
         return (new_top, masses * jnp.exp(top - new_top) + added), None
 
-    start = (jnp.full_like(flat[:, :1], -jnp.inf), jnp.zeros_like(flat, shape=(len(flat), 3)))
+    start = (jnp.full_like(flat[:, :1], -jnp.inf), jnp.zeros_like(flat, shape=(len(flat), classes.shape[1])))
     top, masses = jax.lax.scan(step, start, chunks.indices)[0]
-    top, masses = top.reshape(tokens.shape), jnp.log(masses).reshape(*tokens.shape, 3)
+    return top.reshape(final.shape[:2]), jnp.log(masses).reshape(*final.shape[:2], -1)
+
+
+@jax.jit
+def _score(
+    final: Float[Array, "pack slot embedding"],
+    unembed: Unembed,
+    tokens: Int[Array, "pack slot"],
+    previous: Int[Array, "pack slot"],
+    classes: Bool[Array, "vocab 3"],
+) -> Float[Array, "pack slot 3"]:
+    """Each slot's surprisal, and that of classes 1 and 2 after it. Class 0 is the whole vocabulary."""
+    top, masses = class_masses(final, unembed, classes)
     before = jnp.arange(len(tokens))[:, None], previous
     surprisal = top[before] - unembed.logit_of(final[before], tokens) + masses[..., 0][before]
     return jnp.concatenate([surprisal[..., None], masses[..., :1] - masses[..., 1:]], axis=-1) / jnp.log(2)
@@ -90,7 +97,7 @@ def token_surprisals(
     ]
     pieces = [texts[text][start : start + window] for text, start in places]
     check_texts(model, pieces, bos)
-    check_model(model)
+    is_custom = check_model(model)
     initial = np.zeros(config.vocab_size, bool) if word_initial is None else np.asarray(word_initial)
     eos = np.isin(np.arange(config.vocab_size), config.eos_tokens)
     classes = jax.device_put(np.stack([np.ones_like(eos), initial | eos, ~initial], axis=1))
@@ -101,7 +108,8 @@ def token_surprisals(
         return _score(final_states(model, packs), model.unembed, tokens, previous, classes)
 
     by_text = [np.full((len(tokens) + 1, 3), np.nan) for tokens in texts]
-    for piece, scores in map_packs(compute, Packing(pieces, bos), model, cache, progress):
+    packing = Packing(pieces, bos)
+    for piece, scores in map_packs(compute, packing, model, cache, progress, side_by_side=not is_custom):
         if not np.isfinite(scores[:, 0]).all():
             raise HeadwiseError("the model gave NaN or infinity; check its weights")
         text, start = places[piece]

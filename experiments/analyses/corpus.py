@@ -13,6 +13,7 @@ from ...metrics.transition import MIN_TEXTS
 from ...models.errors import HeadwiseError
 from ...weights.tokenizer import Encoding, Tokenizer
 from ..inputs import Texts, read_texts
+from ..inputs.files import refuse_file_options
 from ..inputs.lists import Numbers, parse_numbers
 from ..report.wording import counted
 from ..runs.subject import Subject
@@ -22,6 +23,7 @@ TextSource = str | os.PathLike[str] | Sequence[str] | Texts | None
 DEFAULT_LONGEST = 32
 # In the folder of a model that was trained on a synthetic task.
 TEXTS_FILE, STIMULI_FILE = "held-out-texts.txt", "held-out-stimuli.csv"
+MINIMAL_PAIRS_FILE = "held-out-minimal-pairs.csv"
 SCORED_FILE = "held-out-scored.json"  # of a model that was trained on some tokens alone
 
 
@@ -32,17 +34,22 @@ def own_samples(model: object, name: str) -> Path | None:
     return None
 
 
-def load_texts(source: TextSource, column: str | None, model: object) -> Texts:
+def load_texts(
+    source: TextSource,
+    column: str | None,
+    model: object,
+    sheet: str | None = None,
+    encoding: str | None = None,
+) -> Texts:
     """Reads `source`. Without one it reads the model's own held-out samples, or else the packaged texts."""
     if isinstance(source, Texts):
         return source
     source = own_samples(model, TEXTS_FILE) if source is None else source
     if source is not None:
-        return read_texts(source, column=column)
-    if column is not None:
-        raise HeadwiseError("--column needs a file of texts (--texts)")
+        return read_texts(source, column=column, sheet=sheet, encoding=encoding)
+    refuse_file_options("a file of texts (--texts)", column=column, sheet=sheet, encoding=encoding)
     with as_file(files("headwise.experiments") / "data" / "texts.txt") as path:
-        return replace(read_texts(path), source="the packaged, model-written texts")
+        return replace(read_texts(path), source="the packaged, model-written texts", place="")
 
 
 def encode_texts(texts: Texts, tokenizer: Tokenizer, prefix: str = "") -> list[Encoding]:

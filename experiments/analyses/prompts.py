@@ -25,7 +25,8 @@ def encode_pairs(given: PromptPairs, tokenizer: Tokenizer, answer_space: bool) -
     for pair in given.pairs:
         where, endings = f"{given.source}, row {pair.row}", []
         for word in (pair.answer, pair.foil):
-            needs_space = answer_space and word and not (word[0].isspace() or pair.clean[-1].isspace())
+            is_spaced = word[:1].isspace() or pair.clean[-1].isspace()
+            needs_space = answer_space and word and not (is_spaced or pair.is_attached)
             endings.append(f"{pair.clean} {word}" if needs_space else pair.clean + word)
         try:
             clean, corrupted, *continued = (each.ids for each in tokenizer.encode_all([*pair[:2], *endings]))

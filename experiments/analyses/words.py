@@ -1,6 +1,5 @@
-"""Words, which are runs of non-space characters, and the tokens that spell them."""
+"""Words, which as a rule are runs of non-space characters, and the tokens that spell them."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,9 +13,12 @@ from ...metrics.surprisal import Surprisals, token_surprisals
 from ...models.decoder import Decoder
 from ...weights.tokenizer import Encoding, Tokenizer
 from ..inputs import Texts
+from ..inputs.stimuli.records import word_spans
 from ..report.wording import counted
 from ..runs.stages import Measured, run_metric
 from .corpus import encode_texts
+
+Spans = Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -25,24 +27,27 @@ class Spelling:
 
     words: list[str]
     tokens: list[int]
+    offsets: np.ndarray  # [token, 2]: each token's span of characters, not counting a prefix
     edges: np.ndarray
     spaced: np.ndarray  # whether a plain space, or the end of the text, follows the word
     separate: np.ndarray  # false where a word has no token, or shares one with its neighbour
 
     @staticmethod
-    def align(text: str, encoding: Encoding) -> "Spelling":
-        matches = list(re.finditer(r"\S+", text))
-        starts, ends = np.array([match.span() for match in matches]).T
-        begin, end = np.array(encoding.offsets).T
-        first = np.minimum(np.searchsorted(ends, begin, side="right"), len(matches) - 1)
+    def align(text: str, encoding: Encoding, spans: Spans | None = None, prefix: int = 0) -> "Spelling":
+        """`spans` are those of the words. `encoding` is of the text with `prefix` characters before it."""
+        spans = word_spans(text) if spans is None else spans
+        starts, ends = np.array(spans).T
+        begin, end = (offsets := np.array(encoding.offsets) - prefix).T
+        first = np.minimum(np.searchsorted(ends, begin, side="right"), len(spans) - 1)
         last = np.searchsorted(starts, end, side="left") - 1
-        edges = np.searchsorted(first, np.arange(len(matches) + 1))
+        edges = np.searchsorted(first, np.arange(len(spans) + 1))
         separate = np.diff(edges) > 0
         for token in np.flatnonzero(last > first):
             separate[first[token] : last[token] + 1] = False
         return Spelling(
-            [match[0] for match in matches],
+            [text[start:stop] for start, stop in spans],
             encoding.ids,
+            offsets.clip(0),
             edges,
             np.array([text[end : end + 1] in " " for end in ends]),
             separate,
@@ -65,20 +70,35 @@ class Spelling:
         return np.stack([plain, np.where(np.isfinite(corrected) & self.spaced, corrected, np.nan)])
 
 
+def space_in_front(tokenizer: Tokenizer, prefix_space: bool, notes: list[str]) -> str:
+    """Returns what goes before each text: a space if one is asked for, and the tokenizer adds none."""
+    if prefix_space and tokenizer.adds_space:
+        notes.append("--prefix-space changes nothing: this tokenizer puts a space in front itself.")
+        return ""
+    return " " if prefix_space else ""
+
+
 class Spelled:
     """A run's texts, tokenised for measures by word."""
 
-    def __init__(self, texts: Texts, tokenizer: Tokenizer, *, prefix_space: bool, bos: bool) -> None:
+    def __init__(
+        self,
+        texts: Texts,
+        tokenizer: Tokenizer,
+        *,
+        prefix_space: bool,
+        bos: bool,
+        spans: Sequence[Spans] | None = None,
+    ) -> None:
+        """`spans` say where each text's words lie, if spaces alone do not."""
         self.notes: list[str] = []
         self.bos = tokenizer.bos if bos else None
         self.given, self._tokenizer = texts, tokenizer
-        prefix = " " if prefix_space else ""
-        if prefix_space and tokenizer.adds_space:
-            prefix = ""
-            self.notes.append("--prefix-space changes nothing: this tokenizer puts a space in front itself.")
+        prefix = space_in_front(tokenizer, prefix_space, self.notes)
         encodings = encode_texts(texts, tokenizer, prefix)
         self.texts = [
-            Spelling.align(prefix + text, each) for text, each in zip(texts.texts, encodings, strict=True)
+            Spelling.align(text, encodings[at], spans[at] if spans else None, len(prefix))
+            for at, text in enumerate(texts.texts)
         ]
         if not bos:
             self.notes.append("Without BOS nothing predicts a text's first word, so its surprisal is empty.")
@@ -96,17 +116,23 @@ class Spelled:
     ) -> tuple[list[Surprisals], Sequence[Float[np.ndarray, "2 word"]]]:
         """Returns each text's token surprisals, and both surprisals of its words."""
         initial = self._tokenizer.word_initial
+        distinct = list(dict.fromkeys(map(tuple, self.tokens)))
         joined = run_metric(
             model,
-            "scoring",
+            # Release 0.1.0 scored copies too, and its stored parts are those of other packs.
+            "scoring" if len(distinct) == len(self.tokens) else "scoring distinct texts",
             _joined_surprisals,
-            self.tokens,
+            distinct,
             bos=self.bos,
             word_initial=initial,
             window=window,
         )
-        rows = np.split(joined, np.cumsum([2 * len(tokens) + 2 for tokens in self.tokens])[:-1])
-        scores = [Surprisals(row[1 : len(row) // 2], row[len(row) // 2 :], row[0]) for row in rows]
+        rows = np.split(joined, np.cumsum([2 * len(tokens) + 2 for tokens in distinct])[:-1])
+        by_tokens = {
+            tokens: Surprisals(row[1 : len(row) // 2], row[len(row) // 2 :], row[0])
+            for tokens, row in zip(distinct, rows, strict=True)
+        }
+        scores = [by_tokens[tuple(tokens)] for tokens in self.tokens]
         return scores, [text.surprisals(each, initial) for text, each in zip(self.texts, scores, strict=True)]
 
     def all_notes(self, words: pd.DataFrame) -> list[str]:
@@ -116,11 +142,11 @@ class Spelled:
         return [
             *self.notes,
             f"The corrected surprisal is empty for {counted(lacking, 'word')} whose boundary is not a "
-            "plain space, as at a tab or a line break.",
+            "plain space, as at a tab, a line break or in text without spaces.",
         ]
 
 
-def _joined_surprisals(model: Decoder, texts: list[list[int]], **options: Any) -> np.ndarray:
+def _joined_surprisals(model: Decoder, texts: Sequence[Sequence[int]], **options: Any) -> np.ndarray:
     """Returns `token_surprisals` end to end, since a stage's result is one array."""
     scores = token_surprisals(model, texts, **options)
     return np.concatenate([np.hstack([each.unmarked, each.tokens, each.boundary]) for each in scores])

@@ -18,10 +18,20 @@ Revision = Annotated[str | None, Option(metavar="REV", help="A branch, tag or co
 Texts = Annotated[
     Path | None,
     input_file(
-        "Plain text (a text a line), CSV, TSV, xlsx or JSON Lines.", "64 packaged, model-written texts"
+        "Plain text (a text a line), CSV, TSV, xlsx, JSON Lines or Parquet.",
+        "64 packaged, model-written texts",
     ),
 ]
 Column = Annotated[str | None, Option(metavar="NAME", help="The column that holds the texts.")]
+Sheet = Annotated[
+    str | None, Option(metavar="NAME", help="The sheet of a workbook to read, by name or number.")
+]
+Encoding = Annotated[
+    str | None,
+    Option(
+        metavar="NAME", help="The text file's encoding, such as cp1250 or mac-roman.", show_default="detected"
+    ),
+]
 Lengths = Annotated[
     str | None,
     Option(

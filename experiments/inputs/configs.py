@@ -65,7 +65,18 @@ def read_config(source: ConfigSource) -> tuple[str, dict[str, Any], Path]:
             raise
         except (ValueError, RecursionError) as error:
             raise HeadwiseError(f"{name}: this is not TOML ({str(error)[:200]})") from None
+        if not content:
+            raise HeadwiseError(
+                f"{name}: the config is empty; a first one needs the line [data], and below it a line such "
+                "as "
+                'task = "grammar"'
+            )
     version = content.pop("format", FORMAT_VERSION)
+    if isinstance(version, str):
+        raise HeadwiseError(
+            f"{name}: format must be a number, not the text {version!r:.20}; write format = "
+            f"{FORMAT_VERSION}, without quotes"
+        )
     if version != FORMAT_VERSION:
         raise HeadwiseError(
             f"{name}: it has format {version!r:.20}, and this headwise reads format {FORMAT_VERSION}"

@@ -58,15 +58,17 @@ def find_delimiter(text: str, expect: Collection[str]) -> str:
     return best if 2 * agreement[best] >= len(lines) else WHOLE_LINE
 
 
-def split_rows(text: str, delimiter: str, source: str) -> list[Row]:
+def split_rows(text: str, delimiter: str, source: str, scale: int) -> list[Row]:
     """Every row that is not empty, numbered by the line on which it starts."""
     # Counted first, because the csv module builds a row whole, however long it is.
-    limits.CELLS.check(text.count(delimiter), source)
+    limits.CELLS.times(scale).check(text.count(delimiter), source)
     mark = re.escape(delimiter)
     quoted_cell = re.compile(rf"(?<![^{mark}\n])[ \xa0]*+({QUOTED})[ \xa0]*+(?![^{mark}\n])")
     quoting = csv.QUOTE_MINIMAL
     if '"' in text:
-        if quoted_cell.search(text):
+        if delimiter == "\t" and _has_bare_quotes(text):
+            quoting = csv.QUOTE_NONE
+        elif quoted_cell.search(text):
             text = quoted_cell.sub(r"\1", text)  # the csv module takes no space after a closing quote
         elif delimiter in ("\t", WHOLE_LINE) and not any(line.count('"') % 2 for line in text.split("\n")):
             quoting = csv.QUOTE_NONE  # many programs write TSV with no quoting, so these marks are prose
@@ -85,6 +87,13 @@ def check_widths(header: Row, body: Sequence[Row], source: str) -> None:
             f"{header.number} has {len(header.cells)}; put double quotes around a text that holds the "
             "delimiter, or name every column"
         )
+
+
+def _has_bare_quotes(text: str) -> bool:
+    """Whether a TSV's unpaired quotes are prose, as in a word a row: their lines are whole rows."""
+    lines = text.split("\n")
+    tabs = Counter(line.count("\t") for line in lines if line).most_common(1)[0][0]
+    return tabs > 0 and {line.count("\t") for line in lines if line.count('"') % 2} == {tabs}
 
 
 def _reader(text: str, delimiter: str, **options: Any) -> _csv.Reader:

@@ -71,6 +71,26 @@ def guess_header(rows: Sequence[Row], source: str) -> int | None:
     )
 
 
+def check_title(rows: Sequence[Row], index: int, source: str) -> None:
+    """Refuses a list of words among which one merely happens to be a usual name of a column."""
+    header, above, below = rows[index], rows[:index], rows[index + 1 : SEARCHED_ROWS]
+
+    def has_a_word(rows: Sequence[Row]) -> bool:
+        return any(row.filled == 1 and " " not in "".join(row.cells) for row in rows)
+
+    if (
+        header.filled == 1
+        and has_a_word(above)
+        and has_a_word(below)
+        and above[-1].number + 1 == header.number
+    ):
+        name = "".join(header.cells)
+        raise HeadwiseError(
+            f"{source}, row {header.number}: cannot tell whether {name[:40]!r} is a header below a title, or "
+            "one of the texts; make the first row the header 'text', or name the header with --column"
+        )
+
+
 def _is_title(above: Sequence[Row], header: Row) -> bool:
     """Whether rows can be dropped without losing data: a cell of data may also read "text"."""
     if not above:

@@ -21,11 +21,13 @@ class _Number(str):
     """A number as it was typed, so that 1e5 and 1.10 reach a table unchanged."""
 
 
-def load_json(source: str | os.PathLike[str] | File) -> Any:
+def load_json(source: str | os.PathLike[str] | File, notes: list[str] | None = None) -> Any:
     """The one JSON document in a file. Repeated keys and lone surrogates are refused."""
     file = source if isinstance(source, File) else read_file(source)
-    values = _values(decode(file), file.name, json.JSONDecoder(object_pairs_hook=_object))
-    _, document = next(values)
+    values = _values(decode(file, notes), file.name, json.JSONDecoder(object_pairs_hook=_object))
+    number, document = next(values, (0, None))
+    if not number:
+        raise HeadwiseError(f"{file.name}: the file is empty")
     for number, _ in values:
         raise HeadwiseError(f"{file.name}, row {number}: a second JSON value starts here; keep one a file")
     return document

@@ -4,16 +4,17 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from ...models.errors import HeadwiseError
-from .decoding import check_characters
-from .files import File, read_file
+from .cells import TYPE_NAMES, filled, find_column, labels, match_name, need_column, quoted
+from .files import File, read_file, refuse_file_options
+from .given import given_table
 from .lists import Names
+from .remarks import excerpt, spelling_notes, what_was_read
 from .stimuli import Sentence, Stimuli, read_stimuli
-from .stimuli.cells import TYPE_NAMES, filled, find_column, labels, match_name, need_column, quoted
 from .stimuli.layouts import HEADER_NAMES
-from .stimuli.suites import is_suite
+from .stimuli.suites import REGION_NUMBER, is_suite
 from .tables import Table, read_table
 from .texts import SPREADSHEET_ERRORS
 
@@ -21,7 +22,6 @@ PACKAGED_PAIRS = "the packaged, model-written pairs"  # their `source`
 # In place of a file, these name the packaged pairs and the packaged stimuli.
 INDIRECT_OBJECT, GARDEN_PATH = "indirect-object", "garden-path"
 _COLUMNS = ("clean", "corrupted", "answer", "foil")
-_GIVEN = "the given pairs"
 _PATH = Path(__file__).parents[1] / "data" / "pairs.csv"
 
 PairSource = str | os.PathLike[str] | Stimuli | Iterable[Sequence[str] | Mapping[str, str]] | None
@@ -37,6 +37,7 @@ class TextPair(NamedTuple):
     row: int  # in the file, from 1
     type: str
     columns: Mapping[str, str]  # the user's other columns, with the same keys in every pair
+    is_attached: bool = False  # whether the answer is known to follow the prompt with no space
 
 
 @dataclass(frozen=True)
@@ -48,21 +49,31 @@ class PromptPairs:
     may_leave_out: bool = False
 
 
-def read_pairs(source: PairSource, *, types: Names | None = None, **design: Any) -> PromptPairs:
+def read_pairs(
+    source: PairSource,
+    *,
+    types: Names | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    **design: Any,
+) -> PromptPairs:
     """Reads a file or a list of pairs; None gives the packaged ones. `design` is for `read_stimuli`."""
     design = {name: value for name, value in design.items() if value is not None}
     is_a_name = isinstance(source, str | os.PathLike) and not os.path.isfile(source)
+    if not isinstance(source, str | os.PathLike) or (
+        is_a_name and str(source) in (INDIRECT_OBJECT, GARDEN_PATH)
+    ):
+        refuse_file_options("a file of pairs (--pairs)", sheet=sheet, encoding=encoding)
     if source is None or (is_a_name and str(source) == INDIRECT_OBJECT):
-        given = replace(
-            _of_table(read_table(_PATH, expect=_COLUMNS)), source=PACKAGED_PAIRS, may_leave_out=True
-        )
+        table = replace(read_table(_PATH, expect=_COLUMNS), source=PACKAGED_PAIRS)
+        given = replace(_of_table(table), may_leave_out=True)
     elif isinstance(source, Stimuli):
         given = _of_stimuli(source)
     elif not isinstance(source, str | os.PathLike):
-        given = _of_table(_given_table(source))
+        given = _of_table(given_table(source, _COLUMNS, _COLUMNS))
     elif is_a_name and str(source) == GARDEN_PATH:
         return _of_types(_of_stimuli(read_stimuli(None, **design)), types)
-    elif isinstance(content := _read(read_file(source), design), Stimuli):
+    elif isinstance(content := _read(read_file(source, sheet=sheet, encoding=encoding), design), Stimuli):
         return _of_types(_of_stimuli(content), types)
     else:
         given = _of_table(content)
@@ -74,7 +85,7 @@ def read_pairs(source: PairSource, *, types: Names | None = None, **design: Any)
 def _read(file: File, design: dict[str, Any]) -> Table | Stimuli:
     if is_suite(file):
         return read_stimuli(file, **design)
-    if (table := read_table(file, expect=(*_COLUMNS[:2], *HEADER_NAMES))).find(*_COLUMNS[:2]):
+    if (table := read_table(file, expect=(*_COLUMNS[:2], *HEADER_NAMES, REGION_NUMBER))).find(*_COLUMNS[:2]):
         return table
     try:
         return read_stimuli(file, **design)
@@ -83,31 +94,6 @@ def _read(file: File, design: dict[str, Any]) -> Table | Stimuli:
             f"{file.name}: no columns 'clean' and 'corrupted' among {quoted(*table.header)}. Nor can it be "
             f"read as garden-path stimuli ({error})"
         ) from None
-
-
-def _given_table(source: Any) -> Table:
-    rows = source.to_dict("records") if hasattr(source, "columns") else source
-    if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable) or not (rows := list(rows)):
-        raise HeadwiseError(f"{_GIVEN}: pass a path, a DataFrame, or a list of ({', '.join(_COLUMNS)})")
-    rows = cast(
-        list[Any],
-        [
-            dict(zip(_COLUMNS, row, strict=False)) if isinstance(row, tuple | list) and len(row) <= 4 else row
-            for row in rows
-        ],
-    )
-    for number, row in enumerate(rows, 1):
-        if not isinstance(row, Mapping) or row.keys() != rows[0].keys():
-            raise HeadwiseError(
-                f"{_GIVEN}, row {number}: each pair is a tuple ({', '.join(_COLUMNS)}) or a dict, and all "
-                "have the same parts"
-            )
-        for name in row.keys() & _COLUMNS:  # kept as they are, since a space or a line break is a token
-            if not isinstance(row[name], str) or not row[name]:
-                raise HeadwiseError(f"{_GIVEN}, row {number}: {name} must be a string that is not empty")
-            check_characters(row[name], f"{_GIVEN}, row {number}")
-    cells = tuple(tuple(str(row[name]) for name in rows[0]) for row in rows)
-    return Table(_GIVEN, tuple(map(str, rows[0])), cells, tuple(range(1, len(rows) + 1)))
 
 
 def _of_table(table: Table) -> PromptPairs:
@@ -126,15 +112,17 @@ def _of_table(table: Table) -> PromptPairs:
         {name: cell for name, cell in zip(table.header, cells, strict=True) if name not in names}
         for cells in table.cells
     ]
-    return PromptPairs(table.source, tuple(map(TextPair, *texts, table.rows, types, others)))
+    pairs, place = tuple(map(TextPair, *texts, table.rows, types, others)), quoted(*filter(None, names))
+    read = what_was_read(len(pairs), "pair", table.source, f"columns {place}", excerpt(pairs[0].clean))
+    slips = spelling_notes([*texts[0], *texts[1]], table.rows * 2)
+    return PromptPairs(table.source, pairs, (read, *table.notes, *slips))
 
 
 def _of_stimuli(stimuli: Stimuli) -> PromptPairs:
     """The control is clean and the garden path corrupted, each up to the critical words: the answer."""
 
     def cut(sentence: Sentence) -> tuple[str, str]:
-        words, critical = sentence.text.split(), sentence.critical
-        return " ".join(words[: critical.start]), " ".join(words[critical.start : critical.stop])
+        return sentence.phrase(0, sentence.critical.start), sentence.critical_words
 
     pairs, differing = [], []
     for pair in stimuli.pairs:
@@ -144,12 +132,13 @@ def _of_stimuli(stimuli: Stimuli) -> PromptPairs:
             differing.append(garden_path.row)
             continue
         columns = {"item": pair.item, "type": pair.type}
-        pairs.append(TextPair(clean, corrupted, answer, "", garden_path.row, pair.type, columns))
+        is_attached = control.phrase(0, control.critical.stop) == clean + answer
+        pairs.append(TextPair(clean, corrupted, answer, "", garden_path.row, pair.type, columns, is_attached))
     cause = "the two sentences need the same critical words, with other words before them"
     if not pairs:
         raise HeadwiseError(f"{stimuli.source}: no pair can be used, since {cause}")
     notes = [
-        *stimuli.notes,
+        *stimuli.all_notes,
         "Of garden-path stimuli, the control is the clean prompt and the garden path the corrupted one. "
         "The critical words are the answer.",
         *([left_out_note(differing, cause)] if differing else []),

@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...models.errors import HeadwiseError
 from . import limits
+from .cells import named_column, no_such_column, quoted
 from .decoding import check_characters
+from .files import read_file, refuse_file_options
+from .remarks import are_single_words, excerpt, spelling_notes, what_was_read
 from .tables import Table, read_table
 
 TEXT_NAMES = (
@@ -31,39 +34,64 @@ class Texts:
     texts: tuple[str, ...]  # in file order, duplicates kept, outer whitespace stripped
     rows: tuple[int, ...]  # each text's row or line in the file, from 1
     columns: Mapping[str, tuple[str, ...]]  # the user's other columns, by header
+    place: str = field(default="", compare=False)  # where in the file, such as "column 'text'"
+    remarks: tuple[str, ...] = field(default=(), compare=False)  # on what was skipped, or looks like a slip
+
+    @property
+    def notes(self) -> list[str]:
+        """What a run tells the user about its input."""
+        return [
+            what_was_read(len(self.texts), "text", self.source, self.place, excerpt(self.texts[0])),
+            *self.remarks,
+        ]
 
 
-def read_texts(source: str | os.PathLike[str] | Sequence[str], *, column: str | None = None) -> Texts:
+def read_texts(
+    source: str | os.PathLike[str] | Sequence[str],
+    *,
+    column: str | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
+) -> Texts:
     """Read texts from a file (a string is a path), or check a sequence of them.
 
     `column` names the text column of a table, where it is not the only one and has no usual name.
     """
     if not isinstance(source, str | os.PathLike):
+        refuse_file_options("a file, and not a list of texts", sheet=sheet, encoding=encoding)
         return _given(source, column)
-    table = read_table(source, expect=TEXT_NAMES if column is None else (column, *TEXT_NAMES))
-    name = _text_column(table, column)
-    columns = dict(zip(table.header, zip(*table.cells, strict=True), strict=True))
-    texts = columns.pop(name)
+    table = read_table(read_file(source, sheet=sheet, encoding=encoding), expect=TEXT_NAMES, named=column)
+    name = text_column(table, column, TEXT_NAMES)
+    texts = text_cells(table, name)
+    notes = [*table.notes, *spelling_notes(texts, table.rows)]
+    if are_single_words(texts):
+        notes.append(
+            "Each row is one word, and is read as a text of its own, with no context. If the rows are the "
+            "words of longer texts, `headwise surprisal --group COLUMN` joins those that share that column."
+        )
+    place = f"column {quoted(name)}" if table.has_header else "a text a line"
+    return Texts(table.source, texts, table.rows, table.columns(without=[name]), place, tuple(notes))
+
+
+def text_column(table: Table, column: str | None, usual: Sequence[str]) -> str:
+    """The header that `column` names; or else the only one, or the only one with a `usual` name."""
+    if column is not None:
+        return named_column(table, column, "--column")
+    matches = table.header if len(table.header) == 1 else table.find(*usual)
+    if len(matches) != 1:
+        raise no_such_column(table, "cannot tell which column holds the texts", "--column")
+    return matches[0]
+
+
+def text_cells(table: Table, name: str, *, may_be_empty: bool = False) -> tuple[str, ...]:
+    texts = table.column(name)
     for row, text in zip(table.rows, texts, strict=True):
-        if not text or text in SPREADSHEET_ERRORS:
+        if text in SPREADSHEET_ERRORS or not (text or may_be_empty):
             cause = f"holds the spreadsheet error {text}" if text else "is empty"
             raise HeadwiseError(
                 f"{table.source}, row {row}: column {name[:40]!r} {cause}; type the text or delete the row"
             )
-    return Texts(table.source, texts, table.rows, columns)
-
-
-def _text_column(table: Table, column: str | None) -> str:
-    if column is None:
-        matches = table.header if len(table.header) == 1 else table.find(*TEXT_NAMES)
-        cause = "cannot tell which column holds the texts"
-    else:
-        matches = [column] if column in table.header else table.find(column)
-        cause = f"{'several columns match' if matches else 'there is no column'} {column!r}"
-    if len(matches) == 1:
-        return matches[0]
-    listed = ", ".join(repr(name[:40]) for name in table.header[:30]) + (", ..." if table.header[30:] else "")
-    raise HeadwiseError(f"{table.source}: {cause}; choose with --column among {listed}, or add a header row")
+    return texts
 
 
 def _given(source: object, column: str | None) -> Texts:
@@ -86,4 +114,5 @@ def _given(source: object, column: str | None) -> Texts:
         texts.append(text)
     if not texts:
         raise HeadwiseError(f"{_GIVEN}: the list is empty; pass at least one text")
-    return Texts(_GIVEN, tuple(texts), tuple(range(1, len(texts) + 1)), {})
+    rows = tuple(range(1, len(texts) + 1))
+    return Texts(_GIVEN, tuple(texts), rows, {}, remarks=tuple(spelling_notes(texts, rows)))

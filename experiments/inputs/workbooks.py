@@ -22,8 +22,8 @@ def is_archive(file: File) -> bool:
     return file.data.startswith((b"PK\x03\x04", b"PK\x05\x06"))
 
 
-def workbook_rows(file: File, expect: Collection[str]) -> list[Row]:
-    """The rows of the only visible sheet that is filled, or of the only one with an expected header."""
+def workbook_rows(file: File, expect: Collection[str], notes: list[str]) -> list[Row]:
+    """The rows of the chosen sheet; or of the only visible one that is filled, or has an expected header."""
     try:
         _check_archive(file)
         # openpyxl warns of each style and extension that it drops; none bears on the cells.
@@ -39,8 +39,15 @@ def workbook_rows(file: File, expect: Collection[str]) -> list[Row]:
         if len(titles) != 1:
             listed = ", ".join(map(repr, (titles or list(sheets))[:10]))
             raise HeadwiseError(
-                f"{file.name}: several sheets are filled ({listed}); hide the others, or save one as CSV"
+                f"{file.name}: several sheets are filled ({listed}); choose one with --sheet, or hide the "
+                "others"
             )
+        others = ", ".join(repr(title) for title in sheets if title != titles[0])
+        notes.append(
+            f"Of {file.name}, the sheet {titles[0]!r} is read, and not {others}; --sheet chooses another."
+        )
+    elif titles and file.sheet is not None:
+        notes.append(f"Of {file.name}, the sheet {titles[0]!r} is read.")
     if not titles:
         return []
     for number, cells in sheets[titles[0]]:
@@ -100,11 +107,21 @@ def _sheet_rows(file: File, *, data_only: bool) -> Iterator[tuple[str, int, tupl
 
     book: Any = openpyxl.load_workbook(io.BytesIO(file.data), read_only=True, data_only=data_only)
     with closing(book):
-        for sheet in book.worksheets:
-            if sheet.sheet_state == "visible":
-                sheet.reset_dimensions()  # some programs state a wrong size, which would cut rows off
-                for number, row in enumerate(sheet.iter_rows(), 1):
-                    yield sheet.title, number, row
+        for sheet in _chosen(file, book.worksheets):
+            sheet.reset_dimensions()  # some programs state a wrong size, which would cut rows off
+            for number, row in enumerate(sheet.iter_rows(), 1):
+                yield sheet.title, number, row
+
+
+def _chosen(file: File, sheets: list[Any]) -> list[Any]:
+    """The sheet with the given name, or else the given number; without a choice, every visible one."""
+    if file.sheet is None:
+        return [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+    named = [sheet for sheet in sheets if sheet.title.strip().casefold() == file.sheet.strip().casefold()]
+    if chosen := named or [sheet for place, sheet in enumerate(sheets, 1) if str(place) == file.sheet]:
+        return chosen
+    listed = ", ".join(repr(sheet.title) for sheet in sheets[:30])
+    raise HeadwiseError(f"{file.name}: there is no sheet {file.sheet!r:.40}; choose among {listed}")
 
 
 def _text(cell: Any, saved: Any) -> str:

@@ -24,8 +24,11 @@ from ..analyses.cooperation.measure import Plan, measure_cooperation, ratio_cont
 from ..analyses.heads.measure import measure_heads
 from ..analyses.redundancy.measure import Sweep, length_contrasts, measure_redundancy
 from ..analyses.routing.measure import measure_routing
+from ..inputs.minimal_pairs import MinimalPairs
 from .garden_path import check_garden_paths, read_garden_paths
 from .measure import Material, Measure, Reading, own_measure
+from .minimal_pairs import NAME as MINIMAL_PAIRS
+from .minimal_pairs import minimal_pairs_measure
 
 
 def _redundancy(model: Decoder, material: Material) -> Reading:
@@ -147,15 +150,24 @@ MEASURES = {
         Measure("routing", _routing),
         Measure("first_token", _first_token),
         Measure("garden_path", read_garden_paths, check_garden_paths),
+        minimal_pairs_measure(),
         Measure("endings", _endings, _check_endings),
     )
 }
 
 
-def chosen_measures(entries: Sequence[str | Own], layer: int) -> list[Measure]:
-    """Returns the measures for a config's `measures`. Speed is not among them: it is of an architecture."""
-    given = [name for name in MEASURES if name in entries]
+def chosen_measures(
+    entries: Sequence[str | Own], layer: int, pairs: MinimalPairs | None = None
+) -> list[Measure]:
+    """Returns the measures for a config's `measures`. Speed is not among them: it is of an architecture.
+
+    `layer` is the one to ablate, and `pairs` are the user's own minimal pairs.
+    """
+    if pairs is not None and MINIMAL_PAIRS not in entries:
+        raise HeadwiseError(f"minimal pairs are given, but {MINIMAL_PAIRS} is not among the measures; add it")
+    built_in = MEASURES | {name: MEASURES[name]._replace(key=f"{name}-{layer}") for name in _ABLATING}
+    built_in[MINIMAL_PAIRS] = minimal_pairs_measure(pairs)
     return [
-        *(MEASURES[name]._replace(key=f"{name}-{layer}" if name in _ABLATING else name) for name in given),
+        *(measure for name, measure in built_in.items() if name in entries),
         *(own_measure(each) for each in dict.fromkeys(entries) if isinstance(each, Own)),
     ]

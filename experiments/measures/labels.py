@@ -26,6 +26,8 @@ _LABELS = {
     "reanalysis_cost": ("reanalysis cost", "bits"),
     "fixation_entropy": ("routing entropy, garden path − control", "bits"),
     "fixation_persistence": ("routing persistence, garden path − control", "share"),
+    "minimal_pair_accuracy": ("minimal pairs judged right", "share"),
+    "minimal_pair_difference": ("surprisal of bad minus good sentences", "bits"),
     "ending_accuracy": ("right endings", "share"),
 }
 

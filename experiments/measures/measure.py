@@ -13,6 +13,7 @@ from ...models.decoder import Decoder
 from ...models.errors import HeadwiseError
 from ...models.own_code import Own
 from ..analyses.corpus import Corpus
+from ..inputs.minimal_pairs import MinimalPairs
 from ..inputs.stimuli import Stimuli
 from .labels import is_built_in
 
@@ -25,6 +26,7 @@ class Material(NamedTuple):
     stimuli: Callable[[], Stimuli]  # garden paths that the model can read
     layer: int  # the one that is ablated
     seed: int
+    minimal_pairs: Callable[[], MinimalPairs]  # that the model can read
 
 
 @dataclass(frozen=True)

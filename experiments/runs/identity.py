@@ -37,6 +37,7 @@ RELEASE_VALUES: dict[str, object] = {
     "*.training.choice_bias_rate": 0.001,
     "train.measures": [],
     "train.ablate_layer": 0,
+    "study.minimal_pairs": None,
     "study.extend_search": 0,
     "study.primary": "loss",
     "study.margin": None,

@@ -46,7 +46,8 @@ class LanguageStudy:
         self.shelf = DataShelf(plan, base, self.start)
         self.arms = expand_arms(plan)
         self.designs = read_designs(plan, self.arms, self.shelf, self.start)
-        self.measures = chosen_measures(plan.measures, plan.ablate_layer)
+        self.pairs = plan.read_minimal_pairs(base)
+        self.measures = chosen_measures(plan.measures, plan.ablate_layer, self.pairs)
         for design in self.designs.values():
             if design.data.is_ready:
                 self.material(design)

@@ -60,6 +60,7 @@ def run_language_study(
     for design in {id(each.data): each for each in reversed(study.designs.values())}.values():
         design.data.prepare(job, design.config)
     job.notes[:] = dict.fromkeys(job.notes)
+    notes += study.pairs.notes if study.pairs else []
     notes += _merge_heads(study, job)
 
     def seeds_in_all(first_stage: Runs) -> int:

@@ -52,6 +52,21 @@ def garden_paths(tables: Tables, paired: str) -> list[Section]:
     ]
 
 
+def minimal_pairs(tables: Tables, paired: str) -> list[Section]:
+    accuracy = tables["minimal_pairs"].groupby(["paradigm", "arm"], sort=False).accuracy.mean()
+    table = (
+        accuracy.map(number).unstack(sort=False).rename_axis(columns=None).reset_index(allow_duplicates=True)
+    )
+    text = (
+        "The share of pairs in which the model finds the bad sentence more surprising than the good one. "
+        f"Chance is 0.5. {paired}"
+    )
+    return [
+        between_arms(tables, "minimal_pair_accuracy", "Minimal pairs", text),
+        Section("Minimal pairs by paradigm", "Each arm's accuracy, averaged over its seeds.", table=table),
+    ]
+
+
 def _tally(verdicts: pd.Series, arms: pd.Series) -> pd.Series:
     """Says, for each arm, how often each verdict came up."""
     return verdicts.groupby(arms, sort=False).agg(

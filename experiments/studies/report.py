@@ -154,6 +154,8 @@ def sections(result: Result) -> list[Section]:
             f"0.25. {paired}"
         )
         parts.append(between_arms(tables, "ending_accuracy", "Choosing the right ending", text))
+    if "minimal_pairs" in tables:
+        parts += by_measure.minimal_pairs(tables, paired)
     if "reanalysis_cost" in tables["runs"]:
         parts += by_measure.garden_paths(tables, paired)
     if "redundancy" in tables:

@@ -19,6 +19,7 @@ from ...weights.hosts import on_first
 from ...weights.supplied_code import Code, read_code
 from ..analyses.calibration import AVERAGING_NOTE
 from ..inputs.configs import ConfigSource, naming, read_config, validated
+from ..inputs.minimal_pairs import MinimalPairs
 from ..measures.built_in import chosen_measures
 from ..runs.identity import with_stored_defaults
 from ..runs.job import Out, RunOptions, describe_run, start_job
@@ -75,10 +76,10 @@ def train(
     seed = validated(TrainConfig, content, name).seed if seed is None else seed
     run = RunOptions(seed, precision, out or True, overwrite, progress)
 
-    (plan, start, data, architecture, devices), record = with_stored_defaults(
+    (plan, start, data, architecture, devices, pairs), record = with_stored_defaults(
         partial(_prepare, name, base, run, mesh, definitions), content, run.out, overwrite
     )
-    settings, measures = plan.training, chosen_measures(plan.measures, plan.ablate_layer)
+    settings, measures = plan.training, chosen_measures(plan.measures, plan.ablate_layer, pairs)
     names = ["metrics", "summary", "load"] if architecture.sparse_layers else ["metrics", "summary"]
     reads = [config, code, *data.files(), *(start.origin.files if start else ())]
     with start_job(record, run, tables=names, reads=reads) as job, closing(logs):
@@ -106,6 +107,7 @@ def train(
         logs.finish(folder.path.resolve().name, curve.to_dict("records"))
         tables = {"metrics": curve} | _final_tables(model, data, settings.batch, seed)
         notes = [f"The trained model is {saved}.", *head_notes(start), *merging, *report.notes(tables)]
+        notes += pairs.notes if pairs else []
         if settings.steps and start is None:
             competence, last = Competence.of(data, plan.data.target_accuracy), curve.iloc[-1]
             if not competence.is_met(last.loss, last.accuracy):
@@ -115,7 +117,7 @@ def train(
 
 def _prepare(
     name: str, base: Path, run: RunOptions, mesh: MeshSpec, code: Code, content: dict[str, Any]
-) -> tuple[tuple[TrainConfig, Subject | None, Data, ModelConfig, Mesh | None], Record]:
+) -> tuple[tuple[TrainConfig, Subject | None, Data, ModelConfig, Mesh | None, MinimalPairs | None], Record]:
     """Checks the config and the memory, and describes the run."""
     plan = validated(TrainConfig, content, name)
     settings = plan.training
@@ -127,8 +129,9 @@ def _prepare(
         architecture = ready_to_train(
             read_architecture(plan.model, data, start), settings, data.length, start
         )
+        pairs = plan.read_minimal_pairs(base)
+        measures = chosen_measures(plan.measures, plan.ablate_layer, pairs)
         if data.is_ready:
-            measures = chosen_measures(plan.measures, plan.ablate_layer)
             checked_material(measures, data, architecture, plan.ablate_layer, run.seed)
     devices = training_mesh(mesh, [architecture])
     require_training_memory(architecture, settings, data.length, devices)
@@ -146,7 +149,11 @@ def _prepare(
         "ablate_layer": plan.ablate_layer,
     } | head_option(start)
     origin, inputs = config_origin(name, start, devices), {"text": (data.name, data.identity())}
-    return (plan, start, data, architecture, devices), describe_run("train", origin, run, options, inputs)
+    if pairs:
+        inputs["minimal pairs"] = (pairs.source, pairs.content())
+    return (plan, start, data, architecture, devices, pairs), describe_run(
+        "train", origin, run, options, inputs
+    )
 
 
 def _final_tables(model: Decoder, data: Data, batch: int, seed: int) -> dict[str, pd.DataFrame]:

@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 from ...models.config import ModelConfig
 from ...weights.tokenizer import Tokenizer
 from ..analyses.corpus import DEFAULT_LONGEST, TEXTS_FILE, Corpus
+from ..inputs.minimal_pairs import MinimalPairs, read_minimal_pairs
 from ..inputs.stimuli import Stimuli, read_stimuli
 from ..measures.measure import Material, Measure
 from ..runs.job import Job
@@ -118,6 +119,10 @@ class Data(ABC):
         """Returns garden paths that a model of this data can read."""
         return read_stimuli(None)
 
+    def minimal_pairs(self) -> MinimalPairs:
+        """Returns minimal pairs that a model of this data can read."""
+        return read_minimal_pairs(None)
+
     def tokenizer(self, config: ModelConfig) -> Tokenizer:
         """Returns the tokenizer of a model that is trained on this data."""
         return Tokenizer(self.backend(), config, bos=self.bos)
@@ -158,7 +163,7 @@ def checked_material(
 ) -> Material:
     """Returns what the measures take, or refuses one that cannot run. `layer` is the one to ablate."""
     corpus = data.corpus(config, PROBED_TEXTS, min(DEFAULT_LONGEST, data.length, config.context - 1))
-    material = Material(corpus, data.held_out("test").tokens, data.stimuli, layer, seed)
+    material = Material(corpus, data.held_out("test").tokens, data.stimuli, layer, seed, data.minimal_pairs)
     for measure in measures:
         measure.check(config, material)
     return material

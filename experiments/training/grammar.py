@@ -3,11 +3,13 @@
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from ..analyses.corpus import STIMULI_FILE
+from ..analyses.corpus import MINIMAL_PAIRS_FILE, STIMULI_FILE
+from ..inputs.minimal_pairs import MinimalPairs, read_minimal_pairs
 from ..inputs.stimuli import Stimuli, read_stimuli
 from .data import Samples
 from .settings import DataSettings
@@ -50,6 +52,13 @@ _AMBIGUITIES = {
     "NPZ": "sub det noun1 past [comma] det noun2 verb2",
 }
 _ITEMS = 24
+# Sentences whose verb agrees with the subject. The subject's number is {0}, and the other number is {1}.
+_AGREEMENTS = {
+    "adjacent": "det adj noun{0} verb{0} stop",
+    "across a prepositional phrase": "det noun{0} prep det noun{1} verb{0} stop",
+    "across a relative clause": "det noun{0} who aux{0} past det noun{1} verb{0} stop",
+}
+_PAIRS = 64  # of each kind
 _CLASS_WORDS = {name: words.split() for name, words in LEXICON.items()}
 
 
@@ -101,6 +110,20 @@ class Grammar(Task):
             (path := Path(folder, STIMULI_FILE)).write_text(self.samples()[STIMULI_FILE], "utf-8")
             return read_stimuli(path)
 
+    def minimal_pairs(self) -> MinimalPairs:
+        """The bad sentence has the same verb in the other number."""
+        rng, pairs = np.random.default_rng(0), {}
+        for kind, pattern in _AGREEMENTS.items():
+            wanted = len(pairs) + _PAIRS
+            while len(pairs) < wanted:
+                number, other = "12" if len(pairs) % 2 else "21"
+                *opening, verb, stop = (
+                    str(rng.choice(_CLASS_WORDS[each])) for each in pattern.format(number, other).split()
+                )
+                wrong = _CLASS_WORDS[f"verb{other}"][_CLASS_WORDS[f"verb{number}"].index(verb)]
+                pairs[" ".join([*opening, verb, stop]), " ".join([*opening, wrong, stop]), kind] = None
+        return replace(read_minimal_pairs(list(pairs)), source="the grammar task")
+
     def samples(self) -> dict[str, str]:
         rng, rows = np.random.default_rng(0), ["item,type,garden_path,control"]
         for kind, pattern in _AMBIGUITIES.items():
@@ -113,4 +136,8 @@ class Grammar(Task):
                     " ".join(word for word, cue in words if cue <= cued) for cued in (False, True)
                 )
                 rows.append(f'{kind}-{item},{kind},"{garden_path}","{control}"')
-        return super().samples() | {STIMULI_FILE: "\n".join(rows) + "\n"}
+        pairs = ["good,bad,paradigm", *(",".join(pair[:3]) for pair in self.minimal_pairs().pairs)]
+        return super().samples() | {
+            STIMULI_FILE: "\n".join(rows) + "\n",
+            MINIMAL_PAIRS_FILE: "\n".join(pairs) + "\n",
+        }

@@ -1,6 +1,7 @@
 """The tables of a training config. docs/training.md explains each key."""
 
 import os
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -9,6 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from ...models.errors import HeadwiseError
 from ...models.own_code import Own
 from ..inputs.configs import Section
+from ..inputs.minimal_pairs import MinimalPairs, read_minimal_pairs
 
 Count = Annotated[int, Field(ge=1, le=10**8)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -21,7 +23,7 @@ Strings = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstan
 
 TASKS = ("induction", "copying", "recall", "grammar")
 # A run's record has the inputs by their content, and the target changes no model.
-UNRECORDED_DATA = {"files", "tokens", "held_out", "tokenizer", "target_accuracy"}
+UNRECORDED_DATA = {"files", "tokens", "held_out", "tokenizer", "encoding", "target_accuracy"}
 
 
 def _name_or_code(value: Any) -> Any:
@@ -45,6 +47,7 @@ TokenSources = Annotated[list[Any], BeforeValidator(_token_sources)]
 class DataSettings(Section):
     task: NameOrCode | None = None
     files: Strings = Field(default_factory=list)
+    encoding: str | None = None
     tokens: TokenSources = Field(default_factory=list)
     held_out: TokenSources = Field(default_factory=list)
     test_share: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -67,6 +70,8 @@ class DataSettings(Section):
             raise HeadwiseError("a given tokenizer goes with neither task nor vocab_size")
         if is_text and any(isinstance(each, np.ndarray) for each in self.held_out):
             raise HeadwiseError("held_out is an array of tokens; give the training data as tokens too")
+        if self.encoding and not is_text:
+            raise HeadwiseError("only files of text have an encoding; leave encoding out")
         if self.test_share and (self.task or self.held_out):
             raise HeadwiseError(
                 "test_share holds out some training data; it goes with neither task nor held_out"
@@ -141,3 +146,10 @@ class TrainConfig(Section):
     training: TrainingSettings = TrainingSettings()
     measures: list[NameOrCode] = Field(default_factory=list)
     ablate_layer: Annotated[int, Field(ge=0)] = 0
+    minimal_pairs: str | None = None
+
+    def read_minimal_pairs(self, base: Path) -> MinimalPairs | None:
+        """Reads the file or folder that the config names, from `base`."""
+        return (
+            read_minimal_pairs(base / os.path.expanduser(self.minimal_pairs)) if self.minimal_pairs else None
+        )

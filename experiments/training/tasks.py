@@ -9,6 +9,7 @@ from scipy.special import softmax
 
 from ...models.errors import HeadwiseError
 from ..analyses.corpus import SCORED_FILE
+from ..inputs.minimal_pairs import MinimalPairs
 from ..inputs.stimuli import Stimuli
 from .data import PROBED_TEXTS, Batch, Data, Samples, Split, as_texts, word_tokenizer
 from .settings import DataSettings
@@ -59,6 +60,9 @@ class Task(Data):
 
     def stimuli(self) -> Stimuli:
         raise HeadwiseError(f"{self.name} has no garden paths; train on the grammar task or on text")
+
+    def minimal_pairs(self) -> MinimalPairs:
+        raise HeadwiseError(f"{self.name} has no minimal pairs; train on the grammar task or on text")
 
 
 def _symbols(settings: DataSettings, needed: int) -> int:

@@ -18,7 +18,7 @@ from ...weights.checkpoint import load_tokenizer, model_files
 from ...weights.hosts import on_first
 from ...weights.hub import file_digest
 from ...weights.tokenizer import Tokenizer
-from ..inputs.streams import read_lines, text_files
+from ..inputs.streams import TextFile, file_notes, text_files
 from ..runs.folder import RunFolder
 from ..runs.job import Job
 from .sequences import Sequences
@@ -55,11 +55,11 @@ def given_tokenizer(name: str) -> Tokenizer:
     return _bare(backend, max(backend.get_vocab().values()) + 1, bos)
 
 
-def _learn_tokenizer(files: Sequence[Path], vocab_size: int) -> tokenizers.Tokenizer:
+def _learn_tokenizer(files: Sequence[TextFile], vocab_size: int) -> tokenizers.Tokenizer:
     def lines() -> Iterator[str]:
-        for path in files:
+        for file in files:
             left = _TOKENIZER_CHARACTERS // len(files)
-            for text, _ in read_lines(path):
+            for text, _ in file.pieces():
                 yield text
                 if (left := left - len(text)) < 0:
                     break
@@ -80,7 +80,7 @@ def _named(paths: Sequence[str], base: Path) -> str:
 
 
 class Text(Sequences):
-    """Lines end to end, with EOS after each, cut into sequences. Each epoch shuffles those."""
+    """Documents end to end, with EOS after each, cut into sequences. Each epoch shuffles those."""
 
     is_ready = False
     stored_in = "data"  # the folder, within the run's, for its tokens and a fresh tokenizer
@@ -88,9 +88,12 @@ class Text(Sequences):
     def __init__(self, settings: DataSettings, base: Path, tokenizer: Tokenizer | None) -> None:
         self._tokenizer_path = base / os.path.expanduser(settings.tokenizer) if settings.tokenizer else None
         training, held_out = (text_files(each, base) for each in (settings.files, settings.held_out))
-        self._files = {"training": training, "held-out": held_out}
         if both := set(map(Path.resolve, training)) & set(map(Path.resolve, held_out)):
             raise HeadwiseError(f"data: {min(both).name} is both trained on and held out")
+        self._files = {
+            use: [TextFile(path, settings.encoding) for path in paths]
+            for use, paths in (("training", training), ("held-out", held_out))
+        }
         self.name = _named(settings.files or settings.held_out, base)
         self._scored_name = _named(settings.held_out or settings.files, base)
         self.can_train, self._test_share = bool(training), settings.test_share
@@ -107,12 +110,14 @@ class Text(Sequences):
         return self._scored_name
 
     def held_out_copy(self) -> str | None:
-        pairs = product(*self._files.values())
+        pairs = product(*([file.path for file in files] for files in self._files.values()))
         return next((held.name for seen, held in pairs if filecmp.cmp(seen, held, shallow=False)), None)
 
     def identity(self) -> object:
         given = self._tokenizer and self._tokenizer.backend.to_str()
-        return [[list(map(file_digest, files)) for files in self._files.values()], given, self.bos, self.eos]
+        digests = [[file_digest(file.path) for file in files] for files in self._files.values()]
+        readings = [[file.reading for file in files] for files in self._files.values()]
+        return [digests, given, self.bos, self.eos, *(readings if any(map(any, readings)) else ())]
 
     def backend(self) -> tokenizers.Tokenizer:
         assert self._tokenizer is not None
@@ -121,7 +126,7 @@ class Text(Sequences):
     def files(self) -> list[Path]:
         tokenizer = self._tokenizer_path
         given = [] if tokenizer is None else [tokenizer, *model_files(tokenizer)]
-        return [*given, *self._files["training"], *self._files["held-out"]]
+        return [*given, *(file.path for files in self._files.values() for file in files)]
 
     def prepare(self, job: Job, config: ModelConfig) -> None:
         folder = job.storage()
@@ -131,6 +136,7 @@ class Text(Sequences):
             self._tokenizer = _bare(_read_tokenizer(str(learned)), self.vocab_size, self.bos)
         job.describe_tokenizer(self._tokenizer)
         for name in filter(self._files.get, self._files):
+            job.notes.extend(file_notes(self._files[name], name))
             folder.reserve(self._stored(f"{name}.tokens"))
             with job.stage(f"tokenising the {name} text") as advance:
                 path = on_first(partial(self._store_tokens, folder, name, self._tokenizer, advance))
@@ -168,9 +174,9 @@ class Text(Sequences):
     ) -> Path:
         files, stored = self._files[name], self._stored(f"{name}.tokens")
         if not folder.is_intact(stored):
-            total, done = sum(path.stat().st_size for path in files), 0
+            total, done = sum(file.path.stat().st_size for file in files), 0
             with folder.create(stored) as stream:
-                lines = (line for path in files for line in read_lines(path))
+                lines = (piece for file in files for piece in file.pieces())
                 while block := list(islice(lines, 256)):
                     encodings = tokenizer.encode_all([text for text, _ in block])
                     for encoding, (_, ended) in zip(encodings, block, strict=True):

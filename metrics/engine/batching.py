@@ -15,6 +15,7 @@ from ...models.decoder import Decoder
 from ...models.mesh import WEIGHTS_SHARE
 from ...models.placement import fetch, shards
 from .caching import Cache
+from .lanes import Call, has_room_for_two, in_two_lanes
 from .packing import Pack, Packing
 
 T = TypeVar("T")
@@ -125,9 +126,7 @@ def pack_batches(packing: Packing, model: Decoder, *, size: int | None = None) -
             yield PackBatch(packs, padded(packs, rows), key)
 
 
-def collect(
-    calls: Iterable[tuple[T, str, Callable[[], Any]]], cache: Cache | None
-) -> Iterator[tuple[T, np.ndarray]]:
+def collect(calls: Iterable[Call[T]], cache: Cache | None) -> Iterator[tuple[T, np.ndarray]]:
     """Each call is a label, a cache key, and a function that starts work on the devices.
 
     Results are fetched a call late, so that the devices never wait for the host.
@@ -156,9 +155,16 @@ def map_packs(
     model: Decoder,
     cache: Cache | None,
     progress: Progress | None,
+    *,
+    side_by_side: bool = False,
 ) -> Iterator[tuple[int, Shaped[np.ndarray, "position ..."]]]:
-    """Computes on batches of packs, of one shape a band. Yields each text with its values, BOS included."""
+    """Computes on batches of packs, of one shape a band. Yields each text with its values, BOS included.
+
+    `side_by_side` lets a CPU run two calls at once, for which `compute` may be called from another thread.
+    """
     calls = ((each.packs, each.key, partial(compute, each.padded)) for each in pack_batches(packing, model))
+    if side_by_side and has_room_for_two(model.config, packing.width):
+        calls = in_two_lanes(calls)
     done = 0
     for packs, values in collect(calls, cache):
         for pack, row in zip(packs, values, strict=False):

@@ -17,7 +17,7 @@ from jaxtyping import Int
 Tokens = Sequence[int] | np.ndarray
 
 # Text tokens in a pack. Few sizes, so that separate jobs share compilations too.
-_SIZES = (16, 32, 48, 64, 96, 128, 160, 192, 256)
+SIZES = (16, 32, 48, 64, 96, 128, 160, 192, 256)
 # In units of one token's arithmetic: a compiled call's overhead, and attention across a pack.
 _CALL_COST = 4
 _PAIR_COST = 1 / 1000
@@ -88,7 +88,7 @@ def _fill_packs(lengths: dict[int, int], size: int) -> list[list[int]]:
 
 
 def candidate_sizes(longest: int) -> list[int]:
-    return [size for size in _SIZES if size >= longest] or [-(-longest // 64) * 64]
+    return [size for size in SIZES if size >= longest] or [-(-longest // 64) * 64]
 
 
 def split_by_length(
@@ -113,13 +113,15 @@ def split_by_length(
     return list(map(band, joined))
 
 
+def pack_cost(size: int) -> float:
+    return _CALL_COST + size + _PAIR_COST * size**2
+
+
 def _cheapest_packs(lengths: dict[int, int], size: int | None = None) -> tuple[float, int, list[list[int]]]:
     """The cost, the size of a pack, and the texts of each pack."""
     sizes = candidate_sizes(max(lengths.values())) if size is None else [size]
     plans = ((each, _fill_packs(lengths, each)) for each in sizes)
-    return min(
-        (len(groups) * (_CALL_COST + each + _PAIR_COST * each**2), each, groups) for each, groups in plans
-    )
+    return min((len(groups) * pack_cost(each), each, groups) for each, groups in plans)
 
 
 class Packing:
@@ -134,7 +136,7 @@ class Packing:
         bands = [lengths]
         if size is None:
             bands = split_by_length(
-                lengths, lambda band: _cheapest_packs(band)[0] + COMPILATION_COST, shortest_limit=_SIZES[-1]
+                lengths, lambda band: _cheapest_packs(band)[0] + COMPILATION_COST, shortest_limit=SIZES[-1]
             )
         self.bands: list[range] = []
         self._groups: list[list[int]] = []

@@ -59,6 +59,8 @@ def compare(
     prefix_space: bool = False,
     bos: bool = True,
     column: str | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
     factors: str | Sequence[str] | None = None,
     contrast: str | None = None,
     region: str | int | None = None,
@@ -78,8 +80,9 @@ def compare(
     names = [] if isinstance(models, str | os.PathLike) else list(dict.fromkeys(map(_plain, models)))
     if not names:
         raise HeadwiseError("give a list of one model or more")
-    given = load_texts(texts, column, None)
-    pairs = read_stimuli(stimuli, factors=factors, contrast=contrast, region=region)
+    for_texts, for_stimuli = _file_options(texts, stimuli, sheet, encoding)
+    given = load_texts(texts, column, None, **for_texts)
+    pairs = read_stimuli(stimuli, factors=factors, contrast=contrast, region=region, **for_stimuli)
     if isinstance(mesh, str):
         parse_mesh(mesh)
     options = {  # without the models, so that one folder can take more of them, or fewer
@@ -119,10 +122,22 @@ def compare(
         notes = [f"{entry.name} failed: {error}." for entry in entries for error in entry.errors]
         job.record["bos_token"] = "; ".join(f"{each.name}: {each.bos}" for each in entries if each.bos)
         notes += [f"{entry.name}: {note}" for entry in entries for note in _caveats(entry)]
-        notes += [*pairs.notes, Pairs(pairs).example()]
+        notes += [*given.notes, *pairs.all_notes, Pairs(pairs).example()]
         notes += report.notes(tables, packaged=texts is None or stimuli is None)
         analysed = sum(bool(each.results) for each in entries)
         return job.finish(report, counted(analysed, "model"), tables, notes)
+
+
+def _file_options(
+    texts: object, stimuli: object, sheet: str | None, encoding: str | None
+) -> tuple[dict[str, str | None], dict[str, str | None]]:
+    """Gives each option to the texts, or to the stimuli if only those are in a file of its kind."""
+    is_file = isinstance(texts, str | os.PathLike)
+    is_workbook = is_file and str(texts).lower().endswith(".xlsx")
+    for_texts, for_stimuli = {}, {}
+    (for_texts if is_workbook or stimuli is None else for_stimuli)["sheet"] = sheet
+    (for_texts if (is_file and not is_workbook) or stimuli is None else for_stimuli)["encoding"] = encoding
+    return for_texts, for_stimuli
 
 
 def _cooperation(subject: Any, **options: Any) -> Result:

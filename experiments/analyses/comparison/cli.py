@@ -15,6 +15,8 @@ def compare(
     ],
     texts: opt.Texts = None,
     column: opt.Column = None,
+    sheet: opt.Sheet = None,
+    encoding: opt.Encoding = None,
     stimuli: opt.Stimuli = None,
     layers: opt.Layers = "0",
     lengths: opt.Lengths = None,

@@ -21,7 +21,7 @@ from ....weights.translation import write_config
 from ...inputs.lists import parse_choice
 from ...runs.memory import require_host_memory
 from ..calibration import KV_METHODS, write_merge_record
-from ..corpus import STIMULI_FILE, TEXTS_FILE, TextSource, load_texts, own_samples
+from ..corpus import MINIMAL_PAIRS_FILE, STIMULI_FILE, TEXTS_FILE, TextSource, load_texts, own_samples
 from . import MERGE_FILE
 from .merge import Fit, with_heads_changed
 
@@ -35,6 +35,8 @@ def convert(
     kv_method: str = "mean",
     texts: TextSource = None,
     column: str | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
     max_tokens: int = DEFAULT_TOKENS,
     revision: str | None = None,
     code: Code = None,
@@ -50,10 +52,14 @@ def convert(
     is_fitted = parse_choice(kv_method, "KV method", KV_METHODS) == "fitted"
     if is_fitted and kv_heads is None:
         raise HeadwiseError("--kv-method fitted needs the number of KV heads; give it with --kv-heads")
-    if not is_fitted and (texts is not None or column is not None or max_tokens != DEFAULT_TOKENS):
-        raise HeadwiseError("--texts, --column and --max-tokens go with --kv-method fitted")
+    if not is_fitted and (
+        any(each is not None for each in (texts, column, sheet, encoding)) or max_tokens != DEFAULT_TOKENS
+    ):
+        raise HeadwiseError(
+            "--texts, the options for reading it, and --max-tokens go with --kv-method fitted"
+        )
     check_max_tokens(max_tokens)
-    given = load_texts(texts, column, model) if is_fitted else None
+    given = load_texts(texts, column, model, sheet, encoding) if is_fitted else None
     path = check_destination(destination, format)
     checkpoint = open_checkpoint(model, revision, code)
     config = checkpoint.config if kv_heads is None else regrouped(checkpoint.config, kv_heads)
@@ -85,7 +91,7 @@ def convert(
         if record:
             write_merge_record(record, draft)
         is_unchanged = config.kv_heads == checkpoint.config.kv_heads  # an earlier merge's record still holds
-        for name in (TEXTS_FILE, STIMULI_FILE, *([MERGE_FILE] if is_unchanged else [])):
+        for name in (TEXTS_FILE, STIMULI_FILE, MINIMAL_PAIRS_FILE, *([MERGE_FILE] if is_unchanged else [])):
             if sample := own_samples(model, name):
                 shutil.copyfile(sample, draft / name)
     return path

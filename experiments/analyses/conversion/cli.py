@@ -23,6 +23,8 @@ def convert(
     kv_method: opt.KvMethod = "mean",
     texts: opt.Texts = None,
     column: opt.Column = None,
+    sheet: opt.Sheet = None,
+    encoding: opt.Encoding = None,
     max_tokens: opt.MaxTokens = 8192,
     revision: opt.Revision = None,
     code: opt.Code = None,

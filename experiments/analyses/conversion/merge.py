@@ -20,6 +20,7 @@ class Fit:
 
     def __init__(self, texts: Texts, tokenizer: Tokenizer, max_tokens: int) -> None:
         self.source, self.bos, self.max_tokens = texts.source, tokenizer.bos, max_tokens
+        self.notes = texts.notes
         self.tokens = calibration_tokens(texts.texts, tokenizer, max_tokens)
 
 
@@ -36,4 +37,5 @@ def with_heads_changed(
         fitted = fit_kv_heads(
             model, kv_heads, fit.tokens, bos=fit.bos, max_tokens=fit.max_tokens, progress=advance
         )
-    return fitted.model, fit_record(former, fitted, fit.source)
+    record = fit_record(former, fitted, fit.source)
+    return fitted.model, record | {"notes": [*record["notes"], *fit.notes]}

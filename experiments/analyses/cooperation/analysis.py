@@ -38,6 +38,8 @@ def cooperation(
     interactions: bool = False,
     bos: bool = True,
     column: str | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
     revision: str | None = None,
     tokenizer: Tokenizer | None = None,
     code: Code = None,
@@ -60,7 +62,7 @@ def cooperation(
     run = RunOptions(seed, precision, out, overwrite, progress)
     sites = parse_names(site, "site", SITES, all_means=ATTENTION_SITES)
     replacements = parse_names(replace, "replacement", REPLACEMENTS)
-    given = load_texts(texts, column, model)
+    given = load_texts(texts, column, model, sheet, encoding)
     if not sites or not replacements:
         raise HeadwiseError("choose at least one site, such as head, and one replacement, such as mean")
     if len(given.texts) < 2 and (needing := [name for name in replacements if name != "zero"]):
@@ -105,7 +107,7 @@ def cooperation(
     with start_analysis("cooperation", subject, run, options, inputs, names, [texts]) as (job, staged):
         tables = measure_cooperation(staged, corpus, plan, seed=seed)
         tables["texts"] = texts_table(given, corpus.counts)
-        return job.finish(report, subject.name, tables, notes + report.notes(tables))
+        return job.finish(report, subject.name, tables, given.notes + notes + report.notes(tables))
 
 
 def _read_orders(orders: object) -> Any:

@@ -13,6 +13,8 @@ def cooperation(
     model: opt.Model,
     texts: opt.Texts = None,
     column: opt.Column = None,
+    sheet: opt.Sheet = None,
+    encoding: opt.Encoding = None,
     layers: opt.Layers = "0",
     lengths: opt.Lengths = None,
     site: opt.Sites = "head",

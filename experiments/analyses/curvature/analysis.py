@@ -31,6 +31,8 @@ def curvature(
     max_length: int = 256,
     bos: bool = True,
     column: str | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
     revision: str | None = None,
     tokenizer: Tokenizer | None = None,
     code: Code = None,
@@ -51,7 +53,7 @@ def curvature(
             f"--planes must be 1 to {_MOST_PLANES:,} and --max-length 1 or more, not {planes} and "
             f"{max_length}"
         )
-    given = load_texts(texts, column, model)
+    given = load_texts(texts, column, model, sheet, encoding)
     subject = open_subject(model, revision, tokenizer, mesh, code)
     config, layers = subject.config, subject.layers(layers)
     whole = [each.ids for each in encode_texts(given, subject.tokenizer)]
@@ -87,4 +89,4 @@ def curvature(
     with start_analysis("curvature", subject, run, options, inputs, TABLES, [texts]) as (job, staged):
         tables = measure_curvature(staged, corpus, layers=layers, planes=planes, seed=seed)
         tables["texts"] = texts_table(given, counts, moved=moved)
-        return job.finish(report, subject.name, tables, notes + report.notes(tables))
+        return job.finish(report, subject.name, tables, given.notes + notes + report.notes(tables))

@@ -13,6 +13,8 @@ def curvature(
     model: opt.Model,
     texts: opt.Texts = None,
     column: opt.Column = None,
+    sheet: opt.Sheet = None,
+    encoding: opt.Encoding = None,
     layers: opt.Layers = "all",
     planes: Annotated[int, Option(metavar="N", help="Random planes for each text.")] = 4,
     max_length: opt.MaxLength = 256,

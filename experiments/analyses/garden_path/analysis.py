@@ -37,6 +37,8 @@ def garden_path(
     factors: str | Sequence[str] | None = None,
     contrast: str | None = None,
     region: str | int | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
     revision: str | None = None,
     tokenizer: Tokenizer | None = None,
     code: Code = None,
@@ -57,9 +59,11 @@ def garden_path(
     stimuli = own_samples(model, STIMULI_FILE) if stimuli is None else stimuli
     given = stimuli
     if not isinstance(given, Stimuli):
-        given = read_stimuli(given, factors=factors, contrast=contrast, region=region)
+        given = read_stimuli(
+            given, factors=factors, contrast=contrast, region=region, sheet=sheet, encoding=encoding
+        )
     pairs = Pairs(given)
-    notes = [*given.notes, *pairs.notes(), *contrast_notes(given, pairs)]
+    notes = [*given.all_notes, *pairs.notes(), *contrast_notes(given, pairs)]
     inputs: dict[str, tuple[str, object]] = {}
     effects = None
     if human is not None:
@@ -69,7 +73,7 @@ def garden_path(
             raise HeadwiseError(
                 f"{people.source} is not about the packaged stimuli; name its own with --stimuli"
             )
-        notes += unmatched
+        notes += [*people.notes, *unmatched]
         inputs["human"] = (people.source, list(map(astuple, people.rows)))
 
     subject = open_subject(model, revision, tokenizer, mesh, code)
@@ -110,7 +114,7 @@ def stimuli_content(stimuli: Stimuli) -> list[object]:
     """Returns all that the tables depend on. Row numbers are left out, so a title row changes nothing."""
     return [
         [
-            [s.item, s.type, s.condition, s.text, repr(s.critical), dict(s.columns), repr(s.regions)]
+            [s.item, s.type, s.condition, s.text, repr(s.critical), dict(s.columns), repr(s.regions), *s.cuts]
             for s in stimuli.sentences
         ],
         list(map(repr, (*stimuli.pairs, *stimuli.contrasts))),

@@ -22,6 +22,8 @@ def garden_path(
     factors: opt.Factors = None,
     contrast: opt.Contrast = None,
     region: opt.Region = None,
+    sheet: opt.Sheet = None,
+    encoding: opt.Encoding = None,
     revision: opt.Revision = None,
 ) -> None:
     """Measure the cost of reanalysis in garden-path sentences."""

@@ -35,6 +35,7 @@ def cost_tables(pairs: Pairs, by_word: ByWord, seed: int) -> dict[str, pd.DataFr
     for role, members in zip(ROLES, zip(*pairs.members, strict=True), strict=True):
         items[role] = [pairs.sentences[each].text for each in members]
     items["repeats"] = pairs.keys.repeats
+    items["control_critical"] = [pairs.words(control, 0) for _, control in pairs.members]
 
     tests = pd.DataFrame(
         {"type": name, "region": region, "measure": measure} | _test(of_type[:, region, column], seed)
@@ -94,8 +95,8 @@ def _offset(word: int, critical: range) -> int | None:
 def curves_table(pairs: Pairs, by_word: ByWord, seed: int) -> pd.DataFrame:
     """Returns the mean surprisal in each condition, by distance in words from the critical region."""
     parts = []
-    # From the critical region on, only the same words are compared.
-    same = [[at < 0 or pairs.words(a, at) == pairs.words(b, at) for at in _CURVE] for a, b in pairs.members]
+    # After the critical region, only the same words are compared.
+    same = [[at <= 0 or pairs.words(a, at) == pairs.words(b, at) for at in _CURVE] for a, b in pairs.members]
     for role, members in zip(ROLES, zip(*pairs.members, strict=True), strict=True):
         values = [
             [region_sum(by_word[each][0], pairs.sentences[each], at) for at in _CURVE] for each in members

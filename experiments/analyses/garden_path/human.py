@@ -5,8 +5,8 @@ import pandas as pd
 
 from ....metrics.paired import correlation
 from ....models.errors import HeadwiseError
+from ...inputs.cells import quoted
 from ...inputs.stimuli import HumanEffects
-from ...inputs.stimuli.cells import quoted
 from ...report.wording import counted
 from .costs import MEASURES, ByWord
 from .pairs import REGIONS, Pairs

@@ -1,15 +1,15 @@
 """Which words of a pair are compared, and how pairs are pooled."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from ...inputs.cells import quoted
 from ...inputs.stimuli import Sentence, Stimuli
-from ...inputs.stimuli.cells import quoted
 from ...report.wording import counted
 
 REGIONS = (0, 1, 2)  # the critical region, and two spill-over words
@@ -40,17 +40,18 @@ class Pairs:
         self.members = [(pair.garden_path, pair.control) for pair in stimuli.pairs]
         self.keys = pd.DataFrame({"item": pair.item, "type": pair.type} for pair in stimuli.pairs)
         self.keys["repeats"] = repeated_items(self.keys, self.members, self.sentences)
-        # By pair and region: whether both sentences have the same words there.
+        # By pair and region. Spill-over words must be the same; a suite's critical words may differ.
         self.comparable = np.array(
             [
-                [self.words(a, region) == self.words(b, region) != "" for region in REGIONS]
+                [region == 0 or self.words(a, region) == self.words(b, region) != "" for region in REGIONS]
                 for a, b in self.members
             ]
         )
 
     def words(self, sentence: int, region: int) -> str:
         whole = self.sentences[sentence]
-        return " ".join(whole.text.split()[region_words(whole, region)])
+        words = region_words(whole, region)
+        return whole.phrase(words.start, words.stop)
 
     def costs(
         self, by_word: Sequence[Float[np.ndarray, "... word"]], region: int
@@ -70,14 +71,13 @@ class Pairs:
 
     def example(self) -> str:
         """Shows what is scored, since a position that is off by one gives plausible numbers."""
-        index = self.members[0][0]
-        sentence = self.sentences[index]
-        words, critical = sentence.text.split(), self.words(index, 0)
-        before, after = words[: sentence.critical.start], words[sentence.critical.stop :]
-        shown = [*(before if len(before) <= 30 else ["…", *before[-30:]]), f"*{critical}*", *after[:12]]
-        if after[12:]:
-            shown.append("…")
-        return f"The critical region of the first pair is {quoted(critical)}: “{' '.join(shown)}”"
+        sentence = self.sentences[self.members[0][0]]
+        spans, critical = sentence.spans, sentence.critical
+        first, last = max(critical.start - 30, 0), min(critical.stop + 12, len(spans))
+        edges = spans[first][0], spans[critical[0]][0], spans[critical[-1]][1], spans[last - 1][1]
+        marked = "*".join(sentence.text[start:end] for start, end in pairwise(edges))
+        shown = f"{'… ' if first else ''}{' '.join(marked.split())}{' …' if last < len(spans) else ''}"
+        return f"The critical region of the first pair is {quoted(sentence.critical_words)}: “{shown}”"
 
     def notes(self) -> list[str]:
         notes = [self.example()]
@@ -111,8 +111,7 @@ def repeated_items(
     """
 
     def opening(sentence: Sentence) -> tuple[int, str]:
-        ends = [word.end() for word in re.finditer(r"\S+", sentence.text)]
-        return sentence.critical.start, sentence.text[: ends[sentence.critical.stop - 1]]
+        return sentence.critical.start, sentence.text[: sentence.spans[sentence.critical[-1]][1]]
 
     contents = [
         (kind, *(opening(sentences[index]) for index in indices))

@@ -22,9 +22,13 @@ def finding(model: str, tables: Tables) -> str:
         details.insert(0, f"95% interval {number(row.ci_low)} to {number(row.ci_high)}")
     if pd.notna(row.p):
         details += [f"d = {number(row.d)}", f"p {'' if row.p < 1e-4 else '= '}{p_value(row.p)}"]
+    first, second = "a garden path", "its control"
+    if "accuracy" in tables:  # most suites are not about garden paths
+        conditions = tables["words"].groupby("role").condition.first()
+        first, second = f"the condition {conditions['garden_path']}", conditions["control"]
     sentence = (
-        f"In {model}, a garden path costs {number(abs(row.cost))} bits {'less' if row.cost < 0 else 'more'} "
-        f"than its control at the critical region ({'; '.join(details)})."
+        f"In {model}, {first} costs {number(abs(row.cost))} bits {'less' if row.cost < 0 else 'more'} "
+        f"than {second} at the critical region ({'; '.join(details)})."
     )
     if "accuracy" in tables:
         whole = tables["accuracy"].query("whole").iloc[0]

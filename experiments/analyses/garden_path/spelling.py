@@ -9,7 +9,8 @@ from ..words import Spelled
 
 def spell(stimuli: Stimuli, tokenizer: Tokenizer, context: int, *, prefix_space: bool, bos: bool) -> Spelled:
     texts, rows = zip(*((each.text, each.row) for each in stimuli.sentences), strict=True)
-    spelled = Spelled(Texts(stimuli.source, texts, rows, {}), tokenizer, prefix_space=prefix_space, bos=bos)
+    given, spans = Texts(stimuli.source, texts, rows, {}), [each.spans for each in stimuli.sentences]
+    spelled = Spelled(given, tokenizer, prefix_space=prefix_space, bos=bos, spans=spans)
     for row, tokens in zip(rows, spelled.tokens, strict=True):
         if len(tokens) > (room := context - bos):
             raise HeadwiseError(

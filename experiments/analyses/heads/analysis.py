@@ -30,6 +30,8 @@ def heads(
     show: Numbers | None = None,
     bos: bool = True,
     column: str | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
     revision: str | None = None,
     tokenizer: Tokenizer | None = None,
     code: Code = None,
@@ -48,7 +50,7 @@ def heads(
     run = RunOptions(seed, precision, out, overwrite, progress)
     if not isinstance(max_length, Integral) or max_length < 1:
         raise HeadwiseError(f"--max-length must be 1 or more, and a whole number; not {max_length!r:.40}")
-    given = load_texts(texts, column, model)
+    given = load_texts(texts, column, model, sheet, encoding)
     subject = open_subject(model, revision, tokenizer, mesh, code)
     config, encodings = subject.config, encode_texts(given, subject.tokenizer)
     repeated = random_runs(config, seed).shape[1]
@@ -80,4 +82,4 @@ def heads(
         tables = measure_heads(staged, corpus, seed=seed)
         tables["texts"] = texts_table(given, counts)
         viewer = viewer_data(staged, corpus, shown, given.texts, encodings) if job.folder else None
-        return job.finish(HeadsReport(repeated, viewer), subject.name, tables, notes)
+        return job.finish(HeadsReport(repeated, viewer), subject.name, tables, given.notes + notes)

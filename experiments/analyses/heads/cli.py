@@ -13,6 +13,8 @@ def heads(
     model: opt.Model,
     texts: opt.Texts = None,
     column: opt.Column = None,
+    sheet: opt.Sheet = None,
+    encoding: opt.Encoding = None,
     max_length: opt.MaxLength = 64,
     show: Annotated[
         str | None,

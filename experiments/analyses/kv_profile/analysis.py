@@ -41,6 +41,8 @@ def kv_profile(
     max_length: int = 64,
     max_tokens: int = DEFAULT_TOKENS,
     column: str | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
     revision: str | None = None,
     tokenizer: Tokenizer | None = None,
     code: Code = None,
@@ -61,7 +63,7 @@ def kv_profile(
     check_max_tokens(max_tokens)
     if scored < 1 or max_length < 1:
         raise HeadwiseError(f"--scored and --max-length must be 1 or more, not {scored} and {max_length}")
-    given = load_texts(texts, column, model)
+    given = load_texts(texts, column, model, sheet, encoding)
     subject = open_subject(model, revision, tokenizer, mesh, code)
     config, layers, bos = subject.config, subject.layers(layers), subject.tokenizer.bos
     require_stock(model if isinstance(model, Decoder) else Decoder(config, rngs=None), "a merged layer")
@@ -93,7 +95,7 @@ def kv_profile(
         )
         is_scored = [row in tokens for row in range(len(whole))]
         tables["texts"] = texts_table(given, [len(each.ids) for each in whole], scored=is_scored)
-        return job.finish(report, subject.name, tables, notes + report.notes(tables))
+        return job.finish(report, subject.name, tables, given.notes + notes + report.notes(tables))
 
 
 def _fewer_heads(config: ModelConfig, asked: int | None, name: str) -> int:

@@ -13,6 +13,8 @@ def kv_profile(
     model: opt.Model,
     texts: opt.Texts = None,
     column: opt.Column = None,
+    sheet: opt.Sheet = None,
+    encoding: opt.Encoding = None,
     kv_heads: opt.KvHeads = None,
     kv_method: opt.KvMethod = "fitted",
     layers: opt.Layers = "all",

@@ -38,6 +38,8 @@ def lens(
     *,
     pairs: PairSource = None,
     column: str | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
     max_length: int = 32,
     types: Names | None = None,
     answer_space: bool = True,
@@ -65,11 +67,20 @@ def lens(
     if pairs is None:
         if (types, factors, contrast, region, answer_space) != (None, None, None, None, True):
             raise HeadwiseError("--types, --factors, --contrast, --region and --no-answer-space need --pairs")
-        given = load_texts(texts, column, model)
+        given = load_texts(texts, column, model, sheet, encoding)
     elif texts is not None or column is not None:
         raise HeadwiseError("give --texts, with any --column, or --pairs; not both")
     else:
-        given = load_pairs(pairs, model, types, factors=factors, contrast=contrast, region=region)
+        given = load_pairs(
+            pairs,
+            model,
+            types,
+            factors=factors,
+            contrast=contrast,
+            region=region,
+            sheet=sheet,
+            encoding=encoding,
+        )
         if not given.pairs[0].answer:
             raise HeadwiseError(f"{given.source}: there is no column 'answer' with text in it; add one")
     subject = open_subject(model, revision, tokenizer, mesh, code)
@@ -107,7 +118,9 @@ def _of_texts(given: Texts, subject: Subject, start: list[int], max_length: int)
         if cut
         else []
     )
-    return _Input(texts, texts_input(given, rows, None), texts_table(given, list(map(len, whole))), notes)
+    return _Input(
+        texts, texts_input(given, rows, None), texts_table(given, list(map(len, whole))), given.notes + notes
+    )
 
 
 def _of_pairs(given: PromptPairs, subject: Subject, start: list[int], answer_space: bool) -> _Input:

@@ -10,6 +10,8 @@ def lens(
     texts: opt.Texts = None,
     pairs: opt.Pairs = None,
     column: opt.Column = None,
+    sheet: opt.Sheet = None,
+    encoding: opt.Encoding = None,
     max_length: opt.MaxLength = 32,
     types: opt.Types = None,
     answer_space: opt.AnswerSpace = True,

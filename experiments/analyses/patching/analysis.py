@@ -41,6 +41,8 @@ def patch(
     factors: str | Sequence[str] | None = None,
     contrast: str | None = None,
     region: str | int | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
     bos: bool = True,
     revision: str | None = None,
     tokenizer: Tokenizer | None = None,
@@ -60,7 +62,9 @@ def patch(
     run = RunOptions(seed, precision, out, overwrite, progress)
     names, receivers = parse_sites(site), parse_receivers(into)
     check_choices(method, direction, metric, check, steps, receivers is not None)
-    given = load_pairs(pairs, model, types, factors=factors, contrast=contrast, region=region)
+    given = load_pairs(
+        pairs, model, types, factors=factors, contrast=contrast, region=region, sheet=sheet, encoding=encoding
+    )
     for name in ("corrupted",) if metric == "kl" else ("corrupted", "answer"):
         if not getattr(given.pairs[0], name):
             other = ", or use --metric kl" if name == "answer" else ""

@@ -60,6 +60,8 @@ def patch(
     factors: opt.Factors = None,
     contrast: opt.Contrast = None,
     region: opt.Region = None,
+    sheet: opt.Sheet = None,
+    encoding: opt.Encoding = None,
     bos: opt.Bos = True,
     revision: opt.Revision = None,
 ) -> None:

@@ -35,6 +35,8 @@ def redundancy(
     bos: bool = True,
     baselines: Names | None = None,
     column: str | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
     revision: str | None = None,
     tokenizer: Tokenizer | None = None,
     code: Code = None,
@@ -59,7 +61,7 @@ def redundancy(
     sites = parse_names(site, "site", SITES, all_means=ATTENTION_SITES)
     baselines = parse_names(baselines or (), "baseline", BASELINES)
     parse_choice(replace, "replacement", REPLACEMENTS)
-    given = load_texts(texts, column, model)
+    given = load_texts(texts, column, model, sheet, encoding)
     if not sites:
         raise HeadwiseError(f"choose at least one site from {', '.join(SITES)}")
     if replace != "zero" and len(given.texts) < 2:
@@ -105,4 +107,4 @@ def redundancy(
             scores.append(baseline_table(name, staged, corpus, sweep, seed=seed))
         if scores:
             tables["baselines"] = pd.concat(scores, ignore_index=True)
-        return job.finish(report, subject.name, tables, notes + report.notes(tables))
+        return job.finish(report, subject.name, tables, given.notes + notes + report.notes(tables))

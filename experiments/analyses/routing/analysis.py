@@ -23,6 +23,8 @@ def routing(
     lengths: Numbers | None = None,
     bos: bool = True,
     column: str | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
     revision: str | None = None,
     tokenizer: Tokenizer | None = None,
     code: Code = None,
@@ -38,7 +40,7 @@ def routing(
     The tables are `routing`, `summary`, `transitions`, `load`, `choices` and `texts`.
     """
     run = RunOptions(seed, precision, out, overwrite, progress)
-    given = load_texts(texts, column, model)
+    given = load_texts(texts, column, model, sheet, encoding)
     subject = open_subject(model, revision, tokenizer, mesh, code)
     require_experts(subject.config, subject.name)
     corpus, notes = tokenise(given, subject, lengths, bos)
@@ -50,4 +52,4 @@ def routing(
     with start_analysis("routing", subject, run, options, inputs, TABLES, [texts]) as (job, staged):
         tables = measure_routing(staged, corpus, seed=seed)
         tables["texts"] = texts_table(given, corpus.counts)
-        return job.finish(report, subject.name, tables, notes + report.notes(tables))
+        return job.finish(report, subject.name, tables, given.notes + notes + report.notes(tables))

@@ -9,6 +9,8 @@ def routing(
     model: opt.Model,
     texts: opt.Texts = None,
     column: opt.Column = None,
+    sheet: opt.Sheet = None,
+    encoding: opt.Encoding = None,
     lengths: opt.Lengths = None,
     bos: opt.Bos = True,
     revision: opt.Revision = None,

@@ -1,9 +1,14 @@
 """`headwise surprisal` as a function: checks the input, and runs the measure in a job."""
 
+import os
+
 from ....metrics.surprisal import check_window
+from ....models.errors import HeadwiseError
 from ....models.mesh import MeshSpec
 from ....weights.supplied_code import Code
 from ....weights.tokenizer import Tokenizer
+from ...inputs.lists import Names
+from ...inputs.word_rows import read_word_rows
 from ...report.wording import counted
 from ...runs.job import Out, RunOptions
 from ...runs.result import Result
@@ -12,9 +17,9 @@ from ...runs.subject import Model, open_subject
 from ..corpus import TextSource, load_texts, texts_input
 from ..words import Spelled
 from . import report
-from .measure import measure_surprisal
+from .measure import measure_surprisal, rows_table
 
-TABLES = ("words", "texts", "positions")
+TABLES = ("words", "texts", "positions", "tokens")
 
 
 def surprisal(
@@ -25,6 +30,10 @@ def surprisal(
     bos: bool = True,
     window: int | None = None,
     column: str | None = None,
+    group: Names | None = None,
+    position: str | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
     revision: str | None = None,
     tokenizer: Tokenizer | None = None,
     code: Code = None,
@@ -37,17 +46,31 @@ def surprisal(
 ) -> Result:
     """Scores every word of every text. `window` is the most text tokens that the model reads at once.
 
-    The tables are `words`, `texts` and `positions`.
+    With `group`, the file has a word in each row, and rows that agree in those columns form a text, in the
+    order of the column `position`. The tables are `words`, `texts`, `positions` and `tokens`.
     """
     run = RunOptions(seed, precision, out, overwrite, progress)
-    given = load_texts(texts, column, model)
+    by_row = None
+    if group is not None:
+        if not isinstance(texts, str | os.PathLike):
+            raise HeadwiseError("--group needs a file with a word in each row (--texts)")
+        by_row = read_word_rows(
+            texts, group, column=column, position=position, sheet=sheet, encoding=encoding
+        )
+    elif position is not None:
+        raise HeadwiseError(
+            "--position orders the rows of a text; name the column that labels a text with --group"
+        )
+    given = by_row.texts if by_row else load_texts(texts, column, model, sheet, encoding)
     subject = open_subject(model, revision, tokenizer, mesh, code)
     window = check_window(window, subject.config.context, bos)
-    spelled = Spelled(given, subject.tokenizer, prefix_space=prefix_space, bos=bos)
+    spelled = Spelled(
+        given, subject.tokenizer, prefix_space=prefix_space, bos=bos, spans=by_row.spans if by_row else None
+    )
     counts = [len(tokens) for tokens in spelled.tokens]
     subject.require_memory(
         min(max(counts), window),
-        rows=2 * sum(counts),
+        rows=3 * sum(counts) + (len(by_row.rows) * (1 + len(by_row.columns) // 4) if by_row else 0),
         distributions=False,
         advice="use a smaller model or a shorter --window",
     )
@@ -59,8 +82,11 @@ def surprisal(
 
     options = {"prefix_space": prefix_space, "bos": bos, "window": window}
     inputs = texts_input(given, spelled.tokens, spelled.bos)
+    if by_row:
+        inputs["rows"] = (given.source, [by_row.places, dict(by_row.columns)])
     with start_analysis("surprisal", subject, run, options, inputs, TABLES, [texts]) as (job, staged):
         tables = measure_surprisal(staged, spelled, window=window, seed=seed)
-        return job.finish(
-            report, subject.name, tables, spelled.all_notes(tables["words"]) + report.notes(tables)
-        )
+        notes = given.notes + spelled.all_notes(tables["words"]) + report.notes(tables)
+        if by_row:
+            tables["words"] = rows_table(tables["words"], by_row)
+        return job.finish(report, subject.name, tables, notes)

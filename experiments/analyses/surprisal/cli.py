@@ -13,6 +13,24 @@ def surprisal(
     model: opt.Model,
     texts: opt.Texts = None,
     column: opt.Column = None,
+    group: Annotated[
+        str | None,
+        Option(
+            metavar="LIST",
+            help="For a file with a word in each row: the columns that label a text, such as item.",
+        ),
+    ] = None,
+    position: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="With --group: the column that numbers a text's words. Rows that share a number are one "
+            "word.",
+            show_default="a column such as zone or word_number, or else the order of the rows",
+        ),
+    ] = None,
+    sheet: opt.Sheet = None,
+    encoding: opt.Encoding = None,
     prefix_space: opt.PrefixSpace = False,
     bos: opt.Bos = True,
     window: Annotated[

@@ -3,6 +3,7 @@
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ...inputs.scripts import is_unspaced
 from ...report import plots
 from ...report.page import Section
 from ...report.passages import SHADING, passages
@@ -10,11 +11,51 @@ from ...report.wording import counted, number
 from ...runs.result import Result, Tables
 
 _LISTED = 10
+_LONGEST_WORD = (
+    5  # characters, on average, in a text of an unspaced script that the user has split into words
+)
+
+
+def _words(tables: Tables) -> pd.DataFrame:
+    """Each word once and in order, although a file may have a row for each participant who read it."""
+    words = tables["words"]
+    placed = words[words.position.notna() & (words.word != "")]
+    return placed.drop_duplicates(["text", "position"]).sort_values(["text", "position"])
+
+
+def _unspaced(tables: Tables) -> list[int]:
+    """The texts whose "words" are whole phrases, since their script has no spaces."""
+    texts = tables["texts"]
+    is_phrases = texts.content.map(is_unspaced) & (texts.content.str.len() > _LONGEST_WORD * texts.words)
+    return texts.text[is_phrases].tolist()
+
+
+def _characters(tables: Tables) -> pd.DataFrame:
+    """Tokens in the form of words. Those that each have some bytes of one character are joined."""
+    tokens, contents = tables["tokens"], tables["texts"].content
+    is_new = (tokens.position == 0) | (tokens.start >= tokens.end.shift())
+    groups = tokens.groupby(is_new.cumsum())
+    joined = groups.agg(text=("text", "first"), start=("start", "min"), end=("end", "max"))
+    return joined.assign(
+        position=joined.groupby("text").cumcount(),
+        word=[contents[text][start:end] for text, start, end in joined.to_numpy().tolist()],
+        surprisal=groups.surprisal.sum().where(groups.surprisal.count() == groups.size()),
+    )
+
+
+def _is_unspaced(tables: Tables) -> bool:
+    return 2 * len(_unspaced(tables)) > len(tables["texts"])
 
 
 def finding(model: str, tables: Tables) -> str:
-    words = tables["words"].dropna(subset="surprisal")
+    words = _words(tables).dropna(subset="surprisal")
     texts = counted(len(tables["texts"]), "text")
+    if _is_unspaced(tables) and len(pieces := _characters(tables).dropna(subset="surprisal")):
+        count = int((pieces.end - pieces.start).sum())
+        return (
+            f"In {model}, a character carries {number(pieces.surprisal.sum() / count)} bits of surprisal on "
+            f"average, over {counted(count, 'character')} in {texts}."
+        )
     if words.empty:
         return f"In {model}, no word of the {texts} has a surprisal."
     corrected = number(words.surprisal_corrected.mean())
@@ -26,7 +67,11 @@ def finding(model: str, tables: Tables) -> str:
 
 
 def overview(tables: Tables) -> pd.DataFrame:
-    top = tables["words"].dropna(subset="surprisal").nlargest(_LISTED, "surprisal")
+    if _is_unspaced(tables):
+        top = _characters(tables).dropna(subset="surprisal").nlargest(_LISTED, "surprisal")
+        columns = {"character": top.start, "most surprising": top.word, "bits": top.surprisal.map(number)}
+        return top[["text"]].assign(**columns)
+    top = _words(tables).dropna(subset="surprisal").nlargest(_LISTED, "surprisal")
     columns = {
         "most surprising": top.word.str[:40],
         "bits": top.surprisal.map(number),
@@ -36,13 +81,31 @@ def overview(tables: Tables) -> pd.DataFrame:
 
 
 def notes(tables: Tables) -> list[str]:
-    if (tables["positions"].distinct_prefixes == tables["positions"].texts).all():
-        return []
-    return ["In the means by position, texts that have the same words up to that position count once."]
+    remarks = []
+    if unspaced := _unspaced(tables):
+        remarks.append(
+            f"Written without spaces between words: {counted(len(unspaced), 'text')}. There a row of "
+            "words.csv is a whole phrase, so use tokens.csv, which has each token and its characters. To "
+            "score your own words, put one in each row and use --group."
+        )
+    if (tables["positions"].distinct_prefixes != tables["positions"].texts).any():
+        remarks.append(
+            "In the means by position, texts that have the same words up to that position count once."
+        )
+    return remarks
 
 
 def sections(result: Result) -> list[Section]:
-    words = result["words"]
+    if _is_unspaced(result.tables):
+        pieces = _characters(result.tables)
+        text = (
+            f"Here a word is one token, or the tokens that spell one character. {SHADING} tokens.csv has all."
+        )
+        return [
+            Section("The texts", text, passages=passages(pieces, pieces.text)),
+            Section("The most surprising tokens", "Surprisal is in bits.", table=result.overview),
+        ]
+    words = _words(result.tables)
     return [
         Section("The texts", f"{SHADING} words.csv has every word.", passages=passages(words, words.text)),
         Section(
@@ -59,7 +122,7 @@ def sections(result: Result) -> list[Section]:
 def _figure(result: Result) -> Figure:
     figure, grid = plots.panels(1, 2)
     left, right = grid[0]
-    rows, words = result["positions"], result["words"]
+    rows, words = result["positions"], _words(result.tables)
     plots.interval_band(left, rows, "position", "surprisal", color=plots.COLOURS[0])
     left.set(xlabel="position (words)", ylabel="mean surprisal (bits)")
     plots.whole_ticks(left.xaxis)

@@ -14,6 +14,7 @@ from ....weights.checkpoint import ModelName
 from ....weights.supplied_code import Code, Definitions, read_code
 from ...inputs.configs import naming
 from ...inputs.lists import Numbers, format_numbers
+from ...inputs.minimal_pairs import MinimalPairSource, read_minimal_pairs
 from ...inputs.stimuli import read_stimuli
 from ...measures.built_in import MEASURES, chosen_measures
 from ...measures.measure import Material, Measure, Reading, as_columns
@@ -22,7 +23,16 @@ from ...runs.job import Job, Out, RunOptions, describe_run, start_job
 from ...runs.result import Result, stacked
 from ...runs.subject import Origin, Subject
 from ...training.own_code import name_or_code
-from ..corpus import SCORED_FILE, STIMULI_FILE, TextSource, load_texts, own_samples, texts_input, tokenise
+from ..corpus import (
+    MINIMAL_PAIRS_FILE,
+    SCORED_FILE,
+    STIMULI_FILE,
+    TextSource,
+    load_texts,
+    own_samples,
+    texts_input,
+    tokenise,
+)
 from . import report
 from .measure import CHOICES, LOSS, saturation_table, scored_loss
 from .steps import Step, find_steps
@@ -34,8 +44,11 @@ def track(
     measures: str | Sequence[str | Callable[..., Any]] = "heads,routing",
     texts: TextSource = None,
     column: str | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
     lengths: Numbers | None = None,
     ablate_layer: int = 0,
+    minimal_pairs: MinimalPairSource = None,
     code: Code = None,
     seed: int = 0,
     precision: str = "highest",
@@ -56,16 +69,16 @@ def track(
     last = subjects[-1]
     for step, subject in zip(steps, subjects, strict=True):
         _require_alike(step, subject, last)
-    given = load_texts(texts, column, steps[-1].model)
+    given = load_texts(texts, column, steps[-1].model, sheet, encoding)
     corpus, _ = tokenise(given, last, lengths, True)
     last.require_memory(corpus.lengths[-1], rows=len(steps) * last.config.layers * last.config.heads)
     shortest = min(map(len, corpus.tokens))
     stimuli = partial(read_stimuli, own_samples(steps[-1].model, STIMULI_FILE))
     sequences = np.array([text[:shortest] for text in corpus.tokens])
-    material, chosen = (
-        Material(corpus, sequences, stimuli, ablate_layer, seed),
-        chosen_measures(entries, ablate_layer),
-    )
+    own_pairs = partial(read_minimal_pairs, own_samples(steps[-1].model, MINIMAL_PAIRS_FILE))
+    material = Material(corpus, sequences, stimuli, ablate_layer, seed, own_pairs)
+    pairs = None if minimal_pairs is None else read_minimal_pairs(minimal_pairs)
+    chosen = chosen_measures(entries, ablate_layer, pairs)
     for measure in chosen:
         measure.check(last.config, material)
     experts = last.config.experts if "routing" in entries and last.config.sparse_layers else None
@@ -82,8 +95,12 @@ def track(
     )
     origin = Origin(name, revision, last.mesh, [file for each in subjects for file in each.origin.files])
     options = {"measures": entries, "lengths": format_numbers(corpus.lengths), "ablate_layer": ablate_layer}
-    record = describe_run("track", origin, run, options, texts_input(given, corpus.tokens, corpus.bos))
-    with start_job(record, run, tables=["track"], reads=[texts, code, *origin.files]) as job:
+    inputs = texts_input(given, corpus.tokens, corpus.bos)
+    if pairs:
+        inputs["minimal pairs"] = (pairs.source, pairs.content())
+        notes += pairs.notes
+    record = describe_run("track", origin, run, options, inputs)
+    with start_job(record, run, tables=["track"], reads=[texts, minimal_pairs, code, *origin.files]) as job:
         job.describe_tokenizer(last.tokenizer)
         every = [loss, *chosen, *([CHOICES] if experts else [])]
         readings = {}
@@ -99,7 +116,7 @@ def track(
             tables["saturation"] = by_layer = saturation_table(choices, experts.count)
             means = by_layer.groupby("step")[["saturation_top1", "saturation_topk"]].mean()
             tables["track"] = tables["track"].join(means, on="step")
-        return job.finish(report, name, tables, notes)
+        return job.finish(report, name, tables, given.notes + notes)
 
 
 def _entries(measures: str | Sequence[Any], code: Definitions) -> list[str | Own]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations, product
 from typing import NamedTuple
 
-from .cells import quoted
+from ..cells import quoted
 from .factors import Design
 from .records import Contrast, Sentence
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from statistics import median_high
 
 from ....models.errors import HeadwiseError
+from ..cells import labels, match_name, quoted
 from ..headers import header_key
-from .cells import labels, match_name, quoted
 from .records import UNTYPED, Sentence
 
 Columns = Mapping[str, Sequence[str]]  # each sentence's cell, by header

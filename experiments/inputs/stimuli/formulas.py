@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ....models.errors import HeadwiseError
+from ..cells import quoted
 from ..limits import Limit
-from .cells import quoted
 
 LENGTH = Limit(10_000, "characters in a formula", "split it into several predictions")
 DEPTH = Limit(50, "levels of brackets in a formula", "remove those that are not needed")

@@ -1,12 +1,12 @@
 """Human garden-path effects by item."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ....models.errors import HeadwiseError
-from ..tables import read_table
-from .cells import (
+from ..cells import (
     ITEM_NAMES,
+    MISSING,
     TYPE_NAMES,
     decimals,
     filled,
@@ -16,8 +16,8 @@ from .cells import (
     quoted,
     whole_number,
 )
-
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}
+from ..remarks import in_rows, what_was_read
+from ..tables import read_table
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class HumanEffect:
 class HumanEffects:
     source: str  # the file's name
     rows: tuple[HumanEffect, ...]
+    notes: tuple[str, ...] = field(default=(), compare=False)  # what was read, and what was left out
 
 
 def read_human_effects(path: str | os.PathLike[str]) -> HumanEffects:
@@ -43,9 +44,12 @@ def read_human_effects(path: str | os.PathLike[str]) -> HumanEffects:
     item = need_column(table, ITEM_NAMES, "holds the items of the stimulus file")
     effect = need_column(table, ("effect", "mean"), "holds garden path minus control")
     kind, region = find_column(table, (*TYPE_NAMES, "coef")), find_column(table, ("region", "ROI"))
-    kept = [at for at, cell in enumerate(table.column(effect)) if cell.casefold() not in _MISSING]
+    kept = [at for at, cell in enumerate(table.column(effect)) if cell.casefold() not in MISSING]
     if not kept:
         raise HeadwiseError(f"{table.source}: column {quoted(effect)} holds no numbers; fill it in")
+    notes = list(table.notes)
+    if empty := set(table.rows) - {table.rows[at] for at in kept}:
+        notes.append(f"Left out of {table.source}, for want of an effect: {in_rows(list(empty))}.")
     table = replace(
         table, cells=tuple(table.cells[at] for at in kept), rows=tuple(table.rows[at] for at in kept)
     )
@@ -70,4 +74,6 @@ def read_human_effects(path: str | os.PathLike[str]) -> HumanEffects:
             )
         first[label, type_, number] = row
     rows = tuple(HumanEffect(*key, value) for key, value in zip(first, effects, strict=True))
-    return HumanEffects(table.source, rows)
+    example = f"{rows[0].effect:g}, for item {quoted(rows[0].item)}"
+    read = what_was_read(len(rows), "human effect", table.source, f"column {quoted(effect)}", example)
+    return HumanEffects(table.source, rows, (read, *notes))

@@ -28,7 +28,7 @@ def judge(stimuli: Stimuli, surprisals: Sequence[Sequence[float]]) -> list[Judge
     items: dict[str, dict[Region, float]] = {}
     for sentence, words in zip(stimuli.sentences, surprisals, strict=True):
         totals = items.setdefault(sentence.item, {})
-        for number, span in (*sentence.regions.items(), (None, range(len(sentence.text.split())))):
+        for number, span in (*sentence.regions.items(), (None, range(len(sentence.spans)))):
             totals[Region(number, sentence.condition)] = sum(float(words[index]) for index in span)
     judgements = []
     for index, prediction in enumerate(stimuli.predictions):

@@ -5,13 +5,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from ....models.errors import HeadwiseError
-from ..files import File
-from ..tables import Table, read_table
+from ..cells import ITEM_NAMES, TYPE_NAMES, filled, find_column, labels, need_column, quoted
+from ..remarks import spelling_notes
+from ..tables import Table
 from ..texts import TEXT_NAMES
-from .cells import ITEM_NAMES, TYPE_NAMES, filled, find_column, labels, need_column, quoted
 from .factorial import factorial_contrasts
 from .factors import Design, choose_design
-from .marking import read_markers, read_position
+from .marking import Marked, read_markers, read_position
 from .pairing import pair_sentences
 from .positions import SAP_POSITION, choose_positions
 from .records import UNTYPED, Sentence, Stimuli
@@ -19,12 +19,10 @@ from .records import UNTYPED, Sentence, Stimuli
 _GARDEN_PATH = ("garden_path", "ambiguous")
 _CONTROL = ("control", "unambiguous")
 _SAP_POSITIONS = {"ambiguous": "disambPositionAmb", "unambiguous": "disambPositionUnamb"}
-_STRAY = {"a backslash": r"\\", "a double or no-break space, a tab or a line break": r"[^\S ]|  "}
 HEADER_NAMES = ("item", *_GARDEN_PATH, *_CONTROL, *TEXT_NAMES)  # any of them marks the header row
 
 
-def read_sheet(file: File, factors: str | Sequence[str] | None, contrast: str | None) -> Stimuli:
-    table = read_table(file, expect=HEADER_NAMES)
+def table_stimuli(table: Table, factors: str | Sequence[str] | None, contrast: str | None) -> Stimuli:
     notes: list[str] = []
     layout, type_name, sentences = _sentences(table, notes)
     design = choose_design(table.source, sentences, type_name, factors, contrast, notes)
@@ -75,10 +73,12 @@ def _sentences(table: Table, notes: list[str]) -> tuple[str, str | None, list[Se
             f"{table.source}: cannot find the sentences among {quoted(*table.header)}; name the columns "
             "'garden_path' and 'control' for a pair a row, or 'item' and 'sentence' for a sentence a row"
         )
-    for name, pattern in _STRAY.items():
-        if rows := sorted({sentence.row for sentence in sentences if re.search(pattern, sentence.text)}):
-            more = f" and {len(rows) - 1} more" if len(rows) > 1 else ""
-            notes.append(f"In row {rows[0]}{more}, {name} is kept as typed, which changes the tokens.")
+    notes += spelling_notes([each.text for each in sentences], [each.row for each in sentences])
+    if any(each.cuts for each in sentences):
+        notes.append(
+            "In text without spaces, the marked span is the critical region. What comes before it counts as "
+            "one word, and so does what follows, which is then spill-over word 1."
+        )
     return f"{'SAP ' * sap}{'wide' if all(sides) else 'long'} file", type_name, sentences
 
 
@@ -99,8 +99,8 @@ def _wide(table: Table, sides: Mapping[str, str], sap: bool) -> list[Sentence]:
     factor = "ambiguity" if sap else "condition"
     halves = [
         [
-            Sentence(item, UNTYPED, "", text, row, critical, _with_level(columns, factor, level), {})
-            for item, row, columns, (text, critical) in zip(
+            Sentence(item, UNTYPED, "", text, row, critical, _with_level(columns, factor, level), {}, cuts)
+            for item, row, columns, (text, critical, cuts) in zip(
                 items, table.rows, others, _marked(table, name, positions.get(level), 1), strict=True
             )
         ]
@@ -124,26 +124,26 @@ def _long(table: Table, text: str, notes: list[str]) -> list[Sentence]:
     if position in table.find(SAP_POSITION):
         used |= {*table.find(*_SAP_POSITIONS.values()), "column 1"}  # the last is a row index
     sentences = [
-        Sentence(item, UNTYPED, "", text, row, critical, columns, {})
-        for item, row, columns, (text, critical) in zip(
+        Sentence(item, UNTYPED, "", text, row, critical, columns, {}, cuts)
+        for item, row, columns, (text, critical, cuts) in zip(
             labels(filled(table, item)), table.rows, _other_columns(table, used), marked, strict=True
         )
     ]
     if position and stated is None and (first := next((each for each in sentences if each.critical), None)):
         notes.append(
             f"Column {quoted(position)} is taken to count words from 1, so the critical word in row "
-            f"{first.row} is {quoted(first.text.split()[first.critical.start])}. Name the column "
-            "'position_from_1' to confirm this, or 'position_from_0'."
+            f"{first.row} is {quoted(first.phrase(first.critical.start, first.critical.start + 1))}. Name "
+            "the column 'position_from_1' to confirm this, or 'position_from_0'."
         )
     return sentences
 
 
-def _marked(table: Table, text: str, position: str | None, base: int) -> list[tuple[str, range]]:
+def _marked(table: Table, text: str, position: str | None, base: int) -> list[Marked]:
     places = [f"{table.source}, row {row}, column {quoted(position or text)}" for row in table.rows]
     if position is None:
         return list(map(read_markers, filled(table, text), places))
     return [
-        (sentence, read_position(cell, base, sentence, where))
+        Marked(sentence, read_position(cell, base, sentence, where))
         for sentence, cell, where in zip(filled(table, text), table.column(position), places, strict=True)
     ]
 

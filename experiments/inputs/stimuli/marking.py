@@ -1,16 +1,28 @@
 """A sentence's critical words, from asterisks or from a position."""
 
+from typing import NamedTuple
+
 from ....models.errors import HeadwiseError
-from .cells import quoted, span
+from ..cells import quoted, span
+from ..scripts import has_unspaced
+from .records import word_spans
 
 MARKER_FIX = "put the critical words between one pair of asterisks, as in 'the deer *ran* away'"
 
 
-def read_markers(cell: str, where: str) -> tuple[str, range]:
+class Marked(NamedTuple):
+    """The fields of a `Sentence` with these names."""
+
+    text: str
+    critical: range
+    cuts: tuple[int, ...] = ()
+
+
+def read_markers(cell: str, where: str) -> Marked:
     """The text without its asterisks, and the words between them: none if it has no asterisk."""
     count = cell.count("*")
     if not count:
-        return cell, range(0)
+        return Marked(cell, range(0))
     if count != 2:
         cause = "a marker is missing (1 asterisk)" if count == 1 else f"doubled markers ({count} asterisks)"
         raise HeadwiseError(f"{where}: {cause}; {MARKER_FIX}")
@@ -20,14 +32,19 @@ def read_markers(cell: str, where: str) -> tuple[str, range]:
     # In "deer * ran * away" the inner spaces go with the asterisks: left in, they would become tokens.
     inside = inside if before[-1:].strip() else inside.lstrip()
     inside = inside if after[:1].strip() else inside.rstrip()
-    text = before + inside + after
-    first = len((before + inside[0]).split()) - (not inside[0].isspace())
-    critical = range(first, first + len(inside.split()))
-    words, marked = text.split()[first : critical.stop], inside.split()
-    for word, part in zip(words, marked, strict=True):
-        if sum(map(str.isalnum, word)) > sum(map(str.isalnum, part)):
-            raise HeadwiseError(f"{where}: a marker is inside the word {quoted(word)}; mark the whole word")
-    return text, critical
+    text, start, end = before + inside + after, len(before), len(before + inside)
+
+    def critical(cuts: tuple[int, ...]) -> range:
+        touched = [at for at, (low, high) in enumerate(word_spans(text, cuts)) if low < end and high > start]
+        return range(touched[0], touched[-1] + 1)
+
+    whole = critical(())
+    marked = zip(text.split()[whole.start : whole.stop], inside.split(), strict=True)
+    split = [word for word, part in marked if sum(map(str.isalnum, word)) > sum(map(str.isalnum, part))]
+    if spaced := [word for word in split if not has_unspaced(word)]:
+        raise HeadwiseError(f"{where}: a marker is inside the word {quoted(spaced[0])}; mark the whole word")
+    cuts = (start, end) if split else ()
+    return Marked(text, critical(cuts), cuts)
 
 
 def read_position(cell: str, base: int, text: str, where: str) -> range:

@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 
 from ....models.errors import HeadwiseError
-from .cells import quoted
+from ..cells import quoted
 from .factors import Design
 from .marking import MARKER_FIX
 from .records import UNTYPED, Pair, Sentence
 
 
 def pair_sentences(
-    place: str, sentences: Sequence[Sentence], design: Design, notes: list[str]
+    place: str, sentences: Sequence[Sentence], design: Design, notes: list[str], *, of_a_suite: bool = False
 ) -> tuple[Pair, ...]:
-    """`place` starts a message and is followed by the sentence's row."""
+    """`place` starts a message and is followed by the sentence's row.
+
+    In a table, critical words that differ within a pair are a slip. A suite may mean to compare them.
+    """
     sides = (design.garden_path, design.control)
     others = [levels for name, levels in design.factors.items() if name != design.contrasted]
     groups: dict[tuple[str, str], dict[str, int]] = {}
@@ -25,7 +28,7 @@ def pair_sentences(
         kind = "/".join(parts) or UNTYPED
         if "all" in (kind.casefold(), sentence.type.casefold()):
             raise HeadwiseError(f"{where}: the type 'all' is the name of the pooled result; rename it")
-        if not sentence.critical:
+        if not (sentence.critical or of_a_suite):
             raise HeadwiseError(
                 f"{where}: the {quoted(level)} sentence has no marker or position; {MARKER_FIX}"
             )
@@ -38,7 +41,7 @@ def pair_sentences(
             )
         group[level] = index
 
-    pairs = []
+    pairs, lacking = [], []
     for (item, kind), group in groups.items():
         if len(group) == 1:
             [index], [missing] = group.values(), set(sides) - set(group)
@@ -46,8 +49,27 @@ def pair_sentences(
                 f"{place} {sentences[index].row}: this row is unpaired, as {_name(item, kind)} has no "
                 f"{quoted(missing)} sentence; add one, check its labels, or delete the row"
             )
+        garden_path, control = (sentences[group[side]] for side in sides)
+        if not (garden_path.critical and control.critical):
+            lacking.append(item)
+            continue
         pairs.append(Pair(item, kind, group[design.garden_path], group[design.control]))
-        _check_regions(place, *(sentences[group[side]] for side in sides))
+        if not of_a_suite:
+            _check_regions(place, garden_path, control)
+    if not pairs:
+        raise HeadwiseError(
+            f"{place} {sentences[0].row}: the critical region is empty or missing in one of the two "
+            "conditions, here and in every other item; choose one with words by --region"
+        )
+    if lacking:
+        notes.append(f"Items with no cost, as their critical region is empty: {quoted(*lacking)}.")
+    members = [(sentences[pair.garden_path], sentences[pair.control]) for pair in pairs]
+    if unlike := [both for both in members if both[0].critical_words != both[1].critical_words]:
+        notes.append(
+            f"The critical words differ within {len(unlike)} of {len(pairs)} pairs, as in "
+            f"{quoted(*(each.critical_words for each in unlike[0]))}. Their cost mixes the context with the "
+            "words' own frequency and length."
+        )
     if same := [pair for pair in pairs if sentences[pair.garden_path].text == sentences[pair.control].text]:
         first = _name(same[0].item, same[0].type)
         notes.append(f"Pairs whose two sentences are the same: {len(same)}, starting with {first}.")
@@ -57,10 +79,7 @@ def pair_sentences(
 
 
 def _check_regions(place: str, garden_path: Sentence, control: Sentence) -> None:
-    first, second = (
-        " ".join(each.text.split()[each.critical.start : each.critical.stop])
-        for each in (garden_path, control)
-    )
+    first, second = garden_path.critical_words, control.critical_words
     if first != second:
         elsewhere = f" (row {control.row})" if control.row != garden_path.row else ""
         raise HeadwiseError(

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from ....models.errors import HeadwiseError
+from ..cells import find_column, quoted, span
 from ..tables import Table
-from .cells import find_column, quoted, span
 
 SAP_POSITION = "disambPosition_0idx"
 _SAP_FROM_1 = "disambPosition"

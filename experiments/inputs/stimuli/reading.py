@@ -6,10 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from ....models.errors import HeadwiseError
-from ..files import File, read_file
-from .layouts import read_sheet
+from ..files import File, read_file, refuse_file_options
+from ..tables import check_sheet, read_table
+from .layouts import HEADER_NAMES, table_stimuli
 from .records import Stimuli
-from .suites import is_suite, read_suite
+from .regions import suite_stimuli
+from .suites import REGION_NUMBER, is_suite, json_suite, table_suite
 
 PACKAGED = "the packaged, model-written stimuli"  # their `source`
 _PATH = Path(__file__).parents[2] / "data" / "stimuli.csv"
@@ -21,6 +23,8 @@ def read_stimuli(
     factors: str | Sequence[str] | None = None,
     contrast: str | None = None,
     region: str | int | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
 ) -> Stimuli:
     """Read a table of sentences or a SyntaxGym suite; None gives the packaged set.
 
@@ -29,15 +33,23 @@ def read_stimuli(
     suite's critical region: a number, a span such as "5-6", or a name.
     """
     if source is None:
+        refuse_file_options("a file of stimuli", sheet=sheet, encoding=encoding)
         source = replace(read_file(_PATH), name=PACKAGED)
-    file = source if isinstance(source, File) else read_file(source)
+    file = source if isinstance(source, File) else read_file(source, sheet=sheet, encoding=encoding)
     if is_suite(file):
-        if factors is not None:
-            raise HeadwiseError(f"{file.name}: a SyntaxGym suite has no factor columns; leave --factors out")
-        return read_suite(file, contrast, region)
-    if region is not None:
-        raise HeadwiseError(
-            f"{file.name}: only a SyntaxGym suite has numbered regions; leave --region out, and put the "
-            "critical words between asterisks"
-        )
-    return read_sheet(file, factors, contrast)
+        check_sheet(file)
+        file_notes: list[str] = []
+        suite, layout = json_suite(file, file_notes), "SyntaxGym suite"
+    else:
+        table = read_table(file, expect=(*HEADER_NAMES, REGION_NUMBER))
+        if not (table.find(REGION_NUMBER) and table.find("content")):
+            if region is not None:
+                raise HeadwiseError(
+                    f"{file.name}: only a SyntaxGym suite has numbered regions; leave --region out, and put "
+                    "the critical words between asterisks"
+                )
+            return replace(table_stimuli(table, factors, contrast), file_notes=table.notes)
+        suite, layout, file_notes = table_suite(table), "SyntaxGym suite, a region a row", list(table.notes)
+    if factors is not None:
+        raise HeadwiseError(f"{file.name}: a SyntaxGym suite has no factor columns; leave --factors out")
+    return replace(suite_stimuli(suite, layout, contrast, region), file_notes=tuple(file_notes))

@@ -1,11 +1,25 @@
 """What every layout of stimuli is read into."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
 
+from ..remarks import excerpt, what_was_read
 from .formulas import Prediction
 
 UNTYPED = "untyped"  # the type where a file gives none
+
+
+def word_spans(text: str, cuts: Collection[int] = ()) -> list[tuple[int, int]]:
+    """Where each word lies: words are runs of non-space characters, which are also split at `cuts`."""
+    runs = (match.span() for match in re.finditer(r"\S+", text))
+    return [
+        span
+        for start, end in runs
+        for span in pairwise([start, *(at for at in cuts if start < at < end), end])
+    ]
 
 
 @dataclass(frozen=True)
@@ -13,11 +27,26 @@ class Sentence:
     item: str
     type: str
     condition: str  # its levels of the factors, parted by "/"
-    text: str  # without markers; its words are text.split()
+    text: str  # without markers
     row: int  # in the file, from 1; in a suite, the item's place
     critical: range  # word indices from 0; empty only in a sentence that is in no pair or contrast
     columns: Mapping[str, str]  # the user's other columns and factors, with the same keys in every sentence
     regions: Mapping[int, range]  # a suite's regions by number, as word indices
+    # Where a word ends although no space does: around a span of an unspaced script, or scored punctuation.
+    cuts: tuple[int, ...] = ()
+
+    @cached_property
+    def spans(self) -> list[tuple[int, int]]:
+        return word_spans(self.text, self.cuts)
+
+    def phrase(self, start: int, stop: int | None = None) -> str:
+        """The words from `start` to `stop`, with single spaces where the text has any."""
+        spans = self.spans[start:stop]
+        return " ".join(self.text[spans[0][0] : spans[-1][1]].split()) if spans else ""
+
+    @property
+    def critical_words(self) -> str:
+        return self.phrase(self.critical.start, self.critical.stop)
 
 
 @dataclass(frozen=True)
@@ -48,3 +77,11 @@ class Stimuli:
     comparison: str  # in words, what the cost subtracts from what
     predictions: tuple[Prediction, ...]  # of a suite
     notes: tuple[str, ...]  # what was inferred or left out, for the user to see
+    file_notes: tuple[str, ...] = field(default=(), compare=False)  # on the encoding, and on skipped rows
+
+    @property
+    def all_notes(self) -> list[str]:
+        """What a run tells the user about its input."""
+        first = excerpt(self.sentences[0].text)
+        read = what_was_read(len(self.sentences), "sentence", self.source, self.layout, first)
+        return [read, *self.file_notes, *self.notes]

@@ -5,12 +5,13 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from ....models.errors import HeadwiseError
-from ..headers import header_key
-from ..tables import Table
+from ...models.errors import HeadwiseError
+from .headers import header_key
+from .tables import Table
 
 ITEM_NAMES = ("item", "item_id", "item_number", "item_no", "pair", "pair_id", "id")
 TYPE_NAMES = ("type", "construction")
+MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null"})  # in lower case: how a number is left out
 
 
 def quoted(*texts: str) -> str:
@@ -28,6 +29,21 @@ def find_column(table: Table, names: Sequence[str]) -> str | None:
         if matches:
             return matches[0]
     return None
+
+
+def named_column(table: Table, name: str, option: str) -> str:
+    """The header that the user means by `name`, which was given with `option`."""
+    matches = table.find(name)
+    if name in matches or len(matches) == 1:
+        return name if name in matches else matches[0]
+    raise no_such_column(
+        table, f"{'several columns match' if matches else 'there is no column'} {name!r}", option
+    )
+
+
+def no_such_column(table: Table, cause: str, option: str) -> HeadwiseError:
+    listed = ", ".join(repr(name[:40]) for name in table.header[:30]) + (", ..." if table.header[30:] else "")
+    return HeadwiseError(f"{table.source}: {cause}; choose with {option} among {listed}, or add a header row")
 
 
 def need_column(table: Table, names: Sequence[str], purpose: str) -> str:

@@ -1,0 +1,1 @@
+"""Whether a model prefers the acceptable sentence of each minimal pair."""

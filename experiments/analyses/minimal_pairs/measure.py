@@ -1,0 +1,89 @@
+"""The minimal-pair measure: scores both sentences of each pair, and counts by paradigm."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ....metrics.sentences import sentence_surprisals
+from ....metrics.statistics import share_interval
+from ....models.errors import HeadwiseError
+from ....weights.tokenizer import Tokenizer
+from ...inputs.minimal_pairs import POOLED, UNNAMED, MinimalPairs
+from ...report.wording import counted
+from ...runs.stages import Measured, run_metric
+from ..corpus import with_user_columns
+from ..words import space_in_front
+
+
+class Encoded(NamedTuple):
+    tokens: list[list[int]]  # of each pair's good sentence and then its bad one, without BOS
+    bos: int | None
+    notes: list[str]
+
+
+def encode_minimal_pairs(
+    given: MinimalPairs, tokenizer: Tokenizer, context: int, *, prefix_space: bool, bos: bool
+) -> Encoded:
+    """Refuses a sentence that has no surprisal, or that the model's context cannot hold."""
+    notes: list[str] = []
+    prefix = space_in_front(tokenizer, prefix_space, notes)
+    tokens = [
+        each.ids
+        for each in tokenizer.encode_all([prefix + text for pair in given.pairs for text in pair[:2]])
+    ]
+    for at, ids in enumerate(tokens):
+        if not 2 <= len(ids) + bos <= context:
+            pair = given.pairs[at // 2]
+            raise HeadwiseError(
+                f"{pair.file}, row {pair.row}: the {'bad' if at % 2 else 'good'} sentence has "
+                f"{counted(len(ids), 'token')}, and this model can score from {2 - bos} to {context - bos}"
+            )
+    if not bos and (
+        unlike := sum(good[0] != bad[0] for good, bad in zip(tokens[::2], tokens[1::2], strict=True))
+    ):
+        notes.append(
+            "Without BOS a sentence's first token is not scored, and it differs within "
+            f"{counted(unlike, 'pair')}."
+        )
+    return Encoded(tokens, tokenizer.bos if bos else None, notes)
+
+
+def measure_minimal_pairs(model: Measured, given: MinimalPairs, encoded: Encoded) -> dict[str, pd.DataFrame]:
+    """Returns the tables `items` and `summary`."""
+    pairs, counts = given.pairs, list(map(len, encoded.tokens))
+    good, bad = (
+        run_metric(model, "scoring", sentence_surprisals, encoded.tokens, bos=encoded.bos).reshape(-1, 2).T
+    )
+    items = pd.DataFrame(
+        {
+            "pair": range(len(pairs)),
+            "row": [pair.row for pair in pairs],
+            "paradigm": [pair.paradigm for pair in pairs],
+            "good": [pair.good for pair in pairs],
+            "bad": [pair.bad for pair in pairs],
+            "difference": bad - good,
+            "correct": bad > good,
+            "good_surprisal": good,
+            "bad_surprisal": bad,
+            "good_tokens": counts[::2],
+            "bad_tokens": counts[1::2],
+        }
+    )
+    if len({pair.file for pair in pairs}) > 1:
+        items.insert(1, "file", [pair.file for pair in pairs])
+    names = dict.fromkeys(name for pair in pairs for name in pair.columns)
+    columns = {name: [pair.columns.get(name, "") for pair in pairs] for name in names}
+    return {"items": with_user_columns(items, columns, range(len(pairs))), "summary": _summary(items)}
+
+
+def _summary(items: pd.DataFrame) -> pd.DataFrame:
+    """A row for each paradigm, if the file names any, and then one for all pairs."""
+    groups = [] if set(items.paradigm) == {UNNAMED} else list(items.groupby("paradigm"))
+    rows = []
+    for name, pairs in [*groups, (POOLED, items)]:
+        count, correct = len(pairs), int(pairs.correct.sum())
+        low, high = share_interval(correct, count)
+        row = {"paradigm": name, "n": count, "correct": correct, "accuracy": correct / count}
+        rows.append(row | {"ci_low": low, "ci_high": high, "difference": np.sort(pairs.difference).mean()})
+    return pd.DataFrame(rows)

@@ -1,0 +1,38 @@
+"""Pairs that are given in Python, as a table."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, cast
+
+from ...models.errors import HeadwiseError
+from .decoding import check_characters
+from .tables import Table
+
+_GIVEN = "the given pairs"
+
+
+def given_table(source: Any, parts: Sequence[str], texts: Collection[str | None]) -> Table:
+    """Takes a DataFrame, or a list of dicts, or of tuples of `parts`. The columns `texts` must hold text."""
+    rows = source.to_dict("records") if hasattr(source, "columns") else source
+    if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable) or not (rows := list(rows)):
+        raise HeadwiseError(f"{_GIVEN}: pass a path, a DataFrame, or a list of ({', '.join(parts)})")
+    rows = cast(
+        list[Any],
+        [
+            dict(zip(parts, row, strict=False))
+            if isinstance(row, tuple | list) and len(row) <= len(parts)
+            else row
+            for row in rows
+        ],
+    )
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, Mapping) or row.keys() != rows[0].keys():
+            raise HeadwiseError(
+                f"{_GIVEN}, row {number}: each pair is a tuple ({', '.join(parts)}) or a dict, and all "
+                "have the same parts"
+            )
+        for name in row.keys() & texts:  # kept as they are, since a space or a line break is a token
+            if not isinstance(row[name], str) or not row[name]:
+                raise HeadwiseError(f"{_GIVEN}, row {number}: {name} must be a string that is not empty")
+            check_characters(row[name], f"{_GIVEN}, row {number}")
+    cells = tuple(tuple(str(row[name]) for name in rows[0]) for row in rows)
+    return Table(_GIVEN, tuple(map(str, rows[0])), cells, tuple(range(1, len(rows) + 1)))

@@ -1,0 +1,170 @@
+"""Pairs of an acceptable and an unacceptable sentence: BLiMP's files, and any table of them."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...models.errors import HeadwiseError
+from .cells import ITEM_NAMES, filled, find_column, labels, named_column, need_column, quoted
+from .files import TABLE_SUFFIXES, read_file, refuse_file_options
+from .given import given_table
+from .headers import header_key
+from .remarks import excerpt, spelling_notes, what_was_read
+from .tables import Table, read_table
+from .texts import TEXT_NAMES, text_cells
+
+POOLED, UNNAMED = "all", "unnamed"  # the paradigm of the pooled row, and of pairs that have none
+PACKAGED = "the packaged, model-written minimal pairs"  # their `source`
+_PATH = Path(__file__).parents[1] / "data" / "minimal-pairs.csv"
+_GOOD = ("sentence_good", "good_sentence", "good", "grammatical", "acceptable")
+_BAD = ("sentence_bad", "bad_sentence", "bad", "ungrammatical", "unacceptable")
+_PARADIGM = ("paradigm", "UID", "phenomenon", "linguistics_term", "type", "construction")
+
+MinimalPairSource = str | os.PathLike[str] | Iterable[Sequence[str] | Mapping[str, str]] | None
+
+
+class MinimalPair(NamedTuple):
+    good: str
+    bad: str
+    paradigm: str
+    file: str  # its name
+    row: int  # in the file, from 1
+    columns: Mapping[str, str]  # the user's other columns
+
+
+@dataclass(frozen=True)
+class MinimalPairs:
+    source: str  # the name of the file or folder
+    pairs: tuple[MinimalPair, ...]
+    place: str = ""  # where in the file, such as "columns 'good', 'bad'"
+    remarks: tuple[str, ...] = ()  # on what was skipped, or looks like a slip
+
+    @property
+    def notes(self) -> list[str]:
+        """What a run tells the user about its input."""
+        first = f"{excerpt(self.pairs[0].good)} (good) against {excerpt(self.pairs[0].bad)} (bad)"
+        return [what_was_read(len(self.pairs), "pair", self.source, self.place, first), *self.remarks]
+
+    def content(self) -> list[object]:
+        """All that the tables depend on. Row numbers are left out, so a title row changes nothing."""
+        return [[*pair[:3], dict(pair.columns)] for pair in self.pairs]
+
+
+def read_minimal_pairs(
+    source: MinimalPairSource,
+    *,
+    good: str | None = None,
+    bad: str | None = None,
+    paradigm: str | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
+) -> MinimalPairs:
+    """Reads a table, a folder of tables or a list of pairs; None gives the packaged ones.
+
+    `good`, `bad` and `paradigm` name the columns, where those have no usual names.
+    """
+    if source is None:
+        refuse_file_options("a file of pairs (--pairs)", good=good, bad=bad, sheet=sheet, encoding=encoding)
+        return replace(read_minimal_pairs(_PATH, paradigm=paradigm), source=PACKAGED, place="")
+    if not isinstance(source, str | os.PathLike):
+        refuse_file_options("a file, and not a list of pairs", sheet=sheet, encoding=encoding)
+        table = given_table(source, ("good", "bad", "paradigm"), (*_GOOD, *_BAD, good, bad))
+        return replace(_of_table(table, good, bad, paradigm, UNNAMED), place="")
+
+    def read(path: Any, unnamed: str) -> MinimalPairs:
+        file = read_file(path, sheet=sheet, encoding=encoding)
+        table = read_table(file, expect=(*_GOOD, *_BAD, *TEXT_NAMES), named=good or bad)
+        return _of_table(table, good, bad, paradigm, unnamed)
+
+    if not os.path.isdir(os.path.expanduser(source)):
+        return read(source, UNNAMED)
+    folder = Path(source).expanduser().resolve()
+    present = [path for path in sorted(folder.iterdir()) if not path.name.startswith((".", "~$"))]
+    paths = [path for path in present if path.suffix.lower() in TABLE_SUFFIXES]
+    if not paths:
+        raise HeadwiseError(f"{folder.name}: the folder has no table, such as a .jsonl or .csv file")
+    parts = [read(path, path.stem) for path in paths]
+    remarks = [f"{part.source}: {remark}" for part in parts for remark in part.remarks]
+    if others := [path.name for path in present if path not in paths]:
+        remarks.append(f"Not read, as they are not tables: {quoted(*others)}.")
+    pairs = tuple(pair for part in parts for pair in part.pairs)
+    return MinimalPairs(folder.name, pairs, f"{len(paths)} files, {parts[0].place}", tuple(remarks))
+
+
+def _of_table(
+    table: Table, good: str | None, bad: str | None, paradigm: str | None, unnamed: str
+) -> MinimalPairs:
+    def column(given: str | None, option: str, usual: Sequence[str]) -> str | None:
+        return find_column(table, usual) if given is None else named_column(table, given, option)
+
+    sides, kind = (
+        (column(good, "--good", _GOOD), column(bad, "--bad", _BAD)),
+        column(paradigm, "--paradigm", _PARADIGM),
+    )
+    kinds = labels(filled(table, kind)) if kind else [unnamed] * len(table.rows)
+    if POOLED in map(str.casefold, kinds):
+        raise HeadwiseError(
+            f"{table.source}: the paradigm {POOLED!r} is the name of the pooled row; rename it"
+        )
+    if sides[0] and sides[1]:
+        if sides[0] == sides[1]:
+            raise HeadwiseError(f"{table.source}: the good and the bad sentences need a column each")
+        names, label, members = (sides[0], sides[1]), None, [(row, row) for row in range(len(table.rows))]
+    elif (text := find_column(table, TEXT_NAMES)) and (labelled := _labels(table)):
+        names, label, members = (text, text), labelled[0], _members(table, labelled[1], kinds)
+    else:
+        raise HeadwiseError(
+            f"{table.source}: cannot find the good and the bad sentences among {quoted(*table.header)}; name "
+            "their columns with --good and --bad"
+        )
+    goods, bads = (text_cells(table, name) for name in names)
+    others = table.columns(without=[*names, label, "paradigm" if kind == "paradigm" else None])
+    pairs = tuple(
+        MinimalPair(
+            goods[first],
+            bads[second],
+            kinds[first],
+            table.source,
+            table.rows[first],
+            {name: cells[first] for name, cells in others.items()},
+        )
+        for first, second in members
+    )
+    sentences, rows = (
+        [text for pair in pairs for text in pair[:2]],
+        [table.rows[row] for both in members for row in both],
+    )
+    place = (
+        f"column {quoted(names[0])}, labelled by {quoted(label)}" if label else f"columns {quoted(*names)}"
+    )
+    place += f"; paradigms from {quoted(kind)}" if kind else ""
+    return MinimalPairs(table.source, pairs, place, (*table.notes, *spelling_notes(sentences, rows)))
+
+
+def _labels(table: Table) -> tuple[str, list[bool]] | None:
+    """In a table with a sentence a row: the column that says whether each is good, and what it says."""
+    for name, cells in table.columns().items():
+        goods, bads = set(map(header_key, _GOOD)), set(map(header_key, _BAD))
+        if header_key(name) in {*goods, "label"}:
+            goods, bads = goods | {"1", "true", "yes"}, bads | {"0", "false", "no"}
+        keys = list(map(header_key, cells))
+        if set(keys) <= goods | bads:
+            return name, [key in goods for key in keys]
+    return None
+
+
+def _members(table: Table, is_good: Sequence[bool], kinds: Sequence[str]) -> list[tuple[int, int]]:
+    """Each item's good and bad row."""
+    items = labels(filled(table, need_column(table, ITEM_NAMES, "gives the sentences of a pair one label")))
+    rows: dict[tuple[str, str], list[int]] = {}
+    for row, key in enumerate(zip(items, kinds, strict=True)):
+        rows.setdefault(key, []).append(row)
+    for (item, _), members in rows.items():
+        if sorted(is_good[row] for row in members) != [False, True]:
+            raise HeadwiseError(
+                f"{table.source}, row {table.rows[members[-1]]}: item {quoted(item)} needs one good and one "
+                "bad sentence; mend its labels, or name the column that tells its pairs apart with --paradigm"
+            )
+    return [(a, b) if is_good[a] else (b, a) for a, b in rows.values()]

@@ -1,0 +1,219 @@
+"""Reading corpora with a word in each row, such as Natural Stories, MECO and Provo, joined into texts."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from ...models.errors import HeadwiseError
+from . import limits
+from .cells import MISSING, filled, named_column, quoted, whole_number
+from .files import read_file
+from .lists import Names
+from .remarks import in_rows, spelling_notes
+from .scripts import has_unspaced, is_unspaced
+from .tables import Table, read_table
+from .texts import TEXT_NAMES, Texts, text_cells, text_column
+
+_WORD_NAMES = ("word", "words", "token")
+_POSITION_NAMES = ("zone", "position", "word_position", "word_number", "word_num", "word_index", "ianum")
+
+Span = tuple[int, int]  # of characters
+Place = tuple[int, int]  # a text, and a word in it
+_Words = dict[int, int]  # of one text: by position, the index of a row that has its word
+
+
+@dataclass(frozen=True)
+class WordRows:
+    texts: Texts  # joined; their columns are those that group the rows
+    spans: list[list[Span]]  # of each text's words
+    places: list[Place | None]  # of each row's word; None for a row that has none
+    rows: tuple[int, ...]  # each row's number in the file, from 1
+    words: tuple[str, ...]  # each row's cell
+    columns: Mapping[str, tuple[str, ...]]  # the user's columns, by row
+
+
+def read_word_rows(
+    path: str | os.PathLike[str],
+    group: Names,
+    *,
+    column: str | None = None,
+    position: str | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
+) -> WordRows:
+    """Joins the rows that agree in the `group` columns into a text, ordered by `position` or as given.
+
+    Rows with the same group and position, as those of several participants, are one word.
+    """
+    file = read_file(path, sheet=sheet, encoding=encoding, scale=limits.WORD_ROWS_SCALE)
+    table = read_table(file, expect=(*_WORD_NAMES, *TEXT_NAMES), named=column)
+    name = text_column(table, column, _WORD_NAMES if table.find(*_WORD_NAMES) else TEXT_NAMES)
+    asked = [group] if group in table.header else group.split(",") if isinstance(group, str) else list(group)
+    groups = list(dict.fromkeys(named_column(table, str(each), "--group") for each in asked or [""]))
+    if name in groups:
+        raise HeadwiseError(f"{table.source}: --group must name a text's label, and not the words' column")
+    reader, notes = _Reader(table, name, groups), list(table.notes)
+    positions, by_text = reader.arrange(position and named_column(table, position, "--position"), notes)
+
+    joined = [_join([reader.words[row] for row in words.values()]) for words in by_text.values()]
+    place_of: dict[object, Place] = {
+        (key, at): (text, word)
+        for text, (key, words) in enumerate(by_text.items())
+        for word, at in enumerate(words)
+    }
+    places = [place_of.get(each) for each in zip(reader.keys, positions, strict=True)]
+    used = [row for words in by_text.values() for row in words.values()]
+    notes += _word_notes([reader.words[row] for row in used], [table.rows[row] for row in used])
+    if any(is_unspaced(text) for text, _ in joined):
+        notes.append("Words of a script that is written without spaces are joined without them.")
+    if lacking := [row for row, place in zip(table.rows, places, strict=True) if place is None]:
+        notes.append(f"With no word or no position, and so with no surprisal: {in_rows(lacking)}.")
+    texts = Texts(
+        table.source,
+        tuple(text for text, _ in joined),
+        tuple(table.rows[min(words.values())] for words in by_text.values()),
+        dict(zip(groups, zip(*by_text, strict=True), strict=True)),
+        f"{len(table.rows):,} rows of column {quoted(name)}, grouped by {quoted(*groups)}",
+        tuple(notes),
+    )
+    columns = table.columns(without=[name] if name == "word" else [])
+    return WordRows(texts, [spans for _, spans in joined], places, table.rows, reader.words, columns)
+
+
+class _Reader:
+    """Puts a table's rows in their places. A row is an index into the table."""
+
+    def __init__(self, table: Table, name: str, groups: Sequence[str]) -> None:
+        self.table, self.groups = table, groups
+        self.words = text_cells(table, name, may_be_empty=True)
+        self.keys = list(zip(*(filled(table, each) for each in groups), strict=True))
+        for row, word in enumerate(self.words):
+            if "\n" in word:
+                raise HeadwiseError(
+                    f"{self._where(row)}: the word runs over several lines, as when a quote is taken to open "
+                    'a cell; put quotes around such a word, and double its own ("")'
+                )
+
+    def arrange(
+        self, column: str | None, notes: list[str]
+    ) -> tuple[Sequence[int | None], dict[tuple[str, ...], _Words]]:
+        """Returns each row's position, and each text's words in order."""
+        usual = [name for name in self.table.find(*_POSITION_NAMES) if name not in self.groups]
+        if not column and len(usual) > 1:
+            raise HeadwiseError(
+                f"{self.table.source}: any of {quoted(*usual)} could order the words; choose with --position"
+            )
+        if not column and not usual:
+            by_text = self._by_text(positions := range(len(self.words)))
+            self._check_file_order(by_text, notes)
+            return positions, by_text
+        column = column or usual[0]
+        by_text = self._by_text(positions := self._positions(column), column)
+        notes.append(f"Words are in the order of column {quoted(column)}.")
+        distinct = sum(map(len, by_text.values()))
+        if distinct < sum(
+            at is not None and bool(word) for at, word in zip(positions, self.words, strict=True)
+        ):
+            notes[-1] += f" Rows with the same position are one word, which leaves {distinct:,} words."
+        return positions, self._noting_gaps(by_text, notes)
+
+    def _positions(self, column: str) -> list[int | None]:
+        cells = self.table.column(column)
+        numbers = {cell: whole_number(cell) for cell in dict.fromkeys(cells)}
+        for cell, number in numbers.items():
+            if number is None and cell.casefold() not in {*MISSING, "."}:
+                raise HeadwiseError(
+                    f"{self._where(cells.index(cell))}: {quoted(cell)} in column {quoted(column)} is not a "
+                    "word's position; write a whole number, or name another column with --position"
+                )
+        return [numbers[cell] for cell in cells]
+
+    def _by_text(self, positions: Sequence[int | None], column: str = "") -> dict[tuple[str, ...], _Words]:
+        by_text: dict[tuple[str, ...], _Words] = {}
+        for row, (key, at, word) in enumerate(zip(self.keys, positions, self.words, strict=True)):
+            if at is not None and word:
+                first = by_text.setdefault(key, {}).setdefault(at, row)
+                if word != self.words[first]:
+                    raise HeadwiseError(
+                        f"{self._where(row)}: {self._name(key)} has {quoted(word)} at {quoted(column)} {at}, "
+                        f"but {quoted(self.words[first])} in row {self.table.rows[first]}; correct one, add "
+                        "the column that tells the texts apart to --group, or choose another --position"
+                    )
+        if not by_text:
+            raise HeadwiseError(f"{self.table.source}: no row has both a word and a position")
+        return {key: dict(sorted(words.items())) for key, words in by_text.items()}
+
+    def _check_file_order(self, by_text: Mapping[tuple[str, ...], _Words], notes: list[str]) -> None:
+        for key, rows in by_text.items():
+            if _is_repeated([self.words[row] for row in rows]):
+                raise HeadwiseError(
+                    f"{self._where(min(rows))}: the words of {self._name(key)} repeat, as they do for each "
+                    "participant; name the column of a word's position with --position, or add the "
+                    "participant's column to --group"
+                )
+        notes.append("Words are in the order of the rows; --position names a column that orders them.")
+        runs = Counter(
+            key for key, before in zip(self.keys, [None, *self.keys], strict=False) if key != before
+        )
+        if apart := [key for key, count in runs.items() if count > 1]:
+            notes[-1] += (
+                f" The rows of {self._name(apart[0])} are joined, though other rows lie between them."
+            )
+
+    def _noting_gaps(
+        self, by_text: dict[tuple[str, ...], _Words], notes: list[str]
+    ) -> dict[tuple[str, ...], _Words]:
+        """Provo leaves out each text's first word, and many corpora drop the rows of excluded words."""
+        ends, start = {max(words) for words in by_text.values()}, min(1, *map(min, by_text.values()))
+        gaps = {}
+        for key, words in by_text.items():
+            before = min(words) - 1 if min(words) - 1 in ends and len(by_text) > 1 else start - 1
+            if missing := [low + 1 for low, high in pairwise([before, *words]) if high > low + 1]:
+                gaps[key] = missing[0]
+        if gaps:
+            key, at = next(iter(gaps.items()))
+            notes.append(
+                f"Positions are missing in {len(gaps):,} of the texts, such as {at} in {self._name(key)}. "
+                "The later words are scored without the missing ones, so add those if readers saw them."
+            )
+        return by_text
+
+    def _where(self, row: int) -> str:
+        return f"{self.table.source}, row {self.table.rows[row]}"
+
+    def _name(self, key: Sequence[str]) -> str:
+        return ", ".join(f"{name[:40]} {quoted(cell)}" for name, cell in zip(self.groups, key, strict=True))
+
+
+def _is_repeated(words: Sequence[str]) -> bool:
+    """Whether a text is one passage several times over, perhaps with gaps, or has each word several times."""
+    doubled = sum(first == second for first, second in pairwise(words))
+    phrases = list(zip(*(words[start:] for start in range(4)), strict=False))
+    periods = (size for size in range(2, min(len(words) // 2, 12) + 1) if len(words) % size == 0)
+    return (
+        (len(words) > 3 and 2 * doubled >= len(words))
+        or 4 * len(set(phrases)) < 3 * len(phrases)
+        or any(words[size:] == words[:-size] for size in periods)
+    )
+
+
+def _join(words: Sequence[str]) -> tuple[str, list[Span]]:
+    """Returns the text, and where each word lies in it."""
+    unspaced, parts, spans, end = is_unspaced("".join(words)), [], [], 0
+    for before, word in zip(["", *words], words, strict=False):
+        space = " " if before and not (unspaced and has_unspaced(before[-1] + word[0])) else ""
+        parts.append(space + word)
+        spans.append((end + len(space), end := end + len(space) + len(word)))
+    return "".join(parts), spans
+
+
+def _word_notes(words: Sequence[str], rows: Sequence[int]) -> list[str]:
+    notes = spelling_notes(words, rows)
+    if marks := [row for row, word in zip(rows, words, strict=True) if not word.strip(",.;:!?")]:
+        notes.append(
+            f"In {in_rows(marks)}, punctuation stands alone, and so gets a space before it as a word does. "
+            "If readers saw it attached, move it into the row before."
+        )
+    return notes

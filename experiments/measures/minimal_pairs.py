@@ -1,0 +1,40 @@
+"""Accuracy on minimal pairs as a few numbers, so that architectures can be compared by it."""
+
+from ...metrics.statistics import bootstrap_means
+from ...models.config import ModelConfig
+from ...models.decoder import Decoder
+from ...models.errors import HeadwiseError
+from ..analyses.minimal_pairs.measure import Encoded, encode_minimal_pairs, measure_minimal_pairs
+from ..inputs.minimal_pairs import MinimalPairs
+from ..runs.identity import digest
+from .measure import Material, Measure, Reading
+
+NAME = "minimal_pairs"
+
+
+def minimal_pairs_measure(given: MinimalPairs | None = None) -> Measure:
+    """The measure on the `given` pairs; without any, on those that suit the model's data."""
+
+    def encoded(config: ModelConfig, material: Material) -> tuple[MinimalPairs, Encoded]:
+        try:
+            pairs, tokenizer = given or material.minimal_pairs(), material.corpus.tokenizer
+            return pairs, encode_minimal_pairs(pairs, tokenizer, config.context, prefix_space=False, bos=True)
+        except HeadwiseError as error:
+            raise HeadwiseError(f"the measure {NAME}: {error}") from None
+
+    def read(model: Decoder, material: Material) -> Reading:
+        tables = measure_minimal_pairs(model, *encoded(model.config, material))
+        by_pair = {
+            "minimal_pair_accuracy": tables["items"].correct,
+            "minimal_pair_difference": tables["items"].difference,
+        }
+        return Reading(
+            {name: values.to_numpy(float).mean() for name, values in by_pair.items()},
+            {NAME: tables["summary"]},
+            {
+                name: bootstrap_means(values.to_numpy(float), material.seed).tolist()
+                for name, values in by_pair.items()
+            },
+        )
+
+    return Measure(NAME if given is None else f"{NAME}-{digest(given.content())[:16]}", read, encoded)
