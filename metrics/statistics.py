@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -15,6 +17,7 @@ DRAWS = 2000
 MIN_FOR_INTERVAL = 5
 # Weights made at once, which bounds memory however many texts there are.
 _BLOCK = 2**22
+_THREADS = 2
 # A change in a log ratio that is smaller than this is the rounding of float32 effects.
 _NEGLIGIBLE = 1e-5
 
@@ -49,9 +52,14 @@ def mean_with_interval(
     With `prefixes`, the mean and the interval count each distinct prefix once.
     """
     mean, low, high = estimates = np.full((3, values.shape[1]), np.nan)
-    for distinct, columns in observations(values, prefixes):
+
+    def estimate(group: tuple[np.ndarray, Any]) -> None:
+        distinct, columns = group
         estimates[0, columns] = distinct.mean(0)
         estimates[1:, columns] = interval(bootstrap_means(distinct, seed))
+
+    with ThreadPoolExecutor(_THREADS) as pool:  # each group draws from a generator of its own
+        list(pool.map(estimate, observations(values, prefixes)))
     return (~np.isnan(values)).sum(0), mean, low, high
 
 

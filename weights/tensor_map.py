@@ -18,6 +18,7 @@ from .tensor_files import Tensors
 
 Shapes = Mapping[str, tuple[int, ...]]
 
+_ALIGNMENT, _COLUMNS_IN_CACHE = 64, 64
 # Causal masks and rotary frequencies, which old files hold although they follow from the config.
 _BUFFER = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$")
 
@@ -140,8 +141,20 @@ def assemble(
     put = putting(model, mesh, over_data=over_data)
     for entry in needed:
         for part, value in zip(entry.parts, entry.split(tensors, shapes), strict=True):
-            slots[part].set_value(put(part, np.ascontiguousarray(value)))
+            slots[part].set_value(put(part, _contiguous(value)))
     return model
+
+
+def _contiguous(value: np.ndarray) -> np.ndarray:
+    """Copies a transposed or sliced tensor to aligned memory, which a CPU device then takes as it is."""
+    if value.flags.c_contiguous:
+        return value
+    memory = np.empty(value.nbytes + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    copy = memory[start : start + value.nbytes].view(value.dtype).reshape(value.shape)
+    for column in range(0, value.shape[-1], _COLUMNS_IN_CACHE):
+        copy[..., column : column + _COLUMNS_IN_CACHE] = value[..., column : column + _COLUMNS_IN_CACHE]
+    return copy
 
 
 def disassemble(family: Family, model: Decoder) -> Iterator[tuple[str, np.ndarray]]:

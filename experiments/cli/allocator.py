@@ -1,5 +1,6 @@
 """Tunes the whole process's memory management, which the command may do and the library may not."""
 
+import atexit
 import ctypes
 import gc
 import platform
@@ -28,3 +29,4 @@ def return_large_buffers() -> None:
 def collect_garbage_rarely() -> None:
     """Importing and tracing make many objects that last, and Python's default walks them again and again."""
     gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # the last collection would walk them all, just before the process ends

@@ -13,7 +13,7 @@ _STRAY = {
 # The marks of experiment software (Linger, Ibex, Maze), of regions, and of HTML and Markdown.
 _MARKUP = re.compile(
     r"""\A[#?]\s | [{}\[\]<>|*_^~=] | &\#?\w+; | [a-zA-Z][;,][a-zA-Z0-9] | [0-9][;,][a-zA-Z]
-    | [^\W\d][,.]?\s?/\s?[^\W\d][^/]*/ | \s/\s""",
+    | [^\W\d][,.]?\s?/\s?[^\W\d][^/]*/\s?[^\W\d] | \s/\s""",
     re.VERBOSE,
 )
 _SHOWN = 80

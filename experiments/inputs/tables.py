@@ -121,7 +121,7 @@ def _under_header(
     if title:
         notes.append(
             f"Skipped as a title above the header in row {header.number}: "
-            f"{in_rows([row.number for row in title])}, {excerpt(' '.join(filter(None, title[0].cells)))}."
+            f"{in_rows([row.number for row in title])}, {excerpt(', '.join(filter(None, title[0].cells)))}."
         )
     if header.filled > 1 and (again := [row.number for row in body if row.cells == header.cells]):
         body = [row for row in body if row.cells != header.cells]  # as joining files leaves them

@@ -1,4 +1,5 @@
 import itertools
+import json
 from collections import Counter
 
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import pytest
 from browser import assert_displays_well
 from command_line import assert_refused, headwise, refusal
 from scipy import stats
-from tiny import captured, checkpoint_folder
+from tiny import captured, checkpoint_folder, distributions
 
 from headwise.experiments import garden_path, surprisal
 from headwise.models import HeadwiseError
@@ -209,3 +210,32 @@ def test_a_sentence_beyond_the_context_is_refused_by_row(biased, tmp_path):
         refusal("garden-path", biased, "--stimuli", saved(pairs, tmp_path / "pairs.csv"), cwd=tmp_path),
         "pairs.csv, row 2",
     )
+
+
+def test_a_suite_is_judged_on_regions_whose_words_differ_or_are_only_punctuation(biased, tmp_path):
+    contents = {"match": ["The cat", "sleeps", "."], "mismatch": ["The cat", "sleep", ", we saw ."]}
+    conditions = [
+        {
+            "condition_name": name,
+            "regions": [{"region_number": n, "content": c} for n, c in enumerate(row, 1)],
+        }
+        for name, row in contents.items()
+    ]
+    model = load_model(biased)
+
+    def bits(opening, ending):
+        before, tokens = (load_tokenizer(biased).encode(text) for text in (opening, opening + ending))
+        return -np.log2(distributions(model, tokens)[range(len(tokens) - 1), tokens[1:]])[
+            len(before) - 1 :
+        ].sum()
+
+    stop, rest = bits("The cat sleeps", "."), bits("The cat sleep", ", we saw.")
+    formulas = ["(2;%match%) < (2;%mismatch%)", f"(3;%match%) = {stop:.5f} & (3;%mismatch%) = {rest:.5f}"]
+    (tmp_path / "s.json").write_text(
+        json.dumps({"predictions": formulas, "items": [{"conditions": conditions}]})
+    )
+    result = garden_path(biased, tmp_path / "s.json")
+    cost = bits("The cat", " sleep") - bits("The cat", " sleeps")
+    assert result["items"].cost.item() == pytest.approx(cost, abs=1e-3)
+    assert result["items"][["critical", "control_critical"]].to_numpy().tolist() == [["sleep", "sleeps"]]
+    assert result["judgements"].query("whole").correct.tolist() == [cost > 0, True]

@@ -3,7 +3,7 @@ import pytest
 from minicons.scorer import IncrementalLMScorer
 from tiny import TEXTS
 
-from headwise.experiments import surprisal
+from headwise.experiments import minimal_pairs, surprisal
 
 
 @pytest.mark.hub
@@ -21,3 +21,18 @@ def test_surprisal_agrees_with_minicons_away_from_the_first_and_last_word(from_h
         theirs = np.add.reduceat([bits for _, bits in scores[1:]], starts)
         ours = rows.surprisal_corrected if corrected else rows.surprisal
         np.testing.assert_allclose(ours[1:-1], theirs[1:-1], atol=1e-3)
+
+
+def bits(scorer, texts):
+    """minicons' summed surprisal of each text."""
+    scores = scorer.sequence_score(list(texts), reduction=lambda each: -each.sum().item(), bos_token=True)
+    return np.array(scores) / np.log(2)
+
+
+@pytest.mark.hub
+def test_minimal_pairs_agree_with_minicons(from_hub):
+    name = from_hub("openai-community/gpt2")
+    items, scorer = minimal_pairs(name)["items"], IncrementalLMScorer(name, "cpu")
+    good, bad = bits(scorer, items.good), bits(scorer, items.bad)
+    np.testing.assert_allclose(items[["good_surprisal", "bad_surprisal"]].T, [good, bad], atol=2e-3)
+    assert items.correct.tolist() == (bad > good).tolist()

@@ -11,7 +11,7 @@ from ..scripts import has_unspaced, is_unspaced
 from .comparison import Comparison, choose_comparison
 from .factorial import factorial_contrasts
 from .factors import Design
-from .formulas import Prediction
+from .formulas import Prediction, Region
 from .pairing import pair_sentences
 from .records import Sentence, Stimuli
 
@@ -43,14 +43,11 @@ def suite_stimuli(suite: Suite, layout: str, contrast: str | None, region: str |
     comparison = choose_comparison(
         suite.source, suite.predictions, conditions, suite.region_names, last, contrast, region, notes
     )
-    _check_predictions(suite)
-    read = {
-        each.number
-        for prediction in suite.predictions
-        for clause in prediction.clauses
-        for each in clause.regions
-    }
-    sentences = [_sentence(suite, entry, comparison, read - {None}) for entry in suite.entries]
+    read = list(
+        dict.fromkeys(each for one in suite.predictions for clause in one.clauses for each in clause.regions)
+    )
+    _check_predictions(suite, read)
+    sentences = [_sentence(suite, entry, comparison, read) for entry in suite.entries]
     design = Design(conditions, [suite.kind] * len(sentences), "condition", *comparison.sides)
     pairs = pair_sentences(f"{suite.source}, {suite.place}", sentences, design, notes, of_a_suite=True)
     contrasts = factorial_contrasts(sentences, design, notes) if len(set(comparison.regions)) == 1 else ()
@@ -67,13 +64,10 @@ def suite_stimuli(suite: Suite, layout: str, contrast: str | None, region: str |
     )
 
 
-def _check_predictions(suite: Suite) -> None:
+def _check_predictions(suite: Suite, read: Sequence[Region]) -> None:
     items: dict[str, dict[str, Entry]] = {}
     for entry in suite.entries:
         items.setdefault(entry.item, {})[entry.condition] = entry
-    read = dict.fromkeys(
-        each for one in suite.predictions for clause in one.clauses for each in clause.regions
-    )
     for by_name in items.values():
         where = f"{suite.source}, {suite.place} {next(iter(by_name.values())).row}"
         for number, name in read:
@@ -86,10 +80,11 @@ def _check_predictions(suite: Suite) -> None:
                 )
 
 
-def _sentence(suite: Suite, entry: Entry, comparison: Comparison, read: Collection[int | None]) -> Sentence:
+def _sentence(suite: Suite, entry: Entry, comparison: Comparison, read: Sequence[Region]) -> Sentence:
     """`read` holds the regions that the predictions use."""
     numbers = comparison.regions[entry.condition == comparison.sides[1]]
-    text, regions, cuts = _join(entry.contents, read, numbers)
+    predicted = {each.number for each in read if each.condition == entry.condition}
+    text, regions, cuts = _join(entry.contents, predicted, numbers)
     if not text:
         raise HeadwiseError(
             f"{suite.source}, {suite.place} {entry.row}, condition {quoted(entry.condition)}: the sentence "

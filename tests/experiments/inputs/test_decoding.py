@@ -23,19 +23,39 @@ def test_unmarked_utf16_is_read_in_other_scripts(saved, text, encoding):
 
 
 @pytest.mark.parametrize(
-    "line",
+    ("line", "encoding", "name"),
     [
-        "Старик ушёл.".encode("cp1251"),
-        "猫が寝ている。".encode("shift_jis"),
-        "He didn’t.".encode("mac_roman"),
-        "To było.".encode("cp1250"),
-        "café ".encode() + "café".encode("cp1252"),
+        ("He didn’t.", "cp1252", "Windows-1252"),
+        ("Старик ушёл.", "cp1251", "Windows-1251"),
+        ("猫が寝ている。", "shift_jis", "CP932"),
+        ("孩子们在公园里放风筝。", "gb18030", "GB18030"),
     ],
 )
-def test_other_and_mixed_encodings_are_refused_not_garbled(refusal, line):
-    message = refusal("a.txt", b"Fine.\n" + line)
-    assert "row 2" in message
-    assert "save the file as UTF-8" in message
+def test_another_encoding_is_read_and_named_with_a_line_as_read(saved, line, encoding, name):
+    texts = read_texts(saved("a.txt", f"Fine.\n{line}".encode(encoding)))
+    assert texts.texts == ("Fine.", line)
+    assert f"read as {name}, which gives “{line}”" in texts.remarks[0]
+
+
+@pytest.mark.parametrize(("line", "encoding"), [("He didn’t.", "mac_roman"), ("To było.", "cp1250")])
+def test_a_wrong_guess_shows_in_a_note_and_the_option_overrides_it(saved, line, encoding):
+    path = saved("a.txt", f"Fine.\n{line}".encode(encoding))
+    guessed = read_texts(path)
+    assert f"“{guessed.texts[1]}”. If that is garbled, set --encoding" in guessed.remarks[0]
+    assert read_texts(path, encoding=encoding).texts == ("Fine.", line)
+
+
+@pytest.mark.parametrize("content", ["Plain.", "Café.", "\ufeffCafé."])
+def test_utf8_needs_no_note(saved, content):
+    assert read_texts(saved("a.txt", content)).remarks == ()
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cause"),
+    [("utf-8", "row 2: broken UTF-8"), ("klingon", "is unknown"), ("zip", "is unknown")],
+)
+def test_an_encoding_that_does_not_fit_is_refused(refusal, encoding, cause):
+    assert cause in refusal("a.txt", "Fine.\ncafé.".encode("cp1252"), encoding=encoding)
 
 
 def test_a_markdown_fence_is_dropped(saved):
@@ -50,11 +70,12 @@ def test_a_markdown_fence_is_dropped(saved):
         (b"\xef\xbb\xbf \r\n", "empty"),
         (b"%PDF-1.7\n", "PDF"),
         (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", ".xls"),
-        (b"\x89PNG\r\n", "image"),
+        (b"\x89PNG\r\n\x1a\n", "image"),
         (b"{\\rtf1 Hello}", "RTF"),
         (bytes(100), "binary"),
         (random.Random(0).randbytes(2000), "binary"),
-        (b"One.\nA \x1b[0m colour.", "row 2: binary data or a control character (U+001B)"),
+        (b"One.\nA \x1b[0m colour.", "control characters"),
+        (b"One.\n" * 100 + b"A \x1b[0m colour.", "row 101: \\u001b is a control character"),
         ("One.".encode("utf-16")[:-1], "broken UTF-16"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -33,13 +33,15 @@ def result_or_one_line(read, path, **options):
 
 
 def assert_sound(stimuli):
-    words = [sentence.text.split() for sentence in stimuli.sentences]
+    words = [[each.text[start:end] for start, end in each.spans] for each in stimuli.sentences]
     assert len({(pair.item, pair.type) for pair in stimuli.pairs}) == len(stimuli.pairs) > 0
     for pair in stimuli.pairs:
         a, b = (
             [words[i][at] for at in stimuli.sentences[i].critical] for i in (pair.garden_path, pair.control)
         )
-        assert a == b != []
+        assert a != [] != b
+        assert a == b or any("critical words differ" in note for note in stimuli.notes)
+        assert a == b or stimuli.layout == "SyntaxGym suite"
     assert all(each.correct is not None for each in judge(stimuli, [[1.0] * len(each) for each in words]))
 
 

@@ -101,8 +101,84 @@ def test_each_clause_is_judged_and_a_missing_surprisal_leaves_its_own_undecided(
         ]
 
 
-def test_a_predicted_region_that_gains_a_comma_is_noted(read):
-    assert "region 1" in read(suite(COST, "(1;%ambig_comma%) > 0")).notes[0]
+def test_punctuation_beside_a_predicted_region_is_a_word_of_its_own_with_no_space(read):
+    stimuli = read(suite(COST, "(1;%ambig_comma%) = 3 & (2;%ambig_comma%) = 10"))
+    comma = stimuli.sentences[0]
+    assert (comma.text, comma.phrase(3, 4)) == ("As we ate, the soup went cold.", ",")
+    assert (comma.regions[1], comma.regions[2], comma.critical_words) == (range(3), range(3, 4), "went")
+    by_word = [
+        [10 if each.phrase(at, at + 1) == "," else 1 for at in range(len(each.spans))]
+        for each in stimuli.sentences
+    ]
+    assert judge(stimuli, by_word)[-1].correct
+
+
+@pytest.mark.parametrize(
+    ("formula", "comparison", "words"),
+    [
+        (
+            "(1;%ambig_comma%) > (1;%unambig_comma%)",
+            "unambig_comma, at region 1",
+            ("As we ate", "As we slept"),
+        ),
+        (
+            "(4;%ambig_comma%) > (3;%unambig_comma%)",
+            "unambig_comma, at region 4 and region 3",
+            ("went", "the soup"),
+        ),
+        ("(2;%ambig_comma%) = (2;%unambig_comma%)", "unambig_comma, at region 2", (",", ",")),
+        (
+            f"[{CONTROL}-{GARDEN_PATH}]+[[(4;%unambig_comma%)+(5;%unambig_comma%)]-(4;%unambig_nocomma%)]>0",
+            "ambig_nocomma, at region 4",
+            ("went", "went"),
+        ),
+        (
+            "(*;%ambig_nocomma%) < (*;%ambig_comma%)",
+            "ambig_nocomma, at regions 1 to 5",
+            ("As we ate, the soup went cold.", "As we ate the soup went cold."),
+        ),
+    ],
+)
+def test_any_comparison_of_conditions_gives_a_pair(read, formula, comparison, words):
+    stimuli = read(suite(formula))
+    [pair] = stimuli.pairs
+    assert stimuli.comparison == f"ambig_comma minus {comparison}"
+    assert tuple(stimuli.sentences[at].critical_words for at in (pair.garden_path, pair.control)) == words
+    assert any("critical words differ" in note for note in stimuli.notes) == (words[0] != words[1])
+
+
+def test_an_item_with_an_empty_critical_region_has_no_cost_but_is_judged(read):
+    document = suite(COST)
+    document["items"].append(suite()["items"][0] | {"item_number": 8})
+    document["items"][1]["conditions"][0]["regions"][3]["content"] = ""
+    stimuli = read(document)
+    assert [pair.item for pair in stimuli.pairs] == ["7"]
+    assert "no cost, as their critical region is empty: '8'" in stimuli.notes[0]
+    assert [each.correct for each in judge(stimuli, [[1] * 7] * 8)] == [False, True]
+
+
+def test_a_table_with_a_region_a_row_reads_as_the_json_does(read, saved):
+    rows = [
+        f'7,{name},{number},r{number},"{content}"'
+        for name, contents in CONDITIONS.items()
+        for number, content in reversed(list(enumerate(contents, 1)))
+    ]
+    path = saved("s.csv", "\n".join(["item_number,condition_name,region_number,region_name,content", *rows]))
+    table, expected = read_stimuli(path, contrast="ambig_nocomma-ambig_comma", region="r4"), read(suite(COST))
+    assert table.comparison == expected.comparison
+    for ours, theirs in zip(table.sentences, expected.sentences, strict=True):
+        assert (ours.text, ours.critical, ours.regions) == (theirs.text, theirs.critical, theirs.regions)
+    with pytest.raises(HeadwiseError, match=r"add --contrast .*'ambig_comma'.*--region .*'r4'"):
+        read_stimuli(path)
+
+
+def test_regions_of_an_unspaced_script_are_joined_without_spaces(saved):
+    rows = [
+        f"1,{name},{at},{words}" for name in "ab" for at, words in enumerate(["猫が", "魚を", "食べた"], 1)
+    ]
+    path = saved("s.csv", "\n".join(["item,condition,region_number,content", *rows]))
+    sentence = read_stimuli(path, contrast="a-b", region=2).sentences[0]
+    assert (sentence.text, sentence.critical_words) == ("猫が魚を食べた", "魚を")
 
 
 @pytest.mark.parametrize(
@@ -117,11 +193,8 @@ def test_a_predicted_region_that_gains_a_comma_is_noted(read):
         (suite("1+" * 5001), "10,000 characters"),
         (suite(COST, "(4;%other%) > 0"), "entry 1: no condition 'other'"),
         (suite(COST, "(9;%ambig_comma%) > 0"), "entry 1, .*region 9 is missing"),
-        (suite(COST, "(2;%ambig_comma%) > 0"), "region 2 is only punctuation"),
-        (suite("(1;%ambig_comma%) > (1;%unambig_comma%)"), "entry 1: the critical regions differ"),
         (suite("(2;%ambig_nocomma%) > (2;%unambig_nocomma%)"), "critical region is empty"),
-        (suite(f"{GARDEN_PATH} = {CONTROL}"), "add --contrast"),
-        (suite(COST.replace("4", "*")), "add --region"),
+        (suite(f"{GARDEN_PATH} > 5"), "add --contrast .* and --region"),
         (suite(COST, meta={"metric": "mean"}), "the metric is 'mean'"),
         (suite(COST, items=suite()["items"] * 2), "entry 2: item '7' repeats entry 1"),
         (suite(COST, items=[{"conditions": 3}]), "entry 1: 'conditions' is missing or is not a list"),

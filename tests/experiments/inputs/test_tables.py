@@ -88,3 +88,20 @@ def test_a_cell_of_data_is_not_taken_for_the_header(refusal):
 )
 def test_an_ambiguous_or_broken_table_is_refused(refusal, content, cause):
     assert cause in refusal("a.csv", content)
+
+
+@pytest.mark.parametrize(
+    ("content", "remark"),
+    [
+        (SAVED_AS["title.csv"], "Skipped as a title above the header in row 3: row 1, “Study 2, final”."),
+        (SAVED_AS["joined.csv"], "Skipped as a repeat of the header: row 3."),
+        ("red fox\nprompt\nplum pie\n", "Skipped as a title above the header in row 2: row 1, “red fox”."),
+    ],
+)
+def test_no_row_is_skipped_without_a_note(saved, content, remark):
+    assert read_texts(saved("a.csv", content)).remarks == (remark,)
+
+
+def test_a_word_above_a_header_of_words_is_a_title_if_set_apart_or_if_the_header_is_named(saved):
+    assert read_texts(saved("a.csv", "Fruit\n\nprompt\nplum\n")).texts == ("plum",)
+    assert read_texts(saved("a.csv", "Fruit\nprompt\nplum\n"), column="prompt").texts == ("plum",)

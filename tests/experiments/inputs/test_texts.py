@@ -104,3 +104,26 @@ def test_reading_a_csv_imports_nothing_heavy(saved):
         "assert not {'jax', 'pandas', 'openpyxl'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, saved("a.csv", "text\nOne.\n")], check=True)
+
+
+def test_the_first_note_has_the_count_the_column_and_the_first_text(saved):
+    texts = read_texts(saved("a.csv", "id,Sentence\n1,One ran.\n2,Two ran.\n"))
+    assert texts.notes == ["Read 2 texts from a.csv (column 'Sentence'). The first is “One ran.”."]
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("We\xa0left early.", "We\\xa0left"),
+        ("We left ear\xadly.", "ear\\xadly"),
+        ("We *left* early.", "*left*"),
+        ("We <b>left</b> early.", "<b>"),
+        ("We left / early.", "left / early"),
+        ("We left and/or ran on 1/2/2020; 1,200 didn't (yet).", None),
+    ],
+)
+def test_what_changes_the_tokens_unseen_is_quoted_and_prose_is_not(text, shown):
+    remarks = read_texts(["Fine here.", text]).remarks
+    assert [remark.startswith("In row 2") and str(shown) in remark for remark in remarks] == [True] * bool(
+        shown
+    )

@@ -31,6 +31,26 @@ def test_two_sheets_of_texts_are_refused(refusal, xlsx):
     assert "('Sheet1', 'Sheet2')" in refusal("a.xlsx", xlsx([["text"], ["a"]], [["text"], ["b"]]))
 
 
+@pytest.mark.parametrize(
+    ("sheet", "text"), [("Sheet1", "a"), (" sheet2", "b"), (2, "b"), ("Sheet3", "hidden")]
+)
+def test_a_sheet_is_chosen_by_name_or_number(saved, xlsx, sheet, text):
+    book = xlsx([["text"], ["a"]], [["text"], ["b"]], [["text"], ["hidden"]], hidden=[2])
+    assert read_texts(saved("a.xlsx", book), sheet=sheet).texts == (text,)
+
+
+def test_a_sheet_that_is_not_there_is_refused(refusal, xlsx):
+    assert "no sheet 'Items'; choose among 'Sheet1'" in refusal(
+        "a.xlsx", xlsx([["text"], ["a"]]), sheet="Items"
+    )
+    assert "only an xlsx workbook has sheets" in refusal("a.csv", "text\na", sheet="Items")
+
+
+def test_sheets_that_are_passed_over_are_named(saved, xlsx):
+    [remark] = read_texts(saved("a.xlsx", xlsx([["Some notes"]], [["text"], ["a"]]))).remarks
+    assert "'Sheet2' is read, and not 'Sheet1'" in remark
+
+
 def test_a_formula_gives_its_saved_value(saved, xlsx):
     book = xlsx([["text", "n"], ["a", 1], ["b", "=1+1"], ["c", "=T(1)"]])
     book = edited(book, b"<f>1+1</f>", b"<f>1+1</f><v>2</v>")
