@@ -17,7 +17,7 @@ from ..models.errors import HeadwiseError
 Prefixes = Int[np.ndarray, "text length"]
 
 
-def _common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((place for place, (a, b) in pairs if a != b), min(len(first), len(second)))
 
@@ -31,7 +31,7 @@ def shared_prefixes(texts: Sequence[Any], lengths: Sequence[int]) -> Prefixes:
     if not rows:
         return np.empty((0, len(lengths)), np.int32)
     order = np.array(sorted(range(len(rows)), key=rows.__getitem__))
-    in_common = np.array([0, *(_common_length(rows[a], rows[b]) for a, b in pairwise(order))])
+    in_common = np.array([0, *(common_length(rows[a], rows[b]) for a, b in pairwise(order))])
     prefixes = np.empty((len(rows), len(lengths)), np.int32)
     for column, length in enumerate(lengths):
         starts_group = in_common < length

@@ -28,7 +28,9 @@ def main(scratch):
     environment = os.environ | {"PATH": f"{scratch / 'venv/bin'}{os.pathsep}{os.environ['PATH']}"}
     for page in map(Path, sys.argv[1:] or PAGES):
         for name, content in re.findall(
-            r'^```(?:toml|py|text) title="(.+?)"\n(.*?)^```', page.read_text("utf-8"), re.MULTILINE | re.DOTALL
+            r'^```(?:toml|py|text) title="(.+?)"\n(.*?)^```',
+            page.read_text("utf-8"),
+            re.MULTILINE | re.DOTALL,
         ):
             (scratch / name).write_text(content)
         for command in commands(page):

@@ -142,7 +142,8 @@ class Spelled:
         return [
             *self.notes,
             f"The corrected surprisal is empty for {counted(lacking, 'word')} whose boundary is not a "
-            "plain space, as at a tab, a line break or in text without spaces.",
+            "plain space, as at a tab, a line break, punctuation that is scored apart, or in text without "
+            "spaces.",
         ]
 
 

@@ -13,7 +13,7 @@ SAVE_AS = "save the texts as plain text, CSV or xlsx"
 
 _OPTION = "--encoding"
 _UTFS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-_ENCODINGS = (*_UTFS, "cp1252", "cp1251", "cp932", "gb18030")
+_ENCODINGS = (*_UTFS, "cp1252", "cp932", "gb18030")
 _UNFIT = re.compile(r"[\x00-\x08\x0e-\x1f\ud800-\udfff]")
 _DOCUMENT = re.compile(r"\{\\rtf|<\?xml|<!DOCTYPE html|<html")
 _FENCED = re.compile(r"(\s*+)```\w*+(\n.*\n)```\s*+", re.DOTALL)
@@ -29,7 +29,10 @@ def encoding_of(file: File, option: str) -> str:
                 f"{file.name}: {option} {file.encoding!r:.40} is unknown; give a name such as utf-8, cp1250 "
                 "or mac-roman"
             ) from None
-    detected = chardet.detect(file.data, max_bytes=max(len(file.data), 1), include_encodings=_ENCODINGS)
+    data = file.data.removesuffix(b"\x1a")
+    # Offered without a Cyrillic word in the file, this would turn Italian è and French à into и and а.
+    cyrillic = ["cp1251"] if re.search(rb"[\xc0-\xff]{3}", data) else []
+    detected = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=[*_ENCODINGS, *cyrillic])
     if detected["encoding"] is None:
         raise HeadwiseError(
             f"{file.name}: this is binary data, such as a PDF, an image, an archive or an old .xls file, or "

@@ -66,7 +66,7 @@ def split_rows(text: str, delimiter: str, source: str, scale: int) -> list[Row]:
     quoted_cell = re.compile(rf"(?<![^{mark}\n])[ \xa0]*+({QUOTED})[ \xa0]*+(?![^{mark}\n])")
     quoting = csv.QUOTE_MINIMAL
     if '"' in text:
-        if delimiter == "\t" and _has_bare_quotes(text):
+        if delimiter == "\t" and _has_bare_quotes(text, quoted_cell):
             quoting = csv.QUOTE_NONE
         elif quoted_cell.search(text):
             text = quoted_cell.sub(r"\1", text)  # the csv module takes no space after a closing quote
@@ -89,11 +89,21 @@ def check_widths(header: Row, body: Sequence[Row], source: str) -> None:
         )
 
 
-def _has_bare_quotes(text: str) -> bool:
-    """Whether a TSV's unpaired quotes are prose, as in a word a row: their lines are whole rows."""
-    lines = text.split("\n")
-    tabs = Counter(line.count("\t") for line in lines if line).most_common(1)[0][0]
-    return tabs > 0 and {line.count("\t") for line in lines if line.count('"') % 2} == {tabs}
+def _has_bare_quotes(text: str, quoted_cell: re.Pattern[str]) -> bool:
+    """Whether a TSV's quotes are prose, as they are in a corpus with a word in each row."""
+    lines = [line for line in text.split("\n") if line]
+    tabs = Counter(line.count("\t") for line in lines).most_common(1)[0][0]
+    if unpaired := {line.count("\t") for line in lines if line.count('"') % 2}:
+        return tabs > 0 and unpaired == {tabs}  # a quoted cell with a line break would leave short lines
+    # A program that quotes only some cells has a reason: a quote or a tab in them, or else every comma.
+    cells = [cell[1:-1] for cell in quoted_cell.findall(text)]
+    needless = r"[^\s]+" if "," in quoted_cell.sub("", text) else r"[^\s,;]+"
+    is_some = tabs > 0 and 2 * sum('"' in line for line in lines) < len(lines) - 1 and '"' not in lines[0]
+    return (
+        is_some
+        and not re.search('["\t]', "".join(cells))
+        and any(re.fullmatch(needless, cell) for cell in cells)
+    )
 
 
 def _reader(text: str, delimiter: str, **options: Any) -> _csv.Reader:

@@ -72,18 +72,16 @@ def guess_header(rows: Sequence[Row], source: str) -> int | None:
 
 
 def check_title(rows: Sequence[Row], index: int, source: str) -> None:
-    """Refuses a list of words among which one merely happens to be a usual name of a column."""
+    """Refuses a list of texts among which one merely happens to be a usual name of a column."""
     header, above, below = rows[index], rows[:index], rows[index + 1 : SEARCHED_ROWS]
+    if header.filled > 1 or not above or above[-1].number + 1 < header.number:
+        return
 
-    def has_a_word(rows: Sequence[Row]) -> bool:
-        return any(row.filled == 1 and " " not in "".join(row.cells) for row in rows)
+    def kind(row: Row) -> str:
+        return "sentence" if is_sentence(cell := "".join(row.cells)) else "phrase" if " " in cell else "word"
 
-    if (
-        header.filled == 1
-        and has_a_word(above)
-        and has_a_word(below)
-        and above[-1].number + 1 == header.number
-    ):
+    alike = [kind(row) for row in above if kind(row) in map(kind, below)]
+    if alike not in ([], ["phrase"]):  # one phrase is what a title is
         name = "".join(header.cells)
         raise HeadwiseError(
             f"{source}, row {header.number}: cannot tell whether {name[:40]!r} is a header below a title, or "

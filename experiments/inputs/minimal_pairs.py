@@ -11,7 +11,7 @@ from .cells import ITEM_NAMES, filled, find_column, labels, named_column, need_c
 from .files import TABLE_SUFFIXES, read_file, refuse_file_options
 from .given import given_table
 from .headers import header_key
-from .remarks import excerpt, spelling_notes, what_was_read
+from .remarks import are_single_words, excerpt, spelling_notes, what_was_read
 from .tables import Table, read_table
 from .texts import TEXT_NAMES, text_cells
 
@@ -67,7 +67,8 @@ def read_minimal_pairs(
     """
     if source is None:
         refuse_file_options("a file of pairs (--pairs)", good=good, bad=bad, sheet=sheet, encoding=encoding)
-        return replace(read_minimal_pairs(_PATH, paradigm=paradigm), source=PACKAGED, place="")
+        table = replace(read_table(_PATH, expect=_GOOD), source=PACKAGED)
+        return replace(_of_table(table, None, None, paradigm, UNNAMED), place="")
     if not isinstance(source, str | os.PathLike):
         refuse_file_options("a file, and not a list of pairs", sheet=sheet, encoding=encoding)
         table = given_table(source, ("good", "bad", "paradigm"), (*_GOOD, *_BAD, good, bad))
@@ -90,69 +91,86 @@ def read_minimal_pairs(
     if others := [path.name for path in present if path not in paths]:
         remarks.append(f"Not read, as they are not tables: {quoted(*others)}.")
     pairs = tuple(pair for part in parts for pair in part.pairs)
-    return MinimalPairs(folder.name, pairs, f"{len(paths)} files, {parts[0].place}", tuple(remarks))
+    return MinimalPairs(
+        folder.name, pairs, f"{len(paths)} file{'s' if paths[1:] else ''}, {parts[0].place}", tuple(remarks)
+    )
+
+
+class _Layout(NamedTuple):
+    columns: tuple[str, str]  # of the good and of the bad sentences; with a sentence a row, the same
+    label: str | None = None  # with a sentence a row, the column that says which are good
+    is_good: Sequence[bool] = ()  # and what it says
 
 
 def _of_table(
     table: Table, good: str | None, bad: str | None, paradigm: str | None, unnamed: str
 ) -> MinimalPairs:
-    def column(given: str | None, option: str, usual: Sequence[str]) -> str | None:
-        return find_column(table, usual) if given is None else named_column(table, given, option)
-
-    sides, kind = (
-        (column(good, "--good", _GOOD), column(bad, "--bad", _BAD)),
-        column(paradigm, "--paradigm", _PARADIGM),
-    )
+    names, label, is_good = _layout(table, good, bad)
+    usual = [name for name in _PARADIGM if label not in table.find(name)]
+    kind = find_column(table, usual) if paradigm is None else named_column(table, paradigm, "--paradigm")
     kinds = labels(filled(table, kind)) if kind else [unnamed] * len(table.rows)
     if POOLED in map(str.casefold, kinds):
         raise HeadwiseError(
             f"{table.source}: the paradigm {POOLED!r} is the name of the pooled row; rename it"
         )
-    if sides[0] and sides[1]:
-        if sides[0] == sides[1]:
-            raise HeadwiseError(f"{table.source}: the good and the bad sentences need a column each")
-        names, label, members = (sides[0], sides[1]), None, [(row, row) for row in range(len(table.rows))]
-    elif (text := find_column(table, TEXT_NAMES)) and (labelled := _labels(table)):
-        names, label, members = (text, text), labelled[0], _members(table, labelled[1], kinds)
-    else:
-        raise HeadwiseError(
-            f"{table.source}: cannot find the good and the bad sentences among {quoted(*table.header)}; name "
-            "their columns with --good and --bad"
-        )
+    members = _members(table, is_good, kinds) if label else [(row, row) for row in range(len(table.rows))]
     goods, bads = (text_cells(table, name) for name in names)
     others = table.columns(without=[*names, label, "paradigm" if kind == "paradigm" else None])
-    pairs = tuple(
-        MinimalPair(
-            goods[first],
-            bads[second],
-            kinds[first],
-            table.source,
-            table.rows[first],
-            {name: cells[first] for name, cells in others.items()},
+    pairs = []
+    for first, second in members:
+        columns = {name: cells[first] for name, cells in others.items()}
+        pairs.append(
+            MinimalPair(goods[first], bads[second], kinds[first], table.source, table.rows[first], columns)
         )
-        for first, second in members
-    )
-    sentences, rows = (
-        [text for pair in pairs for text in pair[:2]],
-        [table.rows[row] for both in members for row in both],
-    )
+
+    sentences = [text for pair in pairs for text in pair[:2]]
+    remarks = [
+        *table.notes,
+        *spelling_notes(sentences, [table.rows[row] for both in members for row in both]),
+    ]
+    if are_single_words(sentences):
+        remarks.append(
+            "The good and bad cells are single words, and are scored with no context. If another column "
+            "holds the rest of the sentence, join it to them first."
+        )
     place = (
         f"column {quoted(names[0])}, labelled by {quoted(label)}" if label else f"columns {quoted(*names)}"
     )
-    place += f"; paradigms from {quoted(kind)}" if kind else ""
-    return MinimalPairs(table.source, pairs, place, (*table.notes, *spelling_notes(sentences, rows)))
+    return MinimalPairs(
+        table.source,
+        tuple(pairs),
+        place + (f"; paradigms from {quoted(kind)}" if kind else ""),
+        tuple(remarks),
+    )
 
 
-def _labels(table: Table) -> tuple[str, list[bool]] | None:
-    """In a table with a sentence a row: the column that says whether each is good, and what it says."""
-    for name, cells in table.columns().items():
-        goods, bads = set(map(header_key, _GOOD)), set(map(header_key, _BAD))
-        if header_key(name) in {*goods, "label"}:
-            goods, bads = goods | {"1", "true", "yes"}, bads | {"0", "false", "no"}
-        keys = list(map(header_key, cells))
-        if set(keys) <= goods | bads:
-            return name, [key in goods for key in keys]
-    return None
+def _layout(table: Table, good: str | None, bad: str | None) -> _Layout:
+    first, second = (
+        find_column(table, usual) if given is None else named_column(table, given, option)
+        for given, option, usual in ((good, "--good", _GOOD), (bad, "--bad", _BAD))
+    )
+    text = find_column(table, TEXT_NAMES)
+    if first and second and not (text and _says_good(table, first)):
+        if first == second:
+            raise HeadwiseError(f"{table.source}: the good and the bad sentences need a column each")
+        return _Layout((first, second))
+    for name in table.header:
+        if text and (is_good := _says_good(table, name)):
+            return _Layout((text, text), name, is_good)
+    long = ", or add a column 'label' that says 'good' or 'bad'" if text else ""
+    raise HeadwiseError(
+        f"{table.source}: cannot find the good and the bad sentences among {quoted(*table.header)}; name "
+        f"their columns with --good and --bad{long}"
+    )
+
+
+def _says_good(table: Table, name: str) -> list[bool] | None:
+    """For each row, whether this column calls its sentence good; None if it judges no sentences."""
+    goods, bads = set(map(header_key, _GOOD)), set(map(header_key, _BAD))
+    if header_key(name) in {*goods, "label", "grammaticality", "acceptability"}:
+        goods, bads = goods | {"1", "1.0", "true", "yes"}, bads | {"0", "0.0", "false", "no"}
+    keys = list(map(header_key, table.column(name)))
+    return [key in goods for key in keys] if set(keys) <= goods | bads else None
 
 
 def _members(table: Table, is_good: Sequence[bool], kinds: Sequence[str]) -> list[tuple[int, int]]:

@@ -48,5 +48,6 @@ def parquet_rows(file: File) -> tuple[list[str], list[Row]]:
 
 def _text(value: Any) -> str:
     if isinstance(value, bytes):  # older programs store text without saying so
-        return value.decode(errors="backslashreplace").strip()
+        text = value.decode(errors="replace").strip()
+        return text if text.replace("\n", "").isprintable() and "\ufffd" not in text else repr(value)
     return "" if value is None or value != value else str(value).strip()  # NaN is how pandas leaves a gap

@@ -47,6 +47,7 @@ class PromptPairs:
     notes: tuple[str, ...] = ()
     # Stimuli and packaged pairs were not written for this model, so a pair that does not suit it is left out.
     may_leave_out: bool = False
+    reading: tuple[str, ...] = ()  # the notes that show what was read
 
 
 def read_pairs(
@@ -115,7 +116,7 @@ def _of_table(table: Table) -> PromptPairs:
     pairs, place = tuple(map(TextPair, *texts, table.rows, types, others)), quoted(*filter(None, names))
     read = what_was_read(len(pairs), "pair", table.source, f"columns {place}", excerpt(pairs[0].clean))
     slips = spelling_notes([*texts[0], *texts[1]], table.rows * 2)
-    return PromptPairs(table.source, pairs, (read, *table.notes, *slips))
+    return PromptPairs(table.source, pairs, reading=(read, *table.notes, *slips))
 
 
 def _of_stimuli(stimuli: Stimuli) -> PromptPairs:
@@ -138,12 +139,14 @@ def _of_stimuli(stimuli: Stimuli) -> PromptPairs:
     if not pairs:
         raise HeadwiseError(f"{stimuli.source}: no pair can be used, since {cause}")
     notes = [
-        *stimuli.all_notes,
+        *stimuli.notes,
         "Of garden-path stimuli, the control is the clean prompt and the garden path the corrupted one. "
         "The critical words are the answer.",
         *([left_out_note(differing, cause)] if differing else []),
     ]
-    return PromptPairs(stimuli.source, tuple(pairs), tuple(notes), may_leave_out=True)
+    return PromptPairs(
+        stimuli.source, tuple(pairs), tuple(notes), may_leave_out=True, reading=tuple(stimuli.reading)
+    )
 
 
 def left_out_note(rows: Sequence[int], cause: str) -> str:

@@ -57,4 +57,5 @@ def spelling_notes(texts: Sequence[str], rows: Sequence[int]) -> list[str]:
 def are_single_words(texts: Sequence[str]) -> bool:
     """Whether the rows look like the words of longer texts."""
     single = sum(" " not in text and (len(text) < 5 or not is_unspaced(text)) for text in texts)
-    return len(texts) > 1 and single >= 0.9 * len(texts)
+    closed = sum(text.endswith(tuple("。！？")) for text in texts)
+    return len(texts) > 1 and single >= 0.9 * len(texts) and 2 * closed <= len(texts)

@@ -23,6 +23,7 @@ _OPTION = "data.encoding"
 _PAGE, _SAMPLE, _LONGEST_PIECE = 2**12, 2**20, 2**16
 # `</s>` also closes an HTML tag, so it must stand alone.
 _MARKER = re.compile(r"<\|end_?of_?text\|>|^[ \t]*(?:</s>|<eos>)[ \t]*$", re.MULTILINE)
+_TRAILING_SPACE = re.compile(r"(?<![ \t])[ \t]++(?=\n)")
 _LONGEST_MARKER = len("<|end_of_text|>")
 
 Piece = tuple[str, bool]  # some text, and whether its document ends there
@@ -72,23 +73,27 @@ class TextFile:
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path, sample = path, _sample(path)
         self.encoding = encoding_of(File(path.name, path.suffix, sample, encoding=encoding), _OPTION)
-        self.marker, self._special = None, ""
+        self.marker, special, unusual_spaces = None, "", 0
         for block in self._blocks():
             if self.marker is None and ("<|" in block or "s>" in block) and (marker := _MARKER.search(block)):
                 self.marker = marker[0].strip()
-            if not self._special and not block.isascii():
-                self._special = block
+            if not special and not block.isascii():
+                special = block
+            unusual_spaces += block.count("\xa0")
         self.first = next(self.pieces(), ("", True))[0]
         if not self.first:
             raise HeadwiseError(f"{path.name}: the file is empty; add one text a line")
         refuse_documents(self.first, path.name)
-        self.notes = encoding_notes(path.name, self.encoding, self._special, _OPTION)
+        self.notes = encoding_notes(path.name, self.encoding, special, _OPTION)
         # Release 0.1.0 knew no markers, and took any other encoding than a UTF for Windows-1252.
-        is_usual = not self._special or codecs.lookup(self.encoding).name.startswith(("utf", "cp1252"))
+        is_usual = not special or codecs.lookup(self.encoding).name.startswith(("utf", "cp1252"))
         self.reading = (
             None if is_usual and not self.marker else [codecs.lookup(self.encoding).name, self.marker]
         )
-        del self._special
+        if unusual_spaces:
+            self.notes.append(
+                f"{path.name} has no-break spaces ({unusual_spaces:,}), which change the tokens."
+            )
 
     def _blocks(self) -> Iterator[str]:
         """Yields the text in blocks of whole lines. A very long line is cut where it has no marker."""
@@ -112,7 +117,7 @@ class TextFile:
         """Yields the documents that are not blank, without the space around them; a long one in pieces."""
         separator, pending, started = _MARKER if self.marker else re.compile("\n"), "", False
         for block in self._blocks():
-            *ended, unfinished = separator.split(block)
+            *ended, unfinished = separator.split(_TRAILING_SPACE.sub("", block) if self.marker else block)
             for end in ended:
                 text = pending + end
                 if text.strip() or started:

@@ -12,12 +12,23 @@ from .cells import MISSING, filled, named_column, quoted, whole_number
 from .files import read_file
 from .lists import Names
 from .remarks import in_rows, spelling_notes
-from .scripts import has_unspaced, is_unspaced
+from .scripts import are_unspaced, keeps_space
 from .tables import Table, read_table
 from .texts import TEXT_NAMES, Texts, text_cells, text_column
 
 _WORD_NAMES = ("word", "words", "token")
 _POSITION_NAMES = ("zone", "position", "word_position", "word_number", "word_num", "word_index", "ianum")
+_READER_NAMES = (
+    "participant",
+    "participant_id",
+    "subject",
+    "subject_id",
+    "subj",
+    "subid",
+    "reader",
+    "worker_id",
+)
+_SHORT = 60  # words: a text no longer than this is unlikely to say its first three again
 
 Span = tuple[int, int]  # of characters
 Place = tuple[int, int]  # a text, and a word in it
@@ -66,7 +77,7 @@ def read_word_rows(
     places = [place_of.get(each) for each in zip(reader.keys, positions, strict=True)]
     used = [row for words in by_text.values() for row in words.values()]
     notes += _word_notes([reader.words[row] for row in used], [table.rows[row] for row in used])
-    if any(is_unspaced(text) for text, _ in joined):
+    if any(are_unspaced([reader.words[row] for row in words.values()]) for words in by_text.values()):
         notes.append("Words of a script that is written without spaces are joined without them.")
     if lacking := [row for row, place in zip(table.rows, places, strict=True) if place is None]:
         notes.append(f"With no word or no position, and so with no surprisal: {in_rows(lacking)}.")
@@ -146,8 +157,10 @@ class _Reader:
         return {key: dict(sorted(words.items())) for key, words in by_text.items()}
 
     def _check_file_order(self, by_text: Mapping[tuple[str, ...], _Words], notes: list[str]) -> None:
+        readers = [self.table.column(name) for name in self.table.find(*_READER_NAMES)]
         for key, rows in by_text.items():
-            if _is_repeated([self.words[row] for row in rows]):
+            has_several_readers = any(len({column[row] for row in rows}) > 1 for column in readers)
+            if has_several_readers or _is_repeated([self.words[row] for row in rows]):
                 raise HeadwiseError(
                     f"{self._where(min(rows))}: the words of {self._name(key)} repeat, as they do for each "
                     "participant; name the column of a word's position with --position, or add the "
@@ -193,7 +206,8 @@ def _is_repeated(words: Sequence[str]) -> bool:
     phrases = list(zip(*(words[start:] for start in range(4)), strict=False))
     periods = (size for size in range(2, min(len(words) // 2, 12) + 1) if len(words) % size == 0)
     return (
-        (len(words) > 3 and 2 * doubled >= len(words))
+        (doubled > 1 and 4 * doubled >= len(words))
+        or (len(words) <= _SHORT and any(words[at : at + 3] == words[:3] for at in range(3, len(words))))
         or 4 * len(set(phrases)) < 3 * len(phrases)
         or any(words[size:] == words[:-size] for size in periods)
     )
@@ -201,9 +215,9 @@ def _is_repeated(words: Sequence[str]) -> bool:
 
 def _join(words: Sequence[str]) -> tuple[str, list[Span]]:
     """Returns the text, and where each word lies in it."""
-    unspaced, parts, spans, end = is_unspaced("".join(words)), [], [], 0
+    unspaced, parts, spans, end = are_unspaced(words), [], [], 0
     for before, word in zip(["", *words], words, strict=False):
-        space = " " if before and not (unspaced and has_unspaced(before[-1] + word[0])) else ""
+        space = " " if before and (not unspaced or keeps_space(before, word)) else ""
         parts.append(space + word)
         spans.append((end + len(space), end := end + len(space) + len(word)))
     return "".join(parts), spans
@@ -211,6 +225,11 @@ def _join(words: Sequence[str]) -> tuple[str, list[Span]]:
 
 def _word_notes(words: Sequence[str], rows: Sequence[int]) -> list[str]:
     notes = spelling_notes(words, rows)
+    if missing := [row for row, word in zip(rows, words, strict=True) if word in ("NA", "NaN", "N/A")]:
+        notes.append(
+            f"In {in_rows(missing)}, the word is NA or the like, and is scored as typed. If it stands for a "
+            "missing word, empty the cell."
+        )
     if marks := [row for row, word in zip(rows, words, strict=True) if not word.strip(",.;:!?")]:
         notes.append(
             f"In {in_rows(marks)}, punctuation stands alone, and so gets a space before it as a word does. "

@@ -7,13 +7,14 @@ in the row. A text's last token is only predicted, and takes no slot.
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise, takewhile
+from itertools import pairwise
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from ...models.layout import Layout
+from ..prefixes import common_length
 from .packing import (
     COMPILATION_COST,
     SIZES,
@@ -52,17 +53,13 @@ class TreePack(Pack):
         return f"{zlib.crc32(self.tokens.tobytes() + self.targets.tobytes()):08x}"
 
 
-def _common(first: Path, second: Path) -> int:
-    return sum(1 for _ in takewhile(lambda both: both[0] == both[1], zip(first, second, strict=False)))
-
-
 def _fill_trees(paths: Sequence[Path], size: int) -> list[list[Path]]:
     """Cuts sorted `paths` into groups that each need at most `size` slots, and twice as many targets."""
     groups: list[list[Path]] = []
     slots = targets = 0
     for path in paths:
         before = groups[-1][-1] if groups else ()
-        shared = _common(before, path)
+        shared = common_length(before, path)
         slots, targets = (
             slots + len(path) - 1 - max(min(shared, len(before) - 1), 0),
             targets + len(path) - max(shared, 1),

@@ -51,7 +51,7 @@ def test_each_paradigm_and_the_pool_have_wilsons_interval(result):
 
 def test_the_report_displays_well_and_says_what_was_read(result):
     assert_displays_well(result)
-    assert result.notes[0].startswith("Read 96 pairs from the packaged, model-written minimal pairs.")
+    assert result.notes[-1].startswith("Read 96 pairs from the packaged, model-written minimal pairs.")
 
 
 def test_a_tie_is_wrong_and_users_text_stays_text(tiny_folder, tmp_path):
@@ -68,6 +68,8 @@ def test_a_tie_is_wrong_and_users_text_stays_text(tiny_folder, tmp_path):
         (f"Study 2\n\nUngrammatical;Grammatical;Phenomenon\n{BAD};{GOOD};number", {}),
         (f"a,b,c\n{GOOD},{BAD},number", {"good": "a", "bad": "b", "paradigm": "c"}),
         (f"item,type,condition,sentence\n1,number,ungrammatical,{BAD}\n1,number,grammatical,{GOOD}", {}),
+        (f"item,paradigm,type,sentence\n1,number,good,{GOOD}\n1,number,bad,{BAD}", {}),
+        (f"item,type,good,bad,sentence\n1,number,1.0,0,{GOOD}\n1,number,0.0,1,{BAD}", {}),
         (f"item,type,acceptable,sentence\n1,number,1,{GOOD}\n1,number,0,{BAD}", {}),
     ],
 )
@@ -87,6 +89,11 @@ def test_any_table_of_good_and_bad_sentences_is_read(read, content, options):
 def test_a_faulty_table_is_refused(read, content, message):
     with pytest.raises(HeadwiseError, match=rf"^a\.csv.*{message}"):
         read(content)
+
+
+def test_a_label_is_no_paradigm_and_bare_words_get_a_note(read):
+    assert len(read(f"item,type,sentence\n1,grammatical,{GOOD}\n1,ungrammatical,{BAD}").pairs) == 1
+    assert "single words" in read("prefix,good,bad\nThe dog,runs,run").remarks[0]
 
 
 def test_a_folder_gives_its_files_paradigms_or_else_their_names(tiny_folder, tmp_path):
@@ -144,7 +151,7 @@ def test_a_study_measures_the_users_pairs_and_measures_again_when_they_change(tm
     ("changes", "message"),
     [
         ({"data": {"task": "induction", "length": 16}}, "has no minimal pairs"),
-        ({"minimal_pairs": "a.csv"}, "cannot encode"),
+        ({"minimal_pairs": "a.csv"}, "a.csv, row 2: .*cannot encode"),
         ({"minimal_pairs": "a.csv", "measures": []}, "not among the measures"),
     ],
 )

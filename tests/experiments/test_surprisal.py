@@ -80,7 +80,7 @@ def test_words_that_share_a_token_are_empty(model):
     wider = random_model("llama", bos_token_id=0, vocab_size=backend.get_vocab_size())
     result = run(wider, backend, ["end of the road"])
     assert result["words"].surprisal.isna().tolist() == [False, True, True, False]
-    assert "2 words" in result.notes[1]
+    assert "2 words" in result.notes[0]
 
 
 def test_the_command_slides_over_a_long_text_and_keeps_users_text_as_text(tiny_folder, tmp_path):

@@ -92,6 +92,32 @@ def test_quotes_in_an_unquoted_tsv_swallow_no_rows(read):
     assert read('word item\n"Go 1\naway 1\nnow" 1\n').texts.texts == ('"Go away now"',)
 
 
+@pytest.mark.parametrize(
+    ("cells", "text"),
+    [
+        (['"no"', "to"], 'He said "no" to her.'),
+        (['"no,"', "then,"], 'He said "no," then, her.'),
+        (['"no,"', "to"], "He said no, to her."),  # as Excel quotes a comma
+        (['"""no"""', "to"], 'He said "no" to her.'),
+    ],
+)
+def test_quotes_around_a_word_stay_unless_a_program_had_reason_to_add_them(read, cells, text):
+    assert read(
+        "word item\n" + "".join(f"{word} 1\n" for word in ["He", "said", *cells, "her."])
+    ).texts.texts == (text,)
+
+
+def test_a_word_that_may_stand_for_a_missing_one_is_noted(read):
+    assert any("row 3, the word is NA" in note for note in read("item word\n1 The\n1 NA\n").texts.notes)
+
+
+def test_latin_words_among_unspaced_ones_get_no_spaces_but_their_own(read):
+    words = ["Twitter", "で", "New", "York", "の", "3", "%", "を", "見", "た", "。"]
+    assert read("item word\n" + "".join(f"1 {word}\n" for word in words)).texts.texts == (
+        "TwitterでNew Yorkの3%を見た。",
+    )
+
+
 def test_words_of_an_unspaced_script_are_joined_without_spaces(read):
     rows = read("item word\n1 猫\n1 が\n1 寝た。\n2 the\n2 猫\n2 slept\n")
     assert (rows.texts.texts, rows.spans[0]) == (("猫が寝た。", "the 猫 slept"), [(0, 1), (1, 2), (2, 5)])
@@ -101,6 +127,8 @@ def test_words_of_an_unspaced_script_are_joined_without_spaces(read):
     ("content", "options", "message"),
     [
         ("item word\n" + "1 We\n1 left.\n" * 2, {}, "row 2: the words of item '1' repeat.*--position"),
+        ("item subj word\n1 a We\n1 a left.\n1 b We\n", {}, "repeat"),
+        ("item word\n" + "".join(f"1 {word}\n" for word in "abcdefghiabcde"), {}, "repeat"),
         ("item word\n1 We\n1 We\n1 left.\n1 left.\n", {}, "repeat"),
         ("item word\n" + "".join(f"1 w{at}\n" for at in [*range(30), *range(3, 30)]), {}, "repeat"),
         (

@@ -122,8 +122,9 @@ def compare(
         notes = [f"{entry.name} failed: {error}." for entry in entries for error in entry.errors]
         job.record["bos_token"] = "; ".join(f"{each.name}: {each.bos}" for each in entries if each.bos)
         notes += [f"{entry.name}: {note}" for entry in entries for note in _caveats(entry)]
-        notes += [*given.notes, *pairs.all_notes, Pairs(pairs).example()]
+        notes += [*pairs.notes, Pairs(pairs).example()]
         notes += report.notes(tables, packaged=texts is None or stimuli is None)
+        notes += given.notes + pairs.reading
         analysed = sum(bool(each.results) for each in entries)
         return job.finish(report, counted(analysed, "model"), tables, notes)
 

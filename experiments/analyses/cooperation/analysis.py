@@ -107,7 +107,7 @@ def cooperation(
     with start_analysis("cooperation", subject, run, options, inputs, names, [texts]) as (job, staged):
         tables = measure_cooperation(staged, corpus, plan, seed=seed)
         tables["texts"] = texts_table(given, corpus.counts)
-        return job.finish(report, subject.name, tables, given.notes + notes + report.notes(tables))
+        return job.finish(report, subject.name, tables, notes + report.notes(tables) + given.notes)
 
 
 def _read_orders(orders: object) -> Any:

@@ -89,4 +89,4 @@ def curvature(
     with start_analysis("curvature", subject, run, options, inputs, TABLES, [texts]) as (job, staged):
         tables = measure_curvature(staged, corpus, layers=layers, planes=planes, seed=seed)
         tables["texts"] = texts_table(given, counts, moved=moved)
-        return job.finish(report, subject.name, tables, given.notes + notes + report.notes(tables))
+        return job.finish(report, subject.name, tables, notes + report.notes(tables) + given.notes)

@@ -63,7 +63,8 @@ def garden_path(
             given, factors=factors, contrast=contrast, region=region, sheet=sheet, encoding=encoding
         )
     pairs = Pairs(given)
-    notes = [*given.all_notes, *pairs.notes(), *contrast_notes(given, pairs)]
+    notes = [*given.notes, *pairs.notes(), *contrast_notes(given, pairs)]
+    reading = given.reading
     inputs: dict[str, tuple[str, object]] = {}
     effects = None
     if human is not None:
@@ -73,7 +74,8 @@ def garden_path(
             raise HeadwiseError(
                 f"{people.source} is not about the packaged stimuli; name its own with --stimuli"
             )
-        notes += [*people.notes, *unmatched]
+        notes += unmatched
+        reading += people.notes
         inputs["human"] = (people.source, list(map(astuple, people.rows)))
 
     subject = open_subject(model, revision, tokenizer, mesh, code)
@@ -107,7 +109,7 @@ def garden_path(
         if given.source == PACKAGED:
             notes.append("The packaged stimuli are model-written, and not normed on people.")
         notes += spelled.all_notes(tables["words"])
-        return job.finish(report, subject.name, tables, notes + report.notes(tables))
+        return job.finish(report, subject.name, tables, notes + report.notes(tables) + reading)
 
 
 def stimuli_content(stimuli: Stimuli) -> list[object]:

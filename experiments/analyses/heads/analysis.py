@@ -82,4 +82,4 @@ def heads(
         tables = measure_heads(staged, corpus, seed=seed)
         tables["texts"] = texts_table(given, counts)
         viewer = viewer_data(staged, corpus, shown, given.texts, encodings) if job.folder else None
-        return job.finish(HeadsReport(repeated, viewer), subject.name, tables, given.notes + notes)
+        return job.finish(HeadsReport(repeated, viewer), subject.name, tables, notes + given.notes)

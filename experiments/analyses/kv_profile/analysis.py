@@ -95,7 +95,7 @@ def kv_profile(
         )
         is_scored = [row in tokens for row in range(len(whole))]
         tables["texts"] = texts_table(given, [len(each.ids) for each in whole], scored=is_scored)
-        return job.finish(report, subject.name, tables, given.notes + notes + report.notes(tables))
+        return job.finish(report, subject.name, tables, notes + report.notes(tables) + given.notes)
 
 
 def _fewer_heads(config: ModelConfig, asked: int | None, name: str) -> int:

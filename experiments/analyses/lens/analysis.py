@@ -119,7 +119,7 @@ def _of_texts(given: Texts, subject: Subject, start: list[int], max_length: int)
         else []
     )
     return _Input(
-        texts, texts_input(given, rows, None), texts_table(given, list(map(len, whole))), given.notes + notes
+        texts, texts_input(given, rows, None), texts_table(given, list(map(len, whole))), notes + given.notes
     )
 
 
@@ -136,4 +136,4 @@ def _of_pairs(given: PromptPairs, subject: Subject, start: list[int], answer_spa
         ids = [*start, *clean]
         texts.append(Targeted(ids, [*answer] * len(ids), [*(foil or [NO_FOIL])] * len(ids)))
     identity = pairs_input(given, tokens, start[0] if start else None)
-    return _Input(texts, identity, pairs_table(given), list(given.notes))
+    return _Input(texts, identity, pairs_table(given), [*given.notes, *given.reading])

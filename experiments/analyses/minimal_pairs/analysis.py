@@ -54,4 +54,4 @@ def minimal_pairs(
     inputs = {"pairs": (given.source, [given.content(), encoded.tokens, encoded.bos])}
     with start_analysis("minimal-pairs", subject, run, options, inputs, TABLES, [source]) as (job, staged):
         tables = measure_minimal_pairs(staged, given, encoded)
-        return job.finish(report, subject.name, tables, [*given.notes, *encoded.notes, *report.notes(tables)])
+        return job.finish(report, subject.name, tables, encoded.notes + report.notes(tables) + given.notes)

@@ -9,6 +9,7 @@ from ....metrics.sentences import sentence_surprisals
 from ....metrics.statistics import share_interval
 from ....models.errors import HeadwiseError
 from ....weights.tokenizer import Tokenizer
+from ...inputs.configs import naming
 from ...inputs.minimal_pairs import POOLED, UNNAMED, MinimalPairs
 from ...report.wording import counted
 from ...runs.stages import Measured, run_metric
@@ -28,17 +29,16 @@ def encode_minimal_pairs(
     """Refuses a sentence that has no surprisal, or that the model's context cannot hold."""
     notes: list[str] = []
     prefix = space_in_front(tokenizer, prefix_space, notes)
-    tokens = [
-        each.ids
-        for each in tokenizer.encode_all([prefix + text for pair in given.pairs for text in pair[:2]])
-    ]
-    for at, ids in enumerate(tokens):
-        if not 2 <= len(ids) + bos <= context:
-            pair = given.pairs[at // 2]
-            raise HeadwiseError(
-                f"{pair.file}, row {pair.row}: the {'bad' if at % 2 else 'good'} sentence has "
-                f"{counted(len(ids), 'token')}, and this model can score from {2 - bos} to {context - bos}"
-            )
+    tokens = []
+    for pair in given.pairs:
+        with naming(f"{pair.file}, row {pair.row}"):
+            for side, text in (("good", pair.good), ("bad", pair.bad)):
+                tokens.append(ids := tokenizer.encode(prefix + text, bos=False))
+                if not 2 <= len(ids) + bos <= context:
+                    raise HeadwiseError(
+                        f"the {side} sentence has {counted(len(ids), 'token')}, and this model can score "
+                        f"from {2 - bos} to {context - bos}; give pairs that fit"
+                    )
     if not bos and (
         unlike := sum(good[0] != bad[0] for good, bad in zip(tokens[::2], tokens[1::2], strict=True))
     ):

@@ -76,9 +76,7 @@ def sections(result: Result) -> list[Section]:
             "bad": worst.bad,
         }
         text = "The pairs in which the model most prefers the bad sentence. items.csv has every pair."
-        parts.append(
-            Section("The largest errors", text, table=pd.DataFrame(columns).assign(paradigm=worst.paradigm))
-        )
+        parts.append(Section("The largest errors", text, table=pd.DataFrame(columns)))
     return parts
 
 

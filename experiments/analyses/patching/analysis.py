@@ -99,7 +99,7 @@ def patch(
         tables = measure_patching(staged, tokens, subject.tokenizer, plan)
         tables["pairs"] = pairs_table(given, **tables["pairs"])
         report = Report(plan)
-        return job.finish(report, subject.name, tables, [*given.notes, *report.notes(tables)])
+        return job.finish(report, subject.name, tables, [*given.notes, *report.notes(tables), *given.reading])
 
 
 def _possible_metric(metric: str, given: PromptPairs, tokens: list[PromptPair]) -> tuple[str, PromptPairs]:

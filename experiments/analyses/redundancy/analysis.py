@@ -107,4 +107,4 @@ def redundancy(
             scores.append(baseline_table(name, staged, corpus, sweep, seed=seed))
         if scores:
             tables["baselines"] = pd.concat(scores, ignore_index=True)
-        return job.finish(report, subject.name, tables, given.notes + notes + report.notes(tables))
+        return job.finish(report, subject.name, tables, notes + report.notes(tables) + given.notes)

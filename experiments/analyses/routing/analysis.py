@@ -52,4 +52,4 @@ def routing(
     with start_analysis("routing", subject, run, options, inputs, TABLES, [texts]) as (job, staged):
         tables = measure_routing(staged, corpus, seed=seed)
         tables["texts"] = texts_table(given, corpus.counts)
-        return job.finish(report, subject.name, tables, given.notes + notes + report.notes(tables))
+        return job.finish(report, subject.name, tables, notes + report.notes(tables) + given.notes)

@@ -86,7 +86,7 @@ def surprisal(
         inputs["rows"] = (given.source, [by_row.places, dict(by_row.columns)])
     with start_analysis("surprisal", subject, run, options, inputs, TABLES, [texts]) as (job, staged):
         tables = measure_surprisal(staged, spelled, window=window, seed=seed)
-        notes = given.notes + spelled.all_notes(tables["words"]) + report.notes(tables)
+        notes = spelled.all_notes(tables["words"]) + report.notes(tables) + given.notes
         if by_row:
             tables["words"] = rows_table(tables["words"], by_row)
         return job.finish(report, subject.name, tables, notes)

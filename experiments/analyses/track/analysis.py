@@ -116,7 +116,7 @@ def track(
             tables["saturation"] = by_layer = saturation_table(choices, experts.count)
             means = by_layer.groupby("step")[["saturation_top1", "saturation_topk"]].mean()
             tables["track"] = tables["track"].join(means, on="step")
-        return job.finish(report, name, tables, given.notes + notes)
+        return job.finish(report, name, tables, notes + given.notes)
 
 
 def _entries(measures: str | Sequence[Any], code: Definitions) -> list[str | Own]:

@@ -39,11 +39,12 @@ def read_markers(cell: str, where: str) -> Marked:
         return range(touched[0], touched[-1] + 1)
 
     whole = critical(())
-    marked = zip(text.split()[whole.start : whole.stop], inside.split(), strict=True)
-    split = [word for word, part in marked if sum(map(str.isalnum, word)) > sum(map(str.isalnum, part))]
-    if spaced := [word for word in split if not has_unspaced(word)]:
-        raise HeadwiseError(f"{where}: a marker is inside the word {quoted(spaced[0])}; mark the whole word")
-    cuts = (start, end) if split else ()
+    cuts = ()
+    for word, part in zip(text.split()[whole.start : whole.stop], inside.split(), strict=True):
+        if word != part and has_unspaced(word):
+            cuts = (start, end)
+        elif sum(map(str.isalnum, word)) > sum(map(str.isalnum, part)):
+            raise HeadwiseError(f"{where}: a marker is inside the word {quoted(word)}; mark the whole word")
     return Marked(text, critical(cuts), cuts)
 
 

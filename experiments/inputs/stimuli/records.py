@@ -80,8 +80,8 @@ class Stimuli:
     file_notes: tuple[str, ...] = field(default=(), compare=False)  # on the encoding, and on skipped rows
 
     @property
-    def all_notes(self) -> list[str]:
-        """What a run tells the user about its input."""
+    def reading(self) -> list[str]:
+        """The notes that show what was read."""
         first = excerpt(self.sentences[0].text)
         read = what_was_read(len(self.sentences), "sentence", self.source, self.layout, first)
-        return [read, *self.file_notes, *self.notes]
+        return [read, *self.file_notes]

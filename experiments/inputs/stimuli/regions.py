@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ....models.errors import HeadwiseError
 from ..cells import quoted
 from ..remarks import spelling_notes
-from ..scripts import has_unspaced, is_unspaced
+from ..scripts import are_unspaced, keeps_space
 from .comparison import Comparison, choose_comparison
 from .factorial import factorial_contrasts
 from .factors import Design
@@ -51,6 +51,12 @@ def suite_stimuli(suite: Suite, layout: str, contrast: str | None, region: str |
     design = Design(conditions, [suite.kind] * len(sentences), "condition", *comparison.sides)
     pairs = pair_sentences(f"{suite.source}, {suite.place}", sentences, design, notes, of_a_suite=True)
     contrasts = factorial_contrasts(sentences, design, notes) if len(set(comparison.regions)) == 1 else ()
+    numbered = {number for entry in suite.entries for number in entry.contents}
+    if short := [entry for entry in suite.entries if entry.contents.keys() != numbered]:
+        notes.append(
+            f"Sentences that lack a region which others have: {len(short):,}, such as item "
+            f"{quoted(short[0].item)} in {quoted(short[0].condition)}. Such a region counts as empty."
+        )
     notes += spelling_notes([each.text for each in sentences], [each.row for each in sentences])
     return Stimuli(
         source=suite.source,
@@ -104,7 +110,7 @@ def _join(
     region that is scored. Regions of an unspaced script get no space either.
     """
     text, count, regions, cuts, owner = "", 0, {}, [], 0
-    unspaced = is_unspaced("".join(contents.values()))
+    unspaced = are_unspaced([each.strip() for each in contents.values()])
     for number in sorted(contents):
         start = count
         for at, word in enumerate(contents[number].split()):
@@ -115,7 +121,7 @@ def _join(
             if is_mark and not is_edge:
                 text += word
                 continue
-            if is_mark or (unspaced and text and at == 0 and has_unspaced(text[-1] + word[0])):
+            if is_mark or (unspaced and text and at == 0 and not keeps_space(text, word)):
                 cuts.append(len(text))
             elif text:
                 text += " "

@@ -26,6 +26,8 @@ def test_unmarked_utf16_is_read_in_other_scripts(saved, text, encoding):
     ("line", "encoding", "name"),
     [
         ("He didn’t.", "cp1252", "Windows-1252"),
+        ("Il va à Paris.", "cp1252", "Windows-1252"),
+        ("La città è grande.", "cp1252", "Windows-1252"),
         ("Старик ушёл.", "cp1251", "Windows-1251"),
         ("猫が寝ている。", "shift_jis", "CP932"),
         ("孩子们在公园里放风筝。", "gb18030", "GB18030"),
@@ -56,6 +58,10 @@ def test_utf8_needs_no_note(saved, content):
 )
 def test_an_encoding_that_does_not_fit_is_refused(refusal, encoding, cause):
     assert cause in refusal("a.txt", "Fine.\ncafé.".encode("cp1252"), encoding=encoding)
+
+
+def test_the_mark_that_ends_a_dos_file_is_dropped(saved):
+    assert read_texts(saved("a.txt", b"The dog left.\x1a")).texts == ("The dog left.",)
 
 
 def test_a_markdown_fence_is_dropped(saved):

@@ -12,8 +12,14 @@ def parquet(columns):
 
 
 def test_values_become_text_and_gaps_stay_empty(saved):
-    columns = {"n": [1, 2], "Sentence": [" NA ", "007"], "rt": [0.25, None], "tags": [["a"], None]}
-    expected = {"n": ("1", "2"), "rt": ("0.25", ""), "tags": ("['a']", "")}
+    columns = {
+        "n": [1, 2],
+        "Sentence": [" NA ", "007"],
+        "rt": [0.25, None],
+        "tags": [["a"], None],
+        "raw": [b"ab", b"\0"],
+    }
+    expected = {"raw": ("ab", "b'\\x00'"), "n": ("1", "2"), "rt": ("0.25", ""), "tags": ("['a']", "")}
     assert read_texts(saved("a.parquet", parquet(columns))) == Texts(
         "a.parquet", ("NA", "007"), (1, 2), expected
     )

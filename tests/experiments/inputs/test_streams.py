@@ -39,11 +39,11 @@ def test_a_named_encoding_is_followed(saved):
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        ("a\nb\n<|endoftext|>\n\nc\n\nd\n<|endoftext|>\n", ["a\nb", "c\n\nd"]),
+        ("a \nb\n<|endoftext|>\n\nc\n\nd\n<|endoftext|>\n", ["a\nb", "c\n\nd"]),
         ("<|endoftext|>a<|endoftext|><|endoftext|> b", ["a", "b"]),
         ("a\nb\r\n </s>\r\nc <s>d</s>\n<|end_of_text|>", ["a\nb", "c <s>d</s>"]),
         ("a <s>b</s>\nc", ["a <s>b</s>", "c"]),
-        (f"{LONG}\n{LONG}<|endoftext|>b", [f"{LONG}\n{LONG}".strip(), "b"]),
+        (f"{LONG}\n{LONG}<|endoftext|>b", [f"{LONG.strip()}\n{LONG.strip()}", "b"]),
         *(("a" * (2**16 - cut) + "<|endoftext|>b", ["a" * (2**16 - cut), "b"]) for cut in (0, 1, 12, 13)),
     ],
     ids=lambda _: "",

@@ -78,6 +78,7 @@ def test_a_cell_of_data_is_not_taken_for_the_header(refusal):
         ('id,text\n1,"One.\n2,"Two."\n', "row 2: a quote opens"),
         ('text\n"One.\nTwo.\n', "row 2: a quote opens"),
         ("cat\ndog\n", "row 1: cannot tell whether 'cat' is a header or a text"),
+        ("the dog left\nthe cat came\nprompt\nit rained\n", "row 3: cannot tell whether 'prompt'"),
         ("The dog\nThe dog ran\n", "row 1: cannot tell whether"),
         ("1,The dog ran.\n2,The cat sat.\n", "add a header row"),
         ("text\nThe dog ran.,1\nThe cat sat.,2\n", "add a header row"),
