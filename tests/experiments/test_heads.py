@@ -89,10 +89,10 @@ def test_the_report_displays_well(result):
 
 
 def test_a_folder_shows_other_texts_without_being_another_run(tiny_folder, tmp_path):
-    for show in (0, "1-2"):
+    for show in (1, "0,2"):
         heads(tiny_folder, ["First.", "Second.", "Third."], show=show, out=tmp_path)
     page = (tmp_path / "report.html").read_text("utf-8")
-    assert ["First." in page, "Third." in page] == [False, True]
+    assert ["Second." in page, "Third." in page] == [False, True]
 
 
 @pytest.mark.parametrize(
