@@ -21,8 +21,6 @@ from .packing import Pack, Packing
 T = TypeVar("T")
 Progress = Callable[[float], None]  # called with the share of the work that is done
 
-_MANY_CALLS = 8  # with fewer, `even_split` leaves little padding
-
 
 def token_bytes(config: ModelConfig, slots: int) -> int:
     """The activations that one token of a row of `slots` needs at once."""
@@ -164,18 +162,11 @@ def map_packs(
 
     `side_by_side` lets a CPU run two calls at once, for which `compute` may be called from another thread.
     """
-    side_by_side = side_by_side and has_room_for_two(model.config, packing.width)
-    size = None
-    if side_by_side and len(packing) > _MANY_CALLS * (
-        rows := rows_per_call(model, len(packing), packing.width)
-    ):
-        size = min(
-            range(rows, rows + rows // 2 + 1), key=lambda each: -len(packing) % each
-        )  # the least padding
-    batched = pack_batches(packing, model, size=size)
-    calls = ((each.packs, each.key, partial(compute, each.padded)) for each in batched)
+    calls = ((each.packs, each.key, partial(compute, each.padded)) for each in pack_batches(packing, model))
+    if side_by_side and has_room_for_two(model.config, packing.width):
+        calls = in_two_lanes(calls)
     done = 0
-    for packs, values in collect(in_two_lanes(calls) if side_by_side else calls, cache):
+    for packs, values in collect(calls, cache):
         for pack, row in zip(packs, values, strict=False):
             yield from ((text, row[slots]) for text, slots in pack.slots.items())
             done += len(pack.tokens)
