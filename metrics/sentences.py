@@ -16,7 +16,7 @@ from .engine.custom_models import check_model
 from .engine.packing import Pack, Tokens, stacked
 from .engine.passes import check_texts, last_output, model_input, run_block, run_layers
 from .engine.prefix_trees import TreeLayout, TreePacking
-from .surprisal import class_masses, token_surprisals
+from .surprisal import target_surprisals, token_surprisals
 
 
 @jax.jit
@@ -26,9 +26,8 @@ def _score(
     targets: Int[Array, "pack target"],
     previous: Int[Array, "pack target"],
 ) -> Float[Array, "pack target"]:
-    top, log_masses = class_masses(final, unembed, jnp.ones((len(unembed.weights), 1), bool))
-    before = jnp.arange(len(targets))[:, None], previous
-    return (top[before] - unembed.logit_of(final[before], targets) + log_masses[..., 0][before]) / jnp.log(2)
+    whole = jnp.ones((len(unembed.weights), 1), bool)
+    return target_surprisals(final, unembed, targets, previous, whole)[0] / jnp.log(2)
 
 
 def sentence_surprisals(
@@ -44,10 +43,9 @@ def sentence_surprisals(
     Without BOS nothing predicts the first token, which is then left out. Copies get exactly the same value.
     """
     check_texts(model, texts, bos)
-    rotary, first = model.config.rotary, int(bos is None)
+    switch, first = model.config.longest_short_text, int(bos is None)
     if min(map(len, texts)) <= first:
         raise HeadwiseError("a text needs two tokens, BOS included, to have a surprisal")
-    switch = rotary and rotary.longest_short_text
     # A user's module may know only segments; and a long text may turn its prefix otherwise than a short one.
     if check_model(model) or (switch and max(map(len, texts)) >= switch):
         distinct = list(dict.fromkeys(map(tuple, texts)))

@@ -67,9 +67,8 @@ def share_interval(hits: int, count: int) -> tuple[float, float]:
     """Wilson's 95% interval for a share. Unlike a bootstrap's, it keeps its width at 0 and at 1."""
     z = NormalDist().inv_cdf(0.975)
     centre, half = hits + z**2 / 2, z * math.sqrt(hits * (count - hits) / count + z**2 / 4)
-    return (centre - half) / (count + z**2) if hits else 0.0, (centre + half) / (
-        count + z**2
-    ) if hits < count else 1.0
+    low, high = (centre - half) / (count + z**2), (centre + half) / (count + z**2)
+    return (0.0 if hits == 0 else low), (1.0 if hits == count else high)  # exactly, whatever the rounding
 
 
 def studentised_means(

@@ -29,10 +29,17 @@ class Surprisals(NamedTuple):
     unmarked: float  # the same before the first token, for the tokens that are not word-initial
 
 
-def class_masses(
-    final: Float[Array, "pack slot embedding"], unembed: Unembed, classes: Bool[Array, "vocab class"]
-) -> tuple[Float[Array, "pack slot"], Float[Array, "pack slot class"]]:
-    """Each slot's highest logit, and for each class of tokens the log of Σ exp(logit − highest)."""
+def target_surprisals(
+    final: Float[Array, "pack slot embedding"],
+    unembed: Unembed,
+    targets: Int[Array, "pack target"],
+    previous: Int[Array, "pack target"],
+    classes: Bool[Array, "vocab class"],
+) -> tuple[Float[Array, "pack target"], Float[Array, "pack slot class"]]:
+    """In nats: each target's surprisal after its `previous` slot, and each slot's log mass on each class.
+
+    Class 0 is the whole vocabulary. A slot's masses share an offset, so use only their differences.
+    """
     flat, chunks = final.reshape(-1, final.shape[-1]), Chunks(unembed)
 
     def step(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], None]:
@@ -45,7 +52,9 @@ def class_masses(
 
     start = (jnp.full_like(flat[:, :1], -jnp.inf), jnp.zeros_like(flat, shape=(len(flat), classes.shape[1])))
     top, masses = jax.lax.scan(step, start, chunks.indices)[0]
-    return top.reshape(final.shape[:2]), jnp.log(masses).reshape(*final.shape[:2], -1)
+    top, masses = top.reshape(final.shape[:2]), jnp.log(masses).reshape(*final.shape[:2], -1)
+    before = jnp.arange(len(targets))[:, None], previous
+    return top[before] - unembed.logit_of(final[before], targets) + masses[..., 0][before], masses
 
 
 @jax.jit
@@ -57,9 +66,7 @@ def _score(
     classes: Bool[Array, "vocab 3"],
 ) -> Float[Array, "pack slot 3"]:
     """Each slot's surprisal, and that of classes 1 and 2 after it. Class 0 is the whole vocabulary."""
-    top, masses = class_masses(final, unembed, classes)
-    before = jnp.arange(len(tokens))[:, None], previous
-    surprisal = top[before] - unembed.logit_of(final[before], tokens) + masses[..., 0][before]
+    surprisal, masses = target_surprisals(final, unembed, tokens, previous, classes)
     return jnp.concatenate([surprisal[..., None], masses[..., :1] - masses[..., 1:]], axis=-1) / jnp.log(2)
 
 

@@ -68,8 +68,7 @@ def read_config(source: ConfigSource) -> tuple[str, dict[str, Any], Path]:
         if not content:
             raise HeadwiseError(
                 f"{name}: the config is empty; a first one needs the line [data], and below it a line such "
-                "as "
-                'task = "grammar"'
+                'as task = "grammar"'
             )
     version = content.pop("format", FORMAT_VERSION)
     if isinstance(version, str):

@@ -86,10 +86,9 @@ class TextFile:
         refuse_documents(self.first, path.name)
         self.notes = encoding_notes(path.name, self.encoding, special, _OPTION)
         # Release 0.1.0 knew no markers, and took any other encoding than a UTF for Windows-1252.
-        is_usual = not special or codecs.lookup(self.encoding).name.startswith(("utf", "cp1252"))
-        self.reading = (
-            None if is_usual and not self.marker else [codecs.lookup(self.encoding).name, self.marker]
-        )
+        codec = codecs.lookup(self.encoding).name
+        is_usual = not special or codec.startswith(("utf", "cp1252"))
+        self.reading = None if is_usual and not self.marker else [codec, self.marker]
         if unusual_spaces:
             self.notes.append(
                 f"{path.name} has no-break spaces ({unusual_spaces:,}), which change the tokens."

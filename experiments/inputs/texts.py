@@ -23,6 +23,7 @@ TEXT_NAMES = (
     "passage",
     "utterance",
 )
+PUNCTUATION = ",.;:!?"  # the marks that belong to the word before them
 _GIVEN = "the given texts"
 # What a spreadsheet leaves of a text that began with =, + or -, or of a formula that failed.
 SPREADSHEET_ERRORS = frozenset({"#NAME?", "#REF!", "#VALUE!", "#N/A", "#DIV/0!", "#ERROR!"})

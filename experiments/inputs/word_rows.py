@@ -14,7 +14,7 @@ from .lists import Names
 from .remarks import in_rows, spelling_notes
 from .scripts import are_unspaced, keeps_space
 from .tables import Table, read_table
-from .texts import TEXT_NAMES, Texts, text_cells, text_column
+from .texts import PUNCTUATION, TEXT_NAMES, Texts, text_cells, text_column
 
 _WORD_NAMES = ("word", "words", "token")
 _POSITION_NAMES = ("zone", "position", "word_position", "word_number", "word_num", "word_index", "ianum")
@@ -68,7 +68,8 @@ def read_word_rows(
     reader, notes = _Reader(table, name, groups), list(table.notes)
     positions, by_text = reader.arrange(position and named_column(table, position, "--position"), notes)
 
-    joined = [_join([reader.words[row] for row in words.values()]) for words in by_text.values()]
+    in_order = [[reader.words[row] for row in words.values()] for words in by_text.values()]
+    joined = list(map(_join, in_order))
     place_of: dict[object, Place] = {
         (key, at): (text, word)
         for text, (key, words) in enumerate(by_text.items())
@@ -77,7 +78,7 @@ def read_word_rows(
     places = [place_of.get(each) for each in zip(reader.keys, positions, strict=True)]
     used = [row for words in by_text.values() for row in words.values()]
     notes += _word_notes([reader.words[row] for row in used], [table.rows[row] for row in used])
-    if any(are_unspaced([reader.words[row] for row in words.values()]) for words in by_text.values()):
+    if any(map(are_unspaced, in_order)):
         notes.append("Words of a script that is written without spaces are joined without them.")
     if lacking := [row for row, place in zip(table.rows, places, strict=True) if place is None]:
         notes.append(f"With no word or no position, and so with no surprisal: {in_rows(lacking)}.")
@@ -128,7 +129,8 @@ class _Reader:
             at is not None and bool(word) for at, word in zip(positions, self.words, strict=True)
         ):
             notes[-1] += f" Rows with the same position are one word, which leaves {distinct:,} words."
-        return positions, self._noting_gaps(by_text, notes)
+        self._note_gaps(by_text, notes)
+        return positions, by_text
 
     def _positions(self, column: str) -> list[int | None]:
         cells = self.table.column(column)
@@ -175,9 +177,7 @@ class _Reader:
                 f" The rows of {self._name(apart[0])} are joined, though other rows lie between them."
             )
 
-    def _noting_gaps(
-        self, by_text: dict[tuple[str, ...], _Words], notes: list[str]
-    ) -> dict[tuple[str, ...], _Words]:
+    def _note_gaps(self, by_text: Mapping[tuple[str, ...], _Words], notes: list[str]) -> None:
         """Provo leaves out each text's first word, and many corpora drop the rows of excluded words."""
         ends, start = {max(words) for words in by_text.values()}, min(1, *map(min, by_text.values()))
         gaps = {}
@@ -191,7 +191,6 @@ class _Reader:
                 f"Positions are missing in {len(gaps):,} of the texts, such as {at} in {self._name(key)}. "
                 "The later words are scored without the missing ones, so add those if readers saw them."
             )
-        return by_text
 
     def _where(self, row: int) -> str:
         return f"{self.table.source}, row {self.table.rows[row]}"
@@ -230,7 +229,7 @@ def _word_notes(words: Sequence[str], rows: Sequence[int]) -> list[str]:
             f"In {in_rows(missing)}, the word is NA or the like, and is scored as typed. If it stands for a "
             "missing word, empty the cell."
         )
-    if marks := [row for row, word in zip(rows, words, strict=True) if not word.strip(",.;:!?")]:
+    if marks := [row for row, word in zip(rows, words, strict=True) if not word.strip(PUNCTUATION)]:
         notes.append(
             f"In {in_rows(marks)}, punctuation stands alone, and so gets a space before it as a word does. "
             "If readers saw it attached, move it into the row before."

@@ -3,21 +3,19 @@
 from ...metrics.choices import chosen_experts, strongest_neuron_blocks
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
-from ...models.errors import HeadwiseError
 from ..analyses.garden_path.costs import cost_tables
 from ..analyses.garden_path.fixation import fixation_table
 from ..analyses.garden_path.pairs import POOLED, Pairs
 from ..analyses.garden_path.spelling import spell
+from ..inputs.configs import naming
 from .measure import Material, Reading
 
 NEURON_BLOCKS = 8  # in a dense model, which stand in for experts
 
 
 def check_garden_paths(config: ModelConfig, material: Material) -> None:
-    try:
+    with naming("the measure garden_path"):
         spell(material.stimuli(), material.corpus.tokenizer, config.context, prefix_space=False, bos=True)
-    except HeadwiseError as error:
-        raise HeadwiseError(f"the measure garden_path: {error}") from None
 
 
 def read_garden_paths(model: Decoder, material: Material) -> Reading:

@@ -3,8 +3,8 @@
 from ...metrics.statistics import bootstrap_means
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
-from ...models.errors import HeadwiseError
 from ..analyses.minimal_pairs.measure import Encoded, encode_minimal_pairs, measure_minimal_pairs
+from ..inputs.configs import naming
 from ..inputs.minimal_pairs import MinimalPairs
 from ..runs.identity import digest
 from .measure import Material, Measure, Reading
@@ -16,11 +16,9 @@ def minimal_pairs_measure(given: MinimalPairs | None = None) -> Measure:
     """The measure on the `given` pairs; without any, on those that suit the model's data."""
 
     def encoded(config: ModelConfig, material: Material) -> tuple[MinimalPairs, Encoded]:
-        try:
+        with naming(f"the measure {NAME}"):
             pairs, tokenizer = given or material.minimal_pairs(), material.corpus.tokenizer
             return pairs, encode_minimal_pairs(pairs, tokenizer, config.context, prefix_space=False, bos=True)
-        except HeadwiseError as error:
-            raise HeadwiseError(f"the measure {NAME}: {error}") from None
 
     def read(model: Decoder, material: Material) -> Reading:
         tables = measure_minimal_pairs(model, *encoded(model.config, material))

@@ -10,16 +10,8 @@ from .record import Record
 # These choose which runs there are and how they are read, and change no run.
 _FREE_OPTIONS = {
     *("seeds", "arms", "factors", "order", "learning_rates", "extend_search", "budget"),
-    *(
-        "measures",
-        "ablate_layer",
-        "minimal_pairs",
-        "target_loss",
-        "primary",
-        "margin",
-        "half_width",
-        "max_seeds",
-    ),
+    *("measures", "ablate_layer", "minimal_pairs"),
+    *("target_loss", "primary", "margin", "half_width", "max_seeds"),
 }
 _FREE_CLASSIFIER_OPTIONS = {"seeds", "strengths", "depths", "learning_rates"}
 _OF_AN_ARM = ("model", "data", "training", "adjust", "draws", "same_loss_as")

@@ -16,9 +16,8 @@ from ...models.config import ModelConfig
 from .packing import SIZES
 
 T = TypeVar("T")
-Call = tuple[
-    T, str, Callable[[], Any]
-]  # a label, a cache key, and a function that starts work on the devices
+# A label, a cache key, and a function that starts work on the devices.
+Call = tuple[T, str, Callable[[], Any]]
 
 _WIDEST = 1024  # a wider model's matmuls leave few gaps, and a second call would take much memory
 

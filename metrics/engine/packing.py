@@ -9,7 +9,7 @@ import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from jaxtyping import Int
@@ -113,15 +113,25 @@ def split_by_length(
     return list(map(band, joined))
 
 
-def pack_cost(size: int) -> float:
-    return _CALL_COST + size + _PAIR_COST * size**2
+Plan = tuple[float, int, list[list[int]]]  # the cost, the size of a pack, and the texts of each pack
 
 
-def _cheapest_packs(lengths: dict[int, int], size: int | None = None) -> tuple[float, int, list[list[int]]]:
-    """The cost, the size of a pack, and the texts of each pack."""
+def cheapest_plan(sizes: Sequence[int], fill: Callable[[int], list[list[int]]]) -> Plan:
+    """`fill` gives the texts of each pack, for a size."""
+    plans = ((size, fill(size)) for size in sizes)
+    return min(
+        (len(groups) * (_CALL_COST + size + _PAIR_COST * size**2), size, groups) for size, groups in plans
+    )
+
+
+def plans_by_band(lengths: dict[int, int], plan: Callable[[dict[int, int]], Plan]) -> list[Plan]:
+    bands = split_by_length(lengths, lambda band: plan(band)[0] + COMPILATION_COST, shortest_limit=SIZES[-1])
+    return list(map(plan, bands))
+
+
+def _cheapest_packs(lengths: dict[int, int], size: int | None = None) -> Plan:
     sizes = candidate_sizes(max(lengths.values())) if size is None else [size]
-    plans = ((each, _fill_packs(lengths, each)) for each in sizes)
-    return min((len(groups) * pack_cost(each), each, groups) for each, groups in plans)
+    return cheapest_plan(sizes, partial(_fill_packs, lengths))
 
 
 class Packing:
@@ -133,22 +143,21 @@ class Packing:
     def __init__(self, texts: Sequence[Tokens], bos: int | None, *, size: int | None = None) -> None:
         self.texts, self.bos = texts, bos
         lengths = {text: len(texts[text]) for text in canonical_order(texts)}
-        bands = [lengths]
-        if size is None:
-            bands = split_by_length(
-                lengths, lambda band: _cheapest_packs(band)[0] + COMPILATION_COST, shortest_limit=SIZES[-1]
-            )
+        plans = plans_by_band(lengths, _cheapest_packs) if size is None else [_cheapest_packs(lengths, size)]
+        self._follow(plans, shared=int(bos is not None))
+
+    def _follow(self, plans: Sequence[Plan], *, shared: int) -> None:
+        """Takes a plan for each band. Each pack has `shared` slots in front of its texts."""
         self.bands: list[range] = []
         self._groups: list[list[int]] = []
         self._sizes: list[int] = []
-        for band in bands:
-            _, band_size, groups = _cheapest_packs(band, size)
+        for _, size, groups in plans:
             self.bands.append(range(len(self._groups), len(self._groups) + len(groups)))
             self._groups += groups
-            self._sizes += [band_size] * len(groups)
+            self._sizes += [size] * len(groups)
         self.size = self._sizes[0]
-        self.width = self.size + (bos is not None)
-        self.total_slots = sum(self._sizes) + len(self._sizes) * (bos is not None)
+        self.width = self.size + shared
+        self.total_slots = sum(self._sizes) + len(self._sizes) * shared
 
     def __len__(self) -> int:
         return len(self._groups)

@@ -11,9 +11,8 @@ from ...report.wording import counted, number
 from ...runs.result import Result, Tables
 
 _LISTED = 10
-_LONGEST_WORD = (
-    5  # characters, on average, in a text of an unspaced script that the user has split into words
-)
+# Characters, on average, in a text of an unspaced script that the user has split into words.
+_LONGEST_WORD = 5
 
 
 def _words(tables: Tables) -> pd.DataFrame:

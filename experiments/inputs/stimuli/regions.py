@@ -8,14 +8,13 @@ from ....models.errors import HeadwiseError
 from ..cells import quoted
 from ..remarks import spelling_notes
 from ..scripts import are_unspaced, keeps_space
+from ..texts import PUNCTUATION
 from .comparison import Comparison, choose_comparison
 from .factorial import factorial_contrasts
 from .factors import Design
 from .formulas import Prediction, Region
 from .pairing import pair_sentences
 from .records import Sentence, Stimuli
-
-_PUNCTUATION = ",.;:!?"
 
 
 class Entry(NamedTuple):
@@ -114,7 +113,7 @@ def _join(
     for number in sorted(contents):
         start = count
         for at, word in enumerate(contents[number].split()):
-            is_mark = bool(text) and not word.strip(_PUNCTUATION)
+            is_mark = bool(text) and not word.strip(PUNCTUATION)
             is_edge = owner != number and (
                 owner in read or number in read or (owner in critical) != (number in critical)
             )
