@@ -70,7 +70,7 @@ def compare(config: ModelConfig, batch: int, runs: int | None = None) -> float:
     seconds = best_seconds({"headwise": ours, "transformers": theirs}, rounds=5)
     seconds["headwise"] /= runs or 1
     rates = ", ".join(f"{name} {STEPS * tokens.size / best:,.0f}" for name, best in seconds.items())
-    print(f"{count_parameters(config):,} parameters: the losses agree; tokens a second: {rates}")
+    print(f"{count_parameters(config):,} parameters: the losses agree; tokens per second: {rates}")
     return seconds["transformers"] / seconds["headwise"]
 
 

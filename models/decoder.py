@@ -53,6 +53,28 @@ class Decoder(nnx.Module):
         self.readout = Readout(config, init)
         self.head = None if config.tied_embeddings else init.normal(*self.embedding.tokens.shape)
 
+    def __repr__(self) -> str:
+        """A short summary. `nnx.display(model)` lists every module and weight."""
+        config = self.config
+        if latent := config.latent:
+            attention = (
+                f"{config.heads} heads of size {config.head_size}, with a latent vector of {latent.kv_rank}"
+            )
+        else:
+            attention = f"{config.heads} heads of size {config.head_size}, {config.kv_heads} KV heads"
+        ffn = [f"width {config.ffn_width:,}"] if len(config.sparse_layers) < config.layers else []
+        if experts := config.experts:
+            ffn.append(f"top {experts.top_k} of {experts.count} experts of width {experts.width:,}")
+        return (
+            f"Decoder of {_counted_size(self):,} parameters in {self.unembedding.dtype}\n"
+            f"  layers: {config.layers}, of width {config.width:,}\n"
+            f"  attention: {attention}\n"
+            f"  feed-forward: {'; '.join(ffn)}\n"
+            f"  vocabulary: {config.vocab_size:,} tokens; context: {config.context:,} tokens"
+        )
+
+    __str__ = __repr__
+
     @property
     def unembedding(self) -> Float[Array, "vocab embedding"]:
         return (self.embedding.tokens if self.head is None else self.head).get_value()
@@ -76,6 +98,8 @@ class Decoder(nnx.Module):
         `mask` is false at padding. `capture` names the sites to return, and `edit` maps sites to
         functions that replace their values. With a `cache`, the tokens follow those that it holds,
         and the output has the cache with them added. `kernels` chooses faster ways to compute.
+
+        In an edit, JAX ignores an index that is out of range: `heads.at[:, :, 99].set(0)` changes nothing.
         """
         if not isinstance(tokens, Tracer):
             tokens = check_tokens(tokens, self.config)
@@ -115,6 +139,8 @@ def check_tokens(tokens: object, config: ModelConfig) -> np.ndarray:
         ids = np.asarray(tokens)
     except ValueError:
         raise HeadwiseError("the rows of tokens differ in length: pad them and give a mask") from None
+    if ids.dtype.kind == "U":
+        raise HeadwiseError("tokens must be integer ids, not text; get them with tokenizer.encode(text)")
     if ids.size == 0 or not np.issubdtype(ids.dtype, np.integer):
         raise HeadwiseError(f"tokens must be integer ids, at least one; got {ids.size} of type {ids.dtype}")
     if (wrong := ids[(ids < 0) | (ids >= config.vocab_size)]).size:
@@ -180,5 +206,8 @@ def untrained(
 
 def count_parameters(config: ModelConfig) -> int:
     """Allocates nothing. Tied embeddings count once, and a router's choice bias, as in transformers, not."""
-    named = parameters(Decoder(config, rngs=None))
-    return sum(each.size for name, each in named.items() if not name.endswith(CHOICE_BIAS))
+    return _counted_size(Decoder(config, rngs=None))
+
+
+def _counted_size(model: Decoder) -> int:
+    return sum(each.size for name, each in parameters(model).items() if not name.endswith(CHOICE_BIAS))

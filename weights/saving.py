@@ -27,8 +27,7 @@ def refuse_url(destination: str | os.PathLike[str]) -> None:
     """A URL would become a local folder such as `gs:`. A `Path` keeps only one of its two slashes."""
     if scheme := re.match(r"([A-Za-z][A-Za-z0-9+.-]+):/", os.fspath(destination)):
         raise HeadwiseError(
-            f"cannot write to a URL ({scheme[1]}://); give a local folder and copy it afterwards, or mount "
-            "the bucket, as with gcsfuse, and give the path of the mount"
+            f"cannot write to a URL ({scheme[1]}://); give a local folder, and copy it afterwards"
         )
 
 

@@ -1,8 +1,9 @@
 """Text to token ids, as typed and with at most one BOS."""
 
+import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -10,6 +11,13 @@ import tokenizers
 from ..models.config import ModelConfig
 from ..models.errors import HeadwiseError
 from .tokenizer_settings import added_bos, adds_space, configured_bos, set_added_bos, written
+
+_VISIBLE = str.maketrans({" ": "␣", "\n": "↵", "\r": "↵", "\t": "⇥"})
+# How a byte-level vocabulary spells bytes: the printable ones as themselves, and the rest from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
 
 
 class Encoding(NamedTuple):
@@ -41,6 +49,9 @@ class Tokenizer:
         self._plain.post_processor = tokenizers.processors.ByteLevel(trim_offsets=False)
         # "<s>" in a user's text is three characters, not a second BOS.
         self._plain.encode_special_tokens = True
+
+    def __repr__(self) -> str:
+        return f"Tokenizer of {self.backend.get_vocab_size():,} tokens"
 
     @property
     def bos(self) -> int:
@@ -121,8 +132,33 @@ class Tokenizer:
             )
         return encodings
 
-    def decode(self, ids: Iterable[int]) -> str:
-        ids = list(ids)
-        if any(np.size(each) != 1 or isinstance(each, list | tuple) for each in ids):
-            raise HeadwiseError("decode takes the ids of one text; for several, decode each on its own")
-        return self._plain.decode([int(each) for each in ids], skip_special_tokens=False)
+    def labels(self, ids: Iterable[int]) -> list[str]:
+        """A label for each token, for the axes of a figure or the rows of a table.
+
+        A space shows as ␣, a line break as ↵ and a tab as ⇥. A byte that is only part of a character shows
+        as its number, such as <E6>.
+        """
+        return [self._label(token).translate(_VISIBLE) for token in _listed_ids(ids)]
+
+    def _label(self, token: int) -> str:
+        text, spelling = self.decode([token]), self.backend.id_to_token(token)
+        if spelling is None:
+            return f"id {token}"
+        if "\ufffd" in text and set(spelling) <= _BYTES.keys():
+            raw = bytes(_BYTES[each] for each in spelling).decode(errors="surrogateescape")
+            return re.sub("[\udc80-\udcff]", lambda byte: f"<{ord(byte[0]) - 0xDC00:X}>", raw)
+        # Some decoders drop the space before a text's first word.
+        is_initial = token < len(self.word_initial) and self.word_initial[token]
+        return f" {text}" if is_initial and not text.startswith(" ") else text
+
+    def decode(self, ids: Iterable[int] | int) -> str:
+        return self._plain.decode(_listed_ids(ids), skip_special_tokens=False)
+
+
+def _listed_ids(ids: Any) -> list[int]:
+    if isinstance(ids, str):
+        raise HeadwiseError("this takes token ids, not text; get them with tokenizer.encode(text)")
+    ids = [ids] if isinstance(ids, int) or getattr(ids, "ndim", None) == 0 else list(ids)
+    if any(np.size(each) != 1 or isinstance(each, list | tuple) for each in ids):
+        raise HeadwiseError("decode takes the ids of one text; for several, decode each on its own")
+    return [int(each) for each in ids]

@@ -16,6 +16,8 @@ from .corpus import STIMULI_FILE, own_samples, with_user_columns
 
 def load_pairs(source: PairSource, model: object, types: Names | None, **design: Any) -> PromptPairs:
     """Reads `source`. Without one it reads the model's own held-out stimuli, or else the packaged pairs."""
+    if isinstance(source, Tokenizer):
+        raise HeadwiseError("the second argument is the pairs; give the tokenizer by name, as tokenizer=...")
     return read_pairs(own_samples(model, STIMULI_FILE) if source is None else source, types=types, **design)
 
 

@@ -14,10 +14,11 @@ from ... import experiments
 from . import options as opt
 from .allocator import return_large_buffers
 from .devices import join_hosts, keep_compilations
-
-_MAX_PRINTED_ROWS = 40
+from .help import Command, Commands
 
 app = typer.Typer(
+    cls=Commands,
+    epilog="Try “headwise heads openai-community/gpt2”. For a command's options: headwise COMMAND --help",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -38,25 +39,29 @@ def _print_version(asked: bool) -> None:
 def headwise(
     version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
     distributed: Annotated[
-        bool, Option("--distributed", help="Run with the other hosts of a TPU slice or cluster job.")
+        bool,
+        Option("--distributed", help="Run together with the other machines of a TPU slice or cluster job."),
     ] = False,
     coordinator: Annotated[
         str | None,
         Option(
             metavar="HOST:PORT",
             envvar="HEADWISE_COORDINATOR",
-            help="Where process 0 listens, if JAX cannot find that out.",
+            help="The address of the first process, if JAX cannot find it out.",
         ),
     ] = None,
     processes: Annotated[
-        int | None, Option(metavar="N", envvar="HEADWISE_PROCESSES", help="How many processes there are.")
+        int | None, Option(metavar="N", envvar="HEADWISE_PROCESSES", help="How many processes run together.")
     ] = None,
     process_id: Annotated[
         int | None,
         Option(metavar="N", envvar="HEADWISE_PROCESS_ID", help="The number of this process, from 0."),
     ] = None,
 ) -> None:
-    """Measure how a transformer's architecture shapes what happens inside it."""
+    """Look inside a language model, score sentences with it, or test an idea for its architecture.
+
+    Most commands print a finding, and write CSV tables and a report to a folder under runs/.
+    """
     if distributed or (coordinator, processes, process_id) != (None, None, None):
         join_hosts(coordinator, processes, process_id)
 
@@ -79,8 +84,15 @@ def _run_options(
     """Declares the options that every command with a run folder has, after its own."""
 
 
+def plain_command(
+    task: str, name: str | None = None, description: str | None = None
+) -> Callable[[Callable[..., None]], Any]:
+    """Makes a command of a function. `--help` lists it under `task`."""
+    return app.command(name, cls=Command, help=description, rich_help_panel=task)
+
+
 def run_command(
-    *, has_short_steps: bool = False, has_failed: Callable[[Any], bool] = lambda _: False
+    task: str, *, has_short_steps: bool = False, has_failed: Callable[[Any], bool] = lambda _: False
 ) -> Callable[[Callable[..., None]], None]:
     """Makes a command of a declaration: its parameters are the options, and its docstring is the help.
 
@@ -93,23 +105,13 @@ def run_command(
             if not has_short_steps:  # each of many short steps would fault the buffers in anew
                 return_large_buffers()
             options |= {"out": options["out"] or True, "progress": True}
-            _print_result(result := getattr(experiments, declaration.__name__)(**options))
+            print(result := getattr(experiments, declaration.__name__)(**options))
             if has_failed(result):
                 raise typer.Exit(1)
 
         declared, shared = (inspect.signature(each).parameters for each in (declaration, _run_options))
         parameters = [*declared.values(), *(shared[name] for name in shared if name not in declared)]
         vars(command)["__signature__"] = inspect.Signature(parameters)
-        app.command(declaration.__name__.replace("_", "-"), help=declaration.__doc__)(command)
+        plain_command(task, declaration.__name__.replace("_", "-"), declaration.__doc__)(command)
 
     return register
-
-
-def _print_result(result: Any) -> None:
-    print(result.finding, end="\n\n")
-    print(result.overview.head(_MAX_PRINTED_ROWS).to_string(index=False))
-    if (more := len(result.overview) - _MAX_PRINTED_ROWS) > 0:
-        print(f"... and {more} more rows")
-    print("".join(f"\nNote: {note}" for note in result.notes))
-    if result.folder:
-        print(f"Report: {result.folder / 'report.html'}")

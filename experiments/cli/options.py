@@ -12,13 +12,16 @@ def input_file(description: str, default: str | bool = True) -> Any:
 
 
 Model = Annotated[
-    str, Argument(metavar="MODEL", help="A hub name such as openai-community/gpt2, or a folder.")
+    str,
+    Argument(
+        metavar="MODEL", help="A model on the Hugging Face hub, such as openai-community/gpt2, or a folder."
+    ),
 ]
-Revision = Annotated[str | None, Option(metavar="REV", help="A branch, tag or commit on the hub.")]
+Revision = Annotated[str | None, Option(metavar="REV", help="The model's branch, tag or commit on the hub.")]
 Texts = Annotated[
     Path | None,
     input_file(
-        "Plain text (a text a line), CSV, TSV, xlsx, JSON Lines or Parquet.",
+        "Your texts: plain text with one on each line, CSV, TSV, xlsx, JSON Lines or Parquet.",
         "64 packaged, model-written texts",
     ),
 ]
@@ -36,52 +39,72 @@ Lengths = Annotated[
     str | None,
     Option(
         metavar="LIST",
-        help="Lengths to measure, in tokens, without BOS.",
+        help="The input lengths to measure at, in tokens, such as 1-8,16.",
         show_default="1-32, as far as the texts reach",
     ),
 ]
-Bos = Annotated[bool, Option(help="Put one BOS token in front of each text.")]
-_SEED = "The seed of all that is random: intervals, baselines, weights and data order."
+Bos = Annotated[bool, Option(help="Put the model's beginning-of-text token (BOS) in front of each text.")]
+_SEED = "The random seed, for intervals, controls, first weights and the order of data."
 Seed = Annotated[int, Option(metavar="N", help=_SEED)]
 Precision = Annotated[
     str,
     Option(
         metavar="highest|high|default",
-        help="Matmul precision. The lower two are faster on GPU and TPU, and can drown small effects.",
+        help="The precision of matrix products. The lower two are faster on a GPU or TPU, but their rounding "
+        "can hide small effects.",
     ),
 ]
 Out = Annotated[
     Path | None,
     Option(
         metavar="DIR",
-        help="The folder for the tables and the report. The same run resumes there.",
+        help="The folder for the tables and the report. An interrupted run resumes there.",
         show_default="under runs/",
     ),
 ]
-Overwrite = Annotated[bool, Option("--overwrite", help="Start afresh, removing what headwise wrote there.")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Start afresh, removing what headwise wrote to that folder.")
+]
 PrefixSpace = Annotated[bool, Option("--prefix-space", help="Put a space before each text's first word.")]
 Stimuli = Annotated[
     Path | None,
     input_file("Sentence pairs in a table, or a SyntaxGym suite.", "105 packaged, model-written pairs"),
 ]
-Factors = Annotated[str | None, Option(metavar="LIST", help="The columns that are the design's factors.")]
-Contrast = Annotated[str | None, Option(metavar="[FACTOR=]A-B", help="The cost is level A minus level B.")]
-Region = Annotated[str | None, Option(metavar="N", help="A SyntaxGym suite's critical region.")]
+Factors = Annotated[
+    str | None,
+    Option(
+        metavar="LIST", help="For sentence pairs in a factorial design: the columns that hold the factors."
+    ),
+]
+Contrast = Annotated[
+    str | None,
+    Option(
+        metavar="[FACTOR=]A-B",
+        help="For sentence pairs: compare the condition A with the condition B, as A minus B.",
+    ),
+]
+Region = Annotated[
+    str | None,
+    Option(metavar="N", help="For a SyntaxGym suite: the number of the region at which to compare."),
+]
 ConfigSeed = Annotated[int | None, Option(metavar="N", help=_SEED, show_default="the config's, or 0")]
 Mesh = Annotated[
     str | None,
     Option(
         metavar="data=N,model=M",
-        help="Splits texts over N devices, and weights over M.",
+        help="Share the texts among N devices, and split the weights over M.",
         show_default="all devices",
     ),
 ]
-Layers = Annotated[str, Option(metavar="LIST", help="Layers to measure: 0,5,11 or 0-3 or all.")]
+Layers = Annotated[
+    str, Option(metavar="LIST", help="The layers to measure, counted from 0: such as 0,5,11 or 0-3 or all.")
+]
 Sites = Annotated[
     str,
     Option(
         metavar="LIST",
-        help="What to ablate: head, kv-group, channels, all of those, ffn (blocks of neurons) or expert.",
+        help="What to remove: head (attention heads), kv-group (the heads that share keys and values), "
+        "channels (slices of the attention's output), all (those three), ffn (blocks of neurons) or expert.",
     ),
 ]
 MaxLength = Annotated[int, Option(metavar="N", help="Cut each text to this many tokens.")]
@@ -94,7 +117,9 @@ Code = Annotated[
 TensorBoard = Annotated[
     Path | None, Option(metavar="DIR", help="Also write the learning curves there, for TensorBoard.")
 ]
-KvHeads = Annotated[int | None, Option(metavar="N", help="The number of KV heads that a layer is to have.")]
+KvHeads = Annotated[
+    int | None, Option(metavar="N", help="The number of key-value (KV) heads that a layer is to have.")
+]
 KvMethod = Annotated[
     str,
     Option(
@@ -102,16 +127,21 @@ KvMethod = Annotated[
         help="How KV heads are merged: by averaging neighbours, or by a fit on text, which loses far less.",
     ),
 ]
-MaxTokens = Annotated[int, Option(metavar="N", help="Fit KV heads on at most this many tokens.")]
+MaxTokens = Annotated[
+    int, Option(metavar="N", help="With --kv-method fitted: fit on at most this many tokens.")
+]
 Pairs = Annotated[
     Path | None,
     input_file(
-        "A table with the columns clean, corrupted, answer and foil; or garden-path stimuli. The names "
-        "indirect-object and garden-path give packaged ones.",
+        "Pairs of prompts: a table with the columns clean, corrupted, answer and foil (a wrong answer); or "
+        "garden-path stimuli. The names indirect-object and garden-path give packaged ones.",
         False,
     ),
 ]
-Types = Annotated[str | None, Option(metavar="LIST", help="Use only the pairs of these types.")]
+Types = Annotated[
+    str | None,
+    Option(metavar="LIST", help="Use only the pairs that have one of these names in the column type."),
+]
 AnswerSpace = Annotated[
     bool, Option(help="Put a space before an answer. A file's own spaces there are dropped.")
 ]

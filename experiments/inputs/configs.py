@@ -27,8 +27,13 @@ class Section(pydantic.BaseModel):
     @classmethod
     def _known(cls, given: object) -> object:
         if isinstance(given, dict):
+            cls.refuse_misplaced([key for key in given if key not in cls.model_fields])
             refuse_unknown(given, cls.model_fields)
         return given
+
+    @classmethod
+    def refuse_misplaced(cls, unknown: Collection[str]) -> None:
+        """A section that holds tables can say here in which of them an `unknown` key belongs."""
 
 
 S = TypeVar("S", bound=Section)

@@ -36,7 +36,8 @@ def read_file(
     except HeadwiseError:
         raise
     except FileNotFoundError:
-        raise HeadwiseError(f"{whole}: no such file; check the path") from None
+        hint = ", or put this text in a file (in Python, in a list)" if " " in Path(whole).name else ""
+        raise HeadwiseError(f"{whole}: no such file; check the path{hint}") from None
     except (OSError, ValueError, RuntimeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise HeadwiseError(f"{whole}: cannot be read ({cause}); check the path and permissions") from None

@@ -1,15 +1,16 @@
 """The numbers that measures give, in words for a reader."""
 
+import math
 import re
 
 # By column: a name and a unit. The user's own numbers keep their names.
 _LABELS = {
-    "loss": ("held-out loss", "bits a token"),
-    "accuracy": ("accuracy", "share of scored tokens"),
+    "loss": ("held-out loss", "bits per token"),
+    "accuracy": ("accuracy", "share"),
     "tokens_to_target": ("tokens to the target loss", "tokens"),
-    "contrast_kl": ("length contrast of R by KL", "log ratio"),
-    "cooperation_log_ratio": ("cooperation, over all lengths", "log ratio"),
-    "cooperation_contrast": ("length contrast of cooperation", "log ratio"),
+    "contrast_kl": ("rise of head redundancy with length", "log ratio"),
+    "cooperation_log_ratio": ("damage ratio of the heads", "log ratio"),
+    "cooperation_contrast": ("rise of the damage ratio with length", "log ratio"),
     "nonadditive_share": ("damage that does not add", "share"),
     "spare_heads": ("spare heads", "count"),
     "best_induction": ("best induction score", "share of attention"),
@@ -17,7 +18,7 @@ _LABELS = {
     "best_previous_token": ("best previous-token score", "share of attention"),
     "sink_share": ("heads that are sinks", "share"),
     "attention_entropy": ("entropy of attention", "bits"),
-    "first_token_attention": ("attention on BOS", "share"),
+    "first_token_attention": ("attention to the first token", "share"),
     "active_top1": ("first-choice experts in a text", "count"),
     "active_over_shuffled": ("experts in a text, over shuffled tokens'", "ratio"),
     "coactivation": ("strongest co-activation", "share"),
@@ -25,7 +26,7 @@ _LABELS = {
     "saturation_topk": ("router saturation, all choices", "share"),
     "reanalysis_cost": ("reanalysis cost", "bits"),
     "fixation_entropy": ("routing entropy, garden path − control", "bits"),
-    "fixation_persistence": ("routing persistence, garden path − control", "share"),
+    "fixation_persistence": ("routing persistence, garden path − control", "tokens"),
     "minimal_pair_accuracy": ("minimal pairs judged right", "share"),
     "minimal_pair_difference": ("surprisal of bad minus good sentences", "bits"),
     "ending_accuracy": ("right endings", "share"),
@@ -37,6 +38,21 @@ _OTHERS = re.compile(r"perplexity|(low|high)est_load|contrast_(loss|token_loss)|
 
 def is_built_in(name: str) -> bool:
     return name in _LABELS or bool(_OTHERS.fullmatch(name))
+
+
+def bounds(name: str) -> tuple[float, float]:
+    """Returns the least and the most that the number can be, as far as its unit tells."""
+    kind = _LABELS[name][1] if name in _LABELS else ""
+    if kind.startswith("share") and name != "nonadditive_share":  # that damage can exceed the whole
+        return 0, 1
+    return 0 if kind == "count" else -math.inf, math.inf
+
+
+def better_sign(name: str) -> int:
+    """Returns 1 if more is better, −1 if less is, and 0 if neither."""
+    if name in ("loss", "perplexity", "tokens_to_target"):
+        return -1
+    return int(name in ("accuracy", "minimal_pair_accuracy", "ending_accuracy"))
 
 
 def title(name: str) -> str:

@@ -1,69 +1,99 @@
-"""Writes `report.html`, and each of its figures as PNG and PDF."""
+"""A result as HTML: `report.html` with its figures as PNG and PDF, and the shorter view in a notebook."""
 
 import base64
 import io
-import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jinja2
-import matplotlib
-import pandas as pd
-from matplotlib.figure import Figure
 
 from ..runs.folder import RunFolder
 from ..runs.record import FROM_SCRATCH
 from ..runs.result import Result
-from .passages import Passage
-from .plots import STYLE
+from .glossary import Glossary, Term
+from .section import Section
+from .style import REPORT_STYLE, drawing, png
 
 _MAX_TABLE_ROWS = 200
+_NOTEBOOK_TABLE_ROWS = 40
+_WITH_INTERVAL = re.compile(r"(\S+) (\[\S+, \S+\])")
 
 
-@dataclass(frozen=True)
-class Section:
-    title: str
-    text: str
-    figure: Figure | None = None
-    name: str = ""  # of the figure's files
-    table: pd.DataFrame | None = None
-    passages: Sequence[Passage] = ()
-    prose: bool = False  # whether the table's cells wrap as sentences; the third column keeps its lines
-    attention: dict[str, Any] | None = None  # the data of the attention viewer
-    precedes_notes: bool = False  # for a first section that belongs with the finding
+class _Part(NamedTuple):
+    section: Section
+    png: str | None  # in base64
+    terms: list[Term]  # those that it is the first to use
 
 
-def write_report(result: Result, sections: Callable[[Result], Sequence[Section]], folder: RunFolder) -> None:
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # pyright: ignore[reportArgumentType]
-        # A label in a script that the font lacks shows as boxes; the tables hold the text itself.
-        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
-        parts = [(section, _save_figure(section, folder)) for section in sections(result)]
+def write_report(result: Result, folder: RunFolder) -> None:
+    with drawing(REPORT_STYLE):
+        sections = result.sections(result)
+        pictures = [_save_figure(section, folder) for section in sections]
+    page = _render("page.html", result, sections, pictures, protocol=_protocol(result.run))
+    with folder.create("report.html") as stream:
+        stream.write(page.encode(errors="replace"))
+
+
+def notebook_view(result: Result) -> str:
+    """Returns the finding, the short table, the notes and each figure with its explanation."""
+    with drawing({}):
+        figures = [
+            Section(each.title, each.text, each.figure) for each in result.sections(result) if each.figure
+        ]
+        sections = [Section("", "", table=result.table, precedes_notes=True), *figures]
+        pictures = [each.figure and png(each.figure) for each in sections]
+    return _render("notebook.html", result, sections, pictures, max_rows=_NOTEBOOK_TABLE_ROWS)
+
+
+def _render(
+    template: str,
+    result: Result,
+    sections: Sequence[Section],
+    pictures: Sequence[bytes | None],
+    **values: Any,
+) -> str:
+    glossary, notes = Glossary(), "\n".join(result.notes)
+    notes_are_first = not (sections and sections[0].precedes_notes)
+    first_terms = glossary.new_in(result.finding)
+    note_terms = glossary.new_in(notes) if notes_are_first else []
+    parts = []
+    for section, picture in zip(sections, pictures, strict=True):
+        encoded = base64.b64encode(picture).decode() if picture else None
+        parts.append(_Part(section, encoded, glossary.new_in(section.wording())))
+        if section.precedes_notes:
+            note_terms = glossary.new_in(notes)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__ or "", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    page = templates.get_template("page.html").render(
-        result=result, parts=parts, protocol=_protocol(result.run), max_rows=_MAX_TABLE_ROWS
+    templates.globals["split_interval"] = lambda cell: _WITH_INTERVAL.fullmatch(str(cell))
+    headline, *further = re.split(r"(?<=\.) (?=[A-Z])", result.finding, maxsplit=1)
+    return templates.get_template(template).render(
+        {"max_rows": _MAX_TABLE_ROWS} | values,
+        result=result,
+        headline=headline,
+        further="".join(further),
+        first_terms=first_terms,
+        note_terms=note_terms,
+        notes_are_first=notes_are_first,
+        parts=parts,
     )
-    with folder.create("report.html") as stream:
-        stream.write(page.encode(errors="replace"))
 
 
-def _save_figure(section: Section, folder: RunFolder) -> str | None:
-    """Returns the PNG in base64."""
+def _save_figure(section: Section, folder: RunFolder) -> bytes | None:
+    """Returns the PNG."""
     if section.figure is None:
         return None
-    png, pdf = io.BytesIO(), io.BytesIO()
-    section.figure.savefig(png, format="png")
+    picture, pdf = png(section.figure), io.BytesIO()
     section.figure.set_layout_engine("none")  # laid out already, which is most of the time
     section.figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-    for suffix, content in (("png", png), ("pdf", pdf)):
+    for suffix, content in (("png", picture), ("pdf", pdf.getvalue())):
         with folder.create(f"figures/{section.name}.{suffix}") as stream:
-            stream.write(content.getvalue())
-    return base64.b64encode(png.getvalue()).decode()
+            stream.write(content)
+    return picture
 
 
 def _protocol(run: dict[str, Any]) -> dict[str, str]:

@@ -1,5 +1,6 @@
-"""The look of every figure, and the pieces that figures share."""
+"""The pieces that figures share."""
 
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,36 +13,32 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-# Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+from .style import colour, new_figure
+
 GREY = "#666666"
-LENGTH = "length (tokens)"
+LENGTH = "input length (tokens)"
 TOKENS = "training tokens (millions)"
-NULLS = {"shuffled null": {"linestyle": "--"}, "uniform null": {"linestyle": ":"}}
-
-STYLE = {
-    "text.parse_math": False,  # a user's $x$ stays text
-    "text.usetex": False,
-    "font.size": 9,
-    "axes.titlesize": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-    "lines.linewidth": 1.5,
-    "savefig.dpi": 150,
-    "pdf.fonttype": 42,  # journals refuse Type 3 fonts
-}
+NULLS = {"tokens shuffled across texts": {"linestyle": "--"}, "experts picked at random": {"linestyle": ":"}}
 
 _MOST_PANELS = 12
 _MOST_TOKENS = 48  # in a map: the last so many
-_PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
+_NAMED_LAYERS = 6  # more get a colour bar
+_PLAIN = "{x:g}"
 
 
-def panels(rows: int, columns: int, *, height: float = 2.5, **options: Any) -> tuple[Figure, np.ndarray]:
-    figure = Figure(figsize=(min(1.4 + 4.1 * columns, 9.6), 0.5 + height * rows), layout="constrained")
+def panels(
+    rows: int, columns: int, *, height: float = 2.5, width: float | None = None, **options: Any
+) -> tuple[Figure, np.ndarray]:
+    """Returns a figure and its grid of axes. `height` is that of a row, and `width` that of the figure."""
+    figure = new_figure(width or min(1.4 + 4.1 * columns, 9.6), 0.5 + height * rows)
     return figure, figure.subplots(rows, columns, squeeze=False, **options)
+
+
+def folded(label: str, width: int = 30) -> str:
+    """Breaks a label into lines that fit beside a panel."""
+    return textwrap.fill(label, width, max_lines=3, placeholder="…")
 
 
 def log_ticks(axis: Axis, low: float, high: float) -> None:
@@ -72,39 +69,39 @@ def log_y(row: Sequence[Axes]) -> None:
 
 
 def layer_colours(layers: Sequence[int]) -> dict[int, Any]:
-    if len(layers) <= len(COLOURS):
-        return dict(zip(layers, COLOURS, strict=False))
+    if len(layers) <= _NAMED_LAYERS:
+        return {layer: colour(place) for place, layer in enumerate(layers)}
     scale = _layer_scale(layers)
     return {layer: scale.to_rgba(np.array(layer)) for layer in layers}
 
 
 def by_layer(rows: pd.DataFrame) -> Iterator[tuple[Any, pd.DataFrame]]:
     """Yields each layer's colour and rows."""
-    for layer, colour in layer_colours(rows.layer.unique().tolist()).items():
-        yield colour, rows[rows.layer == layer]
+    for layer, shade in layer_colours(rows.layer.unique().tolist()).items():
+        yield shade, rows[rows.layer == layer]
 
 
 def layer_bands(axes: Axes, rows: pd.DataFrame, column: str, **style: Any) -> None:
     """Draws a column against length, with an interval band for each layer."""
     style = {"alpha": 0.2 if rows.layer.nunique() <= 3 else 0.08} | style
-    for colour, line in by_layer(rows):
-        interval_band(axes, line, "length", column, color=colour, **style)
+    for shade, line in by_layer(rows):
+        interval_band(axes, line, "length", column, color=shade, **style)
 
 
 def _layer_scale(layers: Sequence[int]) -> ScalarMappable:
-    return ScalarMappable(Normalize(min(layers), max(layers)), "viridis")
+    return ScalarMappable(Normalize(min(layers), max(layers)))
 
 
 def legend(
     figure: Figure, styles: dict[str, dict[str, Any]], layers: Sequence[int] = (), *, columns: int = 4
 ) -> None:
     """Names line styles, and the layers' colours: one by one if they are few, else on a bar."""
-    if len(layers) > len(COLOURS):
+    if len(layers) > _NAMED_LAYERS:
         bar = figure.colorbar(_layer_scale(layers), ax=figure.axes, label="layer", shrink=0.6, aspect=30)
         bar.locator = MaxNLocator(integer=True)
     else:
         styles = {
-            f"layer {layer}": {"color": colour} for layer, colour in layer_colours(layers).items()
+            f"layer {layer}": {"color": shade} for layer, shade in layer_colours(layers).items()
         } | styles
     if styles:
         grey: dict[str, Any] = {"color": GREY}
@@ -138,14 +135,14 @@ def heat_map(
     """Draws the table as a heat map with a colour bar. What is empty is grey."""
     values = table.to_numpy(float)
     values = np.where(values > 0, values, np.nan) if log else values
-    colours = matplotlib.colormaps["viridis"].with_extremes(bad="#dddddd")
+    colours = matplotlib.colormaps.get_cmap(matplotlib.rcParams["image.cmap"]).with_extremes(bad="#dddddd")
     if np.isnan(values).all():
         axes.imshow(values, cmap=colours, aspect="auto", vmin=0, vmax=1)
     else:
         low, high = limits or (np.nanmin(values), np.nanmax(values))
         norm = LogNorm(low / 1.01, high * 1.01) if log else Normalize(low, high)
         image = axes.imshow(values, cmap=colours, norm=norm, aspect="auto", interpolation="nearest")
-        bar = axes.figure.colorbar(image, ax=axes, label=label, aspect=12)
+        bar = axes.figure.colorbar(image, ax=axes, label=folded(label, 26), aspect=12)
         if log:
             log_ticks(bar.ax.yaxis, low, high)
     label_cells(axes, table)
@@ -157,34 +154,40 @@ def signed_map(axes: Axes, table: pd.DataFrame, label: str) -> None:
     reach = np.abs(np.nan_to_num(values)).max() or 1
     colours = matplotlib.colormaps["RdBu_r"].with_extremes(bad="#dddddd")
     image = axes.imshow(values, cmap=colours, vmin=-reach, vmax=reach, aspect="auto", interpolation="nearest")
-    axes.figure.colorbar(image, ax=axes, label=label, aspect=12)
+    axes.figure.colorbar(image, ax=axes, label=folded(label, 26), aspect=12)
     label_cells(axes, table)
 
 
 def token_map(
-    table: pd.DataFrame, tokens: pd.Series, label: str, ylabel: str, *, signed: bool = True
+    table: pd.DataFrame, tokens: pd.Series, label: str, ylabel: str, *, signed: bool = True, cell: float = 0.3
 ) -> Figure:
-    """Draws a table whose columns are positions, and labels those with their `tokens`."""
+    """Draws a table whose columns are positions, each `cell` inches wide and labelled with its token."""
     table = table.iloc[:, -_MOST_TOKENS:]
     rows, columns = table.shape
-    size = (min(max(2.5 + 0.3 * columns, 5.5), 9.6), min(max(1.8 + 0.16 * rows, 3.4), 7.5))
-    axes = (figure := Figure(figsize=size, layout="constrained")).subplots()
+    size = (min(max(2.5 + cell * columns, 5.5), 9.6), min(max(1.8 + 0.16 * rows, 3.4), 7.5))
+    axes = (figure := new_figure(*size)).subplots()
     if signed:
         signed_map(axes, table, label)
     else:
         heat_map(axes, table, label, log=False)
-    names = [f"{' '.join(str(tokens[at]).split())[:24]}  {at}" for at in table.columns]
-    axes.set_xticks(range(columns), names, rotation=90, fontsize=8)
+    names = [f"{' '.join(str(tokens[at]).split())[:24] or '␣'}  {at}" for at in table.columns]
+    axes.set_xticks(range(columns), names, rotation=90, fontsize="small")
     if rows <= 36:
-        axes.set_yticks(range(rows), list(map(str, table.index)), fontsize=8)
+        axes.set_yticks(range(rows), list(map(str, table.index)), fontsize="small")
     axes.set(xlabel="token and position", ylabel=ylabel)
     return figure
 
 
 def label_cells(axes: Axes, table: pd.DataFrame) -> None:
     """Labels the rows and columns of a table that is drawn as an image."""
-    for axis, names in ((axes.xaxis, table.columns), (axes.yaxis, table.index)):
-        step = -(-len(names) // 12)
+    axes.grid(False)  # a style's grid would run through the cells
+    inches = axes.bbox.width / axes.figure.dpi
+    across = int(inches / (0.1 + 0.08 * max(len(str(name)) for name in table.columns)))
+    for axis, names, most in (
+        (axes.xaxis, table.columns, np.clip(across, 2, 16)),
+        (axes.yaxis, table.index, 12),
+    ):
+        step = -(-len(names) // most)
         axis.set_ticks(range(0, len(names), step), [str(name) for name in names[::step]])
 
 
@@ -198,13 +201,13 @@ def wrapped(count: int, columns: int, xlabel: str, ylabel: str, **options: Any) 
     for axes in cells[-columns:]:
         axes.set_xlabel(xlabel)
     for axes in cells[::columns]:
-        axes.set_ylabel(ylabel)
+        axes.set_ylabel(folded(ylabel))
     return figure, cells
 
 
 def series_style(place: int) -> dict[str, Any]:
     """Returns a colour and a marker, so that colour alone never tells two series apart."""
-    return {"color": COLOURS[place % len(COLOURS)], "marker": "os^DvPX"[place % 7]}
+    return {"color": colour(place), "marker": "os^DvPX"[place % 7]}
 
 
 def points(
@@ -213,6 +216,14 @@ def points(
     """Draws values with their intervals, upright or lying `across`."""
     axes.plot(*((value, at) if across else (at, value)), linestyle="", markersize=4, **style)
     (axes.hlines if across else axes.vlines)(at, low, high, color=style["color"], linewidth=1.2)
+
+
+SINGLE_VALUE: dict[str, Any] = {"color": GREY, "marker": "|", "markersize": 9, "linestyle": "", "alpha": 0.6}
+
+
+def single_values(axes: Axes, place: float, values: pd.Series) -> None:
+    """Draws the values behind a mean as ticks on its line. Dots above it would look like stars for a p."""
+    axes.plot(values, np.full(len(values), place), zorder=1, **SINGLE_VALUE)
 
 
 def interval_points(axes: Axes, at: Any, rows: pd.DataFrame, column: str, **style: Any) -> None:
@@ -248,7 +259,7 @@ def step_panels(labels: Sequence[str], steps: pd.Series) -> tuple[Figure, list[A
     """Returns a panel with each of the titles `labels`, for up to 12 numbers against the training step."""
     figure, cells = wrapped(min(len(labels), _MOST_PANELS), 2, "", "")
     for axes, text in zip(cells, labels, strict=False):
-        axes.set_title(text[:60], fontsize=9)
+        axes.set_title(folded(text, 55), fontsize="medium")
         step_axis(axes, steps)
     return figure, cells
 
@@ -258,5 +269,5 @@ def by_step(table: pd.DataFrame, labels: Mapping[str, str]) -> Figure:
     figure, cells = step_panels(list(labels.values()), table.step)
     for axes, name in zip(cells, labels, strict=False):
         rows = table.dropna(subset=name)
-        axes.plot(rows.step, rows[name], marker=".", color=COLOURS[0])
+        axes.plot(rows.step, rows[name], marker=".", color=colour(0))
     return figure

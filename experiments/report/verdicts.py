@@ -17,9 +17,9 @@ def verdict_phrase(transitions: pd.DataFrame) -> str:
         return {
             "step": f"steps {row.direction} at {row['length']} tokens",
             "gradual": f"{'rises' if row.direction == 'up' else 'falls'} gradually",
-            "none": "shows no transition",
+            "none": "shows no clear change",
         }[row.verdict]
-    phrases = {"step": "steps", "gradual": "changes gradually", "none": "shows no transition"}
+    phrases = {"step": "changes in a step", "gradual": "changes gradually", "none": "shows no clear change"}
     counts = judged.verdict.value_counts()
     return listed(
         [f"{phrases[name]} in {counted(counts[name], 'layer')}" for name in phrases if name in counts]
@@ -31,7 +31,38 @@ def verdict_name(row: Any) -> str:
     return " ".join(part for part in (row.verdict, row.direction) if isinstance(part, str))
 
 
+def course(row: Any) -> str:
+    """Says in a few words how a row of a transitions table changes with length."""
+    if pd.isna(row.verdict):
+        return "cannot be judged"
+    if row.verdict == "gradual":
+        return f"gradual {'rise' if row.direction == 'up' else 'fall'}"
+    return f"step {row.direction}" if row.verdict == "step" else "no clear change"
+
+
+def course_columns(transitions: pd.DataFrame) -> dict[str, list[str]]:
+    """Returns the columns that show a reader how each row changes with length, and by how much."""
+    short = verdict_columns(transitions)
+    places = [f" at {length} tokens" if length else "" for length in short["at length"]]
+    return {
+        "as inputs grow": [
+            course(row) + at for row, at in zip(transitions.itertuples(), places, strict=True)
+        ],
+        "size of the change (factor)": short["ratio"],
+    }
+
+
+def course_rule(factor: float) -> str:
+    """Explains `course_columns`."""
+    return (
+        f"A step is a jump between two neighbouring lengths, and a gradual change is one from the shortest "
+        "length to the longest. Either counts only if its whole interval lies beyond a factor of "
+        f"{factor:g}. Otherwise there is no clear change, which does not show that there is none."
+    )
+
+
 def verdict_columns(transitions: pd.DataFrame) -> dict[str, list[str]]:
+    """Returns the columns of `Result.overview`."""
     rows: list[Any] = list(transitions.itertuples())
     return {
         "verdict": list(map(verdict_name, rows)),
@@ -41,11 +72,14 @@ def verdict_columns(transitions: pd.DataFrame) -> dict[str, list[str]]:
 
 
 def verdict_notes(transitions: pd.DataFrame) -> list[str]:
-    notes = [f"No verdict: {reason}." for reason in transitions[transitions.verdict.isna()].reason.unique()]
+    notes = [
+        f"A change with length cannot be judged: {reason}."
+        for reason in transitions[transitions.verdict.isna()].reason.unique()
+    ]
     if pd.notna(shortest := transitions.from_length.max()):
         notes.append(
-            f"Verdicts leave out the lengths below {shortest} tokens: fewer than {MIN_TEXTS} texts differ "
-            "there, so a step in that range cannot be found."
+            f"The test for a change with length leaves out the lengths below {shortest} tokens: fewer than "
+            f"{MIN_TEXTS} texts differ there, so a step in that range cannot be found."
         )
     return notes
 
@@ -56,8 +90,9 @@ def contrast_interval_notes(scores: pd.DataFrame) -> list[str]:
     if not first.distinct_prefixes < MIN_FOR_INTERVAL <= first.texts:
         return []
     return [
-        f"The length contrast has no interval over texts: that needs {MIN_FOR_INTERVAL} different openings, "
-        f"and these texts have {first.distinct_prefixes} at {counted(first['length'], 'token')}."
+        f"The rise of redundancy with length has no interval over texts: that needs {MIN_FOR_INTERVAL} "
+        f"different openings, and these texts have {first.distinct_prefixes} at "
+        f"{counted(first['length'], 'token')}."
     ]
 
 

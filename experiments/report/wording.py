@@ -5,6 +5,8 @@ from typing import Any
 
 import pandas as pd
 
+from ..inputs.lists import format_numbers
+
 TINY = 10**7  # parameters: below this, a report calls a model tiny
 
 
@@ -16,12 +18,13 @@ def number(value: Any) -> str:
 
 
 def with_interval(value: Any, low: Any, high: Any) -> str:
-    """Adds up to two digits where three would show both ends of the interval as one number."""
+    """Adds up to two digits where three would not tell the value from an end of its interval."""
     if pd.isna(low):
         return number(value)
-    if number(low) == number(high) and abs(value) < 100:
+    numbers = (value, low, high)
+    if len(set(map(number, numbers))) < len(set(numbers)) and abs(value) < 100:
         for digits in (4, 5):
-            if f"{low:.{digits}g}" != f"{high:.{digits}g}":
+            if len({f"{each:.{digits}g}" for each in numbers}) == len(set(numbers)):
                 return f"{value:#.{digits}g} [{low:#.{digits}g}, {high:#.{digits}g}]"
     return f"{number(value)} [{number(low)}, {number(high)}]"
 
@@ -39,12 +42,26 @@ def holm_tests(rows: pd.DataFrame, heading: str = "difference") -> dict[str, Any
     return {
         heading: intervals(rows, "difference"),
         "p": rows.p.map(p_value),
-        "p, Holm": rows.p_holm.map(p_value),
+        "p after Holm's correction": rows.p_holm.map(p_value),
     }
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def layer_list(layers: Sequence[int]) -> str:
+    """Such as "layers 0-3 and 11"."""
+    return f"layer{'s' if len(layers) > 1 else ''} {listed(format_numbers(layers).split(','))}"
+
+
+def unit_name(noun: str, layer: int, unit: int) -> str:
+    """Heads are named as the field names them. For a neuron, "11.2926" would look like a fraction."""
+    return f"head {layer}.{unit}" if noun == "head" else f"{noun} {unit} of layer {layer}"
+
+
+def sentence(clause: str) -> str:
+    return f"{clause[0].upper()}{clause[1:]}."
 
 
 def listed(parts: Sequence[str]) -> str:

@@ -21,7 +21,8 @@ from ...weights.hosts import is_first, on_first
 from ...weights.saving import refuse_url
 from ...weights.tokenizer import Tokenizer
 from ..inputs.lists import parse_choice
-from ..report.page import Section, write_report
+from ..report.page import write_report
+from ..report.section import Section
 from .files import write_csv
 from .folder import RunFolder, open_run_folder
 from .identity import IDENTITY, default_folder, digest
@@ -40,10 +41,13 @@ Out = str | os.PathLike[str] | bool | None
 
 
 class Report(Protocol):
-    """An analysis's `report` module."""
+    """An analysis's `report` module.
+
+    Those of release 0.1.0 also have `overview(tables)`: the table under the column names that it promised.
+    """
 
     def finding(self, subject: str, tables: Tables, /) -> str: ...
-    def overview(self, tables: Tables, /) -> pd.DataFrame: ...
+    def table(self, tables: Tables, /) -> pd.DataFrame: ...
     def sections(self, result: Result, /) -> Sequence[Section]: ...
 
 
@@ -95,14 +99,18 @@ class Job:
         self, report: Report, subject: str, tables: dict[str, pd.DataFrame], notes: list[str]
     ) -> Result:
         """Writes the tables and the report, whose finding is about `subject`, and marks the run complete."""
-        finding, overview = report.finding(subject, tables), report.overview(tables)
+        finding, short = report.finding(subject, tables), report.table(tables)
+        overview = own(tables) if (own := getattr(report, "overview", None)) else short
+        short = short.reset_index(drop=True)
         path = self.folder.path if self.folder else None
-        result = Result(finding, tables, overview, self.notes + notes, self.record, path)
+        result = Result(
+            finding, tables, overview, self.notes + notes, self.record, path, short, report.sections
+        )
         if self.folder and is_first():
             for name, table in tables.items():
                 with self.folder.create(f"{name}.csv") as stream:
                     write_csv(table, stream)
-            write_report(result, report.sections, self.folder)
+            write_report(result, self.folder)
         self.record["complete"] = True
         if self.folder:
             self.folder.save_record()

@@ -17,7 +17,7 @@ def progress_bar(name: str) -> Iterator[Callable[[float], None]]:
     if console.is_terminal:
         with Progress(console=console) as bar:
             task = bar.add_task(name, total=1)
-            yield lambda share: bar.update(task, completed=share)
+            yield lambda share: bar.update(task, completed=max(share, bar.tasks[0].completed))
         return
     last = time.monotonic()
 

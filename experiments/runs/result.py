@@ -1,25 +1,71 @@
 """What every analysis returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from matplotlib.figure import Figure
+
+from ..report.section import Section
+from ..report.style import drawing
+from ..report.text import table_text
 
 Tables = Mapping[str, pd.DataFrame]
 
 
+class _Figures(dict[str, Figure]):
+    def __missing__(self, name: str) -> Figure:
+        raise KeyError(f"no figure {name!r}; this result has {', '.join(self) or 'none'}")
+
+
+def _no_sections(result: "Result") -> Sequence[Section]:
+    return ()
+
+
 @dataclass(frozen=True)
 class Result:
-    """`result["effects"]` is the table that a run folder holds as `effects.csv`."""
+    """A finding, with its tables and figures. A notebook shows it as a short report.
+
+    `result["effects"]` is the table that a run folder holds as `effects.csv`.
+    """
 
     finding: str  # in plain sentences
     tables: dict[str, pd.DataFrame] = field(repr=False)
-    overview: pd.DataFrame = field(repr=False)  # the short table that the command prints
+    overview: pd.DataFrame = field(repr=False)  # `table`, with short column names for programs
     notes: list[str] = field(repr=False)  # what was left out or left empty, and why
     run: dict[str, Any] = field(repr=False)  # the content of run.json
     folder: Path | None = None
+    # The short table that the command prints, with headings in plain words.
+    table: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
+    sections: Callable[["Result"], Sequence[Section]] = field(default=_no_sections, repr=False, compare=False)
+
+    @cached_property
+    def figures(self) -> dict[str, Figure]:
+        """The report's figures by name, drawn under Matplotlib's rcParams when they are first asked for."""
+        return self.draw()
+
+    def draw(self) -> dict[str, Figure]:
+        """Draws `figures` anew, under the rcParams that hold now, and returns them."""
+        with drawing({}):
+            sections = self.sections(self)
+            figures = _Figures({each.name: each.figure for each in sections if each.figure is not None})
+        vars(self)["figures"] = figures
+        return figures
+
+    def __str__(self) -> str:
+        """What the command prints."""
+        ending = [f"Note: {note}" for note in self.notes]
+        if self.folder:
+            ending.append(f"Report: {self.folder / 'report.html'}")
+        return "\n".join([self.finding, "", table_text(self.table), "", *ending])
+
+    def _repr_html_(self) -> str:
+        from ..report.page import notebook_view  # that module imports this one
+
+        return notebook_view(self)
 
     def __getitem__(self, table: str) -> pd.DataFrame:
         if table not in self.tables:

@@ -7,25 +7,28 @@ from typer import Argument, Option
 
 from ..cli import options as opt
 from ..cli.commands import run_command
+from ..cli.help import TEST
 
 _OR_MORE = "or a folder of it. May be repeated."
 
 
-@run_command(has_short_steps=True)
+@run_command(TEST, has_short_steps=True)
 def study(
     name: Annotated[
-        str | None, Argument(metavar="[NAME]", help="kv-sharing, experts, shape or gating.")
+        str | None, Argument(metavar="[NAME]", help="A built-in study: kv-sharing, experts, shape or gating.")
     ] = None,
     preset: Annotated[
         str | None,
         Option(
             metavar="quick|cpu|verdict|full",
-            help="The study's size. gating has no verdict.",
+            help="A built-in study's size: quick only shows that it runs, cpu has small models, verdict has "
+            "seeds enough to decide (not for gating), and full needs accelerators.",
             show_default="quick",
         ),
     ] = None,
     config: Annotated[
-        Path | None, opt.input_file("A study in TOML; with NAME, changes to that study.")
+        Path | None,
+        opt.input_file("A TOML file that describes your own study; or, with NAME, your changes to that one."),
     ] = None,
     texts: Annotated[
         list[Path] | None, opt.input_file(f"Plain text to train on, {_OR_MORE}", "a synthetic task")
@@ -38,15 +41,21 @@ def study(
         str | None,
         Option(
             metavar="MODEL",
-            help="For kv-sharing: pool this model's KV heads instead of training from scratch.",
+            help="For kv-sharing: merge this model's key-value (KV) heads, instead of training from scratch.",
         ),
     ] = None,
     uptrain: Annotated[
-        int, Option(metavar="STEPS", help="Train every pooled arm, and the unpooled control, this long.")
+        int,
+        Option(
+            metavar="STEPS",
+            help="With --pool: then train each merged model, and the unmerged one, for this many steps.",
+        ),
     ] = 0,
     distil: Annotated[
         bool,
-        Option("--distil", help="Uptrain towards the unmerged model's predictions, not the text's tokens."),
+        Option(
+            "--distil", help="With --uptrain: learn the unmerged model's predictions, not the text's tokens."
+        ),
     ] = False,
     kv_method: opt.KvMethod = "mean",
     max_tokens: opt.MaxTokens = 8192,
@@ -56,10 +65,13 @@ def study(
         Option(
             metavar="N",
             help="How many runs train at once: as processes on a CPU, or in one step on an accelerator.",
-            show_default="as many as pay",
+            show_default="as many as make it faster",
         ),
     ] = None,
     tensorboard: opt.TensorBoard = None,
     seed: opt.ConfigSeed = None,
 ) -> None:
-    """Vary one thing, train several seeds, and compare."""
+    """Train variants of a model over several seeds, and test whether they differ.
+
+    Each variant is an arm. Name a built-in study, or describe your own with --config.
+    """

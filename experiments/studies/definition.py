@@ -10,7 +10,7 @@ from ...metrics.settling import FIRST_STAGE
 from ...models.errors import HeadwiseError
 from ..inputs.configs import ConfigSource, Section, merged, read_config
 from ..inputs.lists import parse_choice
-from ..training.settings import Count, Fraction, Rate, Seed, Strings, TrainConfig
+from ..training.settings import Count, Fraction, Rate, SectionOfTables, Seed, Strings, TrainConfig
 
 STUDIES = ("kv-sharing", "experts", "shape", "gating")
 PRESETS = ("quick", "cpu", "full")
@@ -28,7 +28,7 @@ Rates = Annotated[list[Rate], Field(max_length=100)]
 Seeds = Annotated[int, Field(ge=1, le=1000)]
 
 
-class Level(Section):
+class Level(SectionOfTables):
     model: dict[str, Any] = Field(default_factory=dict)
     data: dict[str, Any] = Field(default_factory=dict)
     training: dict[str, Any] = Field(default_factory=dict)
@@ -129,6 +129,8 @@ def read_definition(
                 f"name a study ({', '.join(STUDIES)}), or give --config FILE without --preset"
             )
         return read_config(config)
+    if str(name).endswith(".toml"):
+        raise HeadwiseError(f"a study in a file is given with --config, as in --config {name}")
     parse_choice(name, "study", STUDIES)
     offered = (*PRESETS, SETTLED) if name in SETTLED_STUDIES else PRESETS
     preset = parse_choice(preset or PRESETS[0], "preset", offered)

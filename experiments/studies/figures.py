@@ -10,12 +10,13 @@ from matplotlib.figure import Figure
 
 from ..measures.labels import label, unit
 from ..report import plots
+from ..report.style import ink
 from ..runs.result import Tables
 
 SPEEDS = {
-    "train_tokens_per_second": "training (tokens a second)",
-    "prefill_tokens_per_second": "prefill (tokens a second)",
-    "decode_ms_per_token": "decoding (ms a token)",
+    "train_tokens_per_second": "training (tokens per second)",
+    "prefill_tokens_per_second": "reading a prompt (tokens per second)",
+    "decode_ms_per_token": "generating (ms per token)",
 }
 _MOST_ROWS = 40  # the tables hold all
 
@@ -29,7 +30,7 @@ def _styles(tables: Tables) -> dict[str, dict[str, Any]]:
     """A control looks like the arm whose loss it has, but is dashed."""
     arms = tables["arms"]
     first, *others = without_controls(arms).arm
-    styles = {first: {"color": "black", "marker": "*"}} | {
+    styles = {first: {"color": ink(), "marker": "h"}} | {
         arm: plots.series_style(place) for place, arm in enumerate(others)
     }
     controls = arms[~arms.arm.isin(list(styles))].to_dict("records")
@@ -41,11 +42,10 @@ def measure(tables: Tables, name: str) -> Figure:
     means, differences = (
         tables[each][tables[each].measure == name].head(_MOST_ROWS) for each in ("summary", "differences")
     )
-    figure, grid = plots.panels(1, 2, height=0.7 + 0.25 * max(len(means), len(differences)))
+    figure, grid = plots.panels(1, 2, height=0.9 + 0.25 * max(len(means), len(differences)))
     (left, right), runs, style = grid[0], tables["runs"], plots.series_style(0)
     for place, arm in enumerate(means.arm):
-        seeds = runs[runs.arm == arm][name]
-        left.plot(seeds, np.full(len(seeds), place - 0.25), ".", color=plots.GREY, markersize=4)
+        plots.single_values(left, place, runs[runs.arm == arm][name])
     for axes, rows, column, labels in (
         (left, means, "mean", means.arm),
         (right, differences, "difference", differences.arm + " − " + differences.against),
@@ -55,10 +55,13 @@ def measure(tables: Tables, name: str) -> Figure:
         axes.set_ylim(len(rows) - 0.4, -0.6)
         axes.locator_params("x", nbins=5)
     plots.zero_line(right, across=True)
+    marks = {"mean, with its 95% interval": style, "one seed": plots.SINGLE_VALUE}
     if pd.notna(margin := differences.margin.iloc[0]):
-        right.axvspan(-margin, margin, color=plots.GREY, alpha=0.12, linewidth=0)
-    left.set_xlabel(label(name)[:60])
+        right.axvspan(-margin, margin, color=plots.GREY, alpha=0.2, linewidth=0)
+        marks["too small to matter (the margin)"] = {"linewidth": 8, "alpha": 0.2}
+    left.set_xlabel(plots.folded(label(name), 40))
     right.set_xlabel(f"difference{unit(name)}")
+    plots.legend(figure, marks)
     return figure
 
 
@@ -77,7 +80,7 @@ def _by_group(
         for arm in arms[arms.group.isin(["", group])].arm:
             draw(axes, arm, styles[arm] | {"label": arm, "markersize": 3})
         axes.set_title(group[:50])
-        axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
+        axes.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
     return figure, cells
 
 
@@ -89,14 +92,14 @@ def curves(tables: Tables) -> Figure:
         plots.band(axes, losses.mean().index / 1e6, losses.mean(), losses.min(), losses.max(), **style)
 
     figure, cells = _by_group(
-        tables, without_controls(tables["arms"]), plots.TOKENS, "held-out loss (bits a token)", draw
+        tables, without_controls(tables["arms"]), plots.TOKENS, "held-out loss (bits per token)", draw
     )
     if "optimal_loss" in tables["arms"] and tables["arms"].optimal_loss.nunique(dropna=False) == 1:
         for axes in cells:
             axes.axhline(
-                tables["arms"].optimal_loss.iloc[0], color=plots.GREY, linestyle=":", label="optimal"
+                tables["arms"].optimal_loss.iloc[0], color=plots.GREY, linestyle=":", label="best possible"
             )
-            axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
+            axes.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
     return figure
 
 
@@ -119,7 +122,9 @@ def redundancy(tables: Tables) -> Figure:
 
 def cooperation(tables: Tables) -> Figure:
     rows = tables["cooperation"]
-    return _ratio_by_length(tables, rows[rows["replace"] == "mean"], "ratio", "damage / its prediction")
+    return _ratio_by_length(
+        tables, rows[rows["replace"] == "mean"], "ratio", "damage ratio (measured / sum of singles)"
+    )
 
 
 def _ratio_by_length(tables: Tables, rows: pd.DataFrame, column: str, ylabel: str) -> Figure:
@@ -159,7 +164,7 @@ def cache(tables: Tables) -> Figure:
             axes.plot(line.kv_cache, line["mean"], color=plots.GREY, linewidth=0.8)
     for place, (arm, size) in enumerate(zip(arms.arm, arms.kv_cache, strict=True)):
         plots.interval_points(axes, [size], arms.iloc[[place]], "mean", **styles[arm])
-    axes.set(xscale="log", xlabel="KV cache (numbers a token)", ylabel=label("loss"))
+    axes.set(xscale="log", xlabel="KV cache (numbers per token)", ylabel=label("loss"))
     axes.set_xticks(sizes := arms.kv_cache.unique(), [f"{size:,}" for size in sizes])
     axes.minorticks_off()
     plots.legend(figure, {arm: styles[arm] | {"linestyle": ""} for arm in arms.arm})
@@ -177,7 +182,7 @@ def routing(tables: Tables) -> Figure:
         plots.against_nulls(left, mean, **style)
         plots.band(right, mean.index, ratio.mean(), ratio.min(), ratio.max(), **style)
     right.axhline(1, color=plots.GREY, linestyle="--", linewidth=0.9)
-    for axes, text in ((left, "active experts"), (right, "ratio to shuffled null")):
+    for axes, text in ((left, "experts used"), (right, "ratio to shuffled")):
         plots.length_axis(axes, rows["length"])
         axes.set(xlabel=plots.LENGTH, ylabel=text)
     plots.legend(figure, {arm: styles[arm] for arm in rows.arm.unique()} | plots.NULLS)
@@ -195,6 +200,6 @@ def frontier(tables: Tables) -> Figure:
             plots.interval_points(axes, [at], losses.iloc[[place]], "mean", **styles[arm])
         axes.set_xlabel(text)
         axes.locator_params("x", nbins=4)
-    grid[0, 0].set_ylabel("held-out loss (bits a token)")
+    grid[0, 0].set_ylabel("held-out loss (bits per token)")
     plots.legend(figure, {arm: style | {"linestyle": ""} for arm, style in list(styles.items())[:_MOST_ROWS]})
     return figure

@@ -113,7 +113,10 @@ def run_gating(
     places = {name: [*TASKS, "depth"].index(arm.part) for name, arm in arms.items()}
     table = runs.table().sort_values("arm", key=lambda arm: arm.map(places), kind="stable", ignore_index=True)
     tables = summary_tables(
-        runs, table, [Comparison(a, b, {a: 1, b: -1}) for a, b in _compared(arms)], Question()
+        runs,
+        table,
+        [Comparison(a, b, {a: 1, b: -1}) for a, b in _compared(arms)],
+        Question(shares=("positive",)),
     )
     built = _constructions_table()
     tables |= runs.stacked() | {

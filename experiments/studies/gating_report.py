@@ -8,7 +8,7 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
 from ..report import plots
-from ..report.page import Section
+from ..report.section import Section
 from ..report.wording import intervals, number, p_value, with_interval
 from ..runs.result import Result, Tables
 from . import report as study
@@ -19,8 +19,13 @@ from .verdicts import PAIRED, differences_table, shown_differences
 
 _MEASURES = {
     "accuracy": "accuracy (share correct)",
-    "scale_free": "median |K| × variance\n(no unit)",
-    "proxy": "proxy (output / input²)",
+    "scale_free": "size of scale-free\ncurvature (no unit)",
+    "proxy": "size of second derivative\n(output / input²)",
+}
+
+
+_HEADINGS = {name: label.replace("\n", " ") for name, label in _MEASURES.items()} | {
+    "positive": "points with positive curvature (share)"
 }
 
 
@@ -35,12 +40,13 @@ def finding(subject: str, tables: Tables) -> str:
         row: Any = rows.loc[(f"{task}/alpha-1", f"{task}/{against}")]
         return with_interval(*(100 * row[name] for name in ("difference", "ci_low", "ci_high")))
 
-    language = shown_differences(_part(tables, "language")["differences"], "loss", "loss")
+    language = shown_differences(_part(tables, "language")["differences"], "loss")
     return (
-        f"A full gate changes accuracy by {gain('curved', 'alpha-0')} points on the curved task and by "
-        f"{gain('linear', 'alpha-0')} on the linear one; against a pointwise nonlinearity, its gain on the "
-        f"curved task is {gain('curved', 'ungated-nonlinear')}. In language models on {subject}: "
-        f"{language[0].lower()}{language[1:]}"
+        "In tiny classifiers, a gate on the attention's output changes accuracy by "
+        f"{gain('curved', 'alpha-0')} percentage points where the classes have a curved boundary, and by "
+        f"{gain('linear', 'alpha-0')} where it is straight. Against a plain nonlinearity in the gate's "
+        f"place, the gain on the curved task is {gain('curved', 'ungated-nonlinear')} points. In language "
+        f"models on {subject}: {language[0].lower()}{language[1:]}"
     )
 
 
@@ -56,6 +62,11 @@ def overview(tables: Tables) -> pd.DataFrame:
     return arms.assign(**{label: study.means(classifiers, name) for name, label in names.items()})
 
 
+def table(tables: Tables) -> pd.DataFrame:
+    headings = {"scale-free |K|": "scale_free", "share with K > 0": "positive"}
+    return overview(tables).rename(columns=headings).rename(columns=_HEADINGS)
+
+
 def sections(result: Result) -> list[Section]:
     tables, correlations, depth = _part(result.tables, "classifiers"), result["correlations"], result["depth"]
     language = _part(result.tables, "language")
@@ -63,14 +74,15 @@ def sections(result: Result) -> list[Section]:
     return [
         Section(
             "Accuracy and curvature against the gate's strength",
-            "A classifier lifts 8 noisy copies of a point, attends with one head, gates, pools and reads "
-            "out linearly. Curvature is that of the pooled representation over the point, with the noise "
-            "held fixed. The controls have no gate: one is wider by a gate's parameters, and one has a "
-            "SiLU in its place. Without either, one layer is flat by construction. Intervals are 95% t "
-            "intervals over seeds.",
+            "A classifier embeds 8 noisy copies of a point, attends with one head, gates the output, "
+            "averages it, and reads the class out linearly. The gate's strength α runs from 0, no gate, to "
+            "1. Curvature is that of the pooled representation over the point, with the noise held fixed. "
+            "The controls have no gate: one is wider by a gate's parameters, and one has a plain "
+            "nonlinearity (SiLU) in its place. Without either, one layer is flat by construction. Intervals "
+            "are 95% t intervals over seeds.",
             _strengths(tables["summary"], arms),
             "strength",
-            result.overview,
+            result.table,
         ),
         Section(
             "Differences in accuracy",
@@ -79,13 +91,17 @@ def sections(result: Result) -> list[Section]:
         ),
         Section(
             "Curvature against accuracy",
-            "Over all α, 0 included. Across α, the strength drives both. Within α only the seed "
-            "differs. Runs share seeds, so the intervals and p values, which take them as independent, are "
-            "approximate.",
-            table=correlations[["task", "scope", "measure", "n"]].assign(
-                r=intervals(correlations, "r"),
-                p=correlations.p.map(p_value),
-                rho=correlations.rho.map(number),
+            "Correlations over runs, at every strength α. Across α, the strength drives both. Within α only "
+            "the seed differs. Runs share seeds, so the intervals and p values, which take them as "
+            "independent, are approximate.",
+            table=correlations[["task", "scope"]].assign(
+                **{
+                    "accuracy against": correlations.measure.replace(_HEADINGS),
+                    "Pearson's r": intervals(correlations, "r"),
+                    "p": correlations.p.map(p_value),
+                    "Spearman's ρ": correlations.rho.map(number),
+                    "runs": correlations.n,
+                }
             ),
         ),
         Section(
@@ -100,10 +116,12 @@ def sections(result: Result) -> list[Section]:
             "depth². The trained stacks are residual, on the curved task. Exponents are fitted within seed.",
             _depth(result["constructions"], tables["summary"], arms),
             "depth",
-            depth[["stack", "measure"]].assign(exponent=intervals(depth, "exponent")),
+            depth[["stack", "measure"]]
+            .replace({"measure": _HEADINGS})
+            .assign(**{"grows as depth to the power": intervals(depth, "exponent")}),
         ),
         *(
-            replace(each, title=f"Language models: {each.title.lower()}")
+            replace(each, title=f"Language models: {each.title[0].lower()}{each.title[1:]}")
             for each in study.sections(replace(result, tables=language))
         ),
     ]
@@ -147,7 +165,7 @@ def _depth(constructions: pd.DataFrame, summary: pd.DataFrame, arms: dict[str, C
     figure, grid = plots.panels(1, 3)
     stack = constructions[constructions.surface == "stack"]
     grid[0, 0].plot(stack.layers, stack.curvature, "o-", color=plots.GREY, markersize=3)
-    grid[0, 0].set(title="constructed", ylabel="K (1 / output²)")
+    grid[0, 0].set(title="constructed", ylabel="curvature (1 / output²)")
     styles = {kind: plots.series_style(place) for place, kind in enumerate(("gated", "ungated"))}
     for axes, measure in zip(grid[0, 1:], ("scale_free", "proxy"), strict=True):
         for kind, style in styles.items():

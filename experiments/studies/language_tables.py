@@ -123,6 +123,7 @@ def _target_notes(study: LanguageStudy, runs: pd.DataFrame) -> list[str]:
     if not targets:  # the baseline diverged
         return []
     note = f"The target loss is {' or '.join(targets)} bits{', by the arm’s data' if targets[1:] else ''}."
+    note += " It serves to compare how fast the arms learn; target_loss sets it."
     if missed := runs[~runs.reached_target.fillna(True)].arm.unique().tolist():
         note += f" It is missed, in one seed or more, by {listed(missed)}."
     return [note]

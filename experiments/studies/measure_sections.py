@@ -2,10 +2,12 @@
 
 import pandas as pd
 
+from ..analyses.cooperation.terms import NAMES, REPLACEMENTS
+from ..analyses.redundancy.report import EFFECTS
 from ..measures.garden_path import NEURON_BLOCKS
-from ..measures.labels import is_built_in, title
-from ..report.page import Section
-from ..report.verdicts import verdict_name
+from ..measures.labels import is_built_in, label
+from ..report.section import Section
+from ..report.verdicts import course, course_rule
 from ..report.wording import intervals, listed, number
 from ..runs.identity import slug
 from ..runs.result import Tables
@@ -38,7 +40,7 @@ def figure_name(measure: str) -> str:
 
 def garden_paths(tables: Tables, paired: str) -> list[Section]:
     names = ("reanalysis_cost", "fixation_entropy", "fixation_persistence")
-    table = tables["arms"][["arm"]].assign(**{title(name): means(tables, name) for name in names})
+    table = tables["arms"][["arm"]].assign(**{label(name): means(tables, name) for name in names})
     text = (
         "The reanalysis cost is the surprisal of the critical word in a garden path minus that in its "
         "control, in bits. Fixation would be a lower entropy of the tokens' first-choice experts, from that "
@@ -63,7 +65,12 @@ def minimal_pairs(tables: Tables, paired: str) -> list[Section]:
     )
     return [
         between_arms(tables, "minimal_pair_accuracy", "Minimal pairs", text),
-        Section("Minimal pairs by paradigm", "Each arm's accuracy, averaged over its seeds.", table=table),
+        Section(
+            "Minimal pairs by paradigm",
+            "A paradigm is a group of pairs that test one thing. Each arm's accuracy is averaged over its "
+            "seeds.",
+            table=table,
+        ),
     ]
 
 
@@ -75,29 +82,30 @@ def _tally(verdicts: pd.Series, arms: pd.Series) -> pd.Series:
 
 
 def _verdicts(transitions: pd.DataFrame) -> pd.Series:
-    names = [verdict_name(row) or "no verdict" for row in transitions.itertuples()]
+    names = list(map(course, transitions.itertuples()))
     return _tally(pd.Series(names, transitions.index), transitions.arm)
 
 
 def cooperation(tables: Tables, paired: str, several_seeds: bool) -> list[Section]:
     pooled, transitions = tables["cooperation_layers"], tables["cooperation_transitions"]
     verdicts = {
-        f"verdict, {name}": _tally(rows.verdict, rows.arm) for name, rows in pooled.groupby("replace")
+        f"replaced by {REPLACEMENTS[str(name)]}": _tally(rows.verdict.map(NAMES), rows.arm)
+        for name, rows in pooled.groupby("replace")
     }
-    verdicts["transition, mean"] = _verdicts(transitions[transitions["replace"] == "mean"])
+    verdicts["as inputs grow"] = _verdicts(transitions[transitions["replace"] == "mean"])
     table = tables["arms"][["arm"]].assign(**{"spare heads": means(tables, "spare_heads")})
     reading = (
-        f"The ratio is the damage of removing all heads of layer {pooled.layer.iloc[0]}, over what their "
-        "single effects predict, under mean replacement. Its log is 0 if the effects add, above 0 if the "
-        "heads stand in for each other, and below 0 if they need each other."
+        "This is the natural log of the damage ratio, over all lengths together; 0 means that effects add."
     )
     return [
         Section(
             "Do the heads work alone?",
-            f"Each arm's verdicts over all lengths, {'counted over its seeds, ' if several_seeds else ''}"
-            "under mean and zero replacement. "
-            "The spare heads are the most that can go for under a tenth of the damage of all, at the "
-            "longest length. The figure has the ratio under mean replacement; at 1, effects add.",
+            f"The damage ratio is the damage of removing all heads of layer {pooled.layer.iloc[0]}, over "
+            "what their single effects predict. At 1 the heads work alone, above it they stand in for each "
+            "other, and below it they need each other. In the figure a removed head is replaced by its mean. "
+            "The table has each arm's verdicts over all "
+            f"lengths{', counted over its seeds' if several_seeds else ''}. The spare heads are the most "
+            "that can go for under a tenth of the damage of all, at the longest length.",
             figures.cooperation(tables),
             "cooperation-by-length",
             table.join(pd.DataFrame(verdicts), on="arm", how="inner"),
@@ -107,20 +115,22 @@ def cooperation(tables: Tables, paired: str, several_seeds: bool) -> list[Sectio
             tables,
             "cooperation_contrast",
             "Cooperation against length",
-            f"The mean log ratio from 8 tokens on, minus that below 4. {paired}",
+            f"The mean natural log of the damage ratio from 8 tokens on, minus that below 4. {paired}",
         ),
     ]
 
 
 def heads(tables: Tables, paired: str) -> list[Section]:
     names = {
-        "best_induction": "induction",
-        "best_duplicate_token": "duplicate token",
-        "best_previous_token": "previous token",
-        "sink_share": "share of sinks",
-        "attention_entropy": "entropy (bits)",
+        "best_induction": "best induction score",
+        "best_duplicate_token": "best duplicate-token score",
+        "best_previous_token": "best previous-token score",
+        "sink_share": "heads that are sinks (share)",
+        "attention_entropy": "entropy of attention (bits)",
     }
-    table = tables["arms"][["arm"]].assign(**{label: means(tables, name) for name, label in names.items()})
+    table = tables["arms"][["arm"]].assign(
+        **{heading: means(tables, name) for name, heading in names.items()}
+    )
     text = (
         "The best head's score of each kind, which is its attention to that token on random tokens that "
         "come twice; the share of heads that give the first token over 30% of their attention; and the mean "
@@ -134,40 +144,49 @@ def heads(tables: Tables, paired: str) -> list[Section]:
 
 def redundancy(tables: Tables, paired: str, several_seeds: bool) -> list[Section]:
     transitions = tables["transitions"]
-    verdicts = pd.DataFrame({effect: _verdicts(rows) for effect, rows in transitions.groupby("effect")})
-    reading = "Bands are 95% intervals over texts. The table has each arm's verdict"
+    verdicts = pd.DataFrame(
+        {f"R by {EFFECTS[str(effect)]}": _verdicts(rows) for effect, rows in transitions.groupby("effect")}
+    )
+    reading = "Bands are 95% intervals over texts. The table says how each arm's R changes as inputs grow"
     if several_seeds:
         reading = (
-            "Lines are geometric means over seeds, and bands span them. The table counts each arm's "
-            "verdicts over its seeds"
+            "Lines are geometric means over seeds, and bands span them. The table says how each arm's R "
+            "changes as inputs grow, counted over its seeds"
         )
-    contrast = "The contrast, fixed beforehand, is mean log R at 8 tokens and more minus that below 4."
+    contrast = (
+        "The rise, fixed beforehand, is the mean natural log of R from 8 tokens on, minus that below 4."
+    )
     return [
         Section(
             "Head redundancy against length",
-            f"R by KL in layer {transitions.layer.iloc[0]}, at the head site. {reading}; two different "
-            "verdicts are not a test.",
+            f"R by KL in layer {transitions.layer.iloc[0]}, with heads set to zero. {reading}. "
+            f"{course_rule(2)} Two arms that differ here are not thereby shown to differ; the next section "
+            "tests that.",
             figures.redundancy(tables),
             "redundancy",
             verdicts.reset_index(),
         ),
-        between_arms(tables, "contrast_kl", "The test between arms", f"{contrast} {paired}"),
+        between_arms(
+            tables, "contrast_kl", "The rise of redundancy with length, between arms", f"{contrast} {paired}"
+        ),
     ]
 
 
 def routing(tables: Tables) -> Section:
     names = {
-        "active_top1": "active at the longest length",
-        "active_over_shuffled": "over the shuffled null",
-        "lowest_load": "lowest load",
-        "highest_load": "highest load",
+        "active_top1": "experts used in the longest texts",
+        "active_over_shuffled": "ratio to shuffled",
+        "lowest_load": "lowest load (× even share)",
+        "highest_load": "highest load (× even share)",
     }
-    table = tables["arms"][["arm"]].assign(**{label: means(tables, name) for name, label in names.items()})
-    verdicts = _verdicts(tables["routing_transitions"]).rename("verdicts, by layer and seed")
+    table = tables["arms"][["arm"]].assign(
+        **{heading: means(tables, name) for name, heading in names.items()}
+    )
+    verdicts = _verdicts(tables["routing_transitions"]).rename("as inputs grow, by layer and seed")
     return Section(
         "Routing against length",
-        "Distinct first-choice experts, averaged over layers and seeds, beside both nulls. Loads are those "
-        "of the least and the most used expert, as multiples of an even share.",
+        "How many experts a text uses as first choices, averaged over layers and seeds, beside two kinds of "
+        "chance. Loads are those of the least and the most used expert, as multiples of an even share.",
         figures.routing(tables),
         "routing",
         table.join(verdicts, on="arm", how="inner"),
@@ -176,14 +195,16 @@ def routing(tables: Tables) -> Section:
 
 def speed(tables: Tables) -> Section:
     arms = tables["arms"]
-    columns = {label: arms[name].map(number) for name, label in figures.SPEEDS.items()}
+    columns = {heading: arms[name].map(number) for name, heading in figures.SPEEDS.items()}
     return Section(
         "Quality against speed",
-        f"On this device ({arms.device.iloc[0]}), whose matmul ceiling was "
+        f"On this device ({arms.device.iloc[0]}), whose top speed in matrix products was "
         f"{number(arms.ceiling_gflops.iloc[0])} GFLOP/s. The line joins the arms that no other beats in "
         "both loss and speed, by their means alone. Timings are the best of eight rounds, and need a quiet "
         "machine; the same command repeats them without retraining.",
         figures.frontier(tables),
         "frontier",
-        arms[["arm"]].assign(**columns, **{"share of ceiling": arms.share_of_ceiling.map("{:.0%}".format)}),
+        arms[["arm"]].assign(
+            **columns, **{"training, as a share of top speed": arms.share_of_ceiling.map("{:.0%}".format)}
+        ),
     )

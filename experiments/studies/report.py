@@ -1,10 +1,12 @@
 """The words of a study."""
 
+from dataclasses import replace
+
 import pandas as pd
 
-from ..measures.labels import is_built_in, title
+from ..measures.labels import is_built_in, label, title
 from ..measures.measure import RENAMED, is_taken
-from ..report.page import Section
+from ..report.section import Section
 from ..report.verdicts import contrast_interval_notes, shared_opening_notes
 from ..report.wording import TINY, counted, number
 from ..runs.result import Result, Tables
@@ -12,10 +14,10 @@ from ..training.curves import measured_columns
 from . import figures, sharing_sections
 from . import measure_sections as by_measure
 from .measure_sections import between_arms, figure_name, means
-from .verdicts import PAIRED, controlled_sentences, shown_differences, unlearned
+from .verdicts import PAIRED, against_baseline, controlled_sentences, shown_differences, unlearned
 
 _FEW_TOKENS = 2000
-
+_UNLIKE_SIZE = 1.5
 _MOST_OWN_SECTIONS = 8
 
 
@@ -41,27 +43,28 @@ def is_untested(tables: Tables) -> bool:
 def finding(subject: str, tables: Tables) -> str:
     arms, differences = figures.without_controls(tables["arms"]), tables["differences"]
     low, high = arms.iloc[arms.loss.argmin()], arms.iloc[arms.loss.argmax()]
-    spread = f"ranges from {number(low.loss)} bits a token ({low.arm}) to {number(high.loss)} ({high.arm})"
+    spread = f"ranges from {number(low.loss)} bits per token ({low.arm}) to {number(high.loss)} ({high.arm})"
     if number(low.loss) == number(high.loss):
-        spread = f"is {number(low.loss)} bits a token in every arm"
+        spread = f"is {number(low.loss)} bits per token in every arm"
         spread += " that did not diverge" if arms.loss.isna().any() else ""
-    sentences = [
+    scored = (
         f"On {subject}, {'' if is_trained(tables) else 'with no training, '}the loss on "
         f"{counted(int(low.held_out_tokens), 'held-out token')} {spread}."
-    ]
+    )
     if is_untested(tables):
-        sentences.append("With one seed there is no verdict: training alone makes models differ.")
+        sentences = [scored, "With one seed there is no verdict: training alone makes models differ."]
     else:
-        primary = _primary(tables)
         is_controlled = differences.against.isin(set(tables["arms"].arm) - set(arms.arm))
         controlled, differences = differences[is_controlled], differences[~is_controlled]
-        titles = {primary: title(primary)}
-        if "redundancy" in tables:
-            titles.setdefault("contrast_kl", "the growth of log R with length")
-        for measure, what in titles.items():
-            sentences.append(shown_differences(differences, measure, what))
+        sentences = []
+        measures = [_primary(tables)]
+        if "redundancy" in tables and measures != ["contrast_kl"]:
+            measures.append("contrast_kl")
+        for measure in measures:
+            sentences.append(shown_differences(differences, measure))
             if (controlled.measure == measure).any():
                 sentences += controlled_sentences(differences, controlled, measure, arms.arm.iloc[0])
+        sentences.append(scored)
     return " ".join([*sentences, unlearned(tables["runs"])]).strip()
 
 
@@ -82,6 +85,25 @@ def overview(tables: Tables) -> pd.DataFrame:
     if "reached_target" in arms:
         columns["target"] = arms.reached_target.map({True: "reached", False: "MISSED"}).fillna("")
     return arms[["arm"]].assign(**columns)
+
+
+def table(tables: Tables) -> pd.DataFrame:
+    """Returns the overview with the primary measure first."""
+    headings = {title(name): label(name) for name in tables["differences"].measure.unique()} | {
+        "weights": "weights in the layers",
+        "loss (bits)": label("loss"),
+        "KV cache": "KV cache (numbers per token)",
+        "contrast of R": label("contrast_kl"),
+        "attention on BOS": label("first_token_attention"),
+        "learned": "learned the task",
+        "target": "target loss",
+    }
+    rows = overview(tables).rename(columns=headings)
+    verdict = f"against {rows.arm.iloc[0]}"
+    if not is_untested(tables):
+        rows[verdict] = against_baseline(tables["differences"], rows.arm)
+    first = [name for name in ("arm", label(_primary(tables)), verdict) if name in rows]
+    return rows[list(dict.fromkeys([*first, *rows.columns]))]
 
 
 def notes(tables: Tables, *, from_scratch: bool) -> list[str]:
@@ -115,6 +137,12 @@ def notes(tables: Tables, *, from_scratch: bool) -> list[str]:
         for name in _own_measures(tables)
         if name.startswith(RENAMED) and is_taken(name.removeprefix(RENAMED))
     ]
+    if from_scratch and arms.active_weights.max() > _UNLIKE_SIZE * arms.active_weights.min():
+        remarks.append(
+            f"The arms differ in size, from {arms.active_weights.min():,} to {arms.active_weights.max():,} "
+            "weights that a token uses, and size alone changes the loss. An arm's key adjust matches it to "
+            "the baseline."
+        )
     if arms.epochs.max() > 1:
         remarks.append(f"Training went through the text {number(arms.epochs.max())} times.")
     return remarks
@@ -130,19 +158,19 @@ def sections(result: Result) -> list[Section]:
     shared += "." if tables["arms"].held_out_tokens.nunique() == 1 else " or more."
     if is_trained(tables):
         shared += " Arms share their seeds, and every setting that the study does not vary."
-    parts = [between_arms(tables, "loss", "Loss", f"{shared} {paired}"), _arms(tables)]
+    how_compared, paired = paired, "" if several_seeds else paired
+    parts = [between_arms(tables, "loss", "Loss", f"{shared} {paired}"), *_arms(tables)]
     if tables["arms"].kv_ratio.nunique() > 1 or "kv_rank" in tables["arms"]:
         parts.append(sharing_sections.cache(tables))
     if "controls" in tables:
         parts.append(sharing_sections.controls(tables))
     if "curves" in tables:
-        text = "Means over seeds; bands span the seeds."
+        text = "Lines are means over seeds, and bands reach from the lowest seed to the highest."
         parts.append(Section("Learning curves", text, figures.curves(tables), "curves"))
         if names := measured_columns(tables["curves"]):
             parts.append(
                 Section("Measures during training", text, figures.measured_curves(tables, names), "measures")
             )
-    paired = "" if several_seeds else paired  # it has been said
     if "tokens_to_target" in tables["runs"] and tables["runs"].tokens_to_target.max() > 0:
         text = f"The tokens after which the held-out loss first reaches the target, where it does. {paired}"
         parts.append(between_arms(tables, "tokens_to_target", "Time to learn", text))
@@ -178,26 +206,31 @@ def sections(result: Result) -> list[Section]:
                 tables, primary, title(primary).capitalize(), f"The study's primary measure. {paired}"
             )
         ]
-    return first + [part for part in parts if part is not first[0]]
+    others = [part for part in parts if part is not first[0]]
+    if several_seeds:  # the first comparison explains the verdicts of all
+        first = [replace(first[0], text=f"{first[0].text.strip()} {how_compared}".strip())]
+    return first[:1] + others
 
 
-def _arms(tables: Tables) -> Section:
-    arms = tables["arms"]
+def _arms(tables: Tables) -> list[Section]:
+    arms, results = tables["arms"], table(tables)
+    sizes = arms[["arm"]].join(results.filter(regex="^(weights in|KV cache)"))
+    results = results.drop(columns=sizes.columns[1:])
     counts = {
+        "weights that a token uses": arms.active_weights,
         "all parameters": arms.parameters,
-        "active weights": arms.active_weights,
-        "FLOPs a token": arms.flops,
+        "FLOPs per token": arms.flops,
     }
-    table = overview(tables).assign(**{name: each.map("{:,}".format) for name, each in counts.items()})
-    target = ""
+    sizes = sizes.assign(**{name: each.map("{:,}".format) for name, each in counts.items()})
+    text = "Each mean has its own interval. In a built-in task, accuracy counts only what can be known."
     if "reached_target" in arms:
-        target = "Tokens to the target are over the seeds that reach it. "
-        table = table.assign(
-            **{"tokens to target": means(tables, "tokens_to_target"), "learning rate": arms.learning_rate}
-        )
-    return Section(
-        "The arms",
-        "Weights are those of the layers' matrices, without embeddings. The KV cache is in numbers a token. "
-        f"{target}arms.csv has each architecture.",
-        table=table,
+        text += " Tokens to the target are averaged over the seeds that reach it."
+        results = results.assign(**{label("tokens_to_target"): means(tables, "tokens_to_target")})
+        sizes = sizes.assign(**{"learning rate": arms.learning_rate})
+    about_sizes = (
+        "Weights are those of the layers' matrices, without embeddings. arms.csv has each architecture."
     )
+    return [
+        Section("The arms' results", text, table=results),
+        Section("The arms' sizes", about_sizes, table=sizes),
+    ]

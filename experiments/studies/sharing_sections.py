@@ -1,6 +1,6 @@
 """The sections of a study's report on what sharing KV heads costs."""
 
-from ..report.page import Section
+from ..report.section import Section
 from ..report.wording import number
 from ..runs.result import Tables
 from . import figures
@@ -15,14 +15,14 @@ def cache(tables: Tables) -> Section:
             "KV heads": arms.kv_heads.astype(str).where(
                 ranks.isna(), ranks.map("a latent vector of {:.0f}".format)
             ),
-            "KV cache": arms.kv_cache.map("{:,}".format),
+            "KV cache (numbers per token)": arms.kv_cache.map("{:,}".format),
             "share of the baseline's": (arms.kv_cache / arms.kv_cache.iloc[0]).map("{:.0%}".format),
-            "loss (bits)": means(tables, "loss"),
+            "loss (bits per token)": means(tables, "loss"),
         }
     )
     return Section(
         "Loss against the KV cache",
-        "The cache holds the keys and values of every layer, for each token so far. The intervals are each "
+        "A smaller cache makes generation cheaper. The intervals are each "
         "arm's own; the paired differences under Loss are more precise.",
         figures.cache(tables),
         "kv-cache",
@@ -31,7 +31,11 @@ def cache(tables: Tables) -> Section:
 
 
 def controls(tables: Tables) -> Section:
-    names = {"noise": "noise", "loss": "its loss (bits)", "target_loss": "the arm's loss (bits)"}
+    names = {
+        "noise": "noise (share)",
+        "loss": "its loss (bits per token)",
+        "target_loss": "the arm's loss (bits per token)",
+    }
     table = tables["controls"].groupby(["arm", "same_loss_as"], sort=False)[list(names)].mean().map(number)
     return Section(
         "Controls with the same loss",

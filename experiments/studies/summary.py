@@ -11,6 +11,7 @@ from ...metrics.paired import LEVEL, OverSeeds, holm, over_seeds
 from ...metrics.settling import UNDECIDED, Estimate, seeds_for_precision, seeds_for_verdict, verdict
 from ...metrics.statistics import DRAWS, interval
 from ...models.errors import HeadwiseError
+from ..measures.labels import bounds
 from ..report.wording import counted, listed
 from .arms import Comparison
 from .runner import Runs
@@ -25,6 +26,7 @@ class Question(NamedTuple):
     primary: str = "loss"
     margins: Mapping[str, float] = MappingProxyType({})  # by measure
     first_stage: int | None = None  # the number of seeds that chose how many there are
+    shares: tuple[str, ...] = ()  # measures that lie between 0 and 1, beside the built-in ones
 
 
 def _measures(table: pd.DataFrame, question: Question) -> list[str]:
@@ -127,11 +129,14 @@ def summary_tables(
         if tests.empty:
             continue
         differences.append(_with_verdicts(tests, question.margins.get(measure)).assign(primary=is_primary))
+    summary = _unit_first(pd.DataFrame(means)).drop(columns=["p", "detectable", "ci90_low", "ci90_high"])
+    # With few seeds a t interval reaches past what a share or a count can be.
+    limits = np.array([(0, 1) if name in question.shares else bounds(name) for name in summary.measure])
+    for end in ("ci_low", "ci_high"):
+        summary[end] = np.clip(summary[end].to_numpy(), *limits.T)
     return {
         "runs": table,
-        "summary": _unit_first(pd.DataFrame(means)).drop(
-            columns=["p", "detectable", "ci90_low", "ci90_high"]
-        ),
+        "summary": summary,
         "differences": _unit_first(pd.concat(differences, ignore_index=True)),
         "search": runs.search_table(),
     }

@@ -17,7 +17,7 @@ from .step import Values
 
 
 class Evaluation(NamedTuple):
-    losses: Float[np.ndarray, " sequence"]  # bits a token
+    losses: Float[np.ndarray, " sequence"]  # bits per token
     accuracy: float
     load: Float[np.ndarray, "sparse_layer expert"]
 

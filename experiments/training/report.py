@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from ..analyses.routing.report import load_figure
 from ..measures.labels import label
 from ..report import plots
-from ..report.page import Section
+from ..report.section import Section
 from ..report.wording import number, with_interval
 from ..runs.result import Result, Tables
 from .curves import measured_columns
@@ -19,11 +19,11 @@ def finding(data: str, tables: Tables) -> str:
     beside = (
         f"a perplexity of {number(row.perplexity)}"
         if not row.optimal_loss > 0
-        else f"{abs(row.loss / row.optimal_loss - 1):.1%} {side} the optimal {number(row.optimal_loss)}"
+        else f"{abs(row.loss / row.optimal_loss - 1):.1%} {side} the best possible {number(row.optimal_loss)}"
     )
     return (
         f"After {last.tokens:,.0f} tokens of {data}, a model of {row.parameters:,.0f} parameters has a "
-        f"held-out loss of {loss} bits a token, {beside}."
+        f"held-out loss of {loss} bits per token, {beside}."
     )
 
 
@@ -33,6 +33,15 @@ def overview(tables: Tables) -> pd.DataFrame:
     columns = {"training loss": rows.train_loss, "held-out loss": rows.loss, "accuracy": rows.accuracy}
     columns |= {name: rows[name] for name in measured_columns(rows)[:3]}
     return rows[["step", "tokens"]].assign(**{name: each.map(number) for name, each in columns.items()})
+
+
+def table(tables: Tables) -> pd.DataFrame:
+    headings = {
+        "tokens": "training tokens",
+        "training loss": "training loss (bits per token)",
+        "held-out loss": label("loss"),
+    }
+    return overview(tables).rename(columns=lambda name: headings.get(name, label(name)))
 
 
 def notes(tables: Tables) -> list[str]:
@@ -50,8 +59,11 @@ def notes(tables: Tables) -> list[str]:
 
 
 def sections(result: Result) -> list[Section]:
-    text = "In bits a token. The training loss is the mean since the row before, without router losses."
-    parts = [Section("Learning curve", text, _curves(result), "learning-curve", result.overview)]
+    text = (
+        "The training loss is the mean since the row before, without the extra losses that train a router. "
+        "Accuracy is the share of right predictions; in a task, only where there is one right answer."
+    )
+    parts = [Section("Learning curve", text, _curves(result), "learning-curve", result.table)]
     if names := measured_columns(result["metrics"]):
         text = "The held-out loss, and each number that the config's measures gave as training went on."
         parts.append(
@@ -72,16 +84,16 @@ def _curves(result: Result) -> Figure:
     figure, grid = plots.panels(1, 2)
     (left, right), rows = grid[0], result["metrics"]
     styles = {
-        "held out": {"color": plots.COLOURS[0]},
-        "training": {"color": plots.COLOURS[1], "linestyle": "--"},
+        "held out": {"color": plots.colour(0)},
+        "training": {"color": plots.colour(1), "linestyle": "--"},
     }
     left.plot(rows.tokens / 1e6, rows.loss, marker=".", **styles["held out"])
     left.plot(rows.tokens / 1e6, rows.train_loss, **styles["training"])
     if pd.notna(optimal := result["summary"].optimal_loss.iloc[0]):
-        styles["optimal"] = {"color": plots.GREY, "linestyle": ":"}
-        left.axhline(optimal, **styles["optimal"])
+        styles["best possible"] = {"color": plots.GREY, "linestyle": ":"}
+        left.axhline(optimal, **styles["best possible"])
     right.plot(rows.tokens / 1e6, 100 * rows.accuracy, marker=".", **styles["held out"])
-    left.set(xlabel=plots.TOKENS, ylabel="loss (bits a token)")
+    left.set(xlabel=plots.TOKENS, ylabel="loss (bits per token)")
     right.set(xlabel=plots.TOKENS, ylabel="accuracy (%)")
     plots.legend(figure, styles)
     return figure

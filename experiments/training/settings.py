@@ -1,12 +1,15 @@
 """The tables of a training config. docs/training.md explains each key."""
 
 import os
+from collections.abc import Collection
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
+from ...models.config import ModelConfig
 from ...models.errors import HeadwiseError
 from ...models.own_code import Own
 from ..inputs.configs import Section
@@ -139,7 +142,23 @@ class TrainingSettings(Section):
         return self.batch * self.accumulate
 
 
-class TrainConfig(Section):
+class SectionOfTables(Section):
+    """A section with the tables `model`, `data` and `training`."""
+
+    @classmethod
+    def refuse_misplaced(cls, unknown: Collection[str]) -> None:
+        tables = {
+            "data": DataSettings.model_fields,
+            "training": TrainingSettings.model_fields,
+            "model": [each.name for each in fields(ModelConfig)],
+        }
+        for key in unknown:
+            for table, keys in tables.items():
+                if key in keys:
+                    raise HeadwiseError(f"unknown key {key!r}; did you mean '{table}.{key}'?")
+
+
+class TrainConfig(SectionOfTables):
     seed: Seed = 0
     model: dict[str, Any] = Field(default_factory=dict)
     data: DataSettings

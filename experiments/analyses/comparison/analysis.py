@@ -19,7 +19,7 @@ from ....weights.supplied_code import Code
 from ...inputs.lists import Numbers, format_numbers, parse_numbers
 from ...inputs.stimuli import read_stimuli
 from ...report.verdicts import contrast_interval_notes, shared_opening_notes, verdict_notes
-from ...report.wording import counted
+from ...report.wording import counted, listed
 from ...runs.identity import DifferentRun, digest, slug
 from ...runs.job import Job, Out, RunOptions, describe_run, start_job
 from ...runs.result import Result, stacked
@@ -121,7 +121,7 @@ def compare(
                 job.folder.remove(name)
         notes = [f"{entry.name} failed: {error}." for entry in entries for error in entry.errors]
         job.record["bos_token"] = "; ".join(f"{each.name}: {each.bos}" for each in entries if each.bos)
-        notes += [f"{entry.name}: {note}" for entry in entries for note in _caveats(entry)]
+        notes += _caveats_by_model(entries)
         notes += [*pairs.notes, Pairs(pairs).example()]
         notes += report.notes(tables, packaged=texts is None or stimuli is None)
         notes += given.notes + pairs.reading
@@ -160,6 +160,15 @@ def _tables(entries: Sequence[Entry], seed: int) -> dict[str, pd.DataFrame]:
         if parts := {each.name: each.results[command][table] for each in having(entries, command)}:
             tables[name] = stacked(parts, ["model"])
     return tables
+
+
+def _caveats_by_model(entries: Sequence[Entry]) -> list[str]:
+    """Returns each caveat once, after the names of the models that it is about."""
+    names: dict[str, list[str]] = {}
+    for entry in entries:
+        for note in _caveats(entry):
+            names.setdefault(note, []).append(entry.name)
+    return [f"{listed(models)}: {note}" for note, models in names.items()]
 
 
 def _caveats(entry: Entry) -> list[str]:

@@ -6,12 +6,17 @@ from typer import Argument
 
 from ...cli import options as opt
 from ...cli.commands import run_command
+from ...cli.help import LOOK
 
 
-@run_command(has_failed=lambda result: any(result["models"].error))
+@run_command(LOOK, has_failed=lambda result: any(result["models"].error))
 def compare(
     models: Annotated[
-        list[str], Argument(metavar="MODEL...", help="Hub names, each perhaps with @revision, or folders.")
+        list[str],
+        Argument(
+            metavar="MODEL...",
+            help="Models on the Hugging Face hub, each perhaps with @revision, or folders.",
+        ),
     ],
     texts: opt.Texts = None,
     column: opt.Column = None,
@@ -26,4 +31,8 @@ def compare(
     contrast: opt.Contrast = None,
     region: opt.Region = None,
 ) -> None:
-    """Run the processing-mode study on several models, and judge its claims."""
+    """Test nine published claims about heads and experts on several models.
+
+    The claims are those of Ichikawa (2026). Runs redundancy, cooperation, routing and garden-path on each
+    model, and gives a verdict on each claim.
+    """

@@ -6,11 +6,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ...report import plots
-from ...report.page import Section
+from ...report.section import Section
 from ...report.wording import TINY, holm_tests, intervals, listed, number
 from ...runs.result import Result, Tables
 from ..cooperation.figures import RATIO_LABEL, additive_band
-from ..redundancy.report import EFFECTS
+from ..cooperation.terms import REPLACEMENTS
+from ..redundancy.report import EFFECTS, SITES
 
 
 def _short(names: Any) -> Any:
@@ -21,6 +22,10 @@ def _short(names: Any) -> Any:
 
 def overview(tables: Tables) -> pd.DataFrame:
     return tables["claims"].drop_duplicates("claim")[["claim", "verdict", "reason"]]
+
+
+def table(tables: Tables) -> pd.DataFrame:
+    return overview(tables).assign(claim=tables["claims"].statement)
 
 
 def finding(models: str, tables: Tables) -> str:
@@ -64,19 +69,23 @@ def sections(result: Result) -> list[Section]:
             "model that it can judge. A claim is supported if every protocol does, and not supported if "
             "none does. A tiny model, or two models of unlike size, only illustrate a claim. Each protocol "
             "has its lowest and highest figure over the models, with 95% intervals. Every model's figures "
-            "follow below.",
+            "follow below. A protocol's name says what is removed (each head, or runs of the attention "
+            "output's channels), and then how the effect is scored (kl, the mean loss, or the last token's "
+            "loss) or what replaces it (zero or the mean).",
             table=_claims(claims),
             prose=True,
         ),
         Section(
             "The models",
-            "Grouped by architecture and KV ratio. Each folder has that model's own tables and reports.",
+            "The ratio in an architecture's name is that of heads to KV heads. Each folder has that model's "
+            "own tables and reports.",
             table=models[["architecture", "model", "parameters", "analyses", "folder"]],
         ),
     ]
     if "redundancy" in tables:
         text = (
-            f"R in layer {tables['redundancy'].layer.min()}, with 95% intervals. A colour is an architecture."
+            f"R in layer {tables['redundancy'].layer.min()}, with 95% intervals. Each column of panels "
+            "measures the effect of a removal in another way."
         )
         parts.append(Section("Head redundancy", text, _redundancy(tables), "redundancy"))
     if "cooperation" in tables:
@@ -88,7 +97,9 @@ def sections(result: Result) -> list[Section]:
         )
         parts.append(Section("Cooperation", text, _cooperation(tables), "cooperation"))
     if "routing" in tables:
-        text = "Distinct first-choice experts, averaged over layers, beside both nulls."
+        text = (
+            "How many experts a text uses as first choices, averaged over layers, beside two kinds of chance."
+        )
         parts.append(Section("Routing", text, _routing(tables), "routing"))
     if "costs" in tables:
         rows = tables["differences"].query("measure == 'surprisal'")
@@ -103,9 +114,10 @@ def sections(result: Result) -> list[Section]:
 
 def _claims(claims: pd.DataFrame) -> pd.DataFrame:
     rows = claims.drop_duplicates("claim")
-    return pd.DataFrame({"claim": rows.statement, "published": rows.published}).assign(
-        measured=[_measured(claims[claims.claim == claim]) for claim in rows.claim],
+    return pd.DataFrame({"claim": rows.statement}).assign(
         verdict=rows.verdict.str.capitalize() + ":\n" + rows.reason,
+        published=rows.published,
+        measured=[_measured(claims[claims.claim == claim]) for claim in rows.claim],
     )
 
 
@@ -128,9 +140,9 @@ def _evidence(rows: pd.DataFrame) -> Section:
     holds = holds.where(rows.illustration == "", (holds + " (illustration)").str.strip())
     table = rows[["protocol"]].assign(
         model=_short(rows.model),
+        holds=holds,
         measure=rows.measure,
         measured=intervals(rows, "measured"),
-        holds=holds,
         detail=rows.detail,
     )
     text = f"Published: {first.published}. Verdict: {first.verdict}; {first.reason}."
@@ -139,19 +151,17 @@ def _evidence(rows: pd.DataFrame) -> Section:
     return Section(first.statement, text, table=table.sort_values("protocol", kind="stable"))
 
 
-def _styles(tables: Tables) -> dict[str, dict[str, Any]]:
+def model_styles(tables: Tables) -> dict[str, dict[str, Any]]:
     models = tables["models"].query("analyses != ''")
-    groups, styles = models.architecture.unique().tolist(), {}
-    for place, (name, short, group) in enumerate(
-        zip(models.model, _short(models.model), models.architecture, strict=True)
-    ):
-        colour = plots.series_style(groups.index(group))["color"]
-        styles[name] = plots.series_style(place) | {"color": colour, "label": f"{short[-32:]} ({group})"}
-    return styles
+    rows = zip(models.model, _short(models.model), models.architecture, strict=True)
+    return {
+        name: plots.series_style(place) | {"label": f"{short[-32:]} ({architecture})"}
+        for place, (name, short, architecture) in enumerate(rows)
+    }
 
 
 def _redundancy(tables: Tables) -> Figure:
-    scores, styles = tables["redundancy"].query("layer == layer.min()"), _styles(tables)
+    scores, styles = tables["redundancy"].query("layer == layer.min()"), model_styles(tables)
     figure, grid = plots.panels(scores.site.nunique(), len(EFFECTS))
     for row, site in zip(grid, scores.site.unique(), strict=True):
         for axes, (effect, title) in zip(row, EFFECTS.items(), strict=True):
@@ -160,14 +170,14 @@ def _redundancy(tables: Tables) -> Figure:
                 plots.interval_band(axes, line, "length", "score", **style)
             plots.log_y([axes])
             plots.length_axis(axes, scores["length"])
-            axes.set(title=f"{site}: {title}", xlabel=plots.LENGTH)
+            axes.set(title=f"{SITES[site]}, by {title}", xlabel=plots.LENGTH)
         row[0].set_ylabel("R (all units / one unit)")
     plots.legend(figure, {style["label"]: style for style in styles.values()}, columns=3)
     return figure
 
 
 def _cooperation(tables: Tables) -> Figure:
-    scores, styles = tables["cooperation"].query("layer == layer.min()"), _styles(tables)
+    scores, styles = tables["cooperation"].query("layer == layer.min()"), model_styles(tables)
     figure, grid = plots.panels(1, scores["replace"].nunique())
     for axes, (replace, rows) in zip(grid[0], scores.groupby("replace", sort=False), strict=True):
         additive_band(axes)
@@ -176,19 +186,21 @@ def _cooperation(tables: Tables) -> Figure:
             plots.interval_band(axes, line, "length", "ratio", **style)
         plots.log_y([axes])
         plots.length_axis(axes, scores["length"])
-        axes.set(title=f"{replace} replacement", xlabel=plots.LENGTH, ylabel=RATIO_LABEL)
+        axes.set(
+            title=f"heads replaced by {REPLACEMENTS[str(replace)]}", xlabel=plots.LENGTH, ylabel=RATIO_LABEL
+        )
     plots.legend(figure, {style["label"]: style for style in styles.values()}, columns=3)
     return figure
 
 
 def _routing(tables: Tables) -> Figure:
-    rows, styles = tables["routing"].query("measure == 'active_top1'"), _styles(tables)
+    rows, styles = tables["routing"].query("measure == 'active_top1'"), model_styles(tables)
     figure, grid = plots.panels(1, 1)
     for name, of_model in rows.groupby("model"):
         mean, style = of_model.groupby("length")[["mean", "shuffled", "uniform"]].mean(), styles[str(name)]
         plots.against_nulls(grid[0, 0], mean, markersize=3, **style)
     plots.length_axis(grid[0, 0], rows["length"])
-    grid[0, 0].set(xlabel=plots.LENGTH, ylabel="active experts")
+    grid[0, 0].set(xlabel=plots.LENGTH, ylabel="experts used")
     plots.legend(
         figure, {styles[name]["label"]: styles[name] for name in rows.model.unique()} | plots.NULLS, columns=2
     )
@@ -196,9 +208,8 @@ def _routing(tables: Tables) -> Figure:
 
 
 def _costs(tables: Tables) -> Figure:
-    rows, styles = tables["costs"].query("type == 'all'"), _styles(tables)
-    figure, grid = plots.panels(1, 1, height=0.6 + 0.3 * len(rows))
-    figure.set_figwidth(7.5)
+    rows, styles = tables["costs"].query("type == 'all'"), model_styles(tables)
+    figure, grid = plots.panels(1, 1, height=0.6 + 0.3 * len(rows), width=7.5)
     for place, name in enumerate(rows.model):
         plots.interval_points(grid[0, 0], [place], rows.iloc[[place]], "cost", across=True, **styles[name])
     plots.zero_line(grid[0, 0], across=True)

@@ -8,16 +8,21 @@ from typer import Argument, Option
 
 from .... import experiments
 from ...cli import options as opt
-from ...cli.commands import app
+from ...cli.commands import plain_command
+from ...cli.help import FILES
 from . import MERGE_FILE
 
 
-@app.command()
+@plain_command(FILES)
 def convert(
     model: opt.Model,
     destination: Annotated[Path, Argument(metavar="DEST", help="A new or empty folder.")],
     format: Annotated[
-        str, Option(metavar="orbax|safetensors", help="headwise's own folder, or a Hugging Face one.")
+        str,
+        Option(
+            metavar="orbax|safetensors",
+            help="orbax is headwise's own format, and safetensors is the one that transformers reads.",
+        ),
     ] = "orbax",
     kv_heads: opt.KvHeads = None,
     kv_method: opt.KvMethod = "mean",
@@ -29,7 +34,7 @@ def convert(
     revision: opt.Revision = None,
     code: opt.Code = None,
 ) -> None:
-    """Save a model in another format, or with its KV heads merged or repeated."""
+    """Save a model in another format, or with fewer or more key-value (KV) heads."""
     saved = experiments.convert(**locals(), progress=True)
     print(f"Saved {saved}")
     if (record := saved / MERGE_FILE).exists():

@@ -10,9 +10,9 @@ from matplotlib.patches import Patch
 from ....metrics.cooperation import RATIO_BOUND, SHARE_BOUND, SPARE_DAMAGE
 from ...report import plots
 from .measure import KEYS
-from .terms import UNITS
+from .terms import NAMES, REPLACEMENTS, UNITS
 
-RATIO_LABEL = "ratio (all / predicted)"
+RATIO_LABEL = "damage ratio\n(measured / sum of singles)"
 MOST_PAIR_MAPS = 12
 _MOST_MARKED = (32, 32)  # layers and lengths: beyond that, a cell is too small for its mark
 # For each verdict a colour, and a mark so that colour alone never tells two apart.
@@ -29,13 +29,13 @@ Panel = tuple[Axes, str, pd.DataFrame]  # with its site, and the rows to draw
 
 
 def _title(site: object, replace: object) -> str:
-    return f"{UNITS[str(site)]}s, {replace} replacement"
+    return f"{UNITS[str(site)]}s replaced by {REPLACEMENTS[str(replace)]}"
 
 
-def _panels(table: pd.DataFrame, height: float, **options: object) -> tuple[Figure, list[Panel]]:
+def _panels(table: pd.DataFrame, height: float) -> tuple[Figure, list[Panel]]:
     """Returns a panel for each site (rows) and replacement (columns)."""
     sites, replacements = table.site.unique(), table["replace"].unique()
-    figure, grid = plots.panels(len(sites), len(replacements), height=height, **options)
+    figure, grid = plots.panels(len(sites), len(replacements), height=height)
     cells = []
     for row, site in zip(grid, sites, strict=True):
         for axes, replace in zip(row, replacements, strict=True):
@@ -59,18 +59,18 @@ def verdict_maps(scores: pd.DataFrame) -> Figure:
         )
         if np.less_equal(table.shape, _MOST_MARKED).all():
             for (y, x), verdict in np.ndenumerate(table.to_numpy()):
-                axes.text(x, y, _LOOKS[verdict][1], ha="center", va="center", size=8)
+                axes.text(x, y, _LOOKS[verdict][1], ha="center", va="center", size="small", color="black")
         plots.label_cells(axes, table)
         axes.set(xlabel=plots.LENGTH, ylabel="layer")
     shown = [name for name in names if (scores.verdict == name).any()]
-    handles = [Patch(color=_LOOKS[name][0], label=f"{_LOOKS[name][1]} {name}") for name in shown]
-    figure.legend(handles=handles, loc="outside upper center", ncols=3 * min(scores["replace"].nunique(), 2))
+    handles = [Patch(color=_LOOKS[name][0], label=f"{_LOOKS[name][1]} {NAMES[name]}") for name in shown]
+    figure.legend(handles=handles, loc="outside upper center", ncols=3)
     return figure
 
 
 def additive_band(axes: Axes) -> None:
     """Shades the ratios that count as additive."""
-    axes.axhspan(1 / RATIO_BOUND, RATIO_BOUND, color="#e8e8e8", linewidth=0, zorder=0)
+    axes.axhspan(1 / RATIO_BOUND, RATIO_BOUND, color=plots.GREY, alpha=0.15, linewidth=0, zorder=0)
 
 
 def ratios(scores: pd.DataFrame) -> Figure:
@@ -93,7 +93,7 @@ def ratios(scores: pd.DataFrame) -> Figure:
         # An interval that few texts carry can be far wider than any share.
         lower[0].set_ylim(0, 1.2 * np.nanmax([2 * SHARE_BOUND, of_site.nonadditive_share.max()]))
         upper[0].set_ylabel(RATIO_LABEL)
-        lower[0].set_ylabel("nonadditive share")
+        lower[0].set_ylabel("share of damage\nthat does not add")
     for axes in grid.flat:
         plots.length_axis(axes, scores["length"])
     for axes in grid[-1]:
@@ -128,6 +128,8 @@ def pairs(terms: pd.DataFrame, length: int) -> Figure:
     groups = list(terms[terms["length"] == length].groupby(KEYS, sort=False))[:MOST_PAIR_MAPS]
     figure, cells = plots.wrapped(len(groups), 3, "", "")
     for axes, ((replace, site, layer), rows) in zip(cells, groups, strict=True):
-        plots.signed_map(axes, rows.pivot(index="other", columns="unit", values="interaction"), "bits")
+        plots.signed_map(
+            axes, rows.pivot(index="other", columns="unit", values="interaction"), "extra damage (bits)"
+        )
         axes.set(title=f"layer {layer}, {replace}", xlabel=UNITS[str(site)], ylabel=UNITS[str(site)])
     return figure

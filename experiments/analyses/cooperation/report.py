@@ -7,26 +7,25 @@ import pandas as pd
 from ....metrics.cooperation import RATIO_BOUND, SHARE_BOUND
 from ....metrics.statistics import MIN_FOR_INTERVAL
 from ...inputs.lists import format_numbers
-from ...report.page import Section
-from ...report.verdicts import shared_opening_notes, verdict_columns, verdict_notes
-from ...report.wording import counted, intervals, listed, with_interval
+from ...report.section import Section
+from ...report.verdicts import course, course_columns, course_rule, shared_opening_notes, verdict_notes
+from ...report.wording import counted, intervals, layer_list, sentence, with_interval
 from ...runs.result import Result, Tables
 from . import figures
-from .measure import KEYS
-from .terms import GLOSSES, MEANINGS, PHRASES, REPLACED, UNITS
+from .terms import GLOSSES, MEANINGS, NAMES, PHRASES, REPLACED, REPLACEMENTS, UNITS
 
 _UNDECIDED, _VARYING = PHRASES["undecided"], "work differently at different lengths"
 _ROUNDING_SHARE = 1e-6
 
 
 def finding(model: str, tables: Tables) -> str:
-    """Returns one sentence for each site, on the replacement that leads."""
+    """Returns a few sentences for each site, on the replacement that leads."""
     replace = tables["cooperation"]["replace"].iloc[0]
     sites = tables["cooperation"].site.unique()
-    return " ".join(_sentence(model, tables, replace, site) for site in sites)
+    return " ".join(_site_finding(model, tables, replace, site) for site in sites)
 
 
-def _sentence(model: str, tables: Tables, replace: str, site: str) -> str:
+def _site_finding(model: str, tables: Tables, replace: str, site: str) -> str:
     scores, pooled, tests = (
         table[(table["replace"] == replace) & (table.site == site)]
         for table in (tables["cooperation"], tables["layers"], tables["transitions"])
@@ -38,21 +37,17 @@ def _sentence(model: str, tables: Tables, replace: str, site: str) -> str:
         layers.items(), key=lambda each: (each[0] == _UNDECIDED, -len(each[1]))
     )
     gloss = GLOSSES.get(phrase.removeprefix("mostly "), "")
-    clauses = [f"In {_layers(numbers)} of {model}, the {UNITS[site]}s {phrase}{gloss}"]
-    clauses += [f"in {_layers(numbers)} they {phrase}" for phrase, numbers in others]
+    clauses = [f"In {layer_list(numbers)} of {model}, the {UNITS[site]}s {phrase}{gloss}"]
+    clauses += [f"in {layer_list(numbers)} they {phrase}" for phrase, numbers in others]
     if gradual := tests[tests.verdict == "gradual"].layer.tolist():
-        clauses.append(f"in {_layers(gradual)} this shifts with length, but not in one step")
+        clauses.append(f"in {layer_list(gradual)} this shifts with length, but not in one step")
     elif tests.verdict.notna().all() and (tests.verdict == "none").all():
         fitted = sorted(set(judged[judged["length"] >= tests.from_length.fillna(0).max()]["length"]))
         # A step needs two lengths on each side.
         if candidates := fitted[2:-1]:
             span = " to ".join(map(str, dict.fromkeys([candidates[0], candidates[-1]])))
-            clauses.append(f"no abrupt change shows at {span} tokens")
-    return f"{'; '.join(clauses)} (tested by {REPLACED[replace]})."
-
-
-def _layers(numbers: list[int]) -> str:
-    return f"layer{'s' if len(numbers) > 1 else ''} {listed(format_numbers(numbers).split(','))}"
+            clauses.append(f"no abrupt change shows at input lengths of {span} tokens")
+    return " ".join(map(sentence, [*clauses, f"this was tested by {REPLACED[replace]}"]))
 
 
 def _nothing_removed(scores: pd.DataFrame) -> pd.Series:
@@ -75,23 +70,29 @@ def _behaviour(by_length: pd.Series, pooled: str, test: Any) -> str:
     return _VARYING if dissenting >= half else f"{'mostly ' if dissenting else ''}{PHRASES[pooled]}"
 
 
-def overview(tables: Tables) -> pd.DataFrame:
+def table(tables: Tables) -> pd.DataFrame:
     """Returns each layer's figures over all lengths together, and its spare units at the longest."""
     scores, pooled, transitions = tables["cooperation"], tables["layers"], tables["transitions"]
     shares = map(with_interval, pooled.nonadditive_share, pooled.share_low, pooled.share_high)
     columns = {
-        "lengths": pooled.lengths,
-        "ratio": intervals(pooled, "ratio"),
-        "nonadditive share": list(shares),
-        "verdict": pooled.verdict,
+        "verdict": pooled.verdict.map(NAMES),
+        "damage ratio": intervals(pooled, "ratio"),
+        "share of damage that does not add": list(shares),
+        "lengths (tokens)": pooled.lengths,
     }
     if "damage" in tables:
         rows = scores[scores["length"] == (longest := _longest(scores))]
-        columns[f"spare at {longest}"] = [
+        columns[f"spare at {counted(longest, 'token')}"] = [
             "" if pd.isna(spare) else f"{spare} of {units}"
             for spare, units in zip(rows.spare, rows.units, strict=True)
         ]
-    return transitions[KEYS].assign(**columns, transition=verdict_columns(transitions)["verdict"])
+    columns["as inputs grow"] = list(map(course, transitions.itertuples()))
+    return _row_names(transitions).assign(**columns)
+
+
+def _row_names(rows: pd.DataFrame) -> pd.DataFrame:
+    names = {"removed": rows.site.map(UNITS) + "s", "replaced by": rows["replace"].map(REPLACEMENTS)}
+    return pd.DataFrame(names).assign(layer=rows.layer)
 
 
 def _longest(scores: pd.DataFrame) -> int:
@@ -115,8 +116,8 @@ def notes(tables: Tables) -> list[str]:
         if differing := (both["mean"] != both["zero"]).sum():
             remarks.append(
                 f"Zeroing gives another verdict than mean replacement in {differing:,} of the {len(both):,} "
-                "cells where both decide. It also removes each unit's constant output, on which later "
-                "layers rely, so mean replacement leads."
+                "cells, of one layer and length, where both decide. Zeroing also removes each unit's "
+                "constant output, on which later layers rely, so the finding rests on mean replacement."
             )
     if (scores.distinct_prefixes < MIN_FOR_INTERVAL).any():
         lengths = format_numbers(
@@ -128,7 +129,7 @@ def notes(tables: Tables) -> list[str]:
     if undecided := (scores.verdict == "undecided").sum():
         remarks.append(
             f"{undecided:,} of {counted(len(scores), 'cell')} {'is' if undecided == 1 else 'are'} "
-            "undecided, since an interval spans a bound or is missing. More texts narrow the intervals, and "
+            "undecided, since an interval is too wide or is missing. More texts narrow the intervals, and "
             "as a rule so does pooling the lengths, as layers.csv does."
         )
     if len(carried := scores[scores.ci_low.notna() & (scores.effective_texts < MIN_FOR_INTERVAL)]):
@@ -140,20 +141,16 @@ def notes(tables: Tables) -> list[str]:
     pooled = tables["layers"]
     for site, rows in pooled[pooled.nonadditive_share < _ROUNDING_SHARE].groupby("site"):
         remarks.append(
-            f"In {_layers(sorted(set(rows.layer)))}, the {UNITS[str(site)]}s add to within rounding error. "
-            "That holds by construction if nothing follows them but the final norm, as for the last layer's "
-            "FFN or experts, and for its heads where the residual is parallel."
+            f"In {layer_list(sorted(set(rows.layer)))}, the {UNITS[str(site)]}s add to within rounding "
+            "error. That holds by construction if nothing follows them but the final norm, as for the last "
+            "layer's FFN or experts, and for its heads where the residual is parallel."
         )
     if (scores.site == "expert").any():
         remarks.append(
             "A token uses only some of the experts, and the others have no direct effect on it. That makes "
             "more of them spare, and does not move the ratio."
         )
-    on_transitions = [
-        f"On the test of a transition: {note[0].lower()}{note[1:]}"
-        for note in verdict_notes(tables["transitions"])
-    ]
-    return remarks + shared_opening_notes(scores) + on_transitions
+    return remarks + shared_opening_notes(scores) + verdict_notes(tables["transitions"])
 
 
 def sections(result: Result) -> list[Section]:
@@ -165,32 +162,33 @@ def sections(result: Result) -> list[Section]:
         Section(
             "Verdicts by layer and length",
             f"Each {unit} of a layer is removed alone, and then all together. If they worked alone, their "
-            "single effects would add up to the effect of removing all.",
+            "single effects would add up to the effect of removing all. A removed output is replaced by "
+            "something neutral, which each panel names.",
             figures.verdict_maps(scores),
             "verdicts",
-            pd.DataFrame({"verdict": list(MEANINGS), "meaning": list(MEANINGS.values())}),
+            pd.DataFrame({"verdict": NAMES, "meaning": MEANINGS}).assign(**{"in the CSV files": list(NAMES)}),
             prose=True,
             precedes_notes=True,
         ),
         Section(
-            "The ratio against length",
-            f"The ratio is the damage of removing all {unit}s, over the damage that adding their single "
-            "effects predicts. Damage is the KL divergence of the next token's distribution. Within the "
-            f"grey band, a factor of {RATIO_BOUND} around 1, the effects add; above it the {unit}s stand in "
-            "for each other, and below it they need each other. The nonadditive share, in the lower row, "
-            f"catches interactions that leave the ratio near 1: independence needs it below {SHARE_BOUND}. "
+            "The damage ratio at each length",
+            f"The damage ratio is the damage of removing all {unit}s, over the damage that adding their "
+            "single effects predicts. Damage is the KL divergence of the next token's distribution. Within "
+            f"the grey band, a factor of {RATIO_BOUND} around 1, the effects add; above it the {unit}s stand "
+            "in for each other, and below it they need each other. The lower row is the share of the damage "
+            "that does not add. It catches interactions that leave the ratio near 1, and is below "
+            f"{SHARE_BOUND} where {unit}s work alone. "
             "Coloured bands are 95% intervals over texts. The table pools the lengths, which narrows the "
-            "intervals.",
+            f"intervals. Spare {unit}s can be removed together for under a tenth of the damage of all.",
             figures.ratios(scores),
             "ratio",
-            result.overview,
+            result.table,
         ),
         Section(
             "Does the way of working change with length?",
-            "A step is a fitted jump in the ratio whose interval lies wholly beyond a factor of 2, and a "
-            "gradual change is an end-to-end change that does. “Change” is that factor. For a step, the "
-            "last columns give the verdict on the lengths before it, and on those from it on. The contrast "
-            "is the mean log ratio from 8 tokens on, minus that below 4.",
+            f"This is about the damage ratio. {course_rule(2)} For a step, the last columns give the verdict "
+            "on each side of it. “Long against short” is the mean natural log of the ratio from 8 tokens on, "
+            "minus that below 4.",
             table=_transitions(transitions),
         ),
     ]
@@ -222,16 +220,14 @@ def sections(result: Result) -> list[Section]:
             f"each other. At most {figures.MOST_PAIR_MAPS} maps are drawn; pairs.csv has all, with "
             "intervals."
         )
-        parts.append(Section("Pairs", text, figures.pairs(result["pairs"], longest), "pairs"))
+        parts.append(Section(f"Pairs of {unit}s", text, figures.pairs(result["pairs"], longest), "pairs"))
     return parts
 
 
 def _transitions(transitions: pd.DataFrame) -> pd.DataFrame:
-    columns = verdict_columns(transitions)
     contrast = map(with_interval, transitions.contrast, transitions.contrast_low, transitions.contrast_high)
-    return transitions[KEYS].assign(
-        **{"transition": columns["verdict"], "at length": columns["at length"], "change": columns["ratio"]},
-        contrast=list(contrast),
-        before=transitions.before.fillna(""),
-        after=transitions.after.fillna(""),
-    )
+    columns: dict[str, Any] = course_columns(transitions) | {"long against short (log ratio)": list(contrast)}
+    if transitions.before.notna().any():
+        for side in ("before", "after"):
+            columns[f"{side} the step"] = transitions[side].map(NAMES).fillna("")
+    return _row_names(transitions).assign(**columns)

@@ -5,7 +5,7 @@ PHRASES = {
     "independent": "work alone",
     "interdependent": "need each other",
     "compensating": "stand in for each other",
-    "mixed": "interact in no one direction",
+    "mixed": "interact, without clearly needing or standing in for each other",
     "no effect": "have no effect",
     "undecided": "cannot be judged from these texts",
 }
@@ -14,14 +14,16 @@ GLOSSES = {
     "need each other": ", so that losing one does much of the damage of losing all",
     "stand in for each other": ", so that the rest make up for a lost one",
 }
+NAMES = PHRASES | {"mixed": "mixed", "no effect": "no effect", "undecided": "undecided"}
 MEANINGS = {
-    "independent": "They work alone: their effects add.",
-    "interdependent": "They need each other: losing one already does much of the damage.",
-    "compensating": "They stand in for each other: the rest make up for a lost one.",
-    "mixed": "They interact, in no one direction.",
+    "independent": "Their effects add.",
+    "interdependent": "Losing one already does much of the damage of losing all.",
+    "compensating": "The rest make up for a lost one.",
+    "mixed": "Their effects do not add, but they neither clearly need nor stand in for each other.",
     "no effect": "Removing them changes nothing.",
     "undecided": "More texts are needed.",
 }
+REPLACEMENTS = {"mean": "their mean", "zero": "zero", "resample": "another text's"}
 UNITS = {
     "head": "attention head",
     "kv-group": "KV group",

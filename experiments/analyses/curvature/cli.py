@@ -6,9 +6,10 @@ from typer import Option
 
 from ...cli import options as opt
 from ...cli.commands import run_command
+from ...cli.help import LOOK
 
 
-@run_command()
+@run_command(LOOK)
 def curvature(
     model: opt.Model,
     texts: opt.Texts = None,
@@ -16,9 +17,11 @@ def curvature(
     sheet: opt.Sheet = None,
     encoding: opt.Encoding = None,
     layers: opt.Layers = "all",
-    planes: Annotated[int, Option(metavar="N", help="Random planes for each text.")] = 4,
+    planes: Annotated[
+        int, Option(metavar="N", help="How many random planes to move the input in, for each text.")
+    ] = 4,
     max_length: opt.MaxLength = 256,
     bos: opt.Bos = True,
     revision: opt.Revision = None,
 ) -> None:
-    """Measure the curvature of each layer's representations."""
+    """Measure how much each layer's representation bends as the input changes."""

@@ -4,16 +4,16 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ...report import plots
-from ...report.page import Section
+from ...report.section import Section
 from ...report.wording import counted, intervals, number
 from ...runs.result import Result, Tables
 
 _SITES = {"attention_output": "attention output", "residual_post": "residual stream"}
 _PANELS = {
-    "scale_free_size": "|K| × variance (no unit)",
-    "curvature_size": "|K| (1 / activation²)",
-    "proxy": "proxy (activation / embedding²)",
-    "positive": "planes with K > 0 (share)",
+    "scale_free_size": "size of scale-free curvature (no unit)",
+    "curvature_size": "size of curvature (1/activation²)",
+    "proxy": "size of second derivative (activation / embedding²)",
+    "positive": "planes with positive curvature (share)",
 }
 
 
@@ -26,14 +26,17 @@ def finding(model: str, tables: Tables) -> str:
     rows = _rows(tables, "scale_free_size" if scaled else "curvature_size")
     rows = rows.query("site == 'residual_post'").dropna(subset="mean")
     if rows.empty:
-        return f"In {model}, the residual stream is singular at every point, and has no curvature."
+        return (
+            f"In {model}, the residual stream is singular at every point: it spans no surface to be curved."
+        )
     ends = [
         f"{number(row['mean'])} in layer {row.layer}" for _, row in rows.iloc[[0, -1][: len(rows)]].iterrows()
     ]
     signs = tables["curvature"].query("site == 'residual_post'").curvature.dropna() > 0
     return (
         f"In {model}, the residual stream's {'scale-free ' if scaled else ''}curvature has a mean size of "
-        f"{' and '.join(ends)}, and is positive in {signs.mean():.0%} of the planes."
+        f"{' and '.join(ends)}, where 0 would be flat. It is positive in {signs.mean():.0%} of the planes "
+        "that were tried."
     )
 
 
@@ -44,12 +47,24 @@ def overview(tables: Tables) -> pd.DataFrame:
     return rows[["layer", "site"]].assign(**columns, singular=rows.singular)
 
 
+def table(tables: Tables) -> pd.DataFrame:
+    headings = {
+        "site": "measured at",
+        "K": "curvature (1/activation²)",
+        "scale-free K": "scale-free curvature",
+        "its size": "size of scale-free curvature",
+        "proxy": "size of second derivative",
+        "singular": "singular points",
+    }
+    return overview(tables).assign(site=lambda rows: rows.site.map(_SITES)).rename(columns=headings)
+
+
 def notes(tables: Tables) -> list[str]:
     table, remarks = tables["curvature"], []
     if singular := int(table.curvature.isna().sum()):
         remarks.append(
-            f"{singular:,} of {counted(len(table), 'point')} are singular; they are empty, and left out of "
-            "the means."
+            f"{singular:,} of {counted(len(table), 'point')} are singular: the representation does not span "
+            "a surface there. They are empty, and left out of the means."
         )
     if (table.scale_free.isna() & table.curvature.notna()).any():
         remarks.append(
@@ -65,15 +80,19 @@ def sections(result: Result) -> list[Section]:
     return [
         Section(
             "Curvature against depth",
-            "K is the Gaussian curvature of the surface that a site traces as the last token's embedding "
-            "moves in a random plane. K changes with the scale of the site; its product with the site's "
-            "variance over all tokens does not. The proxy, the size of the second derivative, is not "
-            "intrinsic: a cylinder is flat and has one. Bands are 95% intervals of the mean over texts; "
-            "where it is far above the median, a few planes decide it.",
+            "As the last token's embedding moves in a random plane, a representation traces a surface, and "
+            "this is its Gaussian curvature. The scale-free form is multiplied by the representation's "
+            "variance over all tokens. The size of the second derivative is a common proxy, but a poor one: "
+            "a cylinder has no curvature, and a positive proxy. Bands are 95% intervals of the mean over "
+            "texts; where it is far above the median, a few planes decide it.",
             _profile(result.tables),
             "depth-profile",
         ),
-        Section("By layer", "Means, with 95% intervals over texts.", table=result.overview),
+        Section(
+            "By layer",
+            "Means, with 95% intervals over texts. A singular point spans no surface, and is left out.",
+            table=result.table,
+        ),
     ]
 
 
@@ -89,7 +108,7 @@ def _profile(tables: Tables) -> Figure:
             axes.set_ylim(-0.03, 1.03)
         else:
             plots.log_y([axes])
-        axes.set_ylabel(label)
+        axes.set_ylabel(plots.folded(label))
         plots.whole_ticks(axes.xaxis)
     plots.legend(
         figure, {_SITES[site]: style for site, style in styles.items()} | {"median": {"linestyle": ":"}}

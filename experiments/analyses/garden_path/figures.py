@@ -11,6 +11,8 @@ from ...runs.result import Tables
 
 _REGIONS = ("critical region", "spill-over word 1", "spill-over word 2")
 _COSTS = ("cost", "spillover_1", "spillover_2")
+CUTS = {"head": "heads", "channels": "attention output", "bias": "bias alone"}
+WINDOWS = {"critical": "identical tokens", "sentence": "whole sentence"}
 _MOST_TYPES = 23  # the tables hold all
 
 
@@ -26,28 +28,31 @@ def costs(tables: Tables) -> Figure:
     styles = {"surprisal": plots.series_style(0), "surprisal_corrected": plots.series_style(1)}
     for region, (axes, column) in enumerate(zip(grid[0], _COSTS, strict=True)):
         for place, name in enumerate(types):
-            dots = items[items["type"] == name][column]
-            axes.plot(dots, np.full(len(dots), place - 0.25), ".", color=plots.GREY, alpha=0.35, markersize=4)
+            plots.single_values(axes, place, items[items["type"] == name][column])
         for shift, (measure, style) in enumerate(styles.items()):
             rows = tests[(tests.region == region) & (tests.measure == measure)].set_index("type").loc[types]
-            at = np.arange(len(types)) + 0.22 * shift
+            at = np.arange(len(types)) + 0.3 * shift
             plots.interval_points(axes, at, rows, "cost", across=True, **style)
         plots.zero_line(axes, across=True)
         axes.set(title=_REGIONS[region], xlabel="cost (bits)")
     grid[0, 0].set_yticks(range(len(types)), [name[:30] for name in types])
     grid[0, 0].set_ylim(len(types) - 0.4, -0.6)
-    plots.legend(figure, {"plain": styles["surprisal"], "corrected": styles["surprisal_corrected"]})
+    plots.legend(
+        figure,
+        dict(zip(("mean", "corrected for word boundaries"), styles.values(), strict=True))
+        | {"one pair": plots.SINGLE_VALUE},
+    )
     return figure
 
 
-def curves(table: pd.DataFrame) -> Figure:
+def curves(table: pd.DataFrame, role_names: dict[str, str]) -> Figure:
     types = _shown_types(table)
     figure, cells = plots.wrapped(
         len(types), 4, "words from critical region", "surprisal (bits)", sharey=True
     )
     styles: dict[str, dict[str, Any]] = {
-        "garden_path": {"color": plots.COLOURS[1]},
-        "control": {"color": plots.COLOURS[0], "linestyle": "--"},
+        "garden_path": {"color": plots.colour(1)},
+        "control": {"color": plots.colour(0), "linestyle": "--"},
     }
     for axes, name in zip(cells, types, strict=True):
         for role, style in styles.items():
@@ -55,7 +60,7 @@ def curves(table: pd.DataFrame) -> Figure:
             plots.interval_band(axes, rows, "offset", "surprisal", **style)
         plots.zero_line(axes, across=True)
         axes.set(title=name[:30], xticks=table.offset.unique())
-    plots.legend(figure, {role.replace("_", " "): style for role, style in styles.items()})
+    plots.legend(figure, {role_names[role][:40]: style for role, style in styles.items()})
     return figure
 
 
@@ -63,22 +68,22 @@ def ablation(table: pd.DataFrame) -> Figure:
     figure, grid = plots.panels(1, 2, height=3)
     left, right = grid[0]
     layers, styles = table.layer.unique().tolist(), {}
-    colours: dict[str, str] = dict(zip(("head", "channels", "bias"), plots.COLOURS, strict=False))
+    colours = {site: plots.colour(place) for place, site in enumerate(CUTS)}
     cuts = table.sort_values("site", key=lambda site: site.map(list(colours).index), kind="stable").groupby(
         ["site", "replace"], sort=False
     )
     for place, ((site, replace), rows) in enumerate(cuts):
         style: dict[str, Any] = {"color": colours[str(site)], "marker": "o" if replace == "zero" else "x"}
-        styles[f"{site}, {replace}"] = style | {"linestyle": ""}
+        styles[f"{CUTS[str(site)]}, replaced by {replace}"] = style | {"linestyle": ""}
         x = np.arange(len(layers)) + 0.14 * (place - (len(cuts) - 1) / 2)
         plots.points(left, x, 100 * rows.removed, 100 * rows.removed_low, 100 * rows.removed_high, **style)
         right.plot(x, rows.loss_change, linestyle="", markersize=4, **style)
     step = -(-len(layers) // 16)
-    for axes, label in ((left, "cost removed (%)"), (right, "rise in loss (bits a token)")):
+    for axes, label in ((left, "cost removed (%)"), (right, "rise in loss (bits per token)")):
         plots.zero_line(axes)
         axes.set(xlabel="ablated layer", ylabel=label, xlim=(-0.5, len(layers) - 0.5))
         axes.set_xticks(range(0, len(layers), step), layers[::step])
-    plots.legend(figure, styles)
+    plots.legend(figure, styles, columns=3)
     return figure
 
 
@@ -92,7 +97,7 @@ def fixation(table: pd.DataFrame) -> Figure:
         plots.zero_line(axes)
         plots.whole_ticks(axes.xaxis)
         axes.set(title=measure, xlabel="layer", ylabel=f"garden path − control ({unit})")
-    plots.legend(figure, {"identical tokens": styles["critical"], "whole sentence": styles["sentence"]})
+    plots.legend(figure, {WINDOWS[window]: style for window, style in styles.items()})
     return figure
 
 

@@ -4,13 +4,37 @@ from typing import Any
 
 import pandas as pd
 
-from ...report.page import Section
 from ...report.passages import SHADING, passages
+from ...report.section import Section
 from ...report.wording import counted, holm_tests, intervals, number, p_value, with_interval
 from ...runs.result import Result, Tables
 from . import figures
 
 _FEW = 30
+_TYPES = {
+    "MVRR": "the ambiguity between a main verb and a reduced relative clause",
+    "NPS": "the ambiguity between a verb's object and the start of a clause",
+    "NPZ": "the ambiguity between a verb with an object and one without",
+}
+_HEADINGS = {
+    "n": "based on",
+    "t interval": "95% t interval (bits)",
+    "d": "effect size d",
+    "p": "p, t test",
+    "p, sign flips": "p, sign-flip test",
+    "corrected": "cost corrected for word boundaries (bits)",
+}
+
+
+def _is_suite(tables: Tables) -> bool:
+    """Whether the stimuli are a SyntaxGym suite. Most of those are not about garden paths."""
+    return "accuracy" in tables
+
+
+def _role_names(tables: Tables) -> dict[str, str]:
+    if _is_suite(tables):
+        return {str(role): name for role, name in tables["words"].groupby("role").condition.first().items()}
+    return {"garden_path": "garden path", "control": "control"}
 
 
 def finding(model: str, tables: Tables) -> str:
@@ -23,14 +47,13 @@ def finding(model: str, tables: Tables) -> str:
     if pd.notna(row.p):
         details += [f"d = {number(row.d)}", f"p {'' if row.p < 1e-4 else '= '}{p_value(row.p)}"]
     first, second = "a garden path", "its control"
-    if "accuracy" in tables:  # most suites are not about garden paths
-        conditions = tables["words"].groupby("role").condition.first()
-        first, second = f"the condition {conditions['garden_path']}", conditions["control"]
+    if _is_suite(tables):
+        first, second = f"the condition {_role_names(tables)['garden_path']}", _role_names(tables)["control"]
     sentence = (
-        f"In {model}, {first} costs {number(abs(row.cost))} bits {'less' if row.cost < 0 else 'more'} "
-        f"than {second} at the critical region ({'; '.join(details)})."
+        f"In {model}, {first} is {number(abs(row.cost))} bits {'less' if row.cost < 0 else 'more'} "
+        f"surprising than {second} at the critical region ({'; '.join(details)})."
     )
-    if "accuracy" in tables:
+    if _is_suite(tables):
         whole = tables["accuracy"].query("whole").iloc[0]
         sentence += f" The suite's first prediction holds for {whole.correct} of {counted(whole.n, 'item')}."
     return sentence
@@ -55,6 +78,12 @@ def overview(tables: Tables) -> pd.DataFrame:
     return summary[["type", "unit"]].assign(
         **_tests(summary, "cost"), corrected=summary.cost_corrected.map(number)
     )
+
+
+def table(tables: Tables) -> pd.DataFrame:
+    short = overview(tables)
+    counts = [counted(count, unit) for count, unit in zip(short.n, short.unit, strict=True)]
+    return short.drop(columns="unit").assign(n=counts).rename(columns=_HEADINGS)
 
 
 def notes(tables: Tables) -> list[str]:
@@ -85,19 +114,21 @@ def sections(result: Result) -> list[Section]:
     labels = words["item"] + " " + words["type"] + " " + words.condition
     return [
         Section(
-            "Reanalysis cost",
-            f"The cost is surprisal at the critical region, {result.run['options']['cost']}. Dots are "
-            "pairs, and bars are 95% intervals. p is from a paired t test, and d is the mean over the "
-            "standard deviation of the differences.",
+            "The cost at the critical region" if _is_suite(tables) else "Reanalysis cost",
+            f"The cost is surprisal at the critical region, {result.run['options']['cost']}. Grey ticks are "
+            "single pairs, and bars are 95% intervals of their mean. Both tests are paired."
+            + "".join(
+                f" {name} is {meaning}." for name, meaning in _TYPES.items() if name in set(words["type"])
+            ),
             figures.costs(tables),
             "costs",
-            result.overview,
+            result.table,
         ),
         Section(
             "Word by word",
-            "Mean surprisal, aligned at the critical region. Before it, the two sentences hold different "
-            "words.",
-            figures.curves(result["curves"]),
+            "Mean surprisal, with the sentences lined up at the critical region, which is word 0. Elsewhere "
+            "the two sentences need not hold the same words.",
+            figures.curves(result["curves"], _role_names(tables)),
             "curves",
         ),
         *(section(tables) for name, section in _OPTIONAL.items() if name in tables),
@@ -131,7 +162,9 @@ def _contrasts(tables: Tables) -> Section:
     return Section(
         "Main effects and interactions",
         "Contrasts within item, at the critical region.",
-        table=rows[["contrast", "type"]].assign(**_tests(rows, "effect")),
+        table=rows[["contrast", "type"]]
+        .assign(**_tests(rows, "effect"))
+        .rename(columns=_HEADINGS | {"n": "items"}),
     )
 
 
@@ -139,23 +172,25 @@ def _ablation(tables: Tables) -> Section:
     rows = tables["ablation"]
     removed = map(with_interval, *(100 * rows[name] for name in ("removed", "removed_low", "removed_high")))
     columns = {
-        "n": rows.n,
-        "intact (bits)": rows.cost_intact.map(number),
-        "ablated (bits)": rows.cost.map(number),
-        "removed (%)": list(removed),
-        "loss change (bits a token)": rows.loss_change.map(number),
+        "removed": rows.site.map(figures.CUTS),
+        "replaced by": rows["replace"],
+        "share of the cost that goes (%)": list(removed),
+        "cost when intact (bits)": rows.cost_intact.map(number),
+        "cost when ablated (bits)": rows.cost.map(number),
+        "rise in loss (bits per token)": rows.loss_change.map(number),
+        "items": rows.n,
     }
     return Section(
         "What ablation removes",
         "The share of the pooled cost that goes when a layer's attention is cut, beside the rise in loss "
         "over all tokens of the stimuli. A cut that damages the whole model removes the cost too, without "
         "having carried it. Two controls help to tell: replacing by the mean, and removing only the output "
-        "projection's bias, with every head intact. “channels” cuts after that projection, bias included. "
-        "With the mean, the two sites are the same cut, and a pair drops out if no other sentence is as "
-        "long.",
+        "projection's bias, with every head intact. The attention output is cut after that projection, bias "
+        "included. With the mean, that and the heads are the same cut, and a pair drops out if no other "
+        "sentence is as long.",
         figures.ablation(rows),
         "ablation",
-        rows[["layer", "site", "replace"]].assign(**columns),
+        rows[["layer"]].assign(**columns),
     )
 
 
@@ -163,12 +198,18 @@ def _fixation(tables: Tables) -> Section:
     rows = tables["fixation"]
     return Section(
         "Expert fixation",
+        "Fixation would be a lower entropy of the tokens' first-choice experts in a garden path. "
         f"{(rows.p_holm < 0.05).sum()} of {counted(rows.p.count(), 'test')} pass 0.05 after Holm's "
-        "correction. The primary contrast is on identical tokens: the critical region and its spill-over. "
+        "correction. The main comparison is on identical tokens: the critical region and its spill-over. "
         "Whole sentences differ in length and in words, which moves both measures by itself.",
         figures.fixation(rows),
         "fixation",
-        rows[["layer", "measure", "window", "n"]].assign(**holm_tests(rows)),
+        rows[["layer"]].assign(
+            measure=rows.measure.map({"entropy": "entropy (bits)", "persistence": "persistence (tokens)"}),
+            over=rows.window.map(figures.WINDOWS),
+            **holm_tests(rows),
+            items=rows.n,
+        ),
     )
 
 
@@ -182,10 +223,11 @@ def _human(tables: Tables) -> Section:
     return Section(
         "Against human effects",
         "Correlations over items, within type and region: pooling types would inflate them. Region 0 is "
-        "critical. The intervals are Fisher's, and the p values are not corrected.",
+        "critical, and 1 and 2 are the words after it. The intervals are Fisher's, and the p values are not "
+        "corrected.",
         figures.human(tables["human_items"]),
         "human",
-        rows[["type", "region", "n"]].assign(**columns),
+        rows[["type", "region"]].assign(**columns, items=rows.n),
     )
 
 

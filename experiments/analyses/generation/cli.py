@@ -6,11 +6,12 @@ from typer import Argument, Option
 
 from .... import experiments
 from ...cli import options as opt
-from ...cli.commands import app
+from ...cli.commands import plain_command
 from ...cli.devices import keep_compilations
+from ...cli.help import LOOK
 
 
-@app.command()
+@plain_command(LOOK)
 def generate(
     model: opt.Model,
     prompt: Annotated[str, Argument(metavar="PROMPT", help="The text to continue.")],
@@ -18,7 +19,7 @@ def generate(
         int | None,
         Option(
             metavar="N",
-            help="Stop after so many tokens, or at EOS.",
+            help="Stop after so many tokens, or at the end-of-text token.",
             show_default="32, if the context allows",
         ),
     ] = None,
@@ -30,7 +31,11 @@ def generate(
         float | None, Option(metavar="P", help="Draw among the fewest tokens that have this probability.")
     ] = None,
     zero_heads: Annotated[
-        str | None, Option(metavar="LIST", help="Zero these heads' outputs at every step, as in 9.6,10.0.")
+        str | None,
+        Option(
+            metavar="LIST",
+            help="Set these heads' outputs to zero. 9.6,10.0 is head 6 of layer 9 and head 0 of layer 10.",
+        ),
     ] = None,
     bos: opt.Bos = True,
     revision: opt.Revision = None,
@@ -39,6 +44,6 @@ def generate(
     precision: opt.Precision = "highest",
     mesh: opt.Mesh = None,
 ) -> None:
-    """Print a prompt's continuation."""
+    """Continue a prompt, with some heads switched off if you like."""
     keep_compilations()
     print(experiments.generate(**locals()))

@@ -6,9 +6,10 @@ from typer import Option
 
 from ...cli import options as opt
 from ...cli.commands import run_command
+from ...cli.help import LOOK
 
 
-@run_command()
+@run_command(LOOK)
 def heads(
     model: opt.Model,
     texts: opt.Texts = None,
@@ -27,4 +28,8 @@ def heads(
     bos: opt.Bos = True,
     revision: opt.Revision = None,
 ) -> None:
-    """Find induction heads, attention sinks and the like, and view every head's attention."""
+    """See what each attention head attends to.
+
+    Finds induction heads, which copy from earlier in a text, and sinks, which attend to the first token. The
+    report has a viewer for every head's attention.
+    """

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from ....metrics.head_scores import SEQUENCES, SINK
 from ...report import plots
-from ...report.page import Section
+from ...report.section import Section
 from ...report.wording import listed, number, with_interval
 from ...runs.result import Result, Tables
 
@@ -53,18 +53,18 @@ class HeadsReport:
             )
         return (
             f"{counts} A sink gives "
-            f"the first token over {SINK:.0%} of its attention, where equal attention would give it "
+            f"more than {SINK:.0%} of its attention to the first token, where equal attention would give it "
             f"{heads.uniform_first_token.mean():.0%}."
         )
 
-    def overview(self, tables: Tables) -> pd.DataFrame:
+    def table(self, tables: Tables) -> pd.DataFrame:
         columns = {}
-        for score, title in (
-            _KINDS | {"first_token": "first token", "entropy": "lowest entropy (bits)"}
-        ).items():
+        headings = {score: f"top {kind} scores" for score, kind in _KINDS.items()}
+        headings |= {"first_token": "most attention to the first token", "entropy": "lowest entropy (bits)"}
+        for score, title in headings.items():
             rows = _leading(tables["heads"], score)
             columns[title] = [
-                f"{name}: {value:.2f}" for name, value in zip(_names(rows), rows[score], strict=True)
+                f"head {name} ({value:.2f})" for name, value in zip(_names(rows), rows[score], strict=True)
             ]
         return pd.DataFrame(columns)
 
@@ -72,20 +72,24 @@ class HeadsReport:
         heads = result["heads"]
         best = heads.iloc[int(heads.induction.argmax())]
         first_shown = heads.iloc[int(heads.previous_token.argmax())]  # any text shows what it does
+        learned = (
+            "The last panel is the attention to each head's learned sink. " if "learned_sink" in heads else ""
+        )
         return [
             Section(
                 "What each head attends to",
                 f"The first three scores are from {SEQUENCES} runs of {self.repeated} random tokens, each "
                 "given twice. They are a head's mean attention to the token that followed this token before "
                 "(induction), to the earlier copy of this token (duplicate), and to the token just before. "
-                f"A head is named for a score above {_NAMED_ABOVE}, and 5.1 is head 1 of layer 5. The other "
+                f"A head gets that label if it scores above {_NAMED_ABOVE}. The next "
                 "two are from the texts: the attention to the first token, and the entropy of the attention "
                 f"as a share of that of equal attention, which is {number(heads.uniform_entropy.mean())} "
-                "bits. heads.csv has intervals; the highest induction score is "
+                f"bits. {learned}The table lists heads with their scores. heads.csv has intervals; the "
+                "highest induction score is "
                 f"{with_interval(best.induction, best.induction_low, best.induction_high)}.",
                 _score_maps(heads),
                 "scores",
-                result.overview,
+                result.table,
             ),
             Section(
                 "Attention patterns",
@@ -105,7 +109,7 @@ def _score_maps(heads: pd.DataFrame) -> Figure:
         titles["learned_sink"] = "learned sink"
     figure, cells = plots.wrapped(len(titles), 3, "head", "layer")
     for axes, (score, title) in zip(cells, titles.items(), strict=True):
-        label = "share of equal attention's" if score == "entropy" else "mean attention"
+        label = "share of the largest possible" if score == "entropy" else "mean attention"
         plots.heat_map(
             axes, heads.pivot(index="layer", columns="head", values=score), label, log=False, limits=(0, 1)
         )

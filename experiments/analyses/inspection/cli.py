@@ -6,10 +6,11 @@ import typer
 
 from .... import experiments
 from ...cli import options as opt
-from ...cli.commands import app
+from ...cli.commands import plain_command
+from ...cli.help import FILES
 
 
-@app.command()
+@plain_command(FILES)
 def inspect(
     model: opt.Model,
     revision: opt.Revision = None,
@@ -18,7 +19,8 @@ def inspect(
     device_memory: Annotated[
         float | None,
         typer.Option(
-            metavar="GB", help="Also give the need of each GPU or TPU chip, if it has this much memory."
+            metavar="GB",
+            help="Also estimate the memory that a job takes on each GPU or TPU chip of this size.",
         ),
     ] = None,
 ) -> None:

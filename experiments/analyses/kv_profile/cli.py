@@ -6,9 +6,10 @@ from typer import Option
 
 from ...cli import options as opt
 from ...cli.commands import run_command
+from ...cli.help import TEST
 
 
-@run_command()
+@run_command(TEST)
 def kv_profile(
     model: opt.Model,
     texts: opt.Texts = None,
@@ -19,10 +20,17 @@ def kv_profile(
     kv_method: opt.KvMethod = "fitted",
     layers: opt.Layers = "all",
     scored: Annotated[
-        int, Option(metavar="N", help="Score up to this many of the texts, and fit on the others.")
+        int,
+        Option(
+            metavar="N",
+            help="Measure the loss on up to this many of the texts, and fit the merge on the others.",
+        ),
     ] = 32,
     max_length: opt.MaxLength = 64,
     max_tokens: opt.MaxTokens = 8192,
     revision: opt.Revision = None,
 ) -> None:
-    """Measure what merging each layer's keys and values costs."""
+    """Find the layers that lose most when their heads share keys and values.
+
+    Merges the key-value (KV) heads of one layer at a time, and measures the rise in loss.
+    """

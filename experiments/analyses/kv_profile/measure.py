@@ -50,7 +50,7 @@ def _losses(
     cache: Cache | None = None,
     progress: Progress | None = None,
 ) -> Float[np.ndarray, "text variant"]:
-    """Returns each text's bits a token: in the intact model, and then in each layer's variants."""
+    """Returns each text's bits per token: in the intact model, and then in each layer's variants."""
 
     def score(variant: Decoder) -> list[float]:
         return [each.tokens.mean() for each in token_surprisals(variant, texts, bos=bos)]

@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 
 from ....weights.merging.single_layers import CHOICES
 from ...report import plots
-from ...report.page import Section
+from ...report.section import Section
 from ...report.wording import counted, intervals, number, with_interval
 from ...runs.result import Result, Tables
 
@@ -17,7 +17,7 @@ def _rows(tables: Tables, merged: str) -> pd.DataFrame:
 def finding(model: str, tables: Tables) -> str:
     both = _rows(tables, "both")
     worst, heads = both.iloc[both.added_loss.argmax()], counted(both.kv_heads.iloc[0], "KV head")
-    cost = f"{with_interval(worst.added_loss, worst.ci_low, worst.ci_high)} bits a token"
+    cost = f"{with_interval(worst.added_loss, worst.ci_low, worst.ci_high)} bits per token to the loss"
     keys, values = (number(_rows(tables, name).added_loss.mean()) for name in ("keys", "values"))
     if len(both) == 1:
         return (
@@ -30,8 +30,11 @@ def finding(model: str, tables: Tables) -> str:
     )
 
 
-def overview(tables: Tables) -> pd.DataFrame:
-    columns = {f"{name} (bits)": intervals(_rows(tables, name), "added_loss") for name in CHOICES}
+def table(tables: Tables) -> pd.DataFrame:
+    columns = {
+        f"loss added by merging {name} (bits per token)": intervals(_rows(tables, name), "added_loss")
+        for name in CHOICES
+    }
     return _rows(tables, "both")[["layer"]].assign(**columns)
 
 
@@ -42,14 +45,15 @@ def notes(tables: Tables) -> list[str]:
 def sections(result: Result) -> list[Section]:
     tables = result.tables
     text = (
-        "The loss that is added when one layer's keys, values or both are merged, and all other layers are "
-        f"intact. The intact model has {number(tables['effects'].intact_loss.mean())} bits a token on the "
+        "To merge is to make more heads share each KV head, which shrinks the KV cache. This is the loss "
+        "that is added when one layer's keys, values or both are merged, and all other layers are intact. "
+        f"The intact model has {number(tables['effects'].intact_loss.mean())} bits per token on the "
         f"{counted(tables['profile'].texts.iloc[0], 'scored text')}. Bands are 95% intervals of the mean "
         "over those. Merging all layers need not cost the sum."
     )
     return [
         Section("The cost of merging each layer", text, _by_layer(tables), "profile"),
-        Section("By layer", "Added loss a token, with 95% intervals.", table=result.overview),
+        Section("By layer", "Means over the scored texts, with 95% intervals.", table=result.table),
     ]
 
 
@@ -60,6 +64,6 @@ def _by_layer(tables: Tables) -> Figure:
         plots.interval_band(axes, _rows(tables, name), "layer", "added_loss", **style)
     plots.zero_line(axes)
     plots.whole_ticks(axes.xaxis)
-    axes.set(xlabel="layer", ylabel="added loss (bits a token)")
+    axes.set(xlabel="layer", ylabel="added loss (bits per token)")
     plots.legend(figure, styles)
     return figure

@@ -2,9 +2,10 @@
 
 from ...cli import options as opt
 from ...cli.commands import run_command
+from ...cli.help import LOOK
 
 
-@run_command()
+@run_command(LOOK)
 def lens(
     model: opt.Model,
     texts: opt.Texts = None,
@@ -21,7 +22,8 @@ def lens(
     bos: opt.Bos = True,
     revision: opt.Revision = None,
 ) -> None:
-    """Show what each layer would predict, and what each head, FFN and expert adds to a logit.
+    """See what each layer would predict, and which parts write the prediction.
 
-    With --texts the target is each next token, and with --pairs the answer after each clean prompt.
+    This is the logit lens, with each head's, feed-forward network's and expert's direct contribution. With
+    --texts the target is each next token, and with --pairs the answer after each clean prompt.
     """

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 
 from ....metrics.statistics import MIN_FOR_INTERVAL
 from ...report import plots
-from ...report.page import Section
-from ...report.wording import intervals, number, with_interval
+from ...report.section import Section
+from ...report.wording import intervals, number, unit_name, with_interval
 from ...runs.result import Result, Tables
 
 _MEASURES = {
@@ -33,15 +33,19 @@ def _unit(tables: Tables) -> str:
     return "pair" if "pairs" in tables else "text"
 
 
+def _target(tables: Tables) -> str:
+    return "answer" if "pairs" in tables else "next token"
+
+
 def _difference(tables: Tables) -> str:
     if "logit_diff" in tables["lens"]:
         return "the answer's logit minus the foil's"
-    return f"the {'answer' if 'pairs' in tables else 'next token'}'s logit minus the mean logit"
+    return f"the {_target(tables)}'s logit minus the mean logit"
 
 
 def _name(row: Any) -> str:
     if row.part in ("head", "expert"):
-        return f"{row.part} {row.layer}.{row.unit}"
+        return unit_name(row.part, row.layer, row.unit)
     return f"the {'FFN' if row.part == 'ffn' else 'shared expert'} of layer {row.layer}"
 
 
@@ -51,19 +55,29 @@ def finding(model: str, tables: Tables) -> str:
     top, log_probs = units.iloc[units.attribution.argmax()], tables["layers"].query("measure == 'log_prob'")
     behind = log_probs["mean"].iloc[-1] - log_probs["mean"].to_numpy()
     settled = log_probs.layer.iloc[np.flatnonzero(behind > 1).max(initial=-1) + 1]
-    since = "the embedding" if settled < 0 else f"layer {settled}"
+    half = "half of its final probability"
+    if settled == log_probs.layer.max():
+        formed = f"forms only in the last layer: the one before would give the {_target(tables)} under {half}"
+    else:
+        since = "the embedding" if settled < 0 else f"layer {settled}"
+        formed = (
+            f"is largely formed at {since}: from there on, each layer would give the {_target(tables)} at "
+            f"least {half}"
+        )
     return (
-        f"In {model}, {_difference(tables)} is {number(parts.attribution.sum())} on average, and "
-        f"{_name(top)} adds most to it directly: {with_interval(top.attribution, top.ci_low, top.ci_high)}. "
-        f"From {since} on, the target's log-probability in the lens is no more than 1 bit below its last."
+        f"In {model}, the prediction {formed}. On average, {_difference(tables)} is "
+        f"{number(parts.attribution.sum())}, and {_name(top)} adds most to that directly: "
+        f"{with_interval(top.attribution, top.ci_low, top.ci_high)}."
     )
 
 
-def overview(tables: Tables) -> pd.DataFrame:
+def table(tables: Tables) -> pd.DataFrame:
     parts = tables["attribution"]
     rows = parts.loc[parts.attribution.abs().nlargest(_SHOWN).index]
     names = rows[["layer", "part", "unit"]].astype(object).fillna("")
-    return names.assign(**{"attribution (logits)": intervals(rows, "attribution")})
+    return names.rename(columns={"unit": "number"}).assign(
+        **{"direct contribution (logits)": intervals(rows, "attribution")}
+    )
 
 
 def notes(tables: Tables) -> list[str]:
@@ -85,10 +99,10 @@ def sections(result: Result) -> list[Section]:
     where = "after each clean prompt's last token" if unit == "pair" else "over each text's positions"
     return [
         Section(
-            "The lens by layer",
-            "Each layer's residual stream is passed through the final norm and the unembedding; layer −1 is "
-            f"the embedding. Values are means {where}, with 95% t intervals over the {unit}s. An early layer "
-            "may hold what the unembedding cannot read.",
+            "What each layer would predict",
+            "The logit lens passes each layer's residual stream through the final norm and the unembedding; "
+            f"layer −1 is the embedding. The target is the {_target(tables)}. Values are means {where}, with "
+            f"95% t intervals over the {unit}s. An early layer may hold what the unembedding cannot read.",
             _by_layer(tables["layers"]),
             "lens",
         ),
@@ -100,13 +114,13 @@ def sections(result: Result) -> list[Section]:
             "positions",
         ),
         Section(
-            "Direct attribution",
+            "What each part adds to the prediction",
             f"What each part writes towards {_difference(tables)}, with the norms held at the run's own "
             "scale. The parts sum to that difference. What a part does through later layers is not counted: "
             "headwise patch measures that.",
             _attribution(tables["attribution"]),
             "attribution",
-            result.overview,
+            result.table,
         ),
     ]
 
@@ -115,22 +129,31 @@ def _by_layer(layers: pd.DataFrame) -> Figure:
     by_measure = layers.groupby("measure", sort=False)
     figure, cells = plots.wrapped(len(by_measure), 2, "layer", "")
     for axes, (name, rows) in zip(cells, by_measure, strict=True):
-        plots.interval_band(axes, rows, "layer", "mean", color=plots.COLOURS[0])
+        plots.interval_band(axes, rows, "layer", "mean", color=plots.colour(0))
         plots.whole_ticks(axes.xaxis)
-        axes.set_title(_MEASURES[str(name)], fontsize=9)
+        axes.set_title(_MEASURES[str(name)], fontsize="medium")
     return figure
 
 
 def _by_position(rows: pd.DataFrame) -> Figure:
     table = rows.pivot(index="layer", columns="position", values="log_prob")
     tokens = rows.groupby("position").token.first()
-    figure = plots.token_map(table, tokens, "log-probability (bits)", "layer", signed=False)
-    if table.shape[1] <= 20 and len(table) <= 36:
-        figure.set_figwidth(min(2.5 + 0.5 * table.shape[1], 9.6))
+    has_room = table.shape[1] <= 20 and len(table) <= 36
+    figure = plots.token_map(
+        table, tokens, "log-probability (bits)", "layer", signed=False, cell=0.5 if has_room else 0.3
+    )
+    if has_room:
         middle = (rows.log_prob.min() + rows.log_prob.max()) / 2
         for position, layer, token, value in rows[["position", "layer", "top_token", "log_prob"]].to_numpy():
-            style = {"color": "black" if value > middle else "white", "ha": "center", "va": "center"}
-            figure.axes[0].text(position, layer + 1, " ".join(token.split())[:7], fontsize=6, **style)  # pyright: ignore[reportArgumentType]
+            style: dict[str, Any] = {
+                "color": "black" if value > middle else "white",
+                "ha": "center",
+                "va": "center",
+            }
+            text = " ".join(token.split())
+            figure.axes[0].text(
+                position, layer + 1, f"{text[:5]}…" if len(text) > 6 else text, fontsize="x-small", **style
+            )
     return figure
 
 

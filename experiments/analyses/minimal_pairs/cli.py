@@ -7,9 +7,10 @@ from typer import Option
 
 from ...cli import options as opt
 from ...cli.commands import run_command
+from ...cli.help import SCORE
 
 
-@run_command()
+@run_command(SCORE)
 def minimal_pairs(
     model: opt.Model,
     pairs: Annotated[

@@ -4,7 +4,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ...report import plots
-from ...report.page import Section
+from ...report.section import Section
 from ...report.wording import counted, number
 from ...runs.result import Result, Tables
 
@@ -23,7 +23,7 @@ def finding(model: str, tables: Tables) -> str:
     return sentence
 
 
-def overview(tables: Tables) -> pd.DataFrame:
+def table(tables: Tables) -> pd.DataFrame:
     rows = tables["summary"]
     columns = {
         "accuracy (%)": (100 * rows.accuracy).map("{:.1f}".format),
@@ -32,7 +32,7 @@ def overview(tables: Tables) -> pd.DataFrame:
             for low, high in zip(rows.ci_low, rows.ci_high, strict=True)
         ],
         "pairs": rows.n,
-        "bad minus good (bits)": rows.difference.map(number),
+        "surprisal, bad minus good (bits)": rows.difference.map(number),
     }
     return rows[["paradigm"]].assign(**columns)
 
@@ -66,12 +66,12 @@ def sections(result: Result) -> list[Section]:
             "the line is chance.",
             _figure(result["summary"]),
             "accuracy",
-            result.overview,
+            result.table,
         )
     ]
     if len(worst := items[~items.correct].nsmallest(_LISTED, "difference")):
         columns = {
-            "bad minus good (bits)": worst.difference.map(number),
+            "surprisal, bad minus good (bits)": worst.difference.map(number),
             "good": worst.good,
             "bad": worst.bad,
         }
@@ -85,8 +85,7 @@ def _figure(summary: pd.DataFrame) -> Figure:
     rows = pd.concat(
         [summary.tail(1), summary.iloc[:-1].sort_values("accuracy", kind="stable").head(_MOST_DRAWN)]
     )
-    figure, grid = plots.panels(1, 1, height=0.5 + 0.2 * len(rows))
-    figure.set_figwidth(7.5)
+    figure, grid = plots.panels(1, 1, height=0.5 + 0.2 * len(rows), width=7.5)
     axes, at = grid[0, 0], range(len(rows))
     percent = (100 * rows[name] for name in ("accuracy", "ci_low", "ci_high"))
     plots.points(axes, at, *percent, across=True, **plots.series_style(0))

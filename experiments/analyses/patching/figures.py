@@ -30,7 +30,7 @@ def by_layer(rows: pd.DataFrame, column: str, label: str) -> Figure:
     figure, grid = plots.panels(1, 1, height=2.8)
     axes, prefix = grid[0, 0], "" if column == "restored" else "effect_"
     low, high = rows[f"{prefix}ci_low"], rows[f"{prefix}ci_high"]
-    plots.band(axes, rows.layer, rows[column], low, high, color=plots.COLOURS[0])
+    plots.band(axes, rows.layer, rows[column], low, high, color=plots.colour(0))
     plots.zero_line(axes)
     plots.whole_ticks(axes.xaxis)
     axes.set(xlabel="layer", ylabel=label)
@@ -52,14 +52,10 @@ def _many_units(rows: pd.DataFrame, column: str, label: str, noun: str) -> Figur
     figure, grid = plots.panels(1, 1, height=3.2)
     axes = grid[0, 0]
     spread = 0.7 * (rows.unit.astype(float) / rows.unit.max() - 0.5)
-    axes.scatter(
-        rows.layer + spread, rows[column], s=5, color=plots.COLOURS[0], linewidths=0, rasterized=True
-    )
+    axes.scatter(rows.layer + spread, rows[column], s=5, color=plots.colour(0), linewidths=0, rasterized=True)
     for at in rows[column].abs().nlargest(5).index:
         place = (rows.layer[at] + spread[at], rows[column][at])
-        axes.annotate(
-            f"{rows.layer[at]}.{rows.unit[at]}", place, (3, 0), textcoords="offset points", fontsize=7
-        )
+        axes.annotate(f"{noun} {rows.unit[at]}", place, (3, 0), textcoords="offset points", fontsize="small")
     plots.whole_ticks(axes.xaxis)
     axes.set(xlabel=f"layer, with a point for each {noun}", ylabel=label)
     return figure

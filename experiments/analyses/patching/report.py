@@ -1,6 +1,7 @@
 """The words of a patching report."""
 
 from dataclasses import dataclass
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,17 @@ import pandas as pd
 
 from ....metrics.patching.sites import patch_site
 from ....metrics.statistics import MIN_FOR_INTERVAL, ratio_of_means
-from ...report.page import Section
-from ...report.wording import counted, intervals, listed, number, with_interval
+from ...report.section import Section
+from ...report.wording import (
+    counted,
+    intervals,
+    layer_list,
+    listed,
+    number,
+    sentence,
+    unit_name,
+    with_interval,
+)
 from ...runs.result import Result, Tables
 from . import figures
 from .plan import Plan, receivers_text
@@ -33,8 +43,9 @@ _METRICS = {
     "log-prob": ("the answer's log-probability", "bits"),
     "kl": ("the KL from the clean run's prediction", "bits"),
 }
-_ESTIMATES = {"attribution": "attribution", "integrated": "integrated gradients"}
+_ESTIMATES = {"attribution": "one gradient", "integrated": "integrated gradients"}
 _SHOWN = 10  # rows of the overview
+_CLOSE = 3  # that a finding names beside the leader
 _SMALL_GAP = 0.1
 _INCOMPLETE = 0.05  # of the gap
 
@@ -46,9 +57,24 @@ def _site_words(site: str) -> str:
 
 def _name(row: Any) -> str:
     name = (
-        f"layer {row.layer}" if pd.isna(row.unit) else f"{patch_site(row.site).unit} {row.layer}.{row.unit}"
+        f"layer {row.layer}"
+        if pd.isna(row.unit)
+        else unit_name(patch_site(row.site).unit, row.layer, row.unit)
     )
     return name if pd.isna(row.position) else f"{name} at position {row.position}"
+
+
+def _percent(row: pd.Series) -> str:
+    value, _, interval = with_interval(100 * row.restored, 100 * row.ci_low, 100 * row.ci_high).partition(" ")
+    return f"{value}% {interval}".strip()
+
+
+def _example(pairs: pd.DataFrame) -> str:
+    first = {name: shorten(str(text), 200, placeholder="…") for name, text in pairs.iloc[0].dropna().items()}
+    answer = f" calls for “{first['answer']}”" if first.get("answer") else " is run"
+    answer += f" and not “{first['foil']}”" if first.get("foil") else ""
+    corrupted = f"The corrupted one is “{first['corrupted']}”."
+    return f"In the first pair, the clean prompt “{first['clean']}”{answer}. {corrupted}"
 
 
 def _error_words(row: Any) -> str:
@@ -79,63 +105,85 @@ class Report:
 
     @property
     def _share(self) -> str:
-        share = "share restored" if self.plan.direction == "restore" else "share removed"
+        share = (
+            "share of the gap restored" if self.plan.direction == "restore" else "share of the gap removed"
+        )
         return share if self.plan.method == "exact" else f"estimated {share}"
+
+    @property
+    def _runs(self) -> tuple[str, str]:
+        """The run that is patched, and the run that the values come from."""
+        return ("corrupted", "clean") if self.plan.direction == "restore" else ("clean", "corrupted")
 
     def finding(self, model: str, tables: Tables) -> str:
         plan, gaps, site = self.plan, _gaps(tables), next(iter(self.plan.sites))
         # From the worse prompt to the better one, in either direction; and a KL falls on that way.
         signed = gaps * (1 if (plan.direction == "restore") != (plan.metric == "kl") else -1)
         gap, low, high = ratio_of_means(signed[:, None], np.ones((len(gaps), 1)))[:, 0]
-        about = f"In {model}, the gap between the prompts of {counted(len(gaps), 'pair')} is "
-        about += f"{with_interval(gap, low, high)} {self._unit}"
+        size = f"{with_interval(gap, low, high)} {self._unit}, over {counted(len(gaps), 'pair')}"
         if not has_gap(gaps):
             return (
-                f"{about}, which is near 0: on the whole the model treats them alike, so there is nothing to "
-                "restore. Check that each answer belongs to its clean prompt. The tables have the effects."
+                f"In {model}, the gap between clean and corrupted prompts is {size}, which is near 0: on the "
+                "whole the model treats them alike, so there is nothing to restore. Check that each answer "
+                "belongs to its clean prompt. The tables have the effects."
             )
+        about = f"The gap, in {_METRICS[plan.metric][0]}, is {size}"
         if low <= 0 <= high:
-            about += ", which cannot be told from 0, so shares of it are unreliable"
+            about += "; it cannot be told from 0, so shares of it are unreliable"
+        elif gap < 0:
+            about += "; the corrupted prompts favour the answer more, so check that nothing is swapped"
         rows = _shown(tables, site).dropna(subset="restored")
         if not (rows.effect.abs() > ROUNDING).any():
-            return f"{about}. None of the {_site_words(site)} that were patched moves it."
-        top, bottom = rows.iloc[rows.restored.argmax()], rows.iloc[rows.restored.argmin()]
-        verb = "restores" if plan.direction == "restore" else "removes"
-        path = f" along the paths into {receivers_text(plan.into)}" if plan.into else ""
+            return (
+                f"In {model}, none of the {_site_words(site)} that were patched moves the gap between clean "
+                f"and corrupted prompts. {about}."
+            )
+        return " ".join([*self._leaders(model, rows, len(gaps)), f"{about}."])
+
+    def _leaders(self, model: str, rows: pd.DataFrame, pairs: int) -> list[str]:
+        """Returns sentences on the largest share, on those within its interval, and on the most opposed."""
+        plan, ranked = self.plan, rows.sort_values("restored", ascending=False, kind="stable")
+        top, bottom = ranked.iloc[0], ranked.iloc[-1]
+        patched = f"{_site_words(top.site)} of {layer_list(sorted(set(rows.layer)))}"
+        path = f", along the paths into {receivers_text(plan.into)}" if plan.into else ""
         method = "" if plan.method == "exact" else f", as estimated by {_ESTIMATES[plan.method]}"
-        text = f"{about}. Of the {_site_words(site)}, {_name(top)} {verb} the largest share of it{path}"
-        text += f"{method}: {self._value(top)}"
-        text += (
-            "." if top.pairs == len(gaps) else f", in the {counted(top.pairs, 'pair')} with that position."
-        )
+        among = "" if top.pairs == pairs else f", in the {counted(top.pairs, 'pair')} with that position"
+        sentences = [
+            f"In {model}, patching {_name(top)} {'restores' if plan.direction == 'restore' else 'removes'} "
+            f"{_percent(top)} of the gap between clean and corrupted prompts{among}{path}{method}.",
+            f"That is the most among the {patched}.",
+        ]
+        if pd.notna(exact := top.get("exact_restored")):
+            sentences.append(f"Patched exactly, it gives {number(100 * exact)}%.")
+        if len(close := ranked.iloc[1:][ranked.restored.iloc[1:] >= max(top.ci_low, 0)]):
+            names = [
+                f"{_name(row)} ({number(100 * row.restored)}%)" for _, row in close.head(_CLOSE).iterrows()
+            ]
+            others = [counted(len(close) - _CLOSE, "other")] if len(close) > _CLOSE else []
+            sentences.append(f"Close behind: {listed(names + others)}.")
         if bottom.restored < -0.25 * abs(top.restored):
-            text += f" Against it works {_name(bottom)}, with {self._value(bottom)}."
-        return text
+            sentences.append(sentence(f"{_name(bottom)} works against the answer, with {_percent(bottom)}"))
+        return sentences
 
-    def _value(self, row: pd.Series) -> str:
-        value, exact = with_interval(row.restored, row.ci_low, row.ci_high), row.get("exact_restored")
-        return (
-            value if exact is None or pd.isna(exact) else f"{value}, and {number(exact)} when patched exactly"
-        )
-
-    def overview(self, tables: Tables) -> pd.DataFrame:
+    def table(self, tables: Tables) -> pd.DataFrame:
         count = max(_SHOWN // len(self.plan.sites), 3)
         rows = pd.concat([_largest(_shown(tables, site), count) for site in self.plan.sites])
         names = [name for name in (*KEYS, "token") if name in rows and rows[name].notna().any()]
         if (rows.pairs < len(_gaps(tables))).any():
             names.append("pairs")
         columns = {
-            f"effect ({self._unit})": rows.effect.map(number),
             self._share: intervals(rows, "restored"),
+            f"effect ({self._unit})": rows.effect.map(number),
         }
         if "checked" in rows:
-            columns["exact"] = list(
+            columns["exact share"] = list(
                 map(with_interval, rows.exact_restored, rows.exact_ci_low, rows.exact_ci_high)
             )
-        return rows[names].astype(object).fillna("").assign(**columns)
+        headings = {"site": "patched", "unit": "number"}
+        return rows[names].astype(object).fillna("").rename(columns=headings).assign(**columns)
 
     def notes(self, tables: Tables) -> list[str]:
-        plan, gaps, pairs, notes = self.plan, _gaps(tables), tables["pairs"], []
+        plan, gaps, pairs, notes = self.plan, _gaps(tables), tables["pairs"], [_example(tables["pairs"])]
         patching = tables["patching"]
         if copies := len(pairs) - len(gaps):
             notes.append(f"A pair that repeats an earlier one counts once; there are {copies} such rows.")
@@ -159,6 +207,11 @@ class Report:
             )
         if "residual" in plan.sites and not plan.by_position and "aligned" not in tables:
             notes.append("The whole residual stream carries all of the gap in any layer; try --by-position.")
+        if "residual" in plan.sites and plan.by_position:
+            notes.append(
+                "At a token in which the prompts differ, patching an early residual stream only swaps that "
+                "token. The figure shows in which layers the effect moves on to other tokens."
+            )
         if (kept := len(tables["effects"])) < patching.pairs.sum():
             notes.append(
                 f"effects.csv has only the largest effects, in {kept:,} rows; fewer --layers give all."
@@ -187,33 +240,39 @@ class Report:
 
     def sections(self, result: Result) -> list[Section]:
         tables, plan = result.tables, self.plan
-        into, source = ("corrupted", "clean") if plan.direction == "restore" else ("clean", "corrupted")
+        into, source = self._runs
         column, label = (
             ("restored", self._share) if has_gap(_gaps(tables)) else ("effect", f"effect ({self._unit})")
         )
         text = (
-            f"Each is put into the {into} run from the {source} one, alone. The metric is "
-            f"{_METRICS[plan.metric][0]}. A share of 1 moves it all the way to the {source} run's."
+            f"Each part is patched alone, from the {source} run into the {into} one, and the model is then "
+            f"scored by {_METRICS[plan.metric][0]}. A share of 1 moves that score all the way to the "
+            f"{source} run's, and a share of 0 not at all."
         )
         if plan.into:
             text += f" Only the paths into {receivers_text(plan.into)} that pass no other head are patched."
         if plan.by_position:
-            text += " Tokens are those of the longest prompt, and an arrow leads to its counterpart's."
+            text += " Tokens are those of the longest prompt; “a → b” means that a is replaced by b."
         sections = [
             Section(_site_words(site)[0].upper() + _site_words(site)[1:], text, figure, f"patching-{site}")
             for site in plan.sites
             for figure in [figures.of_site(_shown(tables, site), column, label)]
         ]
-        text = (
-            "The 95% intervals are Fieller's, over the pairs, and are not corrected for picking the largest."
-        )
-        sections.append(Section("The largest effects", text, table=result.overview))
+        text = "Intervals are 95%, over the pairs, by Fieller's method. The top values may be overestimates."
+        sections.append(Section("The largest effects", text, table=result.table))
         if "checks" in tables and column == "restored":
             text = (
                 "The largest estimates, and others drawn at random, were patched exactly. A good estimate "
                 "lies on the line. Gradients miss what saturates, so an unchecked unit may still matter."
             )
-            errors = tables["checks"].rename(columns=lambda name: name.replace("_", " "))
+            headings = {
+                "site": "patched",
+                "mean_size": "mean exact share",
+                "largest_size": "largest exact share",
+                "mean_error": "mean error (share)",
+                "largest_error": "largest error (share)",
+            }
+            errors = tables["checks"].rename(columns=lambda name: headings.get(name, name.replace("_", " ")))
             errors = errors.map(lambda cell: number(cell) if isinstance(cell, float) else cell)
             figure = figures.checks(tables["patching"])
             sections.append(Section("The estimate's error", text, figure, "checks", errors))

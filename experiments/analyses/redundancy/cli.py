@@ -6,9 +6,10 @@ from typer import Option
 
 from ...cli import options as opt
 from ...cli.commands import run_command
+from ...cli.help import LOOK
 
 
-@run_command()
+@run_command(LOOK)
 def redundancy(
     model: opt.Model,
     texts: opt.Texts = None,
@@ -19,13 +20,24 @@ def redundancy(
     lengths: opt.Lengths = None,
     site: opt.Sites = "head,channels",
     replace: Annotated[
-        str, Option(metavar="zero|mean|resample", help="What replaces an ablated unit.")
+        str,
+        Option(
+            metavar="zero|mean|resample",
+            help="What takes a removed output's place: its mean over the texts, zero, or its value in "
+            "another text.",
+        ),
     ] = "zero",
     bos: opt.Bos = True,
     baselines: Annotated[
         str | None,
-        Option(metavar="LIST", help="Controls to add: untrained, shuffled. Each repeats the sweep."),
+        Option(
+            metavar="LIST",
+            help="Controls to measure too: untrained (random weights), shuffled (tokens in random order).",
+        ),
     ] = None,
     revision: opt.Revision = None,
 ) -> None:
-    """Measure how a layer's heads, neurons or experts share their work at each length."""
+    """Compare removing all of a layer's heads with removing one.
+
+    The ratio of the two effects is the redundancy R. It is measured at each input length.
+    """

@@ -9,9 +9,16 @@ from matplotlib.figure import Figure
 from ....metrics.statistics import MIN_FOR_INTERVAL
 from ...inputs.lists import format_numbers
 from ...report import plots
-from ...report.page import Section
-from ...report.verdicts import shared_opening_notes, verdict_columns, verdict_notes, verdict_phrase
-from ...report.wording import counted, intervals, listed, number
+from ...report.section import Section
+from ...report.verdicts import (
+    course_columns,
+    course_rule,
+    shared_opening_notes,
+    verdict_columns,
+    verdict_notes,
+    verdict_phrase,
+)
+from ...report.wording import counted, intervals, layer_list, listed, number
 from ...runs.result import Result, Tables
 
 EFFECTS = {"kl": "KL", "loss": "mean loss", "token_loss": "last-token loss"}
@@ -22,38 +29,54 @@ _UNITS = {
     "ffn": "block of neurons",
     "expert": "expert",
 }
+SITES = {
+    "head": "heads",
+    "kv-group": "KV groups",
+    "channels": "runs of channels",
+    "ffn": "blocks of neurons",
+    "expert": "experts",
+}
 _CUTS = {
-    "head": "a head's output before the output projection",
-    "kv-group": "the outputs of the heads that share a KV head",
-    "channels": "runs of residual channels after the output projection, which are not heads",
-    "ffn": "a block of the FFN's neurons",
-    "expert": "one expert's weighted output, and leaves the routing as it is",
+    "head": "their outputs before the output projection",
+    "kv-group": "the outputs of all heads that share a KV head",
+    "channels": "slices of the attention's output after the output projection, which are not heads",
+    "ffn": "those neurons of the FFN",
+    "expert": "their weighted outputs, and leaves the routing as it is",
 }
 _BASELINES = {"untrained": "--", "shuffled": ":"}
+_BASELINE_NAMES = {"untrained": "untrained model", "shuffled": "shuffled tokens"}
 
 
 def finding(model: str, tables: Tables) -> str:
     scores, transitions = (tables[name].query("effect == 'kl'") for name in ("redundancy", "transitions"))
     layers = scores.layer.unique().tolist()
-    where = f"{'layers' if len(layers) > 1 else 'layer'} {format_numbers(layers)} of {model}"
-    clauses = []
+    where = f"{layer_list(layers)} of {model}"
+    sentences = []
     for site, rows in scores.dropna(subset="score").groupby("site", sort=False):
-        verdict = verdict_phrase(transitions[transitions.site == site])
-        values = _at_both_ends(rows, len(layers))
-        clauses.append(
-            f"{verdict} at the {site} site ({values})" if verdict else f"is {values} at the {site} site"
-        )
-    if not clauses:
+        units, verdict = SITES[str(site)], verdict_phrase(transitions[transitions.site == site])
+        if sentences:
+            sentences.append(
+                f"For {units}, R is {_at_both_ends(rows, '')}{f'; it {verdict}' if verdict else ''}."
+            )
+            continue
+        sentences += [
+            f"In {where}, removing all {units} changes the prediction "
+            f"{_at_both_ends(rows, ' times as much as removing one')}.",
+            f"That ratio is the redundancy R{f'; as inputs grow longer, it {verdict}' if verdict else ''}.",
+        ]
+    if not sentences:
         return f"In {where}, redundancy cannot be scored: {scores.reason.iloc[-1]}."
-    course = "as inputs grow longer, " if transitions.verdict.notna().any() else ""
-    sentence = f"In {where}, {course}redundancy R by KL {listed(clauses)}."
+    if len(layers) > 1:
+        sentences.append("Ranges are across layers.")
     verdicts = tables["transitions"].dropna(subset="verdict").groupby(["site", "layer"]).verdict.nunique()
     if (verdicts > 1).any():
-        sentence += " The verdict depends on which effect is measured."
-    return sentence
+        sentences.append(
+            "How R changes depends on whether the effect is measured by KL, as here, or by loss."
+        )
+    return " ".join(sentences)
 
 
-def _at_both_ends(rows: pd.DataFrame, layers: int) -> str:
+def _at_both_ends(rows: pd.DataFrame, unit: str) -> str:
     """Describes R at the shortest and the longest length, as a range if there are several layers."""
     shortest, longest = (rows[rows["length"] == end] for end in (rows["length"].min(), rows["length"].max()))
     first, last = shortest.iloc[0], longest.iloc[0]
@@ -61,10 +84,9 @@ def _at_both_ends(rows: pd.DataFrame, layers: int) -> str:
     def span(end: pd.DataFrame) -> str:
         return " to ".join(dict.fromkeys([number(end.score.min()), number(end.score.max())]))
 
-    values = f"{span(shortest)} across layers" if layers > 1 else span(shortest)
-    values += f" at {counted(first['length'], 'token')}"
+    values = f"{span(shortest)}{unit} on inputs of {counted(first['length'], 'token')}"
     if last["length"] > first["length"]:
-        values += f", {span(longest)} at {last['length']}"
+        values += f", and {span(longest)}{' times' if unit else ''} at {last['length']} tokens"
     if last.texts < first.texts:
         values += f", which {last.texts} of {first.texts} texts reach"
     return values
@@ -80,22 +102,34 @@ def overview(tables: Tables) -> pd.DataFrame:
     return transitions[["site", "effect", "layer"]].assign(**ends, **verdict_columns(transitions))
 
 
+def table(tables: Tables) -> pd.DataFrame:
+    short, transitions = overview(tables), tables["transitions"]
+    columns = {"removed": short.site.map(SITES), "effect": short.effect.map(EFFECTS), "layer": short.layer}
+    for name in short.filter(regex=r"at \d+$"):
+        kind, length = str(name).split(" at ")
+        heading = "R" if kind == "R" else "R if effects added,"
+        columns[f"{heading} at {counted(int(length), 'token')}"] = short[name]
+    return pd.DataFrame(columns).assign(**course_columns(transitions))
+
+
 def notes(tables: Tables) -> list[str]:
     scores, remarks = tables["redundancy"], []
     for reason, rows in scores.query("reason != ''").groupby("reason"):
         what = "R is empty" if rows.score.isna().any() else "R has no interval"
-        sites, effects = (listed(rows[column].unique().tolist()) for column in ("site", "effect"))
+        sites, effects = (
+            listed(each.unique().tolist()) for each in (rows.site.map(SITES), rows.effect.map(EFFECTS))
+        )
         lengths = format_numbers(sorted(rows["length"].unique()))
-        remarks.append(f"{what} for {effects} at {sites}, lengths {lengths}: {reason}.")
+        remarks.append(f"{what} for {sites}, by {effects}, at lengths {lengths}: {reason}.")
     if (scores.site == "expert").any():
         remarks.append(
-            "At the expert site, the mean single effect includes the experts that a token did not choose. R "
+            "For experts, the mean single effect includes the experts that a token did not choose. R "
             "therefore grows with their number: with top-1 routing, in the last layer, it is that number."
         )
     if (scores.score.notna() & scores.additive_null.isna()).any():
         remarks.append(
-            "The additive null is empty, because this run's stored effects are older than it; --overwrite "
-            "computes it."
+            "The R that added effects would give (the additive null) is empty, because this run's stored "
+            "effects are older than it; --overwrite computes it."
         )
     remarks += shared_opening_notes(scores) + few_texts_notes(scores)
     return remarks + verdict_notes(tables["transitions"])
@@ -111,7 +145,7 @@ def few_texts_notes(scores: pd.DataFrame) -> list[str]:
     return [
         f"Few texts carry the mean in {len(carried):,} of {len(scores):,} values of R, so those intervals "
         f"may be too narrow: the effective number of texts is below {MIN_FOR_INTERVAL}, and as low as "
-        f"{worst.effective_texts:.1f} (by {EFFECTS[worst.effect]} at the {worst.site} site, layer "
+        f"{worst.effective_texts:.1f} (by {EFFECTS[worst.effect]} for {SITES[worst.site]}, layer "
         f"{worst.layer}, length {worst['length']}). redundancy.csv gives it as effective_texts."
     ]
 
@@ -119,44 +153,43 @@ def few_texts_notes(scores: pd.DataFrame) -> list[str]:
 def sections(result: Result) -> list[Section]:
     scores, units = result["redundancy"], result["units"]
     single = units[units.unit != "all"].astype({"unit": int})
-    cuts = "; ".join(f"“{site}” cuts {_CUTS[site]}" for site in scores.site.unique())
+    cuts = "; ".join(f"removing {SITES[site]} cuts {_CUTS[site]}" for site in scores.site.unique())
     return [
         Section(
             "Redundancy against length",
-            "R is the effect of ablating all of a site's units, over the mean effect of ablating one. Bands "
-            "are 95% bootstrap-t intervals over texts. A large R alone does not show cooperation, so "
-            "read it against its additive null, the dash-dotted line: the R that these same units would give "
-            "if their effects simply added. On the null, they work alone, however large R is. Above it they "
-            "stand in for each other, and below it they need each other; “headwise cooperation” tests that "
-            "gap and gives a verdict. For H small effects, the null by KL is near H if they are orthogonal, "
-            f"and near H² if they are aligned. The site decides the result: {cuts}.",
+            "A large R alone does not show that units cooperate, so read it against the dash-dotted line: "
+            "the R that these same units would give if their effects simply added. On that line they work "
+            "alone, however large R is. Above it they stand in for each other, and below it they need each "
+            "other; “headwise cooperation” tests that. The grey lines show what H small effects that add "
+            "would give: H if they point in unrelated directions, and H² if in the same. Bands are 95% "
+            "intervals over texts. Each row of panels measures the effect in another way: by the KL of the "
+            "next token's prediction, by the mean loss of all tokens so far, or by the last token's loss. "
+            f"What is removed decides the result: {cuts}.",
             _score_figure(result),
             "redundancy",
         ),
         Section(
-            "Transitions",
-            "A step is a fitted jump whose interval lies wholly beyond a factor of 2; a gradual change is "
-            "an end-to-end ratio that does. The ratio is the jump's for a step, and otherwise the fitted "
-            "line's from end to end. Mean loss averages over tokens, which can raise R with length by "
-            "itself; last-token loss cannot.",
-            table=result.overview,
+            "Does R change with length?",
+            f"{course_rule(2)} Mean loss averages over tokens, which can raise R with length by itself; "
+            "last-token loss cannot.",
+            table=result.table,
         ),
         Section(
-            "Numerator and denominator",
+            "The two effects behind R",
             "R can rise because the effect of all units grows, or because single effects shrink.",
             _parts_figure(scores),
             "effects",
         ),
         Section(
-            "Layer by length",
+            "R by layer and length",
             "R in each layer that was ablated; --layers chooses them. Grey cells are empty.",
             _heat_maps(scores, "length", "score", "R"),
             "layer-by-length",
         ),
         Section(
-            "Layer by unit" if scores.site.isin(["ffn", "expert"]).any() else "Layer by head",
+            f"Which {'units' if scores.site.isin(['ffn', 'expert']).any() else 'heads'} matter?",
             "The size of each unit's effect, averaged over texts and lengths.",
-            _heat_maps(single, "unit", "mean_size", "|effect| (bits)"),
+            _heat_maps(single, "unit", "mean_size", "size of effect (bits)"),
             "layer-by-head",
         ),
     ]
@@ -171,7 +204,7 @@ def effect_panels(
     cells = []
     for row, effect in zip(grid, EFFECTS, strict=True):
         for axes, site in zip(row, sites, strict=True):
-            axes.set_title(f"{site}: {EFFECTS[effect]}")
+            axes.set_title(f"{SITES[site]}, by {EFFECTS[effect]}")
             cells.append((axes, site, effect, table[(table.site == site) & (table.effect == effect)]))
     return figure, cells
 
@@ -193,7 +226,7 @@ def _score_figure(result: Result) -> Figure:
     scores, baselines = result["redundancy"], result.tables.get("baselines")
     figure, cells = effect_panels(scores, sharey="row")
     null: dict[str, Any] = {"linestyle": "-.", "linewidth": 1.2}
-    styles: dict[str, Any] = {"additive null": null} if scores.additive_null.notna().any() else {}
+    styles: dict[str, Any] = {"R if effects added": null} if scores.additive_null.notna().any() else {}
     for axes, site, effect, rows in cells:
         plots.layer_bands(axes, rows, "score")
         for colour, line in plots.by_layer(rows):
@@ -203,14 +236,17 @@ def _score_figure(result: Result) -> Figure:
         if baselines is not None:
             controls = baselines[(baselines.site == site) & (baselines.effect == effect)]
             for name, control in controls.groupby("baseline"):
-                styles[f"{name} baseline"] = style = {"linestyle": _BASELINES[str(name)], "linewidth": 1.2}
+                styles[_BASELINE_NAMES[str(name)]] = style = {
+                    "linestyle": _BASELINES[str(name)],
+                    "linewidth": 1.2,
+                }
                 plots.layer_bands(axes, control, "score", alpha=0.07, marker="", **style)
         count = result["units"].query("site == @site").unit.nunique() - 1
         if effect == "kl" and count > 1 and site != "expert":  # a token uses only some of the experts
-            for level, name in ((count, f"H = {count}: orthogonal"), (count**2, f"H² = {count**2}: aligned")):
+            for level, name in ((count, f"H = {count}"), (count**2, f"H² = {count**2}")):
                 axes.axhline(level, color=plots.GREY, linewidth=0.7)
                 at_level = axes.get_yaxis_transform()
-                axes.text(0.01, level, name, transform=at_level, color=plots.GREY, va="top", size=8)
+                axes.text(1.01, level, name, transform=at_level, color=plots.GREY, va="center", size="small")
     _finish_curves(figure, scores, "R (all units / one unit)", styles)
     return figure
 
@@ -221,7 +257,9 @@ def _parts_figure(scores: pd.DataFrame) -> Figure:
         for colour, line in plots.by_layer(rows):
             axes.plot(line["length"], line.numerator, ".-", color=colour, markersize=3)
             axes.plot(line["length"], line.denominator, ".--", color=colour, markersize=3)
-    _finish_curves(figure, scores, "mean |effect| (bits)", {"all units": {}, "one unit": {"linestyle": "--"}})
+    _finish_curves(
+        figure, scores, "mean size of effect (bits)", {"all units": {}, "one unit": {"linestyle": "--"}}
+    )
     return figure
 
 

@@ -2,9 +2,10 @@
 
 from ...cli import options as opt
 from ...cli.commands import run_command
+from ...cli.help import LOOK
 
 
-@run_command()
+@run_command(LOOK)
 def routing(
     model: opt.Model,
     texts: opt.Texts = None,
@@ -15,4 +16,4 @@ def routing(
     bos: opt.Bos = True,
     revision: opt.Revision = None,
 ) -> None:
-    """Measure how a mixture of experts routes tokens."""
+    """See which experts a mixture of experts chooses, beside chance."""

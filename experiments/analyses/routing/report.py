@@ -7,14 +7,22 @@ from matplotlib.figure import Figure
 
 from ....metrics.routing import STEP_FACTOR
 from ...report import plots
-from ...report.page import Section
-from ...report.verdicts import shared_opening_notes, verdict_columns, verdict_notes, verdict_phrase
+from ...report.section import Section
+from ...report.style import ink, new_figure
+from ...report.verdicts import (
+    course_columns,
+    course_rule,
+    shared_opening_notes,
+    verdict_columns,
+    verdict_notes,
+    verdict_phrase,
+)
 from ...report.wording import counted, intervals, number
 from ...runs.result import Result, Tables
 
 MEASURES = {
-    "active_top1": "active experts, first choices",
-    "active_topk": "active experts, all choices",
+    "active_top1": "experts used, first choices",
+    "active_topk": "experts used, all choices",
     "entropy": "entropy of first choices (bits)",
     "entropy_topk": "entropy of all choices (bits)",
     "persistence": "persistence (tokens)",
@@ -33,10 +41,14 @@ def finding(model: str, tables: Tables) -> str:
     sentence = (
         f"In {model}, a text of {counted(rows['length'].iloc[0], 'token')} uses {mean} of "
         f"{tables['load'].expert.nunique()} experts as first choices in the average layer, against "
-        f"{shuffled} with tokens shuffled across texts and {uniform} under uniform routing."
+        f"{shuffled} if tokens are shuffled across texts and {uniform} if experts are picked at random."
     )
     verdict = verdict_phrase(tables["transitions"])
-    return f"{sentence} Relative to the shuffled null, the count {verdict}." if verdict else sentence
+    return (
+        f"{sentence} As texts grow longer, the ratio to the shuffled count {verdict}."
+        if verdict
+        else sentence
+    )
 
 
 def overview(tables: Tables) -> pd.DataFrame:
@@ -50,6 +62,17 @@ def overview(tables: Tables) -> pd.DataFrame:
     return pd.DataFrame(columns | verdict_columns(tables["transitions"]))
 
 
+def table(tables: Tables) -> pd.DataFrame:
+    length = counted(_at_longest(tables)["length"].iloc[0], "token")
+    headings = ["layer", f"first-choice experts used in {length}", *plots.NULLS]
+    return (
+        overview(tables)
+        .iloc[:, :4]
+        .set_axis(headings, axis=1)
+        .assign(**course_columns(tables["transitions"]))
+    )
+
+
 def notes(tables: Tables) -> list[str]:
     notes = shared_opening_notes(tables["summary"])
     if tables["summary"].ci_low.isna().any():
@@ -61,18 +84,18 @@ def sections(result: Result) -> list[Section]:
     return [
         Section(
             "Routing against length",
-            "Counts and entropy grow with length by themselves, so each measure stands beside two nulls: "
-            "uniform routing, and the layer's own routing with tokens shuffled across texts. On the right, "
-            "each is divided by its shuffled null. Bands are 95% intervals over texts.",
+            "A token's first choice is the expert that its router rates highest. Counts and entropy grow "
+            "with length by themselves, so each measure stands beside two kinds of chance: experts picked at "
+            "random, and the layer's own routing with tokens shuffled across texts. On the right, each is "
+            "divided by its shuffled value. Bands are 95% intervals over texts.",
             _curves(result["summary"]),
             "routing",
         ),
         Section(
-            "Transitions",
-            "The verdict is on first-choice experts divided by the shuffled null, from 2 tokens. A step is a "
-            f"fitted jump whose interval lies wholly beyond a factor of {STEP_FACTOR}; a gradual change is "
-            "an end-to-end ratio that does.",
-            table=result.overview,
+            "Does routing change with length?",
+            "This is about the first-choice experts that a text uses, divided by their shuffled count, from "
+            f"2 tokens on. {course_rule(STEP_FACTOR)}",
+            table=result.table,
         ),
         Section(
             "Expert load",
@@ -101,16 +124,15 @@ def _curves(summary: pd.DataFrame) -> Figure:
         plots.layer_bands(left, rows, "mean")
         plots.layer_bands(right, ratios, "mean")
         uniform = rows.drop_duplicates("length")
-        left.plot(uniform["length"], uniform.uniform, ":", color="black")
+        left.plot(uniform["length"], uniform.uniform, ":", color=ink())
         right.axhline(1, color=plots.GREY, linestyle="--", linewidth=0.9)
-        left.set_ylabel(label, size=8)
-        right.set_ylabel("ratio to shuffled null", size=8)
+        left.set_ylabel(plots.folded(label, 24))
+        right.set_ylabel("ratio to shuffled")
         for axes in (left, right):
             plots.length_axis(axes, rows["length"])
     for axes in grid[-1]:
         axes.set_xlabel(plots.LENGTH)
-    styles = {"shuffled null": {"linestyle": "--"}, "uniform null": {"linestyle": ":", "color": "black"}}
-    plots.legend(figure, styles, summary.layer.unique().tolist())
+    plots.legend(figure, plots.NULLS, summary.layer.unique().tolist())
     return figure
 
 
@@ -128,13 +150,15 @@ def load_figure(load: pd.DataFrame) -> Figure:
 def _map(choices: pd.DataFrame) -> Figure:
     experts = choices.pivot(index="layer", columns="position", values="expert_1")
     kept = (experts.diff(axis=1) == 0).to_numpy()
-    figure = Figure(figsize=(min(2 + 0.3 * kept.shape[1], 9.6), 1.5 + 0.2 * len(kept)), layout="constrained")
+    figure = new_figure(min(2 + 0.3 * kept.shape[1], 9.6), 1.5 + 0.2 * len(kept))
     axes = figure.subplots()
-    colours = ListedColormap(["#eef2f5", plots.COLOURS[0]])
+    colours = ListedColormap(["#eef2f5", plots.colour(0)])
     axes.imshow(kept, cmap=colours, vmin=0, vmax=1, aspect="auto", interpolation="nearest")
     for (row, column), expert in np.ndenumerate(experts.to_numpy()):
         colour = "white" if kept[row, column] else "black"
-        axes.text(column, row, str(expert), ha="center", va="center", size=7, color=colour, in_layout=False)
+        axes.text(
+            column, row, str(expert), ha="center", va="center", size="small", color=colour, in_layout=False
+        )
     tokens = choices.drop_duplicates("position").token
     axes.set_xticks(range(len(tokens)), [token.strip()[:14] or repr(token) for token in tokens], rotation=90)
     axes.set_yticks(range(len(experts)), [str(layer) for layer in experts.index])

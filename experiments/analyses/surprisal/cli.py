@@ -6,9 +6,10 @@ from typer import Option
 
 from ...cli import options as opt
 from ...cli.commands import run_command
+from ...cli.help import SCORE
 
 
-@run_command()
+@run_command(SCORE)
 def surprisal(
     model: opt.Model,
     texts: opt.Texts = None,
@@ -43,4 +44,7 @@ def surprisal(
     ] = None,
     revision: opt.Revision = None,
 ) -> None:
-    """Score each word's surprisal, plain and corrected for word boundaries."""
+    """Score how unexpected each word is, in bits (its surprisal).
+
+    Gives each word's plain surprisal, and the one corrected for word boundaries.
+    """

@@ -5,8 +5,8 @@ from matplotlib.figure import Figure
 
 from ...inputs.scripts import is_unspaced
 from ...report import plots
-from ...report.page import Section
 from ...report.passages import SHADING, passages
+from ...report.section import Section
 from ...report.wording import counted, number
 from ...runs.result import Result, Tables
 
@@ -57,11 +57,13 @@ def finding(model: str, tables: Tables) -> str:
         )
     if words.empty:
         return f"In {model}, no word of the {texts} has a surprisal."
+    top = words.iloc[int(words.surprisal.argmax())]
     corrected = number(words.surprisal_corrected.mean())
     aside = f" ({corrected} when corrected for word boundaries)" if corrected else ""
     return (
         f"In {model}, a word carries {number(words.surprisal.mean())} bits of surprisal on average{aside}, "
-        f"over {counted(len(words), 'word')} in {texts}."
+        f"over {counted(len(words), 'word')} in {texts}. The most surprising is “{top.word[:40]}” in text "
+        f"{top.text}, with {number(top.surprisal)} bits."
     )
 
 
@@ -77,6 +79,11 @@ def overview(tables: Tables) -> pd.DataFrame:
         "corrected": top.surprisal_corrected.map(number),
     }
     return top[["text", "position"]].assign(**columns)
+
+
+def table(tables: Tables) -> pd.DataFrame:
+    headings = {"bits": "surprisal (bits)", "corrected": "corrected for word boundaries (bits)"}
+    return overview(tables).rename(columns=headings)
 
 
 def notes(tables: Tables) -> list[str]:
@@ -102,19 +109,20 @@ def sections(result: Result) -> list[Section]:
         )
         return [
             Section("The texts", text, passages=passages(pieces, pieces.text)),
-            Section("The most surprising tokens", "Surprisal is in bits.", table=result.overview),
+            Section("The most surprising tokens", "Texts and positions count from 0.", table=result.table),
         ]
     words = _words(result.tables)
     return [
         Section("The texts", f"{SHADING} words.csv has every word.", passages=passages(words, words.text)),
         Section(
             "Surprisal by position",
-            "The band is a 95% interval over texts. The correction moves the probability of the boundary "
-            "after a word into that word; plain surprisal charges it to the next one.",
+            "Where five texts or more reach a position, a band shows the 95% interval. The correction moves "
+            "the probability of the boundary after a word into that word; plain surprisal charges it to the "
+            "next one.",
             _figure(result),
             "surprisal",
         ),
-        Section("The most surprising words", "Surprisal is in bits.", table=result.overview),
+        Section("The most surprising words", "Texts and positions count from 0.", table=result.table),
     ]
 
 
@@ -122,9 +130,10 @@ def _figure(result: Result) -> Figure:
     figure, grid = plots.panels(1, 2)
     left, right = grid[0]
     rows, words = result["positions"], _words(result.tables)
-    plots.interval_band(left, rows, "position", "surprisal", color=plots.COLOURS[0])
+    plots.interval_band(left, rows, "position", "surprisal", color=plots.colour(0))
     left.set(xlabel="position (words)", ylabel="mean surprisal (bits)")
     plots.whole_ticks(left.xaxis)
-    right.hist((words.surprisal_corrected - words.surprisal).dropna(), bins=60, color=plots.COLOURS[0])
+    right.hist((words.surprisal_corrected - words.surprisal).dropna(), bins=60, color=plots.colour(0))
     right.set(xlabel="corrected minus plain surprisal (bits)", ylabel="words")
+    plots.whole_ticks(right.yaxis)
     return figure

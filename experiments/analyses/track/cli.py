@@ -7,9 +7,10 @@ from typer import Argument, Option
 
 from ...cli import options as opt
 from ...cli.commands import run_command
+from ...cli.help import TEST
 
 
-@run_command()
+@run_command(TEST)
 def track(
     models: Annotated[
         list[str],

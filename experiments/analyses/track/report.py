@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from ...measures.labels import label, title
 from ...report import plots
-from ...report.page import Section
+from ...report.section import Section
 from ...report.wording import number
 from ...runs.result import Result, Tables
 from .steps import Step
@@ -41,7 +41,7 @@ def finding(subject: str, tables: Tables) -> str:
     first, last = track.iloc[0], track.iloc[-1]
     sentences = [
         f"Over {len(track)} checkpoints of {subject}, the loss goes from {number(first.loss)} to "
-        f"{number(last.loss)} bits a token, {_largest_move(track, 'loss')}."
+        f"{number(last.loss)} bits per token, {_largest_move(track, 'loss')}."
     ]
     for name in [each for each in _numbers(track)[1:] if track[each].notna().all()][:1]:
         course = f"goes from {number(first[name])} to {number(last[name])}, {_largest_move(track, name)}"
@@ -51,9 +51,9 @@ def finding(subject: str, tables: Tables) -> str:
     return " ".join(sentences)
 
 
-def overview(tables: Tables) -> pd.DataFrame:
+def table(tables: Tables) -> pd.DataFrame:
     track = tables["track"]
-    shown = {title(name): track[name].map(number) for name in _numbers(track)[:_SHOWN_NUMBERS]}
+    shown = {label(name): track[name].map(number) for name in _numbers(track)[:_SHOWN_NUMBERS]}
     return pd.concat([track[["step"]], pd.DataFrame(shown)], axis=1)
 
 
@@ -66,7 +66,7 @@ def sections(result: Result) -> list[Section]:
             text,
             plots.by_step(track, {name: label(name) for name in _numbers(track)}),
             "track",
-            result.overview,
+            result.table,
         )
     ]
     if "heads" in result.tables:
@@ -116,7 +116,7 @@ def _saturation(rows: pd.DataFrame) -> Figure:
         axes.axhline(rows[f"chance_{kind}"].iloc[0], color=plots.GREY, linestyle=":")
         axes.set(title=name, ylim=(0, 1.03))
         plots.step_axis(axes, rows.step)
-    grid[0, 0].set_ylabel("router saturation (share)")
+    grid[0, 0].set_ylabel("choices as in the end (share)")
     plots.legend(figure, {}, rows.layer.unique().tolist())
     return figure
 
