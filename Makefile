@@ -1,14 +1,19 @@
 # Each target sets up the environment that it needs. Only parity and bench install PyTorch.
 PYTHON ?= python3
 
-.PHONY: demo test lint parity bench test-docs test-tpu-compile test-accelerator bench-accelerator offline-bundle clean
+.PHONY: demo test test-slow lint parity bench test-docs test-tpu-compile test-accelerator bench-accelerator offline-bundle clean
 
 demo: .venv/.installed
+	.venv/bin/headwise patch openai-community/gpt2
 	.venv/bin/headwise cooperation openai-community/gpt2 --layers 0,5,11 --lengths 1-8 --orders 0
 
-TESTS = .venv/bin/pytest --numprocesses 2 --dist worksteal --durations 10 --ignore tests/parity
+# A file's tests stay in one process, where they share fixtures and compilations.
+TESTS = OPENBLAS_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile --durations 10 --ignore tests/parity
 test: .venv/.installed-test
-	$(TESTS) -m 'not hub and not published' --quick-compile
+	$(TESTS) -m 'not slow and not hub and not published' --quick-compile
+
+test-slow: .venv/.installed-test
+	$(TESTS) -m 'slow and not hub and not published' --quick-compile
 	$(TESTS) -m 'hub and not published'
 
 lint: .venv/.installed-lint
@@ -25,9 +30,10 @@ BENCH ?= sweep cooperation patching release scaling mixed_lengths experts surpri
 bench: .venv-torch/.installed-bench
 	for name in $(BENCH); do .venv-torch/bin/python -m benchmarks.$$name || exit; done
 
-# Takes half an hour on two cores.
+# Takes half an hour on two cores. SOURCE=git installs the last commit from its git URL, in place of a wheel.
+SOURCE ?= wheel
 test-docs:
-	$(PYTHON) tests/manual_commands.py
+	$(PYTHON) tests/manual_commands.py --source $(SOURCE)
 
 # Compiles every job for a v5e, with no TPU. Left to itself, libtpu asks a cloud metadata server about the host,
 # so it has an environment of its own and runs without a network.

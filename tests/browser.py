@@ -5,9 +5,15 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
+from figure_labels import collisions
 from playwright.sync_api import sync_playwright
 
+from headwise.experiments.report.style import REPORT_STYLE, drawing
+
 _QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+_CUT_TABLES = """[...document.querySelectorAll(".scroll > table:not(#attention-pattern)")]
+    .filter(table => table.offsetWidth > table.parentElement.clientWidth)
+    .map(table => table.tHead.innerText)"""
 
 
 @contextmanager
@@ -29,12 +35,15 @@ def opened(result):
 
 
 def assert_displays_well(result):
-    """No sideways scroll on a phone or a desktop, every figure drawn, and the finding first."""
+    """No labels collide, the page never scrolls sideways, nor a table on a desktop; the finding is first."""
+    with drawing(REPORT_STYLE):
+        assert {name: found for name, figure in result.draw().items() if (found := collisions(figure))} == {}
     with opened(result) as page:
-        for width in (360, 1280):
+        for width in (360, 1100):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate(_CUT_TABLES) == []
         assert page.evaluate(
             "document.images.length > 0 && [...document.images].every(each => each.naturalWidth > 0)"
         )
-        assert page.inner_text("body").startswith(result.finding)
+        assert " ".join(page.inner_text("body").split()).startswith(" ".join(result.finding.split()))

@@ -26,9 +26,13 @@ def headwise(*arguments, cwd=None, env=None):
     )
 
 
-def refusal(*arguments, cwd):
-    """As `headwise`, for a command that must stop. It runs in this process, which saves importing JAX."""
-    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()) as stderr:
+def in_this_process(*arguments, cwd="."):
+    """As `headwise`, without a process of its own, which saves importing JAX and shares compilations."""
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        contextlib.redirect_stdout(io.StringIO()) as stdout,
+        contextlib.redirect_stderr(io.StringIO()) as stderr,
+    ):
         patch.chdir(cwd)
         patch.setattr(sys, "argv", ["headwise", *map(str, arguments)])
         patch.setattr(cli, "keep_freed_memory", lambda: None)
@@ -36,7 +40,9 @@ def refusal(*arguments, cwd):
         patch.setattr(cli.commands, "keep_compilations", lambda: None)
         with pytest.raises(SystemExit) as stopped:
             cli.main()
-    return subprocess.CompletedProcess(arguments, stopped.value.code, "", stderr.getvalue())
+    return subprocess.CompletedProcess(
+        arguments, stopped.value.code or 0, stdout.getvalue(), stderr.getvalue()
+    )
 
 
 def wait_for(pattern, folder, process):

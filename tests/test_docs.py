@@ -6,14 +6,14 @@ import shlex
 
 import pytest
 import typer
-from manual_commands import PAGES, commands
+from manual_commands import PAGES, ROOT, blocks, commands
 
 from headwise import experiments
 from headwise.experiments.cli import app
 
 
 def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+    return blocks(page, "python")
 
 
 @pytest.mark.hub
@@ -30,13 +30,17 @@ def test_examples_run_and_print_what_their_comments_say(page, from_hub, tmp_path
             assert promised in printed
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name
+)
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name
+)
 def test_links_lead_to_headings(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", page.read_text("utf-8")):
         headings = re.findall(

@@ -27,6 +27,7 @@ def test_a_model_of_format_1_gives_the_logits_of_transformers():
     assert load_tokenizer(folder).decode(load_tokenizer(folder).encode("A text.")) == "<s>A text."
 
 
+@pytest.mark.slow
 def test_a_config_and_a_checkpoint_of_format_1_resume_to_the_uninterrupted_curve(tmp_path, monkeypatch):
     stored = shutil.copytree(STORED / "training-format-1", tmp_path / "stored")
     monkeypatch.setattr("headwise.experiments.training.command.first_weights", lambda *_, **__: None)
@@ -34,6 +35,7 @@ def test_a_config_and_a_checkpoint_of_format_1_resume_to_the_uninterrupted_curve
     pd.testing.assert_frame_equal(found, pd.read_csv(stored / "uninterrupted.csv"), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_model_of_format_2_loads_with_its_code_and_has_the_loss_that_it_had():
     stored = STORED / "training-format-2"
     model = load_model(stored / "run/checkpoints/step-4", code=stored / "ideas.py")
@@ -44,6 +46,7 @@ def test_a_model_of_format_2_loads_with_its_code_and_has_the_loss_that_it_had():
     assert bits == pytest.approx(curve.loss[4], abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="another Python's bytecode makes another run")
 def test_a_checkpoint_of_format_2_resumes_to_the_uninterrupted_curve(tmp_path):
     """The code is run twice in one process, as a notebook's cell may be."""
@@ -55,6 +58,7 @@ def test_a_checkpoint_of_format_2_resumes_to_the_uninterrupted_curve(tmp_path):
     pd.testing.assert_frame_equal(result["metrics"], pd.read_csv(stored / "uninterrupted.csv"), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_folder_of_format_1_resumes_without_computing(tmp_path, monkeypatch):
     run = shutil.copytree(STORED / "run-format-1", tmp_path / "run")
     monkeypatch.setattr("headwise.metrics.sweep.run_ablated_block", None)

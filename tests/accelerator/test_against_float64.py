@@ -34,6 +34,8 @@ from headwise.models.backend import backend, compiling_for
 from headwise.models.decoder import parameter_values, placed, untrained
 from headwise.models.mesh import make_mesh
 
+pytestmark = pytest.mark.slow
+
 WIDTH, VOCAB, LAYERS = (32, 300, 1) if jax.default_backend() == "cpu" else (1024, 50_257, 4)
 SIZES = {
     "vocab_size": VOCAB,

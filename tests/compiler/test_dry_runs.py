@@ -10,6 +10,8 @@ import os
 import pytest
 from command_line import on_devices
 
+pytestmark = pytest.mark.slow
+
 CASES = [
     ("GPT-2", "data=1"),
     ("Llama-3.2-1B", "data=2,model=2"),

@@ -72,6 +72,7 @@ def test_it_lowers_with_the_highest_precision_on_every_dot(model, work, platform
     assert [line for line in dots if line.count("HIGHEST") != 2] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["tpu", "gpu"])
 def test_an_accelerators_experts_and_large_chunks_give_the_same_effects_and_gradients(model, backend):
     run = partial(ablation_sweep, model, TEXTS, each_unit_and_all(model.config, "head"), layers=[0], bos=0)

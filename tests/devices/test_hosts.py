@@ -8,11 +8,14 @@ import subprocess
 from contextlib import ExitStack, contextmanager
 
 import pandas as pd
+import pytest
 from command_line import COMMAND, wait_for
 from tiny import TEXTS
 
 from headwise.experiments import redundancy, train
 from headwise.weights import load_model
+
+pytestmark = pytest.mark.slow
 
 CONFIG = """
 [model]

@@ -4,6 +4,8 @@ from command_line import assert_refused, headwise, on_devices
 from headwise.models import HeadwiseError
 from headwise.models.mesh import parse_mesh
 
+pytestmark = pytest.mark.slow
+
 
 def on_eight(argument, *checks):
     calls = "".join(f"mesh_checks.{check}(sys.argv[1]); " for check in checks)

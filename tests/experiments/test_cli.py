@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from command_line import COMMAND, assert_refused, headwise, refusal, wait_for
+from command_line import COMMAND, assert_refused, headwise, in_this_process, wait_for
 from tiny import TEXTS, checkpoint_folder
 
 from headwise.experiments import inspect_model
@@ -17,6 +17,7 @@ def test_help_does_not_import_jax():
     assert not imported & {"jax", "numpy", "pandas"}
 
 
+@pytest.mark.slow
 def test_the_library_does_not_import_pytorch(tiny_folder):
     code = "import sys, headwise.experiments as e; e.redundancy(sys.argv[1], ['a'])"
     code += "; assert 'torch' not in sys.modules"
@@ -45,7 +46,7 @@ def test_inspect_needs_the_config_alone(tiny_folder, tmp_path):
 def test_bad_input_gets_one_line_and_status_2(tiny_folder, tmp_path, content, options, message):
     (tmp_path / "texts.txt").write_bytes(content)
     assert_refused(
-        refusal("redundancy", tiny_folder, "--texts", "texts.txt", *options, cwd=tmp_path), message
+        in_this_process("redundancy", tiny_folder, "--texts", "texts.txt", *options, cwd=tmp_path), message
     )
 
 
@@ -60,9 +61,10 @@ def test_bad_input_gets_one_line_and_status_2(tiny_folder, tmp_path, content, op
 def test_a_bad_model_gets_one_line_and_status_2(tmp_path, changes, message):
     weights = checkpoint_folder(tmp_path, "llama", tokenizer=True, **changes) / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
-    assert_refused(refusal("redundancy", tmp_path, cwd=tmp_path), message)
+    assert_refused(in_this_process("redundancy", tmp_path, cwd=tmp_path), message)
 
 
+@pytest.mark.slow
 def test_a_run_killed_while_computing_and_again_while_writing_resumes_to_the_same_tables(
     tiny_folder, tmp_path
 ):

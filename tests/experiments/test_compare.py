@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from browser import assert_displays_well
-from command_line import refusal
+from command_line import in_this_process
 from planted import planted_model
 from scipy import stats
 from tiny import TEXTS, byte_level_tokenizer, checkpoint_folder, variant
@@ -14,10 +14,13 @@ from headwise.experiments import compare
 from headwise.experiments.analyses.comparison.claims import verdict
 from headwise.experiments.analyses.comparison.entries import Entry
 from headwise.experiments.analyses.comparison.evidence import EVERY, Evidence, pruning
+from headwise.experiments.analyses.comparison.report import model_styles
 from headwise.experiments.report.page import write_report
 from headwise.models import HeadwiseError
 from headwise.weights import Tokenizer, save_model
 from headwise.weights.checkpoint import Checkpoint
+
+pytestmark = pytest.mark.slow
 
 # Claims about length need 16 texts that differ by their second token. Of the first 16, only 15 do.
 DISTINCT = [*TEXTS[:16], TEXTS[21]]
@@ -282,9 +285,14 @@ def test_texts_that_allow_no_mean_are_compared_by_zeroing(options):
 
 
 def test_if_every_model_fails_the_command_refuses(tmp_path):
-    process = refusal("compare", "no such model", cwd=tmp_path)
+    process = in_this_process("compare", "no such model", cwd=tmp_path)
     assert (process.returncode, "no model could be analysed" in process.stderr) == (2, True)
 
 
 def test_the_report_displays_well(result):
     assert_displays_well(result)
+
+
+def test_models_of_one_architecture_have_colours_of_their_own():
+    models = pd.DataFrame({"model": list("abcdefgh"), "architecture": "MHA", "analyses": "redundancy"})
+    assert len({style["color"] for style in model_styles({"models": models}).values()}) == 8

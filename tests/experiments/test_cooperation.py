@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from browser import assert_displays_well
-from command_line import refusal
+from command_line import in_this_process
 from plain_coalitions import PlainGame
 from planted import planted_model
 from tiny import TEXTS, byte_level_tokenizer, each_prefix_once, random_model
@@ -28,6 +28,7 @@ def on_planted(*ways, **options):
     )
 
 
+@pytest.mark.slow
 def test_the_folder_holds_the_documented_tables(full):
     columns = {
         "effects": "replace site text layer length kl_all kl_additive nonadditive",
@@ -49,6 +50,7 @@ def test_the_folder_holds_the_documented_tables(full):
     ]
 
 
+@pytest.mark.slow
 def test_rows_belong_to_the_texts_and_units_that_they_name(full, tiny_folder):
     tokens = [load_tokenizer(tiny_folder).encode(text, bos=False)[:5] for text in TEXTS[:20]]
     game = PlainGame(load_model(tiny_folder), tokens, 1)
@@ -95,7 +97,8 @@ def test_it_resumes_without_computing_and_refuses_other_options(full, tiny_folde
     [
         (
             ["add"],
-            "heads work alone, so that their effects simply add up; no abrupt change shows at 3 to 7 tokens",
+            "heads work alone, so that their effects simply add up. No abrupt change shows at input lengths "
+            "of 3 to 7 tokens",
             None,
         ),
         (["all needed"], "heads need each other", False),
@@ -117,10 +120,11 @@ def test_a_change_too_early_for_a_step_is_not_denied():
     model = planted_model("all needed", "any two", from_length=2)
     tokenizer = Tokenizer(byte_level_tokenizer(), model.config)
     result = cooperation(model, tokenizer=tokenizer, lengths="1-8", replace="zero", orders=0)
-    assert "work differently at different lengths; in layer 0 this shifts with length" in result.finding
-    assert "no abrupt change" not in result.finding
+    assert "work differently at different lengths. In layer 0 this shifts with length" in result.finding
+    assert "abrupt change" not in result.finding
 
 
+@pytest.mark.slow
 def test_a_shared_opening_is_not_taken_for_heads_without_effect():
     result = on_planted("add", texts=[f"The way {text}" for text in TEXTS], replace="mean", orders=0)
     assert result["cooperation"].verdict[0] == "no effect"
@@ -129,6 +133,7 @@ def test_a_shared_opening_is_not_taken_for_heads_without_effect():
     assert "cannot be judged" in on_planted("add", texts=TEXTS[:1] * 20, replace="mean", orders=0).finding
 
 
+@pytest.mark.slow
 def test_the_last_layers_experts_add_by_construction_and_the_report_says_so():
     model = random_model("olmoe")
     tokenizer = Tokenizer(byte_level_tokenizer(), model.config)
@@ -139,6 +144,7 @@ def test_the_last_layers_experts_add_by_construction_and_the_report_says_so():
     assert any("by construction" in note for note in result.notes)
 
 
+@pytest.mark.slow
 def test_trained_induction_heads_that_are_interchangeable_are_spare(tmp_path):
     config = {
         "model": {
@@ -169,6 +175,7 @@ def test_trained_induction_heads_that_are_interchangeable_are_spare(tmp_path):
     assert result["cooperation"].spare.min() >= 2
 
 
+@pytest.mark.slow
 def test_experts_are_units_too_and_no_orders_means_no_shapley_values():
     model = random_model("olmoe")
     tokenizer = Tokenizer(byte_level_tokenizer(), model.config)
@@ -178,6 +185,7 @@ def test_experts_are_units_too_and_no_orders_means_no_shapley_values():
     assert "the experts" in result.finding
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"texts": ["One text."], "replace": "zero"}, {"texts": ["A", "A", "Longer than those."], "bos": False}],
@@ -209,10 +217,11 @@ def test_bad_options_are_refused_before_a_folder_is_made(tiny_folder, tmp_path, 
 
 
 def test_the_command_passes_its_options_on(tiny_folder, tmp_path):
-    process = refusal("cooperation", str(tiny_folder), "--orders", "-3", cwd=tmp_path)
+    process = in_this_process("cooperation", str(tiny_folder), "--orders", "-3", cwd=tmp_path)
     assert (process.returncode, "orders must be" in process.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_the_report_displays_well_and_opens_with_the_map(full):
     assert_displays_well(full)
     page = (full.folder / "report.html").read_text("utf-8")

@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import pytest
 from browser import assert_displays_well
 from tiny import TEXTS, byte_level_tokenizer, variant
 
@@ -18,6 +19,7 @@ def run(model, texts=TEXTS[:6], **options):
     )
 
 
+@pytest.mark.slow
 def test_the_scale_free_figure_ignores_scale_and_the_order_of_the_texts():
     model = variant("llama")
     first = run(model)
@@ -30,6 +32,7 @@ def test_the_scale_free_figure_ignores_scale_and_the_order_of_the_texts():
         np.testing.assert_allclose(after[column], factor * before[column], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_singular_points_are_counted_and_left_empty(tmp_path):
     model = variant("llama")
     model.blocks[1].attention.output.weight[...] *= 0

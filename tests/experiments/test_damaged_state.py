@@ -26,6 +26,7 @@ def flip_after(path, text):
     flip(path, path.read_bytes().index(text) + len(text))
 
 
+@pytest.mark.slow
 def test_a_part_with_a_flipped_bit_is_computed_again(tiny_folder, tmp_path):
     first = surprisal(tiny_folder, TEXTS[:2], out=tmp_path)
     (part,) = tmp_path.glob(".headwise-parts/*")
@@ -63,6 +64,7 @@ def stopped(original, tmp_path):
     return shutil.copytree(original[1].folder, tmp_path / "run", ignore=ignored)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from browser import assert_displays_well
-from command_line import assert_refused, headwise, refusal
+from command_line import assert_refused, in_this_process
 from scipy import stats
 from tiny import captured, checkpoint_folder, distributions
 
@@ -66,6 +66,7 @@ def slow_costs(folder, edit=None):
     return np.subtract(critical[::2], critical[1::2]), np.mean(every)
 
 
+@pytest.mark.slow
 def test_costs_equal_a_plain_pass_and_pool_within_item_first(biased, result):
     costs, _ = slow_costs(biased)
     np.testing.assert_allclose(result["items"].cost, costs, atol=1e-4)
@@ -152,6 +153,7 @@ def test_human_effects_are_correlated_within_type(biased, stimuli, result, tmp_p
         )
 
 
+@pytest.mark.slow
 def test_fixation_equals_a_plain_loop_over_identical_tokens(stimuli, tmp_path):
     folder = checkpoint_folder(tmp_path / "model", "olmoe", tokenizer=True, bos_token_id=0)
     result = garden_path(folder, stimuli, out=tmp_path / "out")
@@ -183,6 +185,7 @@ def test_fixation_equals_a_plain_loop_over_identical_tokens(stimuli, tmp_path):
     assert_displays_well(result)
 
 
+@pytest.mark.slow
 def test_the_command_keeps_users_text_as_text(biased, tmp_path):
     pairs = {
         "item": ["=1+1"],
@@ -190,7 +193,7 @@ def test_the_command_keeps_users_text_as_text(biased, tmp_path):
         "garden_path": ["=1+1 <script> *$x$* b"],
         "control": ["=1+1, <script> *$x$* b"],
     }
-    process = headwise(
+    process = in_this_process(
         "garden-path",
         biased,
         "--stimuli",
@@ -207,11 +210,14 @@ def test_the_command_keeps_users_text_as_text(biased, tmp_path):
 def test_a_sentence_beyond_the_context_is_refused_by_row(biased, tmp_path):
     pairs = pd.DataFrame({"garden_path": ["a " * 300 + "*b*"], "control": ["a *b*"]})
     assert_refused(
-        refusal("garden-path", biased, "--stimuli", saved(pairs, tmp_path / "pairs.csv"), cwd=tmp_path),
+        in_this_process(
+            "garden-path", biased, "--stimuli", saved(pairs, tmp_path / "pairs.csv"), cwd=tmp_path
+        ),
         "pairs.csv, row 2",
     )
 
 
+@pytest.mark.slow
 def test_a_suite_is_judged_on_regions_whose_words_differ_or_are_only_punctuation(biased, tmp_path):
     contents = {"match": ["The cat", "sleeps", "."], "mismatch": ["The cat", "sleep", ", we saw ."]}
     conditions = [

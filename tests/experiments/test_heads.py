@@ -20,6 +20,7 @@ def result(tiny_folder, tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "bos"), [("gpt2", True), ("mistral-mixed-window", False)])
 def test_scores_are_means_of_the_patterns_of_plain_calls(case, bos):
     model, texts = random_model(case), [TEXTS[0], "A short one.", TEXTS[0]]
@@ -66,6 +67,7 @@ def test_gpt2_has_its_published_heads(from_hub, test_data):
     assert "5 induction heads" in result.finding
 
 
+@pytest.mark.slow
 def test_the_viewer_shows_the_chosen_heads_weights_with_tokens_as_text(result, tiny_folder):
     tokenizer = load_tokenizer(tiny_folder)
     tokens = np.array([tokenizer.encode(MARKUP)])
@@ -84,10 +86,12 @@ def test_the_viewer_shows_the_chosen_heads_weights_with_tokens_as_text(result, t
     np.testing.assert_allclose(shown, pattern[np.tril_indices(len(pattern))], atol=0.007)
 
 
+@pytest.mark.slow
 def test_the_report_displays_well(result):
     assert_displays_well(result)
 
 
+@pytest.mark.slow
 def test_a_folder_shows_other_texts_without_being_another_run(tiny_folder, tmp_path):
     for show in (1, "0,2"):
         heads(tiny_folder, ["First.", "Second.", "Third."], show=show, out=tmp_path)

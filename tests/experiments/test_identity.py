@@ -69,6 +69,7 @@ def as_release_wrote_it(result):
     return result
 
 
+@pytest.mark.slow
 def test_a_new_setting_makes_another_run_only_when_it_leaves_its_release_value(run, later_release):
     first = run()
     later_release("dropout", default=0.0, released=0.0)
@@ -80,6 +81,7 @@ def test_a_new_setting_makes_another_run_only_when_it_leaves_its_release_value(r
     assert run().folder == first.folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "released"), [("dropout", 0.0), ("learning_rate", 0.003)])
 def test_a_stored_run_keeps_the_defaults_with_which_it_began(run, later_release, name, released):
     first = as_release_wrote_it(run())
@@ -94,6 +96,7 @@ def test_a_stored_run_keeps_the_defaults_with_which_it_began(run, later_release,
         assert new.run["options"]["training"][name] == 0.01
 
 
+@pytest.mark.slow
 def test_a_value_that_the_stored_config_chose_fills_nothing(run, later_release):
     of_the_release = as_release_wrote_it(run(learning_rate=0.005))
     later_release("learning_rate", default=0.01, released=0.003)
@@ -110,6 +113,7 @@ def test_a_run_with_todays_default_comes_before_one_with_an_earlier_default(run,
     assert run().folder == todays.folder != earlier.folder
 
 
+@pytest.mark.slow
 def test_an_analysis_with_a_new_option_keeps_the_folder_and_the_name_of_the_release(monkeypatch):
     def run(out, **added):
         monkeypatch.setattr(

@@ -7,7 +7,9 @@ import subprocess
 import sys
 
 import pytest
-from command_line import COMMAND, assert_refused, headwise, refusal
+from command_line import COMMAND, assert_refused, headwise, in_this_process
+
+pytestmark = pytest.mark.slow
 
 CONFIG = """
 model = { width = 16, layers = 1 }
@@ -89,7 +91,7 @@ def test_a_write_that_fails_inside_orbax_gives_one_line(tiny_folder, tmp_path):
 def test_a_full_disk_is_named_with_the_file(tiny_folder, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out/.run.json.partial").symlink_to("/dev/full")
-    process = refusal("surprisal", tiny_folder, "--out", "out", cwd=tmp_path)
+    process = in_this_process("surprisal", tiny_folder, "--out", "out", cwd=tmp_path)
     assert_refused(process, "cannot write out/run.json: the disk is full")
 
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from browser import assert_displays_well
 from cases import CASES
-from command_line import assert_refused, headwise, refusal
+from command_line import assert_refused, in_this_process
 from merging import with_rotated_copies
 from tiny import TEXTS, byte_level_tokenizer, distributions, random_model
 
@@ -20,12 +20,13 @@ def tokenizer_of(model):
     return Tokenizer(byte_level_tokenizer(), model.config)
 
 
+@pytest.mark.slow
 def test_convert_fits_on_a_file_and_records_how(tmp_path):
     model = with_rotated_copies(read_config(CASES["llama"]), [0, 1, 0, 1, 0, 1])
     save_model(model, tmp_path / "copies", tokenizer=tokenizer_of(model))
     pd.DataFrame({"id": range(20), "line": TEXTS[:20]}).to_csv(tmp_path / "a.csv", index=False)
     options = "--kv-heads 2 --kv-method fitted --texts a.csv --column line --max-tokens 600"
-    process = headwise("convert", "copies", "merged", *options.split(), cwd=tmp_path)
+    process = in_this_process("convert", "copies", "merged", *options.split(), cwd=tmp_path)
     record = json.loads((tmp_path / "merged/kv-merge.json").read_text())
     assert f"fitted on {record['tokens']} tokens of a.csv" in process.stdout
     assert 300 < record["tokens"] <= 600
@@ -37,8 +38,12 @@ def test_convert_fits_on_a_file_and_records_how(tmp_path):
     np.testing.assert_allclose(distributions(merged, range(40)), distributions(model, range(40)), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_averaging_says_that_fitting_exists_and_repeating_does_not(tiny_folder, tmp_path):
-    assert "--kv-method fitted" in headwise("convert", tiny_folder, "a", "--kv-heads", 1, cwd=tmp_path).stdout
+    assert (
+        "--kv-method fitted"
+        in in_this_process("convert", tiny_folder, "a", "--kv-heads", 1, cwd=tmp_path).stdout
+    )
     assert not (convert(tiny_folder, tmp_path / "b", kv_heads=6) / "kv-merge.json").exists()
 
 
@@ -53,7 +58,7 @@ def test_averaging_says_that_fitting_exists_and_repeating_does_not(tiny_folder, 
     ],
 )
 def test_convert_refuses_options_that_do_not_fit(tiny_folder, tmp_path, options, message):
-    assert_refused(refusal("convert", tiny_folder, "merged", *options.split(), cwd=tmp_path), message)
+    assert_refused(in_this_process("convert", tiny_folder, "merged", *options.split(), cwd=tmp_path), message)
     assert not list(tmp_path.iterdir())
 
 
@@ -65,6 +70,7 @@ def test_of_a_long_file_only_excerpts_from_all_over_are_encoded(tiny_folder):
     assert (min(rows), max(rows) // 10_000) == (0, 9)
 
 
+@pytest.mark.slow
 def test_the_profile_of_averaging_is_that_of_an_edit(tmp_path):
     model = random_model("gpt2")
     tokenizer = tokenizer_of(model)
@@ -91,6 +97,7 @@ def test_the_profile_of_averaging_is_that_of_an_edit(tmp_path):
     assert_displays_well(result)
 
 
+@pytest.mark.slow
 def test_the_fitted_profile_finds_the_one_layer_whose_values_are_no_copies_and_resumes(tmp_path, monkeypatch):
     model = with_rotated_copies(read_config(CASES["llama"]), [0, 1, 0, 1, 0, 1])
     model.blocks[1].attention.v = random_model("llama", num_key_value_heads=6).blocks[1].attention.v

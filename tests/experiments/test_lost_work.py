@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from command_line import assert_refused, refusal
+from command_line import assert_refused, in_this_process
 from tiny import TEXTS, random_model
 
 from headwise.experiments import compare, curvature, garden_path, redundancy, study, surprisal, train
@@ -94,6 +94,7 @@ def test_the_advice_to_overwrite_says_that_it_costs_the_weights(trained):
         train(CONFIG, seed=1, out=trained)
 
 
+@pytest.mark.slow
 def test_compare_overwrites_its_own_runs_and_no_training_run_among_them(original, tiny_folder, tmp_path):
     kept = shutil.copytree(original, tmp_path / "models/mine/training")
     before = contents(kept)
@@ -127,6 +128,7 @@ def test_a_file_put_into_a_stopped_run_is_kept(tiny_folder, tmp_path, monkeypatc
     assert (tmp_path / name).read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_table_that_the_user_has_edited_is_kept(tiny_folder, tmp_path):
     surprisal(tiny_folder, TEXTS[:2], out=tmp_path)
     (tmp_path / "words.csv").write_text("mine")
@@ -151,7 +153,7 @@ def test_a_file_put_into_a_stopped_run_of_format_1_is_kept(tiny_folder, tmp_path
 @pytest.mark.parametrize("url", ["gs://bucket/run", "s3://bucket/run"])
 def test_a_url_is_refused_as_a_destination(tiny_folder, tmp_path, monkeypatch, url):
     for arguments in (["surprisal", tiny_folder, "--out", url], ["convert", tiny_folder, url]):
-        assert_refused(refusal(*arguments, cwd=tmp_path), "give a local folder")
+        assert_refused(in_this_process(*arguments, cwd=tmp_path), "give a local folder")
     monkeypatch.chdir(tmp_path)
     for write in (lambda: train(CONFIG, out=url), lambda: save_model(random_model("llama"), url)):
         with pytest.raises(HeadwiseError, match="cannot write to a URL"):

@@ -13,6 +13,8 @@ from headwise.experiments.analyses.routing.measure import measure_routing
 from headwise.metrics import each_unit_and_all
 from headwise.weights import Tokenizer
 
+pytestmark = pytest.mark.slow
+
 CASES = {
     "cooperation": (
         lambda model, corpus: measure_cooperation(model, corpus, Plan([0], ["head"], ["mean"]), seed=0),

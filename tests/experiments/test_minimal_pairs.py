@@ -33,6 +33,7 @@ def read(tmp_path):
     return read_file
 
 
+@pytest.mark.slow
 def test_the_difference_is_the_bad_sentences_surprisal_minus_the_good_ones(result, tiny_folder):
     items = result["items"]
     good, bad = surprisal(tiny_folder, [*items.good, *items.bad])["texts"].surprisal.to_numpy().reshape(2, -1)
@@ -49,6 +50,7 @@ def test_each_paradigm_and_the_pool_have_wilsons_interval(result):
         assert (row.accuracy, row.ci_low, row.ci_high) == pytest.approx((correct.mean(), *expected))
 
 
+@pytest.mark.slow
 def test_the_report_displays_well_and_says_what_was_read(result):
     assert_displays_well(result)
     assert result.notes[-1].startswith("Read 96 pairs from the packaged, model-written minimal pairs.")
@@ -115,6 +117,7 @@ def test_a_sentence_longer_than_the_context_is_refused_by_row(tiny_folder):
         minimal_pairs(tiny_folder, pairs)
 
 
+@pytest.mark.slow
 def test_training_tracking_and_the_command_agree_on_the_grammars_own_pairs(tmp_path):
     config = GRAMMAR | {"training": GRAMMAR["training"] | {"keep_every": 4}}
     trained, command = train(config, out=tmp_path), minimal_pairs(tmp_path / "model")
@@ -130,6 +133,7 @@ def test_training_tracking_and_the_command_agree_on_the_grammars_own_pairs(tmp_p
         assert last.minimal_pair_difference == pytest.approx(expected.difference, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_study_measures_the_users_pairs_and_measures_again_when_they_change(tmp_path):
     config = GRAMMAR | {
         "seeds": 2,

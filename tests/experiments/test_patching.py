@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from browser import assert_displays_well, opened
-from command_line import assert_refused, headwise, refusal
+from command_line import assert_refused, in_this_process
 from plain_patching import PlainPair, run
 from scipy.special import log_softmax
 from tiny import byte_level_tokenizer, sentencepiece_tokenizer, variant
@@ -36,6 +36,7 @@ def written(folder, text, name="pairs.csv"):
     return folder / name
 
 
+@pytest.mark.slow
 def test_restored_is_the_mean_effect_over_the_mean_gap_and_copies_count_once(tiny_folder):
     result = patch(tiny_folder, [*PAIRS, PAIRS[0]], site="k,residual", direction="corrupt", by_position=True)
     table, model = result["patching"], load_model(tiny_folder)
@@ -55,9 +56,10 @@ def test_restored_is_the_mean_effect_over_the_mean_gap_and_copies_count_once(tin
     np.testing.assert_allclose(result["effects"].query(where).effect, [*effects, effects[0]], atol=2e-5)
     np.testing.assert_allclose(result["pairs"].gap, [*gaps, gaps[0]], atol=2e-5)
     assert (table[table.position < length - 3].effect == 0).all()
-    assert "counts once" in result.notes[0]
+    assert any("counts once" in note for note in result.notes)
 
 
+@pytest.mark.slow
 def test_prompts_of_unequal_length_count_from_the_end_and_show_what_is_aligned(tiny_folder):
     result, model = patch(tiny_folder, UNEQUAL, site="residual", by_position=True), load_model(tiny_folder)
     first_layer = result["patching"].query("layer == 0").set_index("position")
@@ -68,6 +70,7 @@ def test_prompts_of_unequal_length_count_from_the_end_and_show_what_is_aligned(t
     np.testing.assert_allclose(result["aligned"].effect, expected, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_an_estimate_keeps_its_column_and_is_checked_on_the_largest_and_on_a_sample(tiny_folder, tmp_path):
     options = {"site": "neuron", "by_position": True}
     result = patch(tiny_folder, PAIRS, method="attribution", check=4, out=tmp_path, **options)
@@ -80,7 +83,7 @@ def test_an_estimate_keeps_its_column_and_is_checked_on_the_largest_and_on_a_sam
     np.testing.assert_allclose(checked.exact_effect, exact.effect[checked.index], atol=1e-5)
     errors = (checked.restored - checked.exact_restored).abs().groupby(checked.checked).mean()
     np.testing.assert_allclose(result["checks"].mean_error, errors)
-    assert "estimated by attribution" in result.finding
+    assert "estimated by one gradient" in result.finding
     assert_displays_well(result)
 
 
@@ -92,6 +95,7 @@ def test_a_long_table_of_effects_keeps_the_largest_and_says_so(tiny_folder, monk
     assert any("only the largest" in note for note in result.notes)
 
 
+@pytest.mark.slow
 def test_gaps_that_cancel_give_effects_but_no_shares(tiny_folder, tmp_path):
     clean, corrupted, *words = PAIRS[0]
     result = patch(
@@ -126,9 +130,10 @@ def test_a_position_that_one_odd_pair_has_gets_no_share_and_no_headline(tiny_fol
 
 
 def test_patches_that_change_nothing_have_no_winner(tiny_folder):
-    assert "None of the keys" in patch(tiny_folder, UNEQUAL[:1], site="k", layers=0).finding
+    assert "none of the keys" in patch(tiny_folder, UNEQUAL[:1], site="k", layers=0).finding
 
 
+@pytest.mark.slow
 def test_white_space_from_python_is_kept_and_no_space_is_added_to_it(tiny_folder):
     tokenizer, model = load_tokenizer(tiny_folder), load_model(tiny_folder)
     for pair in (("a of\n", "b of\n", "a"), ("a of", "b of", " the"), ("a of", "b of", "\n")):
@@ -156,6 +161,7 @@ def test_an_answer_gets_one_space_from_a_tokenizer_that_adds_its_own():
     assert result["pairs"].attributed[0] == pytest.approx(expected, abs=2e-5)
 
 
+@pytest.mark.slow
 def test_every_site_of_a_mixture_and_of_an_hourglass_has_its_own_units():
     for model, site, counts in (
         (variant("qwen2-moe-mixed-fused"), "expert,routing", None),
@@ -195,17 +201,19 @@ def test_a_saved_sheet_and_a_data_frame_give_the_pairs_of_a_list(tmp_path):
         assert [pair[:4] for pair in read_pairs(source).pairs] == PAIRS
 
 
+@pytest.mark.slow
 def test_the_command_runs_without_a_file_and_resumes(tiny_folder, tmp_path):
     command = ("patch", tiny_folder, "--into", "q:1.0,1.3,v:1.1", "--out", tmp_path / "run")
-    first = headwise(*command)
+    first = in_this_process(*command)
     assert first.returncode == 0, first.stderr
     assert "splits some answers" in first.stdout
     table = (tmp_path / "run" / "patching.csv").read_text()
     assert set(pd.read_csv(tmp_path / "run" / "patching.csv").layer) == {0}
-    assert headwise(*command).stdout == first.stdout
+    assert in_this_process(*command).stdout == first.stdout
     assert (tmp_path / "run" / "patching.csv").read_text() == table
 
 
+@pytest.mark.slow
 def test_users_text_stays_text(tiny_folder, tmp_path):
     pairs = [(f"{MARKUP} a of", f"{MARKUP} b of", "a", "the")]
     for name, result in {
@@ -277,6 +285,7 @@ def test_the_lens_refuses_an_answer_of_several_tokens_by_its_row(tiny_folder):
         lens(tiny_folder, pairs=[PAIRS[0], ("a", "b", "harbour", "a")])
 
 
+@pytest.mark.slow
 def test_generate_prints_the_continuation_with_heads_zeroed(tiny_folder, tmp_path):
     model, tokenizer = load_model(tiny_folder), load_tokenizer(tiny_folder)
     tokens, mask = tokenizer.encode("the a"), np.zeros((16, 6, 8), bool)
@@ -287,5 +296,16 @@ def test_generate_prints_the_continuation_with_heads_zeroed(tiny_folder, tmp_pat
     expected = tokenizer.decode(tokens[start:])
     assert generate(tiny_folder, "the a", max_new_tokens=6, zero_heads="0.1,0.4") == expected
     assert (intact := generate(tiny_folder, "the a", max_new_tokens=6)) != expected
-    assert headwise("generate", tiny_folder, "the a", "--max-new-tokens", 6).stdout == intact + "\n"
-    assert_refused(refusal("generate", tiny_folder, "a", "--top-k", 3, cwd=tmp_path), "give a temperature")
+    assert in_this_process("generate", tiny_folder, "the a", "--max-new-tokens", 6).stdout == intact + "\n"
+    assert_refused(
+        in_this_process("generate", tiny_folder, "a", "--top-k", 3, cwd=tmp_path), "give a temperature"
+    )
+
+
+def test_the_finding_says_which_layers_were_patched_and_a_note_shows_a_whole_pair(tiny_folder):
+    result = patch(tiny_folder, [("the a of the", "the c of the", "a", "the")], layers=1)
+    assert "the most among the head outputs of layer 1." in result.finding
+    assert any(
+        "“the a of the” calls for “a” and not “the”. The corrupted one is “the c of the”." in note
+        for note in result.notes
+    )

@@ -21,6 +21,7 @@ def full(tiny_folder, tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_the_folder_holds_the_documented_tables_figures_and_record(full):
     columns = {
         "effects": "site text layer length unit kl loss token_loss",
@@ -54,6 +55,7 @@ def test_the_scores_follow_from_the_effects_table(full):
     np.testing.assert_allclose(scores[means.index], means[True] / means[False], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_additive_null_is_what_plain_calls_predict_over_the_mean_single_effect(tiny_folder):
     model, tokenizer, texts = load_model(tiny_folder), load_tokenizer(tiny_folder), [TEXTS[1], TEXTS[0]]
     scores = redundancy(tiny_folder, texts, layers="all", lengths="2-3", site="head,kv-group")["redundancy"]
@@ -79,6 +81,7 @@ def test_both_baselines_differ_from_the_model(full):
         assert not np.allclose(rows.numerator, full["redundancy"].numerator, rtol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replace", ["zero", "mean", "resample"])
 def test_the_order_of_the_texts_changes_nothing(tiny_folder, replace):
     texts = [text[: 8 + 3 * index] for index, text in enumerate(TEXTS[:20])]
@@ -101,6 +104,7 @@ def test_a_loaded_model_gives_what_its_folder_does(tiny_folder):
     pd.testing.assert_frame_equal(named["effects"], loaded["effects"])
 
 
+@pytest.mark.slow
 def test_one_short_text_without_bos_leaves_gaps_with_reasons_and_still_reports(tiny_folder, tmp_path):
     result = redundancy(tiny_folder, ["a"], bos=False, out=tmp_path)
     assert result["effects"].kl.notna().all()
@@ -111,6 +115,7 @@ def test_one_short_text_without_bos_leaves_gaps_with_reasons_and_still_reports(t
     assert "too few texts for an interval" in page
 
 
+@pytest.mark.slow
 def test_a_site_with_one_unit_has_no_score_and_the_report_says_why(tmp_path):
     model = checkpoint_folder(tmp_path / "model", "llama-mqa-tied", tokenizer=True)
     result = redundancy(model, TEXTS[:6], site="kv-group", lengths="1-4", out=tmp_path / "out")
@@ -182,6 +187,7 @@ def test_gpt2_gives_the_known_scores_on_long_sentences(from_hub, test_data):
         )
 
 
+@pytest.mark.slow
 def test_the_report_displays_well(tiny_folder, tmp_path):
     assert_displays_well(redundancy(tiny_folder, TEXTS[:6], lengths="1-4", out=tmp_path))
 
@@ -195,6 +201,7 @@ def test_texts_that_are_the_same_once_cut_are_resampled_alike_in_any_order(tiny_
     np.testing.assert_allclose(first.query("text == 0").kl, second.query("text == 3").kl, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_ffn_blocks_and_experts_are_sites_where_a_layer_has_them(tmp_path):
     model = checkpoint_folder(tmp_path / "model", "qwen2-moe-mixed-fused", tokenizer=True)
     config = load_model(model).config
@@ -205,7 +212,9 @@ def test_ffn_blocks_and_experts_are_sites_where_a_layer_has_them(tmp_path):
         )
         assert list(result["effects"].unit.unique()) == [*map(str, range(units)), "all"]
         assert result["redundancy"].query("effect == 'kl'").score.notna().all()
-        assert f"“{site}” cuts" in (tmp_path / site / "report.html").read_text("utf-8")
+        assert f"removing {dict(ffn='blocks of neurons', expert='experts')[site]} cuts" in (
+            tmp_path / site / "report.html"
+        ).read_text("utf-8")
     for options, message in [
         ({"site": "ffn", "layers": layers["expert"]}, "has experts in place of an FFN"),
         ({"site": "expert", "layers": "all"}, "has no experts; the site expert is in layers"),

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from browser import assert_displays_well
-from command_line import assert_refused, headwise, refusal
+from command_line import assert_refused, in_this_process
 from tiny import TEXTS, checkpoint_folder, each_prefix_once
 
 from headwise.experiments import routing
@@ -20,6 +20,7 @@ def result(mixture):
     return routing(mixture, RAGGED, lengths="1-12")
 
 
+@pytest.mark.slow
 def test_only_layers_with_experts_and_lengths_that_a_text_reaches_have_rows(result):
     table = result["routing"]
     assert (
@@ -55,18 +56,22 @@ def test_the_order_of_the_texts_changes_nothing(mixture, result):
     )
 
 
+@pytest.mark.slow
 def test_the_command_reports_on_one_awkward_text(mixture, tmp_path):
     (tmp_path / "texts.txt").write_text("=1+1 $\\x$ <script> 日本", "utf-8")
-    process = headwise("routing", mixture, "--texts", "texts.txt", "--out", "out", cwd=tmp_path)
+    process = in_this_process("routing", mixture, "--texts", "texts.txt", "--out", "out", cwd=tmp_path)
     assert process.returncode == 0, process.stderr
-    assert "No verdict" in process.stdout
+    assert "A change with length cannot be judged" in process.stdout
     assert "<script" not in (tmp_path / "out" / "report.html").read_text("utf-8")
     assert (tmp_path / "out" / "figures" / "routing-map.pdf").exists()
 
 
 def test_a_dense_model_is_refused(tiny_folder, tmp_path):
-    assert_refused(refusal("routing", tiny_folder, cwd=tmp_path), "is a dense model: it has no experts")
+    assert_refused(
+        in_this_process("routing", tiny_folder, cwd=tmp_path), "is a dense model: it has no experts"
+    )
 
 
+@pytest.mark.slow
 def test_the_report_displays_well(mixture, tmp_path):
     assert_displays_well(routing(mixture, RAGGED, lengths="1-12", out=tmp_path))

@@ -15,6 +15,7 @@ def mixture(tmp_path_factory):
     return checkpoint_folder(tmp_path_factory.mktemp("moe"), "olmoe", tokenizer=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("analysis", "options", "table", "column"),
     [
@@ -33,18 +34,21 @@ def test_copies_change_no_mean_and_no_interval(mixture, analysis, options, table
             np.testing.assert_allclose(copied[name][mean], once[name][mean], rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_copies_of_one_text_give_no_interval_of_curvature(mixture):
     assert curvature(mixture, ["The ferry left."] * 8, layers=0, planes=1)["summary"].ci_low.isna().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("analysis", [redundancy, routing])
 def test_a_verdict_leaves_out_the_shared_opening_and_says_so(mixture, analysis):
     result = analysis(mixture, [f"{OPENING} {text}" for text in TEXTS[:40]], lengths=f"1-{SHARED + 12}")
     assert (result["transitions"].from_length > SHARED).all()
     assert not (result["transitions"]["length"] <= SHARED + 1).any()
-    assert any("Verdicts leave out the lengths below" in note for note in result.notes)
+    assert any("leaves out the lengths below" in note for note in result.notes)
 
 
+@pytest.mark.slow
 def test_a_claim_about_short_lengths_is_not_judged_on_texts_that_open_alike(tmp_path):
     (tmp_path / "pairs.csv").write_text("garden_path,control\na dog *ran*,the dog *ran*")
     model = checkpoint_folder(tmp_path / "dense", "gpt2", tokenizer=True)
@@ -52,16 +56,18 @@ def test_a_claim_about_short_lengths_is_not_judged_on_texts_that_open_alike(tmp_
     result = compare([model], texts=texts, stimuli=tmp_path / "pairs.csv", lengths=f"1-{SHARED + 8}")
     assert result["transitions"].verdict.notna().all()
     assert result["claims"].query("claim == 'mha-transition'").verdict.str.startswith("not testable").all()
-    for phrase in ("Verdicts leave out the lengths below", "these texts have 1 at 1 token"):
+    for phrase in ("leaves out the lengths below", "these texts have 1 at 1 token"):
         assert any(phrase in note for note in result.notes)
 
 
+@pytest.mark.slow
 def test_copies_of_one_text_get_no_verdict(mixture):
     transitions = redundancy(mixture, TEXTS[:1] * 20, lengths="1-6", site="head")["transitions"]
     assert transitions.verdict.isna().all()
     assert "not 1" in transitions.reason[0]
 
 
+@pytest.mark.slow
 def test_a_pair_that_repeats_another_counts_once(mixture, tmp_path):
     rows = [f"a {word} *ran*,the {word} *ran*" for word in ("dog", "cat", "fox", "fox", "fox")]
     (tmp_path / "pairs.csv").write_text("\n".join(["garden_path,control", *rows]))
@@ -75,5 +81,5 @@ def test_a_pair_that_repeats_another_counts_once(mixture, tmp_path):
 
 def test_a_headline_over_several_layers_does_not_pass_their_range_off_as_growth(mixture):
     result = redundancy(mixture, TEXTS[:4], layers="all", lengths="1-3", site="head")
-    assert "across layers at 1 token" in result.finding
+    assert "Ranges are across layers." in result.finding
     assert "grow longer" not in result.finding

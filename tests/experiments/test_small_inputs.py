@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from command_line import assert_refused, refusal
+from command_line import assert_refused, in_this_process
 from safetensors.numpy import load_file, save_file
 from tiny import byte_level_tokenizer, distributions
 
@@ -75,6 +75,7 @@ def test_an_adapter_is_refused_with_the_way_to_merge_it():
         load_model(FILES / "base-with-adapter")
 
 
+@pytest.mark.slow
 def test_weights_saved_under_torch_compile_load_as_those_without_its_prefix(tmp_path):
     plain = shutil.copytree(FILES / "compiled-prefix", tmp_path / "plain")
     tensors = load_file(plain / "model.safetensors")
@@ -159,6 +160,7 @@ def test_markup_gets_a_note_that_quotes_it(name, quoted):
     assert quoted in remark
 
 
+@pytest.mark.slow
 def test_an_end_of_text_line_ends_a_document(tmp_path, tiny_folder):
     _, config, _ = read_config(FILES / "stories.toml")
     config["data"] |= {"files": str(FILES / "stories.txt"), "tokenizer": str(tiny_folder / "tokenizer.json")}
@@ -173,4 +175,4 @@ def test_an_end_of_text_line_ends_a_document(tmp_path, tiny_folder):
     ("name", "advice"), [("format-quoted.toml", "without quotes"), ("empty.toml", "[data]")]
 )
 def test_a_faulty_config_gets_advice_that_fits_a_config(tmp_path, name, advice):
-    assert_refused(refusal("train", FILES / name, cwd=tmp_path), advice)
+    assert_refused(in_this_process("train", FILES / name, cwd=tmp_path), advice)

@@ -83,6 +83,7 @@ def test_words_that_share_a_token_are_empty(model):
     assert "2 words" in result.notes[0]
 
 
+@pytest.mark.slow
 def test_the_command_slides_over_a_long_text_and_keeps_users_text_as_text(tiny_folder, tmp_path):
     rows = {
         "Sentence": ["=1+1 <script>alert(1)</script> $x$", "word " * 400],
@@ -102,5 +103,6 @@ def test_the_command_slides_over_a_long_text_and_keeps_users_text_as_text(tiny_f
     assert "&lt;script&gt;alert(1)" in page
 
 
+@pytest.mark.slow
 def test_the_report_displays_well(model, tmp_path):
     assert_displays_well(run(model, byte_level_tokenizer(), [*AWKWARD, "x" * 100], out=tmp_path))

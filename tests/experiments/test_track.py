@@ -4,13 +4,15 @@ import numpy as np
 import pandas as pd
 import pytest
 from browser import assert_displays_well
-from command_line import assert_refused, refusal
+from command_line import assert_refused, in_this_process
 from own_ideas import echo, embedding_norm
 
 from headwise.experiments import heads, routing, surprisal, track, train
 from headwise.experiments.analyses.track.steps import find_steps
 from headwise.models import HeadwiseError
 from headwise.weights import load_model
+
+pytestmark = pytest.mark.slow
 
 
 def induction(length=32, vocab_size=33, training=(), **model):
@@ -122,7 +124,9 @@ def test_revisions_are_ordered_by_the_steps_in_their_names():
 
 
 def test_what_is_not_one_runs_checkpoints_is_refused(learned, mixture, tmp_path):
-    assert_refused(refusal("track", mixture / "model", cwd=tmp_path), "training.keep_every")
-    assert_refused(refusal("track", mixture, "--measures", "head", cwd=tmp_path), "'head' is not one of")
+    assert_refused(in_this_process("track", mixture / "model", cwd=tmp_path), "training.keep_every")
+    assert_refused(
+        in_this_process("track", mixture, "--measures", "head", cwd=tmp_path), "'head' is not one of"
+    )
     with pytest.raises(HeadwiseError, match="not of one training run"):
         track([mixture / "model", learned.folder / "model"])

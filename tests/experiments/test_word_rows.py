@@ -44,6 +44,7 @@ def test_each_row_has_the_value_of_its_word_in_the_joined_text(tiny_folder, join
     assert result["texts"]["item"].tolist() == list(STORIES)
 
 
+@pytest.mark.slow
 def test_participants_rows_come_back_in_the_files_order_and_count_once(tiny_folder, joined, tmp_path):
     rows = pd.concat([WORDS.assign(reader=name, source=WORDS.index) for name in ("p1", "p2", "p3")])
     rows = rows.iloc[40:].sample(frac=1, random_state=0).rename(columns={"zone": "n", "word": "IA_LABEL"})

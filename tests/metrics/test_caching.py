@@ -37,6 +37,7 @@ METRICS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", METRICS, ids=lambda metric: metric.__name__)
 def test_jobs_that_share_a_cache_each_get_their_own_numbers(metric):
     options, changes = METRICS[metric]

@@ -25,6 +25,7 @@ def four_heads():
     return variant("llama", heads=4, kv_heads=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "site", "replace", "bos"),
     [
@@ -51,6 +52,7 @@ def test_effects_and_pair_terms_equal_those_of_plain_calls(case, site, replace, 
     close(effects.shapley.sum(2), effects.kl_all)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replace", ["mean", "zero"])
 def test_exact_values_average_every_order_and_each_text_samples_its_own(four_heads, replace):
     game, orders = PlainGame(four_heads, TEXTS, 0, replace=replace), list(permutations(range(4)))
@@ -69,6 +71,7 @@ def test_exact_values_average_every_order_and_each_text_samples_its_own(four_hea
     assert len({frozenset([orders[each], orders[each][::-1]]) for each in errors.argmin(0)}) > 1
 
 
+@pytest.mark.slow
 def test_sampled_values_converge_to_the_exact_ones_and_their_intervals_cover():
     texts = random_texts(0, 64, 2)
     sweep = partial(coalition_sweep, planted_model("any one"), texts, layers=[0], bos=0, replace="zero")

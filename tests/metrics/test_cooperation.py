@@ -42,6 +42,7 @@ def test_planted_heads_get_their_verdict_at_every_length(way, replace):
         np.testing.assert_allclose(scores.ratio, 1, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replace", ["mean", "zero"])
 @pytest.mark.parametrize(
     ("early", "late", "direction"),

@@ -93,6 +93,7 @@ def test_reparametrising_the_domain_changes_nothing():
     np.testing.assert_allclose(moved, gaussian_curvature(torus, jax.vmap(change)(POINTS)), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_precision_rescales_and_reshapes_the_surface():
     mixing = np.random.default_rng(1).normal(size=(3, 3))
     assert gaussian_curvature(sphere, POINTS[0], 4 * np.eye(3)) == pytest.approx(1 / 4)
@@ -115,6 +116,7 @@ def test_a_singular_point_has_no_curvature(dtype):
     assert np.isnan(gaussian_curvature(constant, POINTS)).all()
 
 
+@pytest.mark.slow
 def test_sectional_curvature_is_that_of_the_manifold_and_not_of_a_slice():
     def three_sphere(x):
         return 2 * jnp.append(2 * x, x @ x - 1) / (x @ x + 1)
@@ -149,6 +151,7 @@ def test_a_wrong_point_or_precision_is_refused(arguments, message):
         gaussian_curvature(sphere, *arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "changes"), [("opt-350m", {}), ("olmoe", {"attention_gate": "element"})])
 def test_a_models_slices_equal_finite_differences_of_the_whole_pass(case, changes):
     model = jax.tree.map(lambda each: each.astype("float64"), variant(case, **changes))

@@ -103,12 +103,14 @@ def test_a_custom_model_is_not_saved_or_pooled_as_a_stock_one(message, tmp_path)
         with_kv_heads(model, 1)
 
 
+@pytest.mark.slow
 def test_a_subclass_that_changes_no_arithmetic_is_saved(tmp_path):
     model = as_class(Described, random_model("llama"))
     loaded = load_model(save_model(model, tmp_path))
     np.testing.assert_array_equal(loaded([[1, 2]]).logits, model([[1, 2]]).logits)
 
 
+@pytest.mark.slow
 def test_custom_attention_is_measured_with_the_values_that_it_reads_now(monkeypatch):
     model, cache = with_attention(Amplified), {}
     for gain in (3.0, -1.0):
@@ -158,6 +160,7 @@ class Halved(Attention):
         return tap("attention_output", self.gain.kernels[...] * super().__call__(x, layout, tap))
 
 
+@pytest.mark.slow
 def test_a_module_that_taps_a_site_twice_is_swept_as_a_plain_call_edits_it():
     model, gain = with_attention(Halved), type("Gain", (nnx.Module,), {})()
     gain.kernels = nnx.Param(jnp.array(0.5))

@@ -21,6 +21,8 @@ from headwise.metrics import (
 )
 from headwise.weights.families import FAMILIES
 
+pytestmark = pytest.mark.slow
+
 TEXT, OTHER = [0, 5, 9, 200, 31, 7, 60], [0, 5, 44, 17, 31, 7, 60]  # with BOS
 close = partial(np.testing.assert_allclose, atol=3e-5, rtol=1e-3)
 

@@ -40,6 +40,7 @@ def test_each_prompt_stops_at_its_own_eos():
     assert generate_tokens(model, PROMPTS, bos=0, max_new_tokens=8) == expected
 
 
+@pytest.mark.slow
 def test_an_edit_acts_at_every_step_with_the_values_that_it_reads_now():
     model, steering = variant("llama", eos_tokens=()), np.zeros((16, 24), np.float32)
     edit, outputs = {"0.ffn_output": lambda value: 0 * value + steering[None, :1]}, []

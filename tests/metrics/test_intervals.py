@@ -26,6 +26,7 @@ def test_the_interval_of_r_covers_the_truth(sigma, texts, least):
     assert least <= np.mean([(each.ci_low < 1) & (each.ci_high > 1) for each in scores]) < 0.97
 
 
+@pytest.mark.slow
 def test_the_interval_of_the_length_contrast_covers_the_truth():
     rng = np.random.default_rng(0)
     draws = [length_contrast(log_normal(rng, 32, 1, 4), [1, 2, 8, 9], seed=seed)[1] for seed in range(500)]

@@ -22,6 +22,7 @@ MODELS = {
 TEXTS = [[5, 9, 2, 7, 40], [3, 1, 8], [11, 12, 13, 14, 15]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "seed"),
     [("MHA", 0), ("MHA", 11), ("GQA", 3), ("GQA", 4), ("gated", 6), ("MoE", 9), ("MoE", 10), ("parallel", 1)],
@@ -32,6 +33,7 @@ def test_random_sets_of_interventions_equal_edits_of_a_plain_call(kind, seed, mo
     check_random_variants(MODELS[kind](), seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "sites"),
     [
@@ -45,6 +47,7 @@ def test_what_comes_before_the_first_site_is_shared_correctly(kind, sites):
     check_random_variants(MODELS[kind](), 1, sites=sites)
 
 
+@pytest.mark.slow
 def test_each_built_in_metric_is_its_formula_with_each_texts_own_answer():
     model, cut = (
         random_model("llama"),
@@ -90,6 +93,7 @@ def test_positions_mean_the_same_in_any_type_of_integer():
     assert np.isclose(kl, kl[:, :1]).all(0).tolist() == [True, True, True, True, False]
 
 
+@pytest.mark.slow
 def test_a_mean_is_unknown_only_from_where_one_text_is_left():
     early, late = (Intervention("v", value="mean", positions=each) for each in (1, slice(1, None)))
     run = partial(intervention_sweep, random_model("llama"), TEXTS[:2], [early, late], bos=0)
@@ -97,6 +101,7 @@ def test_a_mean_is_unknown_only_from_where_one_text_is_left():
     assert np.isnan(run(at=-1)).tolist() == [[False, True], [False, False]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replace", ["zero", "mean"])
 @pytest.mark.parametrize(("kind", "site"), [("gated", "ffn"), ("MoE", "expert")])
 def test_ablating_ffn_blocks_and_experts_equals_a_plain_call(kind, site, replace):
@@ -138,6 +143,7 @@ def test_layers_below_a_change_and_tokens_before_it_are_computed_once(monkeypatc
     assert sum(tokens) == 4 * (6 * 32 + 6 * 3 * 3)
 
 
+@pytest.mark.slow
 def test_compilations_do_not_grow_with_variants(compilations):
     model, rng = random_model("llama", num_hidden_layers=4), np.random.default_rng(0)
 
@@ -157,6 +163,7 @@ def test_compilations_do_not_grow_with_variants(compilations):
     assert 0 < count(3) == count(300) <= 16
 
 
+@pytest.mark.slow
 def test_every_site_of_the_decoder_can_be_swept():
     model = variant("olmoe", attention_gate="element")
     sites = {name.rpartition(".")[2] for name in site_names(model.config)}

@@ -1,6 +1,7 @@
 from functools import partial
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import random_model
@@ -50,6 +51,7 @@ def test_one_long_text_does_not_put_the_short_ones_into_long_rows():
     assert pairs_of_slots([*short, [2] * 4000]) <= pairs_of_slots(short) + pairs_of_slots([[2] * 4000])
 
 
+@pytest.mark.slow
 def test_texts_in_several_bands_are_measured_as_they_are_in_one(monkeypatch):
     model, rng = random_model("olmoe", max_position_embeddings=512), np.random.default_rng(0)
     texts = [rng.integers(320, size=length).tolist() for length in (3, 300, 9, 5, 280, 12)]

@@ -43,6 +43,7 @@ def test_the_bootstrap_covers_at_the_rate_that_the_manual_states(items, rate):
     assert np.mean((low < 0) & (high > 0)) == pytest.approx(rate, abs=0.012)  # three standard errors
 
 
+@pytest.mark.slow
 def test_the_t_interval_covers_at_95_percent_with_few_items():
     found = [paired_test(each) for each in np.random.default_rng(0).normal(3, 2, size=(1000, 6))]
     assert np.mean([each.t_low < 3 < each.t_high for each in found]) == pytest.approx(0.95, abs=0.021)

@@ -58,6 +58,7 @@ def assert_plain(model, pairs, site, **options):
     np.testing.assert_allclose([patched.clean, patched.corrupted], [clean, corrupted], atol=3e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "site"),
     [
@@ -77,6 +78,7 @@ def test_patches_of_unequal_prompts_equal_plain_calls(case, site):
     assert_plain(model_of(case), UNEQUAL, site)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "bos"), [("mistral-mixed-window", 0), ("gpt2", None)])
 def test_patches_of_patterns_equal_plain_calls(case, bos):
     assert_plain(
@@ -89,6 +91,7 @@ def test_answers_of_several_tokens_and_the_kl_equal_plain_calls(metric, directio
     assert_plain(random_model("llama"), LONG_ANSWERS, "head", metric=metric, direction=direction)
 
 
+@pytest.mark.slow
 def test_a_custom_model_is_patched_as_it_is():
     class Doubled(Attention):
         def __call__(self, x, layout, tap):
@@ -99,6 +102,7 @@ def test_a_custom_model_is_patched_as_it_is():
     assert_plain(model, UNEQUAL, "k")
 
 
+@pytest.mark.slow
 def test_small_calls_bands_and_a_cache_change_no_effect(monkeypatch):
     model, patches = random_model("llama"), [*patches_of(random_model("llama"), "head"), Patch(1, 5)]
     long = PromptPair([3, *range(10, 110)], [4, *range(10, 110)], [1], [2])
@@ -117,6 +121,7 @@ def test_small_calls_bands_and_a_cache_change_no_effect(monkeypatch):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("receivers", [[], [("q", 2, 1), ("q", 2, 4), ("k", 3, 0), ("v", 3, 1)]])
 def test_paths_equal_three_plain_runs(receivers):
     model, patches = model_of("deep"), [Patch(*each) for each in product(range(4), (0, 5))]
@@ -129,6 +134,7 @@ def test_paths_equal_three_plain_runs(receivers):
     np.testing.assert_allclose(effects, expected, atol=3e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "site", "metric"),
     [
@@ -157,6 +163,7 @@ def test_attribution_is_the_slope_of_a_small_patch(case, site, metric):
     np.testing.assert_allclose(by_position[:, *np.transpose(patches)], slopes, atol=5e-4, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_the_attribution_of_the_last_layers_routing_is_the_slope_along_its_whole_change():
     """The change is that in the FFN's output, so it includes the switch to other experts."""
     model = variant("olmoe", final_norm=False)  # the metric is then linear in that output

@@ -51,6 +51,7 @@ def test_with_light_tails_and_many_texts_the_interval_agrees_with_scipys_bootstr
     np.testing.assert_allclose([score.ci_low[0], score.ci_high[0]], theirs.confidence_interval, rtol=0.003)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CURVES)
 def test_the_verdict_is_right_in_95_of_100_simulations(name):
     curve, verdict, direction = CURVES[name]

@@ -74,6 +74,7 @@ def test_texts_that_each_keep_to_a_few_experts_fall_below_the_null():
     assert (found.verdict, found.direction) == ("gradual", "down")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bos", [0, None])
 def test_packed_texts_choose_the_experts_that_they_choose_alone(bos):
     model, rng = random_model("qwen2-moe-mixed-fused"), np.random.default_rng(0)

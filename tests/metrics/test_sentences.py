@@ -31,6 +31,7 @@ def test_each_sentence_scores_as_it_does_alone(case, bos):
     np.testing.assert_allclose(sentence_surprisals(model, texts, bos=bos), expected, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_text_that_rotates_by_its_length_shares_no_prefix():
     model = random_model("phi3-long")
     long = branching(1, 1, 3)[0] * model.config.rotary.longest_short_text
@@ -63,6 +64,7 @@ def test_every_text_can_be_read_back_from_its_tree(seed):
     assert seen == dict(enumerate(texts))
 
 
+@pytest.mark.slow
 def test_calls_from_two_threads_give_the_same_values_with_no_more_compilation(monkeypatch, compilations):
     model, texts = random_model("gpt2"), branching(2, 200)
     monkeypatch.setattr(batching, "tokens_per_call", lambda *_: 256)

@@ -78,6 +78,7 @@ STAND_INS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "bos", "replace"),
     [
@@ -125,6 +126,7 @@ def test_resampling_takes_another_text_at_every_position_and_follows_its_seed():
     assert np.nanmax(np.abs(first - other)) > 1e-2
 
 
+@pytest.mark.slow
 def test_results_do_not_depend_on_batching():
     model, texts = random_model("gpt2"), random_texts([30, 4, 17, 9, 22])
     together = np.array(ablation_sweep(model, texts, all_ablations(model), layers=[0], bos=0))
@@ -133,6 +135,7 @@ def test_results_do_not_depend_on_batching():
         np.testing.assert_allclose(alone[:, 0], together[:, index, :, 3:4, : len(text)], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_text_of_1000_tokens_runs_and_a_vocabulary_of_several_chunks_is_counted_once():
     model = random_model(
         "llama", max_position_embeddings=1024, vocab_size=2 * backend().vocabulary_chunk + 37
@@ -159,6 +162,7 @@ def test_weights_that_give_nan_are_reported():
         ablation_sweep(model, [[1, 2]], [Ablation("head")], layers=[0], bos=0)
 
 
+@pytest.mark.slow
 def test_compilations_do_not_grow_with_texts_lengths_layers_or_heads(compilations):
     def count(lengths, **changes):
         model = random_model("llama", **changes)
@@ -174,6 +178,7 @@ def test_compilations_do_not_grow_with_texts_lengths_layers_or_heads(compilation
     assert count(range(5, 41), num_hidden_layers=5, num_attention_heads=24) == few
 
 
+@pytest.mark.slow
 def test_other_heads_and_other_texts_of_the_same_size_compile_nothing(compilations):
     model = random_model("llama")
     for head in range(3):

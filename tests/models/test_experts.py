@@ -119,6 +119,7 @@ def test_forcing_an_expert_that_does_not_exist_gives_nan(wrong):
     assert np.isnan(output.logits[0, -1]).all()
 
 
+@pytest.mark.slow
 def test_padding_changes_no_choice():
     model = random_model("olmoe")
     padded = model(np.pad(SHORT, ((0, 0), (4, 0))), mask=(np.arange(13) >= 4)[None], capture="experts")

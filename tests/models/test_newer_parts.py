@@ -29,6 +29,7 @@ forward = jax.jit(lambda model, tokens: model(tokens).logits)
 step = jax.jit(lambda model, tokens, cache: model(tokens, cache=cache))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "sites"),
     [
@@ -63,6 +64,7 @@ def test_a_latent_cache_holds_only_the_latent_and_the_shared_key():
         with_kv_heads(random_model("deepseek-v3"), 2)
 
 
+@pytest.mark.slow
 def test_a_sink_takes_the_weight_that_the_pattern_lacks_and_counts_in_the_entropy():
     model = random_model("gpt-oss")
     scores, pattern = (np.float64(captured(model, SHORT, f"1.{site}"))[0] for site in ("scores", "pattern"))
@@ -77,6 +79,7 @@ def test_a_sink_takes_the_weight_that_the_pattern_lacks_and_counts_in_the_entrop
     np.testing.assert_allclose(scored.uniform_entropy[0, 1], np.log2(np.arange(3, 11)).mean(), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_heads_that_attend_to_their_learned_sinks_are_called_sinks(tmp_path):
     model = random_model("gpt-oss")
     for block, score in zip(model.blocks, (100.0, -100.0), strict=True):
@@ -94,6 +97,7 @@ def test_scores_that_can_be_infinite_have_no_mean():
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("metric", "direction"), [("logit-diff", "restore"), ("log-prob", "corrupt"), ("kl", "restore")]
 )
@@ -159,6 +163,7 @@ def test_longrope_turns_each_packed_text_by_its_own_length():
         np.testing.assert_allclose(packed.tokens, -log_p[range(len(text)), text] / np.log(2), atol=3e-5)
 
 
+@pytest.mark.slow
 def test_longrope_patches_long_prompts_and_refuses_to_reuse_a_short_texts_work():
     model, text = random_model("phi3-long"), TOKENS[0].tolist()
     pair = (text[:40], [*text[:20], *text[21:40]], [11], [12])

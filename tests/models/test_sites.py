@@ -28,6 +28,7 @@ def test_every_site_can_be_captured_and_an_edit_there_reaches_the_logits(case):
         assert np.abs(run(index).logits - intact.logits).max() > 1e-3, name
 
 
+@pytest.mark.slow
 def test_captured_values_fit_together_as_their_names_say():
     model = random_model("llama")
     got = {

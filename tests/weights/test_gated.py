@@ -50,6 +50,7 @@ def numpy_logits(tensors, tokens):
     return linear(norm(x, "model.norm"), "lm_head")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "gates"), [("headwise", HEADS), ("elementwise", HEADS * SIZE)])
 def test_a_gated_checkpoint_with_several_query_heads_a_kv_head(kind, gates, tmp_path):
     config = CASES["llama"] | {"model_type": "qwen3", f"{kind}_attn_output_gate": True}

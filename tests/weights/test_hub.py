@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from command_line import assert_refused, headwise
 
+pytestmark = pytest.mark.slow
+
 COMMITS = {"main": "a" * 40, "step10": "b" * 40}
 
 

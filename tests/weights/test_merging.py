@@ -26,6 +26,7 @@ def architecture(case, **changes):
     return replace(read_config(CASES[case]), **{"layers": 2, "heads": 6, "kv_heads": 6} | changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "changes", "limit"),
     [
@@ -52,6 +53,7 @@ def test_merging_rotated_copies_changes_no_logit(case, changes, limit):
     assert [limit in note for note in fitted.notes if note.startswith("This model")] == [True] * bool(limit)
 
 
+@pytest.mark.slow
 def test_a_head_keeps_its_attention_under_its_new_number_in_a_model_that_already_shares():
     copies = with_rotated_copies(architecture("llama", heads=4, kv_heads=4), [0, 1, 0, 1])
     config, values = replace(copies.config, heads=8), parameter_values(copies)
@@ -75,6 +77,7 @@ def test_the_same_count_or_more_changes_no_logit(count):
     np.testing.assert_allclose(logits(fitted.model), logits(model), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["gpt2", "llama", "neox"])
 def test_fitting_does_less_damage_than_averaging_and_changes_only_attention(case):
     model = random_model(case)
@@ -87,6 +90,7 @@ def test_fitting_does_less_damage_than_averaging_and_changes_only_attention(case
     assert all(np.array_equal(before[name], after[name]) for name in before if ".attention." not in name)
 
 
+@pytest.mark.slow
 def test_padding_changes_nothing(monkeypatch):
     model = random_model("gpt2")
     texts = [*CALIBRATION, CALIBRATION[0][:3]]
@@ -99,6 +103,7 @@ def test_padding_changes_nothing(monkeypatch):
     np.testing.assert_allclose(logits(fit_kv_heads(model, 2, texts, bos=0).model), plain, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_16_bit_weights_dead_heads_and_a_single_token_give_a_finite_model():
     model = jax.tree.map(lambda each: each.astype(jnp.bfloat16), random_model("llama"))
     for projection in (

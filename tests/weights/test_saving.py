@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 from cases import CASES
-from command_line import assert_refused, headwise, on_devices, refusal
+from command_line import assert_refused, headwise, in_this_process, on_devices
 from flax import nnx
 from safetensors.numpy import load_file
 from tiny import TEXTS, case_tensors, checkpoint_folder, random_model
@@ -63,11 +63,14 @@ def test_a_large_orbax_folder_is_written_in_parts(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("weights/*"))) > 2
 
 
+@pytest.mark.slow
 def test_a_converted_folder_serves_as_a_model(tiny_folder, tmp_path):
     assert headwise("convert", tiny_folder, tmp_path / "saved").returncode == 0
     first, second = (redundancy(each, TEXTS[:2], lengths="1-3") for each in (tiny_folder, tmp_path / "saved"))
     assert first["effects"].equals(second["effects"])
-    assert_refused(refusal("convert", tiny_folder, tmp_path / "saved", cwd=tmp_path), "already exists")
+    assert_refused(
+        in_this_process("convert", tiny_folder, tmp_path / "saved", cwd=tmp_path), "already exists"
+    )
 
 
 def test_a_model_that_no_family_can_express_is_refused_for_export_only(tmp_path):
@@ -78,6 +81,7 @@ def test_a_model_that_no_family_can_express_is_refused_for_export_only(tmp_path)
     assert_same_bits(load_model(save_model(model, tmp_path / "saved")), model)
 
 
+@pytest.mark.slow
 def test_a_model_saved_from_4_devices_loads_on_1(tiny_folder, tmp_path):
     code = """
 import sys, jax
@@ -90,6 +94,7 @@ save_model(jax.device_put(load_model(sys.argv[1]), jax.NamedSharding(mesh, jax.P
     assert_same_bits(load_model(tmp_path), load_model(tiny_folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_killed_convert_leaves_no_model_and_the_next_one_succeeds(tiny_folder, tmp_path, format):
     code = """

@@ -37,6 +37,7 @@ def test_bos_is_the_tokenizers_and_stays_so_in_either_format(mismatched, tmp_pat
     assert json.loads((tmp_path / "safetensors/tokenizer_config.json").read_text())["bos_token"] == "<s>"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("analysis", [surprisal, redundancy, curvature])
 def test_a_report_names_bos_and_the_disagreement(tmp_path, analysis):
     folder = model_folder(tmp_path / "model", sentencepiece_tokenizer(), bos_token_id=50)

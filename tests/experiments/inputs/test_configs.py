@@ -61,6 +61,7 @@ def test_any_bytes(saved, content):
     assert_accepted_or_one_line(lambda: train(saved("a.toml", content)))
 
 
+@pytest.mark.slow
 @settings(seeded, max_examples=400)
 @given(st.sampled_from(KEYS), VALUES, st.booleans())
 def test_any_value_of_any_key(path, value, as_study):
@@ -71,6 +72,7 @@ def test_any_value_of_any_key(path, value, as_study):
     )
 
 
+@pytest.mark.slow
 @settings(seeded, max_examples=400)
 @given(st.sampled_from([(case, key) for case in CASES for key in CASES[case]]), VALUES | st.none())
 def test_any_value_in_a_checkpoints_config(saved, place, value):

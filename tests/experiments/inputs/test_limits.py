@@ -54,6 +54,7 @@ def test_input_past_a_limit_is_refused_with_the_limit_in_2_gb(saved, name):
     assert_refused_in_2_gb(saved(name, content(limit.most + 1)), limit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limit", "piece", "count"),
     [

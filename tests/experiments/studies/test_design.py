@@ -31,6 +31,7 @@ def test_every_preset_is_valid_and_its_adjusted_arms_match(name, preset):
             assert found[arm.name] == pytest.approx(found[language.arms[0].name], rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_published_shapes_have_the_published_counts():
     _, found = budgets("shape", "full")
     assert [round(found[arm] / 1e6, 1) for arm in ("906M", "906M-hourglass")] == [906.0, 908.6]
@@ -103,6 +104,11 @@ def with_control(control, **matched):
             {"name": "shape", "config": {"arms": {"a": {}, "b": {"against": "c"}}}},
             "'c' is not one of the other arms",
         ),
+        (
+            {"name": "shape", "config": {"arms": {"a": {}, "b": {"kv_heads": 1}}}},
+            "arms.b: unknown key 'kv_heads'; did you mean 'model.kv_heads'",
+        ),
+        ({"name": "shape", "config": {"steps": 5}}, "did you mean 'training.steps'"),
         ({"name": "shape", "config": {"arms": {"a": {}, "../b": {}}}}, r"arms\.\.\./b"),
     ],
 )

@@ -13,6 +13,8 @@ from tiny import TEXTS
 from headwise.experiments import study, train
 from headwise.models import HeadwiseError
 
+pytestmark = pytest.mark.slow
+
 BASE = {
     "seeds": 2,
     "model": {"width": 16, "layers": 1, "heads": 2},
@@ -92,7 +94,8 @@ def test_a_measure_with_a_name_that_headwise_has_is_renamed_and_shown(small, tmp
 def test_a_headline_does_not_take_an_arm_that_diverged_for_one_seed(copy):
     arms = {"plain": {}, "wild": {"training": {"learning_rate": 1e30}}}
     finding = study(config=BASE | {"arms": arms}, out=copy, parallel=1).finding
-    assert "in every arm that did not diverge. Differences in held-out loss cannot be tested." in finding
+    assert "in every arm that did not diverge." in finding
+    assert "Differences in the held-out loss cannot be tested." in finding
 
 
 def test_a_changed_measure_is_measured_again_and_trains_nothing(copy):
@@ -206,7 +209,8 @@ def test_a_second_stage_trains_the_seeds_that_the_precision_needs(copy):
         pytest.approx(half_width * (6.5 / 7) ** 0.5, rel=1e-3),
         "equivalent",
     )
-    assert "is equivalent within ± 10" in result.finding
+    assert "alibi is equivalent to plain" in result.finding
+    assert "within the margin of ± 10" in result.finding
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,7 @@ def text(tmp_path):
     return str(tmp_path / "a.txt")
 
 
+@pytest.mark.slow
 def test_pooling_has_an_arm_and_a_control_for_each_ratio_and_speaks_of_no_training(
     tiny_folder, tmp_path, capsys
 ):
@@ -78,6 +79,7 @@ def test_pooling_has_an_arm_and_a_control_for_each_ratio_and_speaks_of_no_traini
     assert_displays_well(result)
 
 
+@pytest.mark.slow
 def test_fitted_copies_lose_nothing_are_fitted_once_and_never_on_what_is_scored(
     copies, tmp_path, monkeypatch
 ):
@@ -117,6 +119,7 @@ def test_a_fit_on_a_copy_of_the_held_out_text_is_refused(copies, text, tmp_path)
         )
 
 
+@pytest.mark.slow
 def test_distilling_nears_the_unmerged_model_alike_in_train_and_in_one_compiled_step(
     tiny_folder, text, tmp_path
 ):
@@ -145,6 +148,7 @@ def twins(tmp_path_factory):
     return study(config=TWINS, out=tmp_path_factory.mktemp("twins"))
 
 
+@pytest.mark.slow
 def test_a_control_is_the_baseline_with_noise_in_keys_and_values_and_has_the_other_arms_loss(twins, tmp_path):
     losses = twins["runs"].pivot(index="seed", columns="arm", values="loss")
     assert (losses.shared > losses.whole + 0.01).all()
@@ -161,6 +165,7 @@ def test_a_control_is_the_baseline_with_noise_in_keys_and_values_and_has_the_oth
     )
 
 
+@pytest.mark.slow
 def test_a_control_is_made_again_when_the_run_that_it_matches_changes(twins):
     pd.testing.assert_frame_equal(study(config=TWINS, out=twins.folder)["controls"], twins["controls"])
     arms = {"whole": {}, "shared": {"model": {"kv_heads": 1}}, "control": {"same_loss_as": "shared"}}

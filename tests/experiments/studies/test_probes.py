@@ -9,6 +9,8 @@ from headwise.experiments import garden_path, study
 from headwise.metrics.choices import strongest_neuron_blocks
 from headwise.metrics.endings import ending_accuracy
 
+pytestmark = pytest.mark.slow
+
 TEXTS = np.random.default_rng(0).integers(1, 200, (24, 8))
 
 

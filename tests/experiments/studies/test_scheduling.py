@@ -15,6 +15,8 @@ from headwise.experiments.studies.scheduling import Load, Schedule, choose_sched
 from headwise.experiments.training import together
 from headwise.models.backend import compiling_for
 
+pytestmark = pytest.mark.slow
+
 CONFIG = """
 seeds = 3
 learning_rates = [0.01, 1e30]

@@ -9,6 +9,7 @@ from headwise.experiments.studies.arms import Comparison
 from headwise.experiments.studies.runner import Grid, run_arms
 from headwise.experiments.studies.summary import Question, seeds_for_study, summary_tables
 from headwise.experiments.studies.trials import Outcome
+from headwise.experiments.studies.verdicts import against_baseline, shown_differences
 from headwise.metrics.paired import over_seeds
 from headwise.metrics.settling import seeds_for_precision, seeds_for_verdict
 
@@ -38,6 +39,7 @@ def simulated(number, effect, margin=None, half_width=0.7):
     return summary_tables(runs, runs.table(), B_AGAINST_A, question)["differences"].iloc[0]
 
 
+@pytest.mark.slow
 def test_arms_that_differ_only_by_chance_are_called_different_5_percent_of_the_time():
     rows = pd.DataFrame(simulated(number, 0) for number in range(400))
     assert stats.binomtest(sum(rows.verdict == "different"), 400, 0.05).pvalue > 0.05
@@ -45,6 +47,7 @@ def test_arms_that_differ_only_by_chance_are_called_different_5_percent_of_the_t
     assert (rows.ci_high - rows.difference)[rows.n < 40].max() <= 0.7
 
 
+@pytest.mark.slow
 def test_two_stages_cover_95_percent_and_an_ordinary_interval_after_them_does_not():
     draws, missed = np.random.default_rng(0).normal(size=(5000, 60)), []
     for values in draws:
@@ -100,3 +103,48 @@ def test_a_search_extends_itself_until_its_best_rate_is_inside(rates, extensions
     runs = run_arms(Grid({"a": rates}, 0, 2, extensions), execute)
     assert [trial.rate for trial in runs.searched] == tried
     assert [trial.rate for trial in runs.chosen] == [chosen] * 2
+
+
+def test_the_interval_of_a_mean_share_stays_within_0_and_1():
+    def execute(trials, *, measured):
+        return {each: Outcome(1.0, {"loss": each.seed, "accuracy": 0.7 + 0.2 * each.seed}) for each in trials}
+
+    runs = run_arms(Grid({"a": [1], "b": [1]}, 0, 2, 0), execute)
+    summary = summary_tables(runs, runs.table(), B_AGAINST_A, Question())["summary"].set_index("measure")
+    assert summary.loc["accuracy", ["ci_low", "ci_high"]].to_numpy().tolist() == [[0, 1], [0, 1]]
+    assert summary.loc["loss"].ci_low.tolist() == pytest.approx([0.5 - 12.706 * 0.5] * 2, abs=1e-3)  # t(1)
+
+
+def test_the_interval_of_a_mean_count_stays_above_0():
+    def execute(trials, *, measured):
+        return {each: Outcome(1.0, {"loss": 1.0, "spare_heads": each.seed}) for each in trials}
+
+    runs = run_arms(Grid({"a": [1], "b": [1]}, 0, 2, 0), execute)
+    summary = summary_tables(runs, runs.table(), B_AGAINST_A, Question())["summary"].set_index("measure")
+    assert summary.loc["spare_heads"].ci_low.tolist() == [0, 0]
+    assert summary.loc["spare_heads"].ci_high.tolist() == pytest.approx([0.5 + 12.706 * 0.5] * 2, abs=1e-3)
+
+
+def test_the_finding_names_each_arm_as_better_worse_or_equivalent():
+    effects = {"plain": 0, "deep": -0.5, "post": 0.9, "gelu": 0.05}
+    noise = np.random.default_rng(0).normal(0, 0.005, (len(effects), 6))
+    execute = executing(
+        lambda trial: 2 + effects[trial.arm] + noise[list(effects).index(trial.arm), trial.seed]
+    )
+    runs = run_arms(Grid({arm: [1] for arm in effects}, 0, 6, 0), execute)
+    comparisons = [Comparison(arm, "plain", {arm: 1, "plain": -1}) for arm in list(effects)[1:]]
+    tables = summary_tables(runs, runs.table(), comparisons, Question("loss", {"loss": 0.1}))
+    finding = shown_differences(tables["differences"], "loss")
+    for words in (
+        "deep is better than plain",
+        "post is worse than plain",
+        "gelu is slightly worse than plain",
+    ):
+        assert words in finding
+    assert finding.endswith("within the margin of ± 0.1, so it counts as equivalent.")
+    assert against_baseline(tables["differences"], pd.Series(list(effects))) == [
+        "",
+        "better",
+        "worse",
+        "equivalent",
+    ]

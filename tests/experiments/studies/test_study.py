@@ -11,6 +11,8 @@ from headwise.experiments import cooperation, heads, redundancy, study, train
 from headwise.experiments.studies import language
 from headwise.experiments.studies.trials import Trial
 
+pytestmark = pytest.mark.slow
+
 TINY = {
     "seeds": 2,
     "model": {"width": 16, "layers": 1, "heads": 2, "head_size": 8, "ffn_width": 64},

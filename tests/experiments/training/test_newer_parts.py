@@ -36,6 +36,7 @@ MODEL = {
 }
 
 
+@pytest.mark.slow
 def test_a_model_with_every_newer_part_learns_and_is_saved(tmp_path):
     training = {"steps": 40, "learning_rate": 0.01, "evaluate_every": 40}
     curve = train({"model": MODEL, "data": DATA, "training": training}, out=tmp_path)["metrics"]
@@ -46,6 +47,7 @@ def test_a_model_with_every_newer_part_learns_and_is_saved(tmp_path):
     assert np.abs(model.blocks[0].attention.sinks[...]).min() > 0
 
 
+@pytest.mark.slow
 def test_a_choice_bias_falls_for_busy_experts_and_rises_for_idle_ones():
     model, settings = random_model("deepseek-v3-halves-fused"), TrainingSettings(choice_bias_rate=0.01)
     tokens = TOKENS[:, :14].astype(np.int32)

@@ -13,7 +13,7 @@ import optax
 import own_ideas
 import pandas as pd
 import pytest
-from command_line import assert_refused, headwise, refusal
+from command_line import assert_refused, headwise, in_this_process
 from flax import nnx
 from own_ideas import CosineRouter, FlaxFFN, ScaledAttention, alibi, echo, embedding_norm, momentum
 from plain_interventions import check_random_variants
@@ -50,6 +50,7 @@ def custom(tmp_path_factory):
     return train(CUSTOM, out=folder / "run", tensorboard=folder / "logs", callback=rows.append), rows
 
 
+@pytest.mark.slow
 def test_a_custom_model_learns_the_users_task_and_its_loss_is_on_the_scored_tokens(custom):
     result, model = custom[0], load_model(custom[0].folder / "model", code=own_ideas)
     tokens, scored = echo(np.random.default_rng([2]), 16)
@@ -75,6 +76,7 @@ def test_every_row_goes_to_the_callback_and_to_tensorboard(custom):
     assert logged == pytest.approx(dict(zip(result["metrics"].step, result["metrics"].loss, strict=True)))
 
 
+@pytest.mark.slow
 def test_the_state_of_the_users_optimiser_resumes_to_the_same_curve(custom, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(loop.Training, "end", None)
@@ -85,6 +87,7 @@ def test_the_state_of_the_users_optimiser_resumes_to_the_same_curve(custom, tmp_
     pd.testing.assert_frame_equal(resumed["metrics"], custom[0]["metrics"])
 
 
+@pytest.mark.slow
 def test_a_step_of_the_users_optimiser_is_that_optimisers(tmp_path):
     def weights(name, **training):
         folder = train(ECHO | {"training": {"clip": 1e9} | training}, out=tmp_path / name).folder
@@ -103,6 +106,7 @@ def test_a_step_of_the_users_optimiser_is_that_optimisers(tmp_path):
         jax.tree.map(partial(np.testing.assert_allclose, atol=1e-6), after, expected)
 
 
+@pytest.mark.slow
 def test_an_edit_in_the_architecture_is_that_edit_in_a_plain_call_with_or_without_a_cache(tmp_path):
     edits = {"scores": alibi, "0.ffn_hidden": jnp.tanh, "embedding": jnp.sin, "final": jnp.abs}
     config = ECHO | {"model": SIZES | {"edits": edits}, "training": {"steps": 0}}
@@ -116,6 +120,7 @@ def test_an_edit_in_the_architecture_is_that_edit_in_a_plain_call_with_or_withou
     np.testing.assert_allclose(model([[7]], cache=cache).logits, expected[:, 4:], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_sweeps_of_a_custom_model_equal_plain_calls(custom):
     model = load_model(custom[0].folder / "model", code=own_ideas)
     check_random_variants(
@@ -123,13 +128,14 @@ def test_sweeps_of_a_custom_model_equal_plain_calls(custom):
     )
 
 
+@pytest.mark.slow
 def test_a_custom_model_loads_only_with_its_code_and_never_runs_its_folders(custom, tmp_path):
     folder = convert(custom[0].folder / "model", tmp_path / "copy", code=own_ideas)
     (folder / "own_ideas.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     assert load_tokenizer(folder).encode("t3") == [0, 3]
     with pytest.raises(HeadwiseError, match=r"needs code of its own, ScaledAttention \(as attention\)"):
         load_model(folder)
-    assert_refused(refusal("heads", folder, cwd=tmp_path), "--code FILE.py")
+    assert_refused(in_this_process("heads", folder, cwd=tmp_path), "--code FILE.py")
     assert not (tmp_path / "ran").exists()
 
     def reworded(scores, layout):
@@ -145,12 +151,15 @@ def test_a_custom_model_loads_only_with_its_code_and_never_runs_its_folders(cust
         save_model(model, tmp_path / "exported", format="safetensors")
 
 
+@pytest.mark.slow
 def test_the_command_line_takes_names_from_the_file_that_the_user_gives(tmp_path):
     (tmp_path / "a.toml").write_text(
         'measures = ["embedding_norm"]\nmodel = { width = 16, layers = 1, edits = { 0.scores = "alibi" } }\n'
         'data = { task = "echo", samples = 16 }\ntraining = { steps = 4, optimiser = "momentum" }\n'
     )
-    assert_refused(refusal("train", "a.toml", cwd=tmp_path), "give the file that defines it with --code")
+    assert_refused(
+        in_this_process("train", "a.toml", cwd=tmp_path), "give the file that defines it with --code"
+    )
     process = headwise("train", "a.toml", "--code", own_ideas.__file__, "--out", "run", cwd=tmp_path)
     assert process.returncode == 0, process.stderr
     assert pd.read_csv(tmp_path / "run/metrics.csv").embedding_norm.notna().all()
@@ -221,6 +230,7 @@ def test_a_name_that_headwise_has_too_is_refused(tmp_path):
         train({"data": {"task": "recall"}}, code={"recall": echo}, out=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_fingerprint_is_the_same_in_another_process():
     names = ["echo", "alibi", "momentum", "ScaledAttention", "FlaxFFN"]
     code = (
@@ -233,6 +243,7 @@ def test_a_fingerprint_is_the_same_in_another_process():
     assert printed.stdout.split() == [Own(getattr(own_ideas, name)).fingerprint for name in names]
 
 
+@pytest.mark.slow
 def test_changed_code_is_a_different_run(tmp_path):
     def config(factor):
         return ECHO | {"model": SIZES | {"edits": {"q": lambda q: factor * q}}, "training": {"steps": 0}}
@@ -293,6 +304,7 @@ def test_wrong_code_is_refused_with_its_cause(changes, message, tmp_path):
 STREAM = np.random.default_rng(0).integers(1, 300, 8 * 100)
 
 
+@pytest.mark.slow
 def test_stored_tokens_give_the_same_run_in_every_form(tmp_path):
     np.save(tmp_path / "rows.npy", STREAM.reshape(-1, 8))
     STREAM.astype("<u2").tofile(tmp_path / "stream.bin")

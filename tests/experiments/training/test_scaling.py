@@ -12,6 +12,8 @@ from headwise.experiments.training.step import first_state, language_step, optim
 from headwise.experiments.training.tasks import Induction
 from headwise.models.decoder import parameter_values, with_parameters
 
+pytestmark = pytest.mark.slow
+
 TASK = Induction(DataSettings(task="induction", length=16, vocab_size=33))
 SITES = ["0.attention_output", "0.ffn_output", "0.residual_post"]
 

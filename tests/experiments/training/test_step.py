@@ -28,6 +28,7 @@ def plain():
     return two_steps(clip=0.5)
 
 
+@pytest.mark.slow
 def test_a_step_is_adamw_with_clipping_on_the_plain_loss(plain):
     model = variant("llama", layers=1)
 
@@ -53,6 +54,7 @@ def test_a_step_is_adamw_with_clipping_on_the_plain_loss(plain):
         np.testing.assert_allclose(plain[0][name], value, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [0.25, 1.0])
 def test_distilling_follows_the_gradient_of_the_teachers_kl(share):
     teacher = variant("llama", layers=1)
@@ -93,6 +95,7 @@ def test_the_rate_warms_up_and_then_follows_a_cosine():
     np.testing.assert_allclose(rates[[0, 9, 54, 99]], [0.2, 2, 1.1, 0.2], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_router_losses_have_their_closed_forms_and_ignore_padding():
     logits, chosen = jnp.zeros((1, 6, 4)).at[0, 4:, 0].set(50), jnp.array([[[0], [1], [2], [3], [0], [0]]])
     softmax, sigmoid = (Experts(count=4, top_k=1, width=1, scoring=each) for each in ("softmax", "sigmoid"))

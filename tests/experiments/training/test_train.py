@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from browser import assert_displays_well
-from command_line import COMMAND, assert_refused, headwise, refusal, wait_for
+from command_line import COMMAND, assert_refused, headwise, in_this_process, wait_for
 from tiny import TEXTS, checkpoint_folder
 
 from headwise.experiments import garden_path, inspect_model, redundancy, routing, study, surprisal, train
@@ -36,12 +36,14 @@ def mixture(tmp_path_factory):
     return train(config, out=tmp_path_factory.mktemp("mixture"))
 
 
+@pytest.mark.slow
 def test_a_small_model_comes_within_5_percent_of_the_optimal_loss_with_no_collapsed_router(mixture):
     row = mixture["summary"].iloc[0]
     assert 0.99 < row.loss / row.optimal_loss < 1.05
     assert mixture["load"].share_topk.between(0.5 / 4, 1.5 / 4).all()
 
 
+@pytest.mark.slow
 def test_a_trained_model_is_analysed_on_its_tasks_held_out_samples(mixture):
     model = mixture.folder / "model"
     assert routing(model).run["inputs"] == {"texts": "held-out-texts.txt"}
@@ -50,6 +52,7 @@ def test_a_trained_model_is_analysed_on_its_tasks_held_out_samples(mixture):
     assert (summary.cost > 1).all()
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
     (tmp_path / "a.toml").write_text(
         '[model]\nwidth = 16\nlayers = 1\n[data]\ntask = "recall"\nlength = 16\nsamples = 8\n'
@@ -77,6 +80,7 @@ def test_a_nan_loss_stops_the_run_and_the_last_good_checkpoint_opens(tmp_path, m
     assert surprisal(tmp_path / "checkpoints/step-10")["words"].surprisal.notna().all()
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_and_loses_nothing(tmp_path, monkeypatch):
     write = checkpoints.write_arrays
 
@@ -98,6 +102,7 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(tmp_path, monkeypatch):
     assert [path.name for path in (tmp_path / "checkpoints").rglob("*")] == ["step-30", "mine.txt"]
 
 
+@pytest.mark.slow
 def test_text_trains_a_tokenizer_and_a_model_from_which_training_can_go_on(tmp_path):
     (tmp_path / "a.txt").write_text("\n".join(TEXTS), "utf-8")
     data, training = {"files": str(tmp_path / "a.txt"), "length": 16}, {"steps": 30}
@@ -145,6 +150,7 @@ def test_a_wrong_config_is_refused_by_name_before_any_work(changes, message, tmp
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_stored_head_that_differs_is_kept_although_the_config_says_tied(tmp_path):
     (tmp_path / "a.txt").write_text("\n".join(TEXTS), "utf-8")
     losses = {}
@@ -161,6 +167,7 @@ def test_a_stored_head_that_differs_is_kept_although_the_config_says_tied(tmp_pa
     assert losses[True] == losses[False]
 
 
+@pytest.mark.slow
 def test_the_load_counts_no_sequence_twice(tmp_path):
     model = SMALL["model"] | {"experts": {"count": 4, "top_k": 2, "width": 8}}
     data = {"task": "recall", "length": 16, "samples": 5}
@@ -176,8 +183,9 @@ def test_the_load_counts_no_sequence_twice(tmp_path):
 
 def test_broken_toml_gets_one_line(tmp_path):
     (tmp_path / "a.toml").write_text("[model\nwidth = 3")
-    assert_refused(refusal("train", tmp_path / "a.toml", cwd=tmp_path), "line 1")
+    assert_refused(in_this_process("train", tmp_path / "a.toml", cwd=tmp_path), "line 1")
 
 
+@pytest.mark.slow
 def test_the_report_displays_well(mixture):
     assert_displays_well(mixture)
