@@ -107,6 +107,9 @@ Sites = Annotated[
         "channels (slices of the attention's output), all (those three), ffn (blocks of neurons) or expert.",
     ),
 ]
+REPLACE_HELP = (
+    "What takes a removed output's place: its mean over the texts, zero, or its value in another text."
+)
 MaxLength = Annotated[int, Option(metavar="N", help="Cut each text to this many tokens.")]
 Code = Annotated[
     Path | None,

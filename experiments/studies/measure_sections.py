@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from ...metrics.transition import STEP_FACTOR
 from ..analyses.cooperation.terms import NAMES, REPLACEMENTS
 from ..analyses.redundancy.report import EFFECTS
 from ..measures.garden_path import NEURON_BLOCKS
@@ -160,8 +161,8 @@ def redundancy(tables: Tables, paired: str, several_seeds: bool) -> list[Section
         Section(
             "Head redundancy against length",
             f"R by KL in layer {transitions.layer.iloc[0]}, with heads set to zero. {reading}. "
-            f"{course_rule(2)} Two arms that differ here are not thereby shown to differ; the next section "
-            "tests that.",
+            f"{course_rule(STEP_FACTOR)} Two arms that differ here are not thereby shown to differ; the "
+            "next section tests that.",
             figures.redundancy(tables),
             "redundancy",
             verdicts.reset_index(),

@@ -151,14 +151,14 @@ def notes(tables: Tables, *, from_scratch: bool) -> list[str]:
 def sections(result: Result) -> list[Section]:
     tables = result.tables
     several_seeds = tables["runs"].seed.nunique() > 1
-    paired = PAIRED if several_seeds else "Differences are paired bootstraps over held-out texts."
+    how_compared = PAIRED if several_seeds else "Differences are paired bootstraps over held-out texts."
     if is_untested(tables):
-        paired = "With one seed, differences have no interval and no test."
+        how_compared = "With one seed, differences have no interval and no test."
+    paired = "" if several_seeds else how_compared
     shared = f"Each arm is scored on {tables['arms'].held_out_tokens.min():,} held-out tokens"
     shared += "." if tables["arms"].held_out_tokens.nunique() == 1 else " or more."
     if is_trained(tables):
         shared += " Arms share their seeds, and every setting that the study does not vary."
-    how_compared, paired = paired, "" if several_seeds else paired
     parts = [between_arms(tables, "loss", "Loss", f"{shared} {paired}"), *_arms(tables)]
     if tables["arms"].kv_ratio.nunique() > 1 or "kv_rank" in tables["arms"]:
         parts.append(sharing_sections.cache(tables))
@@ -200,16 +200,14 @@ def sections(result: Result) -> list[Section]:
     if "share_of_ceiling" in tables["arms"]:
         parts.append(by_measure.speed(tables))
     primary = _primary(tables)
-    if not (first := [part for part in parts if part.name == figure_name(primary)]):
-        first = [
-            between_arms(
-                tables, primary, title(primary).capitalize(), f"The study's primary measure. {paired}"
-            )
-        ]
-    others = [part for part in parts if part is not first[0]]
+    first = next((part for part in parts if part.name == figure_name(primary)), None)
+    if first is None:
+        text = f"The study's primary measure. {paired}"
+        first = between_arms(tables, primary, title(primary).capitalize(), text)
+    others = [part for part in parts if part is not first]
     if several_seeds:  # the first comparison explains the verdicts of all
-        first = [replace(first[0], text=f"{first[0].text.strip()} {how_compared}".strip())]
-    return first[:1] + others
+        first = replace(first, text=f"{first.text.strip()} {how_compared}".strip())
+    return [first, *others]
 
 
 def _arms(tables: Tables) -> list[Section]:

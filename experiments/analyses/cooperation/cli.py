@@ -19,14 +19,7 @@ def cooperation(
     layers: opt.Layers = "0",
     lengths: opt.Lengths = None,
     site: opt.Sites = "head",
-    replace: Annotated[
-        str,
-        Option(
-            metavar="mean,zero,resample",
-            help="What takes a removed output's place: its mean over the texts, zero, or its value in "
-            "another text.",
-        ),
-    ] = "mean,zero",
+    replace: Annotated[str, Option(metavar="mean,zero,resample", help=opt.REPLACE_HELP)] = "mean,zero",
     orders: Annotated[
         str,
         Option(

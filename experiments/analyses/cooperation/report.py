@@ -6,6 +6,7 @@ import pandas as pd
 
 from ....metrics.cooperation import RATIO_BOUND, SHARE_BOUND
 from ....metrics.statistics import MIN_FOR_INTERVAL
+from ....metrics.transition import STEP_FACTOR
 from ...inputs.lists import format_numbers
 from ...report.section import Section
 from ...report.verdicts import course, course_columns, course_rule, shared_opening_notes, verdict_notes
@@ -186,9 +187,9 @@ def sections(result: Result) -> list[Section]:
         ),
         Section(
             "Does the way of working change with length?",
-            f"This is about the damage ratio. {course_rule(2)} For a step, the last columns give the verdict "
-            "on each side of it. “Long against short” is the mean natural log of the ratio from 8 tokens on, "
-            "minus that below 4.",
+            f"This is about the damage ratio. {course_rule(STEP_FACTOR)} For a step, the last columns give "
+            "the verdict on each side of it. “Long against short” is the mean natural log of the ratio from "
+            "8 tokens on, minus that below 4.",
             table=_transitions(transitions),
         ),
     ]

@@ -110,11 +110,6 @@ class Report:
         )
         return share if self.plan.method == "exact" else f"estimated {share}"
 
-    @property
-    def _runs(self) -> tuple[str, str]:
-        """The run that is patched, and the run that the values come from."""
-        return ("corrupted", "clean") if self.plan.direction == "restore" else ("clean", "corrupted")
-
     def finding(self, model: str, tables: Tables) -> str:
         plan, gaps, site = self.plan, _gaps(tables), next(iter(self.plan.sites))
         # From the worse prompt to the better one, in either direction; and a KL falls on that way.
@@ -240,7 +235,7 @@ class Report:
 
     def sections(self, result: Result) -> list[Section]:
         tables, plan = result.tables, self.plan
-        into, source = self._runs
+        into, source = ("corrupted", "clean") if plan.direction == "restore" else ("clean", "corrupted")
         column, label = (
             ("restored", self._share) if has_gap(_gaps(tables)) else ("effect", f"effect ({self._unit})")
         )

@@ -19,14 +19,7 @@ def redundancy(
     layers: opt.Layers = "0",
     lengths: opt.Lengths = None,
     site: opt.Sites = "head,channels",
-    replace: Annotated[
-        str,
-        Option(
-            metavar="zero|mean|resample",
-            help="What takes a removed output's place: its mean over the texts, zero, or its value in "
-            "another text.",
-        ),
-    ] = "zero",
+    replace: Annotated[str, Option(metavar="zero|mean|resample", help=opt.REPLACE_HELP)] = "zero",
     bos: opt.Bos = True,
     baselines: Annotated[
         str | None,

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ....metrics.statistics import MIN_FOR_INTERVAL
+from ....metrics.transition import STEP_FACTOR
 from ...inputs.lists import format_numbers
 from ...report import plots
 from ...report.section import Section
@@ -170,8 +171,8 @@ def sections(result: Result) -> list[Section]:
         ),
         Section(
             "Does R change with length?",
-            f"{course_rule(2)} Mean loss averages over tokens, which can raise R with length by itself; "
-            "last-token loss cannot.",
+            f"{course_rule(STEP_FACTOR)} Mean loss averages over tokens, which can raise R with length by "
+            "itself; last-token loss cannot.",
             table=result.table,
         ),
         Section(
