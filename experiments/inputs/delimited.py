@@ -29,8 +29,8 @@ def take_sep_line(text: str) -> tuple[str, str | None]:
 
 def sample(text: str, delimiter: str) -> list[Row]:
     """The first rows, read leniently, as the delimiter may be the wrong one."""
-    reader = _reader(text[: limits.CELL_LENGTH.most], delimiter)
-    rows = (Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+    reader = _reader(text[: limits.CELL_LENGTH.most], delimiter, skipinitialspace=delimiter != " ")
+    rows = (Row.of(reader.line_num, cells) for cells in reader)
     return list(islice((row for row in rows if row.filled), SEARCHED_ROWS))
 
 
@@ -69,7 +69,7 @@ def split_rows(text: str, delimiter: str, source: str, scale: int) -> list[Row]:
         if delimiter == "\t" and _has_bare_quotes(text, quoted_cell):
             quoting = csv.QUOTE_NONE
         elif quoted_cell.search(text):
-            text = quoted_cell.sub(r"\1", text)  # the csv module takes no space after a closing quote
+            text = quoted_cell.sub(r"\1", text)  # the csv module takes no space around the quotes
         elif delimiter in ("\t", WHOLE_LINE) and not any(line.count('"') % 2 for line in text.split("\n")):
             quoting = csv.QUOTE_NONE  # many programs write TSV with no quoting, so these marks are prose
     return list(_rows(_reader(text, delimiter, quoting=quoting, strict=True), source))
@@ -109,15 +109,15 @@ def _has_bare_quotes(text: str, quoted_cell: re.Pattern[str]) -> bool:
 def _reader(text: str, delimiter: str, **options: Any) -> _csv.Reader:
     # The module's bound is global, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), limits.CELL_LENGTH.most))
-    return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != " ", **options)
+    return csv.reader(io.StringIO(text), delimiter=delimiter, **options)
 
 
 def _rows(reader: _csv.Reader, source: str) -> Iterator[Row]:
     number = 1
     try:
         for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
-                yield Row(number, cells)
+            if (row := Row.of(number, cells)).filled:
+                yield row
             number = reader.line_num + 1
     except csv.Error as error:
         where = f"{source}, row {number}"

@@ -15,6 +15,12 @@ class Row(NamedTuple):
 
     number: int
     cells: Sequence[str]
+    typed: Sequence[str] = ()  # the cells with their outer white space, if any has some
+
+    @classmethod
+    def of(cls, number: int, typed: list[str]) -> "Row":
+        cells = [cell.strip() for cell in typed]
+        return cls(number, cells, () if cells == typed else typed)
 
     @property
     def filled(self) -> int:

@@ -35,11 +35,10 @@ def parquet_rows(file: File) -> tuple[list[str], list[Row]]:
             unpacked.check(characters := characters + batch.nbytes, file.name)
             for record in zip(*(column.to_pylist() for column in batch.columns), strict=True):
                 number += 1
-                cells = [_text(value) for value in record]
-                if any(cells):
-                    check_characters("".join(cells), f"{file.name}, row {number}")
-                    rows.append(Row(number, cells))
-        return [name.strip() for name in reader.schema_arrow.names], rows
+                if (row := Row.of(number, [_text(value) for value in record])).filled:
+                    check_characters("".join(row.cells), f"{file.name}, row {number}")
+                    rows.append(row)
+        return reader.schema_arrow.names, rows
     except HeadwiseError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
@@ -50,4 +49,4 @@ def _text(value: Any) -> str:
     if isinstance(value, bytes):  # older programs store text without saying so
         text = value.decode(errors="replace").strip()
         return text if text.replace("\n", "").isprintable() and "\ufffd" not in text else repr(value)
-    return "" if value is None or value != value else str(value).strip()  # NaN is how pandas leaves a gap
+    return "" if value is None or value != value else str(value)  # NaN is how pandas leaves a gap

@@ -28,6 +28,11 @@ class Table:
     # How many columns had each name that several had. In `header`, the later ones end in .1, .2 and so on.
     repeated: Mapping[str, int] = field(default_factory=dict, compare=False)
     notes: tuple[str, ...] = field(default=(), compare=False)  # how the file was read, and what was skipped
+    typed: tuple[tuple[str, ...], ...] = field(default=(), compare=False)  # see `as_typed`
+
+    def as_typed(self) -> "Table":
+        """With each cell's outer white space, unless the header has some too: then it is padding."""
+        return replace(self, cells=self.typed or self.cells)
 
     def find(self, *names: str) -> list[str]:
         """The headers that are one of these names, apart from case and spacing."""
@@ -78,7 +83,7 @@ def read_table(
     return replace(table, notes=tuple(notes))
 
 
-Rows = tuple[Sequence[str] | None, list[Row]]  # the header, if there is one, and the rows of data
+Rows = tuple[Sequence[str] | None, list[Row]]  # the header as typed, if there is one, and the rows of data
 
 
 def _header_and_body(file: File, expect: Collection[str], named: str | None, notes: list[str]) -> Rows:
@@ -128,27 +133,30 @@ def _under_header(
         notes.append(f"Skipped as a repeat of the header: {in_rows(again)}.")
     if not is_archive(file):
         check_widths(header, body, file.name)
-    return header.cells, body
+    return header.typed or header.cells, body
 
 
 def _table(file: File, header: Sequence[str] | None, body: Sequence[Row]) -> Table:
     if not body:
         raise HeadwiseError(f"{file.name}: there are no rows of data; add one text a row")
-    has_header, header = header is not None, header or ("text",)
-    width = max(len(header), max(len(row.cells) for row in body))
+    top = Row.of(0, list(header or ["text"]))
+    width = max(len(row.cells) for row in (top, *body))
     limits.CELLS.times(file.scale).check(width * len(body), file.name)
-    for number, cells in body:
-        if max(map(len, cells)) > limits.CELL_LENGTH.most:
-            raise limits.CELL_LENGTH.refusal(f"{file.name}, row {number}")
-    padding = ("",) * width
-    columns = zip(
-        *((*cells, *padding[len(cells) :]) for cells in (header, *(r.cells for r in body))), strict=True
-    )
-    kept = [(column[0] or f"column {at}", column[1:]) for at, column in enumerate(columns, 1) if any(column)]
-    names = [name for name, _ in kept]
+    for row in body:
+        if max(map(len, row.cells)) > limits.CELL_LENGTH.most:
+            raise limits.CELL_LENGTH.refusal(f"{file.name}, row {row.number}")
+    kept = sorted({at for row in (top, *body) for at, cell in enumerate(row.cells) if cell})
+
+    def pick(cells: Sequence[str]) -> tuple[str, ...]:
+        return tuple(cells[at] if at < len(cells) else "" for at in kept)
+
+    names = [name or f"column {at + 1}" for at, name in zip(kept, pick(top.cells), strict=True)]
     repeated = {name: count for name, count in Counter(names).items() if count > 1}
-    cells = tuple(zip(*(column for _, column in kept), strict=True))
-    return Table(file.name, _numbered(names), cells, tuple(row.number for row in body), has_header, repeated)
+    cells, numbers = tuple(pick(row.cells) for row in body), tuple(row.number for row in body)
+    table = Table(file.name, _numbered(names), cells, numbers, header is not None, repeated)
+    if top.typed or not any(row.typed for row in body):
+        return table
+    return replace(table, typed=tuple(pick(row.typed or row.cells) for row in body))
 
 
 def _numbered(names: Sequence[str]) -> tuple[str, ...]:

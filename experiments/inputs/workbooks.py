@@ -50,7 +50,7 @@ def workbook_rows(file: File, expect: Collection[str], notes: list[str]) -> list
         notes.append(f"Of {file.name}, the sheet {titles[0]!r} is read.")
     if not titles:
         return []
-    for number, cells in sheets[titles[0]]:
+    for number, cells, _ in sheets[titles[0]]:
         if _UNCOMPUTED in cells:
             raise HeadwiseError(
                 f"{file.name}, row {number}: the formula in column {cells.index(_UNCOMPUTED) + 1} has no "
@@ -97,8 +97,8 @@ def _filled_sheets(file: File) -> dict[str, list[Row]]:
         texts = [_text(cell, value) for cell, value in zip(row, values, strict=True)]
         # A shared string is stored once, however many cells show it.
         limits.WORKBOOK_BYTES.check(characters := characters + sum(map(len, texts)), file.name)
-        if any(texts):
-            sheets.setdefault(title, []).append(Row(number, texts))
+        if (read := Row.of(number, texts)).filled:
+            sheets.setdefault(title, []).append(read)
     return sheets
 
 
@@ -136,4 +136,4 @@ def _text(cell: Any, saved: Any) -> str:
         case datetime.datetime():
             return str(value).removesuffix(" 00:00:00")
         case _:
-            return str(value).replace("_x000D_", "").replace("\r\n", "\n").strip()
+            return str(value).replace("_x000D_", "").replace("\r\n", "\n")

@@ -1,3 +1,6 @@
+import csv
+
+import pandas as pd
 import pytest
 
 from headwise.experiments.inputs import Table, read_table, read_texts
@@ -106,3 +109,20 @@ def test_no_row_is_skipped_without_a_note(saved, content, remark):
 def test_a_word_above_a_header_of_words_is_a_title_if_set_apart_or_if_the_header_is_named(saved):
     assert read_texts(saved("a.csv", "Fruit\n\nprompt\nplum\n")).texts == ("plum",)
     assert read_texts(saved("a.csv", "Fruit\nprompt\nplum\n"), column="prompt").texts == ("plum",)
+
+
+@pytest.mark.parametrize("name", ["bare.csv", "quoted.csv", "a.tsv", "a.xlsx", "a.parquet"])
+@pytest.mark.parametrize(("second", "is_padded"), [("b", False), (" b", True)])
+def test_cells_as_typed_keep_their_outer_space_unless_the_header_has_some(tmp_path, name, second, is_padded):
+    rows, path = ((" Oslo is", "Rome is\xa0 "), ("x", " ")), tmp_path / name
+    frame = pd.DataFrame(rows, columns=["a", second])
+    if name == "a.xlsx":
+        frame.to_excel(path, index=False)
+    elif name == "a.parquet":
+        frame.to_parquet(path)
+    else:
+        quoting = csv.QUOTE_ALL if name == "quoted.csv" else csv.QUOTE_MINIMAL
+        frame.to_csv(path, index=False, sep="\t" if name == "a.tsv" else ",", quoting=quoting)
+    table = read_table(path, expect=["a"])
+    assert (table.header, table.cells) == (("a", "b"), (("Oslo is", "Rome is"), ("x", "")))
+    assert table.as_typed().cells == (table.cells if is_padded else rows)
