@@ -52,6 +52,8 @@ RELEASE_VALUES: dict[str, object] = {
 }
 # Two runs that agree in these are the same run.
 IDENTITY = ("command", "options", "model_revision", "input_hashes", "seed")
+# In a record: why an earlier release read the same inputs otherwise. They explain a conflict, and cause none.
+CORRECTIONS = "corrections"
 _UNLISTED = object()
 
 
@@ -197,6 +199,8 @@ def refuse_different(path: Path, earlier: Record, record: Record, *, holds_weigh
             change = f"its {name.replace('_', ' ')} changed"
         else:
             change = f"{name} was {was!s:.80}, now {now!s:.80}"
+        if why := [each for each in record.get(CORRECTIONS, []) if each not in earlier.get(CORRECTIONS, [])]:
+            change += f"; {', and '.join(why)}"
         advice = "add --overwrite or choose another --out"
         if holds_weights:
             advice = "choose another --out, or add --overwrite, which deletes the weights trained there"

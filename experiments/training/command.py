@@ -21,7 +21,7 @@ from ..analyses.calibration import AVERAGING_NOTE
 from ..inputs.configs import ConfigSource, naming, read_config, validated
 from ..inputs.minimal_pairs import MinimalPairs
 from ..measures.built_in import chosen_measures
-from ..runs.identity import with_stored_defaults
+from ..runs.identity import CORRECTIONS, with_stored_defaults
 from ..runs.job import Out, RunOptions, describe_run, start_job
 from ..runs.record import Record
 from ..runs.result import Result
@@ -151,9 +151,8 @@ def _prepare(
     origin, inputs = config_origin(name, start, devices), {"text": (data.name, data.identity())}
     if pairs:
         inputs["minimal pairs"] = (pairs.source, pairs.content())
-    return (plan, start, data, architecture, devices, pairs), describe_run(
-        "train", origin, run, options, inputs
-    )
+    record = describe_run("train", origin, run, options, inputs) | {CORRECTIONS: list(data.corrections)}
+    return (plan, start, data, architecture, devices, pairs), record
 
 
 def _final_tables(model: Decoder, data: Data, batch: int, seed: int) -> dict[str, pd.DataFrame]:

@@ -66,6 +66,8 @@ class Data(ABC):
     can_train = True  # if not, there is only held-out text
     loss_is_on_scored = False  # if not, it is on every token
     has_answers = False  # whether a model that has learned the task gets the scored tokens right
+    # Why the same config gave other tokens in an earlier release, for the refusal of that run's folder.
+    corrections: tuple[str, ...] = ()
 
     @property
     def scored_name(self) -> str:

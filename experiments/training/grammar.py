@@ -4,6 +4,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -54,7 +55,7 @@ _AMBIGUITIES = {
 _ITEMS = 24
 # Sentences whose verb agrees with the subject. The subject's number is {0}, and the other number is {1}.
 _AGREEMENTS = {
-    "adjacent": "det adj noun{0} verb{0} stop",
+    "adjacent": "sub det noun{1} past comma det noun{0} verb{0} stop",
     "across a prepositional phrase": "det noun{0} prep det noun{1} verb{0} stop",
     "across a relative clause": "det noun{0} who aux{0} past det noun{1} verb{0} stop",
 }
@@ -72,8 +73,53 @@ def _expansions(symbols: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], flo
             yield classes, share * chance
 
 
+@cache
+def _agreement_pairs() -> list[tuple[str, str, str]]:
+    """Returns a good sentence, the same with its verb in the other number, and their kind."""
+    rng, pairs = np.random.default_rng(0), {}
+    for kind, pattern in _AGREEMENTS.items():
+        wanted = len(pairs) + _PAIRS
+        while len(pairs) < wanted:
+            number, other = "12" if len(pairs) % 2 else "21"
+            *opening, verb, stop = (
+                str(rng.choice(_CLASS_WORDS[each])) for each in pattern.format(number, other).split()
+            )
+            wrong = _CLASS_WORDS[f"verb{other}"][_CLASS_WORDS[f"verb{number}"].index(verb)]
+            pairs[" ".join([*opening, verb, stop]), " ".join([*opening, wrong, stop]), kind] = None
+    return list(pairs)
+
+
+@cache
+def _garden_paths() -> list[tuple[str, str, str, str]]:
+    """Returns each item's name and type, its garden path and its control."""
+    rng, items = np.random.default_rng(0), []
+    for kind, pattern in _AMBIGUITIES.items():
+        for item in range(_ITEMS):
+            words = [
+                (str(rng.choice(_CLASS_WORDS[each.strip("[]")])), "[" in each) for each in pattern.split()
+            ]
+            words[-1:] = [(f"*{words[-1][0]}* . the", False)]
+            garden_path, control = (
+                " ".join(word for word, cue in words if cue <= cued) for cued in (False, True)
+            )
+            items.append((f"{kind}-{item}", kind, garden_path, control))
+    return items
+
+
+def _held_out_openings() -> list[list[str]]:
+    """Returns the words before the critical verb, for each sentence of the pairs and the garden paths."""
+    openings = [good.split()[:-2] for good, _, _ in _agreement_pairs()]
+    return openings + [text.partition("*")[0].split() for item in _garden_paths() for text in item[2:]]
+
+
 class Grammar(Task):
-    """Sentences end to end. Accuracy is on the word class, wherever only one class can follow."""
+    """Sentences end to end. Accuracy is on the word class, wherever only one class can follow.
+
+    Training never meets a held-out opening. To withhold only the whole sentence would teach a model that
+    its critical verb cannot follow.
+    """
+
+    corrections = ("training on the grammar now leaves out its held-out pairs",)
 
     def __init__(self, settings: DataSettings) -> None:
         super().__init__(settings, [word for words in _CLASS_WORDS.values() for word in words])
@@ -92,6 +138,10 @@ class Grammar(Task):
             self._bits[row, : len(classes)] = -np.diff(
                 np.log2([mass[classes[:end]] for end in range(len(classes) + 1)])
             )
+        # A run of tokens is read as the digits of one number.
+        openings = [list(map(self.words.index, opening)) for opening in _held_out_openings()]
+        self._withheld = np.unique([np.polyval(opening, self.vocab_size) for opening in openings])
+        self._opening_lengths = set(map(len, openings))
 
     def sample(self, rng: np.random.Generator, count: int) -> Samples:
         enough = -(-self.length // self._shortest)
@@ -99,8 +149,29 @@ class Grammar(Task):
         kinds, bits = self._kinds[rows].reshape(count, -1), self._bits[rows].reshape(count, -1)
         kept = np.argsort(kinds < 0, axis=1, kind="stable")[:, : self.length]
         kinds, bits = np.take_along_axis(kinds, kept, 1), np.take_along_axis(bits, kept, 1)
-        tokens = 1 + (np.cumsum(self._sizes) - self._sizes)[kinds] + rng.integers(self._sizes[kinds])
-        return Samples(tokens, bits < 1e-9, bits + np.log2(self._sizes[kinds]))
+        return Samples(self._words_of(kinds, rng), bits < 1e-9, bits + np.log2(self._sizes[kinds]))
+
+    def training_samples(self, rng: np.random.Generator, count: int) -> Samples:
+        """The last word of a held-out opening is drawn again, so every class keeps its probability."""
+        samples = self.sample(rng, count)
+        while (met := self._ends_held_out_opening(samples.tokens)).any():
+            kinds = self.classes()[samples.tokens[met]]
+            samples.tokens[met] = self._words_of(kinds, rng)
+        return samples
+
+    def _words_of(self, kinds: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return 1 + (np.cumsum(self._sizes) - self._sizes)[kinds] + rng.integers(self._sizes[kinds])
+
+    def _ends_held_out_opening(self, tokens: np.ndarray) -> np.ndarray:
+        runs, met = tokens.astype(np.int64), np.zeros(tokens.shape, bool)
+        for back in range(1, max(self._opening_lengths)):
+            runs[:, back:] += tokens[:, :-back] * self.vocab_size**back
+            if back + 1 in self._opening_lengths:
+                met |= self._withheld.take(self._withheld.searchsorted(runs), mode="clip") == runs
+        return met
+
+    def identity(self) -> object:
+        return [self.words, self._withheld.tolist()]
 
     def classes(self) -> np.ndarray:
         return np.append(-1, np.repeat(np.arange(len(self._sizes)), self._sizes))
@@ -111,32 +182,12 @@ class Grammar(Task):
             return read_stimuli(path)
 
     def minimal_pairs(self) -> MinimalPairs:
-        """The bad sentence has the same verb in the other number."""
-        rng, pairs = np.random.default_rng(0), {}
-        for kind, pattern in _AGREEMENTS.items():
-            wanted = len(pairs) + _PAIRS
-            while len(pairs) < wanted:
-                number, other = "12" if len(pairs) % 2 else "21"
-                *opening, verb, stop = (
-                    str(rng.choice(_CLASS_WORDS[each])) for each in pattern.format(number, other).split()
-                )
-                wrong = _CLASS_WORDS[f"verb{other}"][_CLASS_WORDS[f"verb{number}"].index(verb)]
-                pairs[" ".join([*opening, verb, stop]), " ".join([*opening, wrong, stop]), kind] = None
-        return replace(read_minimal_pairs(list(pairs)), source="the grammar task")
+        return replace(read_minimal_pairs(_agreement_pairs()), source="the grammar task")
 
     def samples(self) -> dict[str, str]:
-        rng, rows = np.random.default_rng(0), ["item,type,garden_path,control"]
-        for kind, pattern in _AMBIGUITIES.items():
-            for item in range(_ITEMS):
-                words = [
-                    (str(rng.choice(_CLASS_WORDS[each.strip("[]")])), "[" in each) for each in pattern.split()
-                ]
-                words[-1:] = [(f"*{words[-1][0]}* . the", False)]
-                garden_path, control = (
-                    " ".join(word for word, cue in words if cue <= cued) for cued in (False, True)
-                )
-                rows.append(f'{kind}-{item},{kind},"{garden_path}","{control}"')
-        pairs = ["good,bad,paradigm", *(",".join(pair[:3]) for pair in self.minimal_pairs().pairs)]
+        rows = ["item,type,garden_path,control"]
+        rows += ['{},{},"{}","{}"'.format(*each) for each in _garden_paths()]
+        pairs = ["good,bad,paradigm", *('"{}","{}",{}'.format(*each) for each in _agreement_pairs())]
         return super().samples() | {
             STIMULI_FILE: "\n".join(rows) + "\n",
             MINIMAL_PAIRS_FILE: "\n".join(pairs) + "\n",

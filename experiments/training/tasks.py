@@ -28,6 +28,9 @@ class Task(Data):
     @abstractmethod
     def sample(self, rng: np.random.Generator, count: int) -> Samples: ...
 
+    def training_samples(self, rng: np.random.Generator, count: int) -> Samples:
+        return self.sample(rng, count)
+
     def identity(self) -> object:
         return self.words
 
@@ -35,12 +38,12 @@ class Task(Data):
         return word_tokenizer(self.words)
 
     def batch(self, seed: int, step: int, size: int) -> np.ndarray:
-        return self.sample(np.random.default_rng([0, seed, step]), size).tokens
+        return self.training_samples(np.random.default_rng([0, seed, step]), size).tokens
 
     def training_batch(self, seed: int, step: int, size: int) -> Batch:
         if not self.loss_is_on_scored:
             return super().training_batch(seed, step, size)
-        samples = self.sample(np.random.default_rng([0, seed, step]), size)
+        samples = self.training_samples(np.random.default_rng([0, seed, step]), size)
         return samples.tokens.astype(np.int32), samples.scored
 
     def held_out(self, split: Split) -> Samples:

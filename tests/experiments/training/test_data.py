@@ -1,3 +1,4 @@
+import csv
 from collections import Counter
 
 import numpy as np
@@ -33,3 +34,22 @@ def test_the_grammars_class_probabilities_are_calibrated_throughout():
     assert common.any()
     np.testing.assert_allclose(counts[rows][common] / len(tokens), chances[common], rtol=0.2)
     assert 0.1 < scored.mean() < 0.9
+
+
+@pytest.mark.parametrize("loss_on", ["all", "scored"])
+def test_training_never_meets_the_grammars_held_out_sentences_or_their_openings(loss_on):
+    grammar = Grammar(DataSettings(task="grammar", length=48, loss_on=loss_on))
+    files = {name: list(csv.reader(text.splitlines()))[1:] for name, text in grammar.samples().items()}
+    openings = [good.rsplit(" ", 2)[0] for good, _, _ in files["held-out-minimal-pairs.csv"]]
+    openings += [text.split(" *")[0] for row in files["held-out-stimuli.csv"] for text in row[2:]]
+
+    def met(tokens):
+        text = "\n".join(f" {' '.join(row)} " for row in np.array(grammar.words)[tokens])
+        return sum(f" {opening} " in text for opening in openings)
+
+    batch = grammar.training_batch(0, 0, 8000)
+    trained = batch[0] if loss_on == "scored" else batch
+    whole = grammar.sample(np.random.default_rng([0, 0, 0]), 8000).tokens
+    assert (len(openings), met(trained)) == (192 + 96, 0)
+    assert met(whole) > 50
+    np.testing.assert_array_equal(grammar.classes()[trained], grammar.classes()[whole])
