@@ -20,6 +20,7 @@ _BLOCK = 2**22
 _THREADS = 2
 # A change in a log ratio that is smaller than this is the rounding of float32 effects.
 _NEGLIGIBLE = 1e-5
+_Z = NormalDist().inv_cdf(0.975)
 
 
 def _resampling_weights(count: int, seed: int) -> Iterator[Float[np.ndarray, "draw text"]]:
@@ -38,8 +39,22 @@ def bootstrap_means(values: Float[np.ndarray, "text ..."], seed: int) -> Float[n
     return means.reshape(DRAWS, *values.shape[1:])
 
 
+def widened(draws: Float[np.ndarray, "draw ..."], count: int) -> Float[np.ndarray, "draw ..."]:
+    """Bootstrap draws from `count` texts, spread so that their central 95% is as wide as a t interval.
+
+    Plain draws run narrow: they cover 84% of the time with 5 texts, and 92% with 15 (Hesterberg 2015).
+    """
+    centre, freedom = draws.mean(0), max(count - 1, 1)
+    return centre + (draws - centre) * stdtrit(freedom, 0.975) / _Z * math.sqrt(count / freedom)
+
+
+def mean_draws(values: Float[np.ndarray, " text"], seed: int) -> Float[np.ndarray, " draw"]:
+    """Draws of a mean whose central 95% is its interval. Those of the same texts and seed are paired."""
+    return widened(bootstrap_means(values, seed), len(values)).clip(values.min(), values.max())
+
+
 def interval(draws: Float[np.ndarray, "draw ..."]) -> Float[np.ndarray, "2 ..."]:
-    """The central 95% of the draws."""
+    """The central 95% of the draws. Those of a plain bootstrap need to be `widened` first."""
     with np.errstate(invalid="ignore"):  # between two infinite draws
         return np.percentile(draws, [2.5, 97.5], axis=0)
 
@@ -47,16 +62,21 @@ def interval(draws: Float[np.ndarray, "draw ..."]) -> Float[np.ndarray, "2 ..."]
 def mean_with_interval(
     values: Float[np.ndarray, "text column"], seed: int, prefixes: Prefixes | None = None
 ) -> tuple[np.ndarray, ...]:
-    """For each column: how many texts are not NaN there, their mean, and its percentile interval.
+    """For each column: how many texts are not NaN there, their mean, and its 95% interval.
 
+    That is the wider of the t interval and the symmetric bootstrap-t interval, if the latter has a bound.
+    It ends within the range of the values, and so within that of the measure.
     With `prefixes`, the mean and the interval count each distinct prefix once.
     """
     mean, low, high = estimates = np.full((3, values.shape[1]), np.nan)
 
     def estimate(group: tuple[np.ndarray, Any]) -> None:
         distinct, columns = group
-        estimates[0, columns] = distinct.mean(0)
-        estimates[1:, columns] = interval(bootstrap_means(distinct, seed))
+        estimates[0, columns] = centre = distinct.mean(0)
+        with np.errstate(invalid="ignore"):  # an infinite value
+            by_t = ratio_of_means(distinct, np.ones((len(distinct), 1)))[2] - centre
+            half = np.fmax(by_t, _studentised_reach(distinct, seed))
+        estimates[1:, columns] = np.clip([centre - half, centre + half], distinct.min(0), distinct.max(0))
 
     with ThreadPoolExecutor(_THREADS) as pool:  # each group draws from a generator of its own
         list(pool.map(estimate, observations(values, prefixes)))
@@ -65,9 +85,8 @@ def mean_with_interval(
 
 def share_interval(hits: int, count: int) -> tuple[float, float]:
     """Wilson's 95% interval for a share. Unlike a bootstrap's, it keeps its width at 0 and at 1."""
-    z = NormalDist().inv_cdf(0.975)
-    centre, half = hits + z**2 / 2, z * math.sqrt(hits * (count - hits) / count + z**2 / 4)
-    low, high = (centre - half) / (count + z**2), (centre + half) / (count + z**2)
+    centre, half = hits + _Z**2 / 2, _Z * math.sqrt(hits * (count - hits) / count + _Z**2 / 4)
+    low, high = (centre - half) / (count + _Z**2), (centre + half) / (count + _Z**2)
     return (0.0 if hits == 0 else low), (1.0 if hits == count else high)  # exactly, whatever the rounding
 
 
@@ -82,15 +101,23 @@ def studentised_means(
     estimates = np.full((3, *values.shape[1:]), np.nan)
     for distinct, lengths in observations(values, prefixes):
         flat = distinct.reshape(len(distinct), -1)
-        mean, reach = flat.mean(0), []
-        for block in np.array_split(flat - mean, -(-flat.shape[1] * DRAWS // _BLOCK), axis=1):
-            shift, squares = bootstrap_means(np.stack([block, block**2], axis=1), seed).swapaxes(0, 1)
-            with np.errstate(all="ignore"):
-                t = np.where(shift == 0, 0, np.abs(shift) / np.sqrt(np.maximum(squares - shift**2, 0)))
-                reach.append(np.quantile(t, 0.95, axis=0, method="higher") * block.std(0))
-        half = np.where(np.isfinite(joined := np.concatenate(reach)), joined, np.nan)
+        mean, half = flat.mean(0), _studentised_reach(flat, seed)
         estimates[..., lengths] = np.reshape([mean, mean - half, mean + half], (3, *distinct.shape[1:]))
     return estimates
+
+
+def _studentised_reach(values: Float[np.ndarray, "text column"], seed: int) -> Float[np.ndarray, " column"]:
+    reach = []
+    for block in np.array_split(values - values.mean(0), -(-values.shape[1] * DRAWS // _BLOCK), axis=1):
+        shift, squares = bootstrap_means(np.stack([block, block**2], axis=1), seed).swapaxes(0, 1)
+        variance = squares - shift**2
+        with np.errstate(all="ignore"):
+            spread = np.sqrt(
+                np.where(variance < 1e-12 * squares, 0, variance)
+            )  # equal values, but for rounding
+            t = np.where(shift == 0, 0, np.abs(shift) / spread)
+            reach.append(np.quantile(t, 0.95, axis=0, method="higher") * block.std(0))
+    return np.where(np.isfinite(joined := np.concatenate(reach)), joined, np.nan)
 
 
 def ratio_interval(

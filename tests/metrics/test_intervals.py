@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import stats
 
 from headwise.metrics import redundancy_score, redundancy_transition, shared_prefixes
 from headwise.metrics.redundancy import length_contrast, score_support
-from headwise.metrics.statistics import interval
+from headwise.metrics.statistics import interval, mean_draws, mean_with_interval, ratio_of_means
 
 LENGTHS = list(range(1, 17))
 
@@ -32,6 +33,36 @@ def test_the_interval_of_the_length_contrast_covers_the_truth():
     draws = [length_contrast(log_normal(rng, 32, 1, 4), [1, 2, 8, 9], seed=seed)[1] for seed in range(500)]
     low, high = interval(np.transpose(draws))
     assert 0.92 <= np.mean((low < 0) & (high > 0)) < 0.98
+
+
+@pytest.mark.parametrize(
+    ("shape", "texts", "least"),
+    [("norm", 5, 0.92), ("norm", 15, 0.94), ("expon", 15, 0.92), ("expon", 64, 0.935)],
+)
+def test_the_interval_of_a_mean_covers_the_truth(shape, texts, least):
+    truth = getattr(stats, shape)
+    _, _, low, high = mean_with_interval(truth.rvs(size=(texts, 4000), random_state=0), 0)
+    assert least <= np.mean((low < truth.mean()) & (truth.mean() < high)) < 0.97
+
+
+def test_the_interval_of_a_mean_stays_within_the_values_and_needs_no_spread():
+    values = np.array([[1e-6, 2e-6, 3e-6, 4e-6, 5e-6, 0.9], [0.1, 0.1, 0.1, 0.1, 0.1, 0.7], [0.3] * 6]).T
+    _, _, low, high = mean_with_interval(values, 0)
+    by_t = stats.ttest_1samp(values[:, 1], 0).confidence_interval().high
+    np.testing.assert_allclose([low, high], [[1e-6, 0.1, 0.3], [0.9, by_t, 0.3]])
+
+
+def test_the_draws_of_a_mean_cover_the_truth_with_few_texts():
+    samples = np.random.default_rng(0).normal(size=(1000, 8))
+    low, high = interval(np.transpose([mean_draws(each, 0) for each in samples]))
+    assert np.mean((low < 0) & (high > 0)) == pytest.approx(0.95, abs=0.021)  # three standard errors
+
+
+def test_the_intervals_of_a_cost_and_of_its_share_cover_the_truth_with_15_items():
+    costs, noise = np.random.default_rng(0).normal(size=(2, 15, 20_000))
+    for values, scales, truth in [(costs, np.ones((15, 1)), 0), (2 + costs / 2 + noise, 4 + costs, 0.5)]:
+        _, low, high = ratio_of_means(values, scales)
+        assert np.mean((low < truth) & (truth < high)) == pytest.approx(0.95, abs=0.005)
 
 
 def test_the_effective_number_of_texts_is_that_of_the_mean_with_fewer():

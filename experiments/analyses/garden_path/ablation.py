@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from ....metrics.ablations import BIAS, Ablation
-from ....metrics.statistics import bootstrap_means, interval
+from ....metrics.statistics import ratio_of_means
 from ...runs.stages import Measured
 from ..redundancy.measure import Sweep
 from ..words import Spelled
@@ -38,11 +38,7 @@ def _share_removed(pairs: Pairs, intact: np.ndarray, ablated: np.ndarray, seed: 
     both = pooled(pairs.keys, np.stack([np.where(np.isnan(ablated), np.nan, intact), ablated], axis=1))
     both = both[~np.isnan(both).any(1)]
     before, after = pd.DataFrame(both).mean()
-    draws = bootstrap_means(both[np.lexsort(both.T)], seed)
-    # A ratio has no bounded interval if its denominator can be 0.
-    bounded = np.prod(interval(draws[:, 0])) > 0
-    with np.errstate(divide="ignore", invalid="ignore"):
-        low, high = interval(1 - draws[:, 1] / draws[:, 0]) if bounded else (np.nan, np.nan)
+    _, low, high = ratio_of_means(both[:, :1] - both[:, 1:], both[:, :1])[:, 0]
     removed = 1 - after / before if before else np.nan
     return {
         "n": len(both),

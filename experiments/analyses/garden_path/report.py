@@ -4,13 +4,13 @@ from typing import Any
 
 import pandas as pd
 
+from ....metrics.statistics import MIN_FOR_INTERVAL
 from ...report.passages import SHADING, passages
 from ...report.section import Section
 from ...report.wording import counted, holm_tests, intervals, number, p_value, with_interval
 from ...runs.result import Result, Tables
 from . import figures
 
-_FEW = 30
 _TYPES = {
     "MVRR": "the ambiguity between a main verb and a reduced relative clause",
     "NPS": "the ambiguity between a verb's object and the start of a clause",
@@ -18,7 +18,6 @@ _TYPES = {
 }
 _HEADINGS = {
     "n": "based on",
-    "t interval": "95% t interval (bits)",
     "d": "effect size d",
     "p": "p, t test",
     "p, sign flips": "p, sign-flip test",
@@ -63,10 +62,6 @@ def _tests(rows: pd.DataFrame, value: str) -> dict[str, Any]:
     return {
         "n": rows.n,
         f"{value} (bits)": intervals(rows, value),
-        "t interval": [
-            f"[{number(low)}, {number(high)}]" if pd.notna(low) else ""
-            for low, high in zip(rows.t_low, rows.t_high, strict=True)
-        ],
         "d": rows.d.map(number),
         "p": rows.p.map(p_value),
         "p, sign flips": rows.p_permutation.map(p_value),
@@ -92,11 +87,8 @@ def notes(tables: Tables) -> list[str]:
         remarks.append(
             f"The critical region has no surprisal in {counted(empty, 'pair')}, so the cost is empty."
         )
-    if (tables["summary"].n < _FEW).any():
-        remarks.append(
-            f"Under {_FEW} items a bootstrap interval runs narrow, and under 5 there is none; prefer the t "
-            "interval there."
-        )
+    if (tables["summary"].n < MIN_FOR_INTERVAL).any():
+        remarks.append(f"A cost has no interval if it rests on fewer than {MIN_FOR_INTERVAL} items.")
     if "ablation" in tables:
         if "bias" not in tables["ablation"].site.tolist():
             remarks.append("There is no bias-only control: this model's output projection has no bias.")
@@ -116,7 +108,7 @@ def sections(result: Result) -> list[Section]:
         Section(
             "The cost at the critical region" if _is_suite(tables) else "Reanalysis cost",
             f"The cost is surprisal at the critical region, {result.run['options']['cost']}. Grey ticks are "
-            "single pairs, and bars are 95% intervals of their mean. Both tests are paired."
+            "single pairs, and bars are 95% t intervals of their mean. Both tests are paired."
             + "".join(
                 f" {name} is {meaning}." for name, meaning in _TYPES.items() if name in set(words["type"])
             ),
