@@ -20,7 +20,8 @@ from .engine.custom_models import check_model
 from .engine.packing import Pack, Packing, Tokens, stacked
 from .engine.passes import captures, check_texts
 
-SINK = 0.3  # a head whose mean attention to the first token is above this is a sink (Gu et al. 2024)
+SINK = 0.3  # a sink's mean attention to the first token is above this (Gu et al. 2024)
+ODDS = 2  # a head favours some tokens if it gives them this many times the odds that equal attention does
 SEQUENCES = 16
 # The sizes that TransformerLens's published table has.
 _LONGEST_RUN, _IDS = 100, range(100, 20_000)
@@ -44,6 +45,24 @@ class TextScores(NamedTuple):
     uniform_entropy: Float[np.ndarray, "text layer head"]  # of equal attention to all that a token sees
     uniform_first_token: Float[np.ndarray, "text layer head"]  # likewise
     learned_sink: Float[np.ndarray, "text layer head"]  # 0 in a model that has none
+
+
+def favours(attention: np.ndarray, uniform: np.ndarray, least: float) -> np.ndarray:
+    """Whether `attention` is above `least`, and well above `uniform`, which in a short text is large."""
+    return (attention > least) & (attention * (1 - uniform) > ODDS * uniform * (1 - attention))
+
+
+def _seen(config: ModelConfig, length: int) -> tuple[Int[np.ndarray, "layer position"], np.ndarray]:
+    """For the positions after the first: how many keys each sees, and whether the first token is one."""
+    windows = np.array([[config.layer(layer).window or config.context] for layer in range(config.layers)])
+    before = np.arange(2, length + 1)  # tokens up to each position, itself included
+    return np.minimum(before, windows) + config.attention_sinks, before <= windows
+
+
+def uniform_sink_share(config: ModelConfig, lengths: Sequence[int]) -> Float[np.ndarray, " layer"]:
+    """What equal attention gives the first token and any learned sink, in inputs of these `lengths`."""
+    by_text = (_seen(config, length) for length in lengths if length > 1)
+    return np.mean([((first + int(config.attention_sinks)) / seen).mean(1) for seen, first in by_text], 0)
 
 
 def random_runs(config: ModelConfig, seed: int) -> Int[np.ndarray, "sequence run"]:
@@ -132,17 +151,58 @@ def text_scores(
     check_texts(model, texts, bos)
     check_model(model, _SITES)
     config, cache = model.config, for_job(cache, model, texts, "text scores", bos)
-    windows = np.array([[config.layer(layer).window or config.context] for layer in range(config.layers)])
     scores = np.full((5, len(texts), config.layers, config.heads), np.nan, np.float32)
     for text, values in map_packs(partial(_scores, model, 0), Packing(texts, bos), model, cache, progress):
         if len(values) > 1:
             scores[:2, text] = _finite(values[1:, 3:5]).mean(0)
-            before = np.arange(2, len(values) + 1)  # tokens up to each position, itself included
-            seen = np.minimum(before, windows) + config.attention_sinks
+            seen, sees_first = _seen(config, len(values))
             scores[2, text] = np.log2(seen).mean(1, keepdims=True)
-            scores[3, text] = ((before <= windows) / seen).mean(1, keepdims=True)
+            scores[3, text] = (sees_first / seen).mean(1, keepdims=True)
             scores[4, text] = values[1:, 5].mean(0) if config.attention_sinks else 0
     return TextScores(*scores)
+
+
+@partial(jax.jit, static_argnums=3)
+def _on_followers(
+    pattern: Float[Array, "pack head slot key"], tokens: Array, positions: Array, first: int
+) -> Float[Array, "pack slot head"]:
+    """Attention to the tokens that follow a copy of the query's. A text starts at position `first`."""
+    follows = (tokens[:, :, None] == jnp.roll(tokens, 1, axis=1)[:, None]) & (positions[:, None] > first)
+    return jnp.where(follows[:, None], pattern, 0).sum(-1).swapaxes(1, 2)
+
+
+def text_induction(
+    model: Decoder,
+    texts: Sequence[Tokens],
+    *,
+    bos: int | None,
+    cache: Cache | None = None,
+    progress: Progress | None = None,
+) -> Float[np.ndarray, "2 text layer head"]:
+    """Each head's attention to what followed the earlier copies of a token; and that of equal attention.
+
+    The means are over the tokens at which copying is right: each earlier copy was followed by the token
+    that comes next. A text that has none is NaN.
+    """
+    check_texts(model, texts, bos)
+    check_model(model, _SITES)
+    config, first = model.config, int(bos is not None)
+
+    def compute(packs: Sequence[Pack]) -> Array:
+        tokens, positions = stacked(packs, "tokens"), stacked(packs, "positions")
+        layers = captures(model, packs, _SITES)
+        return jnp.stack([_on_followers(each["pattern"], tokens, positions, first) for each in layers], 2)
+
+    scores = np.full((2, len(texts), config.layers, config.heads), np.nan, np.float32)
+    cache = for_job(cache, model, texts, "text induction", bos)
+    for text, values in map_packs(compute, Packing(texts, bos), model, cache, progress):
+        now, following = np.asarray(texts[text][:-1]), np.asarray(texts[text][1:])
+        copies = np.tril(now[:, None] == now, -1)
+        misled = copies & (following[:, None] != following)
+        if len(at := np.flatnonzero(copies.any(1) & ~misled.any(1))):
+            scores[0, text] = _finite(values[first + at]).mean(0)
+            scores[1, text] = (copies[at].sum(1) / (first + at + 1)).mean()
+    return scores
 
 
 def attention_patterns(

@@ -81,8 +81,9 @@ def _check_cooperation(config: ModelConfig, material: Material) -> None:
 
 def _heads(model: Decoder, material: Material) -> Reading:
     """The numbers are the score of the best head of each kind, the share of sinks, and the mean entropy."""
-    heads = measure_heads(model, material.corpus, seed=material.seed)["heads"]
-    best = {f"best_{score}": heads[score].max() for score in RepeatScores._fields}
+    sequences = material.sequences[: len(material.corpus.tokens), : model.config.context - 1].tolist()
+    heads = measure_heads(model, material.corpus, sequences, seed=material.seed)["heads"]
+    best = {f"best_{score}": heads[score].max() for score in (*RepeatScores._fields, "text_induction")}
     overall = {"sink_share": heads.sink.mean(), "attention_entropy": heads.entropy.mean()}
     return Reading(best | overall, {"heads": heads})
 

@@ -84,7 +84,11 @@ TERMS = (
         "a head that attends to an earlier copy of the present token",
     ),
     Term("previous-token head", "previous.token", "a head that attends to the token just before"),
-    Term("sink", "sinks?", "a head that puts much of its attention on the first token, whatever that is"),
+    Term(
+        "sink",
+        "sinks?",
+        "a head that puts far more than an equal share of its attention on the first token, whatever that is",
+    ),
     Term(
         "clean and corrupted",
         "corrupted|clean (prompt|run)",

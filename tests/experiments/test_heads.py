@@ -1,13 +1,16 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
 from browser import assert_displays_well, opened
+from flax import nnx
 from scipy.stats import entropy
 from tiny import TEXTS, byte_level_tokenizer, captured, random_model, variant
 
-from headwise.experiments import heads
+from headwise.experiments import heads, train
 from headwise.metrics.head_scores import random_runs
-from headwise.models import HeadwiseError
+from headwise.models import Decoder, HeadwiseError
 from headwise.weights import Tokenizer, load_model, load_tokenizer
 
 MARKUP = '</script><img src=x onerror="alert(1)"> é & $x$'
@@ -51,6 +54,54 @@ def test_scores_are_means_of_the_patterns_of_plain_calls(case, bos):
     }.items():
         expected = np.mean([of_row(each).mean(-1) for each in patterns], axis=0)
         np.testing.assert_allclose(table[score], expected.ravel(), atol=1e-4, err_msg=score)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bos", [True, False])
+def test_induction_on_texts_is_the_attention_to_earlier_followers_where_copying_is_right(bos):
+    model, texts = random_model("gpt2"), ["~^~^~^|~^~|", "^|^|^^|~", "|^~"]
+    tokenizer = Tokenizer(byte_level_tokenizer(), model.config)
+    by_text = []
+    for text in texts[:2]:  # the third has no repeat
+        ids = tokenizer.encode(text, bos=bos)
+        pattern, rows = np.asarray(captured(model, np.array([ids]), "pattern"))[:, 0], []
+        for at in range(len(ids) - 1):
+            followers = [key for key in range(1, at + 1) if ids[key - 1] == ids[at]]
+            if {ids[key] for key in followers} == {ids[at + 1]}:
+                rows.append([*pattern[:, :, at, followers].sum(-1).ravel(), len(followers) / (at + 1)])
+        by_text.append(np.mean(rows, axis=0))
+    *expected, uniform = np.mean(by_text, axis=0)
+    table = heads(model, texts, tokenizer=tokenizer, bos=bos)["heads"]
+    np.testing.assert_allclose(table.text_induction, expected, atol=1e-5)
+    np.testing.assert_allclose(table.uniform_text_induction, uniform, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_model_that_has_learned_recall_has_induction_heads_on_its_task(tmp_path):
+    config = {
+        "model": {"width": 32, "heads": 2, "ffn_width": 16},
+        "data": {"task": "recall", "length": 16, "vocab_size": 17, "samples": 64},
+        "training": {"steps": 800, "batch": 16},
+        "measures": ["heads"],
+    }
+    trained = train(config, out=tmp_path)
+    assert trained["summary"].accuracy[0] > 0.95
+    assert trained["metrics"].best_text_induction.iloc[-1] > 0.5
+    result = heads(tmp_path / "model", ["k0 v1 k2 v3"], max_length=4)  # these texts hold no repeat
+    assert re.search(r"induction heads? \(1\.\d( and 1\.\d)?\) on its task's sequences", result.finding)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["gpt2", "gpt-oss"])
+def test_equal_attention_makes_no_sink_and_no_induction_head_in_short_or_repetitive_texts(case):
+    model = Decoder(random_model(case).config, rngs=nnx.Rngs(0))
+    tokenizer = Tokenizer(byte_level_tokenizer(), model.config)
+    result = heads(model, [mark * 4 for mark in "~^|@#"], tokenizer=tokenizer, bos=False)
+    table = result["heads"]
+    assert (table.first_token + table.get("learned_sink", 0) > 0.3).all()
+    assert (table.text_induction > 0.5).all() or case == "gpt-oss"  # its learned sink takes a share
+    assert not table.sink.any()
+    assert "has no induction head" in result.finding
 
 
 @pytest.mark.hub

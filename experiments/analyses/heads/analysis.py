@@ -14,7 +14,16 @@ from ...runs.job import Out, RunOptions
 from ...runs.result import Result
 from ...runs.stages import start_analysis
 from ...runs.subject import Model, open_subject
-from ..corpus import Corpus, TextSource, encode_texts, load_texts, texts_input, texts_table
+from ..corpus import (
+    TEXTS_FILE,
+    Corpus,
+    TextSource,
+    encode_texts,
+    load_texts,
+    own_samples,
+    texts_input,
+    texts_table,
+)
 from .measure import measure_heads
 from .report import HeadsReport
 from .viewer import choose_shown, viewer_data
@@ -44,8 +53,9 @@ def heads(
 ) -> Result:
     """Scores every head on random repeated tokens, and on `texts`, which are cut to `max_length` tokens.
 
-    With `out`, the report has a viewer of the attention on the texts that `show` lists. The tables are
-    `heads` and `texts`.
+    A model that was trained on a task is also scored for induction on that task's whole sequences. With
+    `out`, the report has a viewer of the attention on the texts that `show` lists. The tables are `heads`
+    and `texts`.
     """
     run = RunOptions(seed, precision, out, overwrite, progress)
     if not isinstance(max_length, Integral) or max_length < 1:
@@ -63,9 +73,13 @@ def heads(
         )
     corpus = Corpus(subject.tokenizer, tokens, counts, bos_id, [longest], canonical_order(tokens))
     shown, notes = choose_shown(show, corpus, config)
+    sequences, of_task = tokens, own_samples(model, TEXTS_FILE)
+    if of_task:  # a task's repeats may come after `max_length`
+        whole = encode_texts(load_texts(of_task, None, model), subject.tokenizer)
+        sequences = [each.ids[: config.context - bos] for each in whole]
     subject.require_memory(
-        max(longest, 2 * repeated),
-        rows=len(tokens) * config.layers * config.heads // 2,  # five numbers each, and their copies
+        max(longest, 2 * repeated, *map(len, sequences)),
+        rows=len(tokens) * config.layers * config.heads // 2,  # seven numbers each, and their copies
         distributions=False,
         advice="use a smaller model, fewer texts or a lower --max-length",
     )
@@ -79,7 +93,8 @@ def heads(
     options = {"max_length": room, "bos": bos}  # without `show`, so that one folder can show other texts
     inputs = texts_input(given, tokens, bos_id)
     with start_analysis("heads", subject, run, options, inputs, TABLES, [texts]) as (job, staged):
-        tables = measure_heads(staged, corpus, seed=seed)
+        tables = measure_heads(staged, corpus, sequences, seed=seed)
         tables["texts"] = texts_table(given, counts)
         viewer = viewer_data(staged, corpus, shown, given.texts, encodings) if job.folder else None
-        return job.finish(HeadsReport(repeated, viewer), subject.name, tables, notes + given.notes)
+        report = HeadsReport(repeated, "its task's sequences" if of_task else "the texts", viewer)
+        return job.finish(report, subject.name, tables, notes + given.notes)

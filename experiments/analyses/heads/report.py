@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ....metrics.head_scores import SEQUENCES, SINK
+from ....metrics.head_scores import ODDS, SEQUENCES, SINK, favours
 from ...report import plots
 from ...report.section import Section
 from ...report.wording import listed, number, with_interval
@@ -26,41 +26,52 @@ def _leading(heads: pd.DataFrame, score: str) -> pd.DataFrame:
     return heads.sort_values(score, ascending=score == "entropy", kind="stable").head(_LISTED)
 
 
+def _counted(rows: pd.DataFrame, score: str, kind: str) -> str:
+    names = listed(_names(_leading(rows, score)))
+    if len(rows) > 1:
+        return f"{len(rows)} {kind} heads ({'led by ' if len(rows) > _LISTED else ''}{names})"
+    return f"one {kind} head ({names})" if len(rows) else f"no {kind} head"
+
+
+def _inductive_on_texts(heads: pd.DataFrame) -> pd.DataFrame:
+    """Goes by the interval, since ordinary texts may hold only a few repeats."""
+    low, uniform = heads.text_induction_low.to_numpy(), heads.uniform_text_induction.to_numpy()
+    return heads[favours(low, uniform, _NAMED_ABOVE)]
+
+
 @dataclass(frozen=True)
 class HeadsReport:
     repeated: int  # how many random tokens come twice
+    probed: str  # what `text_induction` was measured on
     viewer: dict[str, Any] | None
 
     def finding(self, model: str, tables: Tables) -> str:
-        heads, clauses = tables["heads"], []
-        for score, kind in _KINDS.items():
-            rows = heads[heads[score] > _NAMED_ABOVE]
-            names = listed(_names(_leading(rows, score)))
-            if len(rows) > 1:
-                clauses.append(
-                    f"{len(rows)} {kind} heads ({'led by ' if len(rows) > _LISTED else ''}{names})"
-                )
-            else:
-                clauses.append(f"one {kind} head ({names})" if len(rows) else f"no {kind} head")
+        heads = tables["heads"]
+        clauses = [
+            _counted(heads[heads[score] > _NAMED_ABOVE], score, kind) for score, kind in _KINDS.items()
+        ]
+        if ((on_texts := _inductive_on_texts(heads)).induction <= _NAMED_ABOVE).any():
+            on_random = f"on random tokens it has {listed(clauses)}"
+            clauses = [f"{_counted(on_texts, 'text_induction', 'induction')} on {self.probed}; {on_random}"]
         count = int(heads.sink.sum())
         sinks = {0: "none is a sink", 1: "one is a sink"}.get(count, f"{count:,} are sinks")
         counts = f"Of its {len(heads):,} attention heads, {model} has {listed(clauses)}; {sinks}."
+        rule = (
+            f"A sink gives over {SINK:.0%} of its attention, and well over an equal share, to the first token"
+        )
         if "learned_sink" in heads:
             return (
-                f"{counts} A sink gives over {SINK:.0%} of its attention to the first token and to its "
-                "learned sink, which stands for no token. On average, those get "
+                f"{counts} {rule} and to its learned sink, which stands for no token. On average, those get "
                 f"{heads.first_token.mean():.0%} and {heads.learned_sink.mean():.0%}."
             )
-        return (
-            f"{counts} A sink gives "
-            f"more than {SINK:.0%} of its attention to the first token, where equal attention would give it "
-            f"{heads.uniform_first_token.mean():.0%}."
-        )
+        return f"{counts} {rule}; equal attention would give it {heads.uniform_first_token.mean():.0%}."
 
     def table(self, tables: Tables) -> pd.DataFrame:
         columns = {}
         headings = {score: f"top {kind} scores" for score, kind in _KINDS.items()}
         headings |= {"first_token": "most attention to the first token", "entropy": "lowest entropy (bits)"}
+        if tables["heads"].text_induction.notna().any():
+            headings["text_induction"] = f"top induction scores on {self.probed}"
         for score, title in headings.items():
             rows = _leading(tables["heads"], score)
             columns[title] = [
@@ -72,9 +83,15 @@ class HeadsReport:
         heads = result["heads"]
         best = heads.iloc[int(heads.induction.argmax())]
         first_shown = heads.iloc[int(heads.previous_token.argmax())]  # any text shows what it does
-        learned = (
-            "The last panel is the attention to each head's learned sink. " if "learned_sink" in heads else ""
-        )
+        more = ""
+        if heads.text_induction.notna().any():
+            more = (
+                f"Induction is also scored on {self.probed}, at the tokens where copying what followed "
+                f"before is right. There the whole interval must lie above {_NAMED_ABOVE}, and well over an "
+                "equal share. "
+            )
+        if "learned_sink" in heads:
+            more += "The last panel is the attention to each head's learned sink. "
         return [
             Section(
                 "What each head attends to",
@@ -84,7 +101,8 @@ class HeadsReport:
                 f"A head gets that label if it scores above {_NAMED_ABOVE}. The next "
                 "two are from the texts: the attention to the first token, and the entropy of the attention "
                 f"as a share of that of equal attention, which is {number(heads.uniform_entropy.mean())} "
-                f"bits. {learned}The table lists heads with their scores. heads.csv has intervals; the "
+                f"bits. Well over an equal share means {ODDS} times its odds. {more}"
+                "The table lists heads with their scores. heads.csv has intervals; the "
                 "highest induction score is "
                 f"{with_interval(best.induction, best.induction_low, best.induction_high)}.",
                 _score_maps(heads),
@@ -105,6 +123,8 @@ class HeadsReport:
 def _score_maps(heads: pd.DataFrame) -> Figure:
     heads = heads.assign(entropy=heads.entropy / heads.uniform_entropy.where(heads.uniform_entropy > 0))
     titles = _KINDS | {"first_token": "first token", "entropy": "entropy"}
+    if heads.text_induction.notna().any():
+        titles["text_induction"] = "induction on texts"
     if "learned_sink" in heads:
         titles["learned_sink"] = "learned sink"
     figure, cells = plots.wrapped(len(titles), 3, "head", "layer")
