@@ -1,9 +1,14 @@
 """Accuracy on minimal pairs as a few numbers, so that architectures can be compared by it."""
 
-from ...metrics.statistics import bootstrap_means
+from ...metrics.statistics import mean_draws
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
-from ..analyses.minimal_pairs.measure import Encoded, encode_minimal_pairs, measure_minimal_pairs
+from ..analyses.minimal_pairs.measure import (
+    Encoded,
+    distinct_pairs,
+    encode_minimal_pairs,
+    measure_minimal_pairs,
+)
 from ..inputs.configs import naming
 from ..inputs.minimal_pairs import MinimalPairs
 from ..runs.identity import digest
@@ -22,17 +27,20 @@ def minimal_pairs_measure(given: MinimalPairs | None = None) -> Measure:
 
     def read(model: Decoder, material: Material) -> Reading:
         tables = measure_minimal_pairs(model, *encoded(model.config, material))
-        by_pair = {
-            "minimal_pair_accuracy": tables["items"].correct,
-            "minimal_pair_difference": tables["items"].difference,
-        }
+        items = distinct_pairs(tables["items"])
+        by_pair = {"minimal_pair_accuracy": items.correct, "minimal_pair_difference": items.difference}
         return Reading(
             {name: values.to_numpy(float).mean() for name, values in by_pair.items()},
             {NAME: tables["summary"]},
             {
-                name: bootstrap_means(values.to_numpy(float), material.seed).tolist()
+                name: mean_draws(values.to_numpy(float), material.seed).tolist()
                 for name, values in by_pair.items()
             },
         )
 
-    return Measure(NAME if given is None else f"{NAME}-{digest(given.content())[:16]}", read, encoded)
+    if given is None:
+        return Measure(NAME, read, encoded)
+    content = given.content()
+    if len({pair[:2] for pair in given.pairs}) < len(content):  # a stored reading may have counted the copies
+        content.append("copies count once")
+    return Measure(f"{NAME}-{digest(content)[:16]}", read, encoded)

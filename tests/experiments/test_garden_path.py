@@ -1,6 +1,7 @@
 import itertools
 import json
 from collections import Counter
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +13,8 @@ from scipy import stats
 from tiny import captured, checkpoint_folder, distributions
 
 from headwise.experiments import garden_path, surprisal
+from headwise.experiments.analyses.garden_path.ablation import _share_removed
+from headwise.experiments.report.wording import number
 from headwise.models import HeadwiseError
 from headwise.weights import load_model, load_tokenizer
 
@@ -89,6 +92,40 @@ def test_ablations_equal_edits_of_a_plain_pass(biased, result, site):
     row = result["ablation"].query("layer == 1 and site == @site and replace == 'zero'").iloc[0]
     assert (row.cost, row.loss_change) == pytest.approx((ablated.mean(), ablated_loss - loss), abs=1e-4)
     assert row.removed == pytest.approx(1 - ablated.mean() / intact.mean(), abs=1e-3)
+
+
+def test_the_headline_has_the_t_interval(result):
+    by_item = result["items"].groupby("item").cost.mean()
+    low, high = stats.ttest_1samp(by_item, 0).confidence_interval()
+    assert result["summary"].iloc[-1][["ci_low", "ci_high"]].tolist() == pytest.approx([low, high])
+    assert f"95% interval {number(low)} to {number(high)}" in result.finding
+
+
+def test_the_share_that_an_ablation_removes_has_fiellers_interval():
+    intact, noise = np.random.default_rng(0).normal(size=(2, 15)) + np.array([[3], [0]])
+    ablated = intact / 2 + noise
+    pairs = SimpleNamespace(keys=pd.DataFrame({"item": range(15), "repeats": ""}))
+    share = _share_removed(pairs, intact, ablated)
+    assert share["removed_low"] < share["removed"] < share["removed_high"]
+    for end in (share["removed_low"], share["removed_high"]):
+        assert stats.ttest_1samp(ablated - (1 - end) * intact, 0).pvalue == pytest.approx(0.05)
+
+
+def test_copies_of_a_suites_item_count_once(biased, tmp_path):
+    def condition(name, *regions):
+        numbered = [{"region_number": n, "content": words} for n, words in enumerate(regions, 1)]
+        return {"condition_name": name, "regions": numbered}
+
+    items = [
+        {"conditions": [condition("a", f"We ate {noun}", "fell"), condition("b", f"We ate, {noun}", "fell")]}
+        for noun in NOUNS[:5]
+    ]
+    suite = {"predictions": ["(2;%a%) > (2;%b%)"], "items": items * 40}
+    (tmp_path / "s.json").write_text(json.dumps(suite))
+    found = garden_path(biased, tmp_path / "s.json", ablate_layers=None)
+    [row], hits = found["accuracy"].itertuples(), int((found["items"].cost[:5] > 0).sum())
+    assert (row.n, row.correct, found["summary"].n.iloc[-1], len(found["judgements"])) == (5, hits, 5, 200)
+    assert (row.ci_low, row.ci_high) == pytest.approx(stats.binomtest(hits, 5).proportion_ci(method="wilson"))
 
 
 def test_the_curves_meet_at_the_cost(result):

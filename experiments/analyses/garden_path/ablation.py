@@ -12,7 +12,7 @@ from .pairs import Pairs, pooled
 
 
 def ablation_table(
-    model: Measured, spelled: Spelled, pairs: Pairs, intact: np.ndarray, layers: list[int], seed: int
+    model: Measured, spelled: Spelled, pairs: Pairs, intact: np.ndarray, layers: list[int]
 ) -> pd.DataFrame:
     """Returns a row for each layer, site and replacement. `intact` is each pair's cost in the whole model."""
     rows = []
@@ -25,7 +25,7 @@ def ablation_table(
         ablated = intact[:, None, None] + pairs.costs(by_word, 0)
         for column, layer in enumerate(layers):
             for place, site in enumerate(sites):
-                share = _share_removed(pairs, intact, ablated[:, column, place], seed)
+                share = _share_removed(pairs, intact, ablated[:, column, place])
                 damage = pd.Series(changes[:, column, place].ravel(), dtype=float).mean()
                 rows.append(
                     {"layer": layer, "site": site, "replace": replace, **share, "loss_change": damage}
@@ -33,7 +33,7 @@ def ablation_table(
     return pd.DataFrame(rows).sort_values("layer", kind="stable", ignore_index=True)
 
 
-def _share_removed(pairs: Pairs, intact: np.ndarray, ablated: np.ndarray, seed: int) -> dict[str, float]:
+def _share_removed(pairs: Pairs, intact: np.ndarray, ablated: np.ndarray) -> dict[str, float]:
     """Returns the share of the cost that an ablation removes. Both costs are pooled over the same pairs."""
     both = pooled(pairs.keys, np.stack([np.where(np.isnan(ablated), np.nan, intact), ablated], axis=1))
     both = both[~np.isnan(both).any(1)]

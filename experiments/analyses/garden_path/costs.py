@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ....metrics.paired import paired_test
-from ....metrics.statistics import mean_with_interval
+from ....metrics.statistics import mean_with_interval, share_interval
 from ...inputs.stimuli import Stimuli, judge
 from ..corpus import with_user_columns
 from ..surprisal.measure import words_table
@@ -143,9 +143,18 @@ def contrast_notes(stimuli: Stimuli, pairs: Pairs) -> list[str]:
 
 
 def accuracy_tables(stimuli: Stimuli, by_word: ByWord) -> dict[str, pd.DataFrame]:
-    """Counts how often a suite's predictions hold."""
+    """Counts how often a suite's predictions hold. Copies of an item count once."""
     judged = judge(stimuli, [plain for plain, _ in by_word])
     judgements = pd.DataFrame(map(vars, judged)).astype({"correct": "boolean"})
-    groups = judgements.groupby(["prediction", "clause", "whole"], sort=False).correct
+    contents: dict[str, set[str]] = {}
+    for each in stimuli.sentences:
+        contents.setdefault(each.item, set()).add(repr((each.condition, each.text, each.regions)))
+    originals = {frozenset(content): item for item, content in contents.items()}
+    distinct = judgements[judgements["item"].isin(originals.values())]
+    groups = distinct.groupby(["prediction", "clause", "whole"], sort=False).correct
     accuracy = groups.agg(n="count", correct="sum", accuracy="mean").reset_index()
+    accuracy[["ci_low", "ci_high"]] = [
+        share_interval(hits, count) if count else (np.nan, np.nan)
+        for hits, count in zip(accuracy.correct, accuracy.n, strict=True)
+    ]
     return {"accuracy": accuracy, "judgements": judgements}

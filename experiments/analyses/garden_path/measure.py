@@ -25,7 +25,7 @@ def measure_garden_path(
     tables["curves"] = curves_table(pairs, by_word, seed)
     if layers:
         intact = tables["items"].cost.to_numpy()
-        tables["ablation"] = ablation_table(model, spelled, pairs, intact, layers, seed)
+        tables["ablation"] = ablation_table(model, spelled, pairs, intact, layers)
     if model.config.sparse_layers:
         choices = run_metric(model, "routing", chosen_experts, spelled.tokens, bos=spelled.bos)
         tables["fixation"] = fixation_table(

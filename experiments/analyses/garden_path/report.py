@@ -138,11 +138,17 @@ def _accuracy(tables: Tables) -> Section:
         "part": rows.whole.map({True: "whole formula", False: "clause"}),
         "correct": rows.correct,
         "of": rows.n,
+        "accuracy (%)": list(
+            map(
+                with_interval, *(100 * rows[name].astype(float) for name in ("accuracy", "ci_low", "ci_high"))
+            )
+        ),
         "formula": rows.clause,
     }
     return Section(
         "The suite's predictions",
-        "Each clause, and each whole formula, is judged on every item.",
+        "Each clause, and each whole formula, is judged on every item. Copies of an item count once, and the "
+        "intervals are Wilson's, at 95%.",
         table=pd.DataFrame(columns),
     )
 

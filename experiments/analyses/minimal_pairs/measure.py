@@ -77,11 +77,17 @@ def measure_minimal_pairs(model: Measured, given: MinimalPairs, encoded: Encoded
     return {"items": with_user_columns(items, columns, range(len(pairs))), "summary": _summary(items)}
 
 
+def distinct_pairs(items: pd.DataFrame) -> pd.DataFrame:
+    """A model answers each copy of a pair alike, so the copies are one observation."""
+    return items.drop_duplicates(["good", "bad"])
+
+
 def _summary(items: pd.DataFrame) -> pd.DataFrame:
     """A row for each paradigm, if the file names any, and then one for all pairs."""
     groups = [] if set(items.paradigm) == {UNNAMED} else list(items.groupby("paradigm"))
     rows = []
-    for name, pairs in [*groups, (POOLED, items)]:
+    for name, with_copies in [*groups, (POOLED, items)]:
+        pairs = distinct_pairs(with_copies)
         count, correct = len(pairs), int(pairs.correct.sum())
         low, high = share_interval(correct, count)
         row = {"paradigm": name, "n": count, "correct": correct, "accuracy": correct / count}

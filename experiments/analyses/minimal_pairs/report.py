@@ -7,6 +7,7 @@ from ...report import plots
 from ...report.section import Section
 from ...report.wording import counted, number
 from ...runs.result import Result, Tables
+from .measure import distinct_pairs
 
 _LISTED, _MOST_DRAWN = 10, 80
 
@@ -38,11 +39,11 @@ def table(tables: Tables) -> pd.DataFrame:
 
 
 def notes(tables: Tables) -> list[str]:
-    items, remarks = tables["items"], []
+    items, remarks = distinct_pairs(tables["items"]), []
     if ties := int((items.difference == 0).sum()):
         remarks.append(f"The two sentences score the same in {counted(ties, 'pair')}; a tie counts as wrong.")
-    if copies := int(items.duplicated(["good", "bad"]).sum()):
-        remarks.append(f"Copies of other pairs, which count each time: {copies:,}.")
+    if copies := len(tables["items"]) - len(items):
+        remarks.append(f"Copies of other pairs, which are in items.csv but count once: {copies:,}.")
     shorter, longer = (
         (items.good_tokens < items.bad_tokens).sum(),
         (items.good_tokens > items.bad_tokens).sum(),
@@ -56,7 +57,7 @@ def notes(tables: Tables) -> list[str]:
 
 
 def sections(result: Result) -> list[Section]:
-    items = result["items"]
+    items = distinct_pairs(result["items"])
     parts = [
         Section(
             "Accuracy",
