@@ -4,13 +4,17 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from functools import cache
 
 from ...models.errors import HeadwiseError
-from .headers import header_key
+from .headers import NotText, header_key
 from .tables import Table
 
 ITEM_NAMES = ("item", "item_id", "item_number", "item_no", "pair", "pair_id", "id")
+POSITION_NAMES = ("zone", "position", "word_position", "word_number", "word_num", "word_index", "ianum")
 TYPE_NAMES = ("type", "construction")
+# What a spreadsheet leaves of a text that began with =, + or -, or of a formula that failed.
+SPREADSHEET_ERRORS = frozenset({"#NAME?", "#REF!", "#VALUE!", "#N/A", "#DIV/0!", "#ERROR!"})
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null"})  # in lower case: how a number is left out
 
 
@@ -54,22 +58,30 @@ def need_column(table: Table, names: Sequence[str], purpose: str) -> str:
     )
 
 
-def filled(table: Table, name: str) -> tuple[str, ...]:
-    cells = table.column(name)
-    if "" in cells:
-        raise HeadwiseError(
-            f"{table.source}, row {table.rows[cells.index('')]}: column {quoted(name)} is empty; fill it "
-            "in or delete the row"
-        )
+def filled(table: Table, name: str, *, may_be_empty: bool = False) -> tuple[str, ...]:
+    """A column's cells, each of which must hold text."""
+    for row, cell in zip(table.rows, cells := table.column(name), strict=True):
+        if isinstance(cell, NotText):
+            cause = f"holds a list, a record or bytes, {quoted(cell)}; join or decode it into a string"
+        elif cell in SPREADSHEET_ERRORS or not (cell or may_be_empty):
+            cause = f"holds the spreadsheet error {cell}" if cell else "is empty"
+            cause += "; fill it in or delete the row"
+        else:
+            continue
+        raise HeadwiseError(f"{table.source}, row {row}: column {quoted(name)} {cause}")
     return cells
 
 
 def labels(cells: Iterable[str]) -> list[str]:
-    """Cells that differ only in case, spacing or a final period, in their first spelling; 7.0 as 7."""
+    """Cells that differ only in case, spacing, leading zeros or a final period, as first spelt; 7.0 as 7."""
     first: dict[str, str] = {}
-    spaced = (" ".join(unicodedata.normalize("NFKC", cell).split()) for cell in cells)
-    plain = (re.sub(r"\A(\d+)[.,]0\Z", r"\1", label) for label in spaced)
-    return [first.setdefault(label.casefold().rstrip(".") or label, label) for label in plain]
+
+    @cache
+    def label(cell: str) -> str:
+        plain = re.sub(r"\A(\d+)[.,]00?\Z", r"\1", " ".join(unicodedata.normalize("NFKC", cell).split()))
+        return first.setdefault(re.sub(r"\A0+(?=\d+\Z)", "", plain.casefold().rstrip(".")) or plain, plain)
+
+    return list(map(label, cells))
 
 
 def match_name(name: str, names: Iterable[str]) -> str | None:

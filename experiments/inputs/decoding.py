@@ -13,7 +13,10 @@ SAVE_AS = "save the texts as plain text, CSV or xlsx"
 
 _OPTION = "--encoding"
 _UTFS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-_ENCODINGS = (*_UTFS, "cp1252", "cp932", "gb18030")
+_CODE_PAGES = ("gb18030", "big5", "mac-roman", *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))))
+_ENCODINGS = ("ascii", *_UTFS, *_CODE_PAGES)
+# French à and Italian è are Cyrillic words too, and as such earn a confidence of up to 0.31.
+_CONFIDENCE, _CYRILLIC_CONFIDENCE = 0.2, 0.35
 _UNFIT = re.compile(r"[\x00-\x08\x0e-\x1f\ud800-\udfff]")
 _DOCUMENT = re.compile(r"\{\\rtf|<\?xml|<!DOCTYPE html|<html")
 _FENCED = re.compile(r"(\s*+)```\w*+(\n.*\n)```\s*+", re.DOTALL)
@@ -30,15 +33,25 @@ def encoding_of(file: File, option: str) -> str:
                 "or mac-roman"
             ) from None
     data = file.data.removesuffix(b"\x1a")
-    # Offered without a Cyrillic word in the file, this would turn Italian è and French à into и and а.
-    cyrillic = ["cp1251"] if re.search(rb"[\xc0-\xff]{3}", data) else []
-    detected = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=[*_ENCODINGS, *cyrillic])
-    if detected["encoding"] is None:
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, prefer_superset=True)
+    if (guess := found["encoding"]) is None:
         raise HeadwiseError(
             f"{file.name}: this is binary data, such as a PDF, an image, an archive or an old .xls file, or "
             f"else it has control characters; {SAVE_AS}"
         )
-    return detected["encoding"]
+    if guess.lower().startswith("utf") or data.isascii():
+        return guess
+    as_utf8 = data.decode(errors="replace")
+    if 2 * as_utf8.count("\ufffd") <= len(as_utf8) - len(as_utf8.encode("ascii", "ignore")):
+        return "utf-8"  # with stray bytes, which decoding refuses by their row
+    if data.decode(guess, "replace") == data.decode("cp1252", "replace"):
+        return "Windows-1252"  # whose texts may have too few accents to earn any confidence
+    if found["confidence"] < (_CYRILLIC_CONFIDENCE if guess == "Windows-1251" else _CONFIDENCE):
+        raise HeadwiseError(
+            f"{file.name}: this is not UTF-8, and {guess} is only a guess; save the file as UTF-8, or name "
+            f"its encoding with {option} (for Western European text, it is most often Windows-1252)"
+        )
+    return guess
 
 
 def decode(file: File, notes: list[str] | None = None) -> str:

@@ -49,7 +49,7 @@ def refuse_file_options(needed: str, **options: object) -> None:
     """Refuses options such as `sheet` where no file is read. `needed` names the file that they are for."""
     for name, value in options.items():
         if value is not None:
-            raise HeadwiseError(f"--{name} needs {needed}")
+            raise HeadwiseError(f"--{name.replace('_', '-')} needs {needed}")
 
 
 def _printable(name: str) -> str:

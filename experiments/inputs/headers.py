@@ -10,6 +10,13 @@ SEARCHED_ROWS = 30
 _TITLE_ROWS = 3
 
 
+class NotText(str):
+    """How a list, a record or bytes are shown in a cell. They are carried along, but never scored."""
+
+    def strip(self, chars: str | None = None, /) -> "NotText":
+        return self
+
+
 class Row(NamedTuple):
     """A row that is not empty, its cells stripped."""
 
@@ -86,8 +93,7 @@ def check_title(rows: Sequence[Row], index: int, source: str) -> None:
     def kind(row: Row) -> str:
         return "sentence" if is_sentence(cell := "".join(row.cells)) else "phrase" if " " in cell else "word"
 
-    alike = [kind(row) for row in above if kind(row) in map(kind, below)]
-    if alike not in ([], ["phrase"]):  # one phrase is what a title is
+    if set(map(kind, above)) & set(map(kind, below)):
         name = "".join(header.cells)
         raise HeadwiseError(
             f"{source}, row {header.number}: cannot tell whether {name[:40]!r} is a header below a title, or "

@@ -13,7 +13,7 @@ from .given import given_table
 from .headers import header_key
 from .remarks import are_single_words, excerpt, spelling_notes, what_was_read
 from .tables import Table, read_table
-from .texts import TEXT_NAMES, text_cells
+from .texts import TEXT_NAMES
 
 POOLED, UNNAMED = "all", "unnamed"  # the paradigm of the pooled row, and of pairs that have none
 PACKAGED = "the packaged, model-written minimal pairs"  # their `source`
@@ -58,34 +58,38 @@ def read_minimal_pairs(
     good: str | None = None,
     bad: str | None = None,
     paradigm: str | None = None,
+    good_line: int | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
 ) -> MinimalPairs:
     """Reads a table, a folder of tables or a list of pairs; None gives the packaged ones.
 
-    `good`, `bad` and `paradigm` name the columns, where those have no usual names.
+    `good`, `bad` and `paradigm` name the columns, where those have no usual names. With `good_line`, 1 or
+    2, each pair is two lines of a text file.
     """
-    if source is None:
-        refuse_file_options("a file of pairs (--pairs)", good=good, bad=bad, sheet=sheet, encoding=encoding)
-        table = replace(read_table(_PATH, expect=_GOOD), source=PACKAGED)
-        return replace(_of_table(table, None, None, paradigm, UNNAMED), place="")
     if not isinstance(source, str | os.PathLike):
-        refuse_file_options("a file, and not a list of pairs", sheet=sheet, encoding=encoding)
-        table = given_table(source, ("good", "bad", "paradigm"), (*_GOOD, *_BAD, good, bad))
+        refuse_file_options("a file of pairs (--pairs)", good_line=good_line, sheet=sheet, encoding=encoding)
+        if source is None:
+            refuse_file_options("a file of pairs (--pairs)", good=good, bad=bad)
+            table = replace(read_table(_PATH, expect=_GOOD), source=PACKAGED)
+        else:
+            table = given_table(source, ("good", "bad", "paradigm"), (*_GOOD, *_BAD, good, bad))
         return replace(_of_table(table, good, bad, paradigm, UNNAMED), place="")
 
     def read(path: Any, unnamed: str) -> MinimalPairs:
         file = read_file(path, sheet=sheet, encoding=encoding)
         table = read_table(file, expect=(*_GOOD, *_BAD, *TEXT_NAMES), named=good or bad)
-        return _of_table(table, good, bad, paradigm, unnamed)
+        table = table if good_line is None else _of_lines(table, good_line)
+        pairs = _of_table(table, good, bad, paradigm, unnamed)
+        return pairs if good_line is None else replace(pairs, place="two lines a pair")
 
     if not os.path.isdir(os.path.expanduser(source)):
         return read(source, UNNAMED)
     folder = Path(source).expanduser().resolve()
     present = [path for path in sorted(folder.iterdir()) if not path.name.startswith((".", "~$"))]
-    paths = [path for path in present if path.suffix.lower() in TABLE_SUFFIXES]
+    paths = [path for path in present if path.suffix.lower() in ((".txt",) if good_line else TABLE_SUFFIXES)]
     if not paths:
-        raise HeadwiseError(f"{folder.name}: the folder has no table, such as a .jsonl or .csv file")
+        raise HeadwiseError(f"{folder.name}: the folder has no table; .txt files of pairs need --good-line")
     parts = [read(path, path.stem) for path in paths]
     remarks = [f"{part.source}: {remark}" for part in parts for remark in part.remarks]
     if others := [path.name for path in present if path not in paths]:
@@ -96,10 +100,15 @@ def read_minimal_pairs(
     )
 
 
-class _Layout(NamedTuple):
-    columns: tuple[str, str]  # of the good and of the bad sentences; with a sentence a row, the same
-    label: str | None = None  # with a sentence a row, the column that says which are good
-    is_good: Sequence[bool] = ()  # and what it says
+def _of_lines(table: Table, good_line: int) -> Table:
+    if good_line not in (1, 2) or len(table.header) > 1 or len(table.rows) % 2:
+        raise HeadwiseError(
+            f"{table.source}: --good-line is 1 or 2, and needs an even number of lines that each hold only a "
+            f"sentence; this file has {len(table.rows):,} rows of {quoted(*table.header)}"
+        )
+    lines, header = table.column(table.header[0]), ("good", "bad") if good_line == 1 else ("bad", "good")
+    cells = tuple(zip(lines[::2], lines[1::2], strict=True))
+    return replace(table, header=header, cells=cells, rows=table.rows[::2])
 
 
 def _of_table(
@@ -114,7 +123,7 @@ def _of_table(
             f"{table.source}: the paradigm {POOLED!r} is the name of the pooled row; rename it"
         )
     members = _members(table, is_good, kinds) if label else [(row, row) for row in range(len(table.rows))]
-    goods, bads = (text_cells(table, name) for name in names)
+    goods, bads = (filled(table, name) for name in names)
     others = table.columns(without=[*names, label, "paradigm" if kind == "paradigm" else None])
     pairs = []
     for first, second in members:
@@ -128,10 +137,11 @@ def _of_table(
         *table.notes,
         *spelling_notes(sentences, [table.rows[row] for both in members for row in both]),
     ]
-    if are_single_words(sentences):
-        remarks.append(
-            "The good and bad cells are single words, and are scored with no context. If another column "
-            "holds the rest of the sentence, join it to them first."
+    contexts = [name for name, cells in others.items() if name != kind and all(" " in cell for cell in cells)]
+    if contexts and are_single_words(sentences):
+        raise HeadwiseError(
+            f"{table.source}: the good and bad cells are single words, with no context; join column "
+            f"{quoted(contexts[0])} to them if it holds the rest of the sentence, or else delete it"
         )
     place = (
         f"column {quoted(names[0])}, labelled by {quoted(label)}" if label else f"columns {quoted(*names)}"
@@ -144,7 +154,8 @@ def _of_table(
     )
 
 
-def _layout(table: Table, good: str | None, bad: str | None) -> _Layout:
+def _layout(table: Table, good: str | None, bad: str | None) -> tuple[list[str], str | None, list[bool]]:
+    """The good and bad sentences' columns. With a sentence a row, also the label's, and what it says."""
     first, second = (
         find_column(table, usual) if given is None else named_column(table, given, option)
         for given, option, usual in ((good, "--good", _GOOD), (bad, "--bad", _BAD))
@@ -153,11 +164,13 @@ def _layout(table: Table, good: str | None, bad: str | None) -> _Layout:
     if first and second and not (text and _says_good(table, first)):
         if first == second:
             raise HeadwiseError(f"{table.source}: the good and the bad sentences need a column each")
-        return _Layout((first, second))
+        return [first, second], None, []
     for name in table.header:
         if text and (is_good := _says_good(table, name)):
-            return _Layout((text, text), name, is_good)
+            return [text, text], name, is_good
     long = ", or add a column 'label' that says 'good' or 'bad'" if text else ""
+    if len(table.header) == 1:
+        long = ", or if each pair is two lines, say which is the good one with --good-line 1 or 2"
     raise HeadwiseError(
         f"{table.source}: cannot find the good and the bad sentences among {quoted(*table.header)}; name "
         f"their columns with --good and --bad{long}"

@@ -7,7 +7,7 @@ from ...models.errors import HeadwiseError
 from . import limits
 from .decoding import check_characters
 from .files import File
-from .headers import Row
+from .headers import NotText, Row
 
 _ROWS_AT_ONCE = 256
 
@@ -46,7 +46,6 @@ def parquet_rows(file: File) -> tuple[list[str], list[Row]]:
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, bytes):  # older programs store text without saying so
-        text = value.decode(errors="replace").strip()
-        return text if text.replace("\n", "").isprintable() and "\ufffd" not in text else repr(value)
+    if isinstance(value, bytes | list | dict):
+        return NotText(value)
     return "" if value is None or value != value else str(value)  # NaN is how pandas leaves a gap

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from ...models.errors import HeadwiseError
 from .scripts import is_unspaced
 
 _STRAY = {
@@ -10,12 +11,10 @@ _STRAY = {
     "a double or no-break space, a tab or a line break": re.compile(r"[^\S ]|  "),
     "an invisible character (a zero-width space or a soft hyphen)": re.compile("[\u00ad\u200b\u2060]"),
 }
-# The marks of experiment software (Linger, Ibex, Maze), of regions, and of HTML and Markdown.
-_MARKUP = re.compile(
-    r"""\A[#?]\s | [{}\[\]<>|*_^~=] | &\#?\w+; | [a-zA-Z][;,][a-zA-Z0-9] | [0-9][;,][a-zA-Z]
-    | [^\W\d][,.]?\s?/\s?[^\W\d][^/]*/\s?[^\W\d] | \s/\s""",
-    re.VERBOSE,
-)
+_MARKUP = re.compile(r"\A[#?]\s|[{}\[\]<>|*_^~=]|&#?\w+;|[a-zA-Z][;,]\w|[^\W\d]/[^\W\d][^/]*/[^\W\d]|\s/\s")
+# Ibex's items and Linger's questions occur in no prose. Linger's headings, Maze's lines and regions may.
+_ITEM_FILE = re.compile(r"""\Avar items =|newTrial\(|["'],\s*\{\s*["']?[sq]["']?:|\A\? .* [YN]\Z""")
+_ITEM_LINE = re.compile(r"# \S+ \d+ \S+|[\w-]+;\d+;\w.*|(?:[^\d/|.:]{1,40}[/|]){2,}[^\d/|.:]{1,40}[.?!]")
 _SHOWN = 80
 
 
@@ -52,6 +51,18 @@ def spelling_notes(texts: Sequence[str], rows: Sequence[int]) -> list[str]:
             example = excerpt(first.string, first.start())
             notes.append(f"In {in_rows([row for row, _ in matches])}, {finding}: {example}")
     return notes
+
+
+def refuse_markup(texts: Sequence[str], rows: Sequence[int], source: str) -> None:
+    """Refuses the item files of experiment software, whose labels and marks readers never saw."""
+    marked = [at for at, text in enumerate(texts) if _ITEM_LINE.fullmatch(text)]
+    certain = [at for at, text in enumerate(texts) if _ITEM_FILE.search(text)]
+    if certain or 2 * len(marked) >= len(texts):
+        at = min(certain + marked)
+        raise HeadwiseError(
+            f"{source}, row {rows[at]}: {excerpt(texts[at])} is markup, as of Ibex, Linger or Maze; give "
+            "only the sentences that readers saw, or to score the markup, save the texts as JSON Lines"
+        )
 
 
 def are_single_words(texts: Sequence[str]) -> bool:

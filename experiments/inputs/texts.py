@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 from ...models.errors import HeadwiseError
 from . import limits
-from .cells import named_column, no_such_column, quoted
+from .cells import POSITION_NAMES, filled, named_column, no_such_column, quoted
+from .cells import SPREADSHEET_ERRORS as SPREADSHEET_ERRORS
 from .decoding import check_characters
-from .files import read_file, refuse_file_options
-from .remarks import are_single_words, excerpt, spelling_notes, what_was_read
+from .files import JSON_SUFFIXES, read_file, refuse_file_options
+from .remarks import are_single_words, excerpt, refuse_markup, spelling_notes, what_was_read
 from .tables import Table, read_table
 
 TEXT_NAMES = (
@@ -23,10 +24,9 @@ TEXT_NAMES = (
     "passage",
     "utterance",
 )
+WORD_NAMES = ("word", "words", "token")
 PUNCTUATION = ",.;:!?"  # the marks that belong to the word before them
 _GIVEN = "the given texts"
-# What a spreadsheet leaves of a text that began with =, + or -, or of a formula that failed.
-SPREADSHEET_ERRORS = frozenset({"#NAME?", "#REF!", "#VALUE!", "#N/A", "#DIV/0!", "#ERROR!"})
 
 
 @dataclass(frozen=True)
@@ -61,15 +61,22 @@ def read_texts(
     if not isinstance(source, str | os.PathLike):
         refuse_file_options("a file, and not a list of texts", sheet=sheet, encoding=encoding)
         return _given(source, column)
-    table = read_table(read_file(source, sheet=sheet, encoding=encoding), expect=TEXT_NAMES, named=column)
-    name = text_column(table, column, TEXT_NAMES)
-    texts = text_cells(table, name)
+    file = read_file(source, sheet=sheet, encoding=encoding)
+    table = read_table(file, expect=TEXT_NAMES, named=column)
+    positions = table.find(*POSITION_NAMES)
+    name = text_column(table, column, WORD_NAMES if positions and not table.find(*TEXT_NAMES) else TEXT_NAMES)
+    texts = filled(table, name)
+    if positions and are_single_words(texts):
+        raise HeadwiseError(
+            f"{table.source}: each row is one word of a longer text, as column {quoted(positions[0])} shows; "
+            "join them with `headwise surprisal --group COLUMN`, naming the column that labels a text, or to "
+            f"score each word with no context, delete {quoted(positions[0])}"
+        )
+    if file.suffix not in JSON_SUFFIXES:
+        refuse_markup(texts, table.rows, table.source)
     notes = [*table.notes, *spelling_notes(texts, table.rows)]
     if are_single_words(texts):
-        notes.append(
-            "Each row is one word, and is read as a text of its own, with no context. If the rows are the "
-            "words of longer texts, `headwise surprisal --group COLUMN` joins those that share that column."
-        )
+        notes.append("Each row is one word, and has no context; `surprisal --group` joins rows into texts.")
     place = f"column {quoted(name)}" if table.has_header else "a text a line"
     return Texts(table.source, texts, table.rows, table.columns(without=[name]), place, tuple(notes))
 
@@ -82,17 +89,6 @@ def text_column(table: Table, column: str | None, usual: Sequence[str]) -> str:
     if len(matches) != 1:
         raise no_such_column(table, "cannot tell which column holds the texts", "--column")
     return matches[0]
-
-
-def text_cells(table: Table, name: str, *, may_be_empty: bool = False) -> tuple[str, ...]:
-    texts = table.column(name)
-    for row, text in zip(table.rows, texts, strict=True):
-        if text in SPREADSHEET_ERRORS or not (text or may_be_empty):
-            cause = f"holds the spreadsheet error {text}" if text else "is empty"
-            raise HeadwiseError(
-                f"{table.source}, row {row}: column {name[:40]!r} {cause}; type the text or delete the row"
-            )
-    return texts
 
 
 def _given(source: object, column: str | None) -> Texts:

@@ -1,33 +1,21 @@
 """Reading corpora with a word in each row, such as Natural Stories, MECO and Provo, joined into texts."""
 
 import os
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 from ...models.errors import HeadwiseError
 from . import limits
-from .cells import MISSING, filled, named_column, quoted, whole_number
-from .files import read_file
+from .cells import MISSING, POSITION_NAMES, filled, labels, named_column, quoted, whole_number
+from .files import JSON_SUFFIXES, read_file
 from .lists import Names
 from .remarks import in_rows, spelling_notes
 from .scripts import are_unspaced, keeps_space
 from .tables import Table, read_table
-from .texts import PUNCTUATION, TEXT_NAMES, Texts, text_cells, text_column
+from .texts import PUNCTUATION, TEXT_NAMES, WORD_NAMES, Texts, text_column
 
-_WORD_NAMES = ("word", "words", "token")
-_POSITION_NAMES = ("zone", "position", "word_position", "word_number", "word_num", "word_index", "ianum")
-_READER_NAMES = (
-    "participant",
-    "participant_id",
-    "subject",
-    "subject_id",
-    "subj",
-    "subid",
-    "reader",
-    "worker_id",
-)
+_READERS = ("participant", "participant_id", "subject", "subject_id", "subj", "subid", "reader", "worker_id")
 _SHORT = 60  # words: a text no longer than this is unlikely to say its first three again
 
 Span = tuple[int, int]  # of characters
@@ -51,6 +39,7 @@ def read_word_rows(
     *,
     column: str | None = None,
     position: str | None = None,
+    allow_gaps: bool = False,
     sheet: str | None = None,
     encoding: str | None = None,
 ) -> WordRows:
@@ -59,13 +48,13 @@ def read_word_rows(
     Rows with the same group and position, as those of several participants, are one word.
     """
     file = read_file(path, sheet=sheet, encoding=encoding, scale=limits.WORD_ROWS_SCALE)
-    table = read_table(file, expect=(*_WORD_NAMES, *TEXT_NAMES), named=column)
-    name = text_column(table, column, _WORD_NAMES if table.find(*_WORD_NAMES) else TEXT_NAMES)
+    table = read_table(file, expect=(*WORD_NAMES, *TEXT_NAMES), named=column)
+    name = text_column(table, column, WORD_NAMES if table.find(*WORD_NAMES) else TEXT_NAMES)
     asked = [group] if group in table.header else group.split(",") if isinstance(group, str) else list(group)
     groups = list(dict.fromkeys(named_column(table, str(each), "--group") for each in asked or [""]))
     if name in groups:
         raise HeadwiseError(f"{table.source}: --group must name a text's label, and not the words' column")
-    reader, notes = _Reader(table, name, groups), list(table.notes)
+    reader, notes = _Reader(table, name, groups, allow_gaps), list(table.notes)
     positions, by_text = reader.arrange(position and named_column(table, position, "--position"), notes)
 
     in_order = [[reader.words[row] for row in words.values()] for words in by_text.values()]
@@ -77,7 +66,19 @@ def read_word_rows(
     }
     places = [place_of.get(each) for each in zip(reader.keys, positions, strict=True)]
     used = [row for words in by_text.values() for row in words.values()]
-    notes += _word_notes([reader.words[row] for row in used], [table.rows[row] for row in used])
+    typed = {table.rows[row]: reader.words[row] for row in used}
+    for row, word in typed.items():
+        if word in ("NA", "NaN", "N/A") and file.suffix not in JSON_SUFFIXES:  # JSON has null for that
+            raise HeadwiseError(
+                f"{table.source}, row {row}: the word is {word}, as R and pandas write a missing one; type "
+                "the word or empty the cell, or if readers saw this, save the file as JSON Lines"
+            )
+    notes += spelling_notes(list(typed.values()), list(typed))
+    if marks := [row for row, word in typed.items() if not word.strip(PUNCTUATION)]:
+        notes.append(
+            f"In {in_rows(marks)}, punctuation stands alone, and so gets a space before it as a word does. "
+            "If readers saw it attached, move it into the row before."
+        )
     if any(map(are_unspaced, in_order)):
         notes.append("Words of a script that is written without spaces are joined without them.")
     if lacking := [row for row, place in zip(table.rows, places, strict=True) if place is None]:
@@ -97,10 +98,10 @@ def read_word_rows(
 class _Reader:
     """Puts a table's rows in their places. A row is an index into the table."""
 
-    def __init__(self, table: Table, name: str, groups: Sequence[str]) -> None:
-        self.table, self.groups = table, groups
-        self.words = text_cells(table, name, may_be_empty=True)
-        self.keys = list(zip(*(filled(table, each) for each in groups), strict=True))
+    def __init__(self, table: Table, name: str, groups: Sequence[str], allow_gaps: bool) -> None:
+        self.table, self.groups, self.allow_gaps = table, groups, allow_gaps
+        self.words = filled(table, name, may_be_empty=True)
+        self.keys = list(zip(*(labels(filled(table, each)) for each in groups), strict=True))
         for row, word in enumerate(self.words):
             if "\n" in word:
                 raise HeadwiseError(
@@ -112,14 +113,15 @@ class _Reader:
         self, column: str | None, notes: list[str]
     ) -> tuple[Sequence[int | None], dict[tuple[str, ...], _Words]]:
         """Returns each row's position, and each text's words in order."""
-        usual = [name for name in self.table.find(*_POSITION_NAMES) if name not in self.groups]
+        usual = [name for name in self.table.find(*POSITION_NAMES) if name not in self.groups]
         if not column and len(usual) > 1:
             raise HeadwiseError(
                 f"{self.table.source}: any of {quoted(*usual)} could order the words; choose with --position"
             )
         if not column and not usual:
             by_text = self._by_text(positions := range(len(self.words)))
-            self._check_file_order(by_text, notes)
+            self._check_file_order(by_text)
+            notes.append("Words are in the order of the rows; --position names a column that orders them.")
             return positions, by_text
         column = column or usual[0]
         by_text = self._by_text(positions := self._positions(column), column)
@@ -129,7 +131,7 @@ class _Reader:
             at is not None and bool(word) for at, word in zip(positions, self.words, strict=True)
         ):
             notes[-1] += f" Rows with the same position are one word, which leaves {distinct:,} words."
-        self._note_gaps(by_text, notes)
+        self._check_gaps(positions, notes)
         return positions, by_text
 
     def _positions(self, column: str) -> list[int | None]:
@@ -158,39 +160,32 @@ class _Reader:
             raise HeadwiseError(f"{self.table.source}: no row has both a word and a position")
         return {key: dict(sorted(words.items())) for key, words in by_text.items()}
 
-    def _check_file_order(self, by_text: Mapping[tuple[str, ...], _Words], notes: list[str]) -> None:
-        readers = [self.table.column(name) for name in self.table.find(*_READER_NAMES)]
+    def _check_file_order(self, by_text: Mapping[tuple[str, ...], _Words]) -> None:
+        readers = [self.table.column(name) for name in self.table.find(*_READERS)]
         for key, rows in by_text.items():
             has_several_readers = any(len({column[row] for row in rows}) > 1 for column in readers)
-            if has_several_readers or _is_repeated([self.words[row] for row in rows]):
+            is_apart = len(set(self.keys[min(rows) : max(rows)])) > 1
+            if is_apart or has_several_readers or _is_repeated([self.words[row] for row in rows]):
                 raise HeadwiseError(
-                    f"{self._where(min(rows))}: the words of {self._name(key)} repeat, as they do for each "
-                    "participant; name the column of a word's position with --position, or add the "
-                    "participant's column to --group"
+                    f"{self._where(min(rows))}: the words of {self._name(key)} repeat or lie apart, as "
+                    "for several participants; name the column of a word's position with --position, or add "
+                    "the participant's column to --group"
                 )
-        notes.append("Words are in the order of the rows; --position names a column that orders them.")
-        runs = Counter(
-            key for key, before in zip(self.keys, [None, *self.keys], strict=False) if key != before
-        )
-        if apart := [key for key, count in runs.items() if count > 1]:
-            notes[-1] += (
-                f" The rows of {self._name(apart[0])} are joined, though other rows lie between them."
-            )
 
-    def _note_gaps(self, by_text: Mapping[tuple[str, ...], _Words], notes: list[str]) -> None:
+    def _check_gaps(self, positions: Sequence[int | None], notes: list[str]) -> None:
         """Provo leaves out each text's first word, and many corpora drop the rows of excluded words."""
-        ends, start = {max(words) for words in by_text.values()}, min(1, *map(min, by_text.values()))
-        gaps = {}
-        for key, words in by_text.items():
-            before = min(words) - 1 if min(words) - 1 in ends and len(by_text) > 1 else start - 1
-            if missing := [low + 1 for low, high in pairwise([before, *words]) if high > low + 1]:
-                gaps[key] = missing[0]
-        if gaps:
-            key, at = next(iter(gaps.items()))
-            notes.append(
-                f"Positions are missing in {len(gaps):,} of the texts, such as {at} in {self._name(key)}. "
-                "The later words are scored without the missing ones, so add those if readers saw them."
-            )
+        texts: dict[tuple[str, ...], set[int]] = {}
+        for key, at in zip(self.keys, positions, strict=True):
+            if at is not None:
+                texts.setdefault(key, set()).add(at)
+        ends, start = set(map(max, texts.values())), min(1, *map(min, texts.values()))
+        for key, present in texts.items():
+            before = min(present) - 1 if min(present) - 1 in ends else start - 1  # a count may run on
+            for at in (low + 1 for low, high in pairwise([before, *sorted(present)]) if high > low + 1):
+                gap = f"{self._name(key)} lacks position {at}, so its later words lack some of their context"
+                if not self.allow_gaps:
+                    raise HeadwiseError(f"{self.table.source}: {gap}; add the missing words, or --allow-gaps")
+                return notes.append(f"Positions are missing. For example, {gap}.")
 
     def _where(self, row: int) -> str:
         return f"{self.table.source}, row {self.table.rows[row]}"
@@ -220,18 +215,3 @@ def _join(words: Sequence[str]) -> tuple[str, list[Span]]:
         parts.append(space + word)
         spans.append((end + len(space), end := end + len(space) + len(word)))
     return "".join(parts), spans
-
-
-def _word_notes(words: Sequence[str], rows: Sequence[int]) -> list[str]:
-    notes = spelling_notes(words, rows)
-    if missing := [row for row, word in zip(rows, words, strict=True) if word in ("NA", "NaN", "N/A")]:
-        notes.append(
-            f"In {in_rows(missing)}, the word is NA or the like, and is scored as typed. If it stands for a "
-            "missing word, empty the cell."
-        )
-    if marks := [row for row, word in zip(rows, words, strict=True) if not word.strip(PUNCTUATION)]:
-        notes.append(
-            f"In {in_rows(marks)}, punctuation stands alone, and so gets a space before it as a word does. "
-            "If readers saw it attached, move it into the row before."
-        )
-    return notes

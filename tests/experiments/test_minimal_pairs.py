@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,9 @@ from scipy import stats
 
 from headwise.experiments import minimal_pairs, study, surprisal, track, train
 from headwise.experiments.inputs.minimal_pairs import read_minimal_pairs
+from headwise.experiments.measures.minimal_pairs import minimal_pairs_measure
 from headwise.models import HeadwiseError
+from headwise.weights import load_model, load_tokenizer
 
 GOOD, BAD = "The dogs bark.", "The dogs barks."
 GRAMMAR = {
@@ -56,6 +59,30 @@ def test_the_report_displays_well_and_says_what_was_read(result):
     assert result.notes[-1].startswith("Read 96 pairs from the packaged, model-written minimal pairs.")
 
 
+def test_copies_of_a_pair_count_once(result, tiny_folder):
+    items = result["items"]
+    five = [
+        *items[items.correct].head(3).to_dict("records"),
+        *items[~items.correct].head(2).to_dict("records"),
+    ]
+    found = minimal_pairs(tiny_folder, [(pair["good"], pair["bad"]) for pair in five] * 40)
+    [row] = found["summary"].itertuples()
+    assert (len(found["items"]), row.n, row.correct) == (200, 5, 3)
+    assert (row.ci_low, row.ci_high) == pytest.approx(stats.binomtest(3, 5).proportion_ci(method="wilson"))
+    assert "3 of 5 pairs, or 60.0% (95% interval 23.1% to 88.2%)" in found.finding
+
+
+def test_the_measure_counts_copies_once_too(tiny_folder):
+    pairs = [(f"The {noun}s bark.", f"The {noun}s barks.") for noun in ("dog", "cat", "rat", "hen", "cow")]
+    material = SimpleNamespace(corpus=SimpleNamespace(tokenizer=load_tokenizer(tiny_folder)), seed=0)
+    plain, copied = (
+        minimal_pairs_measure(read_minimal_pairs(each)).read(load_model(tiny_folder), material)
+        for each in (pairs, pairs + pairs[:1] * 3)
+    )
+    assert copied.numbers == pytest.approx(plain.numbers, abs=1e-4)
+    np.testing.assert_allclose(list(copied.draws.values()), list(plain.draws.values()), atol=1e-4)
+
+
 def test_a_tie_is_wrong_and_users_text_stays_text(tiny_folder, tmp_path):
     result = minimal_pairs(tiny_folder, [("<b>$x$</b>", "<b>$x$</b>", "<i>$y_{$")], out=tmp_path)
     assert (result["items"].difference.item(), result["summary"].accuracy.tolist()) == (0, [0, 0])
@@ -93,9 +120,11 @@ def test_a_faulty_table_is_refused(read, content, message):
         read(content)
 
 
-def test_a_label_is_no_paradigm_and_bare_words_get_a_note(read):
+def test_a_label_is_no_paradigm_and_bare_words_beside_their_context_are_refused(read):
     assert len(read(f"item,type,sentence\n1,grammatical,{GOOD}\n1,ungrammatical,{BAD}").pairs) == 1
-    assert "single words" in read("prefix,good,bad\nThe dog,runs,run").remarks[0]
+    with pytest.raises(HeadwiseError, match=r"single words.*join column 'prefix'"):
+        read("prefix,good,bad\nThe dog,runs,run")
+    assert read("good,bad\nblick,bnick").pairs[0][:2] == ("blick", "bnick")
 
 
 def test_a_folder_gives_its_files_paradigms_or_else_their_names(tiny_folder, tmp_path):
@@ -123,7 +152,7 @@ def test_training_tracking_and_the_command_agree_on_the_grammars_own_pairs(tmp_p
     trained, command = train(config, out=tmp_path), minimal_pairs(tmp_path / "model")
     for good, bad in zip(command["items"].good, command["items"].bad, strict=True):
         (*opening, verb, _), (*same, wrong, _) = good.split(), bad.split()
-        subject = opening[2 if len(opening) == 3 else 1]
+        subject = opening[-1 if "," in opening else 1]
         assert (opening, verb.removesuffix("s")) == (same, wrong.removesuffix("s"))
         assert verb.endswith("s") != subject.endswith(("s", "children"))
     expected = command["summary"].iloc[-1]

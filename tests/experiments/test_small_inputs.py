@@ -60,8 +60,9 @@ def test_a_word_a_row_is_scored_in_context(gpt2):
     )
 
 
-def test_a_word_a_row_without_group_gets_a_note_that_names_it(tiny_folder):
-    assert noted(surprisal(tiny_folder, FILES / "word-per-row.tsv", column="word"), "--group")
+def test_a_word_a_row_without_group_is_refused_with_that_option(tiny_folder):
+    with pytest.raises(HeadwiseError, match="--group"):
+        surprisal(tiny_folder, FILES / "word-per-row.tsv", column="word")
 
 
 def test_bos_is_the_tokenizers_where_the_config_names_an_ordinary_word():
@@ -148,16 +149,21 @@ def test_no_rows_are_lost_above_a_word_that_could_be_a_header():
 @pytest.mark.parametrize(
     ("name", "quoted"),
     [
-        ("backslash.csv", "didn\\'t"),
         ("slashed-regions.csv", "cook/stirred/"),
         ("ibex-items.js", "var items = ["),
         ("linger-items.txt", "# npz 1 gp"),
         ("maze-input.txt", "gp;1;"),
     ],
 )
-def test_markup_gets_a_note_that_quotes_it(name, quoted):
-    [remark] = read_texts(FILES / name).remarks
-    assert quoted in remark
+def test_markup_is_refused_and_quoted(name, quoted):
+    with pytest.raises(HeadwiseError, match="is markup") as caught:
+        read_texts(FILES / name)
+    assert quoted in str(caught.value)
+
+
+def test_a_backslash_gets_a_note_that_quotes_it():
+    [remark] = read_texts(FILES / "backslash.csv").remarks
+    assert "didn\\'t" in remark
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from headwise.experiments.inputs.word_rows import read_word_rows
 from headwise.models import HeadwiseError
 
 VALUES = ["surprisal", "surprisal_corrected", "tokens"]
-STORIES = {"b": " ".join(TEXTS[:6]), "a": '"Go," she said. NA null 007', "007": "Prices rose."}
+STORIES = {"b": " ".join(TEXTS[:6]), "a": '"Go," she said. Na null 007', "007": "Prices rose."}
 WORDS = pd.DataFrame(
     {"item": item, "zone": zone, "word": word}
     for item, story in STORIES.items()
@@ -70,18 +70,22 @@ def test_a_row_without_a_word_or_a_position_is_kept_and_left_empty(tiny_folder, 
     assert any("no surprisal: row 3 and 1 more" in note for note in result.notes)
 
 
-def test_positions_are_ordered_as_numbers_and_gaps_are_noted(read):
-    texts = read("item zone word\n1 10 c\n1 2 b\n1 1 a\n2 1 d\n").texts
+def test_positions_are_ordered_as_numbers_and_gaps_need_an_option(read):
+    content = "item zone word\n1 10 c\n1 2 b\n1 1 a\n2 1 d\n"
+    with pytest.raises(HeadwiseError, match=r"item '1' lacks position 3.*--allow-gaps"):
+        read(content)
+    texts = read(content, allow_gaps=True).texts
     assert texts.texts == ("a b c", "d")
-    assert any("missing in 1 of the texts, such as 3 in item '1'" in note for note in texts.notes)
+    assert any("item '1' lacks position 3" in note for note in texts.notes)
 
 
 @pytest.mark.parametrize(
-    ("starts", "is_noted"), [((2, 2), True), ((1, 1), False), ((0, 0), False), ((1, 3), False)]
+    ("starts", "is_gap"), [((2, 2), True), ((1, 1), False), ((0, 0), False), ((1, 3), False)]
 )
-def test_a_missing_first_word_is_noted_but_not_a_count_that_runs_on(read, starts, is_noted):
+def test_a_missing_first_word_is_a_gap_but_not_a_count_that_runs_on(read, starts, is_gap):
     rows = "".join(f"{item} {start + at} w{at}\n" for item, start in enumerate(starts) for at in (0, 1))
-    assert any("missing" in note for note in read("item zone word\n" + rows).texts.notes) == is_noted
+    notes = read("item zone word\n" + rows, allow_gaps=is_gap).texts.notes
+    assert any("missing" in note for note in notes) == is_gap
 
 
 def test_several_columns_can_label_a_text(read):
@@ -108,10 +112,6 @@ def test_quotes_around_a_word_stay_unless_a_program_had_reason_to_add_them(read,
     ).texts.texts == (text,)
 
 
-def test_a_word_that_may_stand_for_a_missing_one_is_noted(read):
-    assert any("row 3, the word is NA" in note for note in read("item word\n1 The\n1 NA\n").texts.notes)
-
-
 def test_latin_words_among_unspaced_ones_get_no_spaces_but_their_own(read):
     words = ["Twitter", "で", "New", "York", "の", "3", "%", "を", "見", "た", "。"]
     assert read("item word\n" + "".join(f"1 {word}\n" for word in words)).texts.texts == (
@@ -128,6 +128,8 @@ def test_words_of_an_unspaced_script_are_joined_without_spaces(read):
     ("content", "options", "message"),
     [
         ("item word\n" + "1 We\n1 left.\n" * 2, {}, "row 2: the words of item '1' repeat.*--position"),
+        ("item word\n1 We\n2 It\n1 left.\n", {}, "row 2: the words of item '1' repeat or lie apart"),
+        ("item word\n1 The\n1 NA\n", {}, "row 3: the word is NA"),
         ("item subj word\n1 a We\n1 a left.\n1 b We\n", {}, "repeat"),
         ("item word\n" + "".join(f"1 {word}\n" for word in "abcdefghiabcde"), {}, "repeat"),
         ("item word\n1 We\n1 We\n1 left.\n1 left.\n", {}, "repeat"),
@@ -158,7 +160,7 @@ def test_a_corpus_may_be_four_times_the_size_of_other_files(read, monkeypatch):
         read("item word\n1 a\n1 b\n1 c\n1 d\n1 e\n")
 
 
-@pytest.mark.parametrize("options", [{"group": "item"}, {"position": "zone"}])
+@pytest.mark.parametrize("options", [{"group": "item"}, {"position": "zone"}, {"allow_gaps": True}])
 def test_the_options_need_a_file_and_each_other(tiny_folder, options):
     with pytest.raises(HeadwiseError, match="--group"):
         surprisal(tiny_folder, ["A text."], **options)

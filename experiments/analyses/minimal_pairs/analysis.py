@@ -22,6 +22,7 @@ def minimal_pairs(
     good: str | None = None,
     bad: str | None = None,
     paradigm: str | None = None,
+    good_line: int | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
     prefix_space: bool = False,
@@ -39,11 +40,14 @@ def minimal_pairs(
     """Counts how often the model finds a pair's bad sentence more surprising than its good one.
 
     `pairs` is a table, a folder of tables, a DataFrame, or a list of (good, bad) or (good, bad, paradigm).
-    `good`, `bad` and `paradigm` name columns. The tables are `items` and `summary`.
+    `good`, `bad` and `paradigm` name columns. In a text file with each pair on two lines, `good_line` says
+    which is the good one, 1 or 2. Copies of a pair count once. The tables are `items` and `summary`.
     """
     run = RunOptions(seed, precision, out, overwrite, progress)
     source = own_samples(model, MINIMAL_PAIRS_FILE) if pairs is None else pairs
-    given = read_minimal_pairs(source, good=good, bad=bad, paradigm=paradigm, sheet=sheet, encoding=encoding)
+    given = read_minimal_pairs(
+        source, good=good, bad=bad, paradigm=paradigm, good_line=good_line, sheet=sheet, encoding=encoding
+    )
     subject = open_subject(model, revision, tokenizer, mesh, code)
     encoded = encode_minimal_pairs(
         given, subject.tokenizer, subject.config.context, prefix_space=prefix_space, bos=bos

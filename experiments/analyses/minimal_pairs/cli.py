@@ -40,6 +40,10 @@ def minimal_pairs(
             show_default="paradigm or UID",
         ),
     ] = None,
+    good_line: Annotated[
+        int | None,
+        Option(metavar="1|2", help="For a text file with each pair on two lines: which is the good one."),
+    ] = None,
     sheet: opt.Sheet = None,
     encoding: opt.Encoding = None,
     prefix_space: opt.PrefixSpace = False,

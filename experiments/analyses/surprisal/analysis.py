@@ -32,6 +32,7 @@ def surprisal(
     column: str | None = None,
     group: Names | None = None,
     position: str | None = None,
+    allow_gaps: bool = False,
     sheet: str | None = None,
     encoding: str | None = None,
     revision: str | None = None,
@@ -47,7 +48,8 @@ def surprisal(
     """Scores every word of every text. `window` is the most text tokens that the model reads at once.
 
     With `group`, the file has a word in each row, and rows that agree in those columns form a text, in the
-    order of the column `position`. The tables are `words`, `texts`, `positions` and `tokens`.
+    order of the column `position`. A missing position is refused without `allow_gaps`.
+    The tables are `words`, `texts`, `positions` and `tokens`.
     """
     run = RunOptions(seed, precision, out, overwrite, progress)
     by_row = None
@@ -55,11 +57,17 @@ def surprisal(
         if not isinstance(texts, str | os.PathLike):
             raise HeadwiseError("--group needs a file with a word in each row (--texts)")
         by_row = read_word_rows(
-            texts, group, column=column, position=position, sheet=sheet, encoding=encoding
+            texts,
+            group,
+            column=column,
+            position=position,
+            allow_gaps=allow_gaps,
+            sheet=sheet,
+            encoding=encoding,
         )
-    elif position is not None:
+    elif position is not None or allow_gaps:
         raise HeadwiseError(
-            "--position orders the rows of a text; name the column that labels a text with --group"
+            "--position and --allow-gaps need --group, which names the column that labels a text"
         )
     given = by_row.texts if by_row else load_texts(texts, column, model, sheet, encoding)
     subject = open_subject(model, revision, tokenizer, mesh, code)

@@ -30,6 +30,10 @@ def surprisal(
             show_default="a column such as zone or word_number, or else the order of the rows",
         ),
     ] = None,
+    allow_gaps: Annotated[
+        bool,
+        Option("--allow-gaps", help="With --group: score a text although some of its positions have no row."),
+    ] = False,
     sheet: opt.Sheet = None,
     encoding: opt.Encoding = None,
     prefix_space: opt.PrefixSpace = False,

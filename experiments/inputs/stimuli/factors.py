@@ -138,7 +138,10 @@ def _other_factors(source: str, columns: Columns, contrasted: str, size: int) ->
 
 
 def _choices(columns: Columns) -> str:
-    """The likeliest factors, which are those with the fewest levels, and their levels."""
+    """The likeliest factors and their levels: `condition`, then filled columns with few levels."""
     levels = {name: list(dict.fromkeys(column)) for name, column in columns.items()}
-    names = sorted(levels, key=lambda name: (len(levels[name]) < 2, len(levels[name])))
+    rank = {
+        name: (len(each) < 2, name != "condition", "" in each, len(each)) for name, each in levels.items()
+    }
+    names = sorted(rank, key=rank.__getitem__)
     return " or ".join(f"{quoted(name)} ({quoted(*levels[name])})" for name in names[:4])

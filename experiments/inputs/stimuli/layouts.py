@@ -11,7 +11,7 @@ from ..tables import Table
 from ..texts import TEXT_NAMES
 from .factorial import factorial_contrasts
 from .factors import Design, choose_design
-from .marking import Marked, read_markers, read_position
+from .marking import MARKER_FIX, Marked, read_markers, read_position
 from .pairing import pair_sentences
 from .positions import SAP_POSITION, choose_positions
 from .records import UNTYPED, Sentence, Stimuli
@@ -22,9 +22,11 @@ _SAP_POSITIONS = {"ambiguous": "disambPositionAmb", "unambiguous": "disambPositi
 HEADER_NAMES = ("item", *_GARDEN_PATH, *_CONTROL, *TEXT_NAMES)  # any of them marks the header row
 
 
-def table_stimuli(table: Table, factors: str | Sequence[str] | None, contrast: str | None) -> Stimuli:
+def table_stimuli(
+    table: Table, factors: str | Sequence[str] | None, contrast: str | None, region: str | None
+) -> Stimuli:
     notes: list[str] = []
-    layout, type_name, sentences = _sentences(table, notes)
+    layout, type_name, sentences = _sentences(table, region, notes)
     design = choose_design(table.source, sentences, type_name, factors, contrast, notes)
     names = _carried_names(sentences[0].columns, type_name, design)
     sentences = [
@@ -55,7 +57,7 @@ def _carried_names(columns: Collection[str], type_name: str | None, design: Desi
     return names
 
 
-def _sentences(table: Table, notes: list[str]) -> tuple[str, str | None, list[Sentence]]:
+def _sentences(table: Table, region: str | None, notes: list[str]) -> tuple[str, str | None, list[Sentence]]:
     """The layout, the type column, and sentences whose type and condition are still among their columns."""
     sides = find_column(table, _GARDEN_PATH), find_column(table, _CONTROL)
     text = find_column(table, TEXT_NAMES)
@@ -64,10 +66,12 @@ def _sentences(table: Table, notes: list[str]) -> tuple[str, str | None, list[Se
         table = _with_sap_types(table)
     type_name = find_column(table, TYPE_NAMES)
     if sides[0] and sides[1]:
+        if region is not None:
+            raise HeadwiseError(f"{table.source}: with a pair in each row, leave --region out; {MARKER_FIX}")
         columns = dict(zip(_SAP_POSITIONS if sap else ("garden_path", "control"), sides, strict=True))
         sentences = _wide(table, {level: name for level, name in columns.items() if name}, sap)
     elif text:
-        sentences = _long(table, text, notes)
+        sentences = _long(table, text, region, notes)
     else:
         raise HeadwiseError(
             f"{table.source}: cannot find the sentences among {quoted(*table.header)}; name the columns "
@@ -114,28 +118,21 @@ def _with_level(columns: Mapping[str, str], factor: str, level: str) -> dict[str
     return {factor: level} | {f"row_{name}" if name == factor else name: columns[name] for name in columns}
 
 
-def _long(table: Table, text: str, notes: list[str]) -> list[Sentence]:
+def _long(table: Table, text: str, region: str | None, notes: list[str]) -> list[Sentence]:
     item = need_column(table, ITEM_NAMES, "gives the sentences of a pair the same label")
     # Beside asterisks, a position may well be the order of trials.
     starred = 2 * sum(cell.count("*") > 1 for cell in table.column(text)) >= len(table.rows)
-    position, stated = (None if starred else choose_positions(table, notes)) or (None, None)
-    marked = _marked(table, text, position, 1 if stated is None else stated)
+    position, base = (None if starred and not region else choose_positions(table, region, notes)) or (None, 1)
+    marked = _marked(table, text, position, base)
     used = {item, text, position}
     if position in table.find(SAP_POSITION):
         used |= {*table.find(*_SAP_POSITIONS.values()), "column 1"}  # the last is a row index
-    sentences = [
+    return [
         Sentence(item, UNTYPED, "", text, row, critical, columns, {}, cuts)
         for item, row, columns, (text, critical, cuts) in zip(
             labels(filled(table, item)), table.rows, _other_columns(table, used), marked, strict=True
         )
     ]
-    if position and stated is None and (first := next((each for each in sentences if each.critical), None)):
-        notes.append(
-            f"Column {quoted(position)} is taken to count words from 1, so the critical word in row "
-            f"{first.row} is {quoted(first.phrase(first.critical.start, first.critical.start + 1))}. Name "
-            "the column 'position_from_1' to confirm this, or 'position_from_0'."
-        )
-    return sentences
 
 
 def _marked(table: Table, text: str, position: str | None, base: int) -> list[Marked]:

@@ -30,7 +30,9 @@ def pair_sentences(
             raise HeadwiseError(f"{where}: the type 'all' is the name of the pooled result; rename it")
         if not (sentence.critical or of_a_suite):
             raise HeadwiseError(
-                f"{where}: the {quoted(level)} sentence has no marker or position; {MARKER_FIX}"
+                f"{where}: the {quoted(level)} sentence has no marker or position; {MARKER_FIX}, or name "
+                "the column of their position with --region (the first word is 1; if it is 0, call the "
+                "column 'position_from_0')"
             )
         group = groups.setdefault((sentence.item, kind), {})
         if level in group:

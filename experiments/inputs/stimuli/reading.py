@@ -30,7 +30,8 @@ def read_stimuli(
 
     `factors` names a table's factor columns, as in "ambiguity,length". `contrast` says what the cost
     subtracts from what, as in "ambiguity=ambiguous-unambiguous"; the factor may be left out. `region` is a
-    suite's critical region: a number, a span such as "5-6", or a name.
+    suite's critical region: a number, a span such as "5-6", or a name. In a table with a sentence a row, it
+    names the column of the critical word's position.
     """
     if source is None:
         refuse_file_options("a file of stimuli", sheet=sheet, encoding=encoding)
@@ -43,12 +44,8 @@ def read_stimuli(
     else:
         table = read_table(file, expect=(*HEADER_NAMES, REGION_NUMBER))
         if not (table.find(REGION_NUMBER) and table.find("content")):
-            if region is not None:
-                raise HeadwiseError(
-                    f"{file.name}: only a SyntaxGym suite has numbered regions; leave --region out, and put "
-                    "the critical words between asterisks"
-                )
-            return replace(table_stimuli(table, factors, contrast), file_notes=table.notes)
+            column = None if region is None else str(region)
+            return replace(table_stimuli(table, factors, contrast, column), file_notes=table.notes)
         suite, layout, file_notes = table_suite(table), "SyntaxGym suite, a region a row", list(table.notes)
     if factors is not None:
         raise HeadwiseError(f"{file.name}: a SyntaxGym suite has no factor columns; leave --factors out")

@@ -10,7 +10,6 @@ from ..decoding import decode
 from ..files import File
 from ..json_files import load_json
 from ..tables import Table, is_text
-from ..texts import text_cells
 from .formulas import parse_formula
 from .records import UNTYPED
 from .regions import Entry, Suite
@@ -59,7 +58,7 @@ def table_suite(table: Table) -> Suite:
     keys = zip(labels(filled(table, item)), labels(filled(table, condition)), strict=True)
     sentences: dict[tuple[str, str], tuple[int, dict[int, str]]] = {}
     for row, key, number, words in zip(
-        table.rows, keys, numbers, text_cells(table, content, may_be_empty=True), strict=True
+        table.rows, keys, numbers, filled(table, content, may_be_empty=True), strict=True
     ):
         _add_region(sentences.setdefault(key, (row, {}))[1], number, words, f"{table.source}, row {row}")
     name = find_column(table, ("region_name",))

@@ -3,6 +3,7 @@ import random
 import pytest
 
 from headwise.experiments.inputs import read_texts
+from headwise.models import HeadwiseError
 
 WESTERN = ("The café didn’t open — “no”, €5…", "Größe, „Fuß“, ação, Élodie, 3 m².")
 
@@ -26,9 +27,11 @@ def test_unmarked_utf16_is_read_in_other_scripts(saved, text, encoding):
     ("line", "encoding", "name"),
     [
         ("He didn’t.", "cp1252", "Windows-1252"),
-        ("Il va à Paris.", "cp1252", "Windows-1252"),
-        ("La città è grande.", "cp1252", "Windows-1252"),
-        ("Старик ушёл.", "cp1251", "Windows-1251"),
+        ("Il a été à l'école.", "cp1252", "Windows-1252"),
+        ("Старик ушёл домой, и никто его больше не видел.", "cp1251", "Windows-1251"),
+        ("고양이가 소파에서 자고 있다.", "cp949", "CP949"),
+        ("Η γάτα κοιμάται στον καναπέ.", "cp1253", "Windows-1253"),
+        ("הילדים משחקים בפארק.", "cp1255", "Windows-1255"),
         ("猫が寝ている。", "shift_jis", "CP932"),
         ("孩子们在公园里放风筝。", "gb18030", "GB18030"),
     ],
@@ -39,12 +42,29 @@ def test_another_encoding_is_read_and_named_with_a_line_as_read(saved, line, enc
     assert f"read as {name}, which gives “{line}”" in texts.remarks[0]
 
 
-@pytest.mark.parametrize(("line", "encoding"), [("He didn’t.", "mac_roman"), ("To było.", "cp1250")])
-def test_a_wrong_guess_shows_in_a_note_and_the_option_overrides_it(saved, line, encoding):
+@pytest.mark.parametrize(
+    ("line", "encoding"),
+    [
+        ("To było.", "cp1250"),
+        ("Kadın kapıyı açtı.", "cp1254"),
+        ("Старик ушёл.", "cp1251"),
+        ("Il va à Paris.", "cp1252"),
+        ("La città è grande.", "cp1252"),
+        ("He didn’t.", "mac_roman"),
+    ],
+)
+def test_an_unsure_guess_is_named_in_a_refusal_and_the_option_settles_it(saved, line, encoding):
     path = saved("a.txt", f"Fine.\n{line}".encode(encoding))
-    guessed = read_texts(path)
-    assert f"“{guessed.texts[1]}”. If that is garbled, set --encoding" in guessed.remarks[0]
+    with pytest.raises(HeadwiseError, match=r"(Windows-125\d|MacRoman) is only a guess.*--encoding"):
+        read_texts(path)
     assert read_texts(path, encoding=encoding).texts == ("Fine.", line)
+
+
+@pytest.mark.parametrize("line", ["Café.", "Vaikai žaidžia parke.", "Старик ушёл.", "猫が寝ている。"])
+@pytest.mark.parametrize("stray", [b"He didn\x92t.", b"The caf\xe9 shut."])
+def test_a_stray_byte_in_utf8_is_refused_by_its_row(refusal, line, stray):
+    content = ("The dog left at noon.\n" * 50 + f"{line}\n").encode() + stray
+    assert "row 52: broken UTF-8" in refusal("a.txt", content)
 
 
 @pytest.mark.parametrize("content", ["Plain.", "Café.", "\ufeffCafé."])

@@ -19,7 +19,7 @@ def test_values_become_text_and_gaps_stay_empty(saved):
         "tags": [["a"], None],
         "raw": [b"ab", b"\0"],
     }
-    expected = {"raw": ("ab", "b'\\x00'"), "n": ("1", "2"), "rt": ("0.25", ""), "tags": ("['a']", "")}
+    expected = {"raw": ("b'ab'", "b'\\x00'"), "n": ("1", "2"), "rt": ("0.25", ""), "tags": ("['a']", "")}
     assert read_texts(saved("a.parquet", parquet(columns))) == Texts(
         "a.parquet", ("NA", "007"), (1, 2), expected
     )

@@ -12,7 +12,7 @@ seeded = settings(
 TABLES = st.sampled_from(
     [
         "item;type;garden_path;control/1;t;a *b*;x *b*/2;t;*a*;*a* b",
-        "item;condition;sentence;position/1;gp;a b;2/1;control;b;1",
+        "item;condition;sentence;position_from_1/1;gp;a b;2/1;control;b;1",
         "item;f;type;sentence/1;gp;s;*a*/1;control;s;*a* b/1;gp;l;*a* c/1;control;l;*a* d",
         "item;type;region;effect/1;t;0;1,5/2;t;1;3",
     ]

@@ -127,7 +127,8 @@ def test_a_faulty_wide_row_is_named_with_its_cause(read, row, cause):
         (SIMPLE.replace("unambiguous", "comma"), {}, "cannot tell which.*--contrast.*'ambiguous', 'comma'"),
         (SIMPLE, {"contrast": "ambiguous-other"}, "names no two levels"),
         (SIMPLE, {"factors": "length"}, "'length' is not a factor column"),
-        (SIMPLE, {"region": 5}, "leave --region out"),
+        (SIMPLE, {"region": 5}, "no column '5'; choose with --region"),
+        ("garden_path,control\na *b*,x *b*\n", {"region": 5}, "leave --region out"),
         (SIMPLE.replace("item", "trial"), {}, "no column 'item'"),
         (FACTORIAL, {"factors": "ambiguity"}, "row 3: .*--factors"),
         (FACTORIAL.rsplit("2,ambiguous", 1)[0], {}, "row 7: this row is unpaired"),
@@ -143,13 +144,15 @@ def positioned(name, first, second):
     return f"item,condition,sentence,{name}\n1,gp,a b c,{first}\n1,control,a x b c,{second}\n"
 
 
-def test_a_position_column_states_its_base_or_is_noted_with_the_word_it_gives(read):
+def test_a_position_column_states_its_base_or_is_named_with_an_option(read):
     for content in (positioned("position_from_0", 1, 2), positioned("Position from 1", "2.0", 3)):
         stimuli = read(content)
         assert ([critical(each) for each in stimuli.sentences], stimuli.notes) == (["b", "b"], ())
-    stimuli = read(positioned("position", "2-3", "3-4"))
+    with pytest.raises(HeadwiseError, match=r"--region \(the first word is 1"):
+        read(positioned("position", "2-3", "3-4"))
+    stimuli = read(positioned("position", "2-3", "3-4"), region="position")
     assert critical(stimuli.sentences[1]) == "b c"
-    assert "from 1, so the critical word in row 2 is 'b'" in stimuli.notes[0]
+    assert critical(read(positioned("position_from_0", 1, 2), region="position_from_0").sentences[0]) == "b"
 
 
 @pytest.mark.parametrize(
@@ -157,7 +160,7 @@ def test_a_position_column_states_its_base_or_is_noted_with_the_word_it_gives(re
 )
 def test_an_impossible_position_is_named_with_its_row(read, position, cause):
     with pytest.raises(HeadwiseError, match=f"row 3, .*{cause}"):
-        read(positioned("position", 2, position))
+        read(positioned("position", 2, position), region="position")
 
 
 def test_beside_asterisks_a_position_is_just_a_column(read):

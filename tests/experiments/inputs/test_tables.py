@@ -82,6 +82,7 @@ def test_a_cell_of_data_is_not_taken_for_the_header(refusal):
         ('text\n"One.\nTwo.\n', "row 2: a quote opens"),
         ("cat\ndog\n", "row 1: cannot tell whether 'cat' is a header or a text"),
         ("the dog left\nthe cat came\nprompt\nit rained\n", "row 3: cannot tell whether 'prompt'"),
+        ("red fox\nprompt\nplum pie\n", "row 2: cannot tell whether 'prompt'"),
         ("The dog\nThe dog ran\n", "row 1: cannot tell whether"),
         ("1,The dog ran.\n2,The cat sat.\n", "add a header row"),
         ("text\nThe dog ran.,1\nThe cat sat.,2\n", "add a header row"),
@@ -99,7 +100,7 @@ def test_an_ambiguous_or_broken_table_is_refused(refusal, content, cause):
     [
         (SAVED_AS["title.csv"], "Skipped as a title above the header in row 3: row 1, “Study 2, final”."),
         (SAVED_AS["joined.csv"], "Skipped as a repeat of the header: row 3."),
-        ("red fox\nprompt\nplum pie\n", "Skipped as a title above the header in row 2: row 1, “red fox”."),
+        ("red fox\nprompt\nA pie.\n", "Skipped as a title above the header in row 2: row 1, “red fox”."),
     ],
 )
 def test_no_row_is_skipped_without_a_note(saved, content, remark):
