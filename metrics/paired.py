@@ -6,23 +6,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
-from .statistics import bootstrap_means, interval
+from .statistics import ratio_of_means
 
 PERMUTATIONS = 9999
-LEVEL = 0.05  # of every test
+LEVEL = 0.05  # of every test, but those at a study's later looks
 
 
 class Paired(NamedTuple):
     n: int
     mean: float = nan
-    ci_low: float = nan  # percentile bootstrap
+    ci_low: float = nan  # the t interval, from 5 items on
     ci_high: float = nan
     p: float = nan  # of the t test, two-sided
     d: float = nan
     t: float = nan
-    t_low: float = nan  # the t interval
+    t_low: float = nan  # the same, from 2 items on
     t_high: float = nan
     p_permutation: float = nan
 
@@ -33,7 +33,7 @@ def paired_test(differences: Float[np.ndarray, " item"], *, seed: int = 0) -> Pa
     values = values[~np.isnan(values)]
     if not len(values):
         return Paired(0)
-    result = Paired(len(values), values.mean().item(), *interval(bootstrap_means(values, seed)).tolist())
+    result = Paired(len(values), *ratio_of_means(values[:, None], np.ones((len(values), 1)))[:, 0].tolist())
     if len(values) < 2:
         return result
     # With one sample this flips signs, in every way if there are few enough.
@@ -69,6 +69,7 @@ class OverSeeds(NamedTuple):
     ci90_low: float = nan
     ci90_high: float = nan
     spread: float = nan  # the standard deviation over seeds
+    freedom: int = 0  # the degrees of freedom of that
 
 
 def over_seeds(values: Float[np.ndarray, " seed"], first_stage: int | None = None) -> OverSeeds:
@@ -85,10 +86,10 @@ def over_seeds(values: Float[np.ndarray, " seed"], first_stage: int | None = Non
     error, freedom = spread / count**0.5, len(first) - 1
     if error <= 1e-12 * abs(mean):
         return OverSeeds(count, mean, mean, mean, ci90_low=mean, ci90_high=mean, spread=0)
-    (critical, shift), one_sided = _t_thresholds(freedom), float(stats.t.ppf(1 - LEVEL, freedom))
-    p = float(2 * stats.t.sf(abs(mean) / error, freedom))
+    (critical, shift), one_sided = _t_thresholds(freedom), float(special.stdtrit(freedom, 1 - LEVEL))
+    p = float(2 * special.stdtr(freedom, -abs(mean) / error))
     wide, narrow = ((mean - each * error, mean + each * error) for each in (critical, one_sided))
-    return OverSeeds(count, mean, *wide, p, shift * error, *narrow, spread)
+    return OverSeeds(count, mean, *wide, p, shift * error, *narrow, spread, freedom)
 
 
 @cache

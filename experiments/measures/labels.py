@@ -6,6 +6,7 @@ import re
 # By column: a name and a unit. The user's own numbers keep their names.
 _LABELS = {
     "loss": ("held-out loss", "bits per token"),
+    "bits_per_byte": ("held-out loss per byte", "bits per byte"),
     "accuracy": ("accuracy", "share"),
     "tokens_to_target": ("tokens to the target loss", "tokens"),
     "contrast_kl": ("rise of head redundancy with length", "log ratio"),
@@ -14,6 +15,7 @@ _LABELS = {
     "nonadditive_share": ("damage that does not add", "share"),
     "spare_heads": ("spare heads", "count"),
     "best_induction": ("best induction score", "share of attention"),
+    "best_text_induction": ("best induction score on held-out texts", "share of attention"),
     "best_duplicate_token": ("best duplicate-token score", "share of attention"),
     "best_previous_token": ("best previous-token score", "share of attention"),
     "sink_share": ("heads that are sinks", "share"),
@@ -33,6 +35,8 @@ _LABELS = {
 }
 
 
+_LESS_IS_BETTER = ("loss", "bits_per_byte", "perplexity", "tokens_to_target")
+_NEVER_NEGATIVE = (*_LESS_IS_BETTER, "attention_entropy", "lowest_load", "highest_load")
 _OTHERS = re.compile(r"perplexity|(low|high)est_load|contrast_(loss|token_loss)|reanalysis_cost_.+")
 
 
@@ -45,12 +49,14 @@ def bounds(name: str) -> tuple[float, float]:
     kind = _LABELS[name][1] if name in _LABELS else ""
     if kind.startswith("share") and name != "nonadditive_share":  # that damage can exceed the whole
         return 0, 1
-    return 0 if kind == "count" else -math.inf, math.inf
+    if name == "perplexity":
+        return 1, math.inf
+    return 0 if kind in ("count", "ratio") or name in _NEVER_NEGATIVE else -math.inf, math.inf
 
 
 def better_sign(name: str) -> int:
     """Returns 1 if more is better, −1 if less is, and 0 if neither."""
-    if name in ("loss", "perplexity", "tokens_to_target"):
+    if name in _LESS_IS_BETTER:
         return -1
     return int(name in ("accuracy", "minimal_pair_accuracy", "ending_accuracy"))
 

@@ -16,6 +16,7 @@ _FREE_OPTIONS = {
 _FREE_CLASSIFIER_OPTIONS = {"seeds", "strengths", "depths", "learning_rates"}
 _OF_AN_ARM = ("model", "data", "training", "adjust", "draws", "same_loss_as")
 ARMS = "arm_definitions"  # in a record: every arm that the folder has had, so that a name keeps its meaning
+ARMS_WITHOUT_RUNS = "arms_without_runs"  # in a record: those that stored nothing, whose names are still free
 
 
 def is_free(command: str, key: tuple[str, ...]) -> bool:
@@ -47,7 +48,8 @@ def _present_arms(record: Record) -> dict[str, dict[str, Any]]:
 
 
 def arm_definitions(record: Record) -> dict[str, dict[str, Any]]:
-    return record.get(ARMS, {}) | _present_arms(record)
+    arms = record.get(ARMS, {}) | _present_arms(record)
+    return {name: arm for name, arm in arms.items() if name not in record.get(ARMS_WITHOUT_RUNS, ())}
 
 
 def contains(record: Record, earlier: Record) -> bool:

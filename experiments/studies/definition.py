@@ -79,19 +79,18 @@ class StudyConfig(TrainConfig):
 
     @model_validator(mode="after")
     def _stages_fit(self) -> Self:
-        if self.half_width and not FIRST_STAGE <= self.seeds <= self.max_seeds:
+        if self.half_width and self.seeds < FIRST_STAGE:
             raise HeadwiseError(
-                f"with half_width, seeds is the first stage, which needs {FIRST_STAGE} or more and no more "
-                f"than max_seeds ({self.max_seeds}); it is {self.seeds}"
+                f"with half_width, seeds is the first stage, which needs {FIRST_STAGE} or more, "
+                f"not {self.seeds}"
             )
         return self
 
-    @property
-    def margins(self) -> dict[str, float]:
-        """By measure. A single number is the primary measure's."""
+    def margins(self, primary: str) -> dict[str, float]:
+        """By measure. A single number is the `primary` measure's."""
         if isinstance(self.margin, dict):
             return self.margin
-        return {self.primary: self.margin} if self.margin else {}
+        return {primary: self.margin} if self.margin else {}
 
 
 def overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """From a study's definition to each arm's architecture, data and settings. It does no long work."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
@@ -37,6 +37,7 @@ class Design:
     target_accuracy: float
     rates: Sequence[float]
     fitted: FittedStart | None
+    held_out_source: tuple[str, ...]  # the files whose text, or the end of it, is scored
 
     @property
     def is_trained(self) -> bool:
@@ -92,7 +93,20 @@ def read_designs(
     for arm in arms:
         if arm.same_loss_as and designs[arm.same_loss_as].data is not designs[arm.name].data:
             raise HeadwiseError(f"arm {arm.name}: {arm.same_loss_as} has other data than the baseline")
+    _check_merging(arms, designs)
     return designs
+
+
+def _check_merging(arms: Sequence[Arm], designs: Mapping[str, Design]) -> None:
+    """The arms share `[model]`, so it is enough that one has a use for these keys."""
+    asks_for_a_fit = any(
+        arm.model.get("kv_method") == "fitted" or "calibration_tokens" in arm.model for arm in arms
+    )
+    if asks_for_a_fit and not any(design.fitted for design in designs.values()):
+        raise HeadwiseError(
+            "no arm has KV heads to fit, which takes the method 'fitted' and fewer kv_heads than the model; "
+            "add one, or leave out --kv-method and --max-tokens (model.kv_method and calibration_tokens)"
+        )
 
 
 def _given(section: DataSettings | TrainingSettings) -> dict[str, Any]:
@@ -127,4 +141,5 @@ def _design(
     rates = searched if searched and settings.steps else [settings.learning_rate]
     config = ready_to_train(config, settings, data.length, start)
     fitted = fitted_start(arm.model, config, data, start)
-    return Design(arm, config, settings, data, own.data.target_accuracy, rates, fitted)
+    source = tuple(map(str, own.data.held_out or own.data.files))
+    return Design(arm, config, settings, data, own.data.target_accuracy, rates, fitted, source)

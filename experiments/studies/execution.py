@@ -1,5 +1,6 @@
 """Computes the trials that a study's folder lacks, on a schedule, and shows how far they are."""
 
+import errno
 import pickle
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -12,6 +13,8 @@ from typing import Any
 import jax
 
 from ...metrics.engine.batching import Progress, even_split
+from ...models.errors import HeadwiseError
+from ...models.own_code import blaming
 from ..runs.folder import RunFolder
 from ..runs.job import Job
 from .runner import Execute
@@ -29,10 +32,24 @@ class _Watcher:
     log: Log
 
 
+def _attempt(work: Work, trials: Sequence[Trial], watcher: _Watcher, measured: bool) -> str:
+    """Computes trials of one arm. Returns any error that need not stop the other arms."""
+    try:
+        with blaming(f"arm {trials[0].arm}"):
+            work.compute(trials, watcher, measured=measured)
+    except HeadwiseError as error:
+        cause = error.__cause__
+        if jax.process_count() > 1 or (isinstance(cause, OSError) and cause.errno == errno.ENOSPC):
+            raise cause or error from None
+        return f"arm {trials[0].arm}: {cause}" if isinstance(cause, HeadwiseError) else str(error)
+    return ""
+
+
 def _in_a_worker(make: MakeWork, folder: RunFolder, task: tuple[Trial, bool], send: Send) -> None:
     folder.catch_up()
     watcher = _Watcher(send, lambda trial, row: send((trial, row)))
-    make(folder).compute([task[0]], watcher, measured=task[1])
+    if crash := _attempt(make(folder), [task[0]], watcher, task[1]):
+        send(crash)
 
 
 class _Executor:
@@ -50,18 +67,23 @@ class _Executor:
         self._work, self._advance, self._size = make(job.storage()), advance, size
         self._shares: dict[Trial, float] = {}
         self._last_arm: dict[int, str] = {}  # by worker
+        self._crashes: dict[str, str] = {}  # by arm
         self.pool: Pool | None = None
 
     def __call__(self, trials: Sequence[Trial], *, measured: bool) -> dict[Trial, Outcome]:
         outcomes = self._work.stored(trials, measured=measured)
         self._shares |= dict.fromkeys(trials, 0) | self._shares | dict.fromkeys(outcomes, 1)
-        if missing := [trial for trial in trials if trial not in outcomes]:
+        if missing := [trial for trial in trials if trial not in outcomes and not self._crash(trial)]:
             if pool := self._pool():
                 self._in_workers(pool, missing, measured)
             else:
                 self._here(missing, measured)
             outcomes |= self._work.stored(missing, measured=measured)
-        return {trial: outcomes[trial] for trial in trials}
+        return {trial: outcomes.get(trial) or Outcome(crash=self._crash(trial)) for trial in trials}
+
+    def _crash(self, trial: Trial) -> str:
+        """Returns the error that has stopped the trial's arm, or one that it is made from."""
+        return next(filter(None, (self._crashes.get(each.arm) for each in (trial, *trial.sources))), "")
 
     def _show(self, trials: Sequence[Trial], share: float) -> None:
         self._shares |= {trial: max(share, self._shares[trial]) for trial in trials}
@@ -74,7 +96,10 @@ class _Executor:
             size = even_split(len(of_arm), self._schedule.together)
             for start in range(0, len(of_arm), size):
                 group = of_arm[start : start + size]
-                self._work.compute(group, _Watcher(partial(self._show, group), self._log), measured=measured)
+                watcher = _Watcher(partial(self._show, group), self._log)
+                if crash := _attempt(self._work, group, watcher, measured):
+                    self._crashes[group[0].arm] = crash
+                    break
                 self._show(group, 1)
 
     def _pool(self) -> Pool | None:
@@ -104,6 +129,7 @@ class _Executor:
 
         def next_task(worker: int) -> tuple[Trial, bool] | None:
             """A worker keeps to the arm that it has compiled, and then takes one that few others are on."""
+            waiting[:] = [trial for trial in waiting if not self._crash(trial)]
             if not waiting:
                 return None
             others = Counter(arm for other, arm in self._last_arm.items() if other != worker)
@@ -115,6 +141,8 @@ class _Executor:
         def receive(worker: int, message: Any) -> None:
             if isinstance(message, tuple):
                 self._log(*message)
+            elif isinstance(message, str):
+                self._crashes[running[worker].arm] = message
             else:
                 self._show([running[worker]], message)
 
@@ -141,5 +169,6 @@ def executing(
         finally:
             if executor.pool:
                 executor.pool.close()
+                job.storage().catch_up()
         if advance is not None:
             advance(1)

@@ -13,6 +13,7 @@ import pandas as pd
 from ...metrics.curvature import gaussian_curvature
 from ...metrics.paired import Correlation, correlation, over_seeds
 from ...models.backend import backend, host_device
+from ...models.errors import HeadwiseError
 from ..runs.folder import RunFolder
 from ..runs.job import Job
 from ..training.loop import Diverged
@@ -21,6 +22,7 @@ from .arms import Comparison
 from .classifiers import TASKS, Design, train_classifier
 from .definition import ClassifierSettings
 from .execution import executing
+from .looks import at_this_look
 from .runner import Grid, run_arms
 from .scheduling import Load, Schedule, choose_schedule
 from .summary import Question, search_notes, summary_tables
@@ -110,14 +112,14 @@ def run_gating(
     schedule = choose_schedule(parallel, load, on_mesh=False) if backend().is_cpu else Schedule()
     with executing(partial(_Classifiers, plan, seed), schedule, job, "classifiers", grid.size) as execute:
         runs = run_arms(grid, execute)
+    if runs.crash:
+        raise HeadwiseError(runs.crash)
     places = {name: [*TASKS, "depth"].index(arm.part) for name, arm in arms.items()}
     table = runs.table().sort_values("arm", key=lambda arm: arm.map(places), kind="stable", ignore_index=True)
-    tables = summary_tables(
-        runs,
-        table,
-        [Comparison(a, b, {a: 1, b: -1}) for a, b in _compared(arms)],
-        Question(shares=("positive",)),
-    )
+    compared = [Comparison(a, b, {a: 1, b: -1}) for a, b in _compared(arms)]
+    ranges = dict.fromkeys([*_CURVATURES, "singular", "parameters"], (0, np.inf)) | {"positive": (0, 1)}
+    tabulate = partial(summary_tables, runs, table, compared, Question(ranges=ranges))
+    tables = at_this_look(job.storage(), "classifiers", plan.seeds, tabulate)
     built = _constructions_table()
     tables |= runs.stacked() | {
         "correlations": _correlations_table(table, arms),
@@ -176,4 +178,8 @@ def _depth_table(runs: pd.DataFrame, arms: Mapping[str, ClassifierArm], built: p
         for measure in _CURVATURES:
             slopes = [_exponent(each.layers, each[measure]) for _, each in by_seed]
             rows.append({"stack": kind, "measure": measure} | over_seeds(np.array(slopes))._asdict())
-    return pd.DataFrame(rows).drop(columns=["ci90_low", "ci90_high"]).rename(columns={"mean": "exponent"})
+    return (
+        pd.DataFrame(rows)
+        .drop(columns=["ci90_low", "ci90_high", "freedom"])
+        .rename(columns={"mean": "exponent"})
+    )

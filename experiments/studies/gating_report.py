@@ -38,9 +38,11 @@ def finding(subject: str, tables: Tables) -> str:
 
     def gain(task: str, against: str) -> str:
         row: Any = rows.loc[(f"{task}/alpha-1", f"{task}/{against}")]
-        return with_interval(*(100 * row[name] for name in ("difference", "ci_low", "ci_high")))
+        points = with_interval(*(100 * row[name] for name in ("difference", "ci_low", "ci_high")))
+        return f"{points} (though {row.reason})" if row.reason else points
 
-    language = shown_differences(_part(tables, "language")["differences"], "loss")
+    differences = _part(tables, "language")["differences"]
+    language = shown_differences(differences, differences.query("primary").measure.iloc[0])
     return (
         "In tiny classifiers, a gate on the attention's output changes accuracy by "
         f"{gain('curved', 'alpha-0')} percentage points where the classes have a curved boundary, and by "

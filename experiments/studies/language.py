@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from ...metrics.statistics import bootstrap_means
+from ...metrics.statistics import mean_draws
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder, parameter_values
 from ...models.errors import HeadwiseError
@@ -34,6 +34,7 @@ from .arms import comparisons, expand_arms
 from .controls import matching_noise, with_noise
 from .definition import StudyConfig
 from .designs import DataShelf, Design, read_designs
+from .scoring import PER_BYTE, Scoring
 from .trials import MEASURES_VERSION, Outcome, Trial, Watcher
 
 
@@ -58,6 +59,14 @@ class LanguageStudy:
     @property
     def configs(self) -> dict[str, ModelConfig]:
         return {name: design.config for name, design in self.designs.items()}
+
+    @cached_property
+    def scoring(self) -> Scoring:
+        return Scoring(self.designs)
+
+    def final_measures(self, arm: str) -> list[Measure]:
+        """Returns what is read from the arm's finished models."""
+        return [*self.scoring.measures(arm), *self.measures]
 
     @property
     def trains(self) -> bool:
@@ -105,19 +114,22 @@ class LanguageRuns:
         outcome = Outcome.from_json(stored)
         if not (measured and outcome.measures):
             return outcome
-        is_trained = self.study.designs[trial.arm].is_trained
+        is_trained, scoring = self.study.designs[trial.arm].is_trained, self.study.scoring
+        if (size := scoring.bytes_per_token.get(trial.arm)) and not scoring.passages:
+            outcome.measures[PER_BYTE] = outcome.measures["loss"] / size
+            outcome.draws[PER_BYTE] = [each / size for each in outcome.draws["loss"]]
         if outcome.version < MEASURES_VERSION:  # without its model, it stands as an earlier release left it
             return outcome if is_trained and not self._is_saved(trial) else None
         if is_trained and not self.folder.holds(model_folder(trial)):  # it once lost a search
             return None
-        measures = self.study.measures
+        measures = self.study.final_measures(trial.arm)
         kept = [readings.recall(_reading_key(trial, measure)) for measure in measures]
         if None in kept:
             return None
         if trial.sources:
             outcome.tables["controls"] = pd.DataFrame([stored["match"]])
         if stored["rows"]:
-            outcome.tables["curves"] = curve_table(stored["rows"], measures)
+            outcome.tables["curves"] = curve_table(stored["rows"], self.study.measures)
         for reading in (read := list(map(Reading.from_json, kept))):
             outcome.tables.update(reading.tables)
             outcome.draws.update(reading.draws)
@@ -142,7 +154,7 @@ class LanguageRuns:
                 lambda: self._evaluate(design, model).to_json() | {"rows": rows} | more,
                 stale=not is_current,
             )
-            for measure in study.measures if measured else ():
+            for measure in study.final_measures(trial.arm) if measured else ():
                 readings.remember(
                     _reading_key(trial, measure), lambda each=measure: each.read(model, material).to_json()
                 )
@@ -225,7 +237,7 @@ class LanguageRuns:
         score = partial(evaluate, model.config, parameter_values(model), data, batch=settings.batch)
         test = score(data.held_out("test"))
         loss = test.losses.mean().item()
-        draws = bootstrap_means(test.losses, self.study.seed)
+        draws = mean_draws(test.losses, self.study.seed)
         outcome = Outcome(
             score(data.held_out("validation")).losses.mean().item() if settings.steps else loss,
             {"loss": loss, "perplexity": 2**loss, "accuracy": test.accuracy},

@@ -1,6 +1,6 @@
 """Carries out a study of language models in its folder."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,9 @@ from ...models.own_code import Own
 from ..analyses.calibration import AVERAGING_NOTE
 from ..report.wording import counted, number
 from ..runs.folder import RunFolder
+from ..runs.growth import ARMS_WITHOUT_RUNS
 from ..runs.job import Job
+from ..runs.parts import FOLDER as PARTS
 from ..training.checkpoints import KEPT
 from ..training.fitted_start import is_merged
 from ..training.logs import Logs
@@ -23,7 +25,7 @@ from .language_tables import language_tables, question, runs_table
 from .runner import Grid, Runs, run_arms
 from .scheduling import Load, Schedule
 from .summary import seeds_for_study
-from .trials import Trial
+from .trials import Trial, name_key
 
 
 def _grid(study: LanguageStudy) -> Grid:
@@ -53,8 +55,8 @@ def study_load(study: LanguageStudy) -> Load:
 
 def run_language_study(
     study: LanguageStudy, schedule: Schedule, logs: Logs, job: Job
-) -> tuple[dict[str, pd.DataFrame], list[str]]:
-    """Trains and measures every arm. Returns the tables, and notes on them."""
+) -> tuple[dict[str, pd.DataFrame], list[str], str]:
+    """Trains and measures every arm. Returns the tables, notes on them, and any error that stopped an arm."""
     plan, grid, notes = study.plan, _grid(study), []
     # Backwards, so that the baseline's tokenizer is the one in the record.
     for design in {id(each.data): each for each in reversed(study.designs.values())}.values():
@@ -68,7 +70,7 @@ def run_language_study(
         table = runs_table(study, first_stage)
         needed = seeds_for_study(table, comparisons(study.arms), question(study), plan.half_width)
         notes.append(_precision_note(study, needed))
-        return min(needed, plan.max_seeds)
+        return max(min(needed, plan.max_seeds), plan.seeds)
 
     def log(trial: Trial, row: dict[str, float]) -> None:
         logs.add(trial.path, {"arm": trial.arm, "seed": trial.seed, "peak_rate": trial.rate}, row)
@@ -77,14 +79,28 @@ def run_language_study(
 
     label = "training" if study.trains else "measuring"
     work, modules = partial(LanguageRuns, study), _own_modules(plan.model_dump())
-    with executing(work, schedule, job, label, grid.size, log=log, modules=set(modules)) as execute:
-        runs = run_arms(grid, execute, seeds_in_all if plan.half_width and study.has_training_noise else None)
-    _remove_what_lost(runs, job.storage())
+    try:
+        with executing(work, schedule, job, label, grid.size, log=log, modules=set(modules)) as execute:
+            has_second_stage = plan.half_width and study.has_training_noise
+            runs = run_arms(grid, execute, seeds_in_all if has_second_stage else None)
+    finally:
+        _free_names(list(grid.rates), job.storage())
+    if not runs.crash:  # or a search may be unfinished
+        _remove_what_lost(runs, job.storage())
     for trial, outcome in runs.chosen.items():
         if "curves" in outcome.tables:
             logs.finish(trial.path, outcome.tables["curves"].to_dict("records"))
     tables, more = language_tables(study, runs, job)
-    return tables, notes + more
+    return tables, notes + more, runs.crash
+
+
+def _free_names(arms: Sequence[str], folder: RunFolder) -> None:
+    """Records the arms of which nothing is stored but first weights, so that they may still be changed."""
+    parts = " ".join(path.name for path in (folder.path / PARTS).glob("*.npy"))
+    files = " ".join(name for name in folder.record["files"] if "/step-0/" not in name)
+    if idle := [arm for arm in arms if name_key(arm) not in parts and f"/{arm}/seed-" not in files]:
+        folder.record[ARMS_WITHOUT_RUNS] = idle
+        folder.save_record()
 
 
 def _merge_heads(study: LanguageStudy, job: Job) -> list[str]:
@@ -108,12 +124,12 @@ def _own_modules(value: Any) -> Iterator[str]:
 
 def _precision_note(study: LanguageStudy, needed: int) -> str:
     plan = study.plan
-    goal = f"intervals of ± {number(plan.half_width)} for differences in {plan.primary}"
+    goal = f"intervals of ± {number(plan.half_width)} for differences in {question(study).primary}"
     if needed <= plan.seeds:
         return f"The first {plan.seeds} seeds were enough for {goal}."
     note = f"By the spread of the first {plan.seeds} seeds, {goal} need {counted(needed, 'seed')}"
     if needed > plan.max_seeds:
-        return f"{note}. Only max_seeds, {plan.max_seeds}, were run, so some intervals are wider."
+        return f"{note}. But max_seeds is {plan.max_seeds}, so some intervals are wider."
     return f"{note}, and so many were run."
 
 

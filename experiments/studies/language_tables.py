@@ -1,5 +1,7 @@
 """The tables of a study of language models, and notes on them, from its finished runs."""
 
+from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,9 @@ from ..training.competence import Competence
 from .arms import comparisons
 from .designs import Design
 from .language import LanguageStudy, model_folder
+from .looks import at_this_look
 from .runner import Runs
+from .scoring import PER_BYTE
 from .speed import with_speeds
 from .summary import Question, search_notes, summary_tables
 from .trials import MEASURES_VERSION
@@ -27,7 +31,18 @@ _ABOVE_OPTIMAL, _ABOVE_BASELINE = 1.05, 1.02
 
 def question(study: LanguageStudy) -> Question:
     plan = study.plan
-    return Question(plan.primary, plan.margins, plan.seeds if plan.half_width else None)
+    primary = PER_BYTE if study.scoring.passages and "primary" not in plan.model_fields_set else plan.primary
+    return Question(primary, plan.margins(primary), plan.seeds if plan.half_width else None)
+
+
+def _objection(study: LanguageStudy, unlearned: Collection[str], measure: str, arms: Sequence[str]) -> str:
+    if not all(study.scoring.are_comparable(measure, arms[0], other) for other in arms[1:]):
+        if study.scoring.passages:
+            return f"the arms are scored on different tokens (compare them by {PER_BYTE})"
+        return "the arms differ in both their vocabulary and their held-out data"
+    if all(arm in unlearned for arm in arms):
+        return f"{'neither arm' if len(arms) == 2 else 'none of the arms'} learned its task"
+    return ""
 
 
 def runs_table(study: LanguageStudy, runs: Runs) -> pd.DataFrame:
@@ -53,26 +68,43 @@ def language_tables(study: LanguageStudy, runs: Runs, job: Job) -> tuple[dict[st
         if outcome.measures and outcome.version < MEASURES_VERSION
     ]:
         notes.append(
-            f"The saved models of {listed(old)} are gone, so their measures are still those of release "
-            "0.1.0, whose intervals for R are too narrow, and they lack any that were added since."
+            f"The saved models of {listed(old)} are gone, so they cannot be measured again: their measures "
+            "are as an earlier release computed them. Another --out trains them again."
         )
     if study.trains:
         saved = {name.rpartition("/")[0] for name in job.record["files"]}
         table["model"] = [each if each in saved else "" for each in map(model_folder, runs.chosen)]
         notes += _target_notes(study, table)
+    unlearned = []
     if study.trains and study.start is None:
-        table["learned"], unlearned = _learned(study, table)
-        notes += unlearned
-    if len({each.data.held_out("test").tokens.tobytes() for each in study.designs.values()}) > 1 or (
-        len({each.data.loss_is_on_scored for each in study.designs.values()}) > 1
+        table["learned"], bars = _learned(study, table)
+        notes += bars
+        # An arm that has no result at all is named for that.
+        scored = table.dropna(subset="loss").groupby("arm").learned.any()
+        unlearned = scored.index[~scored].tolist()
+    if study.scoring.passages:
+        notes.append(
+            f"The arms cut the held-out text into different tokens, so {PER_BYTE} scores all on the same "
+            "passages. Measures per token cannot be compared."
+        )
+    elif (
+        not study.scoring.have_same_tokens
+        or len({each.data.loss_is_on_scored for each in study.designs.values()}) > 1
     ):
         notes.append(
             "The arms are scored on different held-out tokens, so a difference in loss or accuracy is partly "
             "that of their data."
         )
-    tables = summary_tables(
-        runs, table, comparisons(study.arms), question(study), has_training_noise=study.has_training_noise
+    asked = question(study)._replace(objection=partial(_objection, study, unlearned))
+    tabulate = partial(
+        summary_tables,
+        runs,
+        table,
+        comparisons(study.arms),
+        asked,
+        has_training_noise=study.has_training_noise,
     )
+    tables = at_this_look(job.storage(), "language", table.seed.nunique(), tabulate)
     rateless = [
         name for name, each in study.designs.items() if each.settings.has_own_rate or not each.settings.steps
     ]
@@ -110,12 +142,13 @@ def _control_notes(controls: pd.DataFrame) -> list[str]:
 
 def _targets(study: LanguageStudy, runs: pd.DataFrame) -> dict[str, float]:
     """Returns each arm's target loss. They differ only where the arms' data do."""
-    baseline = _ABOVE_BASELINE * runs[runs.arm == study.arms[0].name].loss.mean()
-    optimal = {name: design.data.optimal_loss() for name, design in study.designs.items()}
-    return {
-        name: study.plan.target_loss or (_ABOVE_OPTIMAL * loss if loss > 0 else baseline)
-        for name, loss in optimal.items()
-    }
+    losses, targets = runs.groupby("arm").loss.mean(), {}
+    for name, design in study.designs.items():
+        baseline = next(each for each in study.designs if study.scoring.are_comparable("loss", each, name))
+        optimal = design.data.optimal_loss()
+        default = _ABOVE_OPTIMAL * optimal if optimal > 0 else _ABOVE_BASELINE * losses[baseline]
+        targets[name] = study.plan.target_loss or default
+    return targets
 
 
 def _target_notes(study: LanguageStudy, runs: pd.DataFrame) -> list[str]:
@@ -123,10 +156,7 @@ def _target_notes(study: LanguageStudy, runs: pd.DataFrame) -> list[str]:
     if not targets:  # the baseline diverged
         return []
     note = f"The target loss is {' or '.join(targets)} bits{', by the arm’s data' if targets[1:] else ''}."
-    note += " It serves to compare how fast the arms learn; target_loss sets it."
-    if missed := runs[~runs.reached_target.fillna(True)].arm.unique().tolist():
-        note += f" It is missed, in one seed or more, by {listed(missed)}."
-    return [note]
+    return [f"{note} It serves only to compare how fast the arms learn; target_loss sets it."]
 
 
 def _tokens_to(target: float, curve: pd.DataFrame | None) -> float:
@@ -165,6 +195,8 @@ def _arm_row(design: Design, seeds: pd.DataFrame) -> dict[str, Any]:
     row |= count_budget(config, data.length)._asdict()
     row |= {"tokens": sequences * data.length, "epochs": data.epochs(sequences)}
     row |= {"learning_rate": seeds.learning_rate.iloc[0], "loss": seeds.loss.mean()}
+    if PER_BYTE in seeds:
+        row[PER_BYTE] = seeds[PER_BYTE].mean()
     if test.optimal is not None:
         row["optimal_loss"] = data.optimal_loss()
     row |= {

@@ -124,18 +124,19 @@ def cooperation(tables: Tables, paired: str, several_seeds: bool) -> list[Sectio
 def heads(tables: Tables, paired: str) -> list[Section]:
     names = {
         "best_induction": "best induction score",
+        "best_text_induction": "best induction score on held-out texts",
         "best_duplicate_token": "best duplicate-token score",
         "best_previous_token": "best previous-token score",
         "sink_share": "heads that are sinks (share)",
         "attention_entropy": "entropy of attention (bits)",
     }
     table = tables["arms"][["arm"]].assign(
-        **{heading: means(tables, name) for name, heading in names.items()}
+        **{heading: means(tables, name) for name, heading in names.items() if means(tables, name)}
     )
     text = (
         "The best head's score of each kind, which is its attention to that token on random tokens that "
-        "come twice; the share of heads that give the first token over 30% of their attention; and the mean "
-        "entropy of attention."
+        "come twice, or on the repeats in held-out texts; the share of heads that give the first token over "
+        "30% of their attention, and well over an equal share; and the mean entropy of attention."
     )
     return [
         Section("Kinds of head", text, table=table),

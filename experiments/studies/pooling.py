@@ -59,6 +59,11 @@ def with_pooling(content: dict[str, Any], model: ModelName, options: Pooling, co
 
 def _texts(data: dict[str, Any], options: Pooling) -> dict[str, Any]:
     """The packaged texts stand in for what is not given. A fit never sees the text that is scored."""
+    if data.keys() >= {"files", "held_out"} and not options.uptrain and options.kv_method != "fitted":
+        raise HeadwiseError(
+            "--texts is text to fit or to uptrain on, and this study does neither; add --kv-method fitted or "
+            "--uptrain, or give only --held-out"
+        )
     if data.keys() & {"task", "files", "tokens"}:
         return {}
     if options.uptrain:

@@ -14,6 +14,7 @@ from ..training.curves import measured_columns
 from . import figures, sharing_sections
 from . import measure_sections as by_measure
 from .measure_sections import between_arms, figure_name, means
+from .scoring import PER_BYTE
 from .verdicts import PAIRED, against_baseline, controlled_sentences, shown_differences, unlearned
 
 _FEW_TOKENS = 2000
@@ -42,14 +43,15 @@ def is_untested(tables: Tables) -> bool:
 
 def finding(subject: str, tables: Tables) -> str:
     arms, differences = figures.without_controls(tables["arms"]), tables["differences"]
-    low, high = arms.iloc[arms.loss.argmin()], arms.iloc[arms.loss.argmax()]
-    spread = f"ranges from {number(low.loss)} bits per token ({low.arm}) to {number(high.loss)} ({high.arm})"
-    if number(low.loss) == number(high.loss):
-        spread = f"is {number(low.loss)} bits per token in every arm"
-        spread += " that did not diverge" if arms.loss.isna().any() else ""
+    by, per = (PER_BYTE, "byte") if _primary(tables) == PER_BYTE else ("loss", "token")
+    low, high = arms.iloc[arms[by].argmin()], arms.iloc[arms[by].argmax()]
+    spread = f"ranges from {number(low[by])} bits per {per} ({low.arm}) to {number(high[by])} ({high.arm})"
+    if number(low[by]) == number(high[by]):
+        spread = f"is {number(low[by])} bits per {per} in every arm"
+        spread += " that gave one" if arms[by].isna().any() else ""
+    amount = "held-out text" if by == PER_BYTE else counted(int(low.held_out_tokens), "held-out token")
     scored = (
-        f"On {subject}, {'' if is_trained(tables) else 'with no training, '}the loss on "
-        f"{counted(int(low.held_out_tokens), 'held-out token')} {spread}."
+        f"On {subject}, {'' if is_trained(tables) else 'with no training, '}the loss on {amount} {spread}."
     )
     if is_untested(tables):
         sentences = [scored, "With one seed there is no verdict: training alone makes models differ."]
@@ -77,13 +79,12 @@ def overview(tables: Tables) -> pd.DataFrame:
         columns |= {"KV cache": arms.kv_cache, "contrast of R": means(tables, "contrast_kl")}
     if "first_token_attention" in tables["runs"]:
         columns["attention on BOS"] = means(tables, "first_token_attention")
-    for name in dict.fromkeys([_primary(tables), *_own_measures(tables)[:2]]):
+    per_byte = [PER_BYTE] if PER_BYTE in arms else []
+    for name in dict.fromkeys([_primary(tables), *per_byte, *_own_measures(tables)[:2]]):
         if name not in ("loss", "perplexity", "accuracy", "contrast_kl"):
             columns[title(name)] = means(tables, name)
-    if "learned" in arms and not arms.learned.all():
+    if "learned" in arms:
         columns["learned"] = arms.learned.map({True: "yes", False: "NO"})
-    if "reached_target" in arms:
-        columns["target"] = arms.reached_target.map({True: "reached", False: "MISSED"}).fillna("")
     return arms[["arm"]].assign(**columns)
 
 
@@ -96,7 +97,6 @@ def table(tables: Tables) -> pd.DataFrame:
         "contrast of R": label("contrast_kl"),
         "attention on BOS": label("first_token_attention"),
         "learned": "learned the task",
-        "target": "target loss",
     }
     rows = overview(tables).rename(columns=headings)
     verdict = f"against {rows.arm.iloc[0]}"

@@ -38,6 +38,11 @@ class Runs(NamedTuple):
     chosen: dict[Trial, Outcome]  # each arm's seeds, at its best rate
     searched: dict[Trial, Outcome]  # each arm's first seed, at every rate
 
+    @property
+    def crash(self) -> str:
+        """The first error that stopped an arm, if any did."""
+        return next(filter(None, (each.crash for each in (self.searched | self.chosen).values())), "")
+
     def table(self) -> pd.DataFrame:
         return pd.DataFrame(trial.columns | outcome.measures for trial, outcome in self.chosen.items())
 
@@ -82,7 +87,8 @@ def run_arms(grid: Grid, execute: Execute, seeds_in_all: Callable[[Runs], int] |
     runs = with_seeds(grid.seeds)
     if not any(outcome.measures for outcome in runs.chosen.values()):
         raise HeadwiseError(
-            "the loss became NaN or infinite in every arm, at every learning rate; try lower ones"
+            runs.crash
+            or "the loss became NaN or infinite in every arm, at every learning rate; try lower ones"
         )
     return with_seeds(seeds_in_all(runs)) if seeds_in_all else runs
 
@@ -93,9 +99,11 @@ def _search(grid: Grid, execute: Execute) -> dict[str, dict[float, float]]:
     losses: dict[str, dict[float, float]] = {arm: {} for arm in wanted}
     for _ in range(1 + grid.extensions):
         trials = [Trial(arm, grid.first_seed, rate) for arm, rates in wanted.items() for rate in rates]
-        for trial, outcome in execute(trials, measured=False).items():
+        outcomes = execute(trials, measured=False)
+        for trial, outcome in outcomes.items():
             losses[trial.arm][trial.rate] = outcome.validation_loss
-        wanted = {arm: _beyond_the_edge(of_arm) for arm, of_arm in losses.items()}
+        crashed = {trial.arm for trial, outcome in outcomes.items() if outcome.crash}
+        wanted = {arm: _beyond_the_edge(losses[arm]) for arm in wanted if arm not in crashed}
     return losses
 
 

@@ -17,7 +17,7 @@ from ...weights.supplied_code import Code, read_code
 from ..inputs.configs import ConfigSource, naming, validated
 from ..report.wording import listed
 from ..runs.folder import RunFolder
-from ..runs.identity import digest, with_stored_defaults
+from ..runs.identity import CORRECTIONS, digest, with_stored_defaults
 from ..runs.job import Out, RunOptions, describe_run, start_job
 from ..runs.record import Record
 from ..runs.result import Result
@@ -120,7 +120,7 @@ def study(
         toys = plan.classifiers and gating.run_gating(
             plan.classifiers, seed, plan.extend_search, parallel, job
         )
-        tables, notes = run_language_study(language, schedule, logs, job)
+        tables, notes, crash = run_language_study(language, schedule, logs, job)
         notes = study_report.notes(tables, from_scratch=start is None) + left_out + notes
         if toys:
             tables, notes = _joined({"classifiers": toys[0], "language": tables}), toys[1] + notes
@@ -129,7 +129,15 @@ def study(
             list(dict.fromkeys(each.name if language.trains else each.scored_name for each in data))
         )
         subject = f"{start.name} with {subject}" if start else subject
-        return job.finish(gating_report if toys else study_report, subject, tables, notes)
+        result = job.finish(gating_report if toys else study_report, subject, tables, notes)
+        if crash:
+            job.record["complete"] = False
+            job.storage().save_record()
+            raise HeadwiseError(
+                f"{crash}. The other arms' tables and report are in {result.folder}; once that is mended, "
+                "the same command runs what is missing"
+            )
+        return result
 
 
 def _prepare(
@@ -147,6 +155,7 @@ def _prepare(
     inputs = {"text": (shelf.shared.name, shelf.shared_identity)}
     record = describe_run("study", config_origin(title, language.start, language.mesh), run, options, inputs)
     own_data = {name: each.data for name, each in language.designs.items() if each.data is not shelf.shared}
+    record[CORRECTIONS] = sorted({why for each in language.designs.values() for why in each.data.corrections})
     return language, record | {
         "arm_inputs": {name: digest(each.identity()) for name, each in own_data.items()}
     }

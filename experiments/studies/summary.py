@@ -1,23 +1,25 @@
 """Means and paired differences over a study's seeds, and the verdict on each difference."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from ...metrics.paired import LEVEL, OverSeeds, holm, over_seeds
-from ...metrics.settling import UNDECIDED, Estimate, seeds_for_precision, seeds_for_verdict, verdict
+from ...metrics.paired import LEVEL, OverSeeds, over_seeds
+from ...metrics.settling import Evidence, level_of_look, seeds_for_precision, settle
 from ...metrics.statistics import DRAWS, interval
 from ...models.errors import HeadwiseError
-from ..measures.labels import bounds
+from ..measures.labels import better_sign, bounds, is_built_in
 from ..report.wording import counted, listed
 from .arms import Comparison
 from .runner import Runs
 
-_SEEDS_THAT_SHOW_A_CONSTANT = 3  # a difference that is the same in every seed has no t test
-_OF_THE_LOSS = ("loss", "perplexity", "tokens_to_target")
+_OF_THE_LOSS = ("loss", "bits_per_byte", "perplexity", "tokens_to_target")
+_CRASHED = "crashed"
+_ENDS = ["ci_low", "ci_high", "ci90_low", "ci90_high"]
 
 
 class Question(NamedTuple):
@@ -26,7 +28,9 @@ class Question(NamedTuple):
     primary: str = "loss"
     margins: Mapping[str, float] = MappingProxyType({})  # by measure
     first_stage: int | None = None  # the number of seeds that chose how many there are
-    shares: tuple[str, ...] = ()  # measures that lie between 0 and 1, beside the built-in ones
+    ranges: Mapping[str, tuple[float, float]] = MappingProxyType({})  # of measures beside the built-in ones
+    # Of a measure and some arms: why they cannot be compared by it, or nothing.
+    objection: Callable[[str, Sequence[str]], str] = lambda *_: ""
 
 
 def _measures(table: pd.DataFrame, question: Question) -> list[str]:
@@ -68,24 +72,65 @@ def _over_texts(value: float, draws: np.ndarray) -> OverSeeds:
     return OverSeeds(1, value, *interval(draws).tolist(), p=p, ci90_low=low, ci90_high=high)
 
 
-def _with_verdicts(tests: pd.DataFrame, margin: float | None) -> pd.DataFrame:
-    """Adds the corrected p and the verdict to one measure's comparisons."""
-    tests = tests.rename(columns={"mean": "difference"})
-    tests.insert(tests.columns.tolist().index("p") + 1, "p_holm", holm(tests.p.to_numpy()))
-    verdicts, needed = [], []
-    for row in tests.to_dict("records"):
-        is_constant = row["spread"] == 0 and row["n"] >= _SEEDS_THAT_SHOW_A_CONSTANT
-        is_shown = row["p_holm"] < LEVEL or (is_constant and row["difference"] != 0)
-        verdicts.append(
-            verdict(Estimate(row["difference"], row["ci90_low"], row["ci90_high"], is_shown), margin)
-        )
-        count = np.nan
-        if verdicts[-1] == UNDECIDED and row["spread"] > 0:
-            count = np.maximum(
-                seeds_for_verdict(row["difference"], row["spread"], margin, len(tests)), row["n"] + 1
-            )
-        needed.append(count)
-    return tests.assign(margin=np.nan if margin is None else margin, verdict=verdicts, seeds_needed=needed)
+def _failures(runs: Runs, table: pd.DataFrame, measure: str) -> dict[str, dict[int, str]]:
+    """Returns why runs lack the measure, by arm and seed. An arm that never has it may have no use for it."""
+    has_value = table[measure].abs() < np.inf
+    causes = {"has no value": ~has_value & has_value.groupby(table.arm).transform("any")}
+    if measure == "tokens_to_target":
+        causes["missed the target loss"] = ~table.reached_target.fillna(True)
+    failures: dict[str, dict[int, str]] = {arm: {} for arm in table.arm}
+    for cause, rows in causes.items():
+        for arm, seed in zip(table.arm[rows], table.seed[rows], strict=True):
+            failures[arm][seed] = cause
+    for trial, outcome in runs.chosen.items():
+        if not outcome.measures:
+            failures[trial.arm][trial.seed] = _CRASHED if outcome.crash else "diverged"
+    return failures
+
+
+def _evidence(
+    test: OverSeeds,
+    weights: Mapping[str, float],
+    failures: dict[str, dict[int, str]],
+    seeds: int,
+    objection: str,
+) -> tuple[Evidence, str]:
+    """Also returns, in words, whatever limits the verdict."""
+    counts = Counter((arm, cause) for arm in weights for cause in failures[arm].values())
+    if crashed := [arm for arm, cause in counts if cause == _CRASHED]:
+        objection = f"{listed(crashed)} {_CRASHED}"
+    if objection:
+        return Evidence(test, can_be_judged=False), objection
+    failed, failed_against = (
+        len({seed for arm, weight in weights.items() if side * weight > 0 for seed in failures[arm]})
+        for side in (1, -1)
+    )
+    parts = [
+        f"{arm} {cause} in {count} of {counted(seeds, 'seed')}" for (arm, cause), count in counts.items()
+    ]
+    return Evidence(test, failed, failed_against), listed(parts)
+
+
+def _in_range(
+    test: OverSeeds, weights: Mapping[str, float], measure: str, values: pd.DataFrame, question: Question
+) -> dict[str, Any]:
+    """Returns a table's row. With few seeds a t interval reaches past what the measure can be, and is cut.
+
+    The range of the user's measure is unknown, so there it is left out: with 2 seeds, and if it reaches below
+    0 or above 1 where no run does.
+    """
+    is_known = measure in question.ranges or is_built_in(measure)
+    low, high = question.ranges.get(measure, bounds(measure))
+    if not is_known:
+        low = -np.inf if (values < 0).any(axis=None) else 0
+        high = np.inf if (values > 1).any(axis=None) else 1
+    least, most = np.sort(np.outer(list(weights.values()), [low, high])).sum(0)
+    row = test._asdict()
+    del row["freedom"]
+    if is_known or test.spread == 0:
+        return row | {end: np.clip(row[end], least, most) for end in _ENDS}
+    is_possible = test.n > 2 and least <= test.ci_low and test.ci_high <= most
+    return row if is_possible else row | dict.fromkeys(_ENDS, np.nan)
 
 
 def summary_tables(
@@ -93,6 +138,7 @@ def summary_tables(
     table: pd.DataFrame,
     comparisons: Sequence[Comparison],
     question: Question,
+    look: int = 1,
     *,
     has_training_noise: bool = True,
 ) -> dict[str, pd.DataFrame]:
@@ -100,51 +146,53 @@ def summary_tables(
 
     With one seed, two trained arms differ by chance however many texts show it, so they are not tested.
     """
-    draws = {trial.arm: outcome.draws for trial, outcome in runs.chosen.items()}
-    single = table.seed.nunique() == 1
+    draws, seeds = {trial.arm: outcome.draws for trial, outcome in runs.chosen.items()}, table.seed.nunique()
 
     def estimate(
         measure: str, values: pd.DataFrame, weights: Mapping[str, float], over_texts: bool, first: int | None
-    ) -> dict[str, Any]:
+    ) -> tuple[OverSeeds, dict[str, Any]]:
         by_seed = _weighted(values, weights)
+        test, unit = over_seeds(by_seed, first), "seed"
         if over_texts and np.isfinite(by_seed[0]):
             drawn = np.array([draws[arm].get(measure, [np.nan] * DRAWS) for arm in weights]).T
-            return _over_texts(by_seed[0], drawn @ list(weights.values()))._asdict() | {"unit": "text"}
-        return over_seeds(by_seed, first)._asdict() | {"unit": "seed"}
+            test, unit = _over_texts(by_seed[0], drawn @ list(weights.values())), "text"
+        return test, _in_range(test, weights, measure, values, question) | {"unit": unit}
 
     means, differences = [], []
     for measure in _measures(table, question):
-        values, is_primary = _by_seed(table, measure), measure == question.primary
+        values, failures = _by_seed(table, measure), _failures(runs, table, measure)
         means += [
-            {"arm": arm, "measure": measure} | estimate(measure, values, {arm: 1}, single, None)
+            {"arm": arm, "measure": measure} | estimate(measure, values, {arm: 1}, seeds == 1, None)[1]
             for arm in draws
         ]
-        first = question.first_stage if is_primary else None
-        tests = pd.DataFrame(
-            {"arm": each.arm, "against": each.against, "measure": measure}
-            | estimate(measure, values, each.weights, single and not has_training_noise, first)
-            for each in comparisons
-            if not (each.has_same_loss and measure in _OF_THE_LOSS)
-        )
-        if tests.empty:
-            continue
-        differences.append(_with_verdicts(tests, question.margins.get(measure)).assign(primary=is_primary))
-    summary = _unit_first(pd.DataFrame(means)).drop(columns=["p", "detectable", "ci90_low", "ci90_high"])
-    # With few seeds a t interval reaches past what a share or a count can be.
-    limits = np.array([(0, 1) if name in question.shares else bounds(name) for name in summary.measure])
-    for end in ("ci_low", "ci_high"):
-        summary[end] = np.clip(summary[end].to_numpy(), *limits.T)
+        is_primary, margin, rows, found = measure == question.primary, question.margins.get(measure), [], []
+        for each in comparisons:
+            if each.has_same_loss and measure in _OF_THE_LOSS:
+                continue
+            first = question.first_stage if is_primary else None
+            test, row = estimate(measure, values, each.weights, seeds == 1 and not has_training_noise, first)
+            objection = question.objection(measure, list(each.weights))
+            found.append(_evidence(test, each.weights, failures, seeds, objection))
+            rows.append({"arm": each.arm, "against": each.against, "measure": measure} | row)
+        endings = settle([evidence for evidence, _ in found], margin, look, better_sign(measure))
+        for row, ending, (evidence, reason) in zip(rows, endings, found, strict=True):
+            row |= {"margin": margin or np.nan, **ending._asdict(), "primary": is_primary}
+            row |= {"failed": evidence.failed, "failed_against": evidence.failed_against, "reason": reason}
+            differences.append(row | {"level": level_of_look(look)})
+    summary = _moved(pd.DataFrame(means), unit="ci90_low")
+    tests = _moved(pd.DataFrame(differences), p_holm="detectable", unit="ci90_low")
     return {
         "runs": table,
-        "summary": summary,
-        "differences": _unit_first(pd.concat(differences, ignore_index=True)),
+        "summary": summary.drop(columns=["p", "detectable", "ci90_low", "ci90_high"]),
+        "differences": tests.rename(columns={"mean": "difference"}),
         "search": runs.search_table(),
     }
 
 
-def _unit_first(table: pd.DataFrame) -> pd.DataFrame:
+def _moved(table: pd.DataFrame, **before: str) -> pd.DataFrame:
     """Keeps the columns that release 0.1.0 had in their places."""
-    table.insert(table.columns.tolist().index("ci90_low"), "unit", table.pop("unit"))
+    for name, other in before.items():
+        table.insert(table.columns.tolist().index(other), name, table.pop(name))
     return table
 
 
@@ -159,10 +207,11 @@ def search_notes(runs: Runs) -> list[str]:
                 f"{listed(rows.arm.tolist())}."
             )
     if diverged := [
-        f"{trial.arm} at seed {trial.seed}" for trial, outcome in runs.chosen.items() if not outcome.measures
+        f"{trial.arm} at seed {trial.seed}"
+        for trial, outcome in runs.chosen.items()
+        if not (outcome.measures or outcome.crash)
     ]:
         notes.append(
-            f"{counted(len(diverged), 'run')} diverged and left no measures, which flatters those arms: "
-            f"{listed(diverged)}."
+            f"{counted(len(diverged), 'run')} diverged: {listed(diverged)}. Means are over the other seeds."
         )
     return notes

@@ -11,7 +11,11 @@ import pandas as pd
 from ..measures.measure import Reading
 
 # Raised whenever a measure's method is corrected, so that stored outcomes are measured again.
-MEASURES_VERSION = 3
+MEASURES_VERSION = 4
+
+
+def name_key(name: str) -> str:
+    return hashlib.sha256(name.encode()).hexdigest()[:16]
 
 
 class Trial(NamedTuple):
@@ -28,7 +32,7 @@ class Trial(NamedTuple):
     def key(self) -> str:
         """The trial's name among the stored parts."""
         name = "\n".join([self.arm, *(each.key for each in self.sources)])
-        return f"{hashlib.sha256(name.encode()).hexdigest()[:16]}-{self.seed}-{self.rate}"
+        return f"{name_key(name)}-{self.seed}-{self.rate}"
 
     @property
     def columns(self) -> dict[str, Any]:
@@ -37,13 +41,14 @@ class Trial(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
-    """What one training run showed. One that diverged has no measures."""
+    """What one training run showed. One that diverged or crashed has no measures."""
 
     validation_loss: float = math.nan
     measures: dict[str, float] = field(default_factory=dict)
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     draws: dict[str, list[float]] = field(default_factory=dict)  # bootstrap draws of measures, over texts
     version: int = MEASURES_VERSION
+    crash: str = ""  # the error that stopped its arm. It is never stored, so the next command tries again
 
     def to_json(self) -> dict[str, Any]:
         stored = Reading(self.measures, self.tables, self.draws).to_json()

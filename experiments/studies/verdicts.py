@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from ...metrics.paired import LEVEL
-from ...metrics.settling import DIFFERENT, EQUIVALENT, UNDECIDED
+from ...metrics.settling import DIFFERENT, EQUIVALENT, MOST_SEEDS, UNDECIDED
 from ..measures.labels import better_sign, title, unit
 from ..report.wording import counted, holm_tests, listed, number, with_interval
 
@@ -14,13 +14,16 @@ PAIRED = (
     "“equivalent” if the study has a margin and the 90% interval lies within it; otherwise “different” if p, "
     "after Holm's correction, is below 0.05; and otherwise “undecided”, with the seeds that would probably "
     "settle it. The detectable difference is the smallest that this study would find 80% of the time, "
-    "before correction."
+    "before correction. Once seeds are added to a study that has given verdicts, both tests are stricter. An "
+    "arm that failed in any seed is never equivalent or better."
 )
 _MOST_NAMED = 4  # comparisons in a sentence; more are counted
 
 
 def _direction(row: Any) -> str:
     if sign := better_sign(row.measure):
+        if row.failed or row.failed_against:
+            return "worse" if row.failed else "better"
         return "better" if sign * row.difference > 0 else "worse"
     return "higher" if row.difference > 0 else "lower"
 
@@ -28,12 +31,17 @@ def _direction(row: Any) -> str:
 def _pair(row: Any) -> str:
     """Says how one comparison ended, with the arm's value minus the other's."""
     difference = with_interval(row.difference, row.ci_low, row.ci_high)
+    if row.reason and row.verdict == UNDECIDED:
+        return f"there is no verdict on {row.arm} against {row.against}, since {row.reason}"
+    if row.reason:
+        rest = f"; difference {difference} in the other seeds" if difference else ""
+        return f"{row.arm} is {_direction(row)} than {row.against} ({row.reason}{rest})"
     other = f"{row.against} ({f'difference {difference}' if difference else 'no seed gives both a value'})"
     if row.verdict != EQUIVALENT:
         relation = f"is {_direction(row)} than" if row.verdict == DIFFERENT else "could not be told from"
         return f"{row.arm} {relation} {other}"
     margin = f"within the margin of ± {number(row.margin)}"
-    if row.p_holm < LEVEL:
+    if row.p_holm < row.level:
         return (
             f"{row.arm} is slightly {_direction(row)} than {other}, but {margin}, so it counts as equivalent"
         )
@@ -51,24 +59,43 @@ def _tally(rows: pd.DataFrame) -> list[str]:
     ]
     if len(undecided):
         parts.append(f"the verdict on {len(undecided)} is undecided")
-    if len(different):
-        parts.append(f"most of all, {_pair(different.iloc[different.difference.abs().argmax()])}")
-    return parts
+    if len(measured := different.dropna(subset="difference")):
+        parts.append(f"most of all, {_pair(measured.iloc[measured.difference.abs().argmax()])}")
+    return parts + _reasons(rows)
+
+
+def _reasons(rows: pd.DataFrame) -> list[str]:
+    reasons = [each for each in rows.reason.unique() if each]
+    return reasons if len(reasons) <= _MOST_NAMED else [*reasons[:_MOST_NAMED], "differences.csv has more"]
+
+
+def _basis(rows: pd.DataFrame) -> str:
+    """Says what the comparisons rest on, and how many seeds would settle all that more seeds can."""
+    if rows.unit.iloc[0] != "seed":
+        return "over held-out texts"
+    basis = counted(int((rows.n + rows[["failed", "failed_against"]].max(axis=1)).max()), "seed")
+    if (level := rows.level.iloc[0]) < LEVEL:
+        basis += f", tested at {level:.2g} since the study was judged before on other seeds"
+    needed = rows[(rows.verdict == UNDECIDED) & (rows.reason == "") & (rows.spread > 0)].seeds_needed
+    if needed.isna().any():
+        return f"{basis}; over {MOST_SEEDS:,} would be needed"
+    return f"{basis}; about {needed.max():,.0f} would be needed" if len(needed) else basis
 
 
 def shown_differences(differences: pd.DataFrame, measure: str) -> str:
     """Returns a sentence on how one measure's comparisons ended."""
     rows = differences[differences.measure == measure]
     what = measure if title(measure) == measure else f"the {title(measure)}"
-    if rows.ci_low.isna().all():
-        return f"Differences in {what} cannot be tested."
-    basis = counted(int(rows.n.max()), "seed") if rows.unit.iloc[0] == "seed" else "over held-out texts"
     if (rows.verdict == UNDECIDED).all():
-        if rows.seeds_needed.notna().any():
-            basis += f"; about {rows.seeds_needed.min():,.0f} would be needed"
-        return f"The arms could not be told apart in {what}, so that is undecided ({basis})."
+        if (rows.reason != "").all():
+            return f"There is no verdict on {what}, since {'; '.join(_reasons(rows))}."
+        if (rows.reason == "").all() and rows[["ci_low", "spread"]].isna().all(axis=None):
+            return f"Differences in {what} cannot be tested."
+        if (rows.reason == "").all():
+            return f"The arms could not be told apart in {what}, so that is undecided ({_basis(rows)})."
     parts = _tally(rows) if len(rows) > _MOST_NAMED else map(_pair, rows.itertuples())
-    return f"In {what} ({'; '.join(filter(None, [unit(measure).strip(' ()'), basis]))}), {'; '.join(parts)}."
+    about = "; ".join(filter(None, [unit(measure).strip(" ()"), _basis(rows)]))
+    return f"In {what} ({about}), {'; '.join(parts)}."
 
 
 def controlled_sentences(
@@ -98,8 +125,16 @@ def unlearned(runs: pd.DataFrame) -> str:
     return f"Not every arm learned its task: {listed(names)} did not."
 
 
+def _short(row: Any) -> str:
+    if row.verdict == DIFFERENT:
+        return _direction(row)
+    return "no verdict" if row.reason else row.verdict
+
+
 def _verdict_cell(row: Any) -> str:
-    if row.verdict == EQUIVALENT and row.p_holm < LEVEL:
+    if row.reason:
+        return f"{_short(row)}: {row.reason}"
+    if row.verdict == EQUIVALENT and row.p_holm < row.level:
         return f"{EQUIVALENT}, but not equal"
     if pd.isna(row.seeds_needed):
         return row.verdict
@@ -109,7 +144,7 @@ def _verdict_cell(row: Any) -> str:
 def against_baseline(differences: pd.DataFrame, arms: pd.Series) -> list[str]:
     """Returns each arm's verdict on the primary measure, against the first arm."""
     rows: Any = differences[differences.primary & (differences.against == arms.iloc[0])].itertuples()
-    verdicts = {row.arm: _direction(row) if row.verdict == DIFFERENT else row.verdict for row in rows}
+    verdicts = {row.arm: _short(row) for row in rows}
     return [verdicts.get(arm, "") for arm in arms]
 
 
@@ -119,5 +154,6 @@ def differences_table(differences: pd.DataFrame, measure: str) -> pd.DataFrame:
     return rows[["arm", "against"]].assign(
         verdict=verdicts,
         **holm_tests(rows, f"difference{unit(measure)}"),
+        **({"p must be below": rows.level.map("{:.2g}".format)} if (rows.level < LEVEL).any() else {}),
         **{"detectable difference": rows.detectable.map(number)},
     )

@@ -8,10 +8,10 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import suppress
-from multiprocessing import Pipe
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing import Pipe, resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -77,6 +77,24 @@ def _call(task: Any) -> None:
     _in_this_worker["function"](task, _in_this_worker["line"].send)
 
 
+@contextmanager
+def _starting_processes() -> Iterator[None]:
+    """Those that start in the body import nothing from the working folder, and are deaf to Ctrl-C."""
+    from ...weights.interrupts import held_signals
+
+    was = os.environ.get("PYTHONSAFEPATH")
+    with held_signals(), ExitStack() as undo:
+        undo.callback(
+            lambda: os.environ.update(PYTHONSAFEPATH=was) if was else os.environ.pop("PYTHONSAFEPATH")
+        )
+        os.environ["PYTHONSAFEPATH"] = "1"
+        if os.name == "posix":
+            resource_tracker.ensure_running()  # first, since starting it unblocks Ctrl-C
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        yield
+
+
 class _Worker(NamedTuple):
     executor: Any
     line: Connection
@@ -92,9 +110,10 @@ class Pool:
         for number in range(size):
             ours, theirs = Pipe()
             share = cores[number % len(cores) :: size] if cores else []
-            executor = loky.ProcessPoolExecutor(
-                1, initializer=_start, initargs=(share, theirs, jax_settings, function), env=_KEEP_WORKERS
-            )
+            with _starting_processes():
+                executor = loky.ProcessPoolExecutor(
+                    1, initializer=_start, initargs=(share, theirs, jax_settings, function), env=_KEEP_WORKERS
+                )
             self._workers.append(_Worker(executor, ours))
 
     def run(
@@ -104,10 +123,25 @@ class Pool:
         done: Callable[[int], None],
     ) -> None:
         """Keeps each worker on `next_task(its number)` until that gives None and all have finished."""
+        try:
+            self._run(next_task, receive, done)
+        except loky.BrokenProcessPool as error:
+            raise HeadwiseError(
+                "a worker process was killed, as when memory runs out; the same command, with a lower "
+                "--parallel if that was the cause, resumes the study"
+            ) from error
+
+    def _run(
+        self,
+        next_task: Callable[[int], Any],
+        receive: Callable[[int, Any], None],
+        done: Callable[[int], None],
+    ) -> None:
         while True:
             for number, worker in enumerate(self._workers):
                 if number not in self._running.values() and (task := next_task(number)) is not None:
-                    self._running[worker.executor.submit(_call, task)] = number
+                    with _starting_processes():  # its first task starts a worker
+                        self._running[worker.executor.submit(_call, task)] = number
             if not self._running:
                 return
             finished = wait(self._running, _SECONDS_BETWEEN_MESSAGES, FIRST_COMPLETED).done
@@ -116,11 +150,6 @@ class Pool:
                     receive(number, worker.line.recv())
             for future in finished:
                 number = self._running.pop(future)
-                if isinstance(future.exception(), loky.BrokenProcessPool):
-                    raise HeadwiseError(
-                        "a worker process ended without a result, as when memory runs out; the same command "
-                        "with a lower --parallel resumes the study"
-                    ) from future.exception()
                 future.result()
                 done(number)
 

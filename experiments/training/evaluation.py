@@ -20,6 +20,7 @@ class Evaluation(NamedTuple):
     losses: Float[np.ndarray, " sequence"]  # bits per token
     accuracy: float
     load: Float[np.ndarray, "sparse_layer expert"]
+    scored_bits: float  # the sum over the scored tokens
 
 
 @partial(jax.jit, static_argnames=("config", "bos"))
@@ -49,5 +50,6 @@ def evaluate(config: ModelConfig, values: Values, data: Data, samples: Samples, 
     classes = data.classes()
     right = (classes[np.concatenate(guesses)[:count]] == classes[samples.tokens])[samples.scored]
     accuracy = right.mean().item() if right.size else np.nan
-    losses = (np.concatenate(nats)[:count].astype(float) * data.loss_weights(samples)).mean(1)
-    return Evaluation(losses / np.log(2), accuracy, load)
+    bits = np.concatenate(nats)[:count].astype(float) / np.log(2)
+    losses = (bits * data.loss_weights(samples)).mean(1)
+    return Evaluation(losses, accuracy, load, bits[samples.scored].sum().item())

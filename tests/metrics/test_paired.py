@@ -5,7 +5,6 @@ import pytest
 from scipy import stats
 
 from headwise.metrics.paired import correlation, holm, paired_test
-from headwise.metrics.statistics import bootstrap_means, interval
 
 
 def test_the_tests_agree_with_scipy_and_with_every_sign_flip():
@@ -20,10 +19,7 @@ def test_the_tests_agree_with_scipy_and_with_every_sign_flip():
     assert found.d == pytest.approx(test.statistic / np.sqrt(11))
     flipped = np.array(list(itertools.product([1, -1], repeat=11))) @ differences
     assert found.p_permutation == pytest.approx(np.mean(np.abs(flipped) >= abs(differences.sum()) - 1e-12))
-    bounds = stats.bootstrap(
-        [differences], np.mean, method="percentile", n_resamples=50_000, rng=0
-    ).confidence_interval
-    assert (found.ci_low, found.ci_high) == pytest.approx(bounds, abs=0.2 * stats.sem(differences))
+    assert (found.ci_low, found.ci_high) == pytest.approx(test.confidence_interval())
     assert paired_test(differences[::-1]) == found
 
 
@@ -35,18 +31,11 @@ def test_what_cannot_be_tested_is_empty():
     assert same.p_permutation == 1
 
 
-@pytest.mark.parametrize(("items", "rate"), [(15, 0.92), (24, 0.93), (105, 0.946)])
-def test_the_bootstrap_covers_at_the_rate_that_the_manual_states(items, rate):
-    # In theory, the chance that |t| < 1.96 sqrt((n - 1) / n).
-    assert 2 * stats.t.cdf(1.96 * np.sqrt(1 - 1 / items), items - 1) - 1 == pytest.approx(rate, abs=0.004)
-    low, high = interval(bootstrap_means(np.random.default_rng(0).normal(size=(items, 4000)), 0))
-    assert np.mean((low < 0) & (high > 0)) == pytest.approx(rate, abs=0.012)  # three standard errors
-
-
 @pytest.mark.slow
 def test_the_t_interval_covers_at_95_percent_with_few_items():
     found = [paired_test(each) for each in np.random.default_rng(0).normal(3, 2, size=(1000, 6))]
     assert np.mean([each.t_low < 3 < each.t_high for each in found]) == pytest.approx(0.95, abs=0.021)
+    assert np.mean([each.ci_low < 3 < each.ci_high for each in found]) == pytest.approx(0.95, abs=0.021)
 
 
 def test_holm_matches_a_worked_example():

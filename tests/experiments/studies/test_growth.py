@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -58,8 +59,12 @@ def test_more_seeds_arms_and_measures_train_only_what_is_new_and_give_a_fresh_st
         ("again", 2),
     ]
     fresh = study(config=grown, out=tmp_path / "fresh", parallel=1)
+    assert (set(result["differences"].level), set(fresh["differences"].level)) == ({0.005}, {0.05})
+    of_the_look = ["level", "verdict", "seeds_needed"]
     for name, table in fresh.tables.items():
-        pd.testing.assert_frame_equal(result[name], table)
+        pd.testing.assert_frame_equal(
+            *(each.drop(columns=of_the_look, errors="ignore") for each in (result[name], table))
+        )
     assert result["runs"].embedding_norm.nunique() == 9
 
 
@@ -94,8 +99,35 @@ def test_a_measure_with_a_name_that_headwise_has_is_renamed_and_shown(small, tmp
 def test_a_headline_does_not_take_an_arm_that_diverged_for_one_seed(copy):
     arms = {"plain": {}, "wild": {"training": {"learning_rate": 1e30}}}
     finding = study(config=BASE | {"arms": arms}, out=copy, parallel=1).finding
-    assert "in every arm that did not diverge." in finding
-    assert "Differences in the held-out loss cannot be tested." in finding
+    assert "in every arm that gave one." in finding
+    assert "no verdict on the held-out loss, since wild diverged in 2 of 2 seeds." in finding
+
+
+def crashing_edit(is_mended):
+    @jax.custom_vjp
+    def edit(scores):
+        return scores
+
+    edit.defvjp(lambda scores: (scores, None), lambda _, gradient: (gradient if is_mended else 1 / 0,))
+    return {"model": {"edits": {"scores": lambda scores: edit(scores)}}}
+
+
+def test_an_arm_that_crashes_loses_no_others_tables_and_runs_once_it_is_mended(small, copy):
+    def config(is_mended):
+        control = {"same_loss_as": "mine"}
+        return SMALL | {
+            "arms": {"plain": {}, "mine": crashing_edit(is_mended), "alibi": ARMS["alibi"], "noisy": control}
+        }
+
+    with pytest.raises(HeadwiseError, match=r"arm mine failed \(test_growth.py, line \d+\): ZeroDivision"):
+        study(config=config(False), out=copy, parallel=1)
+    differences = pd.read_csv(copy / "differences.csv").query("primary").set_index("arm")
+    assert differences.reason["mine"] == "mine crashed"
+    assert differences.difference["alibi"] == pytest.approx(small["differences"].difference[0])
+    assert not json.loads((copy / "run.json").read_text())["complete"]
+    assert [each[:2] for each in trained(config(True), copy)[1]] == [("mine", 0), ("mine", 1)]
+    with pytest.raises(HeadwiseError, match=r"arm mine: model was.*another name"):
+        study(config=config(False), out=copy)
 
 
 def test_a_changed_measure_is_measured_again_and_trains_nothing(copy):

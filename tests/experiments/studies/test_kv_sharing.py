@@ -200,7 +200,7 @@ def test_a_loss_that_no_noise_gives_is_not_called_met():
 def test_the_verdict_keeps_its_tasks_settings_from_the_users_text():
     on_task = StudyConfig.model_validate(packaged("kv-sharing", "verdict"))
     on_text = packaged("kv-sharing", "verdict", has_texts=True)
-    assert (on_task.data.task, on_task.margins["contrast_kl"]) == (
+    assert (on_task.data.task, on_task.margins(on_task.primary)["contrast_kl"]) == (
         "copying",
         pytest.approx(np.log(1.5), abs=1e-3),
     )

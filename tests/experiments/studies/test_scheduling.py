@@ -1,8 +1,11 @@
 """A study gives the same tables however its runs are scheduled, and whenever it is stopped."""
 
+import os
 import signal
 import subprocess
+import sys
 import threading
+import time
 
 import own_ideas
 import pandas as pd
@@ -12,7 +15,9 @@ from command_line import COMMAND, headwise, on_devices, wait_for
 
 from headwise.experiments import study
 from headwise.experiments.studies.scheduling import Load, Schedule, choose_schedule
+from headwise.experiments.studies.workers import Pool, pickled
 from headwise.experiments.training import together
+from headwise.models import HeadwiseError
 from headwise.models.backend import compiling_for
 
 pytestmark = pytest.mark.slow
@@ -126,6 +131,44 @@ def test_a_study_that_is_stopped_or_killed_leaves_no_worker_and_resumes_to_the_s
         assert (tmp_path / f"out/{name}.csv").read_bytes() == (
             in_workers[0].folder / f"{name}.csv"
         ).read_bytes()
+
+
+def test_a_worker_that_is_killed_while_idle_gives_one_line():
+    pool, pids, tasks = Pool(1, pickled(lambda _, send: send(os.getpid()), ()), {}), [], iter([1, None, 2])
+    watch = (lambda _: next(tasks, None), lambda _, pid: pids.append(pid), lambda _: None)
+    try:
+        pool.run(*watch)
+        worker = psutil.Process(pids[0])
+        worker.kill()
+        while worker.is_running():  # until the pool has noticed
+            time.sleep(0.01)
+        with pytest.raises(HeadwiseError, match="a worker process was killed"):
+            pool.run(*watch)
+    finally:
+        pool.close()
+
+
+def test_workers_import_nothing_from_the_working_folder_and_ignore_ctrl_c_from_their_start(tmp_path):
+    for name in ("tokenize", "signal"):
+        (tmp_path / f"{name}.py").write_text("open('imported', 'w').close()")
+    code = """
+import os, signal, time, psutil
+from headwise.experiments.studies.workers import Pool, pickled
+def tasks():
+    yield 1
+    for _ in range(30):  # while the first worker starts
+        for child in psutil.Process().children():
+            child.send_signal(signal.SIGINT)
+        time.sleep(0.02)
+    yield 2
+pool, waiting, results = Pool(2, pickled(lambda task, send: send(task), ()), {}), tasks(), []
+pool.run(lambda _: next(waiting, None), lambda _, task: results.append(task), lambda _: None)
+pool.close()
+print(sorted(results), os.environ.get("PYTHONSAFEPATH"))
+"""
+    ended = subprocess.run([sys.executable, "-P", "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert (ended.stdout, ended.stderr) == ("[1, 2] None\n", "")
+    assert not (tmp_path / "imported").exists()
 
 
 def test_code_that_cannot_be_sent_to_a_worker_runs_here(tmp_path):

@@ -29,7 +29,9 @@ def executing(loss):
 def simulated(number, effect, margin=None, half_width=0.7):
     """One study with the stopping rule on. A difference within seed has a spread of 1."""
     noise = np.random.default_rng(number).normal(0, 0.5**0.5, (2, 40))
-    execute = executing(lambda trial: noise[int(trial.arm == "b"), trial.seed] + effect * (trial.arm == "b"))
+    execute = executing(
+        lambda trial: 10 + noise[int(trial.arm == "b"), trial.seed] + effect * (trial.arm == "b")
+    )
     question = Question("loss", {"loss": margin} if margin else {}, 5)
     runs = run_arms(
         Grid({"a": [1], "b": [1]}, 0, 5, 0),
@@ -112,7 +114,8 @@ def test_the_interval_of_a_mean_share_stays_within_0_and_1():
     runs = run_arms(Grid({"a": [1], "b": [1]}, 0, 2, 0), execute)
     summary = summary_tables(runs, runs.table(), B_AGAINST_A, Question())["summary"].set_index("measure")
     assert summary.loc["accuracy", ["ci_low", "ci_high"]].to_numpy().tolist() == [[0, 1], [0, 1]]
-    assert summary.loc["loss"].ci_low.tolist() == pytest.approx([0.5 - 12.706 * 0.5] * 2, abs=1e-3)  # t(1)
+    assert summary.loc["loss"].ci_low.tolist() == [0, 0]
+    assert summary.loc["loss"].ci_high.tolist() == pytest.approx([0.5 + 12.706 * 0.5] * 2, abs=1e-3)  # t(1)
 
 
 def test_the_interval_of_a_mean_count_stays_above_0():
