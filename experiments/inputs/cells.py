@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from functools import cache
 
 from ...models.errors import HeadwiseError
@@ -73,13 +74,14 @@ def filled(table: Table, name: str, *, may_be_empty: bool = False) -> tuple[str,
 
 
 def labels(cells: Iterable[str]) -> list[str]:
-    """Cells that differ only in case, spacing, leading zeros or a final period, as first spelt; 7.0 as 7."""
-    first: dict[str, str] = {}
+    """Each cell as first spelt. Case, spacing and a final period do not count; 7, 07 and 7.0 are one."""
+    first: dict[str | Decimal, str] = {}
 
     @cache
     def label(cell: str) -> str:
         plain = re.sub(r"\A(\d+)[.,]00?\Z", r"\1", " ".join(unicodedata.normalize("NFKC", cell).split()))
-        return first.setdefault(re.sub(r"\A0+(?=\d+\Z)", "", plain.casefold().rstrip(".")) or plain, plain)
+        key = plain.casefold().rstrip(".") or plain
+        return first.setdefault(Decimal(key) if re.fullmatch(r"\d+|\d[.]?\d*e\+\d\d", key) else key, plain)
 
     return list(map(label, cells))
 

@@ -106,8 +106,8 @@ def _of_lines(table: Table, good_line: int) -> Table:
             f"{table.source}: --good-line is 1 or 2, and needs an even number of lines that each hold only a "
             f"sentence; this file has {len(table.rows):,} rows of {quoted(*table.header)}"
         )
-    lines, header = table.column(table.header[0]), ("good", "bad") if good_line == 1 else ("bad", "good")
-    cells = tuple(zip(lines[::2], lines[1::2], strict=True))
+    lines, header = filled(table, *table.header), ("good", "bad") if good_line == 1 else ("bad", "good")
+    cells = tuple(lines[at : at + 2] for at in range(0, len(lines), 2))
     return replace(table, header=header, cells=cells, rows=table.rows[::2])
 
 

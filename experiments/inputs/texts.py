@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from ...models.errors import HeadwiseError
 from . import limits
 from .cells import POSITION_NAMES, filled, named_column, no_such_column, quoted
-from .cells import SPREADSHEET_ERRORS as SPREADSHEET_ERRORS
 from .decoding import check_characters
 from .files import JSON_SUFFIXES, read_file, refuse_file_options
 from .remarks import are_single_words, excerpt, refuse_markup, spelling_notes, what_was_read

@@ -67,11 +67,11 @@ def read_word_rows(
     places = [place_of.get(each) for each in zip(reader.keys, positions, strict=True)]
     used = [row for words in by_text.values() for row in words.values()]
     typed = {table.rows[row]: reader.words[row] for row in used}
-    for row, word in typed.items():
-        if word in ("NA", "NaN", "N/A") and file.suffix not in JSON_SUFFIXES:  # JSON has null for that
+    for row in used if file.suffix not in JSON_SUFFIXES else ():  # JSON has null for a missing value
+        for cell in {"NA", "NaN", "N/A"} & {reader.words[row], *reader.keys[row]}:
             raise HeadwiseError(
-                f"{table.source}, row {row}: the word is {word}, as R and pandas write a missing one; type "
-                "the word or empty the cell, or if readers saw this, save the file as JSON Lines"
+                f"{table.source}, row {table.rows[row]}: the word or its text's label is {cell}, as R writes "
+                "a missing one; type it or empty the word's cell, or if it is meant, use JSON Lines"
             )
     notes += spelling_notes(list(typed.values()), list(typed))
     if marks := [row for row, word in typed.items() if not word.strip(PUNCTUATION)]:
@@ -125,12 +125,9 @@ class _Reader:
             return positions, by_text
         column = column or usual[0]
         by_text = self._by_text(positions := self._positions(column), column)
-        notes.append(f"Words are in the order of column {quoted(column)}.")
-        distinct = sum(map(len, by_text.values()))
-        if distinct < sum(
-            at is not None and bool(word) for at, word in zip(positions, self.words, strict=True)
-        ):
-            notes[-1] += f" Rows with the same position are one word, which leaves {distinct:,} words."
+        notes.append(
+            f"Words are in the order of column {quoted(column)}, and rows that share it are one word."
+        )
         self._check_gaps(positions, notes)
         return positions, by_text
 

@@ -129,7 +129,8 @@ def test_words_of_an_unspaced_script_are_joined_without_spaces(read):
     [
         ("item word\n" + "1 We\n1 left.\n" * 2, {}, "row 2: the words of item '1' repeat.*--position"),
         ("item word\n1 We\n2 It\n1 left.\n", {}, "row 2: the words of item '1' repeat or lie apart"),
-        ("item word\n1 The\n1 NA\n", {}, "row 3: the word is NA"),
+        ("item word\n1 The\n1 NA\n", {}, "row 3: the word .*is NA"),
+        ("item word\n1 The\nNaN end\n", {}, "row 3: .*label is NaN"),
         ("item subj word\n1 a We\n1 a left.\n1 b We\n", {}, "repeat"),
         ("item word\n" + "".join(f"1 {word}\n" for word in "abcdefghiabcde"), {}, "repeat"),
         ("item word\n1 We\n1 We\n1 left.\n1 left.\n", {}, "repeat"),

@@ -15,7 +15,9 @@ from headwise.models import HeadwiseError
 FILES = Path(__file__).parents[2] / "cases_data" / "inputs"
 
 
-@pytest.mark.parametrize(("first", "second"), [("1", "1.0"), ("Story", "story"), ("01", "1")])
+@pytest.mark.parametrize(
+    ("first", "second"), [("1", "1.0"), ("Story", "story"), ("01", "1"), ("100000", "1e+05")]
+)
 def test_two_spellings_of_a_label_are_one_text(saved, first, second):
     content = (FILES / "two-spellings.csv").read_text("utf-8")
     content = content.replace("\n1,", f"\n{first},").replace("\n1.0,", f"\n{second},")
@@ -37,7 +39,7 @@ def test_a_list_of_words_and_sentences_in_trial_order_are_read(saved):
 
 def test_the_word_na_is_refused_unless_the_format_has_another_way_to_leave_a_gap(saved):
     rows = pd.DataFrame({"item": 1, "zone": [1, 2, 3], "word": ["The", "NA", "met."]})
-    with pytest.raises(HeadwiseError, match=r"row 3: the word is NA.*empty the cell.*JSON Lines"):
+    with pytest.raises(HeadwiseError, match=r"row 3: the word .* is NA.*empty the word's cell.*JSON Lines"):
         read_word_rows(saved("a.csv", rows.to_csv(index=False)), "item")
     emptied = saved("a.csv", rows.replace("NA", "").to_csv(index=False))
     assert read_word_rows(emptied, "item").texts.texts == ("The met.",)
