@@ -92,10 +92,6 @@ class Data(ABC):
         """Returns what a training step takes."""
         return self.batch(seed, step, size).astype(np.int32)
 
-    def held_out_copy(self) -> str | None:
-        """Returns the name of a held-out file that has the content of a training file, if there is one."""
-        return None
-
     def calibration(self, max_tokens: int, context: int) -> Int[np.ndarray, "window position"]:
         """Returns training data on which to fit KV heads, in windows that leave room for BOS."""
         return self.batch(0, 0, max(max_tokens // self.length, 1))[:, :-1]

@@ -92,8 +92,6 @@ def fitted_start(
     assert start is not None
     if not data.can_train:
         raise HeadwiseError("data: KV heads are fitted on the training text, so give files beside held_out")
-    if copy := data.held_out_copy():
-        raise HeadwiseError(f"data: {copy} is held out, but is a copy of text that KV heads are fitted on")
     return FittedStart(start, config, data, table.get("calibration_tokens", DEFAULT_TOKENS))
 
 

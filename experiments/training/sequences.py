@@ -12,6 +12,7 @@ from ...models.errors import HeadwiseError
 from ...weights.tokenizer import Tokenizer
 from .data import Data, Samples, Split
 
+SPLIT_PARTS = 20  # a held-out split is at most one part in so many, unless `test_share` says otherwise
 _SHORTEST_WINDOW = 256  # of a fit, which must also hold at the 200 positions that head scores read
 
 
@@ -57,6 +58,8 @@ class Sequences(Data):
         self.eos = next(
             (each for each in tokenizer.config.eos_tokens if 0 <= each < self.vocab_size), self.bos
         )
+        if tokenizer.overruling_bos is not None:
+            self.corrections += (f"the model's BOS is now {tokenizer.describe(self.bos)}",)
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process opens the files for itself."""
@@ -72,11 +75,16 @@ class Sequences(Data):
         training, test = map(_Rows, arrays)
         if not arrays[0]:  # nothing will be trained or chosen
             return {"test": test, "validation": test}
-        size = max(min(len(training) // 20, 8 * self._count), 1)
+        size = max(min(len(training) // SPLIT_PARTS, 8 * self._count), 1)
         if not arrays[1]:
             tested = max(round(self._test_share * len(training)), 1) if self._test_share else size
             training, test = training[:-tested], training[-tested:]
         return {"training": training[:-size], "validation": training[-size:], "test": test}
+
+    @property
+    def test_rows(self) -> _Rows:
+        """The whole test split, of which `held_out` is a sample."""
+        return self._splits["test"]
 
     def check_splits(self) -> None:
         for name, sequences in self._splits.items():

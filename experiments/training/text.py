@@ -1,11 +1,12 @@
 """The user's text, tokenised once to disk, so that it may be larger than memory."""
 
-import filecmp
 import hashlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import islice, product
+from itertools import islice
+from math import inf
 from pathlib import Path
 
 import numpy as np
@@ -21,12 +22,12 @@ from ...weights.tokenizer import Tokenizer
 from ..inputs.streams import TextFile, file_notes, text_files
 from ..runs.folder import RunFolder
 from ..runs.job import Job
-from .sequences import Sequences
+from .copies import PASSAGE, passages, refuse_copies
+from .fresh_tokenizer import SEPARATOR, before_test_split, learn_tokenizer
+from .sequences import SPLIT_PARTS, Sequences
 from .settings import DataSettings
 
 _DEFAULT_VOCAB = 2048
-_TOKENIZER_CHARACTERS = 10**8  # a fresh tokenizer learns from this many, shared among the files
-_SEPARATOR = "<s>"
 
 
 def _bare(backend: tokenizers.Tokenizer, vocab_size: int, bos: int) -> Tokenizer:
@@ -50,33 +51,43 @@ def given_tokenizer(name: str) -> Tokenizer:
         return load_tokenizer(name)
     backend = _read_tokenizer(name)
     if not any(token.special for token in backend.get_added_tokens_decoder().values()):
-        backend.add_special_tokens([_SEPARATOR])
+        backend.add_special_tokens([SEPARATOR])
     bos = min(number for number, token in backend.get_added_tokens_decoder().items() if token.special)
     return _bare(backend, max(backend.get_vocab().values()) + 1, bos)
 
 
-def _learn_tokenizer(files: Sequence[TextFile], vocab_size: int) -> tokenizers.Tokenizer:
-    def lines() -> Iterator[str]:
-        for file in files:
-            left = _TOKENIZER_CHARACTERS // len(files)
-            for text, _ in file.pieces():
-                yield text
-                if (left := left - len(text)) < 0:
-                    break
-
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=vocab_size, special_tokens=[_SEPARATOR], initial_alphabet=alphabet, show_progress=False
-    )
-    backend.train_from_iterator(lines(), trainer)
-    return backend
-
-
 def _named(paths: Sequence[str], base: Path) -> str:
     return "the text of " + ", ".join((base / each).resolve().name for each in paths)
+
+
+def _blocks(file: TextFile) -> Iterator[str]:
+    """Yields the documents, many at a time, with a line break between them."""
+    pieces = file.pieces()
+    while block := [text for text, _ in islice(pieces, 256)]:
+        yield "\n".join(block)
+
+
+def _characters(file: TextFile, line_break: str = "") -> Iterator[np.ndarray]:
+    """Yields the text's code points without white space, in which copies that are saved anew differ."""
+    for block in _blocks(file):
+        text = line_break.join("".join(line.split()) for line in block.split("\n"))
+        yield np.frombuffer(text.encode("utf-32-le"), "<u4")
+
+
+def _passages(file: TextFile) -> np.ndarray:
+    """Keeps to passages within a line, which are found in shuffled lines too, unless the lines are short."""
+    size = file.path.stat().st_size
+    runs = passages(_characters(file, "\n"), size, PASSAGE)
+    within = runs[(runs != ord("\n")).all(1)]
+    return within if len(within) > len(runs) / 20 else passages(_characters(file), size, PASSAGE)
+
+
+def _special_tokens_in(files: Sequence[TextFile], tokenizer: Tokenizer | None) -> list[str]:
+    added = tokenizer.backend.get_added_tokens_decoder().values() if tokenizer else ()
+    special = [token.content for token in added if token.special] if tokenizer else [SEPARATOR]
+    pattern = re.compile("|".join(map(re.escape, special)))
+    blocks = (block for file in files for block in _blocks(file)) if special else ()
+    return sorted({token for block in blocks for token in pattern.findall(block)})
 
 
 class Text(Sequences):
@@ -89,7 +100,9 @@ class Text(Sequences):
         self._tokenizer_path = base / os.path.expanduser(settings.tokenizer) if settings.tokenizer else None
         training, held_out = (text_files(each, base) for each in (settings.files, settings.held_out))
         if both := set(map(Path.resolve, training)) & set(map(Path.resolve, held_out)):
-            raise HeadwiseError(f"data: {min(both).name} is both trained on and held out")
+            raise HeadwiseError(
+                f"data: {min(both).name} is both trained on and held out; move it out of files"
+            )
         self._files = {
             use: [TextFile(path, settings.encoding) for path in paths]
             for use, paths in (("training", training), ("held-out", held_out))
@@ -104,20 +117,32 @@ class Text(Sequences):
         elif self.vocab_size <= 256:
             raise HeadwiseError(f"data: vocab_size must exceed 256 to hold every byte, not {self.vocab_size}")
         self._token_files: dict[str, Path] = {}
+        files = [file for each in self._files.values() for file in each]
+        # Without held_out, the test split is at the end of the last file.
+        if (trained := len(training) - (not held_out)) > 0:
+            sought = [(file.path.name, _passages(file)) for file in files[trained:]]
+            refuse_copies(sought, (block for file in files[:trained] for block in _characters(file)))
+        self._tokenizer_end = inf
+        if tokenizer is None and not held_out:
+            self._tokenizer_end = before_test_split(files, self._test_share or 1 / SPLIT_PARTS, self.length)
+        self._special_tokens = _special_tokens_in(files, tokenizer)
+        if self._tokenizer_end < inf:
+            self.corrections += ("a fresh tokenizer now learns nothing from the test split",)
+        if self._special_tokens:
+            self.corrections += ("special tokens in the text are now read as those tokens",)
 
     @property
     def scored_name(self) -> str:
         return self._scored_name
 
-    def held_out_copy(self) -> str | None:
-        pairs = product(*([file.path for file in files] for files in self._files.values()))
-        return next((held.name for seen, held in pairs if filecmp.cmp(seen, held, shallow=False)), None)
-
     def identity(self) -> object:
         given = self._tokenizer and self._tokenizer.backend.to_str()
         digests = [[file_digest(file.path) for file in files] for files in self._files.values()]
         readings = [[file.reading for file in files] for files in self._files.values()]
-        return [digests, given, self.bos, self.eos, *(readings if any(map(any, readings)) else ())]
+        # Only what applies is listed, so that a run which it does not concern keeps its identity.
+        parts = [digests, given, self.bos, self.eos, *(readings if any(map(any, readings)) else ())]
+        parts += [self._tokenizer_end] if self._tokenizer_end < inf else []
+        return parts + self._special_tokens
 
     def backend(self) -> tokenizers.Tokenizer:
         assert self._tokenizer is not None
@@ -134,7 +159,9 @@ class Text(Sequences):
             folder.reserve(self._stored("tokenizer.json"))
             learned = on_first(partial(self._store_tokenizer, folder))
             self._tokenizer = _bare(_read_tokenizer(str(learned)), self.vocab_size, self.bos)
-        job.describe_tokenizer(self._tokenizer)
+        job.describe_tokenizer(self._tokenizer.afresh())
+        if self._special_tokens:
+            job.notes.append(f"Read as special tokens, one each: {', '.join(self._special_tokens):.200}.")
         for name in filter(self._files.get, self._files):
             job.notes.extend(file_notes(self._files[name], name))
             folder.reserve(self._stored(f"{name}.tokens"))
@@ -159,7 +186,8 @@ class Text(Sequences):
         path, checksum = folder.path / stored, folder.checksum(stored)
         if folder.is_intact(stored) or (checksum is None and path.exists()):  # release 0.1.0 kept none
             return path
-        learned = _learn_tokenizer(self._files["training"], self.vocab_size).to_str().encode()
+        backend = learn_tokenizer(self._files["training"], self._tokenizer_end, self.vocab_size)
+        learned = backend.to_str().encode()
         if checksum not in (None, hashlib.sha256(learned).hexdigest()):
             raise HeadwiseError(
                 f"{path} is damaged or missing, and cannot be made again as it was; restore it, or start "

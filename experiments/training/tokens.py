@@ -1,4 +1,4 @@
-"""Data that the user has tokenised already: NumPy arrays, `.npy` files, or raw `.bin` files."""
+"""Data that the user has tokenised already: NumPy arrays, or files of token ids."""
 
 import hashlib
 import os
@@ -11,9 +11,11 @@ import tokenizers
 from ...models.errors import HeadwiseError
 from ...weights.checkpoint import model_files
 from ...weights.tokenizer import Tokenizer
+from .copies import PASSAGE, passages, refuse_copies
 from .data import as_texts, numbered_words, word_tokenizer
 from .sequences import Sequences
 from .settings import DataSettings
+from .token_files import open_token_file
 
 Source = Path | np.ndarray
 _BLOCK = 2**22  # tokens that are read at a time
@@ -25,7 +27,9 @@ class Tokens(Sequences):
 
     def __init__(self, settings: DataSettings, base: Path, tokenizer: Tokenizer | None) -> None:
         def located(source: Any) -> Source:
-            return source if isinstance(source, np.ndarray) else (base / os.path.expanduser(source)).resolve()
+            return (
+                source if isinstance(source, np.ndarray) else (base / os.path.expanduser(source)).absolute()
+            )
 
         self._sources = {
             "training": list(map(located, settings.tokens)),
@@ -38,10 +42,8 @@ class Tokens(Sequences):
         sources = [source for each in self._sources.values() for source in each]
         arrays = list(map(self._open, sources))
         self._digests, highest = zip(*map(_scan, sources, arrays), strict=True)
-        trained = len(self._sources["training"])
-        for source, digest in zip(sources[trained:], self._digests[trained:], strict=True):
-            if digest in self._digests[:trained]:
-                raise HeadwiseError(f"data: {_name(source)} is both trained on and held out")
+        if any(open_token_file(each, self._type).is_described for each in sources if isinstance(each, Path)):
+            self.corrections += ("token files are now read as their index or header says",)
 
         lengths = {array.shape[1] for array in arrays if array.ndim == 2}
         if "length" in settings.model_fields_set or not lengths:
@@ -62,22 +64,16 @@ class Tokens(Sequences):
                     f"0-{self.vocab_size - 1}; check vocab_size, tokenizer and token_type"
                 )
         self.check_splits()
+        width = min([PASSAGE, *(array.shape[1] for array in arrays if array.ndim == 2)])
+        # Without held_out, the test split is at the end of the last source.
+        if trained := len(settings.tokens) - (not settings.held_out):
+            held_out = zip(map(_name, sources[trained:]), arrays[trained:], strict=True)
+            refuse_copies(
+                [(name, passages([array], array.size, width)) for name, array in held_out], arrays[:trained]
+            )
 
     def _open(self, source: Source) -> np.ndarray:
-        array: Any = source
-        if isinstance(source, Path):
-            if source.suffix.lower() not in (".npy", ".bin"):
-                raise HeadwiseError(
-                    f"data: {source.name} is not a .npy or .bin file of token ids; give text as data.files"
-                )
-            try:
-                is_raw = source.suffix.lower() == ".bin"
-                array = (
-                    np.memmap(source, self._type, "r") if is_raw else np.lib.format.open_memmap(source, "r")
-                )
-            except (OSError, ValueError, EOFError) as error:
-                cause = getattr(error, "strerror", None) or str(error).splitlines()[0][:100]
-                raise HeadwiseError(f"data: {source.name} cannot be read as token ids ({cause})") from None
+        array = open_token_file(source, self._type).ids if isinstance(source, Path) else source
         if array.dtype.kind not in "iu" or array.ndim not in (1, 2) or not array.size:
             raise HeadwiseError(
                 f"data: {_name(source)} must hold integer ids, as a stream or with a sequence a row, not "
@@ -119,7 +115,8 @@ def _scan(source: Source, array: np.ndarray) -> tuple[str, int]:
     for start in range(0, len(array), rows):
         block = np.ascontiguousarray(array[start : start + rows], "<i8")
         if block.min() < 0:
-            raise HeadwiseError(f"data: {_name(source)} holds the negative id {block.min()}")
+            advice = "; check token_type" if isinstance(source, Path) else ""
+            raise HeadwiseError(f"data: {_name(source)} holds the negative id {block.min()}{advice}")
         digest.update(block.data)
         highest = max(highest, int(block.max()))
     return digest.hexdigest(), highest
