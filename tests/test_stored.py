@@ -15,7 +15,9 @@ from tiny import KEPT, TOKENS, expected
 from headwise.experiments import redundancy, train
 from headwise.experiments.training.settings import DataSettings
 from headwise.experiments.training.tasks import Recall
+from headwise.models.own_code import Own
 from headwise.weights import load_model, load_tokenizer, save_model
+from headwise.weights.supplied_code import read_code
 
 STORED = Path(__file__).parent / "stored"
 
@@ -56,6 +58,24 @@ def test_a_checkpoint_of_format_2_resumes_to_the_uninterrupted_curve(tmp_path):
     result = train(stored / "config.toml", code=stored / "ideas.py", out=stored / "run", callback=rows.append)
     assert [row["step"] for row in rows] == [6, 8]
     pd.testing.assert_frame_equal(result["metrics"], pd.read_csv(stored / "uninterrupted.csv"), atol=1e-5)
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="another Python has other bytecode")
+def test_stored_fingerprints_are_those_of_the_same_code_today():
+    stored = STORED / "training-format-2"
+    code, record = read_code(stored / "ideas.py"), (stored / "run/run.json").read_text()
+    for name in ("alibi", "momentum", "SquaredReLU"):
+        assert f'"{Own(code[name])!r}"' in record
+
+
+@pytest.mark.slow
+def test_a_run_resumes_without_a_key_that_did_nothing_in_it(tmp_path):
+    stored = shutil.copytree(STORED / "training-format-1", tmp_path / "stored")
+    record = json.loads((stored / "run/run.json").read_text())
+    record["options"]["training"]["z_loss"] = 0.5  # of a model without a router
+    (stored / "run/run.json").write_text(json.dumps(record))
+    train(stored / "config.toml", out=stored / "run", callback=(rows := []).append)
+    assert [row["step"] for row in rows] == [6, 8]
 
 
 @pytest.mark.slow

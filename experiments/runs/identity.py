@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
@@ -54,6 +54,7 @@ RELEASE_VALUES: dict[str, object] = {
 IDENTITY = ("command", "options", "model_revision", "input_hashes", "seed")
 # In a record: why an earlier release read the same inputs otherwise. They explain a conflict, and cause none.
 CORRECTIONS = "corrections"
+UNUSED = "unused_keys"  # in a record: the keys of a config that do nothing in its run
 _UNLISTED = object()
 
 
@@ -97,16 +98,22 @@ def differences(earlier: Record, record: Record) -> Iterator[tuple[Key, Any, Any
         yield from within((name,), earlier.get(name), record[name])
 
 
+def _config_key(option: Sequence[str]) -> str:
+    """Returns the config's name for a path in a record's options. `train` records `model` by another."""
+    return re.sub(r"^architecture\b", "model", ".".join(option))
+
+
 def conflicts(earlier: Record, record: Record) -> Iterator[tuple[Key, Any, Any]]:
     """Yields the `differences` that keep a run from using the earlier one's work. A study may grow."""
     for difference in differences(earlier, record):
-        if not growth.is_free(record["command"], difference[0]):
+        key = difference[0]
+        if not growth.is_free(record["command"], key) and _config_key(key[1:]) not in record.get(UNUSED, []):
             yield difference
     arms = growth.arm_definitions(earlier)
     for name, now in growth.arm_definitions(record).items():
         if (was := arms.get(name, now)) != now:
-            key = next(key for key in now | was if was.get(key) != now.get(key))
-            yield ("arms", f"arm {name}: {key}"), was.get(key, "not set"), now.get(key, "not set")
+            part = next(part for part in now | was if was.get(part) != now.get(part))
+            yield ("arms", f"arm {name}: {part}"), was.get(part, "not set"), now.get(part, "not set")
 
 
 def _continues(earlier: Record, record: Record, out: Any) -> bool:
@@ -157,10 +164,9 @@ def _filled(config: Config, earlier: Record, record: Record) -> Config:
             "factors",
         ):
             continue
-        key = ("model" if path[0] == "architecture" else path[0], *path[1:])  # `train` records it so
-        name, chosen = ".".join(key), earlier.get("config_keys")  # release 0.1.0 did not list them
+        name, chosen = _config_key(path), earlier.get("config_keys")  # release 0.1.0 did not list them
         if name not in record["config_keys"] and (was == released if chosen is None else name not in chosen):
-            config = merged(config, reduce(lambda inner, outer: {outer: inner}, reversed(key), was))
+            config = merged(config, reduce(lambda inner, outer: {outer: inner}, name.split(".")[::-1], was))
     return config
 
 
@@ -193,17 +199,28 @@ class DifferentRun(HeadwiseError):
         return "; ".join(self.args)
 
 
+def _reasons(name: str, was: object, corrections: list[str]) -> list[str]:
+    """Says why an earlier release's run may differ in `name`, although the user has changed nothing."""
+    if "(code " in str(was):
+        return ["the code has changed, or it reads something that fingerprints used to miss"]
+    if not corrections and name.endswith(("input_hashes", ": input")):
+        return ["the input has changed, or the added or stop tokens of its tokenizer now count"]
+    return corrections
+
+
 def refuse_different(path: Path, earlier: Record, record: Record, *, holds_weights: bool) -> None:
-    for (*_, name), was, now in conflicts(earlier, record):
+    for (*within, name), was, now in conflicts(earlier, record):
         if name in ("input_hashes", "model_revision"):
             change = f"its {name.replace('_', ' ')} changed"
         else:
             change = f"{name} was {was!s:.80}, now {now!s:.80}"
-        if why := [each for each in record.get(CORRECTIONS, []) if each not in earlier.get(CORRECTIONS, [])]:
-            change += f"; {', and '.join(why)}"
+        if CORRECTIONS in record and CORRECTIONS not in earlier:  # it is of a release before those
+            change = "; ".join([change, *_reasons(name, was, record[CORRECTIONS])])
         advice = "add --overwrite or choose another --out"
         if holds_weights:
             advice = "choose another --out, or add --overwrite, which deletes the weights trained there"
+        if within == ["arms"]:
+            advice = "give the changed arm another name, which keeps the runs of the others"
         same_name = earlier.get("model") == record.get("model")
         if name == "model_revision" and same_name and re.fullmatch(r"[0-9a-f]{40}", str(was)):
             advice = f"resume it at revision {was}, {advice}"

@@ -21,7 +21,7 @@ from ..analyses.calibration import AVERAGING_NOTE
 from ..inputs.configs import ConfigSource, naming, read_config, validated
 from ..inputs.minimal_pairs import MinimalPairs
 from ..measures.built_in import chosen_measures
-from ..runs.identity import CORRECTIONS, with_stored_defaults
+from ..runs.identity import CORRECTIONS, UNUSED, with_stored_defaults
 from ..runs.job import Out, RunOptions, describe_run, start_job
 from ..runs.record import Record
 from ..runs.result import Result
@@ -48,6 +48,7 @@ from .memory import require_training_memory, training_mesh
 from .own_code import with_own_code
 from .settings import TrainConfig
 from .sources import open_data
+from .unused import refuse_unused, unused_keys
 
 
 def train(
@@ -79,6 +80,8 @@ def train(
     (plan, start, data, architecture, devices, pairs), record = with_stored_defaults(
         partial(_prepare, name, base, run, mesh, definitions), content, run.out, overwrite
     )
+    with naming(name):
+        refuse_unused(content, unused_keys(plan, architecture, start))
     settings, measures = plan.training, chosen_measures(plan.measures, plan.ablate_layer, pairs)
     names = ["metrics", "summary", "load"] if architecture.sparse_layers else ["metrics", "summary"]
     reads = [config, code, *data.files(), *(start.origin.files if start else ())]
@@ -152,6 +155,7 @@ def _prepare(
     if pairs:
         inputs["minimal pairs"] = (pairs.source, pairs.content())
     record = describe_run("train", origin, run, options, inputs) | {CORRECTIONS: list(data.corrections)}
+    record[UNUSED] = sorted(unused_keys(plan, architecture, start))
     return (plan, start, data, architecture, devices, pairs), record
 
 

@@ -54,7 +54,7 @@ class DataSettings(Section):
     tokens: TokenSources = Field(default_factory=list)
     held_out: TokenSources = Field(default_factory=list)
     test_share: Annotated[float, Field(gt=0, lt=1)] | None = None
-    token_type: Literal["uint16", "uint32"] = "uint16"
+    token_type: Literal["uint8", "uint16", "uint32", "int32", "int64"] = "uint16"
     tokenizer: str | None = None
     vocab_size: Annotated[int, Field(ge=2, le=2**22)] | None = None
     length: Annotated[int, Field(ge=2, le=2**20)] = 64
@@ -122,7 +122,19 @@ class TrainingSettings(Section):
             raise HeadwiseError(
                 "CompleteP's rules are those for AdamW; they cannot go with another optimiser"
             )
+        for key, reason in self.unused_by_optimiser().items():
+            if key in self.model_fields_set:
+                raise HeadwiseError(f"{key} would do nothing, since {reason}; leave {key} out")
         return self
+
+    def unused_by_optimiser(self) -> dict[str, str]:
+        """Returns the keys that an optimiser of the user's does not read, each with the reason."""
+        unused: dict[str, str] = {}
+        for key in ("beta1", "beta2", "weight_decay") if isinstance(self.optimiser, Own) else ():
+            unused[key] = "it is AdamW's, and an optimiser of your own takes its settings from your code"
+        for key in ("learning_rate", "warmup", "final_rate") if self.has_own_rate else ():
+            unused[key] = "a ready-made optimiser keeps its own rate, unlike a function such as optax.lion"
+        return unused
 
     def __hash__(self) -> int:
         return hash(tuple(vars(self).values()))

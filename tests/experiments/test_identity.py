@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import Mock
 
 import pandas as pd
 import pytest
@@ -12,6 +14,7 @@ from headwise.experiments import redundancy, study, train
 from headwise.experiments.runs import identity, stages
 from headwise.experiments.runs.job import Job
 from headwise.experiments.studies.definition import StudyConfig
+from headwise.experiments.training import command
 from headwise.experiments.training.settings import TrainConfig, TrainingSettings
 from headwise.models import HeadwiseError
 
@@ -151,3 +154,30 @@ def test_a_stage_name_cannot_serve_two_calls_whose_parts_would_be_confused():
     assert stages.run_metric(model, "norms", lambda *_, **__: 1) == 1
     with pytest.raises(ValueError, match="has already run"):
         stages.run_metric(model, "norms", lambda *_, **__: 2)
+
+
+@pytest.mark.parametrize(
+    ("data", "released", "reason"),
+    [
+        ({"task": "grammar"}, "a33e43d9d8b88d7e", "leaves out its held-out pairs"),
+        ({"files": "a.txt"}, "b26a2b6ba3e9846f", "learns nothing from the test split"),
+        ({"files": "a.txt", "held_out": "b.txt"}, "39b36770c696db07", None),
+        ({"files": "a.txt", "held_out": "marked.txt"}, "70c2979461a8c228", "special tokens in the text"),
+    ],
+)
+def test_a_run_of_release_0_2_is_another_only_if_its_tokens_differ_and_is_told_why(
+    data, released, reason, monkeypatch
+):
+    """`released` starts the hash that release 0.2.0 recorded for these inputs."""
+    lines = [f"Line {n} says {n**3}." for n in range(200)]
+    for name, part in {"a": lines[:150], "b": lines[150:], "marked": ["<s>", *lines[150:]]}.items():
+        Path(f"{name}.txt").write_text("\n".join(part))
+    with monkeypatch.context() as patch:
+        patch.setattr("headwise.experiments.training.command.start_job", Mock(side_effect=InterruptedError))
+        with pytest.raises(InterruptedError):
+            train(CONFIG | {"data": data | {"length": 8}})
+        record = command.start_job.call_args.args[0]
+    record["input_hashes"] = {"text": record["input_hashes"]["text"].removeprefix("sha256:")[:16]}
+    earlier = {key: record[key] for key in identity.IDENTITY} | {"input_hashes": {"text": released}}
+    with pytest.raises(HeadwiseError, match=reason) if reason else nullcontext():
+        identity.refuse_different(Path("run"), earlier, record, holds_weights=True)

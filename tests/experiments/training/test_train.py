@@ -141,12 +141,40 @@ def test_text_trains_a_tokenizer_and_a_model_from_which_training_can_go_on(tmp_p
         ({"model": {"width": 2**17, "layers": 100}}, "this job needs about"),
         ({"training": {"distil": 1}}, "the model that model.from names"),
         ({"data": {"task": "recall", "test_share": 0.5}}, "neither task nor held_out"),
+        ({"training": {"base_width": 32}}, "training.base_width would do nothing, since .*completep"),
+        ({"training": {"z_loss": 0.1}}, "z_loss would do nothing, since the model has no router"),
+        ({"training": {"choice_bias_rate": 0.1}}, "no expert has a choice_bias"),
+        ({"training": {"measure_every": 5}}, "there are no measures"),
+        ({"model": {"gate_strength": 0.5}}, "there is no model.attention_gate"),
+        ({"data": {"task": "grammar", "vocab_size": 99}}, "the grammar has its own vocabulary"),
+        ({"data": {"task": "recall", "token_type": "uint32"}}, "there are no data.tokens"),
         ({"format": 2}, "it has format 2"),
     ],
 )
 def test_a_wrong_config_is_refused_by_name_before_any_work(changes, message, tmp_path):
     with pytest.raises(HeadwiseError, match=message):
         train(SMALL | changes, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("model", "training", "message"),
+    [
+        ({"kv_method": "fitted"}, {}, "kv_method would do nothing, since no KV heads are merged"),
+        (
+            {"kv_heads": 1, "calibration_tokens": 512},
+            {},
+            "calibration_tokens would do nothing, since nothing",
+        ),
+        ({}, {"initialisation": "fixed"}, "the first weights are those of model.from"),
+    ],
+)
+def test_options_that_do_nothing_to_a_trained_model_are_refused(model, training, message, tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(TEXTS), "utf-8")
+    start = {"from": str(checkpoint_folder(tmp_path / "start", "llama", tokenizer=True))}
+    data = {"files": str(tmp_path / "a.txt"), "length": 16}
+    with pytest.raises(HeadwiseError, match=message):
+        train({"model": start | model, "data": data, "training": training}, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
