@@ -9,6 +9,7 @@ import site
 import sys
 import sysconfig
 import traceback
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
@@ -25,6 +26,7 @@ from .errors import HeadwiseError
 
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _ADDS_TO_A_LOG = ("append", "extend", "add")
+_ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
 _BOOKKEEPING = re.compile(r"_abc_|_pytree_|_sphinx|__")  # a class's attributes, unless they are methods
 
 
@@ -38,7 +40,7 @@ class Own:
     def __init__(self, value: Any) -> None:
         self.value, self.name = value, _name_of(value)
         reader = _Reader(value)
-        self.fingerprint = hashlib.sha256(repr(reader.describe(value)).encode()).hexdigest()
+        self.fingerprint = hashlib.sha256(repr(reader.describe_given()).encode()).hexdigest()
         self.modules = reader.modules  # the names of the user's modules that the code comes from
 
     def __eq__(self, other: object) -> bool:
@@ -94,49 +96,62 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
             yield from _with_nested(constant)
 
 
+def _steps(function: FunctionType) -> list[dis.Instruction]:
+    codes = _with_nested(function.__code__)
+    return [step for code in codes for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+
+
 def _inputs(function: FunctionType) -> dict[str, Any]:
-    """Returns the outer variables that it reads, without those that it writes to, such as a log."""
-    read, written = set(), set()
-    for code in _with_nested(function.__code__):
-        steps = list(dis.get_instructions(code))
-        for step, following in pairwise(steps):
-            if step.opname in ("STORE_GLOBAL", "STORE_DEREF"):
-                written.add(step.argval)
-            elif step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME"):
-                is_method = following.opname in ("LOAD_ATTR", "LOAD_METHOD")
-                if not (is_method and following.argval in _ADDS_TO_A_LOG):
-                    read.add(step.argval)
-    outer = dict(function.__globals__)
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+    """Returns the outer variables that it reads. A log that it only fills is none, nor is a mere counter."""
+    outer, free = dict(function.__globals__), function.__code__.co_freevars
+    for name, cell in zip(free, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it has no value yet
             outer[name] = cell.cell_contents
-    return {name: outer[name] for name in sorted(read - written) if name in outer}
+    steps, reads = _steps(function), Counter[str]()
+    local = {step.argval for step in steps if step.opname == "STORE_DEREF"} - set(free)
+
+    def is_outer(step: dis.Instruction, action: str) -> bool:
+        return step.opname == f"{action}_GLOBAL" or (
+            step.opname == f"{action}_DEREF" and step.argval not in local
+        )
+
+    for step, following in pairwise(steps):
+        if step.opname == "BINARY_OP" and step.argrepr.endswith("=") and is_outer(following, "STORE"):
+            reads[following.argval] -= 1  # the read in `calls += 1` goes nowhere else
+        elif is_outer(step, "LOAD") or step.opname == "LOAD_NAME":
+            adds = following.opname in _ATTRIBUTE_READS and following.argval in _ADDS_TO_A_LOG
+            reads[step.argval] += not (adds and _has_no_say(outer.get(step.argval)))
+    return {name: outer[name] for name in sorted(+reads) if name in outer}
+
+
+def _has_no_say(value: Any) -> bool:
+    """Whether `value.add` and its like only fill a container, or are a library's, as `jnp.add` is."""
+    return type(value) in (list, set, deque) or (
+        isinstance(value, ModuleType) and _is_library(value.__name__)
+    )
 
 
 def _imports(function: FunctionType) -> list[ModuleType]:
     """Returns the modules that its own `import` statements name, and the packages that hold them."""
-    modules = []
-    for code in _with_nested(function.__code__):
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-        for level, step in zip(steps, steps[2:], strict=False):
-            if step.opname == "IMPORT_NAME":
-                with suppress(ImportError):  # the function may never come to that line
-                    name = "." * level.argval + step.argval
-                    module = importlib.import_module(name, function.__globals__.get("__package__"))
-                    modules += [sys.modules[module.__name__.partition(".")[0]], module]
+    modules, steps = [], _steps(function)
+    for level, step in zip(steps, steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            with suppress(ImportError):  # the function may never come to that line
+                name = "." * level.argval + step.argval
+                module = importlib.import_module(name, function.__globals__.get("__package__"))
+                modules += [sys.modules[module.__name__.partition(".")[0]], module]
     return modules
 
 
-def _attributes(values: list[Any], names: list[str]) -> list[Any]:
-    """Returns what `names` can reach in those of `values` that are the user's modules, at any depth."""
+def _attributes(values: list[Any], names: list[str]) -> list[tuple[ModuleType, str]]:
+    """Returns each module and name that `names` reach, at any depth, from the user's modules in `values`."""
     reached, waiting, seen = [], list(values), set()
     while waiting:
         module = waiting.pop(0)
         if isinstance(module, ModuleType) and not _is_library(module.__name__) and module not in seen:
             seen.add(module)
-            attributes = [vars(module)[name] for name in names if name in vars(module)]
-            reached += attributes
-            waiting += attributes
+            reached += [(module, name) for name in names if name in vars(module)]
+            waiting += [vars(module)[name] for name in names if name in vars(module)]
     return reached
 
 
@@ -147,6 +162,28 @@ class _Reader:
         self.modules: set[str] = set()
         self._given = given  # read in full, even if it is installed
         self._seen: dict[int, tuple[int, Any]] = {}
+        self._holders: dict[int, Any] = {}  # the functions, and the user's modules and containers, met so far
+        self._dotted: set[str] = set()  # the attributes that the user's code reads, of whatever object
+        self._covered: set[tuple[int, str]] = set()  # the holders' attributes that have been described
+
+    def describe_given(self) -> Any:
+        """Adds what is read from a function, as `edit.scale` is, or from a module that is passed around."""
+        described, more = self.describe(self._given), []
+        while waiting := [
+            (holder, name)
+            for holder in self._holders.values()
+            for name in sorted(self._dotted & vars(holder).keys())
+            if (id(holder), name) not in self._covered and not name.startswith("__")
+        ]:
+            more += [
+                (name, self.describe(each))
+                for (_, name), each in zip(waiting, self._take(waiting), strict=True)
+            ]
+        return (described, more) if more else described
+
+    def _take(self, attributes: list[tuple[Any, str]]) -> list[Any]:
+        self._covered.update((id(holder), name) for holder, name in attributes)
+        return [vars(holder)[name] for holder, name in attributes]
 
     def describe(self, value: Any) -> Any:
         if value is None or isinstance(value, bool | int | float | complex | str | bytes):
@@ -156,6 +193,12 @@ class _Reader:
         if isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype != object:
             content = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
             return str(value.dtype), value.shape, hashlib.sha256(content.data).hexdigest()
+        if isinstance(value, tuple | list | Mapping) and not _is_library(type(value).__module__):
+            kinds = [kind for kind in type(value).__mro__ if not _is_library(kind.__module__)]
+            self._holders |= {id(each): each for each in (value, *kinds) if hasattr(each, "__dict__")}
+            self._covered.update(
+                (id(kind), field) for kind in kinds for field in getattr(kind, "_fields", ())
+            )
         if isinstance(value, tuple):
             return [self.describe(each) for each in value]
         if isinstance(value, set | frozenset):
@@ -163,6 +206,8 @@ class _Reader:
         if isinstance(value, CodeType):
             return value.co_code, value.co_names, value.co_argcount, self.describe(value.co_consts)
         if isinstance(value, ModuleType):
+            if not _is_library(value.__name__):
+                self._holders[id(value)] = value
             return value.__name__
         if id(value) in self._seen:
             return "as before", self._seen[id(value)][0]
@@ -170,6 +215,9 @@ class _Reader:
         return self.describe(self._parts(value))
 
     def _parts(self, value: Any) -> tuple:
+        is_wrapper = callable(value) and hasattr(value, "__wrapped__")  # as by jax.jit or functools.cache
+        if isinstance(value, FunctionType | partial) or (is_wrapper and hasattr(value, "__dict__")):
+            self._holders[id(value)] = value
         if isinstance(value, list):
             return tuple(value)
         if isinstance(value, Mapping):
@@ -188,8 +236,8 @@ class _Reader:
             return tuple(getattr(value, part, None) for part in ("fun", "fwd", "bwd", "jvp"))
         if isinstance(value, FunctionType | type):
             return self._definition(value)
-        if callable(value) and hasattr(value, "__wrapped__"):  # as by jax.jit or functools.cache
-            return (inspect.unwrap(value),)
+        if is_wrapper:
+            return inspect.unwrap(value), *([] if _is_library(type(value).__module__) else [type(value)])
         try:  # what pickle would store
             reduced = value.__reduce_ex__(4)
         except Exception:  # such as an open file
@@ -222,5 +270,11 @@ class _Reader:
             return value.__bases__, members
         inputs = _inputs(value)
         names = sorted({name for code in _with_nested(value.__code__) for name in code.co_names})
-        of_modules = _attributes([*inputs.values(), *([] if is_library else _imports(value))], names)
+        of_modules = self._take(
+            _attributes([*inputs.values(), *([] if is_library else _imports(value))], names)
+        )
+        if value is self._given or not _is_library(
+            value.__globals__.get("__name__")
+        ):  # so not jax.vmap's own
+            self._dotted.update(step.argval for step in _steps(value) if step.opname in _ATTRIBUTE_READS)
         return value.__code__, value.__defaults__, value.__kwdefaults__, inputs, of_modules

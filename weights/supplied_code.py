@@ -7,6 +7,7 @@ import os
 import runpy
 import sys
 from collections.abc import Mapping, Sequence
+from copy import copy
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -53,7 +54,7 @@ def as_own(value: Any) -> Own:
 
 def named(name: str, value: Any) -> Own:
     """Returns `value` under the name by which the user's code defines it."""
-    own = Own(value.value if isinstance(value, Own) else value)
+    own = copy(as_own(value))  # a fingerprint stays that of the code before it ran
     own.name = name
     return own
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from functools import partial
 from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -101,8 +102,8 @@ def test_a_step_of_the_users_optimiser_is_that_optimisers(tmp_path):
 
     expected = jax.tree.map(lambda value, slope: value - 0.5 * slope, first, jax.jit(jax.grad(loss))(first))
     for name, optimiser in {"function": optax.sgd, "ready": optax.sgd(0.5)}.items():
-        rate = 0.5 if name == "function" else 0.001
-        after = weights(name, steps=1, optimiser=optimiser, learning_rate=rate)
+        rate = {"learning_rate": 0.5} if name == "function" else {}
+        after = weights(name, steps=1, optimiser=optimiser, **rate)
         jax.tree.map(partial(np.testing.assert_allclose, atol=1e-6), after, expected)
 
 
@@ -168,6 +169,7 @@ def test_the_command_line_takes_names_from_the_file_that_the_user_gives(tmp_path
 
 def defined(source, **variables):
     """As in a notebook, there is no source file."""
+    variables["__name__"] = "__main__"
     exec(source, variables)
     return Own(variables["f"])
 
@@ -192,6 +194,26 @@ def defined(source, **variables):
                 "class f:\n @nnx.jit\n def __call__(s): return N",
                 "g = jax.custom_vjp(abs)\ng.defvjp(abs, lambda _, x: N * x)\nf = lambda x: g(x)",
                 "g = jax.custom_jvp(abs)\ng.defjvp(lambda _, x: N * x)\nf = lambda x: g(x)",
+                "class ops:\n def add(x): return x + N\ndef f(x): return ops.add(x)",
+                "class A:\n def extend(s, x): return x + N\nops = A()\ndef f(x): return ops.extend(x)",
+                "class A(list):\n def append(s, x): return N\nf = (lambda a: lambda x: a.append(x))(A())",
+                "class A(Record):\n k: int\n def g(s): return N\na = A(0)\nf = lambda: a.g()",
+                "def f(x): return x * f.scale\nf.scale = N",
+                "g = jax.jit(lambda x: x)\ng.scale = N\ndef f(x): return g.scale",
+                "def g(): pass\ng.scale = N\ndef h(of): return of.scale\ndef f(x): return h(g)",
+                "class A:\n __wrapped__ = abs\n def __call__(s): return N\ng = A()\nf = lambda: g()",
+                "K = N\ndef f(x):\n global K\n K = float(K)\n return K",
+                "K = N\ndef f(x):\n global K\n K *= 2\n return K",
+                "def g(k):\n def f():\n  nonlocal k\n  k = float(k)\n  return k\n return f\nf = g(N)",
+            )
+        ),
+        *(
+            (source.replace("N", "1"), source.replace("N", "2"), True)
+            for source in (
+                "calls = N\ndef f(x):\n global calls\n calls += 3\n return x",
+                "last = N\ndef f(x):\n global last\n last = x",
+                "a = N\ndef f(x):\n a = 3\n return (lambda: a)()",
+                "def f(x): return x\nf.unread = N",
             )
         ),
         ("f = optax.adam(0.1)", "f = optax.adam(0.1)", True),
@@ -201,7 +223,9 @@ def defined(source, **variables):
     ],
 )
 def test_a_fingerprint_changes_with_what_the_code_computes(first, second, same):
-    a, b = (defined(source, np=np, jax=jax, nnx=nnx, optax=optax) for source in (first, second))
+    a, b = (
+        defined(source, Record=NamedTuple, np=np, jax=jax, nnx=nnx, optax=optax) for source in (first, second)
+    )
     assert (a.fingerprint == b.fingerprint) == same
 
 
@@ -211,6 +235,9 @@ def test_a_fingerprint_changes_with_what_the_code_computes(first, second, same):
         "import lab.sizes\ndef f(): return lab.sizes.K",
         "def f():\n import lab.sizes\n return lab.sizes.K",
         "def f():\n from lab.sizes import K\n return K",
+        "from lab import sizes\ndef f(x): return sizes.add(x)",
+        "from lab import sizes\ndef f(of=sizes): return of.K",
+        "from lab import sizes\ndef g(of): return of.K\ndef f(): return g(sizes)",
     ],
 )
 def test_a_fingerprint_follows_imports_into_the_users_packages(source, monkeypatch):
@@ -218,6 +245,7 @@ def test_a_fingerprint_follows_imports_into_the_users_packages(source, monkeypat
     monkeypatch.setitem(sys.modules, "lab", lab)
     monkeypatch.setitem(sys.modules, "lab.sizes", sizes)
     lab.sizes, sizes.K = sizes, 1
+    exec("def add(x): return x + K", vars(sizes))
     before = defined(source).fingerprint
     sizes.unused = 1
     assert defined(source).fingerprint == before
@@ -290,6 +318,9 @@ def task(function):
         ({"training": {"optimiser": optax.inject_hyperparams(optax.adam)}}, "keeps the rate in its state"),
         ({"training": {"optimiser": lambda rate: rate}}, "must return an Optax optimiser"),
         ({"training": {"optimiser": momentum, "parametrisation": "completep"}}, "those for AdamW"),
+        ({"training": {"optimiser": momentum, "weight_decay": 0.1}}, "weight_decay would do nothing"),
+        ({"training": {"optimiser": optax.adam, "beta2": 0.99}}, "beta2 would do nothing"),
+        ({"training": {"optimiser": optax.sgd(0.1), "learning_rate": 0.5}}, "keeps its own rate"),
         (
             {"measures": [lambda model, texts: texts]},
             r"must return a number, .* not an array of shape \(16, 12\)",
