@@ -98,8 +98,6 @@ class Decoder(nnx.Module):
         `mask` is false at padding. `capture` names the sites to return, and `edit` maps sites to
         functions that replace their values. With a `cache`, the tokens follow those that it holds,
         and the output has the cache with them added. `kernels` chooses faster ways to compute.
-
-        In an edit, JAX ignores an index that is out of range: `heads.at[:, :, 99].set(0)` changes nothing.
         """
         if not isinstance(tokens, Tracer):
             tokens = check_tokens(tokens, self.config)

@@ -11,6 +11,7 @@ from jaxtyping import Array
 from .backend import Kernels
 from .config import LayerConfig, ModelConfig
 from .errors import HeadwiseError
+from .indices import with_checked_indices
 
 Edit = Callable[[Array], Array]
 # A module hands each intermediate to its tap, by name, and carries on with what comes back.
@@ -163,7 +164,7 @@ class Probe:
 
     def __call__(self, site: str, value: Array) -> Array:
         for function in self._edits.get(site, ()):
-            edited = function(value)
+            edited = with_checked_indices(site, function, value)
             if (shape := getattr(edited, "shape", None)) != value.shape:
                 raise HeadwiseError(f"the edit of {site!r} must return shape {value.shape}, not {shape}")
             value = jnp.asarray(edited).astype(value.dtype)
