@@ -72,9 +72,10 @@ def strongest_neuron_blocks(
     check_texts(model, texts, bos)
     check_model(model, ("ffn_hidden",))
 
-    def strongest(hidden: Float[Array, "pack slot ffn"]) -> Int[Array, "pack slot"]:
+    def strongest(hidden: Float[Array, "pack slot ffn"]) -> Float[Array, "pack slot"]:
         whole = hidden[..., : hidden.shape[-1] // blocks * blocks]
-        return jnp.square(whole).reshape(*hidden.shape[:2], blocks, -1).sum(-1).argmax(-1)
+        sizes = jnp.square(whole).reshape(*hidden.shape[:2], blocks, -1).sum(-1)
+        return jnp.where(jnp.isfinite(sizes).all(-1), sizes.argmax(-1), jnp.nan)
 
     def compute(packs: Sequence[Pack]) -> Array:
         return jnp.stack(

@@ -14,7 +14,7 @@ from ..models.config import ModelConfig
 from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
 from ..models.placement import fetch
-from .engine.batching import Progress, map_packs, pack_batches
+from .engine.batching import Progress, map_packs, pack_batches, require_finite
 from .engine.caching import Cache, for_job
 from .engine.custom_models import check_model
 from .engine.packing import Pack, Packing, Tokens, stacked
@@ -111,12 +111,6 @@ def _scores(model: Decoder, run: int, packs: Sequence[Pack]) -> Float[Array, "pa
     )
 
 
-def _finite(values: np.ndarray) -> np.ndarray:
-    if not np.isfinite(values).all():
-        raise HeadwiseError("an attention pattern holds NaN or infinity; check the model's weights")
-    return values
-
-
 def repeat_scores(
     model: Decoder, *, seed: int = 0, cache: Cache | None = None, progress: Progress | None = None
 ) -> RepeatScores:
@@ -132,7 +126,7 @@ def repeat_scores(
         for score, offset in enumerate(
             (run - 1, run, 1)
         ):  # the mean of the pattern's diagonal at that offset
-            scores[score, sequence] = _finite(values[offset:, score]).mean(0)
+            scores[score, sequence] = values[offset:, score].mean(0)
     return RepeatScores(*scores)
 
 
@@ -154,7 +148,7 @@ def text_scores(
     scores = np.full((5, len(texts), config.layers, config.heads), np.nan, np.float32)
     for text, values in map_packs(partial(_scores, model, 0), Packing(texts, bos), model, cache, progress):
         if len(values) > 1:
-            scores[:2, text] = _finite(values[1:, 3:5]).mean(0)
+            scores[:2, text] = values[1:, 3:5].mean(0)
             seen, sees_first = _seen(config, len(values))
             scores[2, text] = np.log2(seen).mean(1, keepdims=True)
             scores[3, text] = (sees_first / seen).mean(1, keepdims=True)
@@ -200,7 +194,7 @@ def text_induction(
         copies = np.tril(now[:, None] == now, -1)
         misled = copies & (following[:, None] != following)
         if len(at := np.flatnonzero(copies.any(1) & ~misled.any(1))):
-            scores[0, text] = _finite(values[first + at]).mean(0)
+            scores[0, text] = values[first + at].mean(0)
             scores[1, text] = (copies[at].sum(1) / (first + at + 1)).mean()
     return scores
 
@@ -226,4 +220,4 @@ def attention_patterns(
         done += sum(len(pack.slots) for pack in packs)
         if progress is not None:
             progress(done / len(texts))
-    return _finite(patterns)
+    return require_finite(patterns)

@@ -47,6 +47,7 @@ def map_targeted(
     texts: Sequence[Targeted],
     cache: Cache | None,
     progress: Progress | None,
+    finite: slice = slice(None),
 ) -> Iterator[tuple[int, np.ndarray]]:
     """`map_packs` for a function of packs, their slots' targets and their slots' foils."""
     check_texts(model, [text.tokens for text in texts], None)
@@ -62,7 +63,8 @@ def map_targeted(
                 by_slot[:, row, slots] = texts[text][1:]
         return compute(packs, *jax.device_put(list(by_slot)))
 
-    return map_packs(with_targets, Packing([text.tokens for text in texts], None), model, cache, progress)
+    packing = Packing([text.tokens for text in texts], None)
+    return map_packs(with_targets, packing, model, cache, progress, finite=finite)
 
 
 def logit_lens(
@@ -77,7 +79,7 @@ def logit_lens(
         return _joined([_read(model.readout, model.unembed, x, targets, foils, output) for x in streams])
 
     cache = for_job(cache, model, [part for text in texts for part in text], "lens")
-    by_text = dict(map_targeted(compute, model, texts, cache, progress))
+    by_text = dict(map_targeted(compute, model, texts, cache, progress, slice(-1)))  # a foil may be absent
     return [Lens(*np.moveaxis(by_text[text], -1, 0)) for text in range(len(texts))]
 
 

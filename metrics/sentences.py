@@ -62,6 +62,4 @@ def sentence_surprisals(
     cache, sums = for_job(cache, model, texts, "sentences", bos), np.zeros(len(texts))
     for text, bits in map_packs(compute, TreePacking(texts, bos), model, cache, progress, side_by_side=True):
         sums[text] = bits.sum(dtype=float)
-    if not np.isfinite(sums).all():
-        raise HeadwiseError("the model gave NaN or infinity; check its weights")
     return sums

@@ -20,7 +20,7 @@ from ..models.errors import HeadwiseError
 from ..models.layout import Layout
 from ..models.placement import split_batch
 from .curvature import Jet, jet_curvature, jet_proxy, push_jet, random_planes
-from .engine.batching import Progress, batches, collect, padded, rows_per_call
+from .engine.batching import Progress, batches, collect, padded, require_finite, rows_per_call
 from .engine.caching import Cache, for_job
 from .engine.custom_models import check_model
 from .engine.packing import Tokens, canonical_order, split_by_length
@@ -157,8 +157,7 @@ def slice_curvature(
         means, variances, of_planes = np.split(
             part[: len(places)].astype(np.float64), [config.width, config.width + 1], axis=-1
         )
-        if not np.isfinite(means).all():
-            raise HeadwiseError("the model gave NaN or infinity; check its weights")
+        require_finite(means)
         measures[order[places]] = of_planes
         total += np.tensordot(shares[places], means, 1)
         squares += np.tensordot(shares[places], variances[..., 0] + np.square(means).sum(-1), 1)

@@ -116,9 +116,11 @@ def token_surprisals(
 
     by_text = [np.full((len(tokens) + 1, 3), np.nan) for tokens in texts]
     packing = Packing(pieces, bos)
-    for piece, scores in map_packs(compute, packing, model, cache, progress, side_by_side=not is_custom):
-        if not np.isfinite(scores[:, 0]).all():
-            raise HeadwiseError("the model gave NaN or infinity; check its weights")
+    # A class of tokens may be empty, and its surprisal infinite.
+    by_piece = map_packs(
+        compute, packing, model, cache, progress, side_by_side=not is_custom, finite=slice(1)
+    )
+    for piece, scores in by_piece:
         text, start = places[piece]
         # Row i is the distribution before the piece's token i, so a token and its boundary share one.
         rows = np.full((len(pieces[piece]) + 1, 3), np.nan)

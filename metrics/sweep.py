@@ -17,7 +17,15 @@ from .engine.caching import ByRow, Cache
 from .engine.edits import run_ablated_block
 from .engine.joint import Joint, Streams, as_parts, from_parts, gathered
 from .engine.packing import Pack, stacked
-from .engine.passes import EMBEDDING, Captured, Stage, last_output, model_input, run_block, run_layers
+from .engine.passes import (
+    EMBEDDING,
+    Captured,
+    Stage,
+    last_output,
+    model_input,
+    run_compared_block,
+    run_layers,
+)
 from .engine.planning import Group, Reduce, Reducer, Sweep, plan_calls
 from .engine.variants import PackEdits, Variants
 
@@ -146,7 +154,7 @@ class _PackSweep:
         x, layout = model_input(self._padded)
         inputs, keys_and_values = {EMBEDDING: x}, {}
         for layer, x, captured in run_layers(
-            self._model, x, lambda _, stage, x: run_block(stage, x, layout, capture)
+            self._model, x, lambda _, stage, x: run_compared_block(stage, x, layout, capture)
         ):
             if layer + 1 in starts:
                 inputs[layer + 1] = x
@@ -187,7 +195,10 @@ class _PackSweep:
         layout = model_input(self._padded)[1]
         return last_output(
             run_layers(
-                self._model, x, lambda _, stage, x: run_block(stage, x, layout), self._model.config.layers
+                self._model,
+                x,
+                lambda _, stage, x: run_compared_block(stage, x, layout),
+                self._model.config.layers,
             )
         )
 
@@ -201,7 +212,7 @@ class _PackSweep:
         def step(layer: int, stage: Stage, x: Array) -> tuple[Array, object]:
             edits, first = self._edits.edits(batch, layer, slots), layer == group.layer
             if slots is None and not edits and not first:
-                return run_block(stage, x, rows.layout)
+                return run_compared_block(stage, x, rows.layout)
             others = {} if slots is None else keys_and_values[layer]
             return run_ablated_block(
                 stage, x, rows, edits, others, shape=shape, first=first, custom=self._custom

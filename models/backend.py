@@ -42,6 +42,11 @@ class Backend(NamedTuple):
     fast_kernels: Kernels  # for headwise's own passes, which are never put under `vmap` or `jvp`
     has_bfloat16: bool = True  # whether matmuls can take their inputs in it
 
+    @property
+    def comparing_kernels(self) -> Kernels:
+        """For runs whose difference is the result. Some cannot use fused attention, so none does."""
+        return replace(self.fast_kernels, attention=None)
+
 
 BACKENDS = {
     "cpu": Backend(512, 2048, True, Kernels(outliers_apart=False)),

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ...models.backend import backend
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
+from ...models.fused_attention import may_fuse
 from .job import Job, RunOptions, describe_run, start_job
 from .subject import Subject
 
@@ -62,12 +64,14 @@ def run_metric(
     if stage in model.job.measured:
         raise ValueError(f"the stage {stage!r} has already run in this job; give each call its own name")
     model.job.measured.add(stage)
-    results = model.job.parts(stage) if model.stores_results else None
+    # Where attention can be fused, parts under the plain name may set a fused run against one that is not.
+    parts = model.job.parts(f"{stage}, one kernel" if may_fuse(backend().fast_kernels) else stage)
+    results = parts if model.stores_results else None
     if results and (stored := results.get("result")) is not None:
         return stored
     decoder = model.decoder
     with model.job.stage(stage) as advance:
-        result = np.asarray(metric(decoder, *args, **kwargs, cache=model.job.parts(stage), progress=advance))
+        result = np.asarray(metric(decoder, *args, **kwargs, cache=parts, progress=advance))
     if results:
         results["result"] = result
     return result

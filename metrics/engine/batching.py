@@ -12,6 +12,7 @@ from jaxtyping import Array, Shaped
 from ...models.backend import backend, device_bytes
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
+from ...models.errors import HeadwiseError
 from ...models.mesh import WEIGHTS_SHARE
 from ...models.placement import fetch, shards
 from .caching import Cache
@@ -149,6 +150,13 @@ def collect(calls: Iterable[Call[T]], cache: Cache | None) -> Iterator[tuple[T, 
         yield finish()
 
 
+def require_finite(values: np.ndarray) -> np.ndarray:
+    """Returns `values`, which a model has computed. A rank or an argmax of NaN would look like a result."""
+    if not np.isfinite(values).all():
+        raise HeadwiseError("the model gave NaN or infinity; check its weights")
+    return values
+
+
 def map_packs(
     compute: Callable[[Sequence[Pack]], Shaped[Array, "pack slot ..."]],
     packing: Packing,
@@ -157,10 +165,12 @@ def map_packs(
     progress: Progress | None,
     *,
     side_by_side: bool = False,
+    finite: slice = slice(None),
 ) -> Iterator[tuple[int, Shaped[np.ndarray, "position ..."]]]:
     """Computes on batches of packs, of one shape a band. Yields each text with its values, BOS included.
 
     `side_by_side` lets a CPU run two calls at once, for which `compute` may be called from another thread.
+    NaN and infinity are refused, in the `finite` part of the values' last axis.
     """
     calls = ((each.packs, each.key, partial(compute, each.padded)) for each in pack_batches(packing, model))
     if side_by_side and has_room_for_two(model.config, packing.width):
@@ -168,7 +178,9 @@ def map_packs(
     done = 0
     for packs, values in collect(calls, cache):
         for pack, row in zip(packs, values, strict=False):
-            yield from ((text, row[slots]) for text, slots in pack.slots.items())
+            for text, slots in pack.slots.items():
+                require_finite(row[slots][..., finite])
+                yield text, row[slots]
             done += len(pack.tokens)
         if progress is not None:
             progress(done / packing.total_slots)

@@ -109,7 +109,7 @@ def run_ablated_block(
     edit is computed once for each pack; but not in a `custom` model, whose sites may come in any order.
     Where rows hold only some slots, `intact` has the keys and values of all.
     """
-    block = with_kernels(block, kernels_for(edits, kernels or backend().fast_kernels))
+    block = with_kernels(block, kernels_for(edits, kernels or backend().comparing_kernels))
     of_packs, seen = {}, {}
 
     def tap(site: str, value: Array) -> Array:

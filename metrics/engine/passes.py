@@ -69,6 +69,13 @@ def run_block(
     return split_batch(block(x, layout, tap)), captured
 
 
+def run_compared_block(
+    block: Stage, x: Array, layout: Layout, capture: tuple[str, ...] = ()
+) -> tuple[Float[Array, "batch slot width"], Captured]:
+    """As `run_block`, with the kernels of an edited run, so that the two differ by the edit alone."""
+    return run_block(block, x, layout, capture, backend().comparing_kernels)
+
+
 def run_layers(
     model: Decoder | FlatModel,
     x: Array,
@@ -103,11 +110,11 @@ def last_stream(
 
 
 def run_packs(
-    model: Decoder, packs: Sequence[Pack], capture: tuple[str, ...] = ()
+    model: Decoder, packs: Sequence[Pack], capture: tuple[str, ...] = (), kernels: Kernels | None = None
 ) -> Iterator[tuple[int, Array, Captured]]:
     """The layer loop of the intact model."""
     tokens, layout = model_input(packs)
-    return run_layers(model, tokens, lambda _, stage, x: run_block(stage, x, layout, capture))
+    return run_layers(model, tokens, lambda _, stage, x: run_block(stage, x, layout, capture, kernels))
 
 
 def captures(model: Decoder, packs: Sequence[Pack], sites: tuple[str, ...]) -> Iterator[Captured]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, Shaped
 
+from ...models.backend import backend
 from ...models.decoder import Decoder, check_length
 from ...models.errors import HeadwiseError
 from ...models.placement import fetch
@@ -92,7 +93,7 @@ class Replacement:
             sites["experts"] = sites["expert_output"]
         last = max(set().union(*sites.values()))
         key_slots = {site: self._key_slots(site, packs) for site in sites if "key" in site_axes(site)}
-        for layer, _, captured in run_packs(model, packs, tuple(sorted(sites))):
+        for layer, _, captured in run_packs(model, packs, tuple(sorted(sites)), backend().comparing_kernels):
             yield (
                 layer,
                 {

@@ -92,7 +92,7 @@ def _intact_block(
     block: Stage, x: Array, batch: PairBatch, turning: Array | None, site: PatchSite | None, keeps_heads: bool
 ) -> tuple[Array, IntactLayer]:
     seen: Captured = {}
-    block = with_kernels(block, kernels_for(site.reads if site else (), backend().fast_kernels))
+    block = with_kernels(block, kernels_for(site.reads if site else (), backend().comparing_kernels))
     output = split_batch(block(x, batch.layout, seen.setdefault))
     prefix = {name: batch.parts(seen[name])[0] for name in ("k", "v") if batch.shape.prefix}
     heads = batch.parts(seen["head_output"])[1] if keeps_heads else None

@@ -12,7 +12,7 @@ from ...models.decoder import Decoder
 from ...models.errors import HeadwiseError
 from ...models.placement import shards
 from ...models.rotary import outgrown_rotation
-from ..engine.batching import batches, even_split, padded, token_bytes, tokens_per_call
+from ..engine.batching import batches, even_split, padded, require_finite, token_bytes, tokens_per_call
 from ..engine.caching import Cache, for_job
 from ..engine.custom_models import check_model
 from ..engine.flat import FlatModel
@@ -143,8 +143,7 @@ class Setting:
 
     def result(self, effects: np.ndarray, scores: Float[np.ndarray, "pair 2"]) -> Patched:
         """`scores` are those of the prompt that is patched, and of the donor."""
-        if not np.isfinite(scores).all():
-            raise HeadwiseError("the model gave NaN or infinity; check its weights")
+        require_finite(scores)
         return Patched(effects, *(scores.T[::-1] if self.direction == "restore" else scores.T))
 
 

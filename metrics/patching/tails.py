@@ -50,7 +50,7 @@ def _run(block: Stage, x: Tails, batch: PairBatch, prefix: Captured, tap: Tap) -
         return jnp.concatenate([_by_row(prefix[site], len(x)), value], axis=1) if site in prefix else value
 
     layout = Layout(positions[:, start:], segments[:, start:], keys)
-    return split_batch(with_kernels(block, backend().fast_kernels)(split_batch(x), layout, with_prefix))
+    return split_batch(with_kernels(block, backend().comparing_kernels)(split_batch(x), layout, with_prefix))
 
 
 def _adding(site: str, change: Change, mask: Array) -> Callable[[Array], Array]:

@@ -13,7 +13,16 @@ from tiny import TOKENS, variant
 from headwise.experiments import inspect_model
 from headwise.experiments.training.settings import TrainingSettings
 from headwise.experiments.training.step import first_state, language_step
-from headwise.metrics import Intervention, OtherRun, ablation_sweep, each_unit_and_all, intervention_sweep
+from headwise.metrics import (
+    Intervention,
+    OtherRun,
+    Patch,
+    PromptPair,
+    ablation_sweep,
+    each_unit_and_all,
+    exact_patches,
+    intervention_sweep,
+)
 from headwise.metrics.engine import batching
 from headwise.metrics.engine.edits import Edit, Rows, run_ablated_block
 from headwise.metrics.engine.flat import FlatModel
@@ -91,6 +100,23 @@ def test_fused_attention_is_used_only_at_low_precision_and_is_close():
         np.testing.assert_array_equal(run_block(model.blocks[0], x, layout)[0], plain)
         with jax.default_matmul_precision("default"):
             assert 1e-5 < np.abs(run_block(model.blocks[0], x, layout)[0] - plain).max() < 0.05
+
+
+@pytest.mark.slow
+def test_at_low_precision_an_edit_that_changes_nothing_has_no_effect():
+    model = variant("llama", layers=2)
+    variants = [
+        Intervention("pattern", layers=0, value=0, add=True),
+        Intervention("head_output", layers=0, value=OtherRun(texts=TEXTS)),
+        Intervention("residual_pre", layers=0, positions=-1, value=0, add=True),
+    ]
+    # Patching all of layer 0's input gives the clean run.
+    pair, whole = PromptPair([5, 9, 200, 31], [5, 9, 44, 31], [11], [12]), [Patch(0, 0, None)]
+    with compiling_for("tpu"), jax.default_matmul_precision("default"):
+        kl = [intervention_sweep(model, TEXTS, [each], bos=0) for each in variants]
+        patched = exact_patches(model, [pair], "residual", whole, bos=0)
+    assert np.nanmax(np.abs(kl)) < 1e-9
+    np.testing.assert_allclose(patched.effects[:, 0], patched.clean - patched.corrupted, atol=1e-5)
 
 
 @pytest.mark.parametrize("case", ["gemma2", "gpt-oss", "deepseek-v2-lite"])

@@ -9,7 +9,7 @@ import pytest
 from scipy.special import log_softmax
 from tiny import random_model
 
-from headwise.experiments import redundancy
+from headwise.experiments import inspect_model, redundancy
 from headwise.metrics import Ablation, ablation_sweep, each_unit_and_all, sweep_metric
 from headwise.metrics.engine import passes, vocabulary
 from headwise.metrics.engine.batching import tokens_per_call
@@ -188,13 +188,13 @@ def test_other_heads_and_other_texts_of_the_same_size_compile_nothing(compilatio
 
 
 def test_no_compiled_call_grows_with_the_job(monkeypatch):
-    model, sizes, run_block = random_model("llama"), [], passes.run_block
+    model, sizes, run_block = random_model("llama"), [], passes.run_compared_block
 
     def spy(block, x, *rest):
         sizes.append(x.shape[0] * x.shape[1])
         return run_block(block, x, *rest)
 
-    monkeypatch.setattr("headwise.metrics.sweep.run_block", spy)
+    monkeypatch.setattr("headwise.metrics.sweep.run_compared_block", spy)
     ablation_sweep(model, random_texts([32] * 40), all_ablations(model), layers=[0], bos=0)
     assert 500 < max(sizes) <= tokens_per_call(model.config, 257)
 
@@ -214,7 +214,9 @@ def test_a_bfloat16_unembedding_is_never_widened_whole():
 )
 def test_published_models_give_the_reference_effects(name, from_hub):
     reference = pd.read_csv(REFERENCE / f"effects-{name.split('/')[1].lower()}.csv", dtype={"unit": str})
-    result = redundancy(from_hub(name), REFERENCE / "texts.txt", layers=reference.layer, lengths="1,2,4,8,16")
+    options = {"layers": reference.layer, "lengths": "1,2,4,8,16"}
+    bos = inspect_model(from_hub(name)).config.bos_token  # as in the tables
+    result = redundancy(name, REFERENCE / "texts.txt", bos_token=bos, **options)
     both = reference.merge(
         result["effects"], on=["site", "text", "layer", "length", "unit"], suffixes=("_ref", "")
     )
