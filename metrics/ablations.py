@@ -25,6 +25,7 @@ from .engine.planning import Reduce, Reducer
 from .engine.replacements import Setting, check_replacement
 from .engine.variants import Variants
 from .engine.vocabulary import Divergence, summarise
+from .prefixes import alike_exactly
 from .sweep import run_joint_sweep
 
 # What can be ablated, and the decoder's site at which it is cut.
@@ -293,4 +294,5 @@ def _sweep(
             [by_layer, np.stack(predicted, axis=2).swapaxes(0, 1).reshape(shape)], axis=3
         )
         cut_places += range(len(cuts), len(cuts) + len(singles))
-    return by_layer[:, :, np.c_[layer_places], cut_places, int(bos is not None) :]
+    effects = by_layer[:, :, np.c_[layer_places], cut_places, int(bos is not None) :]
+    return alike_exactly(effects.swapaxes(0, 1), texts, only_copies=replace == "resample").swapaxes(0, 1)

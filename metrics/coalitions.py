@@ -21,6 +21,7 @@ from .engine.packing import Packing, Tokens, canonical_order
 from .engine.passes import check_texts
 from .engine.replacements import Setting
 from .engine.variants import Variants
+from .prefixes import alike_exactly
 from .sweep import run_joint_sweep
 
 MOST_EXACT_UNITS = 12  # 4,095 coalitions
@@ -128,7 +129,10 @@ def coalition_sweep(
         joint = joint[after_bos]
         if bos is None:  # nothing predicts the first token
             joint[:, 3, 0] = np.nan
-        by_layer.append((*joint[:, :4].swapaxes(0, 1), shapley, damage, kl[:, without_pairs:] - joint[:, 4:]))
+        whole = joint[:, :4]
+        if name is not None:  # an array may give each text values of its own
+            whole = alike_exactly(whole, texts, only_copies=name == "resample")
+        by_layer.append((*whole.swapaxes(0, 1), shapley, damage, kl[:, without_pairs:] - joint[:, 4:]))
     return CoalitionEffects(
         *(np.stack(each, axis=1, dtype=np.float32) for each in zip(*by_layer, strict=True))
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from .prefixes import Prefixes, checked_prefixes, cluster_sums, observations
+from .prefixes import Prefixes, all_distinct, checked_prefixes, cluster_sums, observations
 from .redundancy import ROUNDING
 from .statistics import effective_count, ratio_interval
 from .transition import STEP_FACTOR, Transition, late_minus_early, ratio_transition
@@ -90,7 +90,7 @@ def pooled_cooperation(
     sums = cluster_sums(np.stack([kl_all, kl_additive, nonadditive], axis=1), prefixes)
     # Scaled to a mean over texts and lengths, which is what the bound for rounding error refers to.
     scaled = sums.sum(-1, keepdims=True) * len(sums) / kl_all.size
-    return cooperation_ratio(*scaled.swapaxes(0, 1), seed=seed)
+    return cooperation_ratio(*scaled.swapaxes(0, 1), prefixes=all_distinct(len(sums), 1), seed=seed)
 
 
 def _above_rounding(kl_all: Bits, kl_additive: Bits, prefixes: Prefixes) -> tuple[np.ndarray, np.ndarray]:
@@ -123,7 +123,7 @@ def cooperation_transition(
     reaching = ~np.isnan(kl_all[:, -1])
     if not reaching.any():
         return Transition(reason="the longest length has no effects; a mean needs two texts that reach it")
-    prefixes = checked_prefixes(prefixes, kl_all)[reaching]
+    prefixes = checked_prefixes(prefixes, np.stack([kl_all, kl_additive], axis=1))[reaching]
     parts, ratios = _above_rounding(kl_all[reaching], kl_additive[reaching], prefixes)
     return ratio_transition(
         parts, lengths, prefixes, usable=~np.isnan(ratios), factor=STEP_FACTOR, seed=seed, allows_scatter=True

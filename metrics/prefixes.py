@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from ..models.errors import HeadwiseError
+from .engine.packing import canonical_order
 
 # For each text and length, the number of the first text that has the same prefix.
 Prefixes = Int[np.ndarray, "text length"]
@@ -45,11 +46,39 @@ def all_distinct(texts: int, lengths: int) -> Prefixes:
     return np.broadcast_to(np.arange(texts)[:, None], (texts, lengths))
 
 
+def alike_exactly(
+    effects: Float[np.ndarray, "text ... length"], texts: Sequence[Any], *, only_copies: bool = False
+) -> Float[np.ndarray, "text ... length"]:
+    """Gives the texts that share a prefix the effects of one of them. The lengths are 1, 2, 3 and so on.
+
+    Their effects differ by rounding, which would hide from `checked_prefixes` that they are one observation.
+    With `only_copies`, they differ by a random draw as well, and only whole copies are made alike.
+    """
+    order = np.array(canonical_order(texts))
+    ordered, count = [texts[text] for text in order], effects.shape[-1]
+    if only_copies:
+        ordered = [[tuple(text)] * count for text in ordered]
+    firsts = order[shared_prefixes(ordered, range(1, count + 1))][np.argsort(order)]
+    return np.take_along_axis(effects, np.expand_dims(firsts, tuple(range(1, effects.ndim - 1))), 0)
+
+
+def _prefixes_in(effects: Float[np.ndarray, "text ... length"]) -> Prefixes:
+    """Texts open alike as far as their effects are exactly equal. To have no effect shows no likeness."""
+    count, lengths = len(effects), effects.shape[-1]
+    by_length = np.nan_to_num(effects).reshape(count, -1, lengths).swapaxes(1, 2)
+    prefixes = shared_prefixes(
+        [[each.tobytes() for each in text] for text in by_length], range(1, lengths + 1)
+    )
+    has_shown = by_length.any(2).cumsum(1) > 0
+    copies = np.where(has_shown[:, -1], prefixes[:, -1], np.arange(count))
+    return np.where(has_shown, prefixes, copies[:, None])
+
+
 def checked_prefixes(prefixes: Prefixes | None, effects: Float[np.ndarray, "text ... length"]) -> Prefixes:
-    """The caller's `prefixes` for these `effects`. Without any, all texts count as distinct."""
+    """The caller's `prefixes` for these `effects`. Without any, those that the effects show."""
     shape = (len(effects), effects.shape[-1])
     if prefixes is None:
-        return all_distinct(*shape)
+        return _prefixes_in(effects)
     if np.shape(prefixes) != shape:
         raise HeadwiseError(
             f"prefixes must be shared_prefixes(texts, lengths), of shape {shape} like the effects' texts "

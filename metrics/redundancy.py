@@ -47,8 +47,9 @@ def redundancy_score(
     """R at each length, with a 95% bootstrap-t interval over texts.
 
     The ablation axis holds each unit and then `all`; a text is NaN at lengths that it does not
-    reach. R is NaN if there is one unit, or the mean single effect is below `rounding`. With
-    `prefixes` from `shared_prefixes`, texts that open alike count once; without, all are independent.
+    reach. R is NaN if there is one unit, or the mean single effect is below `rounding`. Texts that
+    open alike count once: those that `prefixes` from `shared_prefixes` name, or else those whose effects
+    are exactly equal up to that length.
     """
     sizes = _sizes(effects)
     means, bounds = np.full((3, effects.shape[2]), np.nan), np.full((2, effects.shape[2]), np.nan)
@@ -99,7 +100,7 @@ def redundancy_transition(
 ) -> Transition:
     """The verdict on R against `lengths`, from the texts that reach the last of them.
 
-    With `prefixes` from `shared_prefixes`, it leaves out the lengths at which too few texts differ.
+    It leaves out the lengths at which too few texts differ. `prefixes` are as in `redundancy_score`.
     """
     if effects.shape[1] <= 2:
         return Transition(reason="the site has one unit, so there is no R")

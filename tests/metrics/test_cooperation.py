@@ -107,7 +107,8 @@ def test_the_verdict_is_the_first_whose_bounds_hold(means, verdict):
 
 def test_copies_of_a_text_do_not_make_a_verdict():
     texts, effects = [[1], [2], [3]] * 20, [np.tile(noisy(mean, 3), (20, 1)) for mean in (3, 1, 0.5)]
-    assert cooperation_ratio(*effects).verdict.item() == "compensating"
+    assert cooperation_ratio(*effects, prefixes=all_distinct(60, 1)).verdict.item() == "compensating"
+    assert cooperation_ratio(*effects).verdict.item() == "undecided"
     scores = cooperation_ratio(*effects, prefixes=shared_prefixes(texts, [1]))
     assert (scores.verdict.item(), scores.texts.item(), scores.distinct_prefixes.item()) == (
         "undecided",

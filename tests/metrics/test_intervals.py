@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from headwise.metrics import redundancy_score, redundancy_transition, shared_prefixes
+from headwise.metrics.prefixes import all_distinct
 from headwise.metrics.redundancy import length_contrast, score_support
 from headwise.metrics.statistics import interval, mean_draws, mean_with_interval, ratio_of_means
 
@@ -92,7 +93,8 @@ def test_a_shared_opening_makes_no_step():
     effects = log_normal(np.random.default_rng(0), 64, 0.5, 16)
     effects[:, :, :5] = effects[0, :, :5]
     effects[:, -1, :5] *= 10  # one opening, whose R happens to be large
-    assert redundancy_transition(effects, LENGTHS).verdict == "step"
+    assert redundancy_transition(effects, LENGTHS, prefixes=all_distinct(64, 16)).verdict == "step"
+    assert redundancy_transition(effects, LENGTHS).from_length == 6
     prefixes = shared_prefixes([[0] * 5 + [text] * 11 for text in range(64)], LENGTHS)
     transition = redundancy_transition(effects, LENGTHS, prefixes=prefixes)
     assert (transition.verdict, transition.from_length) == ("none", 6)

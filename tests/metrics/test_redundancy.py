@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 from headwise.metrics import redundancy_score, redundancy_transition
+from headwise.metrics.prefixes import all_distinct
 
 LENGTHS = np.arange(1, 33)
 JUMP = np.where(LENGTHS < 4, 1.5, 36 * (356 / 36) ** (np.log(LENGTHS / 4) / np.log(8)))
@@ -21,6 +22,12 @@ def simulate(curve, rng, texts=64, sigma=1.0):
     effects = np.exp(sigma * rng.standard_normal((texts, 13, len(curve))))
     effects[:, -1] *= curve[None]
     return effects
+
+
+def without_noise(curve):
+    """Texts with equal effects would count as copies."""
+    effects = simulate(curve, np.random.default_rng(0), sigma=0)
+    return redundancy_transition(effects, LENGTHS, prefixes=all_distinct(64, 32))
 
 
 def test_the_score_is_a_ratio_of_means_over_the_texts_that_reach_each_length():
@@ -65,14 +72,12 @@ def test_a_step_reports_its_first_length_and_its_ratio():
     found = redundancy_transition(simulate(JUMP, np.random.default_rng(0), sigma=0.1), LENGTHS)
     assert (found.length_low, found.length, found.length_high) == (4, 4, 4)
     assert found.ratio_low < found.ratio < found.ratio_high
-    exact = redundancy_transition(
-        simulate(np.where(LENGTHS < 6, 2.0, 14.0), np.random.default_rng(0), sigma=0), LENGTHS
-    )
+    exact = without_noise(np.where(LENGTHS < 6, 2.0, 14.0))
     assert (exact.length, exact.ratio) == (6, pytest.approx(7))
 
 
 def test_a_gradual_change_reports_its_end_to_end_ratio():
-    found = redundancy_transition(simulate(np.sqrt(LENGTHS), np.random.default_rng(0), sigma=0), LENGTHS)
+    found = without_noise(np.sqrt(LENGTHS))
     assert (found.verdict, found.ratio) == ("gradual", pytest.approx(32**0.5))
 
 
