@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from .prefixes import Prefixes, cluster_sums, count_distinct
-from .statistics import DRAWS, bootstrap_means, interval, log_contrast_draws
+from .statistics import DRAWS, bootstrap_means, interval, log_contrast_draws, widened
 
 MIN_TEXTS = 16
 MIN_LENGTHS = 4  # a break needs two lengths on each side
@@ -23,6 +23,7 @@ class Transition:
 
     Otherwise `ratio` is the fitted line's, from end to end. Without a verdict, `reason` says why.
     `from_length` is the shortest length fitted, if shorter ones were left out because the texts open alike.
+    `within_factor` says that the change, and any jump, is shown to be smaller than the factor that counts.
     """
 
     verdict: Literal["step", "gradual", "none"] | None = None
@@ -36,6 +37,7 @@ class Transition:
     texts: int = 0
     reason: str = ""
     from_length: float = nan
+    within_factor: bool = False
 
 
 def ratio_transition(
@@ -117,7 +119,7 @@ def short_and_long_means(
     sums = cluster_sums(np.stack([values, np.ones_like(values)], axis=1), prefixes)
     totals, counts = np.concatenate([sums.mean(0, keepdims=True), bootstrap_means(sums, seed)]).swapaxes(0, 1)
     means = np.stack([(totals / counts)[:, side].mean(1) for side in sides], axis=1)
-    return means[0], means[1:]
+    return means[0], widened(means[1:], len(sums))
 
 
 def _residual(design: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -193,4 +195,8 @@ def fit_transition(
         return replace(
             trend, verdict="gradual", reason=f"best fit: {chosen}; only the end-to-end ratio lies {beyond}"
         )
-    return replace(trend, verdict="none", reason=f"best fit: {chosen}; no change is shown {beyond}")
+    # A jump and a line may cancel from end to end.
+    changes = [trend, judged(fits[chosen][2])] if chosen in fits else [trend]
+    within = all(each.ratio_low > 1 / factor and each.ratio_high < factor for each in changes)
+    reason = f"any change lies within a factor of {factor:g}" if within else f"no change is shown {beyond}"
+    return replace(trend, verdict="none", reason=f"best fit: {chosen}; {reason}", within_factor=within)

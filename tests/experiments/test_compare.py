@@ -135,11 +135,11 @@ def test_the_transition_claim_holds_by_the_ratio_only_for_a_step_to_compensating
     assert row.holds == holds
     assert row.illustration == ""
     assert (
-        row.detail
+        row.detail.partition(", by a factor")[0]
         == {
             "any two": "step up at 4 tokens, from independent to compensating",
             "all needed": "step down at 4 tokens, from independent to interdependent",
-            "add": "none",
+            "add": "little or no change",
         }[late]
     )
 

@@ -13,7 +13,7 @@ from ....metrics.paired import paired_test
 from ....metrics.prefixes import shared_prefixes
 from ....metrics.statistics import interval
 from ....metrics.transition import short_and_long_means
-from ...report.verdicts import verdict_name
+from ...report.verdicts import course, verdict_name
 from ...report.wording import with_interval
 from ..cooperation.measure import by_text_and_length
 from .differences import COSTS, cost_difference
@@ -81,6 +81,10 @@ def _transitions(entry: Entry) -> Iterator[tuple[Evidence, Any]]:
     for protocol, row in _verdicts(entry).items():
         value, draws = entry.contrasts[protocol]
         detail = row.reason if pd.isna(row.verdict) else verdict_name(row)
+        if row.verdict == "none":
+            detail = (
+                f"{course(row)}, by a factor of {with_interval(row.ratio, row.ratio_low, row.ratio_high)}"
+            )
         if row.verdict == "step":
             detail += f" at {row.length} tokens"
             if protocol in RATIO_PROTOCOLS:
@@ -147,7 +151,7 @@ def moe_routing(entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
     for entry in having(having(entries, "routing"), "redundancy"):
         routes = _routing_changes(entry)
         for evidence, row in _transitions(entry):
-            yield evidence if routes is None else _judged(evidence, row, row.verdict == "none")
+            yield evidence if routes is None else _judged(evidence, row, row.within_factor)
         result = entry.results["routing"]
         active = result["summary"].query("measure == 'active_top1'")
         verdicts = result["transitions"].verdict.dropna()
