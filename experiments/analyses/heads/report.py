@@ -70,7 +70,7 @@ class HeadsReport:
         columns = {}
         headings = {score: f"top {kind} scores" for score, kind in _KINDS.items()}
         headings |= {"first_token": "most attention to the first token", "entropy": "lowest entropy (bits)"}
-        if tables["heads"].text_induction.notna().any():
+        if len(_inductive_on_texts(tables["heads"])):
             headings["text_induction"] = f"top induction scores on {self.probed}"
         for score, title in headings.items():
             rows = _leading(tables["heads"], score)
@@ -84,7 +84,7 @@ class HeadsReport:
         best = heads.iloc[int(heads.induction.argmax())]
         first_shown = heads.iloc[int(heads.previous_token.argmax())]  # any text shows what it does
         more = ""
-        if heads.text_induction.notna().any():
+        if len(_inductive_on_texts(heads)):
             more = (
                 f"Induction is also scored on {self.probed}, at the tokens where copying what followed "
                 f"before is right. There the whole interval must lie above {_NAMED_ABOVE}, and well over an "
@@ -123,7 +123,7 @@ class HeadsReport:
 def _score_maps(heads: pd.DataFrame) -> Figure:
     heads = heads.assign(entropy=heads.entropy / heads.uniform_entropy.where(heads.uniform_entropy > 0))
     titles = _KINDS | {"first_token": "first token", "entropy": "entropy"}
-    if heads.text_induction.notna().any():
+    if len(_inductive_on_texts(heads)):
         titles["text_induction"] = "induction on texts"
     if "learned_sink" in heads:
         titles["learned_sink"] = "learned sink"
