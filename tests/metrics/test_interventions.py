@@ -132,7 +132,7 @@ def test_layers_below_a_change_and_tokens_before_it_are_computed_once(monkeypatc
 
         return spy
 
-    for name in ("run_block", "run_ablated_block"):
+    for name in ("run_compared_block", "run_ablated_block"):
         monkeypatch.setattr(sweep, name, counting(getattr(sweep, name)))
     texts = np.random.default_rng(0).integers(1, 300, (4, 31)).tolist()
     heads = [
@@ -160,7 +160,7 @@ def test_compilations_do_not_grow_with_variants(compilations):
         intervention_sweep(model, TEXTS, pairs, bos=0, at=-1)
         return len(compilations)
 
-    assert 0 < count(3) == count(300) <= 16
+    assert 0 < count(6) == count(300) <= 16  # a layer's single variant could reuse the intact run's code
 
 
 @pytest.mark.slow
