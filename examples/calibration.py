@@ -1,7 +1,8 @@
 """How often a study calls two arms different, over many studies of tiny models that are really trained.
 
 The arms of the first studies differ only in their random draws. In the others, one arm also trains for a
-quarter fewer steps. The stopping rule is on. It takes about half an hour of one core.
+quarter fewer steps. The stopping rule is on. So little training does not learn the task, so the bar for that
+is lifted. It takes about half an hour of one core.
 """
 
 import tempfile
@@ -13,7 +14,7 @@ from headwise.experiments import study
 
 CONFIG = {
     "model": {"width": 8, "layers": 1, "heads": 2},
-    "data": {"task": "grammar", "length": 12, "samples": 16},
+    "data": {"task": "grammar", "length": 12, "samples": 16, "target_accuracy": 0.0},
     "training": {"steps": 40, "batch": 8, "learning_rate": 0.02, "evaluate_every": 40},
     "half_width": 0.2,
     "max_seeds": 40,

@@ -16,7 +16,7 @@ FIRST_STAGE = 5  # the fewest seeds whose spread can size a second stage
 MOST_SEEDS = 10_000
 _COUNTS = np.unique(np.geomspace(2, MOST_SEEDS, 200).round().astype(int))
 _SEEDS_THAT_SHOW_A_CONSTANT = 3  # a difference that is the same in every seed has no t test
-_LEVEL_OF_ALL_LATER_LOOKS = 0.01
+_LEVEL_OF_ALL_LATER_LOOKS = 0.005
 
 
 def seeds_for_precision(first_stage: Float[np.ndarray, " seed"], half_width: float) -> int:
@@ -31,7 +31,7 @@ def seeds_for_precision(first_stage: Float[np.ndarray, " seed"], half_width: flo
 def level_of_look(look: int) -> float:
     """The level of a study's tests, the `look`th time that it is judged on another number of seeds.
 
-    However many looks there are, and whatever decides their seeds, the levels add up to less than 6%.
+    However many looks there are, and whatever decides their seeds, the levels add up to less than 5.5%.
     """
     return LEVEL if look == 1 else _LEVEL_OF_ALL_LATER_LOOKS / (look * (look - 1))
 

@@ -1,5 +1,6 @@
 """Words for the verdict on a score against length, and for the texts that limit it."""
 
+from collections import Counter
 from typing import Any
 
 import pandas as pd
@@ -8,21 +9,31 @@ from ...metrics.statistics import MIN_FOR_INTERVAL
 from ...metrics.transition import MIN_TEXTS
 from .wording import counted, listed, with_interval
 
+_ROUNDING = 1.001  # an interval that ends this near to 1 shows no direction
+# Each `course`, as what a score does.
+_PHRASES = {
+    "step up": "steps up",
+    "step down": "steps down",
+    "gradual rise": "rises gradually",
+    "gradual fall": "falls gradually",
+    "rise without a clear transition": "rises without a clear transition",
+    "fall without a clear transition": "falls without a clear transition",
+    "small rise": "rises a little",
+    "small fall": "falls a little",
+    "little or no change": "changes little or not at all",
+    "no clear change": "shows no clear change",
+}
+
 
 def verdict_phrase(transitions: pd.DataFrame) -> str:
     """Says what a score does with length, in one layer or several; empty if there is no verdict."""
-    judged = transitions.dropna(subset="verdict")
+    judged: list[Any] = list(transitions.dropna(subset="verdict").itertuples())
     if len(judged) == len(transitions) == 1:
-        row = judged.iloc[0]
-        return {
-            "step": f"steps {row.direction} at {row['length']} tokens",
-            "gradual": f"{'rises' if row.direction == 'up' else 'falls'} gradually",
-            "none": "shows no clear change",
-        }[row.verdict]
-    phrases = {"step": "changes in a step", "gradual": "changes gradually", "none": "shows no clear change"}
-    counts = judged.verdict.value_counts()
+        row = judged[0]
+        return _PHRASES[course(row)] + (f" at {row.length} tokens" if row.verdict == "step" else "")
+    counts = Counter(map(course, judged))
     return listed(
-        [f"{phrases[name]} in {counted(counts[name], 'layer')}" for name in phrases if name in counts]
+        [f"{_PHRASES[name]} in {counted(counts[name], 'layer')}" for name in _PHRASES if name in counts]
     )
 
 
@@ -37,7 +48,13 @@ def course(row: Any) -> str:
         return "cannot be judged"
     if row.verdict == "gradual":
         return f"gradual {'rise' if row.direction == 'up' else 'fall'}"
-    return f"step {row.direction}" if row.verdict == "step" else "no clear change"
+    if row.verdict == "step":
+        return f"step {row.direction}"
+    is_small = getattr(row, "within_factor", None) in (True,)  # a stored reading may lack it
+    if row.ratio_low > _ROUNDING or row.ratio_high < 1 / _ROUNDING:
+        change = "rise" if row.ratio_low > 1 else "fall"
+        return f"small {change}" if is_small else f"{change} without a clear transition"
+    return "little or no change" if is_small else "no clear change"
 
 
 def course_columns(transitions: pd.DataFrame) -> dict[str, list[str]]:
@@ -56,8 +73,9 @@ def course_rule(factor: float) -> str:
     """Explains `course_columns`."""
     return (
         f"A step is a jump between two neighbouring lengths, and a gradual change is one from the shortest "
-        "length to the longest. Either counts only if its whole interval lies beyond a factor of "
-        f"{factor:g}. Otherwise there is no clear change, which does not show that there is none."
+        "length to the longest. Either is a transition only if its whole interval lies beyond a factor of "
+        f"{factor:g}. A change is small if its whole interval lies within that factor, and a rise or a fall "
+        "if the interval leaves out 1. No clear change means that neither was shown, not that there is none."
     )
 
 

@@ -1,6 +1,6 @@
 """From a study's definition to each arm's architecture, data and settings. It does no long work."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
@@ -21,6 +21,7 @@ from ..training.fitted_start import FittedStart, fitted_start
 from ..training.settings import DataSettings, TrainConfig, TrainingSettings
 from ..training.sources import open_data
 from ..training.text import Text
+from ..training.unused import refuse_unused, unused_keys
 from .arms import Arm
 from .controls import check_control
 from .definition import StudyConfig, overlaid
@@ -38,6 +39,8 @@ class Design:
     rates: Sequence[float]
     fitted: FittedStart | None
     held_out_source: tuple[str, ...]  # the files whose text, or the end of it, is scored
+    given: Mapping[str, Any]  # its tables `model`, `data` and `training`, without defaults
+    unused: Mapping[str, str]  # the keys that would do nothing in it, with the reasons
 
     @property
     def is_trained(self) -> bool:
@@ -93,20 +96,17 @@ def read_designs(
     for arm in arms:
         if arm.same_loss_as and designs[arm.same_loss_as].data is not designs[arm.name].data:
             raise HeadwiseError(f"arm {arm.name}: {arm.same_loss_as} has other data than the baseline")
-    _check_merging(arms, designs)
     return designs
 
 
-def _check_merging(arms: Sequence[Arm], designs: Mapping[str, Design]) -> None:
-    """The arms share `[model]`, so it is enough that one has a use for these keys."""
-    asks_for_a_fit = any(
-        arm.model.get("kv_method") == "fitted" or "calibration_tokens" in arm.model for arm in arms
-    )
-    if asks_for_a_fit and not any(design.fitted for design in designs.values()):
-        raise HeadwiseError(
-            "no arm has KV heads to fit, which takes the method 'fitted' and fewer kv_heads than the model; "
-            "add one, or leave out --kv-method and --max-tokens (model.kv_method and calibration_tokens)"
-        )
+def refuse_unused_keys(designs: Collection[Design], tables: Collection[str]) -> None:
+    """Refuses a key in one of the `tables` that does nothing in any of the arms that have it."""
+    for key in dict.fromkeys(key for design in designs for key in design.unused):
+        table, _, name = key.partition(".")
+        having = [design for design in designs if name in design.given[table]]
+        if table in tables and having and all(key in design.unused for design in having):
+            with naming(f"arm {having[0].arm.name}"):
+                refuse_unused(having[0].given, {key: having[0].unused[key]})
 
 
 def _given(section: DataSettings | TrainingSettings) -> dict[str, Any]:
@@ -142,4 +142,8 @@ def _design(
     config = ready_to_train(config, settings, data.length, start)
     fitted = fitted_start(arm.model, config, data, start)
     source = tuple(map(str, own.data.held_out or own.data.files))
-    return Design(arm, config, settings, data, own.data.target_accuracy, rates, fitted, source)
+    given, unused = (
+        changed | {"model": arm.model},
+        unused_keys(own.model_copy(update={"model": arm.model}), config, start),
+    )
+    return Design(arm, config, settings, data, own.data.target_accuracy, rates, fitted, source, given, unused)

@@ -74,9 +74,16 @@ class _Executor:
         outcomes = self._work.stored(trials, measured=measured)
         self._shares |= dict.fromkeys(trials, 0) | self._shares | dict.fromkeys(outcomes, 1)
         if missing := [trial for trial in trials if trial not in outcomes and not self._crash(trial)]:
-            if pool := self._pool():
-                self._in_workers(pool, missing, measured)
-            else:
+            try:
+                if self._schedule.processes > 1:
+                    self._in_workers(self._pool(), missing, measured)
+            except pickle.PickleError as error:
+                self._schedule = Schedule()
+                self._job.notes.append(
+                    "The runs trained one at a time, since your code cannot be sent to other processes "
+                    f"({error})."
+                )
+            if self._schedule.processes == 1:
                 self._here(missing, measured)
             outcomes |= self._work.stored(missing, measured=measured)
         return {trial: outcomes.get(trial) or Outcome(crash=self._crash(trial)) for trial in trials}
@@ -102,20 +109,12 @@ class _Executor:
                     break
                 self._show(group, 1)
 
-    def _pool(self) -> Pool | None:
+    def _pool(self) -> Pool:
         """Starts the workers when they are first needed."""
-        if self.pool is None and self._schedule.processes > 1:
+        if self.pool is None:
             folder = self._job.storage()
             shared = RunFolder(folder.path.absolute(), folder.record, is_shared=True)
-            try:
-                function = pickled(partial(_in_a_worker, self._make, shared), self._modules)
-            except (pickle.PicklingError, TypeError) as error:
-                self._schedule = Schedule()
-                self._job.notes.append(
-                    "The runs trained one at a time, since your code cannot be sent to other processes "
-                    f"({error})."
-                )
-                return None
+            function = pickled(partial(_in_a_worker, self._make, shared), self._modules)
             settings = {
                 name: value
                 for name, value in jax.config.values.items()

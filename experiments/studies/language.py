@@ -114,12 +114,12 @@ class LanguageRuns:
         outcome = Outcome.from_json(stored)
         if not (measured and outcome.measures):
             return outcome
+        if outcome.version < MEASURES_VERSION:
+            return None
         is_trained, scoring = self.study.designs[trial.arm].is_trained, self.study.scoring
         if (size := scoring.bytes_per_token.get(trial.arm)) and not scoring.passages:
             outcome.measures[PER_BYTE] = outcome.measures["loss"] / size
             outcome.draws[PER_BYTE] = [each / size for each in outcome.draws["loss"]]
-        if outcome.version < MEASURES_VERSION:  # without its model, it stands as an earlier release left it
-            return outcome if is_trained and not self._is_saved(trial) else None
         if is_trained and not self.folder.holds(model_folder(trial)):  # it once lost a search
             return None
         measures = self.study.final_measures(trial.arm)

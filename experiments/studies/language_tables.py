@@ -21,7 +21,6 @@ from .runner import Runs
 from .scoring import PER_BYTE
 from .speed import with_speeds
 from .summary import Question, search_notes, summary_tables
-from .trials import MEASURES_VERSION
 
 TABLES = ("runs", "summary", "differences", "arms", "search", "curves")
 _SIZES = ("width", "layers", "heads", "kv_heads", "kv_ratio", "head_size", "ffn_width", "ffn_depth")
@@ -62,15 +61,6 @@ def runs_table(study: LanguageStudy, runs: Runs) -> pd.DataFrame:
 
 def language_tables(study: LanguageStudy, runs: Runs, job: Job) -> tuple[dict[str, pd.DataFrame], list[str]]:
     table, notes = runs_table(study, runs), head_notes(study.start) + search_notes(runs)
-    if old := [
-        trial.path
-        for trial, outcome in runs.chosen.items()
-        if outcome.measures and outcome.version < MEASURES_VERSION
-    ]:
-        notes.append(
-            f"The saved models of {listed(old)} are gone, so they cannot be measured again: their measures "
-            "are as an earlier release computed them. Another --out trains them again."
-        )
     if study.trains:
         saved = {name.rpartition("/")[0] for name in job.record["files"]}
         table["model"] = [each if each in saved else "" for each in map(model_folder, runs.chosen)]

@@ -17,7 +17,7 @@ from ...weights.supplied_code import Code, read_code
 from ..inputs.configs import ConfigSource, naming, validated
 from ..report.wording import listed
 from ..runs.folder import RunFolder
-from ..runs.identity import CORRECTIONS, digest, with_stored_defaults
+from ..runs.identity import CORRECTIONS, UNUSED, digest, with_stored_defaults
 from ..runs.job import Out, RunOptions, describe_run, start_job
 from ..runs.record import Record
 from ..runs.result import Result
@@ -29,6 +29,7 @@ from ..training.settings import UNRECORDED_DATA
 from . import gating, gating_report
 from . import report as study_report
 from .definition import StudyConfig, overlaid, read_definition
+from .designs import refuse_unused_keys
 from .language import LanguageStudy
 from .language_run import run_language_study, study_load
 from .language_tables import TABLES
@@ -102,6 +103,8 @@ def study(
     language, record = with_stored_defaults(
         partial(_prepare, title, base, run, mesh, definitions), content, run.out, overwrite
     )
+    with naming(title):  # `data`, and a preset's `training`, also serve --texts and other changes
+        refuse_unused_keys(language.designs.values(), ["model"] if name else ["model", "training"])
     on_mesh = mesh is not None and language.mesh is not None
     schedule = choose_schedule(parallel, study_load(language), on_mesh=on_mesh)
     if schedule != Schedule():  # each run then has one device
@@ -156,6 +159,7 @@ def _prepare(
     record = describe_run("study", config_origin(title, language.start, language.mesh), run, options, inputs)
     own_data = {name: each.data for name, each in language.designs.items() if each.data is not shelf.shared}
     record[CORRECTIONS] = sorted({why for each in language.designs.values() for why in each.data.corrections})
+    record[UNUSED] = sorted(set.intersection(*(set(each.unused) for each in language.designs.values())))
     return language, record | {
         "arm_inputs": {name: digest(each.identity()) for name, each in own_data.items()}
     }

@@ -5,6 +5,7 @@ module imports none.
 """
 
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -38,6 +39,8 @@ def pickled(function: Function, modules: Collection[str]) -> bytes:
         cloudpickle.register_pickle_by_value(module)
     try:
         return cloudpickle.dumps(function)
+    except TypeError as error:
+        raise pickle.PicklingError(error) from error
     finally:
         for module in added:
             cloudpickle.unregister_pickle_by_value(module)
@@ -73,7 +76,10 @@ def _follow_the_owner(line: Connection) -> None:
 
 def _call(task: Any) -> None:
     if "function" not in _in_this_worker:
-        _in_this_worker["function"] = cloudpickle.loads(_in_this_worker["pickled"])
+        try:
+            _in_this_worker["function"] = cloudpickle.loads(_in_this_worker["pickled"])
+        except TypeError as error:  # as for a `jax.custom_vjp`
+            raise pickle.UnpicklingError(error) from error
     _in_this_worker["function"](task, _in_this_worker["line"].send)
 
 

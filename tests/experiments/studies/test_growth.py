@@ -59,7 +59,7 @@ def test_more_seeds_arms_and_measures_train_only_what_is_new_and_give_a_fresh_st
         ("again", 2),
     ]
     fresh = study(config=grown, out=tmp_path / "fresh", parallel=1)
-    assert (set(result["differences"].level), set(fresh["differences"].level)) == ({0.005}, {0.05})
+    assert (set(result["differences"].level), set(fresh["differences"].level)) == ({0.0025}, {0.05})
     of_the_look = ["level", "verdict", "seeds_needed"]
     for name, table in fresh.tables.items():
         pd.testing.assert_frame_equal(

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 
+import jax
 import own_ideas
 import pandas as pd
 import psutil
@@ -171,11 +172,10 @@ print(sorted(results), os.environ.get("PYTHONSAFEPATH"))
     assert not (tmp_path / "imported").exists()
 
 
-def test_code_that_cannot_be_sent_to_a_worker_runs_here(tmp_path):
-    lock = threading.Lock()
-
+@pytest.mark.parametrize("locked", [threading.Lock(), jax.custom_vjp(lambda: False)], ids=["sent", "read"])
+def test_code_that_cannot_be_sent_to_a_worker_runs_here(locked, tmp_path):
     def is_locked(model, texts):
-        return lock.locked()
+        return locked is None
 
     config = {"data": {"task": "recall"}, "training": {"steps": 0}, "arms": {"a": {}, "b": {}}, "seeds": 1}
     result = study(config=config | {"measures": [is_locked]}, parallel=2, out=tmp_path)

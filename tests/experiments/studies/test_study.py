@@ -121,11 +121,11 @@ def test_outcomes_of_an_earlier_release_are_measured_again_from_the_saved_models
         stored["measures"] = dict.fromkeys(stored["measures"], 99.0)
         np.save(path, np.frombuffer(json.dumps(stored).encode(), np.uint8))
     shutil.rmtree(folder / own["runs"].model.iloc[-1])
-    monkeypatch.setattr(language.Training, "run", None)
     monkeypatch.setattr("headwise.experiments.runs.job.write_report", lambda *_: None)
-    again = study(config=OWN, out=folder)
-    assert again["runs"].loss.tolist() == [*own["runs"].loss[:-1], 99]
-    assert any("sparse/seed-1" in note and "are gone" in note for note in again.notes)
+    rows = []
+    again = study(config=OWN, out=folder, parallel=1, callback=rows.append)
+    assert again["runs"].loss.tolist() == pytest.approx(own["runs"].loss.tolist(), rel=1e-3)
+    assert {(row["arm"], row["seed"]) for row in rows} == {("sparse", 1)}  # whose model is gone
 
 
 def test_the_gating_study_finds_one_ungated_head_flat(tmp_path):

@@ -116,17 +116,17 @@ def test_following_the_advice_finds_a_planted_effect_and_shows_that_none_is_equi
     assert share_of("equivalent", 1000, 0, 5, 0.5) > 0.9
 
 
-def test_the_levels_of_any_number_of_looks_add_up_to_less_than_6_percent():
-    assert sum(map(level_of_look, range(1, 1001))) < 0.06
+def test_the_levels_of_any_number_of_looks_add_up_to_less_than_5_and_a_half_percent():
+    assert sum(map(level_of_look, range(1, 1001))) < 0.055
 
 
 def test_a_later_look_is_stricter_for_a_difference_and_for_equivalence():
-    differences = 1.1 + stats.zscore(np.arange(12), ddof=1)
+    differences = 1.2 + stats.zscore(np.arange(12), ddof=1)
     test, values = stats.ttest_1samp(differences, 0), {"a": [5] * 12, "b": 5 + differences}
-    assert 0.005 > test.pvalue > 0.01 / 12
+    assert 0.0025 > test.pvalue > 0.005 / 12
     verdicts = [judged(values, look=look)["differences"].verdict[0] for look in (2, 4)]
     assert verdicts == ["different", "undecided"]
-    edge = test.confidence_interval(0.99).high
+    edge = test.confidence_interval(0.995).high
     verdicts = [judged(values, margin=edge * each, look=2)["differences"].verdict[0] for each in (1.01, 0.99)]
     assert verdicts == ["equivalent", "different"]
 
@@ -136,7 +136,7 @@ def test_the_headline_advises_the_seeds_that_settle_every_comparison_at_the_next
     differences = judged({"a": [5] * 3, "b": 6 + noise, "c": 5.3 + noise})["differences"]
     needed = int(differences.seeds_needed[1])
     assert f"about {needed} would be needed" in shown_differences(differences, "loss")
-    critical = stats.t.ppf(1 - 0.005 / 2 / 2, needed - 1)  # of two comparisons
+    critical = stats.t.ppf(1 - 0.0025 / 2 / 2, needed - 1)  # of two comparisons
     assert stats.nct.sf(critical, needed - 1, 0.3 * needed**0.5) == pytest.approx(0.8, abs=0.03)
 
 
@@ -155,11 +155,11 @@ def test_a_folder_knows_its_earlier_looks_and_one_of_the_release_its_last(tmp_pa
     assert [level(1), level(3)] == [0.05, 0.05]
     released = shutil.copytree(tmp_path / "study", tmp_path / "released")
     next(released.glob(".headwise-parts/looks-*")).unlink()
-    assert [level(4), level(4), level(5), level(3)] == [0.005, 0.005, 0.01 / 6, 0.05]
-    assert [level(4, released), level(3, released)] == [0.005, 0.05]
+    assert [level(4), level(4), level(5), level(3)] == [0.0025, 0.0025, 0.005 / 6, 0.05]
+    assert [level(4, released), level(3, released)] == [0.0025, 0.05]
     # More seeds than the second stage may add are no mistake.
     staged = study(config=config | {"seeds": 6, "half_width": 1e-6, "max_seeds": 5}, out=released, parallel=1)
-    assert "6 seeds, tested at 0.0017" in staged.finding
+    assert "6 seeds, tested at 0.00083" in staged.finding
 
 
 @pytest.mark.slow
@@ -227,9 +227,9 @@ def test_fit_options_with_nothing_to_fit_are_refused(tiny_folder, tmp_path):
     for name, texts in {"a": TEXTS[:32], "b": TEXTS[32:]}.items():
         (tmp_path / f"{name}.txt").write_text("\n".join(texts), "utf-8")
     options = {"pool": tiny_folder, "texts": tmp_path / "a.txt", "out": tmp_path / "out"}
-    with pytest.raises(HeadwiseError, match="no arm has KV heads to fit"):
+    with pytest.raises(HeadwiseError, match="kv_method would do nothing, since no KV heads are merged"):
         study("kv-sharing", **options, kv_method="fitted", config={"arms": {"a": {}, "b": {}}})
-    with pytest.raises(HeadwiseError, match="no arm has KV heads to fit"):
+    with pytest.raises(HeadwiseError, match="calibration_tokens would do nothing"):
         study("kv-sharing", **options, config={"model": {"calibration_tokens": 600}})
     with pytest.raises(HeadwiseError, match="--texts is text to fit or to uptrain on"):
         study("kv-sharing", **options, held_out=tmp_path / "b.txt")
