@@ -127,3 +127,16 @@ def each_prefix_once(table, texts):
     tokens = [each.ids for each in byte_level_tokenizer().encode_batch(texts)]
     rows = zip(table.text, table["length"], strict=True)
     return table[[all(other[:n] != tokens[text][:n] for other in tokens[:text]) for text, n in rows]]
+
+
+def chat_folder(folder):
+    """Like SmolLM2-Instruct: the tokenizer adds nothing, and the config's BOS and EOS are turn markers."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    _train(backend, special_tokens=special, initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend.save(str(checkpoint_folder(folder, "llama", bos_token_id=1, eos_token_id=2) / "tokenizer.json"))
+    named = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(named))
+    return folder

@@ -1,8 +1,10 @@
 """Opens a MODEL: its config at once, its tokenizer and weights when they are asked for."""
 
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -18,19 +20,22 @@ from ..models.mesh import MeshSpec, make_mesh
 from ..models.own_parts import with_parts
 from . import mxfp4, orbax_store
 from .families import FAMILIES
-from .families.unsupported import quantisation_of
+from .families.unsupported import QUANTISATION_FILES, quantisation_of
 from .hub import Source, locate
+from .special_tokens import family_eos, is_turn_marker, named_token, special_ids
 from .supplied_code import Code, read_code, supplied_parts
 from .tensor_files import listed_dtype, open_tensors, stored_dtype, weight_files, weight_paths
-from .tensor_map import assemble, stored_config
+from .tensor_map import VALUE_HEAD, assemble, stored_config
 from .tokenizer import Tokenizer
 from .tokenizer_files import read_backend, read_settings, tokenizer_files
-from .tokenizer_settings import apply_settings, configured_bos
+from .tokenizer_settings import added_bos, apply_settings
 from .translation import family_of, loading_obstacle, read_config
 
 ModelName = str | os.PathLike[str]
 
 OWN_FAMILY = "headwise"
+STEP_NAME = re.compile(r"(?:step|checkpoint|ckpt|iter)[-_]?(\d{1,12})(k?)", re.IGNORECASE)
+_GENERATION_FILE = "generation_config.json"
 
 
 @contextmanager
@@ -52,17 +57,36 @@ class Checkpoint:
         with _blaming(f"{source.name}: {self._config_file}"):
             self.family = OWN_FAMILY if own else family_of(content).model_type
             self._plain_config = orbax_store.read_record(content) if own else read_config(content)
-        self.quantisation = None if own else quantisation_of(content)
-        self.loading_obstacle = None if own else loading_obstacle(content)
+        beside = {} if own else {file: source.optional_json(file) for file in QUANTISATION_FILES}
+        self.quantisation = None if own else quantisation_of(content, beside)
+        self.loading_obstacle = None if own else loading_obstacle(content, self.quantisation)
+        self.notes: list[str] = []  # on the weights, once they are read
 
     @cached_property
     def config(self) -> ModelConfig:
         """That of a custom model needs the caller's code, which the tokenizer does not."""
-        if self.family != OWN_FAMILY or orbax_store.CUSTOM not in self._content:
+        if self.family != OWN_FAMILY:
+            return replace(self._plain_config, eos_tokens=self._stop_tokens())
+        if orbax_store.CUSTOM not in self._content:
             return self._plain_config
         code = read_code(self._code)
         with _blaming(self.source.name):
             return with_parts(self._plain_config, supplied_parts(self._content[orbax_store.CUSTOM], code))
+
+    def _stop_tokens(self) -> tuple[int, ...]:
+        """Those of the config, of `generation_config.json` and of the tokenizer; or else the family's."""
+        config, listed = self._plain_config, self.source.optional_json(_GENERATION_FILE).get("eos_token_id")
+        more = listed if isinstance(listed, list) else [] if listed is None else [listed]
+        if not all(type(each) is int for each in more):
+            raise HeadwiseError(f"{self.source.name}: eos_token_id in {_GENERATION_FILE} must hold token ids")
+        with suppress(HeadwiseError):  # a model loads without its tokenizer
+            if (settings := read_settings(self.tokenizer_source)).get("eos_token"):
+                more.append(named_token(self._backend, settings, "eos_token"))
+        known = (each for each in more if each is not None and 0 <= each < config.vocab_size)
+        tokens = tuple(dict.fromkeys([*config.eos_tokens, *known]))
+        return tokens or (
+            () if "eos_token_id" in self._content else family_eos(self.family, config.vocab_size)
+        )
 
     @property
     def known_dtype(self) -> str | None:
@@ -105,37 +129,76 @@ class Checkpoint:
         weights = [] if self.family == OWN_FAMILY else weight_files(source)  # its record has their hashes
         return source.digest([self._config_file, *tokenizer_files(source), *weights])
 
+    @cached_property
+    def tokenizer_source(self) -> Source:
+        """A trainer keeps the tokenizer once, in the folder that holds `checkpoint-500` and the others."""
+        source = self.source
+        if source.commit or tokenizer_files(source) or not STEP_NAME.search(source.folder.resolve().name):
+            return source
+        above = Source(str(folder := source.folder.resolve().parent), folder)
+        return above if tokenizer_files(above) else source
+
+    @cached_property
+    def _backend(self) -> tokenizers.Tokenizer:
+        return read_backend(self.tokenizer_source, self.family)
+
     def tokenizer(self) -> Tokenizer:
         if self.family != OWN_FAMILY:
-            backend = read_backend(self.source, self.family)
-            notes = apply_settings(backend, read_settings(self.source), configured_bos(self.config))
-            if self.source.unreached and not self.source.has("tokenizer_config.json"):
-                notes.append(
-                    f"No tokenizer_config.json is in the cache, and {self.source.unreached}; if the model "
-                    "has one, its settings are not followed."
-                )
-            return Tokenizer(backend, self.config, notes=notes)
+            source = self.tokenizer_source
+            notes = (
+                [] if source is self.source else ["The tokenizer is that of the folder above the model's."]
+            )
+            return _with_settings(self._backend, source, self.config, notes)
         with _blaming(self.source.name):
             orbax_store.check_tokenizer(self._content, self.source.folder)
-        backend = read_backend(self.source, self.family)
-        return Tokenizer(backend, self._plain_config, bos=self._trained_bos(backend))
+        return Tokenizer(self._backend, self._plain_config, bos=self._trained_bos())
 
-    def _trained_bos(self, backend: tokenizers.Tokenizer) -> int | None:
-        """Release 0.1.0 trained on a given tokenizer's first special token, and saved it unchanged."""
-        special = [number for number, token in backend.get_added_tokens_decoder().items() if token.special]
-        bos, eos = self._plain_config.bos_token, self._plain_config.eos_tokens
-        released = orbax_store.TOKENIZER_CHECKSUM not in self._content and self.known_dtype == "float32"
-        return bos if released and special and eos == (bos,) == (min(special),) else None
+    def _trained_bos(self) -> int | None:
+        """The config's BOS, if the model was trained with it and saved with a tokenizer that lacks it.
+
+        Training saves float32. Release 0.1.0 took a given tokenizer's first special token, whatever it added.
+        """
+        config, backend = self._plain_config, self._backend
+        bos, special = config.bos_token, special_ids(backend)
+        if self.known_dtype != "float32" or bos not in special:
+            return None
+        is_first = config.eos_tokens == (bos,) == (min(special),)
+        if is_first and orbax_store.TOKENIZER_CHECKSUM not in self._content:
+            return bos
+        is_fresh = is_first and backend.id_to_token(bos) == "<s>"
+        return bos if added_bos(backend) is None and (is_fresh or is_turn_marker(backend, bos)) else None
 
     def model(self, mesh: Mesh | None = None, *, over_data: bool = False) -> Decoder:
         config = self.config
         tensors = None if self.family == OWN_FAMILY else open_tensors(self.source)
+        if any(map(VALUE_HEAD.search, tensors or ())):
+            self.notes = ["The files also hold a value head (v_head). It changes no logit, and is left out."]
         with _blaming(self.source.name):
             if tensors is None:
                 return orbax_store.read_orbax(
                     self._content, config, self.source.folder, mesh, over_data=over_data
                 )
             return assemble(FAMILIES[self.family], config, tensors, mesh, over_data=over_data)
+
+
+def _with_settings(
+    backend: tokenizers.Tokenizer, source: Source, config: ModelConfig, notes: list[str]
+) -> Tokenizer:
+    settings = read_settings(source)
+    notes = notes + apply_settings(backend, settings)
+    if source.unreached and not source.has("tokenizer_config.json"):
+        notes.append(
+            f"No tokenizer_config.json is in the cache, and {source.unreached}; if the model has one, its "
+            "settings are not followed."
+        )
+    return Tokenizer(backend, config, named_bos=named_token(backend, settings, "bos_token"), notes=notes)
+
+
+def borrowed_tokenizer(name: ModelName, config: ModelConfig) -> Tokenizer:
+    """The tokenizer of the model or the folder `name`, for the model that `config` describes."""
+    source, note = locate(name), f"The tokenizer is that of {os.fspath(name)}."
+    family = source.optional_json("config.json").get("model_type")
+    return _with_settings(read_backend(source, str(family)), source, config, [note])
 
 
 def open_checkpoint(model: ModelName, revision: str | None = None, code: Code = None) -> Checkpoint:
@@ -167,6 +230,16 @@ def load_model(
     return checkpoint.model(None if mesh is None else make_mesh(mesh, [checkpoint.config], 0))
 
 
-def load_tokenizer(model: ModelName, *, revision: str | None = None) -> Tokenizer:
-    """Loads the tokenizer of whatever `load_model` takes."""
-    return open_checkpoint(model, revision).tokenizer()
+def load_tokenizer(
+    model: ModelName,
+    *,
+    revision: str | None = None,
+    bos_token: int | str | None = None,
+    literal: bool = False,
+) -> Tokenizer:
+    """Loads the tokenizer of whatever `load_model` takes.
+
+    `bos_token`, an id or a spelling, chooses another BOS. With `literal`, special tokens in a text are
+    spelled out as characters.
+    """
+    return open_checkpoint(model, revision).tokenizer().afresh(bos=bos_token, literal=literal)

@@ -5,13 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tokenizers
 from safetensors.numpy import save_file
 
 from ..models.decoder import Decoder
 from .tensor_map import disassemble
 from .tokenizer import Tokenizer
-from .tokenizer_settings import added_bos
 from .translation import family_of, write_config
 
 SHARD_BYTES = 2 * 10**9  # one shard is in memory beside the model
@@ -51,12 +49,7 @@ def write_hugging_face(model: Decoder, folder: Path, tokenizer: Tokenizer | None
         )
 
     if tokenizer is not None:
-        config = model.config
-        added = added_bos(tokenizers.Tokenizer.from_str(tokenizer.to_json()))
-        special = {
-            "bos_token": config.bos_token if added is None else added,
-            "eos_token": next(iter(config.eos_tokens), None),
-        }
+        special = {"bos_token": tokenizer.known_bos, "eos_token": next(iter(model.config.eos_tokens), None)}
         names = {
             key: tokenizer.backend.id_to_token(token)
             for key, token in special.items()

@@ -72,6 +72,9 @@ class Source:
             raise HeadwiseError(f"{self.name}: {file} must hold a JSON object")
         return content
 
+    def optional_json(self, file: str) -> dict[str, Any]:
+        return self.json(file) if self.has(file) else {}
+
     def digest(self, files: list[str]) -> str:
         """Identifies the content of a folder, as a commit does on the hub."""
         joined = "".join(file_digest(self.path(file)) for file in sorted(files))

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -109,9 +110,11 @@ def read_arrays(digests: Mapping[str, str], folder: Path) -> Iterator[tuple[str,
             yield tree.popitem()
 
 
-def write_orbax(model: Decoder, folder: Path) -> None:
+def write_orbax(model: Decoder, folder: Path, bos: int | None) -> None:
+    """`bos` takes the place of the config's, since the files that decided between them are not kept."""
     custom = {CUSTOM: describe_parts(model)} if own_parts(model.config) else {}
     config = with_parts(model.config, {})
+    config = config if bos is None else replace(config, bos_token=bos)
     is_newer = config.uses_newer_settings or config.norm_placement == "both"
     record = {
         "headwise_model_format": 3 if is_newer else 2 if custom else 1,

@@ -124,6 +124,6 @@ def write_model(
     if tokenizer is not None:
         on_first(lambda: (folder / TOKENIZER).write_text(tokenizer.to_json(), "utf-8"))
     if format == "orbax":
-        write_orbax(model, folder)
+        write_orbax(model, folder, tokenizer and tokenizer.overruling_bos)
     else:
         write_hugging_face(model, folder, tokenizer, family)

@@ -52,8 +52,10 @@ def open_tensors(source: Source) -> Tensors:
     for path in weight_paths(source):
         tensors |= open_pickled(path) if path.suffix == ".bin" else _open_safetensors(path)
     source.keep_for_offline_use()
-    # `torch.compile` wraps a model, or some of its modules, and the wrapper's name is saved with the weights.
-    return {re.sub(r"(?<![^.])_orig_mod\.", "", name): read for name, read in tensors.items()}
+    # `torch.compile` and TRL wrap a model or its modules, and the wrapper's name is saved with the weights.
+    return {
+        re.sub(r"(?<![^.])(_orig_mod|pretrained_model)\.", "", name): read for name, read in tensors.items()
+    }
 
 
 def stored_dtype(source: Source) -> str | None:

@@ -21,6 +21,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 _ALIGNMENT, _COLUMNS_IN_CACHE = 64, 64
 # Causal masks and rotary frequencies, which old files hold although they follow from the config.
 _BUFFER = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$")
+VALUE_HEAD = re.compile(r"^v_head\.")  # which TRL trains beside a model, and which no logit reads
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def _with_full_names(family: Family, config: ModelConfig, tensors: Tensors) -> T
     return {
         name if name.startswith(family.prefix) or name in unprefixed else family.prefix + name: read
         for name, read in family.prepare(tensors, config).items()
-        if not _BUFFER.search(name)
+        if not (_BUFFER.search(name) or VALUE_HEAD.search(name))
     }
 
 

@@ -6,12 +6,7 @@ from typing import Any
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers, processors
 
-from ..models.config import ModelConfig
-
-
-def configured_bos(config: ModelConfig) -> int | None:
-    """The config's BOS, or else its first EOS."""
-    return next(iter(config.eos_tokens), None) if config.bos_token is None else config.bos_token
+from .special_tokens import named_token, spelling_of
 
 
 def added_bos(backend: tokenizers.Tokenizer) -> int | None:
@@ -42,11 +37,13 @@ def adds_space(backend: tokenizers.Tokenizer) -> bool:
     return written(backend, "a").startswith((" ", "Ġ", "▁"))
 
 
-def apply_settings(
-    backend: tokenizers.Tokenizer, settings: Mapping[str, Any], config_bos: int | None
-) -> list[str]:
+def apply_settings(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> list[str]:
     """Makes `backend` follow `tokenizer_config.json`. Returns notes on what could not be followed."""
-    notes = _follow_named_bos(backend, settings, config_bos)
+    notes, bos = [], named_token(backend, settings, "bos_token")
+    if bos is None and (spelling := spelling_of(settings.get("bos_token"))):
+        notes.append(f"tokenizer_config.json names the BOS {spelling!r:.40}, which is not a token.")
+    if bos is not None and settings.get("add_bos_token") is True and added_bos(backend) is None:
+        set_added_bos(backend, bos)
     wanted = settings.get("add_prefix_space")
     if isinstance(wanted, bool) and wanted != adds_space(backend):
         _set_prefix_space(backend, wanted)
@@ -56,24 +53,6 @@ def apply_settings(
                 f"steps cannot express, so {'no' if wanted else 'a'} space goes before a text's first word."
             )
     return notes
-
-
-def _follow_named_bos(
-    backend: tokenizers.Tokenizer, settings: Mapping[str, Any], config_bos: int | None
-) -> list[str]:
-    if not (named := settings.get("bos_token")):
-        return []
-    spelling = str(named.get("content") if isinstance(named, dict) else named)
-    token, added = backend.token_to_id(spelling), added_bos(backend)
-    if token is None:
-        return [f"tokenizer_config.json names the BOS {spelling!r:.40}, which is not a token."]
-    if token == (config_bos if added is None else added):
-        return []
-    if added is None and settings.get("add_bos_token") is True:
-        set_added_bos(backend, token)
-        return []
-    followed = "config.json, since the tokenizer adds none" if added is None else "tokenizer.json"
-    return [f"tokenizer_config.json names another BOS, {spelling!r:.40}; the one used is from {followed}."]
 
 
 def _steps(component: Any) -> list[Any]:

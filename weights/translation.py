@@ -11,7 +11,7 @@ from ..models.errors import HeadwiseError
 from ..models.own_parts import own_parts
 from .families import FAMILIES
 from .families.family import Family, Settings
-from .families.unsupported import quantisation_of, unsupported_architecture
+from .families.unsupported import unsupported_architecture
 
 # Far beyond any trained model; a config past it would take minutes merely to describe.
 MAX_LAYERS = 4096
@@ -37,9 +37,9 @@ def family_of(published: Settings) -> Family:
     raise HeadwiseError(unsupported_architecture(published))
 
 
-def loading_obstacle(published: Settings) -> str | None:
-    """Why the weights of a model whose architecture is supported cannot be loaded, if they cannot."""
-    if (format := quantisation_of(published)) in (None, family_of(published).quantisation):
+def loading_obstacle(published: Settings, format: str | None) -> str | None:
+    """Why the weights of a supported architecture cannot be loaded, if they are quantised in `format`."""
+    if format in (None, family_of(published).quantisation):
         return None
     return f"the weights are quantised in {format}, which headwise cannot load; use a 16- or 32-bit release"
 

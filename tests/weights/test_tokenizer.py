@@ -15,7 +15,7 @@ CONFIG = read_config(CASES["llama"])
 @pytest.mark.parametrize("backend", [byte_level_tokenizer, sentencepiece_tokenizer])
 @pytest.mark.parametrize("text", ["The ferry left.", "<s> typed"])
 def test_there_is_exactly_one_bos_when_asked_and_no_token_is_lost(backend, text):
-    tokenizer = Tokenizer(backend(), CONFIG)
+    tokenizer = Tokenizer(backend(), CONFIG, literal=text.startswith("<s>"))
     with_bos, without = tokenizer.encode(text), tokenizer.encode(text, bos=False)
     assert with_bos == [0, *without]
     assert 0 not in without

@@ -43,7 +43,7 @@ def test_a_report_names_bos_and_the_disagreement(tmp_path, analysis):
     folder = model_folder(tmp_path / "model", sentencepiece_tokenizer(), bos_token_id=50)
     result = analysis(folder, ["The ferry"], out=tmp_path / "out")
     assert "<dt>BOS token</dt><dd>&lt;s&gt; (id 0)</dd>" in (tmp_path / "out/report.html").read_text("utf-8")
-    assert "(id 50) as BOS; the tokenizer's is used" in result.notes[0]
+    assert "(id 50) as BOS, but the tokenizer puts <s> (id 0) in front, and that is used" in result.notes[0]
 
 
 def test_a_model_is_analysed_with_the_bos_that_it_was_trained_with(tmp_path):
@@ -67,10 +67,12 @@ def test_a_model_is_analysed_with_the_bos_that_it_was_trained_with(tmp_path):
     assert load_tokenizer(model).bos == 0
 
 
-def test_a_bos_that_is_named_but_not_added_is_noted(tmp_path):
-    folder = model_folder(tmp_path, byte_level_tokenizer(), {"bos_token": "<s>"}, bos_token_id=50)
+def test_the_tokenizers_bos_goes_before_an_ordinary_token_in_the_config_also_once_saved(tmp_path):
+    folder = model_folder(tmp_path / "model", byte_level_tokenizer(), {"bos_token": "<s>"}, bos_token_id=50)
     (note,) = load_tokenizer(folder).notes()
-    assert "names another BOS, '<s>'; the one used is from config.json" in note
+    assert "(id 50) as BOS, which is no special token; <s> (id 0) is used" in note
+    for format in ("orbax", "safetensors"):
+        assert load_tokenizer(convert(folder, tmp_path / format, format=format)).bos == 0
 
 
 def test_add_prefix_space_is_followed_both_ways(tmp_path):

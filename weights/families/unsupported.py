@@ -3,6 +3,7 @@
 import difflib
 import json
 import re
+from collections.abc import Mapping
 
 from . import FAMILIES
 from .family import Settings
@@ -20,6 +21,12 @@ _MISSING = {
     "keys and values shared between layers": r"^num_kv_shared_layers",
 }
 _QUANTISATIONS = {"fp8": "FP8", "fbgemm_fp8": "FP8", "mxfp4": "MXFP4", "gptq": "GPTQ", "awq": "AWQ"}
+# Some tools say it in a file of their own, and leave the config as it was.
+QUANTISATION_FILES = {
+    "hf_quant_config.json": None,
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
 
 
 def _signs(published: Settings) -> list[str]:
@@ -62,9 +69,15 @@ def unsupported_architecture(published: Settings) -> str:
     )
 
 
-def quantisation_of(published: Settings) -> str | None:
-    """The name of the format in which the weights are quantised, if they are."""
-    if not (settings := published.get("quantization_config")):
-        return None
-    method = settings.get("quant_method") if isinstance(settings, dict) else None
+def quantisation_of(published: Settings, beside: Mapping[str, Settings]) -> str | None:
+    """The format in which the weights are quantised, if they are. `beside` holds `QUANTISATION_FILES`."""
+    method = None
+    if not (settings := published.get("quantization_config") or published.get("quantization")):
+        if not (file := next(filter(beside.get, beside), None)):
+            return None
+        settings, method = beside[file].get("quantization", beside[file]), QUANTISATION_FILES[file]
+    if isinstance(settings, dict):
+        if settings.get("quant_algo", "unstated") is None:  # only a serving engine's KV cache is
+            return None
+        method = settings.get("quant_method") or settings.get("quant_algo") or method
     return _QUANTISATIONS.get(method, method[:40]) if isinstance(method, str) else "an unnamed format"
