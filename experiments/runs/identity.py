@@ -26,6 +26,7 @@ RELEASE_VALUES: dict[str, object] = {
     "*.data.token_type": "uint16",
     "*.data.loss_on": None,
     "*.data.test_share": None,
+    "*.data.strict_split": False,
     "*.training.optimiser": "adamw",
     "*.training.initialisation": "fixed",
     "*.training.parametrisation": "standard",
@@ -202,20 +203,25 @@ class DifferentRun(HeadwiseError):
 def _reasons(name: str, was: object, corrections: list[str]) -> list[str]:
     """Says why an earlier release's run may differ in `name`, although the user has changed nothing."""
     if "(code " in str(was):
-        return ["the code has changed, or it reads something that fingerprints used to miss"]
+        return ["the code has changed, or it reads something that the earlier fingerprint missed"]
     if not corrections and name.endswith(("input_hashes", ": input")):
-        return ["the input has changed, or the added or stop tokens of its tokenizer now count"]
+        return ["if the file is the same, its tokens differ: added tokens and a prompt's spaces now count"]
     return corrections
 
 
 def refuse_different(path: Path, earlier: Record, record: Record, *, holds_weights: bool) -> None:
     for (*within, name), was, now in conflicts(earlier, record):
-        if name in ("input_hashes", "model_revision"):
+        then, present = earlier.get("bos_token"), record.get("bos_token")
+        is_bos = name == "input_hashes" and then and present and then != present
+        if is_bos:
+            change = f"its BOS was {then}, now {present}; --bos-token chooses one"
+        elif name in ("input_hashes", "model_revision"):
             change = f"its {name.replace('_', ' ')} changed"
         else:
             change = f"{name} was {was!s:.80}, now {now!s:.80}"
         if CORRECTIONS in record and CORRECTIONS not in earlier:  # it is of a release before those
-            change = "; ".join([change, *_reasons(name, was, record[CORRECTIONS])])
+            reasons = record[CORRECTIONS] if is_bos else _reasons(name, was, record[CORRECTIONS])
+            change = "; ".join([change, *reasons])
         advice = "add --overwrite or choose another --out"
         if holds_weights:
             advice = "choose another --out, or add --overwrite, which deletes the weights trained there"

@@ -68,6 +68,7 @@ class Data(ABC):
     has_answers = False  # whether a model that has learned the task gets the scored tokens right
     # Why the same config gave other tokens in an earlier release, for the refusal of that run's folder.
     corrections: tuple[str, ...] = ()
+    leak: str | None = None  # what of the held-out data reaches training without `strict_split`
 
     @property
     def scored_name(self) -> str:
@@ -128,6 +129,15 @@ class Data(ABC):
     def prepare(self, job: Job, config: ModelConfig) -> None:
         """Makes the data ready, and describes its tokenizer in the job's record."""
         job.describe_tokenizer(self.tokenizer(config))
+        self._note_leak(job)
+
+    def _note_leak(self, job: Job) -> None:
+        note = (
+            f"In this run {self.leak}, since data.strict_split is false, as it is in runs that release 0.2.0 "
+            "or an earlier one began. A new run keeps them apart."
+        )
+        if self.leak and note not in job.notes:
+            job.notes.append(note)
 
     def files(self) -> list[Path]:
         """Returns the user's files that it reads."""

@@ -119,8 +119,6 @@ class Grammar(Task):
     its critical verb cannot follow.
     """
 
-    corrections = ("training on the grammar now leaves out its held-out pairs",)
-
     def __init__(self, settings: DataSettings) -> None:
         super().__init__(settings, [word for words in _CLASS_WORDS.values() for word in words])
         self._sizes = np.array([len(words) for words in _CLASS_WORDS.values()])
@@ -142,6 +140,7 @@ class Grammar(Task):
         openings = [list(map(self.words.index, opening)) for opening in _held_out_openings()]
         self._withheld = np.unique([np.polyval(opening, self.vocab_size) for opening in openings])
         self._opening_lengths = set(map(len, openings))
+        self.leak = None if settings.strict_split else "training may meet the grammar's held-out pairs"
 
     def sample(self, rng: np.random.Generator, count: int) -> Samples:
         enough = -(-self.length // self._shortest)
@@ -154,7 +153,7 @@ class Grammar(Task):
     def training_samples(self, rng: np.random.Generator, count: int) -> Samples:
         """The last word of a held-out opening is drawn again, so every class keeps its probability."""
         samples = self.sample(rng, count)
-        while (met := self._ends_held_out_opening(samples.tokens)).any():
+        while not self.leak and (met := self._ends_held_out_opening(samples.tokens)).any():
             kinds = self.classes()[samples.tokens[met]]
             samples.tokens[met] = self._words_of(kinds, rng)
         return samples
@@ -169,9 +168,6 @@ class Grammar(Task):
             if back + 1 in self._opening_lengths:
                 met |= self._withheld.take(self._withheld.searchsorted(runs), mode="clip") == runs
         return met
-
-    def identity(self) -> object:
-        return [self.words, self._withheld.tolist()]
 
     def classes(self) -> np.ndarray:
         return np.append(-1, np.repeat(np.arange(len(self._sizes)), self._sizes))

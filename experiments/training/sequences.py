@@ -9,6 +9,7 @@ import numpy as np
 
 from ...metrics.transition import MIN_TEXTS
 from ...models.errors import HeadwiseError
+from ...weights.special_tokens import document_separator
 from ...weights.tokenizer import Tokenizer
 from .data import Data, Samples, Split
 
@@ -55,9 +56,11 @@ class Sequences(Data):
 
     def take_vocabulary(self, tokenizer: Tokenizer) -> None:
         self.vocab_size, self.bos = tokenizer.config.vocab_size, tokenizer.bos
-        self.eos = next(
-            (each for each in tokenizer.config.eos_tokens if 0 <= each < self.vocab_size), self.bos
-        )
+        stops = tokenizer.config.eos_tokens
+        separator = document_separator(tokenizer.backend, tokenizer.config) if stops else None
+        self.eos = self.bos if separator is None else separator
+        if stops and self.eos != stops[0]:
+            self.corrections += (f"documents now end in {tokenizer.describe(self.eos)}",)
         if tokenizer.overruling_bos is not None:
             self.corrections += (f"the model's BOS is now {tokenizer.describe(self.bos)}",)
 

@@ -123,11 +123,11 @@ class Text(Sequences):
             sought = [(file.path.name, _passages(file)) for file in files[trained:]]
             refuse_copies(sought, (block for file in files[:trained] for block in _characters(file)))
         self._tokenizer_end = inf
-        if tokenizer is None and not held_out:
+        if tokenizer is None and not held_out and not settings.strict_split:
+            self.leak = "the tokenizer learned from the test split too"
+        elif tokenizer is None and not held_out:
             self._tokenizer_end = before_test_split(files, self._test_share or 1 / SPLIT_PARTS, self.length)
         self._special_tokens = _special_tokens_in(files, tokenizer)
-        if self._tokenizer_end < inf:
-            self.corrections += ("a fresh tokenizer now learns nothing from the test split",)
         if self._special_tokens:
             self.corrections += ("special tokens in the text are now read as those tokens",)
 
@@ -141,7 +141,6 @@ class Text(Sequences):
         readings = [[file.reading for file in files] for files in self._files.values()]
         # Only what applies is listed, so that a run which it does not concern keeps its identity.
         parts = [digests, given, self.bos, self.eos, *(readings if any(map(any, readings)) else ())]
-        parts += [self._tokenizer_end] if self._tokenizer_end < inf else []
         return parts + self._special_tokens
 
     def backend(self) -> tokenizers.Tokenizer:
@@ -160,6 +159,7 @@ class Text(Sequences):
             learned = on_first(partial(self._store_tokenizer, folder))
             self._tokenizer = _bare(_read_tokenizer(str(learned)), self.vocab_size, self.bos)
         job.describe_tokenizer(self._tokenizer.afresh())
+        self._note_leak(job)
         if self._special_tokens:
             job.notes.append(f"Read as special tokens, one each: {', '.join(self._special_tokens):.200}.")
         for name in filter(self._files.get, self._files):

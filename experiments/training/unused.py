@@ -1,4 +1,8 @@
-"""The keys of a training config that do nothing without another, which are refused and never ignored."""
+"""The keys of a training config that promise a change, and make none without another key.
+
+Those of a part that the run plainly lacks, such as a router's losses in a dense model, mislead nobody,
+and let one `[training]` table serve several models.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +16,7 @@ from .settings import TrainConfig
 
 def unused_keys(plan: TrainConfig, config: ModelConfig, start: Subject | None) -> dict[str, str]:
     """Returns the keys that would change nothing in this run, each with the reason."""
-    training, experts = plan.training, config.experts if config.sparse_layers else None
+    training = plan.training
     needs: dict[str, tuple[object, str]] = {
         "model.kv_method model.calibration_tokens": (
             is_merged(config, start),
@@ -23,16 +27,11 @@ def unused_keys(plan: TrainConfig, config: ModelConfig, start: Subject | None) -
             'nothing is fitted, which takes model.kv_method = "fitted"',
         ),
         "model.gate_strength": (config.attention_gate, "there is no model.attention_gate"),
-        "data.token_type": (plan.data.tokens, "there are no data.tokens"),
         "data.vocab_size": (plan.data.task != "grammar", "the grammar has its own vocabulary"),
-        "training.initialisation": (start is None, "the first weights are those of model.from"),
         "training.base_width training.base_layers": (
             training.parametrisation == "completep",
             'training.parametrisation is not "completep"',
         ),
-        "training.balance_loss training.z_loss": (experts, "the model has no router"),
-        "training.choice_bias_rate": (experts and experts.choice_bias, "no expert has a choice_bias"),
-        "training.measure_every ablate_layer": (plan.measures, "there are no measures"),
     }
     unused = {f"training.{key}": reason for key, reason in training.unused_by_optimiser().items()}
     for keys, (is_met, reason) in needs.items():

@@ -159,8 +159,8 @@ def test_a_stage_name_cannot_serve_two_calls_whose_parts_would_be_confused():
 @pytest.mark.parametrize(
     ("data", "released", "reason"),
     [
-        ({"task": "grammar"}, "a33e43d9d8b88d7e", "leaves out its held-out pairs"),
-        ({"files": "a.txt"}, "b26a2b6ba3e9846f", "learns nothing from the test split"),
+        ({"task": "grammar"}, "a33e43d9d8b88d7e", None),
+        ({"files": "a.txt"}, "b26a2b6ba3e9846f", None),
         ({"files": "a.txt", "held_out": "b.txt"}, "39b36770c696db07", None),
         ({"files": "a.txt", "held_out": "marked.txt"}, "70c2979461a8c228", "special tokens in the text"),
     ],
@@ -181,3 +181,17 @@ def test_a_run_of_release_0_2_is_another_only_if_its_tokens_differ_and_is_told_w
     earlier = {key: record[key] for key in identity.IDENTITY} | {"input_hashes": {"text": released}}
     with pytest.raises(HeadwiseError, match=reason) if reason else nullcontext():
         identity.refuse_different(Path("run"), earlier, record, holds_weights=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("data", [{"task": "grammar"}, {"files": "a.txt", "vocab_size": 300}])
+def test_a_run_that_began_without_a_strict_split_goes_on_so_and_says_it(data):
+    Path("a.txt").write_text("\n".join(f"Line {n} says {n**3}." for n in range(200)))
+    config = CONFIG | {"data": data | {"length": 8, "samples": 8}}
+    begun = train(config | {"data": config["data"] | {"strict_split": False}}, out="run")
+    del begun.run["options"]["data"]["strict_split"], begun.run["corrections"]
+    begun.run["config_keys"].remove("data.strict_split")
+    Path("run/run.json").write_text(json.dumps(begun.run))
+    resumed, fresh = train(config, out="run"), train(config, out="fresh")
+    pd.testing.assert_frame_equal(resumed["summary"], begun["summary"])
+    assert ["strict_split is false" in " ".join(each.notes) for each in (resumed, fresh)] == [True, False]

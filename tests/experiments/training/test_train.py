@@ -142,12 +142,8 @@ def test_text_trains_a_tokenizer_and_a_model_from_which_training_can_go_on(tmp_p
         ({"training": {"distil": 1}}, "the model that model.from names"),
         ({"data": {"task": "recall", "test_share": 0.5}}, "neither task nor held_out"),
         ({"training": {"base_width": 32}}, "training.base_width would do nothing, since .*completep"),
-        ({"training": {"z_loss": 0.1}}, "z_loss would do nothing, since the model has no router"),
-        ({"training": {"choice_bias_rate": 0.1}}, "no expert has a choice_bias"),
-        ({"training": {"measure_every": 5}}, "there are no measures"),
         ({"model": {"gate_strength": 0.5}}, "there is no model.attention_gate"),
         ({"data": {"task": "grammar", "vocab_size": 99}}, "the grammar has its own vocabulary"),
-        ({"data": {"task": "recall", "token_type": "uint32"}}, "there are no data.tokens"),
         ({"format": 2}, "it has format 2"),
     ],
 )
@@ -166,7 +162,6 @@ def test_a_wrong_config_is_refused_by_name_before_any_work(changes, message, tmp
             {},
             "calibration_tokens would do nothing, since nothing",
         ),
-        ({}, {"initialisation": "fixed"}, "the first weights are those of model.from"),
     ],
 )
 def test_options_that_do_nothing_to_a_trained_model_are_refused(model, training, message, tmp_path):
