@@ -14,6 +14,7 @@ from ..models.cache import KVCache, cached_sites
 from ..models.config import ModelConfig
 from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
+from ..models.indices import unchecked
 from ..models.placement import fetch
 from ..models.rotary import outgrown_rotation
 from ..models.sites import Edit
@@ -123,9 +124,13 @@ def _continued(
     sampling: Sampling,
     edit: Mapping[str, Edit] | None = None,
 ) -> Int[Array, "batch count"]:
+    # The prompt shows any index that is out of range. A later step lacks the prompt's positions.
+    later = {site: unchecked(function) for site, function in (edit or {}).items()}
+
     def advance(step: Array, tokens: Array, mask: Array | None, cache: KVCache) -> tuple[Array, KVCache]:
+        edits = later if mask is None else edit
         output = model(
-            tokens, mask=mask, capture="final", edit=edit, cache=cache, kernels=backend().fast_kernels
+            tokens, mask=mask, capture="final", edit=edits, cache=cache, kernels=backend().fast_kernels
         )
         logits = model.unembed.logits(output.captured["final"][:, -1])  # the other positions' are not formed
         chosen = sampling.choose(logits, jax.random.fold_in(key, step))

@@ -1,7 +1,7 @@
 """The texts of a run: the user's or the packaged ones, their tokens, and the lengths to measure."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from importlib.resources import as_file, files
 from pathlib import Path
@@ -52,14 +52,56 @@ def load_texts(
         return replace(read_texts(path), source="the packaged, model-written texts", place="")
 
 
-def encode_texts(texts: Texts, tokenizer: Tokenizer, prefix: str = "") -> list[Encoding]:
-    encodings = tokenizer.encode_all([prefix + text for text in texts.texts])
-    for row, encoding in zip(texts.rows, encodings, strict=True):
-        if not encoding.ids:
+class Opened(NamedTuple):
+    """Texts as tokens, each apart from the token at its position 0."""
+
+    given: Texts
+    tokenizer: Tokenizer
+    encodings: list[Encoding]
+    openings: list[int | None]  # the BOS, or the special token with which the text starts itself
+
+    @property
+    def tokens(self) -> list[list[int]]:
+        return [each.ids for each in self.encodings]
+
+    @property
+    def bos(self) -> int | None:
+        places = (f"{self.given.source}, row {row}" for row in self.given.rows)
+        return one_opening(zip(places, self.openings, strict=True), self.tokenizer)
+
+
+def one_opening(openings: Iterable[tuple[str, int | None]], tokenizer: Tokenizer) -> int | None:
+    """Returns the opening of all texts, each given with its place, for a measure that runs it once."""
+    (_, first), *others = openings
+    for place, opening in others:
+        if opening != first and opening is not None and first is not None:
+            raise HeadwiseError(
+                f"{place}: this text starts with {tokenizer.describe(opening)} and the first with "
+                f"{tokenizer.describe(first)}, but the analysis needs one opening for all; run each kind of "
+                "text on its own, or use --no-bos"
+            )
+    return first
+
+
+def open_texts(texts: Texts, tokenizer: Tokenizer, bos: bool, prefix: str = "") -> Opened:
+    """`prefix` goes before each text that does not start itself. Offsets leave it out."""
+    prefixes = ["" if tokenizer.starts_itself(text) else prefix for text in texts.texts]
+    whole = [before + text for before, text in zip(prefixes, texts.texts, strict=True)]
+    opened = Opened(texts, tokenizer, [], [])
+    for row, before, text, encoding in zip(
+        texts.rows, prefixes, whole, tokenizer.encode_all(whole), strict=True
+    ):
+        opening, (ids, offsets) = tokenizer.split_opening(text, encoding) if bos else (None, encoding)
+        if not ids:
             raise HeadwiseError(
                 f"{texts.source}, row {row}: the model's tokenizer gives no tokens for this text"
+                + (", but for its BOS" if encoding.ids else "")
             )
-    return encodings
+        if before:
+            offsets = [(start - len(before), stop - len(before)) for start, stop in offsets]
+        opened.encodings.append(Encoding(ids, offsets))
+        opened.openings.append(opening)
+    return opened
 
 
 def _choose_lengths(
@@ -123,8 +165,8 @@ class Corpus(NamedTuple):
 
 def tokenise(texts: Texts, subject: Subject, lengths: Numbers | None, bos: bool) -> tuple[Corpus, list[str]]:
     """Returns the corpus, and notes on its lengths. The order of the file's rows changes no result."""
-    bos_id = subject.tokenizer.bos if bos else None
-    whole = [encoding.ids for encoding in encode_texts(texts, subject.tokenizer)]
+    opened = open_texts(texts, subject.tokenizer, bos)
+    whole, bos_id = opened.tokens, opened.bos
     counts = [len(text) for text in whole]
     chosen, notes = _choose_lengths(lengths, counts, subject.config.context, bos)
     tokens = [text[: chosen[-1]] for text in whole]
@@ -133,7 +175,7 @@ def tokenise(texts: Texts, subject: Subject, lengths: Numbers | None, bos: bool)
     return Corpus(subject.tokenizer, tokens, counts, bos_id, chosen, order), notes
 
 
-def texts_input(texts: Texts, tokens: list[list[int]], bos: int | None) -> dict[str, tuple[str, object]]:
+def texts_input(texts: Texts, tokens: list[list[int]], bos: object) -> dict[str, tuple[str, object]]:
     """Returns what identifies the texts in a run's record."""
     return {"texts": (texts.source, [texts.texts, dict(texts.columns), tokens, bos])}
 

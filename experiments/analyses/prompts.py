@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import pandas as pd
@@ -9,38 +11,64 @@ import pandas as pd
 from ...metrics.patching.pairs import PromptPair
 from ...models.errors import HeadwiseError
 from ...weights.tokenizer import Tokenizer
+from ..inputs.configs import naming
 from ..inputs.lists import Names
-from ..inputs.prompt_pairs import PairSource, PromptPairs, TextPair, left_out_note, read_pairs
+from ..inputs.prompt_pairs import PairColumns, PairSource, PromptPairs, TextPair, left_out_note, read_pairs
 from .corpus import STIMULI_FILE, own_samples, with_user_columns
 
 
-def load_pairs(source: PairSource, model: object, types: Names | None, **design: Any) -> PromptPairs:
+def load_pairs(
+    source: PairSource, columns: PairColumns, model: object, types: Names | None, **design: Any
+) -> PromptPairs:
     """Reads `source`. Without one it reads the model's own held-out stimuli, or else the packaged pairs."""
     if isinstance(source, Tokenizer):
         raise HeadwiseError("the second argument is the pairs; give the tokenizer by name, as tokenizer=...")
-    return read_pairs(own_samples(model, STIMULI_FILE) if source is None else source, types=types, **design)
+    if source is None and any(columns):
+        raise HeadwiseError("--clean, --corrupted, --answer, --foil and --answer-ids need a file (--pairs)")
+    source = own_samples(model, STIMULI_FILE) if source is None else source
+    return read_pairs(source, columns, types=types, **design)
 
 
-def encode_pairs(given: PromptPairs, tokenizer: Tokenizer, answer_space: bool) -> list[PromptPair]:
-    """An answer has the tokens that it gets after the clean prompt. It gets no space beside white space."""
+def encode_pairs(
+    given: PromptPairs, tokenizer: Tokenizer, answer_space: bool, bos: bool
+) -> tuple[list[PromptPair], int | None]:
+    """Returns the pairs, and the BOS to put in front. If a prompt starts itself, each holds its opening."""
+    has_own = bos and any(tokenizer.starts_itself(prompt) for pair in given.pairs for prompt in pair[:2])
     pairs = []
     for pair in given.pairs:
-        where, endings = f"{given.source}, row {pair.row}", []
-        for word in (pair.answer, pair.foil):
-            is_spaced = word[:1].isspace() or pair.clean[-1].isspace()
-            needs_space = answer_space and word and not (is_spaced or pair.is_attached)
-            endings.append(f"{pair.clean} {word}" if needs_space else pair.clean + word)
-        try:
-            clean, corrupted, *continued = (each.ids for each in tokenizer.encode_all([*pair[:2], *endings]))
-        except HeadwiseError as error:
-            raise HeadwiseError(f"{where}: {error}") from None
-        if not clean or (pair.corrupted and not corrupted):
-            raise HeadwiseError(f"{where}: the model's tokenizer gives no tokens for a prompt")
-        for word, ids in zip((pair.answer, pair.foil), continued, strict=True):
-            if word and (ids[: len(clean)] != clean or ids == clean):
-                raise HeadwiseError(f"{where}: the tokenizer joins {word!r:.40} to the prompt's last token")
-        pairs.append(PromptPair(clean, corrupted, *(ids[len(clean) :] for ids in continued)))
-    return pairs
+        with naming(f"{given.source}, row {pair.row}"):
+            clean, corrupted = (tokenizer.encode(text, bos=has_own) if text else [] for text in pair[:2])
+            if not clean or (pair.corrupted and not corrupted):
+                raise HeadwiseError("the model's tokenizer gives no tokens for a prompt")
+            read = _id if given.answer_ids else partial(_after, pair, answer_space)
+            answer, foil = (read(word, tokenizer) if word else [] for word in (pair.answer, pair.foil))
+        pairs.append(PromptPair(clean, corrupted, answer, foil))
+    return pairs, tokenizer.bos if bos and not has_own else None
+
+
+def _id(number: str, tokenizer: Tokenizer) -> list[int]:
+    if len(number) > 12 or int(number) >= tokenizer.config.vocab_size:
+        raise HeadwiseError(f"the model has no token {number:.20}; ids must be those of its own tokenizer")
+    return [int(number)]
+
+
+def _after(pair: TextPair, answer_space: bool, word: str, tokenizer: Tokenizer) -> list[int]:
+    """Returns the tokens that `word` gets after the clean prompt. It gets no space beside white space."""
+    is_spaced = word[0].isspace() or pair.clean[-1].isspace()
+    space = " " if answer_space and not (is_spaced or pair.is_attached) else ""
+    prompt, whole = (each.ids for each in tokenizer.encode_all([pair.clean, pair.clean + space + word]))
+    if whole[: len(prompt)] != prompt or whole == prompt:
+        fix = "; remove the space at the prompt's end" if pair.clean.endswith(" ") else ""
+        raise HeadwiseError(f"the tokenizer joins {word!r:.40} to the prompt's last token{fix}")
+    return whole[len(prompt) :]
+
+
+def at_first_difference(pair: PromptPair) -> PromptPair:
+    """Moves the tokens with which the answer and the foil both start to the end of the prompts."""
+    leading = zip(pair.answer[:-1], pair.foil[:-1], strict=False)
+    shared = [token for token, _ in takewhile(lambda both: both[0] == both[1], leading)]
+    corrupted = [*pair.corrupted, *shared] if pair.corrupted else pair.corrupted
+    return PromptPair([*pair.clean, *shared], corrupted, pair.answer[len(shared) :], pair.foil[len(shared) :])
 
 
 def usable_pairs(
@@ -73,10 +101,23 @@ def pairs_input(
     return {"pairs": (given.source, [[[*pair[:4], dict(pair.columns)] for pair in given.pairs], tokens, bos])}
 
 
-def pairs_table(given: PromptPairs, **measures: Any) -> pd.DataFrame:
+def scored_note(tokens: PromptPair, tokenizer: Tokenizer) -> str:
+    """Shows what was scored in the first pair, token by token."""
+    end, answer, foil = (" ".join(tokenizer.labels(ids)) for ids in (tokens.clean[-3:], *tokens[2:]))
+    scored = f"“{answer}” against “{foil}”" if foil else f"“{answer}”"
+    return (
+        f"As tokens, with ␣ for a space, the first pair scores {scored}, after a prompt that ends in “{end}”."
+    )
+
+
+def pairs_table(
+    given: PromptPairs, tokens: Sequence[PromptPair], tokenizer: Tokenizer, **measures: Any
+) -> pd.DataFrame:
     """Returns a row for each pair, which says what the numbers in a `pair` column stand for."""
     pairs, numbers = given.pairs, range(len(given.pairs))
     texts = {name: [getattr(pair, name) for pair in pairs] for name in TextPair._fields[:4]}
+    for name in ("answer", "foil"):
+        texts[f"{name}_tokens"] = [" ".join(tokenizer.labels(getattr(pair, name))) for pair in tokens]
     table = pd.DataFrame({"pair": numbers, "row": [pair.row for pair in pairs], **measures, **texts})
     columns = {name: [pair.columns[name] for pair in pairs] for name in pairs[0].columns}
     return with_user_columns(table, columns, numbers)

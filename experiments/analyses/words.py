@@ -16,7 +16,7 @@ from ..inputs import Texts
 from ..inputs.stimuli.records import word_spans
 from ..report.wording import counted
 from ..runs.stages import Measured, run_metric
-from .corpus import encode_texts
+from .corpus import open_texts
 
 Spans = Sequence[tuple[int, int]]
 
@@ -33,11 +33,11 @@ class Spelling:
     separate: np.ndarray  # false where a word has no token, or shares one with its neighbour
 
     @staticmethod
-    def align(text: str, encoding: Encoding, spans: Spans | None = None, prefix: int = 0) -> "Spelling":
-        """`spans` are those of the words. `encoding` is of the text with `prefix` characters before it."""
+    def align(text: str, encoding: Encoding, spans: Spans | None = None) -> "Spelling":
+        """`spans` are those of the words."""
         spans = word_spans(text) if spans is None else spans
         starts, ends = np.array(spans).T
-        begin, end = (offsets := np.array(encoding.offsets) - prefix).T
+        begin, end = (offsets := np.array(encoding.offsets)).T
         first = np.minimum(np.searchsorted(ends, begin, side="right"), len(spans) - 1)
         last = np.searchsorted(starts, end, side="left") - 1
         edges = np.searchsorted(first, np.arange(len(spans) + 1))
@@ -92,12 +92,10 @@ class Spelled:
     ) -> None:
         """`spans` say where each text's words lie, if spaces alone do not."""
         self.notes: list[str] = []
-        self.bos = tokenizer.bos if bos else None
         self.given, self._tokenizer = texts, tokenizer
-        prefix = space_in_front(tokenizer, prefix_space, self.notes)
-        encodings = encode_texts(texts, tokenizer, prefix)
+        self._opened = open_texts(texts, tokenizer, bos, space_in_front(tokenizer, prefix_space, self.notes))
         self.texts = [
-            Spelling.align(text, encodings[at], spans[at] if spans else None, len(prefix))
+            Spelling.align(text, self._opened.encodings[at], spans[at] if spans else None)
             for at, text in enumerate(texts.texts)
         ]
         if not bos:
@@ -107,6 +105,15 @@ class Spelled:
                 f"Empty: {counted(joined, 'word')} that the tokenizer drops or joins to another."
             )
 
+    @property
+    def bos(self) -> int | None:
+        return self._opened.bos
+
+    @property
+    def openings(self) -> object:
+        """For a run's record: the token in front of all texts, or else that of each."""
+        return self.bos if len(set(self._opened.openings)) == 1 else self._opened.openings
+
     @cached_property
     def tokens(self) -> list[list[int]]:
         return [text.tokens for text in self.texts]
@@ -115,24 +122,21 @@ class Spelled:
         self, model: Measured, window: int | None = None
     ) -> tuple[list[Surprisals], Sequence[Float[np.ndarray, "2 word"]]]:
         """Returns each text's token surprisals, and both surprisals of its words."""
-        initial = self._tokenizer.word_initial
-        distinct = list(dict.fromkeys(map(tuple, self.tokens)))
-        joined = run_metric(
-            model,
-            # Release 0.1.0 scored copies too, and its stored parts are those of other packs.
-            "scoring" if len(distinct) == len(self.tokens) else "scoring distinct texts",
-            _joined_surprisals,
-            distinct,
-            bos=self.bos,
-            word_initial=initial,
-            window=window,
-        )
-        rows = np.split(joined, np.cumsum([2 * len(tokens) + 2 for tokens in distinct])[:-1])
-        by_tokens = {
-            tokens: Surprisals(row[1 : len(row) // 2], row[len(row) // 2 :], row[0])
-            for tokens, row in zip(distinct, rows, strict=True)
-        }
-        scores = [by_tokens[tuple(tokens)] for tokens in self.tokens]
+        initial, texts = self._tokenizer.word_initial, list(map(tuple, self.tokens))
+        keys, scored = list(zip(self._opened.openings, texts, strict=True)), {}
+        for index, bos in enumerate(dict.fromkeys(self._opened.openings)):
+            distinct = list(dict.fromkeys(tokens for opening, tokens in keys if opening == bos))
+            # The stored parts of other packs, or with other tokens at a word's boundary, must not be found.
+            stage = "scoring" if len(distinct) == len(texts) else "scoring distinct texts"
+            stage += f", kind {index + 1}" * bool(index) + ", all stop tokens" * bool(
+                model.config.eos_tokens[1:]
+            )
+            options = {"bos": bos, "word_initial": initial, "window": window}
+            joined = run_metric(model, stage, _joined_surprisals, distinct, **options)
+            rows = np.split(joined, np.cumsum([2 * len(tokens) + 2 for tokens in distinct])[:-1])
+            for tokens, row in zip(distinct, rows, strict=True):
+                scored[bos, tokens] = Surprisals(row[1 : len(row) // 2], row[len(row) // 2 :], row[0])
+        scores = [scored[key] for key in keys]
         return scores, [text.surprisals(each, initial) for text, each in zip(self.texts, scores, strict=True)]
 
     def all_notes(self, words: pd.DataFrame) -> list[str]:

@@ -84,6 +84,12 @@ def _run_options(
     """Declares the options that every command with a run folder has, after its own."""
 
 
+def _token_options(
+    bos_token: opt.BosToken = None, literal: opt.Literal = False, tokenizer: opt.Tokenizer = None
+) -> None:
+    """Declares those of a command that reads texts with a given model."""
+
+
 def plain_command(
     task: str, name: str | None = None, description: str | None = None
 ) -> Callable[[Callable[..., None]], Any]:
@@ -110,6 +116,8 @@ def run_command(
                 raise typer.Exit(1)
 
         declared, shared = (inspect.signature(each).parameters for each in (declaration, _run_options))
+        if declared.keys() & {"model", "models"}:
+            shared = {**inspect.signature(_token_options).parameters, **shared}
         parameters = [*declared.values(), *(shared[name] for name in shared if name not in declared)]
         vars(command)["__signature__"] = inspect.Signature(parameters)
         plain_command(task, declaration.__name__.replace("_", "-"), declaration.__doc__)(command)

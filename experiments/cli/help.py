@@ -11,9 +11,11 @@ FILES = "Handle model files"
 
 _OWN = "Options"
 _INPUT = "texts column sheet encoding pairs stimuli human held_out minimal_pairs"
-_COLUMNS = "group position good bad paradigm types factors contrast region"
+_COLUMNS = "group position allow_gaps good bad good_line paradigm types factors contrast region"
+_PAIR_COLUMNS = "clean corrupted answer foil answer_ids"
 _OPTION_GROUPS = {
-    "Input": [*_INPUT.split(), *_COLUMNS.split(), "prefix_space", "answer_space", "bos"],
+    "Input": [*_INPUT.split(), *_COLUMNS.split(), *_PAIR_COLUMNS.split()],
+    "Tokens": ["bos", "bos_token", "literal", "prefix_space", "answer_space", "tokenizer"],
     "Output": ["out", "overwrite", "tensorboard"],
     "Model and devices": ["revision", "code", "precision", "mesh", "parallel", "device_memory"],
     "Several machines": ["distributed", "coordinator", "processes", "process_id"],

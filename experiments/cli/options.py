@@ -11,6 +11,10 @@ def input_file(description: str, default: str | bool = True) -> Any:
     return Option(metavar="FILE", readable=False, help=description, show_default=default)
 
 
+def _column(content: str, usual: str) -> Any:
+    return Option(metavar="NAME", help=f"In a file of pairs: the column with {content}.", show_default=usual)
+
+
 Model = Annotated[
     str,
     Argument(
@@ -44,6 +48,17 @@ Lengths = Annotated[
     ),
 ]
 Bos = Annotated[bool, Option(help="Put the model's beginning-of-text token (BOS) in front of each text.")]
+BosToken = Annotated[
+    str | None,
+    Option(metavar="TOKEN", help="Use this token as BOS, by its spelling or id.", show_default="the model's"),
+]
+Literal = Annotated[
+    bool,
+    Option("--literal", help="Spell out special tokens in a text, such as <|endoftext|>, as characters."),
+]
+Tokenizer = Annotated[
+    str | None, Option(metavar="MODEL", help="Use the tokenizer of this model, or in this folder.")
+]
 _SEED = "The random seed, for intervals, controls, first weights and the order of data."
 Seed = Annotated[int, Option(metavar="N", help=_SEED)]
 Precision = Annotated[
@@ -85,7 +100,11 @@ Contrast = Annotated[
 ]
 Region = Annotated[
     str | None,
-    Option(metavar="N", help="For a SyntaxGym suite: the number of the region at which to compare."),
+    Option(
+        metavar="N|NAME",
+        help="Where sentence pairs are compared: the column that holds the critical word's position, "
+        "counted from 1; or in a SyntaxGym suite, the region's number or name.",
+    ),
 ]
 ConfigSeed = Annotated[int | None, Option(metavar="N", help=_SEED, show_default="the config's, or 0")]
 Mesh = Annotated[
@@ -145,6 +164,12 @@ Types = Annotated[
     str | None,
     Option(metavar="LIST", help="Use only the pairs that have one of these names in the column type."),
 ]
-AnswerSpace = Annotated[
-    bool, Option(help="Put a space before an answer. A file's own spaces there are dropped.")
+AnswerSpace = Annotated[bool, Option(help="Put a space before an answer that has none.")]
+Clean = Annotated[str | None, _column("the prompts on which the model shows the behaviour", "clean")]
+Corrupted = Annotated[str | None, _column("the altered prompts", "corrupted")]
+Answer = Annotated[str | None, _column("what should follow a clean prompt", "answer")]
+Foil = Annotated[str | None, _column("the wrong answers", "foil")]
+AnswerIds = Annotated[
+    bool | None,
+    Option("--answer-ids/--no-answer-ids", help="Answers and foils are token ids.", show_default=False),
 ]

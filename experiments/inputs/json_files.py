@@ -4,14 +4,14 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from ...models.errors import HeadwiseError
 from . import limits
 from .decoding import check_characters, decode, line_at
 from .files import JSON_SUFFIXES, File, read_file
-from .headers import Row, header_key
+from .headers import NotText, Row, header_key
 
 _VISIBLE = re.compile(r"\S")
 _STRING_LINES = re.compile(r'(?:\s*+"(?:[^"\\\n]++|\\.)*+"[ \t]*+$)++\s*+', re.MULTILINE)
@@ -39,13 +39,16 @@ def is_json(file: File, text: str) -> bool:
     return not file.suffix and _STRING_LINES.fullmatch(text) is not None
 
 
-def json_rows(text: str, source: str) -> tuple[list[str] | None, list[Row]]:
-    """The keys (None for bare strings) and rows of JSON Lines, or of one JSON array."""
+def json_rows(text: str, source: str, expect: Collection[str]) -> tuple[list[str] | None, list[Row]]:
+    """The keys (None for bare strings) and rows of JSON Lines, or of one JSON array.
+
+    An object that has none of the keys in `expect`, and holds one list of objects, stands for that list.
+    """
     decoder = json.JSONDecoder(
         object_pairs_hook=_object, parse_int=_Number, parse_float=_Number, parse_constant=_Number
     )
     records = list(_values(text, source, decoder))
-    if len(records) == 1 and isinstance(entries := records[0][1], list):
+    if len(records) == 1 and isinstance(entries := _unwrapped(records[0][1], expect), list):
         limits.ROWS.check(len(entries), source)
         records = list(enumerate(entries, 1))
     kind = dict if records and isinstance(records[0][1], dict) else str
@@ -56,7 +59,7 @@ def json_rows(text: str, source: str) -> tuple[list[str] | None, list[Row]]:
                 'make every row an object such as {"text": "..."}, or every row a string'
             )
     if kind is str:
-        return None, [Row(number, (cell,)) for number, record in records if (cell := _cell(record))]
+        return None, [Row(number, (cell,)) for number, record in records if (cell := record.strip())]
 
     spellings = dict.fromkeys(key for _, record in records for key in record)
     limits.COLUMNS.check(len(spellings), source)
@@ -70,9 +73,18 @@ def json_rows(text: str, source: str) -> tuple[list[str] | None, list[Row]]:
             raise HeadwiseError(
                 f"{source}, row {number}: two keys differ only in case or spacing; rename one"
             )
-        if any(cells.values()):
-            rows.append(Row(number, [cells.get(key, "") for key in first.values()]))
+        if (row := Row.of(number, [cells.get(key, "") for key in first.values()])).filled:
+            rows.append(row)
     return [key.strip() for key in first.values()], rows
+
+
+def _unwrapped(value: Any, expect: Collection[str]) -> Any:
+    if not isinstance(value, dict):
+        return value
+    tables = {key: each for key, each in value.items() if isinstance(each, list) and each}
+    tables = {key: each for key, each in tables.items() if isinstance(each[0], dict)}
+    is_a_row = set(map(header_key, value.keys() - tables)) & set(map(header_key, expect))
+    return tables.popitem()[1] if len(tables) == 1 and not is_a_row else value
 
 
 def _values(text: str, source: str, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
@@ -125,9 +137,9 @@ def _check_contents(value: Any, where: str) -> None:
 
 
 def _cell(value: Any) -> str:
-    if isinstance(value, str):
-        return str(value).strip()
-    return "" if value is None else _dump(value)
+    if isinstance(value, list | dict):
+        return NotText(_dump(value))
+    return str(value) if isinstance(value, str) else "" if value is None else _dump(value)
 
 
 def _dump(value: Any) -> str:

@@ -1,30 +1,51 @@
 """Pairs of a clean and a corrupted prompt: from a table of them, from garden-path stimuli, or from Python."""
 
+import json
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...models.errors import HeadwiseError
-from .cells import TYPE_NAMES, filled, find_column, labels, match_name, need_column, quoted
+from .cells import TYPE_NAMES, filled, find_column, labels, match_name, named_column, quoted
 from .files import File, read_file, refuse_file_options
 from .given import given_table
+from .headers import NotText
 from .lists import Names
 from .remarks import excerpt, spelling_notes, what_was_read
 from .stimuli import Sentence, Stimuli, read_stimuli
 from .stimuli.layouts import HEADER_NAMES
 from .stimuli.suites import REGION_NUMBER, is_suite
 from .tables import Table, read_table
-from .texts import SPREADSHEET_ERRORS
 
 PACKAGED_PAIRS = "the packaged, model-written pairs"  # their `source`
 # In place of a file, these name the packaged pairs and the packaged stimuli.
 INDIRECT_OBJECT, GARDEN_PATH = "indirect-object", "garden-path"
 _COLUMNS = ("clean", "corrupted", "answer", "foil")
+_OPTIONS = "--clean, --corrupted, --answer and --foil"
 _PATH = Path(__file__).parents[1] / "data" / "pairs.csv"
 
 PairSource = str | os.PathLike[str] | Stimuli | Iterable[Sequence[str] | Mapping[str, str]] | None
+
+
+class PairColumns(NamedTuple):
+    """The user's names for the columns of a table of pairs. None is the usual name."""
+
+    clean: str | None = None
+    corrupted: str | None = None
+    answer: str | None = None
+    foil: str | None = None
+    answer_ids: bool | None = None  # whether the answer and the foil are token ids
+
+    @property
+    def given(self) -> tuple[str | None, ...]:
+        return self.clean, self.corrupted, self.answer, self.foil
+
+    @property
+    def names(self) -> list[str]:
+        return [name or usual for name, usual in zip(self.given, _COLUMNS, strict=True)]
 
 
 class TextPair(NamedTuple):
@@ -48,10 +69,12 @@ class PromptPairs:
     # Stimuli and packaged pairs were not written for this model, so a pair that does not suit it is left out.
     may_leave_out: bool = False
     reading: tuple[str, ...] = ()  # the notes that show what was read
+    answer_ids: bool = False
 
 
 def read_pairs(
     source: PairSource,
+    columns: PairColumns = PairColumns(),  # noqa: B008  (a tuple)
     *,
     types: Names | None = None,
     sheet: str | None = None,
@@ -66,57 +89,93 @@ def read_pairs(
     ):
         refuse_file_options("a file of pairs (--pairs)", sheet=sheet, encoding=encoding)
     if source is None or (is_a_name and str(source) == INDIRECT_OBJECT):
-        table = replace(read_table(_PATH, expect=_COLUMNS), source=PACKAGED_PAIRS)
-        given = replace(_of_table(table), may_leave_out=True)
+        content = replace(read_table(_PATH, expect=_COLUMNS), source=PACKAGED_PAIRS)
     elif isinstance(source, Stimuli):
-        given = _of_stimuli(source)
+        content = source
     elif not isinstance(source, str | os.PathLike):
-        given = _of_table(given_table(source, _COLUMNS, _COLUMNS))
+        content = given_table(source, _COLUMNS, columns.names[: 2 if columns.answer_ids else 4])
     elif is_a_name and str(source) == GARDEN_PATH:
-        return _of_types(_of_stimuli(read_stimuli(None, **design)), types)
-    elif isinstance(content := _read(read_file(source, sheet=sheet, encoding=encoding), design), Stimuli):
-        return _of_types(_of_stimuli(content), types)
+        content, design = read_stimuli(None, **design), {}
     else:
-        given = _of_table(content)
+        content = _read(read_file(source, sheet=sheet, encoding=encoding), columns, design)
+        design = {} if isinstance(content, Stimuli) else design
     if design:
-        raise HeadwiseError(f"{given.source}: --{min(design)} is for a file of garden-path stimuli")
-    return _of_types(given, types)
+        raise HeadwiseError(f"{content.source}: --{min(design)} is for a file of garden-path stimuli")
+    if isinstance(content, Table):
+        return _of_types(_of_table(content, columns), types)
+    if any(columns):
+        raise HeadwiseError(f"{content.source}: {_OPTIONS}, and --answer-ids, are for a table of prompts")
+    return _of_types(_of_stimuli(content), types)
 
 
-def _read(file: File, design: dict[str, Any]) -> Table | Stimuli:
+def _read(file: File, columns: PairColumns, design: dict[str, Any]) -> Table | Stimuli:
     if is_suite(file):
         return read_stimuli(file, **design)
-    if (table := read_table(file, expect=(*_COLUMNS[:2], *HEADER_NAMES, REGION_NUMBER))).find(*_COLUMNS[:2]):
+    table = read_table(file, expect=(*columns.names[:2], *HEADER_NAMES, REGION_NUMBER))
+    if any(columns) or table.find(*_COLUMNS[:2]):
         return table
     try:
         return read_stimuli(file, **design)
     except HeadwiseError as error:
         raise HeadwiseError(
-            f"{file.name}: no columns 'clean' and 'corrupted' among {quoted(*table.header)}. Nor can it be "
-            f"read as garden-path stimuli ({error})"
+            f"{file.name}: no columns 'clean' and 'corrupted' among {quoted(*table.header)}; name yours with "
+            f"{_OPTIONS}. Nor can it be read as garden-path stimuli ({error})"
         ) from None
 
 
-def _of_table(table: Table) -> PromptPairs:
-    need_column(table, ["clean"], "holds the prompts on which the model shows the behaviour")
-    names, blank = [find_column(table, [name]) for name in _COLUMNS], ("",) * len(table.rows)
-    texts = [filled(table, name) if name and any(table.column(name)) else blank for name in names]
-    for row, *cells in zip(table.rows, *texts, strict=True):
-        if not cells[0]:
-            raise HeadwiseError(f"{table.source}: the column 'clean' is empty")
-        if errors := SPREADSHEET_ERRORS.intersection(cells):
-            raise HeadwiseError(
-                f"{table.source}, row {row}: a cell holds the spreadsheet error {min(errors)}"
-            )
+def _of_table(table: Table, columns: PairColumns) -> PromptPairs:
+    names = [
+        named_column(table, name or usual, f"--{usual}")
+        if name or usual == "clean"
+        else find_column(table, [usual])
+        for name, usual in zip(columns.given, _COLUMNS, strict=True)
+    ]
+    typed, blank = table.as_typed(), ("",) * len(table.rows)
+    clean, corrupted = (
+        filled(typed, name) if name and any(typed.column(name)) else blank for name in names[:2]
+    )
+    answers = [_answers(typed, name, columns.answer_ids) if name else blank for name in names[2:]]
+    if not clean[0]:
+        raise HeadwiseError(f"{table.source}: the column {quoted(str(names[0]))} is empty")
     types = labels(table.column(name)) if (name := find_column(table, TYPE_NAMES)) else blank
     others = [
         {name: cell for name, cell in zip(table.header, cells, strict=True) if name not in names}
         for cells in table.cells
     ]
-    pairs, place = tuple(map(TextPair, *texts, table.rows, types, others)), quoted(*filter(None, names))
-    read = what_was_read(len(pairs), "pair", table.source, f"columns {place}", excerpt(pairs[0].clean))
-    slips = spelling_notes([*texts[0], *texts[1]], table.rows * 2)
-    return PromptPairs(table.source, pairs, reading=(read, *table.notes, *slips))
+    pairs = tuple(map(TextPair, clean, corrupted, *answers, table.rows, types, others))
+    place = f"columns {quoted(*filter(None, names))}"
+    read = what_was_read(len(pairs), "pair", table.source, place, excerpt(clean[0]))
+    reading = (read, *table.notes, *spelling_notes([*clean, *corrupted], table.rows * 2))
+    is_packaged = table.source == PACKAGED_PAIRS
+    return PromptPairs(table.source, pairs, (), is_packaged, reading, bool(columns.answer_ids))
+
+
+def _answers(table: Table, name: str, are_ids: bool | None) -> Sequence[str]:
+    """A JSON list of one answer is that answer."""
+    cells = list(table.column(name))
+    for at, cell in enumerate(cells):
+        if isinstance(cell, NotText) and cell.startswith("["):
+            listed = json.loads(cell) if re.fullmatch(r'\[(\d+|"([^"\\]|\\.)*")\]', cell) else None
+            if listed is None:
+                raise HeadwiseError(
+                    f"{table.source}, row {table.rows[at]}: column {quoted(name)} holds {quoted(cell)}, and "
+                    "a pair is scored on one answer and one foil; give each a row of its own"
+                )
+            cells[at] = str(listed[0])
+    if not any(cells):
+        return cells
+    filled(replace(table, header=(name,), cells=tuple(zip(cells))), name)
+    are_numbers = all(cell.strip().isdecimal() for cell in cells)
+    if are_ids and not are_numbers:
+        raise HeadwiseError(
+            f"{table.source}: with --answer-ids, column {quoted(name)} must hold whole numbers"
+        )
+    if are_ids is None and are_numbers and re.search(r"(^|[\W_])(ids?|idx|index)$", name, re.IGNORECASE):
+        raise HeadwiseError(
+            f"{table.source}: column {quoted(name)} seems to hold token ids; say so with --answer-ids, or "
+            "with --no-answer-ids that its numbers are text"
+        )
+    return cells
 
 
 def _of_stimuli(stimuli: Stimuli) -> PromptPairs:

@@ -95,7 +95,7 @@ def _header_and_body(file: File, expect: Collection[str], named: str | None, not
     if not text or text.isspace():
         raise HeadwiseError(f"{file.name}: the file is empty; add one text a line")
     if is_json(file, text):
-        return json_rows(text, file.name)
+        return json_rows(text, file.name, expect)
     text, delimiter = take_sep_line(text)
     if delimiter is None:
         named_as_table = file.suffix in DELIMITED_SUFFIXES

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from ..runs.folder import RunFolder
-from ..runs.record import FROM_SCRATCH
+from ..runs.record import ALSO_RUN_ON, FROM_SCRATCH
 from ..runs.result import Result
 from .glossary import Glossary, Term
 from .section import Section
@@ -105,7 +105,8 @@ def _protocol(run: dict[str, Any]) -> dict[str, str]:
         "BOS token": run["bos_token"],
         "seed": run["seed"],
         "device": _shown(run["device"]),
-        "versions": ", ".join(f"{name} {version}" for name, version in run["versions"].items()),
+        "versions": _shown(run["versions"]),
+        **{f"earlier run {number}": _shown(each) for number, each in enumerate(run.get(ALSO_RUN_ON, ()), 1)},
     }
 
 

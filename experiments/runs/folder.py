@@ -18,7 +18,7 @@ from .files import draft_of, whole_file
 from .growth import ARMS, arm_definitions
 from .identity import refuse_different
 from .ownership import holds_weights, refuse_changed, refuse_foreign, refuse_loss, with_checksums
-from .record import RECORD_FILE, Record, read_record
+from .record import ALSO_RUN_ON, RECORD_FILE, Record, read_record
 
 _LOCK, _RECORD_LOCK = ".headwise-lock", ".headwise-record-lock"
 
@@ -203,12 +203,23 @@ def _take_over(
     if earlier and not overwrite and not _holds_nothing(path, files):
         refuse_different(path, earlier, record, holds_weights=holds_weights(path, earlier))
         arms = arm_definitions(earlier)
-        return {"files": files, "sha256": earlier["sha256"]} | ({ARMS: arms} if arms else {})
+        return (
+            {"files": files, "sha256": earlier["sha256"]}
+            | ({ARMS: arms} if arms else {})
+            | _run_on(earlier, record)
+        )
     _clear(path, files)
     for name, inner_files in inner.items() if overwrite else ():
         _clear(path / name, inner_files)
         _unlink(path, [f"{name}/{RECORD_FILE}", f"{name}/{_LOCK}"])
     return {"files": [], "sha256": {}}
+
+
+def _run_on(earlier: Record, record: Record) -> Record:
+    """Returns the entry that names the other devices and versions with which parts were computed."""
+    then, now = ({key: each.get(key) for key in ("device", "versions")} for each in (earlier, record))
+    others = [each for each in (*earlier.get(ALSO_RUN_ON, ()), then) if each != now]
+    return {ALSO_RUN_ON: others} if others else {}
 
 
 def _earlier_run(path: Path) -> Record | None:

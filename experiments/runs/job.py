@@ -25,7 +25,7 @@ from ..report.page import write_report
 from ..report.section import Section
 from .files import write_csv
 from .folder import RunFolder, open_run_folder
-from .identity import IDENTITY, default_folder, digest
+from .identity import CORRECTIONS, IDENTITY, default_folder, digest
 from .memory import mesh_sizes
 from .parts import Parts
 from .progress import progress_bar
@@ -79,7 +79,7 @@ class Job:
 
     def describe_tokenizer(self, tokenizer: Tokenizer, *, bos: bool = True) -> None:
         """Names the BOS token in the record and the report, and passes on the tokenizer's notes."""
-        self.record["bos_token"] = tokenizer.describe(tokenizer.bos) if bos else "none"
+        self.record["bos_token"] = _openings(tokenizer, bos)
         self.notes.extend(tokenizer.notes(bos=bos))
 
     def storage(self) -> RunFolder:
@@ -115,6 +115,17 @@ class Job:
         if self.folder:
             self.folder.save_record()
         return result
+
+
+def _openings(tokenizer: Tokenizer, bos: bool) -> str:
+    met = sorted(tokenizer.openings_met) or ([tokenizer.bos] if bos else [])
+    return " or ".join(map(tokenizer.describe, met)) or "none"
+
+
+def describe_tokens(tokenizer: Tokenizer, *, bos: bool = True) -> Record:
+    """Returns the entries of a record that say why a stored run on the same texts had other tokens."""
+    special = ["special tokens in a text are now read as those tokens, and --literal spells them out"]
+    return {"bos_token": _openings(tokenizer, bos), CORRECTIONS: special * bool(tokenizer.special_tokens_met)}
 
 
 def describe_run(

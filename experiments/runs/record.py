@@ -11,6 +11,7 @@ Record = dict[str, Any]
 
 RECORD_FILE = "run.json"
 FORMAT_VERSION = 1
+ALSO_RUN_ON = "also_run_on"  # of a resumed run: each earlier `device` with its `versions`, if they differ
 FROM_SCRATCH = "trained from scratch"  # the `model_revision` of a run that starts from no model
 
 

@@ -12,7 +12,7 @@ from ...models.backend import backend
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
 from ...models.fused_attention import may_fuse
-from .job import Job, RunOptions, describe_run, start_job
+from .job import Job, RunOptions, describe_run, describe_tokens, start_job
 from .subject import Subject
 
 
@@ -45,10 +45,18 @@ def start_analysis(
     reads: Sequence[object],
 ) -> Iterator[tuple[Job, StagedModel]]:
     """Starts the job of an analysis of one model, with the arguments of `describe_run` and `start_job`."""
+    bos = options.get("bos", True)
     record = describe_run(command, subject.origin, run, options, inputs)
+    record |= describe_tokens(subject.tokenizer, bos=bos)
     with start_job(record, run, tables=tables, reads=[*reads, *subject.origin.files]) as job:
-        job.describe_tokenizer(subject.tokenizer, bos=options.get("bos", True))
-        yield job, StagedModel(job, subject.config, subject.load, stores_results=subject.is_shared)
+        job.describe_tokenizer(subject.tokenizer, bos=bos)
+
+        def load() -> Decoder:
+            decoder = subject.load()
+            job.notes.extend(subject.notes)
+            return decoder
+
+        yield job, StagedModel(job, subject.config, load, stores_results=subject.is_shared)
 
 
 def run_metric(

@@ -15,7 +15,7 @@ from ...models.decoder import Decoder, count_parameters, placed
 from ...models.errors import HeadwiseError
 from ...models.mesh import MeshSpec, make_mesh
 from ...models.placement import mesh_of
-from ...weights.checkpoint import ModelName, model_files, open_checkpoint
+from ...weights.checkpoint import ModelName, borrowed_tokenizer, model_files, open_checkpoint
 from ...weights.supplied_code import Code
 from ...weights.tokenizer import Tokenizer
 from ..inputs.lists import Numbers, parse_numbers
@@ -23,6 +23,7 @@ from .memory import mesh_sizes, require_memory, shard_parameters, working_bytes
 from .record import FROM_SCRATCH
 
 Model = ModelName | Decoder
+TokenizerSource = Tokenizer | ModelName | None  # None is the model's own
 
 
 class Origin(NamedTuple):
@@ -41,10 +42,12 @@ class Subject:
         self,
         model: Model,
         revision: str | None,
-        tokenizer: Tokenizer | None,
+        tokenizer: TokenizerSource,
         mesh: MeshSpec,
         code: Code = None,
         *,
+        bos_token: int | str | None = None,
+        literal: bool = False,
         is_shared: bool = False,
     ) -> None:
         if isinstance(model, Decoder):
@@ -64,7 +67,9 @@ class Subject:
                 f"the model must be a name, a folder or a Decoder, not {type(model).__name__}"
             )
         self.config = self._source.config
-        self.tokenizer = tokenizer
+        if not isinstance(tokenizer, Tokenizer):
+            tokenizer = borrowed_tokenizer(tokenizer, self.config)
+        self.tokenizer = tokenizer.afresh(bos=bos_token, literal=literal)
         self.has_own_head = False  # although it is marked as tied; see `keep_stored_head`
         self._check_memory: Callable[[], None] = lambda: None
         self.is_shared = is_shared
@@ -120,6 +125,11 @@ class Subject:
             return Origin(self.name, f"sha256:{model_digest(self._source)}", self.mesh, [])
         return Origin(self.name, self._source.revision(), self.mesh, model_files(self.name))
 
+    @property
+    def notes(self) -> list[str]:
+        """On the weights, once they are loaded."""
+        return [] if isinstance(self._source, Decoder) else self._source.notes
+
     def load(self) -> Decoder:
         decoder = self._loaded or self.load_on(self.mesh)
         self._loaded = decoder if self.is_shared else None
@@ -136,10 +146,19 @@ class Subject:
 
 
 def open_subject(
-    model: Model | Subject, revision: str | None, tokenizer: Tokenizer | None, mesh: MeshSpec, code: Code
+    model: Model | Subject,
+    revision: str | None,
+    tokenizer: TokenizerSource,
+    mesh: MeshSpec,
+    code: Code,
+    bos_token: int | str | None = None,
+    literal: bool = False,
 ) -> Subject:
     """Returns a `Subject` as it is, which is how `compare` gives one to several analyses."""
-    return model if isinstance(model, Subject) else Subject(model, revision, tokenizer, mesh, code)
+    if isinstance(model, Subject):
+        model.tokenizer = model.tokenizer.afresh()
+        return model
+    return Subject(model, revision, tokenizer, mesh, code, bos_token=bos_token, literal=literal)
 
 
 def config_origin(name: str, start: Subject | None, mesh: Mesh | None) -> Origin:

@@ -101,6 +101,17 @@ def _starting_processes() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _blaming_a_killed_worker() -> Iterator[None]:
+    try:
+        yield
+    except loky.BrokenProcessPool as error:
+        raise HeadwiseError(
+            "a worker process was killed, as when memory runs out; the same command, with a lower --parallel "
+            "if that was the cause, resumes the study"
+        ) from error
+
+
 class _Worker(NamedTuple):
     executor: Any
     line: Connection
@@ -122,6 +133,7 @@ class Pool:
                 )
             self._workers.append(_Worker(executor, ours))
 
+    @_blaming_a_killed_worker()
     def run(
         self,
         next_task: Callable[[int], Any],
@@ -129,20 +141,6 @@ class Pool:
         done: Callable[[int], None],
     ) -> None:
         """Keeps each worker on `next_task(its number)` until that gives None and all have finished."""
-        try:
-            self._run(next_task, receive, done)
-        except loky.BrokenProcessPool as error:
-            raise HeadwiseError(
-                "a worker process was killed, as when memory runs out; the same command, with a lower "
-                "--parallel if that was the cause, resumes the study"
-            ) from error
-
-    def _run(
-        self,
-        next_task: Callable[[int], Any],
-        receive: Callable[[int, Any], None],
-        done: Callable[[int], None],
-    ) -> None:
         while True:
             for number, worker in enumerate(self._workers):
                 if number not in self._running.values() and (task := next_task(number)) is not None:

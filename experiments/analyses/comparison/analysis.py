@@ -16,6 +16,7 @@ from ....models.errors import HeadwiseError
 from ....models.mesh import MeshSpec, parse_mesh
 from ....weights.checkpoint import ModelName, model_files
 from ....weights.supplied_code import Code
+from ...inputs import Texts
 from ...inputs.lists import Numbers, format_numbers, parse_numbers
 from ...inputs.stimuli import read_stimuli
 from ...report.verdicts import contrast_interval_notes, shared_opening_notes, verdict_notes
@@ -25,7 +26,7 @@ from ...runs.job import Job, Out, RunOptions, describe_run, start_job
 from ...runs.result import Result, stacked
 from ...runs.subject import Origin, Subject
 from ..cooperation.analysis import NoSecondText, cooperation
-from ..corpus import TextSource, load_texts, texts_input
+from ..corpus import TextSource, load_texts, open_texts, texts_input
 from ..garden_path.analysis import garden_path, stimuli_content
 from ..garden_path.pairs import Pairs
 from ..inspection.analysis import inspect_model
@@ -58,12 +59,15 @@ def compare(
     lengths: Numbers | None = None,
     prefix_space: bool = False,
     bos: bool = True,
+    bos_token: int | str | None = None,
+    literal: bool = False,
     column: str | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
     factors: str | Sequence[str] | None = None,
     contrast: str | None = None,
     region: str | int | None = None,
+    tokenizer: ModelName | None = None,
     code: Code = None,
     seed: int = 0,
     precision: str = "highest",
@@ -108,8 +112,10 @@ def compare(
     inner_runs = [f"models/*/{command}" for command in analyses]
     with start_job(record, run, tables=TABLES, reads=reads, inner_runs=inner_runs) as job:
         entries = [Entry(name, f"models/{slug(name)}-{digest(name)[:6]}") for name in names]
+        opening = {"bos_token": bos_token, "literal": literal, "is_shared": True}
+        open_model = partial(Subject, tokenizer=tokenizer, mesh=mesh, code=code, **opening)
         for entry in entries:
-            _analyse(entry, analyses, given.texts, mesh, code, job)
+            _analyse(entry, analyses, given, open_model, code, job)
             gc.collect()  # the weights must be gone before the next ones load
         if not any(entry.results for entry in entries):
             raise HeadwiseError(f"no model could be analysed; {entries[0].name}: {entries[0].errors[0]}")
@@ -218,8 +224,8 @@ def _noting_failure(entry: Entry) -> Iterator[None]:
 def _analyse(
     entry: Entry,
     analyses: dict[str, Callable[..., Result]],
-    texts: Sequence[str],
-    mesh: MeshSpec,
+    texts: Texts,
+    open_model: Callable[[str, str | None], Subject],
     code: Code,
     job: Job,
 ) -> None:
@@ -229,7 +235,7 @@ def _analyse(
         inspection = inspect_model(model, revision=revision or None, code=code)
         entry.config, entry.parameters = inspection.config, inspection.parameters
         entry.active_parameters = inspection.active_parameters
-        subject = Subject(model, revision or None, None, mesh, code, is_shared=True)
+        subject = open_model(model, revision or None)
         for command, analysis in analyses.items():
             if not {"routing": entry.sparse, "cooperation": entry.config.heads > 1}.get(command, True):
                 continue
@@ -239,8 +245,9 @@ def _analyse(
             with _noting_failure(entry):
                 entry.results[command] = analysis(subject, out=out)
         if "redundancy" in entry.results:  # the contrasts need to know which texts open alike
-            entry.tokens = [each.ids for each in subject.tokenizer.encode_all(texts)]
-            entry.tokenizer_notes = subject.tokenizer.notes(bos=job.record["options"]["bos"])
+            bos = job.record["options"]["bos"]
+            entry.tokens = open_texts(texts, subject.tokenizer, bos).tokens
+            entry.tokenizer_notes = subject.tokenizer.notes(bos=bos)
 
 
 def _models_table(entries: Sequence[Entry]) -> pd.DataFrame:

@@ -68,7 +68,7 @@ def convert(
         write_config(config, family)  # refuses before the weights load
     # Where the hub was not reached, a tokenizer that is not in the cache may still exist.
     unreached = checkpoint.source.unreached
-    tokenizer = checkpoint.tokenizer() if unreached or tokenizer_files(checkpoint.source) else None
+    tokenizer = checkpoint.tokenizer() if unreached or tokenizer_files(checkpoint.tokenizer_source) else None
     fit = None
     if given is not None and config.kv_heads < checkpoint.config.kv_heads:
         fit = Fit(given, tokenizer or checkpoint.tokenizer(), max_tokens)

@@ -8,13 +8,12 @@ from ....metrics.coalitions import check_coalitions, coalition_count
 from ....models.errors import HeadwiseError
 from ....models.mesh import MeshSpec
 from ....weights.supplied_code import Code
-from ....weights.tokenizer import Tokenizer
 from ...inputs.lists import Names, Numbers, format_numbers, parse_names
 from ...report.wording import counted
 from ...runs.job import Out, RunOptions
 from ...runs.result import Result
 from ...runs.stages import start_analysis
-from ...runs.subject import Model, open_subject
+from ...runs.subject import Model, TokenizerSource, open_subject
 from ..corpus import TextSource, load_texts, texts_input, texts_table, tokenise
 from . import report
 from .measure import REPLACEMENTS, Plan, measure_cooperation
@@ -37,11 +36,13 @@ def cooperation(
     orders: int | str = 1,
     interactions: bool = False,
     bos: bool = True,
+    bos_token: int | str | None = None,
+    literal: bool = False,
     column: str | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
     revision: str | None = None,
-    tokenizer: Tokenizer | None = None,
+    tokenizer: TokenizerSource = None,
     code: Code = None,
     seed: int = 0,
     precision: str = "highest",
@@ -70,7 +71,7 @@ def cooperation(
             f"{given.source}: {needing[0]} replacement needs at least two texts; with one, use --replace zero"
         )
 
-    subject = open_subject(model, revision, tokenizer, mesh, code)
+    subject = open_subject(model, revision, tokenizer, mesh, code, bos_token, literal)
     config = subject.config
     plan = Plan(subject.layers(layers), sites, replacements, _read_orders(orders), bool(interactions))
     for name in replacements:

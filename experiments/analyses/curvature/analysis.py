@@ -7,14 +7,13 @@ from ....metrics.slices import SITES, STREAMS
 from ....models.errors import HeadwiseError
 from ....models.mesh import MeshSpec
 from ....weights.supplied_code import Code
-from ....weights.tokenizer import Tokenizer
 from ...inputs.lists import Numbers, format_numbers
 from ...report.wording import counted
 from ...runs.job import Out, RunOptions
 from ...runs.result import Result
 from ...runs.stages import start_analysis
-from ...runs.subject import Model, open_subject
-from ..corpus import Corpus, TextSource, encode_texts, load_texts, texts_input, texts_table
+from ...runs.subject import Model, TokenizerSource, open_subject
+from ..corpus import Corpus, TextSource, load_texts, open_texts, texts_input, texts_table
 from . import report
 from .measure import measure_curvature
 
@@ -30,11 +29,13 @@ def curvature(
     planes: int = 4,
     max_length: int = 256,
     bos: bool = True,
+    bos_token: int | str | None = None,
+    literal: bool = False,
     column: str | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
     revision: str | None = None,
-    tokenizer: Tokenizer | None = None,
+    tokenizer: TokenizerSource = None,
     code: Code = None,
     seed: int = 0,
     precision: str = "highest",
@@ -54,11 +55,11 @@ def curvature(
             f"{max_length}"
         )
     given = load_texts(texts, column, model, sheet, encoding)
-    subject = open_subject(model, revision, tokenizer, mesh, code)
+    subject = open_subject(model, revision, tokenizer, mesh, code, bos_token, literal)
     config, layers = subject.config, subject.layers(layers)
-    whole = [each.ids for each in encode_texts(given, subject.tokenizer)]
+    whole = (opened := open_texts(given, subject.tokenizer, bos)).tokens
     room, counts = min(max_length, config.context - bos), list(map(len, whole))
-    tokens, bos_id = [text[:room] for text in whole], subject.tokenizer.bos if bos else None
+    tokens, bos_id = [text[:room] for text in whole], opened.bos
     longest, notes = max(map(len, tokens)), []
     corpus = Corpus(subject.tokenizer, tokens, counts, bos_id, [longest], canonical_order(tokens))
     keys_and_values = 8 * STREAMS * planes * longest * config.heads * config.head_size  # of every stream

@@ -7,14 +7,13 @@ from dataclasses import astuple
 from ....models.errors import HeadwiseError
 from ....models.mesh import MeshSpec
 from ....weights.supplied_code import Code
-from ....weights.tokenizer import Tokenizer
 from ...inputs.lists import Numbers, format_numbers
 from ...inputs.stimuli import Stimuli, read_human_effects, read_stimuli
 from ...inputs.stimuli.reading import PACKAGED
 from ...runs.job import Out, RunOptions
 from ...runs.result import Result
 from ...runs.stages import start_analysis
-from ...runs.subject import Model, open_subject
+from ...runs.subject import Model, TokenizerSource, open_subject
 from ..corpus import STIMULI_FILE, own_samples
 from . import report
 from .costs import contrast_notes
@@ -32,6 +31,8 @@ def garden_path(
     *,
     prefix_space: bool = False,
     bos: bool = True,
+    bos_token: int | str | None = None,
+    literal: bool = False,
     ablate_layers: Numbers | None = 0,
     human: str | os.PathLike[str] | None = None,
     factors: str | Sequence[str] | None = None,
@@ -40,7 +41,7 @@ def garden_path(
     sheet: str | None = None,
     encoding: str | None = None,
     revision: str | None = None,
-    tokenizer: Tokenizer | None = None,
+    tokenizer: TokenizerSource = None,
     code: Code = None,
     seed: int = 0,
     precision: str = "highest",
@@ -78,7 +79,7 @@ def garden_path(
         reading += people.notes
         inputs["human"] = (people.source, list(map(astuple, people.rows)))
 
-    subject = open_subject(model, revision, tokenizer, mesh, code)
+    subject = open_subject(model, revision, tokenizer, mesh, code, bos_token, literal)
     config = subject.config
     layers = []
     if ablate_layers is not None and str(ablate_layers).strip().lower() != "none":

@@ -1,6 +1,6 @@
 """`headwise generate` as a function: text in, text out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import jax
@@ -15,11 +15,10 @@ from ....models.errors import HeadwiseError
 from ....models.mesh import MeshSpec
 from ....models.sites import Edit
 from ....weights.supplied_code import Code
-from ....weights.tokenizer import Tokenizer
 from ...inputs.decoding import check_characters
 from ...inputs.lists import parse_heads
 from ...runs.job import RunOptions
-from ...runs.subject import Model, open_subject
+from ...runs.subject import Model, TokenizerSource, open_subject
 
 _USUAL_TOKENS = 32
 
@@ -35,20 +34,26 @@ def generate(
     zero_heads: str | None = None,
     edit: Mapping[str, Edit] | None = None,
     bos: bool = True,
+    bos_token: int | str | None = None,
+    literal: bool = False,
     revision: str | None = None,
-    tokenizer: Tokenizer | None = None,
+    tokenizer: TokenizerSource = None,
     code: Code = None,
     seed: int = 0,
     precision: str = "highest",
     mesh: MeshSpec = None,
+    on_note: Callable[[str], object] = lambda _: None,
 ) -> str:
-    """Returns the text that follows `prompt`. `edit` maps sites to functions, which act at every step."""
+    """Returns the text that follows `prompt`. `edit` maps sites to functions, which act at every step.
+
+    `on_note` gets each note on how the prompt and the model were read.
+    """
     RunOptions(seed, precision, None, False, False)
     Sampling(temperature, top_k, top_p)
     if not isinstance(prompt, str):
         raise HeadwiseError(f"the prompt must be one string, not a {type(prompt).__name__}")
     check_characters(prompt, "the prompt")
-    subject = open_subject(model, revision, tokenizer, mesh, code)
+    subject = open_subject(model, revision, tokenizer, mesh, code, bos_token, literal)
     config, tokenizer, edits = subject.config, subject.tokenizer, dict(edit or {})
     if not (tokens := tokenizer.encode(prompt, bos=bos)):
         raise HeadwiseError("without BOS the prompt needs at least one token")
@@ -67,6 +72,8 @@ def generate(
         [new] = generate_tokens(
             subject.load(), [tokens], bos=None, max_new_tokens=max_new_tokens, edit=edits, **sampling
         )
+    for note in (*tokenizer.notes(bos=bos), *subject.notes):
+        on_note(note)
     # Decoded alone, the first new token could lose its space.
     before, whole = tokenizer.decode(tokens[bos:]), tokenizer.decode([*tokens[bos:], *new])
     return whole.removeprefix(before) if whole.startswith(before) else tokenizer.decode(new)

@@ -1,5 +1,6 @@
 """The options of `headwise generate`."""
 
+import sys
 from typing import Annotated
 
 from typer import Argument, Option
@@ -19,7 +20,7 @@ def generate(
         int | None,
         Option(
             metavar="N",
-            help="Stop after so many tokens, or at the end-of-text token.",
+            help="Stop after so many tokens, or at a stop token.",
             show_default="32, if the context allows",
         ),
     ] = None,
@@ -38,6 +39,9 @@ def generate(
         ),
     ] = None,
     bos: opt.Bos = True,
+    bos_token: opt.BosToken = None,
+    literal: opt.Literal = False,
+    tokenizer: opt.Tokenizer = None,
     revision: opt.Revision = None,
     code: opt.Code = None,
     seed: opt.Seed = 0,
@@ -46,4 +50,4 @@ def generate(
 ) -> None:
     """Continue a prompt, with some heads switched off if you like."""
     keep_compilations()
-    print(experiments.generate(**locals()))
+    print(experiments.generate(**locals(), on_note=lambda note: print(f"Note: {note}", file=sys.stderr)))

@@ -7,19 +7,18 @@ from ....metrics.head_scores import random_runs
 from ....models.errors import HeadwiseError
 from ....models.mesh import MeshSpec
 from ....weights.supplied_code import Code
-from ....weights.tokenizer import Tokenizer
 from ...inputs.lists import Numbers
 from ...report.wording import counted
 from ...runs.job import Out, RunOptions
 from ...runs.result import Result
 from ...runs.stages import start_analysis
-from ...runs.subject import Model, open_subject
+from ...runs.subject import Model, TokenizerSource, open_subject
 from ..corpus import (
     TEXTS_FILE,
     Corpus,
     TextSource,
-    encode_texts,
     load_texts,
+    open_texts,
     own_samples,
     texts_input,
     texts_table,
@@ -38,11 +37,13 @@ def heads(
     max_length: int = 64,
     show: Numbers | None = None,
     bos: bool = True,
+    bos_token: int | str | None = None,
+    literal: bool = False,
     column: str | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
     revision: str | None = None,
-    tokenizer: Tokenizer | None = None,
+    tokenizer: TokenizerSource = None,
     code: Code = None,
     seed: int = 0,
     precision: str = "highest",
@@ -61,11 +62,11 @@ def heads(
     if not isinstance(max_length, Integral) or max_length < 1:
         raise HeadwiseError(f"--max-length must be 1 or more, and a whole number; not {max_length!r:.40}")
     given = load_texts(texts, column, model, sheet, encoding)
-    subject = open_subject(model, revision, tokenizer, mesh, code)
-    config, encodings = subject.config, encode_texts(given, subject.tokenizer)
+    subject = open_subject(model, revision, tokenizer, mesh, code, bos_token, literal)
+    config, opened = subject.config, open_texts(given, subject.tokenizer, bos)
     repeated = random_runs(config, seed).shape[1]
-    room, counts = min(int(max_length), config.context - bos), [len(each.ids) for each in encodings]
-    tokens, bos_id = [each.ids[:room] for each in encodings], subject.tokenizer.bos if bos else None
+    room, counts = min(int(max_length), config.context - bos), list(map(len, opened.tokens))
+    tokens, bos_id = [text[:room] for text in opened.tokens], opened.bos
     longest = max(map(len, tokens))
     if longest + bos < 2:
         raise HeadwiseError(
@@ -75,8 +76,8 @@ def heads(
     shown, notes = choose_shown(show, corpus, config)
     sequences, of_task = tokens, own_samples(model, TEXTS_FILE)
     if of_task:  # a task's repeats may come after `max_length`
-        whole = encode_texts(load_texts(of_task, None, model), subject.tokenizer)
-        sequences = [each.ids[: config.context - bos] for each in whole]
+        whole = open_texts(load_texts(of_task, None, model), subject.tokenizer, bos).tokens
+        sequences = [text[: config.context - bos] for text in whole]
     subject.require_memory(
         max(longest, 2 * repeated, *map(len, sequences)),
         rows=len(tokens) * config.layers * config.heads // 2,  # seven numbers each, and their copies
@@ -95,6 +96,6 @@ def heads(
     with start_analysis("heads", subject, run, options, inputs, TABLES, [texts]) as (job, staged):
         tables = measure_heads(staged, corpus, sequences, seed=seed)
         tables["texts"] = texts_table(given, counts)
-        viewer = viewer_data(staged, corpus, shown, given.texts, encodings) if job.folder else None
+        viewer = viewer_data(staged, corpus, shown, given.texts, opened.encodings) if job.folder else None
         report = HeadsReport(repeated, "its task's sequences" if of_task else "the texts", viewer)
         return job.finish(report, subject.name, tables, notes + given.notes)

@@ -16,14 +16,13 @@ from ....weights.merging.windows import (
 )
 from ....weights.pooling import fewer_kv_heads
 from ....weights.supplied_code import Code
-from ....weights.tokenizer import Tokenizer
 from ...inputs.lists import Numbers, format_numbers, parse_choice
 from ...runs.job import Out, RunOptions
 from ...runs.result import Result
 from ...runs.stages import start_analysis
-from ...runs.subject import Model, open_subject
+from ...runs.subject import Model, TokenizerSource, open_subject
 from ..calibration import AVERAGING_NOTE, KV_METHODS, calibration_tokens
-from ..corpus import TextSource, encode_texts, load_texts, texts_input, texts_table
+from ..corpus import TextSource, load_texts, open_texts, texts_input, texts_table
 from . import report
 from .measure import measure_kv_profile
 
@@ -43,8 +42,10 @@ def kv_profile(
     column: str | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
+    bos_token: int | str | None = None,
+    literal: bool = False,
     revision: str | None = None,
-    tokenizer: Tokenizer | None = None,
+    tokenizer: TokenizerSource = None,
     code: Code = None,
     seed: int = 0,
     precision: str = "highest",
@@ -61,11 +62,13 @@ def kv_profile(
     run = RunOptions(seed, precision, out, overwrite, progress)
     is_fitted = parse_choice(kv_method, "KV method", KV_METHODS) == "fitted"
     check_max_tokens(max_tokens)
+    if not is_fitted and max_tokens != DEFAULT_TOKENS:
+        raise HeadwiseError("--max-tokens goes with --kv-method fitted")
     if scored < 1 or max_length < 1:
         raise HeadwiseError(f"--scored and --max-length must be 1 or more, not {scored} and {max_length}")
     given = load_texts(texts, column, model, sheet, encoding)
-    subject = open_subject(model, revision, tokenizer, mesh, code)
-    config, layers, bos = subject.config, subject.layers(layers), subject.tokenizer.bos
+    subject = open_subject(model, revision, tokenizer, mesh, code, bos_token, literal)
+    config, layers = subject.config, subject.layers(layers)
     require_stock(model if isinstance(model, Decoder) else Decoder(config, rngs=None), "a merged layer")
     kv_heads = _fewer_heads(config, kv_heads, subject.name)
 
@@ -74,8 +77,9 @@ def kv_profile(
     if (count := min(scored, len(distinct) // 2)) == 0:
         raise HeadwiseError(f"{given.source}: the profile needs two different texts, one of them to fit on")
     chosen = [distinct[each * len(distinct) // count] for each in range(count)]
-    whole, room = encode_texts(given, subject.tokenizer), min(max_length, config.context - 1)
-    tokens = {row: whole[row].ids[:room] for row in chosen}
+    opened, room = open_texts(given, subject.tokenizer, True), min(max_length, config.context - 1)
+    whole, bos = opened.tokens, opened.bos
+    tokens = {row: whole[row][:room] for row in chosen}
     others = [given.texts[row] for row in distinct if row not in tokens]
     calibration, notes = None, [AVERAGING_NOTE]
     if is_fitted:
@@ -94,7 +98,7 @@ def kv_profile(
             staged, tokens, calibration, bos=bos, kv_heads=kv_heads, layers=layers, seed=seed
         )
         is_scored = [row in tokens for row in range(len(whole))]
-        tables["texts"] = texts_table(given, [len(each.ids) for each in whole], scored=is_scored)
+        tables["texts"] = texts_table(given, list(map(len, whole)), scored=is_scored)
         return job.finish(report, subject.name, tables, notes + report.notes(tables) + given.notes)
 
 

@@ -2,12 +2,11 @@
 
 from ....models.mesh import MeshSpec
 from ....weights.supplied_code import Code
-from ....weights.tokenizer import Tokenizer
 from ...inputs.minimal_pairs import MinimalPairSource, read_minimal_pairs
 from ...runs.job import Out, RunOptions
 from ...runs.result import Result
 from ...runs.stages import start_analysis
-from ...runs.subject import Model, open_subject
+from ...runs.subject import Model, TokenizerSource, open_subject
 from ..corpus import MINIMAL_PAIRS_FILE, own_samples
 from . import report
 from .measure import encode_minimal_pairs, measure_minimal_pairs
@@ -27,8 +26,10 @@ def minimal_pairs(
     encoding: str | None = None,
     prefix_space: bool = False,
     bos: bool = True,
+    bos_token: int | str | None = None,
+    literal: bool = False,
     revision: str | None = None,
-    tokenizer: Tokenizer | None = None,
+    tokenizer: TokenizerSource = None,
     code: Code = None,
     seed: int = 0,
     precision: str = "highest",
@@ -48,7 +49,7 @@ def minimal_pairs(
     given = read_minimal_pairs(
         source, good=good, bad=bad, paradigm=paradigm, good_line=good_line, sheet=sheet, encoding=encoding
     )
-    subject = open_subject(model, revision, tokenizer, mesh, code)
+    subject = open_subject(model, revision, tokenizer, mesh, code, bos_token, literal)
     encoded = encode_minimal_pairs(
         given, subject.tokenizer, subject.config.context, prefix_space=prefix_space, bos=bos
     )

@@ -13,7 +13,7 @@ from ...inputs.configs import naming
 from ...inputs.minimal_pairs import POOLED, UNNAMED, MinimalPairs
 from ...report.wording import counted
 from ...runs.stages import Measured, run_metric
-from ..corpus import with_user_columns
+from ..corpus import one_opening, with_user_columns
 from ..words import space_in_front
 
 
@@ -29,15 +29,17 @@ def encode_minimal_pairs(
     """Refuses a sentence that has no surprisal, or that the model's context cannot hold."""
     notes: list[str] = []
     prefix = space_in_front(tokenizer, prefix_space, notes)
-    tokens = []
+    tokens, openings = [], []
     for pair in given.pairs:
-        with naming(f"{pair.file}, row {pair.row}"):
+        with naming(where := f"{pair.file}, row {pair.row}"):
             for side, text in (("good", pair.good), ("bad", pair.bad)):
-                tokens.append(ids := tokenizer.encode(prefix + text, bos=False))
-                if not 2 <= len(ids) + bos <= context:
+                ids = tokenizer.encode(text if tokenizer.starts_itself(text) else prefix + text, bos=bos)
+                tokens.append(ids[bos:])
+                openings.append((where, ids[0] if bos else None))
+                if not 2 <= len(ids) <= context:
                     raise HeadwiseError(
-                        f"the {side} sentence has {counted(len(ids), 'token')}, and this model can score "
-                        f"from {2 - bos} to {context - bos}; give pairs that fit"
+                        f"the {side} sentence has {counted(len(ids) - bos, 'token')}, and this model can "
+                        f"score from {2 - bos} to {context - bos}; give pairs that fit"
                     )
     if not bos and (
         unlike := sum(good[0] != bad[0] for good, bad in zip(tokens[::2], tokens[1::2], strict=True))
@@ -46,7 +48,7 @@ def encode_minimal_pairs(
             "Without BOS a sentence's first token is not scored, and it differs within "
             f"{counted(unlike, 'pair')}."
         )
-    return Encoded(tokens, tokenizer.bos if bos else None, notes)
+    return Encoded(tokens, one_opening(openings, tokenizer), notes)
 
 
 def measure_minimal_pairs(model: Measured, given: MinimalPairs, encoded: Encoded) -> dict[str, pd.DataFrame]:

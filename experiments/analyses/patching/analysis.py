@@ -9,14 +9,21 @@ from ....metrics.patching.sites import patch_site, unit_count
 from ....models.errors import HeadwiseError
 from ....models.mesh import MeshSpec
 from ....weights.supplied_code import Code
-from ....weights.tokenizer import Tokenizer
 from ...inputs.lists import Names, Numbers
-from ...inputs.prompt_pairs import PairSource, PromptPairs
+from ...inputs.prompt_pairs import PairColumns, PairSource, PromptPairs
 from ...runs.job import Out, RunOptions
 from ...runs.result import Result
 from ...runs.stages import start_analysis
-from ...runs.subject import Model, Subject, open_subject
-from ..prompts import encode_pairs, load_pairs, pairs_input, pairs_table, usable_pairs
+from ...runs.subject import Model, Subject, TokenizerSource, open_subject
+from ..prompts import (
+    at_first_difference,
+    encode_pairs,
+    load_pairs,
+    pairs_input,
+    pairs_table,
+    scored_note,
+    usable_pairs,
+)
 from .measure import measure_patching
 from .plan import Plan, check_choices, parse_receivers, parse_sites, sites_with_layers
 from .report import Report
@@ -36,6 +43,11 @@ def patch(
     into: str | None = None,
     check: int = 20,
     steps: int = 32,
+    clean: str | None = None,
+    corrupted: str | None = None,
+    answer: str | None = None,
+    foil: str | None = None,
+    answer_ids: bool | None = None,
     types: Names | None = None,
     answer_space: bool = True,
     factors: str | Sequence[str] | None = None,
@@ -44,8 +56,10 @@ def patch(
     sheet: str | None = None,
     encoding: str | None = None,
     bos: bool = True,
+    bos_token: int | str | None = None,
+    literal: bool = False,
     revision: str | None = None,
-    tokenizer: Tokenizer | None = None,
+    tokenizer: TokenizerSource = None,
     code: Code = None,
     seed: int = 0,
     precision: str = "highest",
@@ -62,20 +76,30 @@ def patch(
     run = RunOptions(seed, precision, out, overwrite, progress)
     names, receivers = parse_sites(site), parse_receivers(into)
     check_choices(method, direction, metric, check, steps, receivers is not None)
+    columns = PairColumns(clean, corrupted, answer, foil, answer_ids)
     given = load_pairs(
-        pairs, model, types, factors=factors, contrast=contrast, region=region, sheet=sheet, encoding=encoding
+        pairs,
+        columns,
+        model,
+        types,
+        factors=factors,
+        contrast=contrast,
+        region=region,
+        sheet=sheet,
+        encoding=encoding,
     )
     for name in ("corrupted",) if metric == "kl" else ("corrupted", "answer"):
         if not getattr(given.pairs[0], name):
             other = ", or use --metric kl" if name == "answer" else ""
             raise HeadwiseError(
-                f"{given.source}: there is no column {name!r} with text in it; add one{other}"
+                f"{given.source}: there is no column {name!r} with text in it; give --{name}{other}"
             )
-    subject = open_subject(model, revision, tokenizer, mesh, code)
+    subject = open_subject(model, revision, tokenizer, mesh, code, bos_token, literal)
     sites = sites_with_layers(subject.config, names, subject.layers(layers), receivers)
-    bos_id = subject.tokenizer.bos if bos else None
-    tokens = encode_pairs(given, subject.tokenizer, answer_space)
-    metric, given = _possible_metric(metric, given, tokens)
+    tokens, bos_id = encode_pairs(given, subject.tokenizer, answer_space, bos)
+    contrasted = list(map(at_first_difference, tokens))
+    metric, given = _possible_metric(metric, given, contrasted)
+    tokens = contrasted if metric == "logit-diff" else tokens
     plan = Plan(sites, method, direction, metric, by_position, receivers, check, steps, bos_id, seed)
     if metric == "kl":
         tokens = [PromptPair(*pair[:2], [], []) for pair in tokens]
@@ -86,7 +110,7 @@ def patch(
             align(pair, bos_id, direction), strictest, metric, is_integrated=method == "integrated"
         )
 
-    given, tokens = usable_pairs(given, tokens, subject.config.context - bos, first_refusal)
+    given, tokens = usable_pairs(given, tokens, subject.config.context - (bos_id is not None), first_refusal)
     _require_memory(subject, plan, tokens)
 
     optional = {
@@ -97,9 +121,13 @@ def patch(
     inputs = pairs_input(given, tokens, bos_id)
     with start_analysis("patch", subject, run, plan.options(), inputs, table_names, [pairs]) as (job, staged):
         tables = measure_patching(staged, tokens, subject.tokenizer, plan)
-        tables["pairs"] = pairs_table(given, **tables["pairs"])
+        tables["pairs"] = pairs_table(given, tokens, subject.tokenizer, **tables["pairs"])
         report = Report(plan)
-        return job.finish(report, subject.name, tables, [*given.notes, *report.notes(tables), *given.reading])
+        example, *notes = report.notes(tables)
+        if metric != "kl":
+            first = tokens[0] if metric == "logit-diff" else tokens[0]._replace(foil=[])
+            example += f" {scored_note(first, subject.tokenizer)}"
+        return job.finish(report, subject.name, tables, [*given.notes, example, *notes, *given.reading])
 
 
 def _possible_metric(metric: str, given: PromptPairs, tokens: list[PromptPair]) -> tuple[str, PromptPairs]:
@@ -107,7 +135,7 @@ def _possible_metric(metric: str, given: PromptPairs, tokens: list[PromptPair]) 
     if metric != "logit-diff":
         return metric, given
     if not given.pairs[0].foil:
-        cause = "There is no column 'foil'"
+        cause = "There is no column 'foil', and --foil names none"
     elif given.may_leave_out and any(len(pair.answer) + len(pair.foil) > 2 for pair in tokens):
         cause = "This tokenizer splits some answers"
     else:

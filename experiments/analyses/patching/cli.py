@@ -69,6 +69,11 @@ def patch(
     steps: Annotated[
         int, Option(metavar="N", help="With --method integrated: how many gradients to average.")
     ] = 32,
+    clean: opt.Clean = None,
+    corrupted: opt.Corrupted = None,
+    answer: opt.Answer = None,
+    foil: opt.Foil = None,
+    answer_ids: opt.AnswerIds = None,
     types: opt.Types = None,
     answer_space: opt.AnswerSpace = True,
     factors: opt.Factors = None,

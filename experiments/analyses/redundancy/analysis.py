@@ -11,12 +11,11 @@ from ....models.decoder import Decoder, untrained
 from ....models.errors import HeadwiseError
 from ....models.mesh import MeshSpec
 from ....weights.supplied_code import Code
-from ....weights.tokenizer import Tokenizer
 from ...inputs.lists import Names, Numbers, format_numbers, parse_choice, parse_names
 from ...runs.job import Out, RunOptions
 from ...runs.result import Result
 from ...runs.stages import StagedModel, start_analysis
-from ...runs.subject import Model, open_subject
+from ...runs.subject import Model, TokenizerSource, open_subject
 from ..corpus import TextSource, load_texts, texts_input, texts_table, tokenise
 from . import report
 from .measure import Sweep, baseline_table, measure_redundancy
@@ -33,12 +32,14 @@ def redundancy(
     site: Names = ("head", "channels"),
     replace: str = "zero",
     bos: bool = True,
+    bos_token: int | str | None = None,
+    literal: bool = False,
     baselines: Names | None = None,
     column: str | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
     revision: str | None = None,
-    tokenizer: Tokenizer | None = None,
+    tokenizer: TokenizerSource = None,
     code: Code = None,
     seed: int = 0,
     precision: str = "highest",
@@ -67,7 +68,7 @@ def redundancy(
     if replace != "zero" and len(given.texts) < 2:
         raise HeadwiseError(f"{given.source}: {replace} replacement needs at least two texts")
 
-    subject = open_subject(model, revision, tokenizer, mesh, code)
+    subject = open_subject(model, revision, tokenizer, mesh, code, bos_token, literal)
     if "untrained" in baselines and isinstance(model, Decoder):
         require_stock(model, "an untrained baseline, which is built from the config,")
     layers = subject.layers(layers)

@@ -3,12 +3,11 @@
 from ....metrics.choices import require_experts
 from ....models.mesh import MeshSpec
 from ....weights.supplied_code import Code
-from ....weights.tokenizer import Tokenizer
 from ...inputs.lists import Numbers, format_numbers
 from ...runs.job import Out, RunOptions
 from ...runs.result import Result
 from ...runs.stages import start_analysis
-from ...runs.subject import Model, open_subject
+from ...runs.subject import Model, TokenizerSource, open_subject
 from ..corpus import TextSource, load_texts, texts_input, texts_table, tokenise
 from . import report
 from .measure import measure_routing
@@ -22,11 +21,13 @@ def routing(
     *,
     lengths: Numbers | None = None,
     bos: bool = True,
+    bos_token: int | str | None = None,
+    literal: bool = False,
     column: str | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
     revision: str | None = None,
-    tokenizer: Tokenizer | None = None,
+    tokenizer: TokenizerSource = None,
     code: Code = None,
     seed: int = 0,
     precision: str = "highest",
@@ -41,7 +42,7 @@ def routing(
     """
     run = RunOptions(seed, precision, out, overwrite, progress)
     given = load_texts(texts, column, model, sheet, encoding)
-    subject = open_subject(model, revision, tokenizer, mesh, code)
+    subject = open_subject(model, revision, tokenizer, mesh, code, bos_token, literal)
     require_experts(subject.config, subject.name)
     corpus, notes = tokenise(given, subject, lengths, bos)
     longest, layers = corpus.lengths[-1], subject.config.sparse_layers

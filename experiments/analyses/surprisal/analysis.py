@@ -6,14 +6,13 @@ from ....metrics.surprisal import check_window
 from ....models.errors import HeadwiseError
 from ....models.mesh import MeshSpec
 from ....weights.supplied_code import Code
-from ....weights.tokenizer import Tokenizer
 from ...inputs.lists import Names
 from ...inputs.word_rows import read_word_rows
 from ...report.wording import counted
 from ...runs.job import Out, RunOptions
 from ...runs.result import Result
 from ...runs.stages import start_analysis
-from ...runs.subject import Model, open_subject
+from ...runs.subject import Model, TokenizerSource, open_subject
 from ..corpus import TextSource, load_texts, texts_input
 from ..words import Spelled
 from . import report
@@ -28,6 +27,8 @@ def surprisal(
     *,
     prefix_space: bool = False,
     bos: bool = True,
+    bos_token: int | str | None = None,
+    literal: bool = False,
     window: int | None = None,
     column: str | None = None,
     group: Names | None = None,
@@ -36,7 +37,7 @@ def surprisal(
     sheet: str | None = None,
     encoding: str | None = None,
     revision: str | None = None,
-    tokenizer: Tokenizer | None = None,
+    tokenizer: TokenizerSource = None,
     code: Code = None,
     seed: int = 0,
     precision: str = "highest",
@@ -70,7 +71,7 @@ def surprisal(
             "--position and --allow-gaps need --group, which names the column that labels a text"
         )
     given = by_row.texts if by_row else load_texts(texts, column, model, sheet, encoding)
-    subject = open_subject(model, revision, tokenizer, mesh, code)
+    subject = open_subject(model, revision, tokenizer, mesh, code, bos_token, literal)
     window = check_window(window, subject.config.context, bos)
     spelled = Spelled(
         given, subject.tokenizer, prefix_space=prefix_space, bos=bos, spans=by_row.spans if by_row else None
@@ -89,7 +90,7 @@ def surprisal(
         )
 
     options = {"prefix_space": prefix_space, "bos": bos, "window": window}
-    inputs = texts_input(given, spelled.tokens, spelled.bos)
+    inputs = texts_input(given, spelled.tokens, spelled.openings)
     if by_row:
         inputs["rows"] = (given.source, [by_row.places, dict(by_row.columns)])
     with start_analysis("surprisal", subject, run, options, inputs, TABLES, [texts]) as (job, staged):

@@ -23,7 +23,7 @@ def measure_surprisal(
     """Returns the tables `words`, `texts`, `positions` and `tokens`."""
     scores, by_word = spelled.score(model, window)
     words = words_table(spelled.texts, by_word)
-    first = 1 if spelled.bos is None else 0  # without BOS, nothing predicts the first token
+    first = 1 if spelled.openings is None else 0  # without BOS, nothing predicts the first token
     totals = {
         "words": [len(text.words) for text in spelled.texts],
         "surprisal": [each.tokens[first:].sum() if len(each.tokens) > first else np.nan for each in scores],

@@ -1,15 +1,19 @@
 """`headwise track` as a function: checks the checkpoints, and measures one after another in a job."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
+from ....models.decoder import Decoder
 from ....models.errors import HeadwiseError
 from ....models.mesh import MeshSpec
 from ....models.own_code import Own
+from ....models.placement import fetch
 from ....weights.checkpoint import ModelName
 from ....weights.supplied_code import Code, Definitions, read_code
 from ...inputs.configs import naming
@@ -19,9 +23,10 @@ from ...inputs.stimuli import read_stimuli
 from ...measures.built_in import MEASURES, chosen_measures
 from ...measures.measure import Material, Measure, Reading, as_columns
 from ...runs.identity import digest
-from ...runs.job import Job, Out, RunOptions, describe_run, start_job
+from ...runs.job import Job, Out, RunOptions, describe_run, describe_tokens, start_job
 from ...runs.result import Result, stacked
-from ...runs.subject import Origin, Subject
+from ...runs.subject import Origin, Subject, TokenizerSource
+from ...studies.trials import MEASURES_VERSION
 from ...training.own_code import name_or_code
 from ..corpus import (
     MINIMAL_PAIRS_FILE,
@@ -49,6 +54,9 @@ def track(
     lengths: Numbers | None = None,
     ablate_layer: int = 0,
     minimal_pairs: MinimalPairSource = None,
+    bos_token: int | str | None = None,
+    literal: bool = False,
+    tokenizer: TokenizerSource = None,
     code: Code = None,
     seed: int = 0,
     precision: str = "highest",
@@ -65,7 +73,8 @@ def track(
     run, definitions = RunOptions(seed, precision, out, overwrite, progress), read_code(code)
     entries = _entries(measures, definitions)
     steps, notes = find_steps(models)
-    subjects = [Subject(step.model, step.revision, None, mesh, definitions) for step in steps]
+    reading = {"bos_token": bos_token, "literal": literal}
+    subjects = [Subject(step.model, step.revision, tokenizer, mesh, definitions, **reading) for step in steps]
     last = subjects[-1]
     for step, subject in zip(steps, subjects, strict=True):
         _require_alike(step, subject, last)
@@ -99,15 +108,20 @@ def track(
     if pairs:
         inputs["minimal pairs"] = (pairs.source, pairs.content())
         notes += pairs.notes
-    record = describe_run("track", origin, run, options, inputs)
+    record = describe_run("track", origin, run, options, inputs) | describe_tokens(last.tokenizer)
     with start_job(record, run, tables=["track"], reads=[texts, minimal_pairs, code, *origin.files]) as job:
         job.describe_tokenizer(last.tokenizer)
         every = [loss, *chosen, *([CHOICES] if experts else [])]
-        readings = {}
+        readings, by_weights = {}, {}
         with job.stage("checkpoints") as advance:
             for step, subject in zip(steps, subjects, strict=True):
                 with naming(step.name):
-                    readings[step] = _read(job, step, subject, every, material)
+                    weights, readings[step] = _read(job, step, subject, every, material)
+                if (twin := by_weights.setdefault(weights, step)) != step:
+                    raise HeadwiseError(
+                        f"{twin.name} and {step.name} hold the same weights, so one of them is not the "
+                        "checkpoint that its name says; list the checkpoints without it"
+                    )
                 if advance is not None:
                     advance(len(readings) / len(steps))
         tables = _tables(readings, loss, chosen)
@@ -144,17 +158,26 @@ def _require_alike(step: Step, subject: Subject, last: Subject) -> None:
 
 def _read(
     job: Job, step: Step, subject: Subject, measures: Sequence[Measure], material: Material
-) -> dict[Measure, Reading]:
-    """The weights load only if a reading is not stored, and are let go before the next ones load."""
+) -> tuple[str, dict[Measure, Reading]]:
+    """Returns what identifies the weights, and the readings. They load only if something is not stored."""
     model, parts, readings = cache(subject.load), job.parts("track"), {}
+
+    def remembered(name: str, compute: Callable[[], Any]) -> Any:
+        return parts.remember(f"{step.number}-{name}", compute) if parts else compute()
+
+    def read(measure: Measure) -> dict[str, Any]:
+        return measure.read(model(), material).to_json()
+
     for measure in measures:
+        name = digest([measure.key, MEASURES_VERSION])[:16]
+        readings[measure] = Reading.from_json(remembered(name, partial(read, measure)))
+    return step.name if step.is_in_place else remembered("weights", lambda: _digest(model())), readings
 
-        def compute(measure: Measure = measure) -> dict[str, Any]:
-            return measure.read(model(), material).to_json()
 
-        key = f"{step.number}-{digest(measure.key)[:16]}"
-        readings[measure] = Reading.from_json(parts.remember(key, compute) if parts else compute())
-    return readings
+def _digest(model: Decoder) -> str:
+    """Of the weights' values alone: two copies may be stored in different types or files."""
+    values = (np.ascontiguousarray(fetch(leaf), np.float32).data for leaf in jax.tree.leaves(model))
+    return digest([hashlib.sha256(each).hexdigest() for each in values])
 
 
 def _tables(

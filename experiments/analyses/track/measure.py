@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ....metrics.choices import chosen_experts
+from ....metrics.engine.batching import require_finite
 from ....metrics.expert_dynamics import saturation
 from ....metrics.surprisal import token_surprisals
 from ....models.decoder import Decoder
@@ -32,7 +33,7 @@ def scored_loss(file: Path) -> Measure:
 
     def read(model: Decoder, material: Material) -> Reading:
         nats = fetch(next_token_pass(model, jnp.asarray(tokens), material.corpus.bos or 0).nats)
-        return Reading({"loss": nats[scored].mean(dtype=float).item() / np.log(2)})
+        return Reading({"loss": require_finite(nats[scored]).mean(dtype=float).item() / np.log(2)})
 
     return Measure("scored-loss", read)
 

@@ -30,24 +30,23 @@ def _numbers(track: pd.DataFrame) -> list[str]:
     return [name for name in track.columns[2:] if track[name].notna().any()]
 
 
-def _largest_move(track: pd.DataFrame, name: str) -> str:
-    change = track[name].diff()
-    at = (change * (1 if track[name].iloc[-1] > track[name].iloc[0] else -1)).argmax()
-    return f"most between steps {track.step.iloc[at - 1]:,} and {track.step.iloc[at]:,}"
+def _course(track: pd.DataFrame, name: str, unit: str = "") -> str:
+    first, last = track[name].iloc[0], track[name].iloc[-1]
+    if track[name].nunique() == 1:
+        return f"stays at {number(first)}{unit}"
+    at = (track[name].diff() * (1 if last > first else -1)).argmax()
+    between = f"between steps {track.step.iloc[at - 1]:,} and {track.step.iloc[at]:,}"
+    return f"goes from {number(first)} to {number(last)}{unit}, most {between}"
 
 
 def finding(subject: str, tables: Tables) -> str:
     track = tables["track"]
-    first, last = track.iloc[0], track.iloc[-1]
-    sentences = [
-        f"Over {len(track)} checkpoints of {subject}, the loss goes from {number(first.loss)} to "
-        f"{number(last.loss)} bits per token, {_largest_move(track, 'loss')}."
-    ]
+    loss = _course(track, "loss", " bits per token")
+    sentences = [f"Over {len(track)} checkpoints of {subject}, the loss {loss}."]
+    if track.loss.nunique() == 1:
+        sentences.append("It is the same to the last digit, so the weights that it reads never changed.")
     for name in [each for each in _numbers(track)[1:] if track[each].notna().all()][:1]:
-        course = f"goes from {number(first[name])} to {number(last[name])}, {_largest_move(track, name)}"
-        if track[name].nunique() == 1:
-            course = f"stays at {number(first[name])}"
-        sentences.append(f"The measure “{title(name)}” {course}.")
+        sentences.append(f"The measure “{title(name)}” {_course(track, name)}.")
     return " ".join(sentences)
 
 

@@ -1,23 +1,21 @@
 """Finds the checkpoints to measure, and the training step of each."""
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ....models.errors import HeadwiseError
-from ....weights.checkpoint import ModelName
+from ....weights.checkpoint import STEP_NAME, ModelName
 from ...runs.record import read_record
 from ...training.checkpoints import KEPT
-
-_STEP = re.compile(r"(?:step|checkpoint|ckpt|iter)[-_]?(\d{1,12})(k?)", re.IGNORECASE)
 
 
 class Step(NamedTuple):
     number: int
     model: str
     revision: str | None = None
+    is_in_place: bool = False  # where its trainer wrote it, so that it is known to be of that step
 
     @property
     def name(self) -> str:
@@ -39,7 +37,7 @@ def find_steps(models: ModelName | Sequence[ModelName]) -> tuple[list[Step], lis
 
 
 def _number(name: str) -> int | None:
-    match = _STEP.search(name)
+    match = STEP_NAME.search(name)
     return int(match[1]) * (1000 if match[2] else 1) if match else None
 
 
@@ -52,7 +50,8 @@ def _of_a_run(folder: Path) -> list[Step]:
     """`folder` is a run of `train`, or holds models with their steps in their names."""
     record = read_record(folder)
     if record is None or record["command"] not in ("train", "study"):
-        return list(_within(folder).values())
+        steps = _within(folder).values()  # transformers' Trainer names its own so
+        return [step._replace(is_in_place=Path(step.model).name.startswith("checkpoint-")) for step in steps]
     if record["command"] == "study":
         example = next((folder / KEPT).glob("**/seed-*"), None)
         advice = (
@@ -63,7 +62,8 @@ def _of_a_run(folder: Path) -> list[Step]:
         raise HeadwiseError(f"{folder} is a study, which holds many runs; {advice}")
     last = record["options"]["training"]["steps"]
     final = {last: Step(last, str(folder / "model"))} if (folder / "model").is_dir() else {}
-    return list((_within(folder / "checkpoints") | _within(folder / KEPT) | final).values())
+    steps = _within(folder / "checkpoints") | _within(folder / KEPT) | final
+    return [step._replace(is_in_place=True) for step in steps.values()]
 
 
 def _listed(names: Sequence[str]) -> tuple[list[Step], list[str]]:

@@ -5,7 +5,7 @@ import pytest
 from headwise.experiments.inputs.streams import TextFile, text_files
 from headwise.models.errors import HeadwiseError
 
-LONG = "naïve word " * 20_000
+LONG = "fiancé word " * 20_000
 
 
 def documents(file):
