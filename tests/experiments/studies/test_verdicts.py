@@ -9,8 +9,9 @@ from own_ideas import echo
 from scipy import special, stats
 from tiny import TEXTS
 
-from headwise.experiments import study
+from headwise.experiments import study, train
 from headwise.experiments.studies.arms import Comparison
+from headwise.experiments.studies.definition import packaged
 from headwise.experiments.studies.runner import Grid, run_arms
 from headwise.experiments.studies.summary import Question, summary_tables
 from headwise.experiments.studies.trials import Outcome
@@ -221,6 +222,14 @@ def test_arms_with_different_vocabularies_are_compared_per_byte_of_the_same_text
     twins = config | {"arms": {"pieces": arms["pieces"], "twin": arms["pieces"] | {"training": {"steps": 0}}}}
     run = study(config=twins, out=out, parallel=1)["runs"].iloc[1]
     assert run.bits_per_byte == pytest.approx(expected[0][0], rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["shape", "experts"])  # gating has the baseline of shape
+def test_a_quick_presets_baseline_learns_its_task(name, tmp_path, no_report):
+    config = {key: packaged(name, "quick")[key] for key in ("model", "data", "training")}
+    del config["data"]["vocab_size"]  # which is for the user's text
+    assert train(config, out=tmp_path)["summary"].accuracy[0] >= 0.9
 
 
 def test_fit_options_with_nothing_to_fit_are_refused(tiny_folder, tmp_path):
