@@ -167,3 +167,7 @@ class Pool:
             for worker in self._workers:
                 worker.executor.shutdown(kill_workers=True)
                 worker.line.close()
+            # loky does not wait for these, and warns of a leak if Python ends while one frees its semaphores.
+            for thread in threading.enumerate():
+                if thread.name == "QueueFeederThread":
+                    thread.join(timeout=1)
