@@ -70,8 +70,8 @@ def test_an_option_means_the_same_in_every_command_and_has_its_functions_default
             getattr(experiments, {"inspect": "inspect_model"}.get(name, name.replace("-", "_")))
         )
         assert {each.name for each in command.params} == function.parameters.keys() - {
-            "tokenizer",
             "callback",
+            "on_note",
             "edit",
             "progress",
         }

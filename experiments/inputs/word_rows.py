@@ -75,10 +75,7 @@ def read_word_rows(
             )
     notes += spelling_notes(list(typed.values()), list(typed))
     if marks := [row for row, word in typed.items() if not word.strip(PUNCTUATION)]:
-        notes.append(
-            f"In {in_rows(marks)}, punctuation stands alone, and so gets a space before it as a word does. "
-            "If readers saw it attached, move it into the row before."
-        )
+        notes.append(f"In {in_rows(marks)}, punctuation stands alone. It is joined to the word before it.")
     if any(map(are_unspaced, in_order)):
         notes.append("Words of a script that is written without spaces are joined without them.")
     if lacking := [row for row, place in zip(table.rows, places, strict=True) if place is None]:
@@ -208,7 +205,9 @@ def _join(words: Sequence[str]) -> tuple[str, list[Span]]:
     """Returns the text, and where each word lies in it."""
     unspaced, parts, spans, end = are_unspaced(words), [], [], 0
     for before, word in zip(["", *words], words, strict=False):
-        space = " " if before and (not unspaced or keeps_space(before, word)) else ""
+        space = (
+            " " if before and word.strip(PUNCTUATION) and (not unspaced or keeps_space(before, word)) else ""
+        )
         parts.append(space + word)
         spans.append((end + len(space), end := end + len(space) + len(word)))
     return "".join(parts), spans

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from ...metrics.settling import FIRST_STAGE
+from ...metrics.settling import FIRST_STAGE, MOST_SEEDS
 from ...models.errors import HeadwiseError
 from ..inputs.configs import ConfigSource, Section, merged, read_config
 from ..inputs.lists import parse_choice
@@ -25,7 +25,7 @@ _ALTERNATIVES = {
 
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+=-]{0,39}$")]  # of a folder too
 Rates = Annotated[list[Rate], Field(max_length=100)]
-Seeds = Annotated[int, Field(ge=1, le=1000)]
+Seeds = Annotated[int, Field(ge=1, le=MOST_SEEDS)]  # as many as a verdict may advise
 
 
 class Level(SectionOfTables):
@@ -45,7 +45,7 @@ class ArmSettings(Level):
 
 
 class ClassifierSettings(Section):
-    seeds: Annotated[int, Field(ge=2, le=1000)] = 10
+    seeds: Annotated[int, Field(ge=2, le=MOST_SEEDS)] = 10
     steps: Count = 800
     batch: Annotated[int, Field(ge=1, le=2**16)] = 64
     width: Annotated[int, Field(ge=4, le=4096, multiple_of=4)] = 64

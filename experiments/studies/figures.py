@@ -12,6 +12,7 @@ from ..measures.labels import label, unit
 from ..report import plots
 from ..report.style import ink
 from ..runs.result import Tables
+from .speed import frontier_loss
 
 SPEEDS = {
     "train_tokens_per_second": "training (tokens per second)",
@@ -191,15 +192,16 @@ def routing(tables: Tables) -> Figure:
 
 def frontier(tables: Tables) -> Figure:
     arms, styles = tables["arms"], _styles(tables)
-    losses: pd.DataFrame = tables["summary"].query("measure == 'loss'")
+    loss = frontier_loss(arms)
+    losses = tables["summary"][tables["summary"].measure == loss].set_index("arm").reindex(arms.arm)
     figure, grid = plots.panels(1, 3, height=3.2, sharey=True)
     for axes, (speed, text) in zip(grid[0], SPEEDS.items(), strict=True):
         best = arms[arms[f"frontier_{speed.split('_')[0]}"]].sort_values(speed)
-        axes.plot(best[speed], best.loss, color=plots.GREY, linewidth=1)
+        axes.plot(best[speed], best[loss], color=plots.GREY, linewidth=1)
         for place, (arm, at) in enumerate(zip(arms.arm, arms[speed], strict=True)):
             plots.interval_points(axes, [at], losses.iloc[[place]], "mean", **styles[arm])
         axes.set_xlabel(text)
         axes.locator_params("x", nbins=4)
-    grid[0, 0].set_ylabel("held-out loss (bits per token)")
+    grid[0, 0].set_ylabel(f"held-out loss (bits per {'token' if loss == 'loss' else 'byte'})")
     plots.legend(figure, {arm: style | {"linestyle": ""} for arm, style in list(styles.items())[:_MOST_ROWS]})
     return figure

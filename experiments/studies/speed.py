@@ -24,6 +24,7 @@ from ...weights.hosts import on_first
 from ..training.settings import TrainingSettings
 from ..training.step import Values, arithmetic, first_state, language_step
 from .designs import Design
+from .scoring import PER_BYTE
 
 _ROUNDS = 2
 _SECONDS_A_ROUND = 0.05
@@ -123,9 +124,14 @@ def with_speeds(
     )
     for speed, sign in _BETTER.items():
         arms[f"frontier_{speed.split('_')[0]}"] = on_frontier(
-            arms.loss.to_numpy(), sign * arms[speed].to_numpy()
+            arms[frontier_loss(arms)].to_numpy(), sign * arms[speed].to_numpy()
         )
     return arms
+
+
+def frontier_loss(arms: pd.DataFrame) -> str:
+    """Names the column to set against speed. On text it is per byte, which no tokenizer can flatter."""
+    return PER_BYTE if PER_BYTE in arms and arms[PER_BYTE].notna().any() else "loss"
 
 
 def on_frontier(loss: np.ndarray, speed: np.ndarray) -> np.ndarray:

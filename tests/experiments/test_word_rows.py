@@ -36,6 +36,12 @@ def read(tmp_path):
     return read_rows
 
 
+def test_punctuation_in_a_row_of_its_own_is_joined_as_readers_see_it(read):
+    rows = read("item word\n1 Yes\n1 ,\n1 she\n1 left\n1 .")
+    assert rows.texts.texts == ("Yes, she left.",)
+    assert list(rows.spans[0]) == [(0, 3), (3, 4), (5, 8), (9, 13), (13, 14)]
+
+
 def test_each_row_has_the_value_of_its_word_in_the_joined_text(tiny_folder, joined, tmp_path):
     WORDS.drop(columns="zone").to_csv(tmp_path / "a.csv", index=False)
     result = surprisal(tiny_folder, tmp_path / "a.csv", column="word", group="item")

@@ -135,8 +135,8 @@ def notes(tables: Tables) -> list[str]:
         )
     if len(carried := scores[scores.ci_low.notna() & (scores.effective_texts < MIN_FOR_INTERVAL)]):
         remarks.append(
-            f"Few texts carry the mean in {len(carried):,} of {counted(len(scores), 'cell')}, so those "
-            "intervals may be too narrow: the effective number of texts is as low as "
+            f"Few texts carry the mean in {len(carried):,} of {counted(len(scores), 'cell')}, so more "
+            "texts are needed there: the effective number of texts is as low as "
             f"{carried.effective_texts.min():.1f}. cooperation.csv gives it as effective_texts."
         )
     pooled = tables["layers"]

@@ -137,15 +137,15 @@ def notes(tables: Tables) -> list[str]:
 
 
 def few_texts_notes(scores: pd.DataFrame) -> list[str]:
-    """Warns where a handful of texts carries one of R's two means, since no interval can allow for that."""
+    """Says where a handful of texts carries one of R's two means, which makes its interval wide."""
     scores = scores.dropna(subset="ci_low")
     carried = scores[scores.effective_texts < MIN_FOR_INTERVAL]
     if carried.empty:
         return []
     worst = carried.iloc[carried.effective_texts.argmin()]
     return [
-        f"Few texts carry the mean in {len(carried):,} of {len(scores):,} values of R, so those intervals "
-        f"may be too narrow: the effective number of texts is below {MIN_FOR_INTERVAL}, and as low as "
+        f"Few texts carry the mean in {len(carried):,} of {len(scores):,} values of R, so more texts are "
+        f"needed there: the effective number of texts is below {MIN_FOR_INTERVAL}, and as low as "
         f"{worst.effective_texts:.1f} (by {EFFECTS[worst.effect]} for {SITES[worst.site]}, layer "
         f"{worst.layer}, length {worst['length']}). redundancy.csv gives it as effective_texts."
     ]
