@@ -151,7 +151,13 @@ class Checkpoint:
             return _with_settings(self._backend, source, self.config, notes)
         with _blaming(self.source.name):
             orbax_store.check_tokenizer(self._content, self.source.folder)
-        return Tokenizer(self._backend, self._plain_config, bos=self._trained_bos())
+        bos = self._trained_bos()
+        kept = (
+            "This model was saved with a chat marker as its BOS, and keeps it, since it may have been "
+            "trained so. If it was only converted, convert it again."
+        )
+        notes = [kept] if is_turn_marker(self._backend, bos) else []
+        return Tokenizer(self._backend, self._plain_config, bos=bos, notes=notes)
 
     def _trained_bos(self) -> int | None:
         """The config's BOS, if the model was trained with it and saved with a tokenizer that lacks it.

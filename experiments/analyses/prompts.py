@@ -1,5 +1,6 @@
 """The prompt pairs of a run: their tokens, which of them can be used, and their table."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -26,7 +27,18 @@ def load_pairs(
     if source is None and any(columns):
         raise HeadwiseError("--clean, --corrupted, --answer, --foil and --answer-ids need a file (--pairs)")
     source = own_samples(model, STIMULI_FILE) if source is None else source
-    return read_pairs(source, columns, types=types, **design)
+    given = read_pairs(source, columns, types=types, **design)
+    if isinstance(source, str | os.PathLike) and all(map(_is_padded, given.pairs)):
+        raise HeadwiseError(
+            f"{given.source}: every corrupted prompt starts with a space and no clean one does, as when a "
+            "space follows each comma; remove those spaces, or put them in the header too"
+        )
+    return given
+
+
+def _is_padded(pair: TextPair) -> bool:
+    later = [pair.corrupted, *filter(None, (pair.answer, pair.foil))]
+    return not pair.clean.startswith(" ") and all(text.startswith(" ") for text in later)
 
 
 def encode_pairs(

@@ -151,7 +151,7 @@ def _of_table(table: Table, columns: PairColumns) -> PromptPairs:
 
 
 def _answers(table: Table, name: str, are_ids: bool | None) -> Sequence[str]:
-    """A JSON list of one answer is that answer."""
+    """A JSON list of one answer is that answer. A space after an answer is a file's padding."""
     cells = list(table.column(name))
     for at, cell in enumerate(cells):
         if isinstance(cell, NotText) and cell.startswith("["):
@@ -162,6 +162,8 @@ def _answers(table: Table, name: str, are_ids: bool | None) -> Sequence[str]:
                     "a pair is scored on one answer and one foil; give each a row of its own"
                 )
             cells[at] = str(listed[0])
+        elif table.typed and cell.endswith(" "):
+            cells[at] = cell.rstrip(" ") or " "
     if not any(cells):
         return cells
     filled(replace(table, header=(name,), cells=tuple(zip(cells))), name)

@@ -210,7 +210,13 @@ def _reasons(name: str, was: object, corrections: list[str]) -> list[str]:
 
 
 def refuse_different(path: Path, earlier: Record, record: Record, *, holds_weights: bool) -> None:
-    for (*within, name), was, now in conflicts(earlier, record):
+    def is_a_new_default(conflict: tuple[Key, Any, Any]) -> bool:
+        """Alone it would have been filled in, so another conflict is the cause."""
+        (_, *path), was, _ = conflict
+        is_chosen = _config_key(path) in record.get("config_keys", ())
+        return was == _release_value((record["command"], *path)) and not is_chosen
+
+    for (*within, name), was, now in sorted(conflicts(earlier, record), key=is_a_new_default):
         then, present = earlier.get("bos_token"), record.get("bos_token")
         is_bos = name == "input_hashes" and then and present and then != present
         if is_bos:

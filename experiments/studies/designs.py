@@ -70,6 +70,8 @@ class DataShelf:
             return self.shared
         data = open_data(settings, self._base, self._start, steps)
         tokens = [data.identity(), data.vocab_size]
+        if isinstance(data, Text) and isinstance(self.shared, Text):  # no tokenizer may see a test split
+            tokens += [data.tokenizer_end] * (data.tokenizer_end != self.shared.tokenizer_end)
         if isinstance(data, Text) and tokens != [self.shared_identity, self._vocab_size]:
             data.stored_in = f"data/{digest(tokens)[:12]}"
         return self._opened.setdefault(digest([tokens, repr(settings.recorded())]), data)

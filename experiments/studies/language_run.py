@@ -21,7 +21,7 @@ from ..training.memory import training_bytes
 from .arms import comparisons
 from .execution import executing
 from .language import LanguageRuns, LanguageStudy, model_folder
-from .language_tables import language_tables, question, runs_table
+from .language_tables import in_primary_unit, language_tables, question, runs_table
 from .runner import Grid, Runs, run_arms
 from .scheduling import Load, Schedule
 from .summary import seeds_for_study
@@ -68,8 +68,9 @@ def run_language_study(
     def seeds_in_all(first_stage: Runs) -> int:
         assert plan.half_width is not None
         table = runs_table(study, first_stage)
-        needed = seeds_for_study(table, comparisons(study.arms), question(study), plan.half_width)
-        notes.append(_precision_note(study, needed))
+        half_width = in_primary_unit(study, plan.half_width)
+        needed = seeds_for_study(table, comparisons(study.arms), question(study), half_width)
+        notes.append(_precision_note(study, half_width, needed))
         return max(min(needed, plan.max_seeds), plan.seeds)
 
     def log(trial: Trial, row: dict[str, float]) -> None:
@@ -122,9 +123,9 @@ def _own_modules(value: Any) -> Iterator[str]:
             yield from _own_modules(each)
 
 
-def _precision_note(study: LanguageStudy, needed: int) -> str:
+def _precision_note(study: LanguageStudy, half_width: float, needed: int) -> str:
     plan = study.plan
-    goal = f"intervals of ± {number(plan.half_width)} for differences in {question(study).primary}"
+    goal = f"intervals of ± {number(half_width)} for differences in {question(study).primary}"
     if needed <= plan.seeds:
         return f"The first {plan.seeds} seeds were enough for {goal}."
     note = f"By the spread of the first {plan.seeds} seeds, {goal} need {counted(needed, 'seed')}"

@@ -28,10 +28,23 @@ _SIZES = ("width", "layers", "heads", "kv_heads", "kv_ratio", "head_size", "ffn_
 _ABOVE_OPTIMAL, _ABOVE_BASELINE = 1.05, 1.02
 
 
+def _is_per_byte(study: LanguageStudy) -> bool:
+    """Whether the loss per byte takes the place of the default primary measure."""
+    return bool(study.scoring.passages) and "primary" not in study.plan.model_fields_set
+
+
+def in_primary_unit(study: LanguageStudy, bits: float) -> float:
+    """A single `margin` or a `half_width`, given for the loss, keeps its meaning in the baseline's tokens."""
+    return bits / study.scoring.bytes_per_token[study.arms[0].name] if _is_per_byte(study) else bits
+
+
 def question(study: LanguageStudy) -> Question:
     plan = study.plan
-    primary = PER_BYTE if study.scoring.passages and "primary" not in plan.model_fields_set else plan.primary
-    return Question(primary, plan.margins(primary), plan.seeds if plan.half_width else None)
+    primary = PER_BYTE if _is_per_byte(study) else plan.primary
+    margins = plan.margins(primary)
+    if margins and not isinstance(plan.margin, dict):
+        margins = {primary: in_primary_unit(study, margins[primary])}
+    return Question(primary, margins, plan.seeds if plan.half_width else None)
 
 
 def _objection(study: LanguageStudy, unlearned: Collection[str], measure: str, arms: Sequence[str]) -> str:
@@ -76,6 +89,11 @@ def language_tables(study: LanguageStudy, runs: Runs, job: Job) -> tuple[dict[st
         notes.append(
             f"The arms cut the held-out text into different tokens, so {PER_BYTE} scores all on the same "
             "passages. Measures per token cannot be compared."
+            + (
+                " A single margin and a half_width are converted from bits per token of the baseline."
+                if _is_per_byte(study) and (study.plan.margin or study.plan.half_width)
+                else ""
+            )
         )
     elif (
         not study.scoring.have_same_tokens

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +65,7 @@ def head_notes(start: Subject | None) -> list[str]:
 
 def read_architecture(table: Mapping[str, Any], data: Data, start: Subject | None) -> ModelConfig:
     with naming("model"):
-        config = _fresh(table, data) if start is None else _continued(table, start.config)
+        config = _fresh(table, data) if start is None else _continued(table, start, data)
     if data.length > config.context:
         raise HeadwiseError(f"data.length ({data.length}) exceeds the model's context ({config.context})")
     return config
@@ -83,7 +83,12 @@ def ready_to_train(
     return parametrised(config, settings)
 
 
-def _continued(table: Mapping[str, Any], config: ModelConfig) -> ModelConfig:
+def _continued(table: Mapping[str, Any], start: Subject, data: Data) -> ModelConfig:
+    config = start.config
+    if start.tokenizer.overruling_bos is not None:
+        config = replace(config, bos_token=data.bos)
+    if config.eos_tokens and data.eos not in config.eos_tokens:  # a chat model also learns to end a document
+        config = replace(config, eos_tokens=(*config.eos_tokens, data.eos))
     if others := [key for key in table if key not in ("from", *_WITH_FROM)]:
         raise HeadwiseError(f"with 'from', only {listed(_WITH_FROM)} can be set, not {others[0]!r:.60}")
     parse_choice(table.get("kv_method", KV_METHODS[0]), "kv_method", KV_METHODS)

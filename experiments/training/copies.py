@@ -9,7 +9,9 @@ from ...models.errors import HeadwiseError
 
 PASSAGE = 32  # tokens, or characters without white space
 _PASSAGES = 512  # about so many are looked for, from each held-out file
-_MOST_SHARED = 1 / 3  # honest splits share licences, quotations and templates
+_MOST_SHARED = 1 / 3  # honest splits share licences and quotations
+_TEMPLATE = 8  # a passage that training meets so often is a template, such as a system prompt
+_ALL = 0.99
 _BLOCK, _TABLE_BITS = 2**16, 22
 _MULTIPLIER = 0x9E3779B97F4A7C15
 
@@ -46,16 +48,18 @@ def refuse_copies(held_out: Sequence[tuple[str, np.ndarray]], training: Iterable
     sought = [_hashes(runs, width) for _, runs in held_out]
     might_be_sought, wanted = np.zeros(2**_TABLE_BITS, bool), np.unique(np.concatenate(sought))
     might_be_sought[wanted >> shift] = True
-    is_met = np.zeros(len(wanted), bool)
+    times_met = np.zeros(len(wanted), int)
     for array in training:
         rows, overlap = (_BLOCK, width - 1) if array.ndim == 1 else (_BLOCK // array.shape[1] + 1, 0)
         for start in range(0, len(array), rows):
             hashes = _hashes(array[start : start + rows + overlap], width)
             hashes = hashes[might_be_sought[(hashes >> shift).view(np.int64)]]
             places = wanted.searchsorted(hashes) % max(len(wanted), 1)
-            is_met[places[wanted[places] == hashes]] = True
+            np.add.at(times_met, places[wanted[places] == hashes], 1)
     for (name, _), hashes in zip(held_out, sought, strict=True):
-        if len(hashes) and (share := is_met[wanted.searchsorted(hashes)].mean()) > _MOST_SHARED:
+        times = times_met[wanted.searchsorted(hashes)]
+        share, rare = np.count_nonzero(times) / max(len(times), 1), times[times < _TEMPLATE]
+        if share > _ALL or np.count_nonzero(rare) > _MOST_SHARED * len(rare):
             raise HeadwiseError(
                 f"data: {name} is held out, but is a copy of training data: {share:.0%} of its passages are "
                 "both trained on and held out; remove the copy, or give other data as held_out"

@@ -122,11 +122,11 @@ class Text(Sequences):
         if (trained := len(training) - (not held_out)) > 0:
             sought = [(file.path.name, _passages(file)) for file in files[trained:]]
             refuse_copies(sought, (block for file in files[:trained] for block in _characters(file)))
-        self._tokenizer_end = inf
+        self.tokenizer_end = inf  # the bytes from which a fresh tokenizer learns
         if tokenizer is None and not held_out and not settings.strict_split:
             self.leak = "the tokenizer learned from the test split too"
         elif tokenizer is None and not held_out:
-            self._tokenizer_end = before_test_split(files, self._test_share or 1 / SPLIT_PARTS, self.length)
+            self.tokenizer_end = before_test_split(files, self._test_share or 1 / SPLIT_PARTS, self.length)
         self._special_tokens = _special_tokens_in(files, tokenizer)
         if self._special_tokens:
             self.corrections += ("special tokens in the text are now read as those tokens",)
@@ -186,7 +186,7 @@ class Text(Sequences):
         path, checksum = folder.path / stored, folder.checksum(stored)
         if folder.is_intact(stored) or (checksum is None and path.exists()):  # release 0.1.0 kept none
             return path
-        backend = learn_tokenizer(self._files["training"], self._tokenizer_end, self.vocab_size)
+        backend = learn_tokenizer(self._files["training"], self.tokenizer_end, self.vocab_size)
         learned = backend.to_str().encode()
         if checksum not in (None, hashlib.sha256(learned).hexdigest()):
             raise HeadwiseError(

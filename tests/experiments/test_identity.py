@@ -192,6 +192,8 @@ def test_a_run_that_began_without_a_strict_split_goes_on_so_and_says_it(data):
     del begun.run["options"]["data"]["strict_split"], begun.run["corrections"]
     begun.run["config_keys"].remove("data.strict_split")
     Path("run/run.json").write_text(json.dumps(begun.run))
+    with pytest.raises(HeadwiseError, match="steps was 2, now 3"):
+        train(config | {"training": {"steps": 3, "batch": 4}}, out="run")
     resumed, fresh = train(config, out="run"), train(config, out="fresh")
     pd.testing.assert_frame_equal(resumed["summary"], begun["summary"])
     assert ["strict_split is false" in " ".join(each.notes) for each in (resumed, fresh)] == [True, False]

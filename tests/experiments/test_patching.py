@@ -195,7 +195,7 @@ def test_garden_paths_become_pairs_up_to_their_critical_word(tiny_folder, tmp_pa
 def test_a_saved_sheet_and_a_data_frame_give_the_pairs_of_a_list(tmp_path):
     frame = pd.DataFrame(PAIRS, columns=["clean", "corrupted", "answer", "foil"])
     sheet = "My pairs;;;\n" + frame.rename(columns=str.title).to_csv(sep=";", index=False).replace(
-        ";a;", "; a ;"
+        ";a;", ";a ;"
     )
     for source in (frame, written(tmp_path, "\ufeff" + sheet)):
         assert [pair[:4] for pair in read_pairs(source).pairs] == PAIRS
@@ -239,7 +239,7 @@ HEADER = "clean,corrupted,answer,foil\n"
         (HEADER + "a of,b c the,a,the", {}, "end in different tokens"),
         (HEADER + "a of,b c of,a,the", {"method": "integrated"}, "need equal lengths"),
         (HEADER + "a of,b c of,a,the", {"site": "head,pattern"}, "need equal lengths"),
-        (HEADER + "a " * 200 + ",b,a,the", {}, "row 2: the model's context holds only 127"),
+        (HEADER + "a " * 200 + "a,b,a,the", {}, "row 2: the model's context holds only 127"),
         (HEADER + "#NAME?,b,a,the", {}, "spreadsheet error"),
         ("clean,corrupted\na,b", {}, "no column 'answer'"),
         ("clean,answer\na,b", {}, "no column 'corrupted'"),

@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 import tokenizers
 from command_line import assert_refused, in_this_process
-from tiny import chat_folder, distributions
+from tiny import TEXTS, chat_folder, distributions
 
-from headwise.experiments import heads, lens, minimal_pairs, patch, redundancy, surprisal, track
+from headwise.experiments import heads, lens, minimal_pairs, patch, redundancy, surprisal, track, train
 from headwise.experiments.inputs.prompt_pairs import PairColumns, read_pairs
 from headwise.models import HeadwiseError
 from headwise.weights import load_model
@@ -135,6 +135,19 @@ def test_track_reads_a_trainers_folder_and_refuses_two_copies_of_one_checkpoint(
             track(models, measures="loss", texts=texts, lengths=[3])
 
 
+@pytest.mark.slow
+def test_a_chat_model_trains_on_documents_and_then_stops_at_their_end(chat, tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(TEXTS), "utf-8")
+    start = {"from": str(chat), "kv_heads": 1, "kv_method": "fitted", "calibration_tokens": 512}
+    config = {"model": start, "data": {"files": str(tmp_path / "a.txt"), "length": 16}}
+    for _ in range(2):
+        result = train(config | {"training": {"steps": 1, "batch": 2}}, out=tmp_path / "run")
+    stream = np.fromfile(tmp_path / "run/data/training.tokens", "<u2")
+    assert np.bincount(stream)[:3].tolist() == [len(TEXTS), 0, 0]
+    saved = load_model(result.folder / "model").config
+    assert (saved.bos_token, saved.eos_tokens) == (0, (2, 0))
+
+
 @pytest.mark.parametrize(
     ("content", "clean"),
     [
@@ -164,6 +177,9 @@ def test_pairs_that_cannot_be_read_as_they_are_meant_are_refused_with_the_fix(ch
     ]:
         with pytest.raises(HeadwiseError, match=fix):
             read_pairs(source, PairColumns(**columns))
+    (padded := tmp_path / "padded.csv").write_text("clean,corrupted,answer\na b, c b, d\n")
+    with pytest.raises(HeadwiseError, match="a space follows each comma"):
+        patch(chat, padded)
     with pytest.raises(HeadwiseError, match="has no token 99999"):
         patch(chat, [("a", "b", 99999, 5)], answer_ids=True)
     with pytest.raises(HeadwiseError, match="remove the space at the prompt's end"):

@@ -191,9 +191,11 @@ def test_arms_with_different_vocabularies_are_compared_per_byte_of_the_same_text
         "data": data,
         "training": {"steps": 60, "learning_rate": 0.02},
         "arms": arms,
+        "margin": 0.1,
     }
     result = study(config=config, out=(out := tmp_path / "study"), parallel=1)
     rows = result["differences"].set_index("measure")
+    assert 0.1 / 4 < rows.margin["bits_per_byte"] < 0.1 / 1.5  # the baseline's tokens have about 2 bytes
     assert rows.difference["loss"] < -1  # which says only that bytes are the shorter tokens
     assert (
         rows.reason[["loss", "perplexity", "accuracy", "tokens_to_target"]]

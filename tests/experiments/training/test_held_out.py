@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tokenizers
 
-from headwise.experiments import train
+from headwise.experiments import study, train
 from headwise.experiments.training.settings import DataSettings
 from headwise.experiments.training.sources import open_data
 from headwise.models import HeadwiseError
@@ -58,6 +58,16 @@ def test_a_copy_is_found_in_a_folder_on_either_side_and_in_the_split_at_the_end(
             opened(tmp_path, **settings)
 
 
+def test_records_may_share_a_template_but_not_what_fills_it(tmp_path):
+    prompt = " ".join(SEEN[:3])
+    seen, unseen = ([f"{prompt} {line}" for line in lines[3:]] for lines in (SEEN, UNSEEN))
+    files = write(tmp_path / "a.txt", seen)
+    assert opened(tmp_path, files=files, held_out=write(tmp_path / "b.txt", unseen)).can_train
+    for training in (files, write(tmp_path / "many.txt", seen * 10)):
+        with pytest.raises(HeadwiseError, match=COPY):
+            opened(tmp_path, files=training, held_out=write(tmp_path / "c.txt", seen[::5]))
+
+
 def test_texts_may_share_a_licence(tmp_path):
     files, held_out = write(tmp_path / "a.txt", SEEN), write(tmp_path / "b.txt", SEEN[:40] + UNSEEN)
     assert opened(tmp_path, files=files, held_out=held_out).scored_name == "the text of b.txt"
@@ -95,3 +105,18 @@ def test_a_fresh_tokenizer_learns_nothing_from_the_test_split(settings, lines, t
     learned = tokenizers.Tokenizer.from_file(str(run.folder / "model/tokenizer.json"))
     assert learned.encode("zyxwv", add_special_tokens=False).tokens == list("zyxwv")
     assert len(learned.encode(SEEN[0]).ids) < len(SEEN[0]) / 2
+
+
+@pytest.mark.slow
+def test_an_arm_with_a_larger_test_split_gets_a_tokenizer_that_has_not_seen_it(tmp_path):
+    text = write(tmp_path / "a.txt", [*SEEN, *(f"zzzz {line} zzzz" for line in UNSEEN)])
+    config = {
+        "seeds": 1,
+        "model": {"width": 8, "layers": 1, "heads": 2},
+        "data": {"files": text, "vocab_size": 400, "length": 8, "samples": 8},
+        "training": {"steps": 1, "batch": 2},
+        "arms": {"half": {"data": {"test_share": 0.6}}, "usual": {}},
+    }
+    runs = study(config=config, out=tmp_path / "study", parallel=1)["runs"]
+    files = [str(tmp_path / "study" / model / "tokenizer.json") for model in runs.model]
+    assert ["zzzz" in tokenizers.Tokenizer.from_file(file).get_vocab() for file in files] == [False, True]
