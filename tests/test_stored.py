@@ -72,7 +72,7 @@ def test_stored_fingerprints_are_those_of_the_same_code_today():
 def test_a_run_resumes_without_a_key_that_did_nothing_in_it(tmp_path):
     stored = shutil.copytree(STORED / "training-format-1", tmp_path / "stored")
     record = json.loads((stored / "run/run.json").read_text())
-    record["options"]["training"]["z_loss"] = 0.5  # of a model without a router
+    record["options"]["training"]["base_width"] = 32  # without CompleteP
     (stored / "run/run.json").write_text(json.dumps(record))
     train(stored / "config.toml", out=stored / "run", callback=(rows := []).append)
     assert [row["step"] for row in rows] == [6, 8]

@@ -43,6 +43,8 @@ def hub(tiny_folder, tmp_path):
                 )
             server.asked.add(rest[2])
             body = files[rest[2]]
+            if rest[2] == "model.safetensors" and commit in server.retrained:
+                body = body[:-4] + bytes(4)  # its last weight is 0
             return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}, body
 
         def do_HEAD(self):
@@ -62,6 +64,7 @@ def hub(tiny_folder, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.asked, server.files, server.commits = set(), files, dict(COMMITS)
     server.sized, server.info = None, {}  # whether files are listed with sizes, and what else is listed
+    server.retrained = set()  # the commits that have other weights
     server.failures = {}  # by request, the statuses that it gets before it succeeds
     env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
     env |= {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -157,7 +160,7 @@ def test_the_type_of_the_weights_comes_from_the_listing_before_the_config(hub):
 
 
 def test_track_measures_each_revision_of_a_model(hub, tmp_path):
-    hub.commits["step2"] = "c" * 40
+    hub.commits["step2"], hub.retrained = "c" * 40, {"c" * 40}
     process = hub.run(
         "track", "lab/tiny@step10", "@step2", "--measures", "first_token", "--lengths", "4", "--out", "out"
     )
@@ -167,8 +170,15 @@ def test_track_measures_each_revision_of_a_model(hub, tmp_path):
     assert {path.name for path in tmp_path.glob("cache/*/snapshots/*")} == {"b" * 40, "c" * 40}
 
 
-def test_track_measures_each_revision_in_the_order_of_its_step(hub, tmp_path):
+def test_track_refuses_two_revisions_with_the_same_weights(hub):
     hub.commits["step2"] = "c" * 40
+    done = hub.run("track", "lab/tiny@step10", "@step2", "--measures", "loss", "--lengths", "4")
+    assert done.returncode == 2
+    assert "lab/tiny@step2 and lab/tiny@step10 hold the same weights" in done.stderr
+
+
+def test_track_measures_each_revision_in_the_order_of_its_step(hub, tmp_path):
+    hub.commits["step2"], hub.retrained = "c" * 40, {"c" * 40}
     done = hub.run(
         "track", "lab/tiny@step10", "@step2", "--measures", "loss", "--lengths", "4", "--out", "out"
     )
