@@ -14,7 +14,8 @@ from headwise.experiments import study
 
 CONFIG = {
     "model": {"width": 8, "layers": 1, "heads": 2},
-    "data": {"task": "grammar", "length": 12, "samples": 16, "target_accuracy": 0.0},
+    # No pairs are scored, so training draws from the whole grammar.
+    "data": {"task": "grammar", "length": 12, "samples": 16, "target_accuracy": 0.0, "strict_split": False},
     "training": {"steps": 40, "batch": 8, "learning_rate": 0.02, "evaluate_every": 40},
     "half_width": 0.2,
     "max_seeds": 40,

@@ -54,7 +54,7 @@ class DataSettings(Section):
     tokens: TokenSources = Field(default_factory=list)
     held_out: TokenSources = Field(default_factory=list)
     test_share: Annotated[float, Field(gt=0, lt=1)] | None = None
-    strict_split: bool = True  # false only in stored runs, which go on with the data that they began with
+    strict_split: bool = True  # false in older stored runs, which go on with the data that they began with
     token_type: Literal["uint8", "uint16", "uint32", "int32", "int64"] = "uint16"
     tokenizer: str | None = None
     vocab_size: Annotated[int, Field(ge=2, le=2**22)] | None = None
