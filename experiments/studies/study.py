@@ -104,7 +104,7 @@ def study(
         partial(_prepare, title, base, run, mesh, definitions), content, run.out, overwrite
     )
     with naming(title):  # `data`, and a preset's `training`, also serve --texts and other changes
-        refuse_unused_keys(language.designs.values(), ["model"] if name else ["model", "data", "training"])
+        refuse_unused_keys(language.designs.values(), ["model"] if name else ["model", "training"])
     on_mesh = mesh is not None and language.mesh is not None
     schedule = choose_schedule(parallel, study_load(language), on_mesh=on_mesh)
     if schedule != Schedule():  # each run then has one device
