@@ -118,7 +118,7 @@ def test_greedy_tokens_of_random_models_equal_transformers(case, tmp_path):
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_greedy_text_of_published_models_equals_transformers(name, from_hub):
     tokenizer, prompt = transformers.AutoTokenizer.from_pretrained(from_hub(name)), "The lighthouse keeper"
-    tokens = torch.tensor([[tokenizer.bos_token_id, *tokenizer(prompt, add_special_tokens=False).input_ids]])
+    tokens = torch.tensor([tokenizer(f"<|endoftext|>{prompt}").input_ids])
     model = oracle.load(name, torch.float32)
     theirs = model.generate(tokens, attention_mask=tokens >= 0, max_new_tokens=32, do_sample=False)
     assert generate(name, prompt) == tokenizer.decode(theirs[0, tokens.shape[1] :], skip_special_tokens=True)
