@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 from tiny import KEPT, TOKENS, expected
 
-from headwise.experiments import redundancy, train
+from headwise.experiments import redundancy, study, train
 from headwise.experiments.training.settings import DataSettings
 from headwise.experiments.training.tasks import Recall
 from headwise.models.own_code import Own
@@ -113,3 +113,18 @@ def test_a_config_prints_as_the_release_did_since_a_runs_identity_hashes_that():
         name for key, value in stored.items() for name in (key, *(value if isinstance(value, dict) else ()))
     ]
     assert re.findall(r"(\w+)=", repr(load_model(STORED / "model-format-1").config)) == names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_a_study_that_a_release_began_trains_only_what_is_left(release, tmp_path):
+    """Each was killed when one arm was finished, and the other's first seed had a checkpoint."""
+    stored = shutil.copytree(STORED / f"study-of-{release}", tmp_path / "stored")
+    rows = []
+    found = study(config=stored / "study.toml", out=stored / "run", parallel=1, callback=rows.append)["runs"]
+    assert [(row["arm"], row["seed"], row["step"]) for row in rows] == [
+        ("shared", seed, step) for seed, steps in enumerate([(6, 8), (0, 2, 4, 6, 8)]) for step in steps
+    ]
+    then = pd.read_csv(stored / "uninterrupted.csv")
+    columns = ["arm", "seed", "loss", "accuracy", "first_token_attention", "model"]
+    pd.testing.assert_frame_equal(found[columns], then[columns], atol=1e-5)
