@@ -15,7 +15,7 @@ from flax import nnx
 
 from headwise.metrics import Patch, ablation_sweep, each_unit_and_all, exact_patches
 from headwise.models import Decoder
-from headwise.weights.translation import read_config
+from headwise.weights.families.translation import read_config
 
 from . import experts, training
 from .measure import target, timed

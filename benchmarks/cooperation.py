@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from headwise.experiments.cli.allocator import keep_freed_memory
-from headwise.metrics.coalitions import SampledOrders, coalition_sweep
+from headwise.metrics.causal.coalitions import SampledOrders, coalition_sweep
 
 from .measure import GPT2, HEADWISE, describe_machine, run, run_module, target
 from .sweep_workers import HEADS, LAYERS, LENGTH, TEXTS

@@ -12,8 +12,8 @@ from transformers.models.olmoe.modeling_olmoe import OlmoeSparseMoeBlock
 
 from headwise.experiments.cli.allocator import keep_freed_memory
 from headwise.models import Decoder, Experts, ModelConfig
-from headwise.models.backend import backend, with_kernels
-from headwise.models.experts import MixtureOfExperts
+from headwise.models.devices.backend import backend, with_kernels
+from headwise.models.ffn.experts import MixtureOfExperts
 from headwise.models.sites import untapped
 
 from .measure import describe_machine, target

@@ -19,9 +19,9 @@ from headwise.metrics.engine.passes import run_block
 from headwise.metrics.engine.vocabulary import compare, summarise
 from headwise.models import Decoder
 from headwise.models.decoder import parameters, with_parameters
+from headwise.models.devices.mesh import make_mesh
+from headwise.models.devices.placement import batch_spec, shardings
 from headwise.models.layout import Layout
-from headwise.models.mesh import make_mesh
-from headwise.models.placement import batch_spec, shardings
 
 MIXTRAL = {"model_type": "mixtral", "torch_dtype": "bfloat16"}  # the family's defaults are the 8x7B
 SLOTS = 257  # the largest pack of texts of 32 tokens

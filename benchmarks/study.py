@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from headwise.experiments.training.grammar import Grammar
+from headwise.experiments.training.data.grammar import Grammar
 from headwise.experiments.training.settings import DataSettings
 
 from .measure import describe_machine, run, run_module, target, timed

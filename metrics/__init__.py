@@ -1,26 +1,26 @@
 """Measures: arrays in, arrays out. Everything is in bits."""
 
-from .ablations import Ablation, ablation_sweep, each_unit_and_all, sweep_metric
-from .attribution import attributed_parts, direct_attribution
-from .choices import chosen_experts
-from .coalitions import coalition_sweep
-from .cooperation import cooperation_ratio, cooperation_transition
-from .curvature import curvature_proxy, fisher_rao_metric, gaussian_curvature, sectional_curvature
-from .effects import intervention_sweep
+from .causal.ablations import Ablation, ablation_sweep, each_unit_and_all, sweep_metric
+from .causal.coalitions import coalition_sweep
+from .causal.effects import intervention_sweep
+from .causal.patching.estimates import estimated_patches
+from .causal.patching.exact import Patch, exact_patches
+from .causal.patching.pairs import PromptPair
+from .causal.patching.paths import Receiver
 from .engine.interventions import Intervention, OtherRun
-from .generation import generate_tokens
-from .head_scores import repeat_scores, text_scores
-from .lens import Targeted, logit_lens
-from .patching.estimates import estimated_patches
-from .patching.exact import Patch, exact_patches
-from .patching.pairs import PromptPair
-from .patching.paths import Receiver
-from .prefixes import shared_prefixes
-from .redundancy import redundancy_score, redundancy_transition
-from .routing import routing_measures
-from .sentences import sentence_surprisals
-from .slices import slice_curvature
-from .surprisal import token_surprisals
+from .reading.attribution import attributed_parts, direct_attribution
+from .reading.choices import chosen_experts
+from .reading.curvature import curvature_proxy, fisher_rao_metric, gaussian_curvature, sectional_curvature
+from .reading.generation import generate_tokens
+from .reading.head_scores import repeat_scores, text_scores
+from .reading.lens import Targeted, logit_lens
+from .reading.sentences import sentence_surprisals
+from .reading.slices import slice_curvature
+from .reading.surprisal import token_surprisals
+from .statistics.cooperation import cooperation_ratio, cooperation_transition
+from .statistics.prefixes import shared_prefixes
+from .statistics.redundancy import redundancy_score, redundancy_transition
+from .statistics.routing import routing_measures
 
 __all__ = [
     "Ablation",

@@ -1,5 +1,3 @@
-from .attention import Attention as Attention
-from .backend import Kernels as Kernels
 from .budget import count_budget as count_budget
 from .budget import match_budget as match_budget
 from .cache import KVCache as KVCache
@@ -10,7 +8,9 @@ from .config_parts import Rotary as Rotary
 from .decoder import Decoder as Decoder
 from .decoder import Output as Output
 from .decoder import count_parameters as count_parameters
+from .devices.backend import Kernels as Kernels
 from .errors import HeadwiseError as HeadwiseError
-from .feed_forward import FeedForward as FeedForward
+from .ffn.feed_forward import FeedForward as FeedForward
 from .layers import Linear as Linear
+from .mixers.attention import Attention as Attention
 from .sites import site_names as site_names

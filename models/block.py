@@ -6,12 +6,12 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
-from .attention import Attention
 from .config import ModelConfig
-from .experts import MixtureOfExperts
-from .feed_forward import FeedForward
+from .ffn.experts import MixtureOfExperts
+from .ffn.feed_forward import FeedForward
 from .layers import Initialiser, Norm
 from .layout import Layout
+from .mixers.attention import Attention
 from .own_parts import editing, edits_of, module_for
 from .sites import Edit, Tap, untapped
 

@@ -7,8 +7,8 @@ from .cache import cached_sites
 from .config import ModelConfig
 from .decoder import Decoder, parameters
 from .errors import HeadwiseError
+from .ffn.routing import CHOICE_BIAS
 from .layers import is_matrix
-from .routing import CHOICE_BIAS
 
 TOLERANCE = 0.01
 ADJUSTABLE = ("ffn_width", "width", "layers", "experts.width")

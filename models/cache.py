@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .config import ModelConfig
 from .errors import HeadwiseError
 from .layout import Layout
-from .rotary import outgrown_rotation
+from .mixers.rotary import outgrown_rotation
 from .sites import Tap
 
 

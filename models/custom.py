@@ -12,9 +12,9 @@ from flax import nnx
 
 from .config import ModelConfig
 from .decoder import Decoder, parameters
+from .devices.placement import fetch
 from .errors import HeadwiseError
 from .own_parts import own_parts
-from .placement import fetch
 
 
 def overrides(module: nnx.Module, stock: type) -> list[str]:

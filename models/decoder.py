@@ -12,16 +12,16 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
-from .backend import Kernels, with_kernels
 from .block import Block
 from .cache import Extension, KVCache
 from .config import ModelConfig
+from .devices.backend import Kernels, with_kernels
+from .devices.placement import putting, shardings
 from .ends import Embedding, Readout, Unembed
 from .errors import HeadwiseError
+from .ffn.routing import CHOICE_BIAS
 from .layers import Initialiser
 from .layout import Layout
-from .placement import putting, shardings
-from .routing import CHOICE_BIAS
 from .sites import Edit, Probe, kernels_for
 
 Module = TypeVar("Module", bound=nnx.Module)

@@ -10,8 +10,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from .backend import Kernels, backend, matmul_precision
 from .config import Activation, ModelConfig
+from .devices.backend import Kernels, backend, matmul_precision
 
 _LONG_SUM = 256  # inputs; shorter sums round little
 _OUTLIERS = 32  # channels

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .backend import Kernels
 from .config import LayerConfig, ModelConfig
+from .devices.backend import Kernels
 from .errors import HeadwiseError
 from .indices import with_checked_indices
 

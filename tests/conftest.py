@@ -7,7 +7,7 @@ from tiny import checkpoint_folder
 
 from headwise.experiments.cli.allocator import collect_garbage_rarely
 from headwise.models import HeadwiseError
-from headwise.weights.hub import locate
+from headwise.weights.files.hub import locate
 
 collect_garbage_rarely()
 jax.config.update("jax_numpy_rank_promotion", "raise")

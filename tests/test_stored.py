@@ -13,11 +13,11 @@ import pytest
 from tiny import KEPT, TOKENS, expected
 
 from headwise.experiments import redundancy, study, train
+from headwise.experiments.training.data.tasks import Recall
 from headwise.experiments.training.settings import DataSettings
-from headwise.experiments.training.tasks import Recall
 from headwise.models.own_code import Own
 from headwise.weights import load_model, load_tokenizer, save_model
-from headwise.weights.supplied_code import read_code
+from headwise.weights.files.supplied_code import read_code
 
 STORED = Path(__file__).parent / "stored"
 
@@ -81,7 +81,7 @@ def test_a_run_resumes_without_a_key_that_did_nothing_in_it(tmp_path):
 @pytest.mark.slow
 def test_a_run_folder_of_format_1_resumes_without_computing(tmp_path, monkeypatch):
     run = shutil.copytree(STORED / "run-format-1", tmp_path / "run")
-    monkeypatch.setattr("headwise.metrics.sweep.run_ablated_block", None)
+    monkeypatch.setattr("headwise.metrics.engine.sweep.run_ablated_block", None)
     found = redundancy(
         STORED / "model-format-1", ["A text.", "Another one."], lengths="1-2", site="head", out=run
     )

@@ -19,7 +19,7 @@ from safetensors.numpy import save_file
 from scipy.special import softmax
 
 from headwise.models import Decoder
-from headwise.weights.translation import read_config
+from headwise.weights.families.translation import read_config
 
 EXPECTED = Path(__file__).parent / "weights" / "expected"
 TOKENS = np.random.RandomState(0).randint(1, VOCAB, (1, 96))

@@ -2,9 +2,9 @@
 
 from .checkpoint import load_model, load_tokenizer
 from .merging.model import FittedModel, fit_kv_heads
-from .pooling import with_kv_heads
+from .merging.pooling import with_kv_heads
 from .saving import save_model
-from .tokenizer import Tokenizer
+from .tokenizers.tokenizer import Tokenizer
 
 __all__ = [
     "FittedModel",

@@ -15,21 +15,21 @@ from jax.sharding import Mesh
 
 from ..models.config import ModelConfig
 from ..models.decoder import Decoder, count_parameters
+from ..models.devices.mesh import MeshSpec, make_mesh
 from ..models.errors import HeadwiseError
-from ..models.mesh import MeshSpec, make_mesh
 from ..models.own_parts import with_parts
-from . import mxfp4, orbax_store
 from .families import FAMILIES
+from .families.tensor_map import VALUE_HEAD, assemble, stored_config
+from .families.translation import family_of, loading_obstacle, read_config
 from .families.unsupported import QUANTISATION_FILES, quantisation_of
-from .hub import Source, locate
-from .special_tokens import family_eos, is_turn_marker, named_token, special_ids
-from .supplied_code import Code, read_code, supplied_parts
-from .tensor_files import listed_dtype, open_tensors, stored_dtype, weight_files, weight_paths
-from .tensor_map import VALUE_HEAD, assemble, stored_config
-from .tokenizer import Tokenizer
-from .tokenizer_files import read_backend, read_settings, tokenizer_files
-from .tokenizer_settings import added_bos, apply_settings
-from .translation import family_of, loading_obstacle, read_config
+from .files import mxfp4, orbax_store
+from .files.hub import Source, locate
+from .files.supplied_code import Code, read_code, supplied_parts
+from .files.tensor_files import listed_dtype, open_tensors, stored_dtype, weight_files, weight_paths
+from .tokenizers.files import read_backend, read_settings, tokenizer_files
+from .tokenizers.settings import added_bos, apply_settings
+from .tokenizers.special_tokens import family_eos, is_turn_marker, named_token, special_ids
+from .tokenizers.tokenizer import Tokenizer
 
 ModelName = str | os.PathLike[str]
 

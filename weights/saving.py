@@ -14,10 +14,10 @@ import jax
 from ..models.custom import require_stock
 from ..models.decoder import Decoder
 from ..models.errors import HeadwiseError
-from .export import write_hugging_face
-from .hosts import held_by_first, on_first
-from .orbax_store import TOKENIZER, write_orbax
-from .tokenizer import Tokenizer
+from .files.export import write_hugging_face
+from .files.hosts import held_by_first, on_first
+from .files.orbax_store import TOKENIZER, write_orbax
+from .tokenizers.tokenizer import Tokenizer
 
 FORMATS = ("orbax", "safetensors")
 DRAFT_SUFFIX = ".headwise-partial"

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...models.errors import HeadwiseError
 from ...weights.merging.model import FittedModel
-from ...weights.tokenizer import Tokenizer
+from ...weights.tokenizers.tokenizer import Tokenizer
 from .conversion import MERGE_FILE
 
 KV_METHODS = ("mean", "fitted")

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from ...metrics.transition import MIN_TEXTS
+from ...metrics.statistics.transition import MIN_TEXTS
 from ...models.errors import HeadwiseError
-from ...weights.tokenizer import Encoding, Tokenizer
+from ...weights.tokenizers.tokenizer import Encoding, Tokenizer
 from ..inputs import Texts, read_texts
 from ..inputs.files import refuse_file_options
 from ..inputs.lists import Numbers, parse_numbers

@@ -9,9 +9,9 @@ from typing import Any
 
 import pandas as pd
 
-from ...metrics.patching.pairs import PromptPair
+from ...metrics.causal.patching.pairs import PromptPair
 from ...models.errors import HeadwiseError
-from ...weights.tokenizer import Tokenizer
+from ...weights.tokenizers.tokenizer import Tokenizer
 from ..inputs.configs import naming
 from ..inputs.lists import Names
 from ..inputs.prompt_pairs import PairColumns, PairSource, PromptPairs, TextPair, left_out_note, read_pairs

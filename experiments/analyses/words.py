@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from ...metrics.surprisal import Surprisals, token_surprisals
+from ...metrics.reading.surprisal import Surprisals, token_surprisals
 from ...models.decoder import Decoder
-from ...weights.tokenizer import Encoding, Tokenizer
+from ...weights.tokenizers.tokenizer import Encoding, Tokenizer
 from ..inputs import Texts
 from ..inputs.stimuli.records import word_spans
 from ..report.wording import counted

@@ -7,15 +7,15 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array
 
-from ...metrics.ablations import each_unit_and_all
-from ...metrics.coalitions import check_coalitions
-from ...metrics.endings import CHOICES, ending_accuracy
+from ...metrics.causal.ablations import each_unit_and_all
+from ...metrics.causal.coalitions import check_coalitions
 from ...metrics.engine.batching import map_packs
 from ...metrics.engine.custom_models import check_model
 from ...metrics.engine.packing import Pack, Packing
 from ...metrics.engine.passes import captures
-from ...metrics.expert_dynamics import coactivation
-from ...metrics.head_scores import RepeatScores, random_runs
+from ...metrics.reading.endings import CHOICES, ending_accuracy
+from ...metrics.reading.expert_dynamics import coactivation
+from ...metrics.reading.head_scores import RepeatScores, random_runs
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
 from ...models.errors import HeadwiseError

@@ -1,6 +1,6 @@
 """Reanalysis cost and fixation as a few numbers, so that a mixture can be set against its dense twin."""
 
-from ...metrics.choices import chosen_experts, strongest_neuron_blocks
+from ...metrics.reading.choices import chosen_experts, strongest_neuron_blocks
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
 from ..analyses.garden_path.costs import cost_tables

@@ -1,6 +1,6 @@
 """Accuracy on minimal pairs as a few numbers, so that architectures can be compared by it."""
 
-from ...metrics.statistics import mean_draws
+from ...metrics.statistics.intervals import mean_draws
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
 from ..analyses.minimal_pairs.measure import (

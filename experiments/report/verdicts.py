@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from ...metrics.statistics import MIN_FOR_INTERVAL
-from ...metrics.transition import MIN_TEXTS
+from ...metrics.statistics.intervals import MIN_FOR_INTERVAL
+from ...metrics.statistics.transition import MIN_TEXTS
 from .wording import counted, listed, with_interval
 
 _ROUNDING = 1.001  # an interval that ends this near to 1 shows no direction

@@ -10,8 +10,8 @@ from typing import BinaryIO
 import filelock
 
 from ...models.errors import HeadwiseError
-from ...weights.hosts import held_by_first, is_first, on_first
-from ...weights.hub import file_digest
+from ...weights.files.hosts import held_by_first, is_first, on_first
+from ...weights.files.hub import file_digest
 from ...weights.saving import whole_folder
 from . import parts
 from .files import draft_of, whole_file

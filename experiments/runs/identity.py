@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ...models.errors import HeadwiseError
-from ...weights.hosts import on_first
+from ...weights.files.hosts import on_first
 from ..inputs.configs import merged
 from . import growth
 from .record import Record, read_record

@@ -17,9 +17,9 @@ import pandas as pd
 
 from ...metrics.engine.batching import Progress
 from ...models.errors import HeadwiseError
-from ...weights.hosts import is_first, on_first
+from ...weights.files.hosts import is_first, on_first
 from ...weights.saving import refuse_url
-from ...weights.tokenizer import Tokenizer
+from ...weights.tokenizers.tokenizer import Tokenizer
 from ..inputs.lists import parse_choice
 from ..report.page import write_report
 from ..report.section import Section

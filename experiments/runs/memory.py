@@ -12,13 +12,13 @@ from jax.sharding import Mesh
 
 from ...metrics.engine.batching import packs_per_call, token_bytes, tokens_per_call
 from ...metrics.engine.packing import candidate_sizes
-from ...models.backend import backend, device_bytes
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder, parameters
-from ...models.dispatch import WEIGHTS_AT_ONCE
+from ...models.devices.backend import backend, device_bytes
+from ...models.devices.mesh import AXES
+from ...models.devices.placement import logical_axes, partition
 from ...models.errors import HeadwiseError
-from ...models.mesh import AXES
-from ...models.placement import logical_axes, partition
+from ...models.ffn.dispatch import WEIGHTS_AT_ONCE
 
 RUNTIME_BYTES = 600 * 10**6  # Python, JAX and the compiler
 ROW_BYTES = 100  # one row of a result table, with the copies made on the way

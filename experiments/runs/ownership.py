@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ...models.errors import HeadwiseError
-from ...weights.hub import file_digest
-from ...weights.orbax_store import RECORD as MODEL_RECORD
+from ...weights.files.hub import file_digest
+from ...weights.files.orbax_store import RECORD as MODEL_RECORD
 from .record import Record
 
 # What is in these folders is checked when it is read back, and is then made again or refused.

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...weights.hosts import is_first, on_first
+from ...weights.files.hosts import is_first, on_first
 from .files import whole_file
 
 FOLDER = ".headwise-parts"

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ...models.backend import backend
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
-from ...models.fused_attention import may_fuse
+from ...models.devices.backend import backend
+from ...models.mixers.fused_attention import may_fuse
 from .job import Job, RunOptions, describe_run, describe_tokens, start_job
 from .subject import Subject
 

@@ -12,12 +12,12 @@ from jax.sharding import Mesh
 from ...metrics.engine.custom_models import refuse_own_call
 from ...models.custom import model_digest
 from ...models.decoder import Decoder, count_parameters, placed
+from ...models.devices.mesh import MeshSpec, make_mesh
+from ...models.devices.placement import mesh_of
 from ...models.errors import HeadwiseError
-from ...models.mesh import MeshSpec, make_mesh
-from ...models.placement import mesh_of
 from ...weights.checkpoint import ModelName, borrowed_tokenizer, model_files, open_checkpoint
-from ...weights.supplied_code import Code
-from ...weights.tokenizer import Tokenizer
+from ...weights.files.supplied_code import Code
+from ...weights.tokenizers.tokenizer import Tokenizer
 from ..inputs.lists import Numbers, parse_numbers
 from .memory import mesh_sizes, require_memory, shard_parameters, working_bytes
 from .record import FROM_SCRATCH

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from ...metrics.settling import FIRST_STAGE, MOST_SEEDS
+from ...metrics.statistics.settling import FIRST_STAGE, MOST_SEEDS
 from ...models.errors import HeadwiseError
 from ..inputs.configs import ConfigSource, Section, merged, read_config
 from ..inputs.lists import parse_choice

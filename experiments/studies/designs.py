@@ -16,11 +16,11 @@ from ..inputs.lists import parse_choice
 from ..runs.identity import digest
 from ..runs.subject import Subject
 from ..training.architecture import read_architecture, ready_to_train
-from ..training.data import Data
+from ..training.data.base import Data
+from ..training.data.sources import open_data
+from ..training.data.text import Text
 from ..training.fitted_start import FittedStart, fitted_start
 from ..training.settings import DataSettings, TrainConfig, TrainingSettings
-from ..training.sources import open_data
-from ..training.text import Text
 from ..training.unused import refuse_unused, unused_keys
 from .arms import Arm
 from .controls import check_control

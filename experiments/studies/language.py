@@ -9,13 +9,13 @@ from typing import Any
 
 import pandas as pd
 
-from ...metrics.statistics import mean_draws
+from ...metrics.statistics.intervals import mean_draws
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder, parameter_values
+from ...models.devices.mesh import MeshSpec
 from ...models.errors import HeadwiseError
-from ...models.mesh import MeshSpec
-from ...weights.hosts import on_first
-from ...weights.supplied_code import Code
+from ...weights.files.hosts import on_first
+from ...weights.files.supplied_code import Code
 from ..inputs.configs import naming
 from ..measures.built_in import chosen_measures
 from ..measures.measure import Material, Measure, Reading, as_columns
@@ -25,7 +25,7 @@ from ..runs.parts import Parts
 from ..training.architecture import first_weights, open_start, teacher_of
 from ..training.checkpoints import KEPT, Checkpoints, read_trained
 from ..training.curves import Row, curve_table
-from ..training.data import checked_material
+from ..training.data.base import checked_material
 from ..training.evaluation import evaluate
 from ..training.loop import Diverged, Trained, Training, Watch
 from ..training.memory import require_training_memory, training_mesh

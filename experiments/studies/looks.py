@@ -5,7 +5,7 @@ from functools import partial
 
 import pandas as pd
 
-from ...weights.hosts import on_first
+from ...weights.files.hosts import on_first
 from ..runs.folder import RunFolder
 
 Tables = dict[str, pd.DataFrame]

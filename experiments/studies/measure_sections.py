@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from ...metrics.transition import STEP_FACTOR
+from ...metrics.statistics.transition import STEP_FACTOR
 from ..analyses.cooperation.terms import NAMES, REPLACEMENTS
 from ..analyses.redundancy.report import EFFECTS
 from ..measures.garden_path import NEURON_BLOCKS

@@ -6,12 +6,13 @@ import pandas as pd
 
 from ..measures.labels import is_built_in, label, title
 from ..measures.measure import RENAMED, is_taken
+from ..papers.kv_sharing import sections as sharing_sections
 from ..report.section import Section
 from ..report.verdicts import contrast_interval_notes, shared_opening_notes
 from ..report.wording import TINY, counted, number
 from ..runs.result import Result, Tables
 from ..training.curves import measured_columns
-from . import figures, sharing_sections
+from . import figures
 from . import measure_sections as by_measure
 from .measure_sections import between_arms, figure_name, means
 from .scoring import PER_BYTE

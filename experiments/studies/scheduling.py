@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import loky
 
-from ...models.backend import backend, device_bytes
+from ...models.devices.backend import backend, device_bytes
 from ...models.errors import HeadwiseError
 from ..runs.memory import RUNTIME_BYTES, available_bytes
 

@@ -8,9 +8,9 @@ import numpy as np
 from ...models.decoder import Decoder, parameter_values
 from ..measures.measure import Material, Measure, Reading
 from ..runs.identity import digest
-from ..training.data import Samples
+from ..training.data.base import Samples
+from ..training.data.text import Text
 from ..training.evaluation import evaluate
-from ..training.text import Text
 from .designs import Design
 
 PER_BYTE = "bits_per_byte"

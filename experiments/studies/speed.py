@@ -14,13 +14,13 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from ...metrics.engine.batching import Progress
-from ...models.backend import backend
 from ...models.budget import count_budget
 from ...models.cache import KVCache
 from ...models.config import ModelConfig
 from ...models.decoder import parameter_values, untrained, with_parameters
+from ...models.devices.backend import backend
 from ...models.layers import contract
-from ...weights.hosts import on_first
+from ...weights.files.hosts import on_first
 from ..training.settings import TrainingSettings
 from ..training.step import Values, arithmetic, first_state, language_step
 from .designs import Design

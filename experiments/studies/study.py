@@ -9,12 +9,16 @@ from typing import Any
 
 import pandas as pd
 
+from ...models.devices.mesh import MeshSpec
 from ...models.errors import HeadwiseError
-from ...models.mesh import MeshSpec
 from ...weights.checkpoint import ModelName
+from ...weights.files.supplied_code import Code, read_code
 from ...weights.merging.windows import DEFAULT_TOKENS
-from ...weights.supplied_code import Code, read_code
 from ..inputs.configs import ConfigSource, naming, validated
+from ..papers.gating import report as gating_report
+from ..papers.gating import study as gating
+from ..papers.kv_sharing.latent_arm import without_impossible_latent_arm
+from ..papers.kv_sharing.pooling import Pooling, check_pooling, with_pooling
 from ..report.wording import listed
 from ..runs.folder import RunFolder
 from ..runs.identity import CORRECTIONS, UNUSED, digest, with_stored_defaults
@@ -26,15 +30,12 @@ from ..training.architecture import head_option
 from ..training.logs import Callback, LogFolder, Logs
 from ..training.own_code import with_own_code
 from ..training.settings import UNRECORDED_DATA
-from . import gating, gating_report
 from . import report as study_report
 from .definition import StudyConfig, overlaid, read_definition
 from .designs import refuse_unused_keys
 from .language import LanguageStudy
 from .language_run import run_language_study, study_load
 from .language_tables import TABLES
-from .latent_arm import without_impossible_latent_arm
-from .pooling import Pooling, check_pooling, with_pooling
 from .scheduling import Schedule, check_parallel, choose_schedule
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None

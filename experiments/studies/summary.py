@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ...metrics.paired import LEVEL, OverSeeds, over_seeds
-from ...metrics.settling import Evidence, level_of_look, seeds_for_precision, settle
-from ...metrics.statistics import DRAWS, interval
+from ...metrics.statistics.intervals import DRAWS, interval
+from ...metrics.statistics.paired import LEVEL, OverSeeds, over_seeds
+from ...metrics.statistics.settling import Evidence, level_of_look, seeds_for_precision, settle
 from ...models.errors import HeadwiseError
 from ..measures.labels import better_sign, bounds, is_built_in
 from ..report.wording import counted, listed

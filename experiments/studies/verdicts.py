@@ -4,8 +4,8 @@ from typing import Any
 
 import pandas as pd
 
-from ...metrics.paired import LEVEL
-from ...metrics.settling import DIFFERENT, EQUIVALENT, MOST_SEEDS, UNDECIDED
+from ...metrics.statistics.paired import LEVEL
+from ...metrics.statistics.settling import DIFFERENT, EQUIVALENT, MOST_SEEDS, UNDECIDED
 from ..measures.labels import better_sign, title, unit
 from ..report.wording import counted, holm_tests, listed, number, with_interval
 

@@ -86,7 +86,7 @@ def _call(task: Any) -> None:
 @contextmanager
 def _starting_processes() -> Iterator[None]:
     """Those that start in the body import nothing from the working folder, and are deaf to Ctrl-C."""
-    from ...weights.interrupts import held_signals
+    from ...weights.files.interrupts import held_signals
 
     was = os.environ.get("PYTHONSAFEPATH")
     with held_signals(), ExitStack() as undo:

@@ -15,16 +15,16 @@ from ...models.decoder import Decoder, parameter_values, placed
 from ...models.errors import HeadwiseError
 from ...models.own_code import Own
 from ...models.own_parts import EDITS, MODULES, with_parts
+from ...weights.families.translation import MAX_LAYERS, validate_config
+from ...weights.files.supplied_code import Code
+from ...weights.merging.pooling import regrouped, with_kv_heads
 from ...weights.merging.windows import DEFAULT_TOKENS, check_max_tokens
-from ...weights.pooling import regrouped, with_kv_heads
-from ...weights.supplied_code import Code
-from ...weights.translation import MAX_LAYERS, validate_config
 from ..analyses.calibration import KV_METHODS
 from ..inputs.configs import naming, refuse_unknown
 from ..inputs.lists import parse_choice
 from ..report.wording import listed
 from ..runs.subject import Subject
-from .data import Data
+from .data.base import Data
 from .distillation import Teacher
 from .initialisation import fresh_model
 from .own_checks import check_own_code, require_causal

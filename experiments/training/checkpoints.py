@@ -13,17 +13,17 @@ from jax.sharding import Mesh
 
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder, parameter_values
+from ...models.devices.placement import mesh_of
 from ...models.errors import HeadwiseError
 from ...models.own_code import Own
 from ...models.own_parts import own_parts
-from ...models.placement import mesh_of
 from ...weights.checkpoint import open_checkpoint
-from ...weights.checksums import is_damaged, with_checksum
-from ...weights.hosts import on_first
-from ...weights.orbax_store import check_format, read_arrays, write_arrays
+from ...weights.files.checksums import is_damaged, with_checksum
+from ...weights.files.hosts import on_first
+from ...weights.files.orbax_store import check_format, read_arrays, write_arrays
 from ...weights.saving import DRAFT_SUFFIX, write_model
 from ..runs.folder import RunFolder
-from .data import Data
+from .data.base import Data
 from .settings import TrainingSettings
 from .step import State, first_state
 

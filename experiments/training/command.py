@@ -9,14 +9,14 @@ import numpy as np
 import pandas as pd
 from jax.sharding import Mesh
 
-from ...metrics.statistics import mean_with_interval
+from ...metrics.statistics.intervals import mean_with_interval
 from ...models.budget import count_budget
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder, parameter_values
+from ...models.devices.mesh import MeshSpec
 from ...models.errors import HeadwiseError
-from ...models.mesh import MeshSpec
-from ...weights.hosts import on_first
-from ...weights.supplied_code import Code, read_code
+from ...weights.files.hosts import on_first
+from ...weights.files.supplied_code import Code, read_code
 from ..analyses.calibration import AVERAGING_NOTE
 from ..inputs.configs import ConfigSource, naming, read_config, validated
 from ..inputs.minimal_pairs import MinimalPairs
@@ -39,7 +39,8 @@ from .architecture import (
 from .checkpoints import KEPT, Checkpoints, read_trained
 from .competence import Competence
 from .curves import Row, curve_table
-from .data import Data, checked_material
+from .data.base import Data, checked_material
+from .data.sources import open_data
 from .evaluation import evaluate
 from .fitted_start import fitted_start, is_merged
 from .logs import Callback, LogFolder, Logs
@@ -47,7 +48,6 @@ from .loop import Training, Watch
 from .memory import require_training_memory, training_mesh
 from .own_code import with_own_code
 from .settings import TrainConfig
-from .sources import open_data
 from .unused import refuse_unused, unused_keys
 
 

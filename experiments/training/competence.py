@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ..report.wording import number
-from .data import Data
+from .data.base import Data
 
 _BELOW_FREQUENCIES = 0.95
 

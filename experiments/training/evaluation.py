@@ -10,8 +10,8 @@ from jaxtyping import Array, Float
 from ...metrics.engine.batching import even_split
 from ...models.config import ModelConfig
 from ...models.decoder import with_parameters
-from ...models.placement import fetch
-from .data import Data, Samples
+from ...models.devices.placement import fetch
+from .data.base import Data, Samples
 from .loss import next_token_pass
 from .step import Values
 

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder, count_parameters
 from ...models.errors import HeadwiseError
-from ...weights.hosts import on_first
+from ...weights.files.hosts import on_first
 from ...weights.merging.model import fit_kv_heads, fitting_bytes
 from ...weights.merging.windows import DEFAULT_TOKENS
 from ..analyses.calibration import fit_record, write_merge_record
@@ -22,7 +22,7 @@ from ..runs.memory import require_memory
 from ..runs.subject import Subject
 from .architecture import trained_weights
 from .checkpoints import read_trained, write_trained
-from .data import Data
+from .data.base import Data
 from .settings import TrainingSettings
 
 

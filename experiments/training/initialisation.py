@@ -11,8 +11,8 @@ from jax.sharding import Mesh
 
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder, parameters, untrained
+from ...models.devices.placement import putting
 from ...models.layers import Initialiser
-from ...models.placement import putting
 from .parametrisation import is_hidden, multipliers
 from .settings import TrainingSettings
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...models.errors import HeadwiseError
-from ...weights.hosts import is_first
+from ...weights.files.hosts import is_first
 from ...weights.saving import refuse_url
 
 Callback = Callable[[dict[str, Any]], object]

@@ -14,14 +14,14 @@ from jax.sharding import Mesh
 from ...metrics.engine.batching import Progress
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder, parameter_values, with_parameters
+from ...models.devices.placement import fetch
 from ...models.errors import HeadwiseError
-from ...models.placement import fetch
-from ...weights.hosts import on_first
-from ...weights.interrupts import HeldSignal, held_signals
+from ...weights.files.hosts import on_first
+from ...weights.files.interrupts import HeldSignal, held_signals
 from ..measures.measure import Material, Measure
 from .checkpoints import Checkpoints, read_checkpoint, write_trained
 from .curves import MEASURED, Row, flat_row
-from .data import Batch, Data, Samples
+from .data.base import Batch, Data, Samples
 from .distillation import Teacher
 from .evaluation import evaluate
 from .settings import TrainingSettings

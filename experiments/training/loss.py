@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from ...metrics.engine.passes import run_block, run_layers
-from ...models.backend import Kernels
 from ...models.config import Experts
 from ...models.decoder import Decoder
+from ...models.devices.backend import Kernels
+from ...models.devices.placement import shards
+from ...models.ffn.routing import log_scores
 from ...models.layout import Layout
-from ...models.placement import shards
-from ...models.routing import log_scores
 
 
 class Pass(NamedTuple):

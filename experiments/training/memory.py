@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 
 from ...models.budget import count_budget
 from ...models.config import ModelConfig
-from ...models.mesh import MeshSpec, make_mesh
+from ...models.devices.mesh import MeshSpec, make_mesh
 from ..runs.memory import mesh_sizes, require_memory, shard_parameters
 from .settings import TrainingSettings
 

@@ -8,11 +8,11 @@ from jaxtyping import Array
 
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder, parameters, with_parameters
+from ...models.devices.placement import fetch
 from ...models.errors import HeadwiseError
 from ...models.own_code import Own, blaming
 from ...models.own_parts import own_parts
-from ...models.placement import fetch
-from ...weights.supplied_code import final_states
+from ...weights.files.supplied_code import final_states
 from .settings import TrainingSettings
 from .step import optimiser_at
 

@@ -7,7 +7,7 @@ import optax
 
 from ...models.errors import HeadwiseError
 from ...models.own_parts import MODULES
-from ...weights.supplied_code import Definitions, as_own, named
+from ...weights.files.supplied_code import Definitions, as_own, named
 from ..measures.built_in import MEASURES
 from .settings import TASKS
 

@@ -11,14 +11,14 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from ...models.backend import Kernels, backend
 from ...models.config import ModelConfig
 from ...models.decoder import with_parameters
+from ...models.devices.backend import Kernels, backend
+from ...models.devices.placement import mesh_of, shardings
 from ...models.errors import HeadwiseError
+from ...models.ffn.routing import CHOICE_BIAS
 from ...models.layers import is_matrix
 from ...models.own_code import Own
-from ...models.placement import mesh_of, shardings
-from ...models.routing import CHOICE_BIAS
 from .distillation import teacher_divergence
 from .loss import next_token_pass
 from .parametrisation import Multipliers, is_hidden, multipliers

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from ...metrics.engine.batching import Progress
 from ...models.decoder import Decoder
-from ...weights.interrupts import HeldSignal, held_signals
+from ...weights.files.interrupts import HeldSignal, held_signals
 from .loop import CheckpointClock, Diverged, Log, Trained, Training
 from .step import State
 

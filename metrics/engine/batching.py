@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from jaxtyping import Array, Shaped
 
-from ...models.backend import backend, device_bytes
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
+from ...models.devices.backend import backend, device_bytes
+from ...models.devices.mesh import WEIGHTS_SHARE
+from ...models.devices.placement import fetch, shards
 from ...models.errors import HeadwiseError
-from ...models.mesh import WEIGHTS_SHARE
-from ...models.placement import fetch, shards
 from .caching import Cache
 from .lanes import Call, has_room_for_two, in_two_lanes
 from .packing import Pack, Packing

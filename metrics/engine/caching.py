@@ -6,9 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
-from ...models.backend import matmul_precision
 from ...models.custom import model_digest
 from ...models.decoder import Decoder
+from ...models.devices.backend import matmul_precision
 from .packing import Tokens
 
 

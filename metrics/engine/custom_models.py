@@ -6,12 +6,12 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from ...models.backend import Kernels, with_kernels
 from ...models.cache import KVCache
 from ...models.custom import code_digest, departure, overrides
 from ...models.decoder import Decoder
+from ...models.devices.backend import Kernels, with_kernels
+from ...models.devices.placement import fetch
 from ...models.errors import HeadwiseError
-from ...models.placement import fetch
 from ...models.sites import kernels_for, layer_sites
 from .packing import Packing
 from .passes import final_states, model_input

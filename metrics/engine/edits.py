@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from ...models.backend import Kernels, backend, with_kernels
 from ...models.block import Block
+from ...models.devices.backend import Kernels, backend, with_kernels
+from ...models.devices.placement import split_batch
 from ...models.errors import HeadwiseError
 from ...models.layout import Layout
-from ...models.placement import split_batch
 from ...models.sites import kernels_for, site_axes
 from .passes import Captured, Stage
 

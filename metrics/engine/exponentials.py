@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ...models.backend import backend
+from ...models.devices.backend import backend
 
 # Gives log p and z for one chunk of the vocabulary, which is their last axis.
 ChunkTerms = Callable[[Int[Array, ""]], tuple[Float[Array, "... chunk"], Float[Array, "... chunk"]]]

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import jax
 
-from ...models.backend import backend
 from ...models.config import ModelConfig
+from ...models.devices.backend import backend
 from .packing import SIZES
 
 T = TypeVar("T")

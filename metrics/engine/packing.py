@@ -48,6 +48,12 @@ def stacked(packs: Sequence[Pack], field: str) -> Int[np.ndarray, "pack slot"]:
     return np.stack([getattr(pack, field) for pack in packs])
 
 
+def common_length(first: Tokens, second: Tokens) -> int:
+    """Returns how many tokens two texts start with alike."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((place for place, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
 def canonical_order(texts: Sequence[Tokens]) -> list[int]:
     """An order that depends on the texts alone, so that a file's order changes no result."""
     return sorted(range(len(texts)), key=lambda text: tuple(texts[text]))

@@ -13,12 +13,12 @@ from typing import NamedTuple, TypeVar
 import jax
 from jaxtyping import Array, Float, Int
 
-from ...models.backend import Kernels, backend, with_kernels
 from ...models.decoder import Decoder, check_length, check_tokens
+from ...models.devices.backend import Kernels, backend, with_kernels
+from ...models.devices.placement import split_batch
 from ...models.ends import Readout
 from ...models.errors import HeadwiseError
 from ...models.layout import Layout
-from ...models.placement import split_batch
 from ...models.sites import Tap, kernels_for
 from .flat import FlatModel
 from .packing import Pack, Tokens, stacked

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from ...models.placement import shards
+from ...models.devices.placement import shards
 from .batching import sweep_batch
 from .joint import Joint
 from .packing import COMPILATION_COST, Pack, split_by_length

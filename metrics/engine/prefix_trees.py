@@ -15,8 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from ...models.layout import Layout
-from ..prefixes import common_length
-from .packing import Pack, Packing, Plan, Tokens, candidate_sizes, cheapest_plan, plans_by_band
+from .packing import Pack, Packing, Plan, Tokens, candidate_sizes, cheapest_plan, common_length, plans_by_band
 
 Path = tuple[int, ...]  # a text's tokens, BOS included
 

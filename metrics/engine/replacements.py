@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, Shaped
 
-from ...models.backend import backend
 from ...models.decoder import Decoder, check_length
+from ...models.devices.backend import backend
+from ...models.devices.placement import fetch
 from ...models.errors import HeadwiseError
-from ...models.placement import fetch
 from ...models.sites import site_axes, unit_shape
 from .batching import pack_batches
 from .custom_models import check_model

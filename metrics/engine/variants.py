@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
+from ...models.devices.placement import fetch
 from ...models.errors import HeadwiseError
 from ...models.layout import Layout
-from ...models.placement import fetch
 from .custom_models import check_model
 from .edits import Edit, Rows
 from .interventions import Intervention, OtherRun, Variant, layers_of, position_mask, site_layers, unit_mask

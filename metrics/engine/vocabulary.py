@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from ...models.backend import backend
+from ...models.devices.backend import backend
+from ...models.devices.placement import shards
+from ...models.devices.weight_slices import slice_rows
 from ...models.ends import Unembed
 from ...models.layers import contract
-from ...models.placement import shards
-from ...models.weight_slices import slice_rows
 from .edits import at_slots
 from .exponentials import log_mean_exp
 

@@ -30,9 +30,9 @@ from headwise.metrics import (
 from headwise.metrics.engine.packing import Packing
 from headwise.metrics.engine.passes import model_input, run_block
 from headwise.models import Experts, ModelConfig
-from headwise.models.backend import backend, compiling_for
 from headwise.models.decoder import parameter_values, placed, untrained
-from headwise.models.mesh import make_mesh
+from headwise.models.devices.backend import backend, compiling_for
+from headwise.models.devices.mesh import make_mesh
 
 pytestmark = pytest.mark.slow
 

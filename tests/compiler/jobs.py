@@ -23,10 +23,10 @@ from headwise.experiments.training.settings import TrainingSettings
 from headwise.experiments.training.step import State, language_step, optimiser_at
 from headwise.metrics.engine.packing import Packing
 from headwise.models import Decoder, Experts, Latent
-from headwise.models.backend import planning_for
 from headwise.models.decoder import parameter_values, with_parameters
-from headwise.models.mesh import AXES, parse_mesh
-from headwise.models.placement import shardings
+from headwise.models.devices.backend import planning_for
+from headwise.models.devices.mesh import AXES, parse_mesh
+from headwise.models.devices.placement import shardings
 
 CHIP_GIGABYTES = 16  # a v5e
 MODELS = {

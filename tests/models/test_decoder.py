@@ -6,9 +6,9 @@ from flax import nnx
 from tiny import TOKENS, random_model
 
 from headwise.models import Decoder, HeadwiseError, ModelConfig, Rotary, count_parameters
+from headwise.models.devices.weight_slices import slice_rows
 from headwise.models.layout import Layout
-from headwise.models.rotary import rotate
-from headwise.models.weight_slices import slice_rows
+from headwise.models.mixers.rotary import rotate
 
 SHORT = TOKENS[:, :10]
 SIZES = {"vocab_size": 11, "context": 8, "width": 8, "layers": 2, "heads": 4, "head_size": 2, "ffn_width": 6}

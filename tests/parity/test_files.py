@@ -17,8 +17,8 @@ from headwise.experiments import convert, inspect_model
 from headwise.models import HeadwiseError
 from headwise.weights import load_model, load_tokenizer
 from headwise.weights.families import FAMILIES
-from headwise.weights.hub import locate
-from headwise.weights.translation import read_config
+from headwise.weights.families.translation import read_config
+from headwise.weights.files.hub import locate
 
 AWKWARD = [*TEXTS[:8], "It's 12345 o'clock,  naïve “reader” 😀\tDON'T\n\nstop"]
 

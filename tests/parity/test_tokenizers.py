@@ -9,7 +9,7 @@ from tiny import TEXTS, checkpoint_folder
 from headwise.experiments import convert, inspect_model, train
 from headwise.weights import load_tokenizer
 from headwise.weights.families import FAMILIES
-from headwise.weights.special_tokens import family_eos
+from headwise.weights.tokenizers.special_tokens import family_eos
 
 CASES = Path(__file__).parents[1] / "cases_data" / "prompts"
 MESSAGES = [{"role": "user", "content": " Name a port.\n"}, {"role": "assistant", "content": "Oslo"}]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...models.config import Experts, Latent, ModelConfig
 from ...models.errors import HeadwiseError
-from ..tensor_files import Tensors
+from ..files.tensor_files import Tensors
 from . import llama
 from .family import Family, Settings, Stored
 from .mixture import EXPERT_TENSORS, write_experts

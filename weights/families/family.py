@@ -6,7 +6,7 @@ from typing import Any
 
 from ...models.config import Activation, ModelConfig
 from ...models.errors import HeadwiseError
-from ..tensor_files import Tensors
+from ..files.tensor_files import Tensors
 
 Settings = Mapping[str, Any]
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from ...models.config import ModelConfig
-from ..tensor_files import Tensors
+from ..files.tensor_files import Tensors
 from . import llama
 from .family import Family, Settings, Stored
 from .rope import rope_by_layer_type, with_window_rotary, write_rope_by_layer_type

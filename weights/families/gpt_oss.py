@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ...models.config import ModelConfig
-from ..mxfp4 import with_blocks_expanded
+from ..files.mxfp4 import with_blocks_expanded
 from . import llama
 from .family import Family, Settings, Stored
 from .mixture import with_experts, write_experts

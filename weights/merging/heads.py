@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from ...models.block import Block
 from ...models.decoder import filled, parameter_values
-from ...models.placement import fetch
+from ...models.devices.placement import fetch
 from .channels import Part
 
 _WRITER = {"keys": "k", "values": "v"}

@@ -10,10 +10,10 @@ from jaxtyping import Int
 from ...models.config import ModelConfig
 from ...models.custom import require_stock
 from ...models.decoder import Decoder, count_parameters, parameter_values, with_parameters
-from ..pooling import pooled_values, regrouped, with_kv_heads
 from .channels import PARTS, limits
 from .layer import corrected, grouped, shared
 from .moments import output_of
+from .pooling import pooled_values, regrouped, with_kv_heads
 from .streams import embedded
 from .windows import DEFAULT_TOKENS, LONGEST_WINDOW, cut_windows, token_count, window_notes
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Inexact
 
-from ...models.backend import Kernels, with_kernels
 from ...models.block import Block
+from ...models.devices.backend import Kernels, with_kernels
 from ...models.layout import Layout
 from .channels import Channels, channel_sets
 

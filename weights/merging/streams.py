@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from ...models.decoder import Decoder
+from ...models.devices.placement import fetch
 from ...models.errors import HeadwiseError
 from ...models.layout import Layout
-from ...models.placement import fetch
 from ...models.sites import untapped
 from .windows import Windows
 

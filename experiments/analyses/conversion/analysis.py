@@ -6,18 +6,18 @@ from pathlib import Path
 
 import jax
 
-from ....models.backend import host_device
 from ....models.decoder import count_parameters
+from ....models.devices.backend import host_device
 from ....models.errors import HeadwiseError
 from ....weights.checkpoint import OWN_FAMILY, ModelName, open_checkpoint
-from ....weights.export import SHARD_BYTES
+from ....weights.families.translation import write_config
+from ....weights.files.export import SHARD_BYTES
+from ....weights.files.supplied_code import Code
 from ....weights.merging.model import fitting_bytes
+from ....weights.merging.pooling import regrouped
 from ....weights.merging.windows import DEFAULT_TOKENS, check_max_tokens
-from ....weights.pooling import regrouped
 from ....weights.saving import check_destination, whole_folder, write_model
-from ....weights.supplied_code import Code
-from ....weights.tokenizer_files import tokenizer_files
-from ....weights.translation import write_config
+from ....weights.tokenizers.files import tokenizer_files
 from ...inputs.lists import parse_choice
 from ...runs.memory import require_host_memory
 from ..calibration import KV_METHODS, write_merge_record

@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 
-from ....models.backend import host_device
 from ....models.decoder import Decoder
+from ....models.devices.backend import host_device
 from ....weights.merging.model import fit_kv_heads
-from ....weights.pooling import with_kv_heads
-from ....weights.tokenizer import Tokenizer
+from ....weights.merging.pooling import with_kv_heads
+from ....weights.tokenizers.tokenizer import Tokenizer
 from ...inputs import Texts
 from ...runs.progress import progress_bar
 from ..calibration import calibration_tokens, fit_record, merge_record

@@ -3,11 +3,11 @@
 from numbers import Integral
 from typing import Any
 
-from ....metrics.ablations import ATTENTION_SITES, SITES, check_ablations, unit_count
-from ....metrics.coalitions import check_coalitions, coalition_count
+from ....metrics.causal.ablations import ATTENTION_SITES, SITES, check_ablations, unit_count
+from ....metrics.causal.coalitions import check_coalitions, coalition_count
+from ....models.devices.mesh import MeshSpec
 from ....models.errors import HeadwiseError
-from ....models.mesh import MeshSpec
-from ....weights.supplied_code import Code
+from ....weights.files.supplied_code import Code
 from ...inputs.lists import Names, Numbers, format_numbers, parse_names
 from ...report.wording import counted
 from ...runs.job import Out, RunOptions

@@ -7,7 +7,7 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from ....metrics.cooperation import RATIO_BOUND, SHARE_BOUND, SPARE_DAMAGE
+from ....metrics.statistics.cooperation import RATIO_BOUND, SHARE_BOUND, SPARE_DAMAGE
 from ...report import plots
 from .measure import KEYS
 from .terms import NAMES, REPLACEMENTS, UNITS

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ....metrics.ablations import unit_count
-from ....metrics.coalitions import CoalitionEffects, Orders, coalition_sweep
-from ....metrics.cooperation import (
+from ....metrics.causal.ablations import unit_count
+from ....metrics.causal.coalitions import CoalitionEffects, Orders, coalition_sweep
+from ....metrics.statistics.cooperation import (
     Cooperation,
     cooperation_contrast,
     cooperation_ratio,
@@ -18,9 +18,9 @@ from ....metrics.cooperation import (
     pooled_cooperation,
     spare_units,
 )
-from ....metrics.prefixes import Prefixes, count_distinct, shared_prefixes
-from ....metrics.statistics import DRAWS, interval, studentised_means
-from ....metrics.transition import MIN_TEXTS
+from ....metrics.statistics.intervals import DRAWS, interval, studentised_means
+from ....metrics.statistics.prefixes import Prefixes, count_distinct, shared_prefixes
+from ....metrics.statistics.transition import MIN_TEXTS
 from ....models.decoder import Decoder
 from ...inputs.lists import format_numbers
 from ...runs.result import stacked

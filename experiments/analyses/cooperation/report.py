@@ -4,9 +4,9 @@ from typing import Any
 
 import pandas as pd
 
-from ....metrics.cooperation import RATIO_BOUND, SHARE_BOUND
-from ....metrics.statistics import MIN_FOR_INTERVAL
-from ....metrics.transition import STEP_FACTOR
+from ....metrics.statistics.cooperation import RATIO_BOUND, SHARE_BOUND
+from ....metrics.statistics.intervals import MIN_FOR_INTERVAL
+from ....metrics.statistics.transition import STEP_FACTOR
 from ...inputs.lists import format_numbers
 from ...report.section import Section
 from ...report.verdicts import course, course_columns, course_rule, shared_opening_notes, verdict_notes

@@ -3,10 +3,10 @@
 from collections import Counter
 
 from ....metrics.engine.packing import canonical_order
-from ....metrics.slices import SITES, STREAMS
+from ....metrics.reading.slices import SITES, STREAMS
+from ....models.devices.mesh import MeshSpec
 from ....models.errors import HeadwiseError
-from ....models.mesh import MeshSpec
-from ....weights.supplied_code import Code
+from ....weights.files.supplied_code import Code
 from ...inputs.lists import Numbers, format_numbers
 from ...report.wording import counted
 from ...runs.job import Out, RunOptions

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from ....metrics.slices import SITES, Slices, slice_curvature
-from ....metrics.statistics import mean_with_interval
+from ....metrics.reading.slices import SITES, Slices, slice_curvature
+from ....metrics.statistics.intervals import mean_with_interval
 from ...runs.stages import Measured, run_metric
 from ..corpus import Corpus
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from ....metrics.ablations import BIAS, Ablation
-from ....metrics.statistics import ratio_of_means
+from ....metrics.causal.ablations import BIAS, Ablation
+from ....metrics.statistics.intervals import ratio_of_means
 from ...runs.stages import Measured
 from ..redundancy.measure import Sweep
 from ..words import Spelled

@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import astuple
 
+from ....models.devices.mesh import MeshSpec
 from ....models.errors import HeadwiseError
-from ....models.mesh import MeshSpec
-from ....weights.supplied_code import Code
+from ....weights.files.supplied_code import Code
 from ...inputs.lists import Numbers, format_numbers
 from ...inputs.stimuli import Stimuli, read_human_effects, read_stimuli
 from ...inputs.stimuli.reading import PACKAGED

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ....metrics.paired import paired_test
-from ....metrics.statistics import mean_with_interval, share_interval
+from ....metrics.statistics.intervals import mean_with_interval, share_interval
+from ....metrics.statistics.paired import paired_test
 from ...inputs.stimuli import Stimuli, judge
 from ..corpus import with_user_columns
 from ..surprisal.measure import words_table

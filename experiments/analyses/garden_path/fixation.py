@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ....metrics.paired import holm, paired_test
-from ....metrics.routing import routing_measures
+from ....metrics.statistics.paired import holm, paired_test
+from ....metrics.statistics.routing import routing_measures
 from ..words import Spelled
 from .pairs import REGIONS, Pairs, pooled, region_words
 

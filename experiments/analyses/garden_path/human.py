@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from ....metrics.paired import correlation
+from ....metrics.statistics.paired import correlation
 from ....models.errors import HeadwiseError
 from ...inputs.cells import quoted
 from ...inputs.stimuli import HumanEffects

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from ....metrics.choices import chosen_experts, require_experts
+from ....metrics.reading.choices import chosen_experts, require_experts
 from ...runs.stages import Measured, run_metric
 from ..words import Spelled
 from .ablation import ablation_table

@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from ....metrics.statistics import MIN_FOR_INTERVAL
+from ....metrics.statistics.intervals import MIN_FOR_INTERVAL
 from ...report.passages import SHADING, passages
 from ...report.section import Section
 from ...report.wording import counted, holm_tests, intervals, number, p_value, with_interval

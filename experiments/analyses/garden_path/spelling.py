@@ -1,7 +1,7 @@
 """Tokenises the stimuli, and refuses a sentence that the model's context cannot hold."""
 
 from ....models.errors import HeadwiseError
-from ....weights.tokenizer import Tokenizer
+from ....weights.tokenizers.tokenizer import Tokenizer
 from ...inputs import Texts
 from ...inputs.stimuli import Stimuli
 from ..words import Spelled

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ....metrics.generation import Sampling, check_room, generate_tokens
+from ....metrics.reading.generation import Sampling, check_room, generate_tokens
 from ....models.budget import count_budget
 from ....models.config import ModelConfig
+from ....models.devices.mesh import MeshSpec
 from ....models.errors import HeadwiseError
-from ....models.mesh import MeshSpec
 from ....models.sites import Edit
-from ....weights.supplied_code import Code
+from ....weights.files.supplied_code import Code
 from ...inputs.decoding import check_characters
 from ...inputs.lists import parse_heads
 from ...runs.job import RunOptions

@@ -3,10 +3,10 @@
 from numbers import Integral
 
 from ....metrics.engine.packing import canonical_order
-from ....metrics.head_scores import random_runs
+from ....metrics.reading.head_scores import random_runs
+from ....models.devices.mesh import MeshSpec
 from ....models.errors import HeadwiseError
-from ....models.mesh import MeshSpec
-from ....weights.supplied_code import Code
+from ....weights.files.supplied_code import Code
 from ...inputs.lists import Numbers
 from ...report.wording import counted
 from ...runs.job import Out, RunOptions

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ....metrics.head_scores import (
+from ....metrics.reading.head_scores import (
     SINK,
     RepeatScores,
     TextScores,
@@ -15,7 +15,7 @@ from ....metrics.head_scores import (
     text_scores,
     uniform_sink_share,
 )
-from ....metrics.statistics import mean_with_interval
+from ....metrics.statistics.intervals import mean_with_interval
 from ...runs.stages import Measured, run_metric
 from ..corpus import Corpus
 

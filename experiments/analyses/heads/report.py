@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ....metrics.head_scores import ODDS, SEQUENCES, SINK, favours
+from ....metrics.reading.head_scores import ODDS, SEQUENCES, SINK, favours
 from ...report import plots
 from ...report.section import Section
 from ...report.wording import listed, number, with_interval

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ....metrics.head_scores import attention_patterns
+from ....metrics.reading.head_scores import attention_patterns
 from ....models.config import ModelConfig
 from ....models.errors import HeadwiseError
-from ....weights.tokenizer import Encoding
+from ....weights.tokenizers.tokenizer import Encoding
 from ...inputs.lists import Numbers, parse_numbers
 from ...runs.stages import Measured, run_metric
 from ..corpus import Corpus

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
-from ....models.backend import planning_for
 from ....models.budget import count_budget
 from ....models.config import Experts, ModelConfig, Rotary
+from ....models.devices.backend import planning_for
+from ....models.devices.mesh import check_fit, parse_mesh
 from ....models.errors import HeadwiseError
-from ....models.mesh import check_fit, parse_mesh
 from ....weights.checkpoint import Checkpoint, ModelName
-from ....weights.hub import locate
-from ....weights.supplied_code import Code
+from ....weights.files.hub import locate
+from ....weights.files.supplied_code import Code
 from ...inputs.lists import format_numbers
 from ...runs.memory import RUNTIME_BYTES, gigabytes, shard_parameters, working_bytes
 from ..corpus import DEFAULT_LONGEST

@@ -3,10 +3,12 @@
 from ....models.config import ModelConfig
 from ....models.custom import require_stock
 from ....models.decoder import Decoder
+from ....models.devices.mesh import MeshSpec
 from ....models.errors import HeadwiseError
-from ....models.mesh import MeshSpec
+from ....weights.files.supplied_code import Code
 from ....weights.merging.channels import limits
 from ....weights.merging.model import fitting_bytes
+from ....weights.merging.pooling import fewer_kv_heads
 from ....weights.merging.windows import (
     DEFAULT_TOKENS,
     check_max_tokens,
@@ -14,8 +16,6 @@ from ....weights.merging.windows import (
     token_count,
     window_notes,
 )
-from ....weights.pooling import fewer_kv_heads
-from ....weights.supplied_code import Code
 from ...inputs.lists import Numbers, format_numbers, parse_choice
 from ...runs.job import Out, RunOptions
 from ...runs.result import Result

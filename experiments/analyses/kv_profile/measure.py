@@ -8,8 +8,8 @@ from jaxtyping import Float
 
 from ....metrics.engine.batching import Progress
 from ....metrics.engine.caching import Cache
-from ....metrics.statistics import studentised_means
-from ....metrics.surprisal import token_surprisals
+from ....metrics.reading.surprisal import token_surprisals
+from ....metrics.statistics.intervals import studentised_means
 from ....models.decoder import Decoder
 from ....weights.merging.single_layers import CHOICES, averaged_alone, fitted_alone
 from ....weights.merging.windows import Windows

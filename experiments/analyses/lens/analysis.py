@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from ....metrics.causal.patching.pairs import PromptPair
 from ....metrics.engine.packing import Tokens
-from ....metrics.lens import NO_FOIL, Targeted
-from ....metrics.patching.pairs import PromptPair
+from ....metrics.reading.lens import NO_FOIL, Targeted
+from ....models.devices.mesh import MeshSpec
 from ....models.errors import HeadwiseError
-from ....models.mesh import MeshSpec
-from ....weights.supplied_code import Code
+from ....weights.files.supplied_code import Code
 from ...inputs import Texts
 from ...inputs.lists import Names
 from ...inputs.prompt_pairs import PairColumns, PairSource, PromptPairs

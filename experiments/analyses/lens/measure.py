@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from ....metrics.attribution import Part, attributed_parts, direct_attribution
 from ....metrics.engine.passes import EMBEDDING
-from ....metrics.lens import Lens, Targeted, logit_lens
-from ....metrics.statistics import ratio_of_means
+from ....metrics.reading.attribution import Part, attributed_parts, direct_attribution
+from ....metrics.reading.lens import Lens, Targeted, logit_lens
+from ....metrics.statistics.intervals import ratio_of_means
 from ....models.decoder import Decoder
-from ....weights.tokenizer import Tokenizer
+from ....weights.tokenizers.tokenizer import Tokenizer
 from ...runs.stages import Measured, run_metric
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ....metrics.statistics import MIN_FOR_INTERVAL
+from ....metrics.statistics.intervals import MIN_FOR_INTERVAL
 from ...report import plots
 from ...report.section import Section
 from ...report.wording import intervals, number, unit_name, with_interval

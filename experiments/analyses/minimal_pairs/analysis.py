@@ -1,7 +1,7 @@
 """`headwise minimal-pairs` as a function: checks the input, and runs the measure in a job."""
 
-from ....models.mesh import MeshSpec
-from ....weights.supplied_code import Code
+from ....models.devices.mesh import MeshSpec
+from ....weights.files.supplied_code import Code
 from ...inputs.minimal_pairs import MinimalPairSource, read_minimal_pairs
 from ...runs.job import Out, RunOptions
 from ...runs.result import Result

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ....metrics.sentences import sentence_surprisals
-from ....metrics.statistics import share_interval
+from ....metrics.reading.sentences import sentence_surprisals
+from ....metrics.statistics.intervals import share_interval
 from ....models.errors import HeadwiseError
-from ....weights.tokenizer import Tokenizer
+from ....weights.tokenizers.tokenizer import Tokenizer
 from ...inputs.configs import naming
 from ...inputs.minimal_pairs import POOLED, UNNAMED, MinimalPairs
 from ...report.wording import counted

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ....metrics.patching.pairs import PromptPair, align
-from ....metrics.patching.setting import refusal
-from ....metrics.patching.sites import patch_site, unit_count
+from ....metrics.causal.patching.pairs import PromptPair, align
+from ....metrics.causal.patching.setting import refusal
+from ....metrics.causal.patching.sites import patch_site, unit_count
+from ....models.devices.mesh import MeshSpec
 from ....models.errors import HeadwiseError
-from ....models.mesh import MeshSpec
-from ....weights.supplied_code import Code
+from ....weights.files.supplied_code import Code
 from ...inputs.lists import Names, Numbers
 from ...inputs.prompt_pairs import PairColumns, PairSource, PromptPairs
 from ...runs.job import Out, RunOptions

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from ....metrics.patching.estimates import estimated_patches
-from ....metrics.patching.exact import Patch, exact_patches
-from ....metrics.patching.pairs import PromptPair, align
-from ....metrics.patching.sites import patch_site, unit_count
+from ....metrics.causal.patching.estimates import estimated_patches
+from ....metrics.causal.patching.exact import Patch, exact_patches
+from ....metrics.causal.patching.pairs import PromptPair, align
+from ....metrics.causal.patching.sites import patch_site, unit_count
 from ....models.decoder import Decoder
-from ....weights.tokenizer import Tokenizer
+from ....weights.tokenizers.tokenizer import Tokenizer
 from ...runs.stages import Measured, run_metric
 from .plan import Plan
 from .tables import Positions, checks_table, effects_table, summary, well_covered, with_checks

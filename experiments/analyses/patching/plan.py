@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from numbers import Integral
 
-from ....metrics.patching.estimates import check_estimate
-from ....metrics.patching.pairs import DIRECTIONS
-from ....metrics.patching.paths import LOGITS, Receiver, Receivers, check_receivers, sending_layers
-from ....metrics.patching.scores import METRICS
-from ....metrics.patching.sites import PATCH_SITES, layers_with, patch_site
+from ....metrics.causal.patching.estimates import check_estimate
+from ....metrics.causal.patching.pairs import DIRECTIONS
+from ....metrics.causal.patching.paths import LOGITS, Receiver, Receivers, check_receivers, sending_layers
+from ....metrics.causal.patching.scores import METRICS
+from ....metrics.causal.patching.sites import PATCH_SITES, layers_with, patch_site
 from ....models.config import ModelConfig
 from ....models.errors import HeadwiseError
 from ...inputs.lists import Names, format_numbers, parse_choice, parse_heads

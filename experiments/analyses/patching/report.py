@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ....metrics.patching.sites import patch_site
-from ....metrics.statistics import MIN_FOR_INTERVAL, ratio_of_means
+from ....metrics.causal.patching.sites import patch_site
+from ....metrics.statistics.intervals import MIN_FOR_INTERVAL, ratio_of_means
 from ...report.section import Section
 from ...report.wording import (
     counted,

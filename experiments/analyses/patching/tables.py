@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from ....metrics.patching.pairs import Aligned
-from ....metrics.patching.sites import patch_site
-from ....metrics.statistics import MIN_FOR_INTERVAL, ratio_of_means
-from ....weights.tokenizer import Tokenizer
+from ....metrics.causal.patching.pairs import Aligned
+from ....metrics.causal.patching.sites import patch_site
+from ....metrics.statistics.intervals import MIN_FOR_INTERVAL, ratio_of_means
+from ....weights.tokenizers.tokenizer import Tokenizer
 
 MOST_EFFECTS = 2_000_000  # rows of `effects` for each site
 KEYS = ["site", "layer", "unit", "position"]

@@ -4,13 +4,13 @@ from functools import partial
 
 import pandas as pd
 
-from ....metrics.ablations import ATTENTION_SITES, SITES, check_ablations, each_unit_and_all
+from ....metrics.causal.ablations import ATTENTION_SITES, SITES, check_ablations, each_unit_and_all
 from ....metrics.engine.replacements import REPLACEMENTS
 from ....models.custom import require_stock
 from ....models.decoder import Decoder, untrained
+from ....models.devices.mesh import MeshSpec
 from ....models.errors import HeadwiseError
-from ....models.mesh import MeshSpec
-from ....weights.supplied_code import Code
+from ....weights.files.supplied_code import Code
 from ...inputs.lists import Names, Numbers, format_numbers, parse_choice, parse_names
 from ...runs.job import Out, RunOptions
 from ...runs.result import Result

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ....metrics.ablations import Ablation, Effects, ablation_sweep, sweep_with_predictions
-from ....metrics.prefixes import Prefixes, observations, shared_prefixes
-from ....metrics.redundancy import (
+from ....metrics.causal.ablations import Ablation, Effects, ablation_sweep, sweep_with_predictions
+from ....metrics.statistics.intervals import DRAWS, MIN_FOR_INTERVAL
+from ....metrics.statistics.prefixes import Prefixes, observations, shared_prefixes
+from ....metrics.statistics.redundancy import (
     ROUNDING,
     Score,
     Support,
@@ -19,7 +20,6 @@ from ....metrics.redundancy import (
     redundancy_transition,
     score_support,
 )
-from ....metrics.statistics import DRAWS, MIN_FOR_INTERVAL
 from ...runs.stages import Measured, run_metric
 from ..corpus import Corpus
 

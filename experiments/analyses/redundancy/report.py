@@ -6,8 +6,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ....metrics.statistics import MIN_FOR_INTERVAL
-from ....metrics.transition import STEP_FACTOR
+from ....metrics.statistics.intervals import MIN_FOR_INTERVAL
+from ....metrics.statistics.transition import STEP_FACTOR
 from ...inputs.lists import format_numbers
 from ...report import plots
 from ...report.section import Section

@@ -1,8 +1,8 @@
 """`headwise routing` as a function: checks the input, and runs the measure in a job."""
 
-from ....metrics.choices import require_experts
-from ....models.mesh import MeshSpec
-from ....weights.supplied_code import Code
+from ....metrics.reading.choices import require_experts
+from ....models.devices.mesh import MeshSpec
+from ....weights.files.supplied_code import Code
 from ...inputs.lists import Numbers, format_numbers
 from ...runs.job import Out, RunOptions
 from ...runs.result import Result

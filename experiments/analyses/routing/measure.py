@@ -6,16 +6,16 @@ from dataclasses import asdict
 import numpy as np
 import pandas as pd
 
-from ....metrics.choices import chosen_experts, require_experts
-from ....metrics.prefixes import Prefixes, all_distinct, count_distinct, shared_prefixes
-from ....metrics.routing import (
+from ....metrics.reading.choices import chosen_experts, require_experts
+from ....metrics.statistics.intervals import mean_with_interval
+from ....metrics.statistics.prefixes import Prefixes, all_distinct, count_distinct, shared_prefixes
+from ....metrics.statistics.routing import (
     Routing,
     routing_measures,
     routing_transition,
     shuffled_routing,
     uniform_routing,
 )
-from ....metrics.statistics import mean_with_interval
 from ....models.config import Experts
 from ...runs.stages import Measured, run_metric
 from ..corpus import Corpus

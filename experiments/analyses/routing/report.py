@@ -5,7 +5,7 @@ import pandas as pd
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
-from ....metrics.routing import STEP_FACTOR
+from ....metrics.statistics.routing import STEP_FACTOR
 from ...report import plots
 from ...report.section import Section
 from ...report.style import ink, new_figure

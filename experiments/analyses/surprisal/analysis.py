@@ -2,10 +2,10 @@
 
 import os
 
-from ....metrics.surprisal import check_window
+from ....metrics.reading.surprisal import check_window
+from ....models.devices.mesh import MeshSpec
 from ....models.errors import HeadwiseError
-from ....models.mesh import MeshSpec
-from ....weights.supplied_code import Code
+from ....weights.files.supplied_code import Code
 from ...inputs.lists import Names
 from ...inputs.word_rows import read_word_rows
 from ...report.wording import counted

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from ....metrics.engine.packing import canonical_order
-from ....metrics.prefixes import count_distinct, shared_prefixes
-from ....metrics.statistics import mean_with_interval
-from ....metrics.surprisal import Surprisals
+from ....metrics.reading.surprisal import Surprisals
+from ....metrics.statistics.intervals import mean_with_interval
+from ....metrics.statistics.prefixes import count_distinct, shared_prefixes
 from ...inputs.word_rows import WordRows
 from ...runs.stages import Measured
 from ..corpus import texts_table, with_user_columns

@@ -9,7 +9,7 @@ from headwise.experiments.studies.arms import comparisons, expand_arms
 from headwise.experiments.studies.definition import PRESETS, STUDIES, StudyConfig, overlaid, packaged
 from headwise.experiments.studies.language import LanguageStudy
 from headwise.experiments.studies.speed import on_frontier
-from headwise.metrics.paired import over_seeds
+from headwise.metrics.statistics.paired import over_seeds
 from headwise.models import HeadwiseError, count_budget
 
 

@@ -19,7 +19,7 @@ from headwise.experiments.studies.scheduling import Load, Schedule, choose_sched
 from headwise.experiments.studies.workers import Pool, pickled
 from headwise.experiments.training import together
 from headwise.models import HeadwiseError
-from headwise.models.backend import compiling_for
+from headwise.models.devices.backend import compiling_for
 
 pytestmark = pytest.mark.slow
 
@@ -100,7 +100,7 @@ def test_runs_in_one_step_are_spread_over_the_devices(config, one_by_one, tmp_pa
 import sys, own_ideas
 from headwise.experiments import study
 from headwise.experiments.training import together
-from headwise.models.backend import compiling_for
+from headwise.models.devices.backend import compiling_for
 spread = together._over_devices
 def spreading(*arguments):
     print(len((states := spread(*arguments)).values["embedding.tokens"].sharding.device_set))

@@ -10,8 +10,8 @@ from headwise.experiments.studies.runner import Grid, run_arms
 from headwise.experiments.studies.summary import Question, seeds_for_study, summary_tables
 from headwise.experiments.studies.trials import Outcome
 from headwise.experiments.studies.verdicts import against_baseline, shown_differences
-from headwise.metrics.paired import over_seeds
-from headwise.metrics.settling import seeds_for_precision, seeds_for_verdict
+from headwise.metrics.statistics.paired import over_seeds
+from headwise.metrics.statistics.settling import seeds_for_precision, seeds_for_verdict
 
 B_AGAINST_A = [Comparison("b", "a", {"b": 1, "a": -1})]
 

@@ -16,8 +16,8 @@ from headwise.experiments.studies.runner import Grid, run_arms
 from headwise.experiments.studies.summary import Question, summary_tables
 from headwise.experiments.studies.trials import Outcome
 from headwise.experiments.studies.verdicts import against_baseline, shown_differences
-from headwise.metrics.paired import over_seeds
-from headwise.metrics.settling import Evidence, level_of_look, seeds_for_precision, settle
+from headwise.metrics.statistics.paired import over_seeds
+from headwise.metrics.statistics.settling import Evidence, level_of_look, seeds_for_precision, settle
 from headwise.models import HeadwiseError
 from headwise.weights import load_model, load_tokenizer
 

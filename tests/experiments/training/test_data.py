@@ -4,9 +4,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from headwise.experiments.training.grammar import Grammar
+from headwise.experiments.training.data.grammar import Grammar
+from headwise.experiments.training.data.tasks import Copying, Induction, Recall
 from headwise.experiments.training.settings import DataSettings
-from headwise.experiments.training.tasks import Copying, Induction, Recall
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import pytest
 import tokenizers
 
 from headwise.experiments import study, train
+from headwise.experiments.training.data.sources import open_data
 from headwise.experiments.training.settings import DataSettings
-from headwise.experiments.training.sources import open_data
 from headwise.models import HeadwiseError
 
 _rng = np.random.default_rng(0)

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from headwise.experiments.training.architecture import read_architecture
+from headwise.experiments.training.data.tasks import Induction
 from headwise.experiments.training.initialisation import fresh_model
 from headwise.experiments.training.parametrisation import multipliers, parametrised
 from headwise.experiments.training.settings import DataSettings, TrainingSettings
 from headwise.experiments.training.step import first_state, language_step, optimiser_at
-from headwise.experiments.training.tasks import Induction
 from headwise.models.decoder import parameter_values, with_parameters
 
 pytestmark = pytest.mark.slow

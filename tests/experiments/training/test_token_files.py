@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from headwise.experiments import train
+from headwise.experiments.training.data.sources import open_data
 from headwise.experiments.training.settings import DataSettings
-from headwise.experiments.training.sources import open_data
 from headwise.models import HeadwiseError
 
 SIX_BITS = np.random.default_rng(0).integers(1, 65, 20_000)

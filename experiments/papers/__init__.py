@@ -1,0 +1,1 @@
+"""The designs and claims of published papers, on top of the general studies and analyses."""

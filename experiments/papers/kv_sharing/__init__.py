@@ -1,0 +1,1 @@
+"""`study kv-sharing`: what it costs when heads share their keys and values."""

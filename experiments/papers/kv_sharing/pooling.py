@@ -1,0 +1,91 @@
+"""The definition of `study kv-sharing --pool MODEL`, whose arms depend on that model."""
+
+import os
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ....models.errors import HeadwiseError
+from ....weights.checkpoint import ModelName, open_checkpoint
+from ....weights.files.supplied_code import Code
+from ....weights.merging.pooling import fewer_kv_heads
+from ....weights.merging.windows import DEFAULT_TOKENS
+from ...analyses.calibration import KV_METHODS
+from ...inputs.configs import merged
+from ...inputs.lists import parse_choice
+
+_CLAIMED_RATIO = 4  # it is said to hide what higher ratios keep, so those are compared with it too
+
+
+class Pooling(NamedTuple):
+    """The options that go with `--pool`."""
+
+    revision: str | None = None
+    uptrain: int = 0
+    distil: bool = False
+    kv_method: str = KV_METHODS[0]
+    max_tokens: int = DEFAULT_TOKENS
+
+
+def check_pooling(model: ModelName | None, options: Pooling) -> None:
+    parse_choice(options.kv_method, "KV method", KV_METHODS)
+    if model is None and options != Pooling():
+        raise HeadwiseError(
+            "--kv-method, --max-tokens, --distil, --uptrain and --revision go with --pool MODEL"
+        )
+    if options.distil and not options.uptrain:
+        raise HeadwiseError("--distil is a way of uptraining; give the number of steps with --uptrain")
+    if options.max_tokens != DEFAULT_TOKENS and options.kv_method != "fitted":
+        raise HeadwiseError("--max-tokens goes with --kv-method fitted")
+
+
+def with_pooling(content: dict[str, Any], model: ModelName, options: Pooling, code: Code) -> dict[str, Any]:
+    """Adds the model, the steps and the data; and the arms, unless the user's config has its own."""
+    config = open_checkpoint(model, options.revision, code).config
+    counts = [config.kv_heads, *reversed(fewer_kv_heads(config, model, "pool"))]
+    path = Path(model).expanduser()
+    start: dict[str, Any] = {"from": str(path.absolute()) if path.is_dir() else os.fspath(model)}
+    if options.revision:
+        start["revision"] = options.revision
+    if options.kv_method == "fitted":
+        start |= {"kv_method": "fitted", "calibration_tokens": options.max_tokens}
+    changes = {
+        "model": start,
+        "data": {"length": min(content["data"]["length"], config.context)} | _texts(content["data"], options),
+        "training": {"steps": options.uptrain} | ({"distil": 1.0} if options.distil else {}),
+    }
+    return {"arms": _arms({config.heads // count: count for count in counts})} | merged(content, changes)
+
+
+def _texts(data: dict[str, Any], options: Pooling) -> dict[str, Any]:
+    """The packaged texts stand in for what is not given. A fit never sees the text that is scored."""
+    if data.keys() >= {"files", "held_out"} and not options.uptrain and options.kv_method != "fitted":
+        raise HeadwiseError(
+            "--texts is text to fit or to uptrain on, and this study does neither; add --kv-method fitted or "
+            "--uptrain, or give only --held-out"
+        )
+    if data.keys() & {"task", "files", "tokens"}:
+        return {}
+    if options.uptrain:
+        raise HeadwiseError("--uptrain needs text to train on; give it with --texts")
+    packaged = str(files("headwise.experiments") / "data" / "texts.txt")
+    if options.kv_method != "fitted":
+        return {"held_out": data.get("held_out", packaged)}
+    return {"files": packaged} | ({} if "held_out" in data else {"test_share": 0.5})
+
+
+def _arms(kv_heads: dict[int, int]) -> dict[str, Any]:
+    """Returns the model as it is, an arm for each other ratio, and a control for each of those."""
+    first, *others = kv_heads
+    arms: dict[str, Any] = {f"ratio-{first}": {"model": {"kv_heads": kv_heads[first]}}}
+    for ratio in others:
+        against = [first, _CLAIMED_RATIO] if _CLAIMED_RATIO in others and ratio > _CLAIMED_RATIO else [first]
+        arms[f"ratio-{ratio}"] = {
+            "model": {"kv_heads": kv_heads[ratio]},
+            "against": [f"ratio-{each}" for each in against],
+            "group": "shared KV heads",
+        }
+    return arms | {
+        f"noise-as-{ratio}": {"same_loss_as": f"ratio-{ratio}", "group": "the same loss from noise"}
+        for ratio in others
+    }

@@ -1,0 +1,193 @@
+"""`headwise track` as a function: checks the checkpoints, and measures one after another in a job."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from ....models.decoder import Decoder
+from ....models.devices.mesh import MeshSpec
+from ....models.devices.placement import fetch
+from ....models.errors import HeadwiseError
+from ....models.own_code import Own
+from ....weights.checkpoint import ModelName
+from ....weights.files.supplied_code import Code, Definitions, read_code
+from ...analyses.corpus import (
+    MINIMAL_PAIRS_FILE,
+    SCORED_FILE,
+    STIMULI_FILE,
+    TextSource,
+    load_texts,
+    own_samples,
+    texts_input,
+    tokenise,
+)
+from ...inputs.configs import naming
+from ...inputs.lists import Numbers, format_numbers
+from ...inputs.minimal_pairs import MinimalPairSource, read_minimal_pairs
+from ...inputs.stimuli import read_stimuli
+from ...measures.built_in import MEASURES, chosen_measures
+from ...measures.measure import Material, Measure, Reading, as_columns
+from ...runs.identity import digest
+from ...runs.job import Job, Out, RunOptions, describe_run, describe_tokens, start_job
+from ...runs.result import Result, stacked
+from ...runs.subject import Origin, Subject, TokenizerSource
+from ...training.own_code import name_or_code
+from ..trials import MEASURES_VERSION
+from . import report
+from .measure import CHOICES, LOSS, saturation_table, scored_loss
+from .steps import Step, find_steps
+
+
+def track(
+    models: ModelName | Sequence[ModelName],
+    *,
+    measures: str | Sequence[str | Callable[..., Any]] = "heads,routing",
+    texts: TextSource = None,
+    column: str | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    lengths: Numbers | None = None,
+    ablate_layer: int = 0,
+    minimal_pairs: MinimalPairSource = None,
+    bos_token: int | str | None = None,
+    literal: bool = False,
+    tokenizer: TokenizerSource = None,
+    code: Code = None,
+    seed: int = 0,
+    precision: str = "highest",
+    mesh: MeshSpec = None,
+    out: Out = None,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> Result:
+    """Runs measures over a training run's folder, or over checkpoints such as `"MODEL@step1000"`.
+
+    The table `track` has a row for each step, with the loss and each measure's numbers. The measures' own
+    tables have `step` in front, and with `routing` a mixture also gets `saturation`.
+    """
+    run, definitions = RunOptions(seed, precision, out, overwrite, progress), read_code(code)
+    entries = _entries(measures, definitions)
+    steps, notes = find_steps(models)
+    reading = {"bos_token": bos_token, "literal": literal}
+    subjects = [Subject(step.model, step.revision, tokenizer, mesh, definitions, **reading) for step in steps]
+    last = subjects[-1]
+    for step, subject in zip(steps, subjects, strict=True):
+        _require_alike(step, subject, last)
+    given = load_texts(texts, column, steps[-1].model, sheet, encoding)
+    corpus, _ = tokenise(given, last, lengths, True)
+    last.require_memory(corpus.lengths[-1], rows=len(steps) * last.config.layers * last.config.heads)
+    shortest = min(map(len, corpus.tokens))
+    stimuli = partial(read_stimuli, own_samples(steps[-1].model, STIMULI_FILE))
+    sequences = np.array([text[:shortest] for text in corpus.tokens])
+    own_pairs = partial(read_minimal_pairs, own_samples(steps[-1].model, MINIMAL_PAIRS_FILE))
+    material = Material(corpus, sequences, stimuli, ablate_layer, seed, own_pairs)
+    pairs = None if minimal_pairs is None else read_minimal_pairs(minimal_pairs)
+    chosen = chosen_measures(entries, ablate_layer, pairs)
+    for measure in chosen:
+        measure.check(last.config, material)
+    experts = last.config.experts if "routing" in entries and last.config.sparse_layers else None
+    if texts is None and (file := own_samples(steps[-1].model, SCORED_FILE)):
+        loss = scored_loss(file)
+        notes.append("As in training, the loss is on the task's scored tokens alone.")
+    else:
+        loss, extent = LOSS, f"the first {corpus.lengths[-1]} tokens at most of {len(corpus.tokens)} texts"
+        notes.append(f"The loss is on {extent}: {given.source}.")
+
+    name = report.common_name(steps)
+    revision = "sha256:" + digest(
+        [[step.number, each.origin.revision] for step, each in zip(steps, subjects, strict=True)]
+    )
+    origin = Origin(name, revision, last.mesh, [file for each in subjects for file in each.origin.files])
+    options = {"measures": entries, "lengths": format_numbers(corpus.lengths), "ablate_layer": ablate_layer}
+    inputs = texts_input(given, corpus.tokens, corpus.bos)
+    if pairs:
+        inputs["minimal pairs"] = (pairs.source, pairs.content())
+        notes += pairs.notes
+    record = describe_run("track", origin, run, options, inputs) | describe_tokens(last.tokenizer)
+    with start_job(record, run, tables=["track"], reads=[texts, minimal_pairs, code, *origin.files]) as job:
+        job.describe_tokenizer(last.tokenizer)
+        every = [loss, *chosen, *([CHOICES] if experts else [])]
+        readings, by_weights = {}, {}
+        with job.stage("checkpoints") as advance:
+            for step, subject in zip(steps, subjects, strict=True):
+                with naming(step.name):
+                    weights, readings[step] = _read(job, step, subject, every, material)
+                if (twin := by_weights.setdefault(weights, step)) != step:
+                    raise HeadwiseError(
+                        f"{twin.name} and {step.name} hold the same weights, so one of them is not the "
+                        "checkpoint that its name says; list the checkpoints without it"
+                    )
+                if advance is not None:
+                    advance(len(readings) / len(steps))
+        tables = _tables(readings, loss, chosen)
+        if experts:
+            choices = {step.number: each[CHOICES].tables["choices"] for step, each in readings.items()}
+            tables["saturation"] = by_layer = saturation_table(choices, experts.count)
+            means = by_layer.groupby("step")[["saturation_top1", "saturation_topk"]].mean()
+            tables["track"] = tables["track"].join(means, on="step")
+        return job.finish(report, name, tables, notes + given.notes)
+
+
+def _entries(measures: str | Sequence[Any], code: Definitions) -> list[str | Own]:
+    given = [each.strip() for each in measures.split(",")] if isinstance(measures, str) else measures
+    entries = [
+        name_or_code(each, "measures", list(MEASURES), code)
+        for each in ([given] if callable(given) else given)
+        if each not in ("", "loss")
+    ]
+    if wrong := [each for each in entries if not isinstance(each, str | Own)]:
+        raise HeadwiseError(f"measures: {wrong[0]!r:.40} is neither a name nor a function")
+    return entries
+
+
+def _require_alike(step: Step, subject: Subject, last: Subject) -> None:
+    for size in ("vocab_size", "width", "layers", "heads", "sparse_layers", "experts"):
+        if getattr(subject.config, size) != getattr(last.config, size):
+            raise HeadwiseError(
+                f"{step.name} differs from the last checkpoint in its {size}, so they are not of one "
+                "training run; `headwise compare` takes different models"
+            )
+    if subject.tokenizer.backend.get_vocab() != last.tokenizer.backend.get_vocab():
+        raise HeadwiseError(f"{step.name} has another tokenizer than the last checkpoint")
+
+
+def _read(
+    job: Job, step: Step, subject: Subject, measures: Sequence[Measure], material: Material
+) -> tuple[str, dict[Measure, Reading]]:
+    """Returns what identifies the weights, and the readings. They load only if something is not stored."""
+    model, parts, readings = cache(subject.load), job.parts("track"), {}
+
+    def remembered(name: str, compute: Callable[[], Any]) -> Any:
+        return parts.remember(f"{step.number}-{name}", compute) if parts else compute()
+
+    def read(measure: Measure) -> dict[str, Any]:
+        return measure.read(model(), material).to_json()
+
+    for measure in measures:
+        name = digest([measure.key, MEASURES_VERSION])[:16]
+        readings[measure] = Reading.from_json(remembered(name, partial(read, measure)))
+    return step.name if step.is_in_place else remembered("weights", lambda: _digest(model())), readings
+
+
+def _digest(model: Decoder) -> str:
+    """Of the weights' values alone: two copies may be stored in different types or files."""
+    values = (np.ascontiguousarray(fetch(leaf), np.float32).data for leaf in jax.tree.leaves(model))
+    return digest([hashlib.sha256(each).hexdigest() for each in values])
+
+
+def _tables(
+    readings: dict[Step, dict[Measure, Reading]], loss: Measure, measures: Sequence[Measure]
+) -> dict[str, pd.DataFrame]:
+    rows, parts = [], {}
+    for step, of_step in readings.items():
+        numbers = as_columns([(measure, of_step[measure].numbers) for measure in measures])
+        rows.append({"step": step.number, "model": step.name} | of_step[loss].numbers | numbers)
+        for measure in measures:
+            for name, table in of_step[measure].tables.items():
+                parts.setdefault(name, {})[step.number] = table
+    return {"track": pd.DataFrame(rows)} | {name: stacked(tables, ["step"]) for name, tables in parts.items()}

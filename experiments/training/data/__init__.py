@@ -1,0 +1,1 @@
+"""What a model trains on: synthetic tasks, text, or token ids."""

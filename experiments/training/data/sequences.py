@@ -1,0 +1,134 @@
+"""Stored tokens, cut into sequences and split for training, validation and testing."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from ....metrics.statistics.transition import MIN_TEXTS
+from ....models.errors import HeadwiseError
+from ....weights.tokenizers.special_tokens import document_separator
+from ....weights.tokenizers.tokenizer import Tokenizer
+from .base import Data, Samples, Split
+
+SPLIT_PARTS = 20  # a held-out split is at most one part in so many, unless `test_share` says otherwise
+_SHORTEST_WINDOW = 256  # of a fit, which must also hold at the 200 positions that head scores read
+
+
+@lru_cache(maxsize=2)
+def _order(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+class _Rows:
+    """Some of the rows of several arrays laid end to end, which may be larger than memory."""
+
+    def __init__(self, arrays: list[np.ndarray], rows: range | None = None) -> None:
+        self._arrays, self._starts = arrays, np.cumsum([0, *map(len, arrays)])
+        self._rows = range(self._starts[-1]) if rows is None else rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, part: slice) -> "_Rows":
+        return _Rows(self._arrays, self._rows[part])
+
+    def take(self, places: Iterable[Any]) -> np.ndarray:
+        rows = self._rows.start + np.fromiter(places, int)
+        holders = np.searchsorted(self._starts, rows, side="right") - 1
+        taken = np.empty((len(rows), self._arrays[0].shape[1]), np.int32)
+        for holder in np.unique(holders):
+            taken[holders == holder] = self._arrays[holder][rows[holders == holder] - self._starts[holder]]
+        return taken
+
+
+class Sequences(Data):
+    """Each epoch shuffles the sequences."""
+
+    _count: int  # of held-out sequences in an evaluation
+    _test_share: float | None  # of the training data, if none is held out
+
+    @abstractmethod
+    def read_tokens(self, name: str) -> list[np.ndarray]:
+        """Returns the `training` or the `held-out` tokens, as streams or as rows of `length`."""
+
+    def take_vocabulary(self, tokenizer: Tokenizer) -> None:
+        self.vocab_size, self.bos = tokenizer.config.vocab_size, tokenizer.bos
+        stops = tokenizer.config.eos_tokens
+        separator = document_separator(tokenizer.backend, tokenizer.config) if stops else None
+        self.eos = self.bos if separator is None else separator
+        if stops and self.eos != stops[0]:
+            self.corrections += (f"documents now end in {tokenizer.describe(self.eos)}",)
+        if tokenizer.overruling_bos is not None:
+            self.corrections += (f"the model's BOS is now {tokenizer.describe(self.bos)}",)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process opens the files for itself."""
+        return {name: value for name, value in vars(self).items() if name != "_splits"}
+
+    @cached_property
+    def _splits(self) -> dict[str, _Rows]:
+        def cut(tokens: np.ndarray) -> np.ndarray:
+            whole = tokens if tokens.ndim == 2 else tokens[: len(tokens) // self.length * self.length]
+            return whole.reshape(-1, self.length)
+
+        arrays = [list(map(cut, self.read_tokens(name))) for name in ("training", "held-out")]
+        training, test = map(_Rows, arrays)
+        if not arrays[0]:  # nothing will be trained or chosen
+            return {"test": test, "validation": test}
+        size = max(min(len(training) // SPLIT_PARTS, 8 * self._count), 1)
+        if not arrays[1]:
+            tested = max(round(self._test_share * len(training)), 1) if self._test_share else size
+            training, test = training[:-tested], training[-tested:]
+        return {"training": training[:-size], "validation": training[-size:], "test": test}
+
+    @property
+    def test_rows(self) -> _Rows:
+        """The whole test split, of which `held_out` is a sample."""
+        return self._splits["test"]
+
+    def check_splits(self) -> None:
+        for name, sequences in self._splits.items():
+            if not len(sequences):
+                raise HeadwiseError(
+                    f"{self.name}: too little text for one {name} sequence of {self.length} tokens; add "
+                    "text or lower data.length"
+                )
+
+    def batch(self, seed: int, step: int, size: int) -> np.ndarray:
+        sequences = self._splits["training"]
+        places = (divmod(place, len(sequences)) for place in range(step * size, (step + 1) * size))
+        return sequences.take([_order(len(sequences), seed, epoch)[at] for epoch, at in places])
+
+    def calibration(self, max_tokens: int, context: int) -> np.ndarray:
+        sequences = self._splits["training"]
+        window = min(max(self.length, _SHORTEST_WINDOW), context, max_tokens)
+        joined = min(-(-window // self.length), len(sequences))
+        places = len(sequences) // joined
+        count = min(max_tokens // window, places)
+        rows = (np.arange(count) * places // count * joined)[:, None] + np.arange(joined)
+        return sequences.take(rows.ravel()).reshape(count, -1)[:, : window - 1]
+
+    def held_out(self, split: Split) -> Samples:
+        sequences = self._splits[split]
+        count = min(self._count, len(sequences))
+        tokens = sequences.take(np.arange(count) * len(sequences) // count)
+        return Samples(tokens, np.ones(tokens.shape, bool))
+
+    def openings(self, count: int, length: int) -> np.ndarray:
+        test = self._splits["test"]
+        tokens = test.take(range(min(len(test), max(2**22 // self.length, 1)))).ravel()
+        ends = np.flatnonzero(np.append(tokens, self.eos) == self.eos)
+        starts = np.append(0, ends[:-1] + 1)
+        starts = starts[ends - starts >= length]
+        if len(starts) < min(count, MIN_TEXTS):  # too few lines are that long
+            return super().openings(count, length)
+        count = min(count, len(starts))
+        return np.asarray(
+            tokens[starts[np.arange(count) * len(starts) // count, None] + np.arange(length)], np.int32
+        )
+
+    def epochs(self, sequences: int) -> float:
+        return sequences / len(self._splits["training"]) if sequences else 0

@@ -1,0 +1,156 @@
+"""Synthetic tasks. Each gives the true surprisal of every token, and so the lowest possible loss."""
+
+import json
+from abc import abstractmethod
+
+import numpy as np
+import tokenizers
+from scipy.special import softmax
+
+from ....models.errors import HeadwiseError
+from ...analyses.corpus import SCORED_FILE
+from ...inputs.minimal_pairs import MinimalPairs
+from ...inputs.stimuli import Stimuli
+from ..settings import DataSettings
+from .base import PROBED_TEXTS, Batch, Data, Samples, Split, as_texts, word_tokenizer
+
+_STREAMS = ("training", "validation", "test")
+
+
+class Task(Data):
+    """Token 0 is BOS, and each other token is one of `words`."""
+
+    def __init__(self, settings: DataSettings, words: list[str]) -> None:
+        self.name, self.length, self._count = f"the {settings.task} task", settings.length, settings.samples
+        self.words, self.vocab_size = ["<s>", *words], len(words) + 1
+        self.has_answers, self.loss_is_on_scored = True, settings.loss_on == "scored"
+
+    @abstractmethod
+    def sample(self, rng: np.random.Generator, count: int) -> Samples: ...
+
+    def training_samples(self, rng: np.random.Generator, count: int) -> Samples:
+        return self.sample(rng, count)
+
+    def identity(self) -> object:
+        return self.words
+
+    def backend(self) -> tokenizers.Tokenizer:
+        return word_tokenizer(self.words)
+
+    def batch(self, seed: int, step: int, size: int) -> np.ndarray:
+        return self.training_samples(np.random.default_rng([0, seed, step]), size).tokens
+
+    def training_batch(self, seed: int, step: int, size: int) -> Batch:
+        if not self.loss_is_on_scored:
+            return super().training_batch(seed, step, size)
+        samples = self.training_samples(np.random.default_rng([0, seed, step]), size)
+        return samples.tokens.astype(np.int32), samples.scored
+
+    def held_out(self, split: Split) -> Samples:
+        return self.sample(np.random.default_rng([_STREAMS.index(split)]), self._count)
+
+    def samples(self) -> dict[str, str]:
+        test = self.held_out("test")
+        files = as_texts(self.words, test.tokens)
+        if self.loss_is_on_scored:
+            first = slice(PROBED_TEXTS)
+            scored = {
+                "tokens": test.tokens[first].tolist(),
+                "scored": test.scored[first].astype(int).tolist(),
+            }
+            files[SCORED_FILE] = json.dumps(scored, separators=(",", ":"))
+        return files
+
+    def stimuli(self) -> Stimuli:
+        raise HeadwiseError(f"{self.name} has no garden paths; train on the grammar task or on text")
+
+    def minimal_pairs(self) -> MinimalPairs:
+        raise HeadwiseError(f"{self.name} has no minimal pairs; train on the grammar task or on text")
+
+
+def _symbols(settings: DataSettings, needed: int) -> int:
+    size = settings.vocab_size or max(65, needed + 1)
+    if settings.length < 8 or size <= needed:
+        raise HeadwiseError(
+            f"data: the {settings.task} task needs a length of 8 or more, and at this length a vocab_size "
+            f"above {needed}"
+        )
+    return size - 1
+
+
+def _distinct(rng: np.random.Generator, count: int, size: int, among: int) -> np.ndarray:
+    return rng.random((count, among)).argsort(1)[:, :size]
+
+
+class Induction(Task):
+    """A run of distinct symbols that then repeats. Its period varies, so position alone does not help."""
+
+    def __init__(self, settings: DataSettings) -> None:
+        self.shortest, self.longest = max(settings.length // 8, 2), settings.length // 2
+        super().__init__(settings, [f"s{each}" for each in range(_symbols(settings, self.longest))])
+
+    def sample(self, rng: np.random.Generator, count: int) -> Samples:
+        symbols, at = self.vocab_size - 1, np.arange(self.length)[None]
+        period = rng.integers(self.shortest, self.longest + 1, (count, 1))
+        tokens = 1 + np.take_along_axis(_distinct(rng, count, self.longest, symbols), at % period, axis=1)
+        repeats = np.where(at >= self.shortest, 1 / np.maximum(self.longest - at + 1, 1), 0)
+        chance = np.select(
+            [at < period, at == period], [(1 - repeats) / np.maximum(symbols - at, 1), repeats], 1
+        )
+        return Samples(tokens, at > period, -np.log2(chance))
+
+
+class Copying(Task):
+    """A fixed source in which a symbol depends on the two before it, mixed with copying.
+
+    A symbol that has come before is mostly followed by what last followed it, which takes an induction head.
+    No token is certain, so the effects of ablations do not vanish once the task is learned.
+    """
+
+    COPIED = 0.9  # the chance of a copy, where there is something to copy
+
+    def __init__(self, settings: DataSettings) -> None:
+        super().__init__(settings, [f"s{each}" for each in range(_symbols(settings, 4))])
+        # Logits of the next symbol, by the last token and by the one before it.
+        self._logits = np.random.default_rng(0).normal(size=(2, self.vocab_size, self.vocab_size - 1))
+
+    def sample(self, rng: np.random.Generator, count: int) -> Samples:
+        rows, tokens = np.arange(count), np.zeros((count, 2 + self.length), int)  # after two BOS
+        followers = np.zeros((count, self.vocab_size), int)  # what last followed each symbol, or 0
+        copied, bits = np.zeros((count, self.length), bool), np.zeros((count, self.length))
+        for at, draws in enumerate(rng.random((self.length, count, 1))):
+            last = tokens[:, at + 1]
+            follower = followers[rows, last]
+            chances = softmax(self._logits[0, last] + self._logits[1, tokens[:, at]], axis=1)
+            copies = np.flatnonzero(follower)
+            chances[copies] *= 1 - self.COPIED
+            chances[copies, follower[copies] - 1] += self.COPIED
+            symbols = (chances[:, :-1].cumsum(1) <= draws).sum(1)
+            tokens[:, at + 2] = followers[rows, last] = symbols + 1
+            copied[:, at], bits[:, at] = symbols + 1 == follower, -np.log2(chances[rows, symbols])
+        return Samples(tokens[:, 2:], copied, bits)
+
+
+class Recall(Task):
+    """Multi-query associative recall: pairs of a key and a value, then random keys, each with its value."""
+
+    def __init__(self, settings: DataSettings) -> None:
+        self.pairs = settings.length // 8 + 1
+        symbols = _symbols(settings, 2 * self.pairs)
+        self.keys, self.values = symbols // 2, symbols - symbols // 2
+        super().__init__(
+            settings, [f"k{each}" for each in range(self.keys)] + [f"v{each}" for each in range(self.values)]
+        )
+
+    def sample(self, rng: np.random.Generator, count: int) -> Samples:
+        queries = -(-self.length // 2) - self.pairs
+        keys = 1 + _distinct(rng, count, self.pairs, self.keys)
+        values = 1 + self.keys + rng.integers(self.values, size=keys.shape)
+        order = np.hstack(
+            [np.tile(np.arange(self.pairs), (count, 1)), rng.integers(self.pairs, size=(count, queries))]
+        )
+        tokens = np.stack([np.take_along_axis(each, order, axis=1) for each in (keys, values)], axis=-1)
+        choices = [[self.keys - pair, self.values] for pair in range(self.pairs)]
+        choices += [[self.pairs, 1]] * queries
+        bits = np.tile(np.log2(choices).ravel()[: self.length], (count, 1))
+        return Samples(tokens.reshape(count, -1)[:, : self.length], bits == 0, bits)

@@ -1,0 +1,1 @@
+"""What changes when a part of the model is removed or replaced."""

@@ -1,0 +1,155 @@
+"""Pairs of prompts: how their tokens align, and how a batch of them lies in arrays."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from ....models.layout import Layout
+from ...engine.packing import COMPILATION_COST, Tokens, split_by_length
+
+DIRECTIONS = ("restore", "corrupt")
+
+
+class PromptPair(NamedTuple):
+    """Token ids, without BOS. The metric `kl` needs no `answer`, and only `logit-diff` needs a `foil`."""
+
+    clean: Tokens
+    corrupted: Tokens
+    answer: Tokens = ()
+    foil: Tokens = ()
+
+
+class Aligned(NamedTuple):
+    """A pair with its BOS. The prompt that is `patched` gets values from the `donor`'s run."""
+
+    patched: list[int]
+    donor: list[int]
+    answer: list[int]
+    foil: list[int]
+    prefix: int  # tokens at the start that are the same in both, so that no patch changes them
+    suffix: int  # tokens at the end that are patched: all after the prefix, if the lengths are equal
+
+    @property
+    def is_equal(self) -> bool:
+        return len(self.patched) == len(self.donor)
+
+    @property
+    def lengths(self) -> tuple[int, int]:
+        """The tokens that the model reads of each prompt and the answer, the patched one first."""
+        return len(self.patched + self.answer[:-1]), len(self.donor + self.answer[:-1])
+
+    def has_position(self, positions: Int[np.ndarray, " position"]) -> Bool[np.ndarray, " position"]:
+        """Which positions, counted back from −1, hold a token that has a counterpart in the donor."""
+        from_start = positions + len(self.patched)
+        return (positions >= -self.suffix) | ((from_start >= 0) & (from_start < self.prefix))
+
+
+def _matching(first: Sequence[int], second: Sequence[int]) -> int:
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))))
+
+
+def align(pair: PromptPair, bos: int | None, direction: str) -> Aligned:
+    start = [] if bos is None else [bos]
+    clean, corrupted = ([*start, *map(int, prompt)] for prompt in pair[:2])
+    patched, donor = (corrupted, clean) if direction == "restore" else (clean, corrupted)
+    prefix = _matching(patched[:-1], donor[:-1])
+    suffix = len(patched) - prefix
+    if len(patched) != len(donor):
+        suffix = _matching(patched[prefix:][::-1], donor[prefix:][::-1])
+    return Aligned(patched, donor, list(map(int, pair.answer)), list(map(int, pair.foil)), prefix, suffix)
+
+
+class Shape(NamedTuple):
+    """The slots of a pair's row: the prefix, and then a tail for each prompt, the patched one first.
+
+    A tail ends with the `read` slots that predict the answer's tokens. The first of them holds the prompt's
+    last token, so that two prompts' common suffix lies in the same slots of their tails.
+    """
+
+    prefix: int
+    tail: int
+    read: int
+
+    @property
+    def slots(self) -> int:
+        return self.prefix + 2 * self.tail
+
+    @property
+    def positions(self) -> Int[np.ndarray, " tail"]:
+        """The position of each of a tail's slots. The answer's own tokens count as the last one, −1."""
+        return np.minimum(np.arange(self.tail) - (self.tail - self.read + 1), -1)
+
+
+def _shape(pairs: Sequence[Aligned], shares_prefix: bool) -> Shape:
+    prefixes = [pair.prefix if shares_prefix else 0 for pair in pairs]
+    tail = max(max(len(pair.patched), len(pair.donor)) - n for pair, n in zip(pairs, prefixes, strict=True))
+    read = max(1, *(len(pair.answer) for pair in pairs))
+    return Shape(max(prefixes), tail + read - 1, read)
+
+
+def bands(pairs: Sequence[Aligned], shares_prefix: bool, runs: int) -> list[tuple[Shape, list[int]]]:
+    """Groups the pairs that are computed in one shape. Each pair's tail is to be run `runs` times."""
+    shapes = [_shape([pair], shares_prefix) for pair in pairs]
+
+    def shape_of(band: dict[int, int]) -> Shape:
+        return _shape([pairs[each] for each in band], shares_prefix)
+
+    def cost(band: dict[int, int]) -> float:
+        shape = shape_of(band)
+        return len(band) * (shape.slots + runs * shape.tail) + 3 * COMPILATION_COST
+
+    by_tail = split_by_length({at: shape.tail for at, shape in enumerate(shapes)}, cost, shortest_limit=1)
+    return [
+        (shape_of(band), list(band))
+        for wide in by_tail
+        for band in split_by_length({at: shapes[at].slots for at in wide}, cost, shortest_limit=32)
+    ]
+
+
+class PairBatch(NamedTuple):
+    """Pairs in rows of one `Shape`. Both tails see the prefix, and neither sees the other."""
+
+    tokens: Int[Array, "pair slot"]
+    layout: Layout
+    is_patched: Bool[Array, "pair tail"]
+    answers: Int[Array, "pair read"]
+    is_read: Float[Array, "pair read"]  # 0 after the end of a short answer
+    foils: Int[Array, "pair 1"]
+
+    @property
+    def shape(self) -> Shape:
+        tail = self.is_patched.shape[1]
+        return Shape(self.tokens.shape[1] - 2 * tail, tail, self.answers.shape[1])
+
+    def parts(self, values: Array, axis: int = 1) -> list[Array]:
+        """Splits an axis of slots into the prefix, the patched tail and the donor's tail."""
+        prefix, tail, _ = self.shape
+        ends = (0, prefix, prefix + tail, prefix + 2 * tail)
+        return [values[(slice(None),) * axis + (slice(*ends[at : at + 2]),)] for at in range(3)]
+
+
+def lay_out(pairs: Sequence[Aligned], shape: Shape) -> PairBatch:
+    count, last = len(pairs), shape.tail - shape.read
+    tokens, positions = np.zeros((2, count, shape.slots), np.int32)
+    segments = np.full((count, shape.slots), -1, np.int32)
+    answers, foils = np.zeros((count, shape.read), np.int32), np.zeros((count, 1), np.int32)
+    is_patched, is_read = np.zeros((count, shape.tail), bool), np.zeros((count, shape.read), np.float32)
+    for row, pair in enumerate(pairs):
+        shared, further = min(pair.prefix, shape.prefix), pair.answer[:-1]
+        tokens[row, :shared], positions[row, :shared] = pair.patched[:shared], range(shared)
+        segments[row, :shared] = 0
+        for segment, prompt in enumerate((pair.patched, pair.donor), 1):
+            tail = [*prompt[shared:], *further]
+            start = shape.prefix + (segment - 1) * shape.tail + last + 1 - (len(prompt) - shared)
+            slots = slice(start, start + len(tail))
+            tokens[row, slots], segments[row, slots] = tail, segment
+            positions[row, slots] = range(shared, shared + len(tail))
+        is_patched[row, last + 1 - pair.suffix : last + 1 + len(further)] = True
+        answers[row, : len(pair.answer)], is_read[row, : len(pair.answer)] = pair.answer, 1
+        foils[row] = pair.foil[:1] or 0
+    layout = Layout(*jax.device_put([positions, segments]))
+    return PairBatch(jax.device_put(tokens), layout, *jax.device_put([is_patched, answers, is_read, foils]))

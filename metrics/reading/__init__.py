@@ -1,0 +1,1 @@
+"""What an intact model computes: its predictions, attention, experts and geometry."""

@@ -1,0 +1,160 @@
+"""Continues prompts a token at a time, in one compiled loop on the KV cache."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from ...models.cache import KVCache, cached_sites
+from ...models.config import ModelConfig
+from ...models.decoder import Decoder
+from ...models.devices.backend import backend
+from ...models.devices.placement import fetch
+from ...models.errors import HeadwiseError
+from ...models.indices import unchecked
+from ...models.mixers.rotary import outgrown_rotation
+from ...models.sites import Edit
+from ..engine.custom_models import check_cached_steps, check_model
+from ..engine.packing import Tokens
+from ..engine.passes import check_texts
+
+_NOT_FINITE = -1  # in the place of a token
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """A `temperature` of 0 is greedy. Otherwise `top_k` and then `top_p` narrow the draw."""
+
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < np.inf:
+            raise HeadwiseError(f"the temperature must be 0 or more, not {self.temperature}")
+        if self.top_k is not None and self.top_k < 1:
+            raise HeadwiseError(f"top-k must be 1 or more, not {self.top_k}")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise HeadwiseError(f"top-p must be above 0 and at most 1, not {self.top_p}")
+        if not self.temperature and (self.top_k, self.top_p) != (None, None):
+            raise HeadwiseError("top-k and top-p narrow a random draw; give a temperature too, such as 1")
+
+    def choose(self, logits: Float[Array, "batch vocab"], key: Array) -> Int[Array, " batch"]:
+        if not self.temperature:
+            return logits.argmax(-1)
+        logits = (logits - logits.max(-1, keepdims=True)) / self.temperature
+        if (self.top_k, self.top_p) == (None, None):
+            return jax.random.categorical(key, logits)
+        logits, tokens = jax.lax.top_k(logits, min(self.top_k or logits.shape[-1], logits.shape[-1]))
+        if self.top_p is not None:  # the fewest tokens whose probability reaches it
+            chances = jax.nn.softmax(logits)
+            logits = jnp.where(jnp.cumsum(chances, axis=-1) - chances < self.top_p, logits, -jnp.inf)
+        return tokens[jnp.arange(len(tokens)), jax.random.categorical(key, logits)]
+
+
+def generate_tokens(
+    model: Decoder,
+    prompts: Sequence[Tokens],
+    *,
+    bos: int | None,
+    max_new_tokens: int,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int = 0,
+    edit: Mapping[str, Edit] | None = None,
+) -> list[list[int]]:
+    """Returns each prompt's new tokens, up to but without an EOS. `prompts` are token ids without BOS.
+
+    `edit` is as for a call of the model. Its functions see all of the prompts' positions, padded on the left,
+    and then one position at each step.
+    """
+    sampling, config = Sampling(temperature, top_k, top_p), model.config
+    rows = [[*([] if bos is None else [bos]), *prompt] for prompt in prompts]
+    check_texts(model, rows, None)
+    longest = max(map(len, rows))
+    for length in sorted(set(map(len, rows)), reverse=True):
+        check_room(config, length, max_new_tokens)
+    is_custom = check_model(model, tuple(cached_sites(config)))
+    if is_custom:
+        check_cached_steps(model)
+    mask = np.array([[False] * (longest - len(row)) + [True] * len(row) for row in rows])
+    tokens = np.zeros(mask.shape, np.int32)
+    tokens[mask] = np.concatenate(rows)
+    run = partial(_compiled, count=max_new_tokens, sampling=sampling)
+    if edit:  # compiled anew, since JAX would not notice a change in the values that the functions read
+        run = jax.jit(partial(_continued, count=max_new_tokens, sampling=sampling, edit=edit))
+    continuations = []
+    for row in fetch(run(model, tokens, mask, jax.random.key(seed))).tolist():
+        continuations.append(
+            row[: next((at for at, each in enumerate(row) if each in config.eos_tokens), None)]
+        )
+        if _NOT_FINITE in continuations[-1]:
+            raise HeadwiseError("the model gave NaN or infinity; check its weights, and any edits")
+    return continuations
+
+
+def check_room(config: ModelConfig, prompt: int, new: int) -> None:
+    """The last new token is never read, so it needs no place in the context."""
+    if new < 1:
+        raise HeadwiseError(f"the number of new tokens must be 1 or more, not {new}")
+    if prompt + new - 1 > config.context:
+        raise HeadwiseError(
+            f"the prompt takes {prompt} tokens of the model's context of {config.context}, so at most "
+            f"{max(config.context - prompt + 1, 0)} can follow, not {new}"
+        )
+    if (longest := config.longest_short_text) and prompt <= longest < prompt + new - 1:
+        raise HeadwiseError(
+            f"{outgrown_rotation(longest)}; ask for at most {longest - prompt + 1} new tokens, and then give "
+            "the whole text as the prompt"
+        )
+
+
+def _continued(
+    model: Decoder,
+    prompts: Int[Array, "batch position"],
+    mask: Bool[Array, "batch position"],
+    key: Array,
+    *,
+    count: int,
+    sampling: Sampling,
+    edit: Mapping[str, Edit] | None = None,
+) -> Int[Array, "batch count"]:
+    # The prompt shows any index that is out of range. A later step lacks the prompt's positions.
+    later = {site: unchecked(function) for site, function in (edit or {}).items()}
+
+    def advance(step: Array, tokens: Array, mask: Array | None, cache: KVCache) -> tuple[Array, KVCache]:
+        edits = later if mask is None else edit
+        output = model(
+            tokens, mask=mask, capture="final", edit=edits, cache=cache, kernels=backend().fast_kernels
+        )
+        logits = model.unembed.logits(output.captured["final"][:, -1])  # the other positions' are not formed
+        chosen = sampling.choose(logits, jax.random.fold_in(key, step))
+        assert output.cache is not None
+        return jnp.where(jnp.isfinite(logits).all(-1), chosen, _NOT_FINITE).astype(
+            prompts.dtype
+        ), output.cache
+
+    def goes_on(state: tuple[Array, Array, KVCache]) -> Array:
+        step, new, _ = state
+        has_ended = (
+            jnp.isin(new, jnp.array(model.config.eos_tokens, new.dtype)) & (jnp.arange(count) < step)[None]
+        )
+        return (step < count) & ~has_ended.any(1).all()
+
+    def add_token(state: tuple[Array, Array, KVCache]) -> tuple[Array, Array, KVCache]:
+        step, new, cache = state
+        chosen, cache = advance(step, new[:, step - 1][:, None], None, cache)
+        return step + 1, new.at[:, step].set(chosen), cache
+
+    empty = KVCache.empty(model.config, batch=len(prompts), slots=prompts.shape[1] + count - 1)
+    first, cache = advance(jnp.array(0), prompts, mask, empty)
+    new = jnp.zeros((len(prompts), count), prompts.dtype).at[:, 0].set(first)
+    return jax.lax.while_loop(goes_on, add_token, (jnp.array(1), new, cache))[1]
+
+
+_compiled = jax.jit(_continued, static_argnames=("count", "sampling"))

@@ -1,0 +1,223 @@
+"""What each attention head attends to: earlier copies of a token, its neighbour, the first token, or all."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import entr
+from jaxtyping import Array, Float, Int
+
+from ...models.config import ModelConfig
+from ...models.decoder import Decoder
+from ...models.devices.placement import fetch
+from ...models.errors import HeadwiseError
+from ..engine.batching import Progress, map_packs, pack_batches, require_finite
+from ..engine.caching import Cache, for_job
+from ..engine.custom_models import check_model
+from ..engine.packing import Pack, Packing, Tokens, stacked
+from ..engine.passes import captures, check_texts
+
+SINK = 0.3  # a sink's mean attention to the first token is above this (Gu et al. 2024)
+ODDS = 2  # a head favours some tokens if it gives them this many times the odds that equal attention does
+SEQUENCES = 16
+# The sizes that TransformerLens's published table has.
+_LONGEST_RUN, _IDS = 100, range(100, 20_000)
+_SHORTEST_RUN = 3  # so that the three offsets differ
+_SITES = ("pattern",)
+
+
+class RepeatScores(NamedTuple):
+    """The mean attention to three tokens, on random tokens that come twice."""
+
+    induction: Float[np.ndarray, "sequence layer head"]  # to the token after the earlier copy
+    duplicate_token: Float[np.ndarray, "sequence layer head"]  # to the earlier copy
+    previous_token: Float[np.ndarray, "sequence layer head"]
+
+
+class TextScores(NamedTuple):
+    """Means over each text's positions after the first. A text that has none is NaN."""
+
+    first_token: Float[np.ndarray, "text layer head"]
+    entropy: Float[np.ndarray, "text layer head"]  # in bits
+    uniform_entropy: Float[np.ndarray, "text layer head"]  # of equal attention to all that a token sees
+    uniform_first_token: Float[np.ndarray, "text layer head"]  # likewise
+    learned_sink: Float[np.ndarray, "text layer head"]  # 0 in a model that has none
+
+
+def favours(attention: np.ndarray, uniform: np.ndarray, least: float) -> np.ndarray:
+    """Whether `attention` is above `least`, and well above `uniform`, which in a short text is large."""
+    return (attention > least) & (attention * (1 - uniform) > ODDS * uniform * (1 - attention))
+
+
+def _seen(config: ModelConfig, length: int) -> tuple[Int[np.ndarray, "layer position"], np.ndarray]:
+    """For the positions after the first: how many keys each sees, and whether the first token is one."""
+    windows = np.array([[config.layer(layer).window or config.context] for layer in range(config.layers)])
+    before = np.arange(2, length + 1)  # tokens up to each position, itself included
+    return np.minimum(before, windows) + config.attention_sinks, before <= windows
+
+
+def uniform_sink_share(config: ModelConfig, lengths: Sequence[int]) -> Float[np.ndarray, " layer"]:
+    """What equal attention gives the first token and any learned sink, in inputs of these `lengths`."""
+    by_text = (_seen(config, length) for length in lengths if length > 1)
+    return np.mean([((first + int(config.attention_sinks)) / seen).mean(1) for seen, first in by_text], 0)
+
+
+def random_runs(config: ModelConfig, seed: int) -> Int[np.ndarray, "sequence run"]:
+    """Runs of distinct random tokens. A model with a short context or few tokens gets shorter ones."""
+    ids = np.arange(config.vocab_size)[_IDS.start : _IDS.stop]
+    if len(ids) < 10 * _LONGEST_RUN:
+        ids = np.setdiff1d(np.arange(config.vocab_size), [config.bos_token or 0, *config.eos_tokens])
+    run = min(_LONGEST_RUN, config.context // 2, len(ids))
+    if run < _SHORTEST_RUN:
+        raise HeadwiseError(
+            f"head scores need a context of {2 * _SHORTEST_RUN} tokens and {_SHORTEST_RUN} ordinary tokens "
+            f"in the vocabulary; this model has {config.context} and {len(ids)}"
+        )
+    rng = np.random.default_rng(seed)
+    return np.array([rng.choice(ids, run, replace=False) for _ in range(SEQUENCES)])
+
+
+@partial(jax.jit, static_argnums=3)
+def _by_query(
+    pattern: Float[Array, "pack head slot key"], positions: Int[Array, "pack slot"], run: int, has_sinks: bool
+) -> Float[Array, "pack slot score head"]:
+    """Attention to the tokens `run` − 1, `run` and 1 back, and to the first; its entropy; that to a sink."""
+    keys = positions[:, None, None]
+    back = positions[:, None, :, None] - keys
+    targets = [back == run - 1, back == run, back == 1, keys == 0]
+    on_sink = jnp.maximum(1 - pattern.sum(-1), 0) if has_sinks else jnp.zeros(pattern.shape[:-1])
+    scores = [
+        *(jnp.where(target, pattern, 0).sum(-1) for target in targets),
+        (entr(pattern).sum(-1) + entr(on_sink)) / jnp.log(2),
+    ]
+    if has_sinks:
+        scores.append(on_sink)
+    return jnp.stack(scores, axis=1).transpose(0, 3, 1, 2)
+
+
+_by_layer = jax.jit(partial(jnp.stack, axis=3))
+
+
+def _scores(model: Decoder, run: int, packs: Sequence[Pack]) -> Float[Array, "pack slot score layer head"]:
+    positions = stacked(packs, "positions")
+    return _by_layer(
+        [
+            _by_query(each["pattern"], positions, run, model.config.attention_sinks)
+            for each in captures(model, packs, _SITES)
+        ]
+    )
+
+
+def repeat_scores(
+    model: Decoder, *, seed: int = 0, cache: Cache | None = None, progress: Progress | None = None
+) -> RepeatScores:
+    """Each head's induction, duplicate-token and previous-token score, on `random_runs` without BOS."""
+    check_model(model, _SITES)
+    runs = random_runs(model.config, seed)
+    sequences, run = list(np.tile(runs, 2)), runs.shape[1]
+    cache = for_job(cache, model, sequences, "repeat scores")
+    scores = np.empty((3, len(runs), model.config.layers, model.config.heads), np.float32)
+    for sequence, values in map_packs(
+        partial(_scores, model, run), Packing(sequences, None), model, cache, progress
+    ):
+        for score, offset in enumerate(
+            (run - 1, run, 1)
+        ):  # the mean of the pattern's diagonal at that offset
+            scores[score, sequence] = values[offset:, score].mean(0)
+    return RepeatScores(*scores)
+
+
+def text_scores(
+    model: Decoder,
+    texts: Sequence[Tokens],
+    *,
+    bos: int | None,
+    cache: Cache | None = None,
+    progress: Progress | None = None,
+) -> TextScores:
+    """Each head's attention to position 0, and the entropy of its attention, on texts without their BOS.
+
+    Position 0 itself can attend to nothing else, so it is left out of the means.
+    """
+    check_texts(model, texts, bos)
+    check_model(model, _SITES)
+    config, cache = model.config, for_job(cache, model, texts, "text scores", bos)
+    scores = np.full((5, len(texts), config.layers, config.heads), np.nan, np.float32)
+    for text, values in map_packs(partial(_scores, model, 0), Packing(texts, bos), model, cache, progress):
+        if len(values) > 1:
+            scores[:2, text] = values[1:, 3:5].mean(0)
+            seen, sees_first = _seen(config, len(values))
+            scores[2, text] = np.log2(seen).mean(1, keepdims=True)
+            scores[3, text] = (sees_first / seen).mean(1, keepdims=True)
+            scores[4, text] = values[1:, 5].mean(0) if config.attention_sinks else 0
+    return TextScores(*scores)
+
+
+@partial(jax.jit, static_argnums=3)
+def _on_followers(
+    pattern: Float[Array, "pack head slot key"], tokens: Array, positions: Array, first: int
+) -> Float[Array, "pack slot head"]:
+    """Attention to the tokens that follow a copy of the query's. A text starts at position `first`."""
+    follows = (tokens[:, :, None] == jnp.roll(tokens, 1, axis=1)[:, None]) & (positions[:, None] > first)
+    return jnp.where(follows[:, None], pattern, 0).sum(-1).swapaxes(1, 2)
+
+
+def text_induction(
+    model: Decoder,
+    texts: Sequence[Tokens],
+    *,
+    bos: int | None,
+    cache: Cache | None = None,
+    progress: Progress | None = None,
+) -> Float[np.ndarray, "2 text layer head"]:
+    """Each head's attention to what followed the earlier copies of a token; and that of equal attention.
+
+    The means are over the tokens at which copying is right: each earlier copy was followed by the token
+    that comes next. A text that has none is NaN.
+    """
+    check_texts(model, texts, bos)
+    check_model(model, _SITES)
+    config, first = model.config, int(bos is not None)
+
+    def compute(packs: Sequence[Pack]) -> Array:
+        tokens, positions = stacked(packs, "tokens"), stacked(packs, "positions")
+        layers = captures(model, packs, _SITES)
+        return jnp.stack([_on_followers(each["pattern"], tokens, positions, first) for each in layers], 2)
+
+    scores = np.full((2, len(texts), config.layers, config.heads), np.nan, np.float32)
+    cache = for_job(cache, model, texts, "text induction", bos)
+    for text, values in map_packs(compute, Packing(texts, bos), model, cache, progress):
+        now, following = np.asarray(texts[text][:-1]), np.asarray(texts[text][1:])
+        copies = np.tril(now[:, None] == now, -1)
+        misled = copies & (following[:, None] != following)
+        if len(at := np.flatnonzero(copies.any(1) & ~misled.any(1))):
+            scores[0, text] = values[first + at].mean(0)
+            scores[1, text] = (copies[at].sum(1) / (first + at + 1)).mean()
+    return scores
+
+
+def attention_patterns(
+    model: Decoder,
+    texts: Sequence[Tokens],
+    *,
+    bos: int | None,
+    cache: Cache | None = None,
+    progress: Progress | None = None,
+) -> Float[np.ndarray, "text layer head position key"]:
+    """Every head's attention on a few texts, BOS included. It is 0 past a text's end. No `cache` is used."""
+    check_texts(model, texts, bos)
+    check_model(model, _SITES)
+    longest, done = max(map(len, texts)) + (bos is not None), 0
+    patterns = np.zeros((len(texts), model.config.layers, model.config.heads, longest, longest), np.float32)
+    for packs, padded, _ in pack_batches(Packing(texts, bos), model):
+        for layer, captured in enumerate(captures(model, padded, _SITES)):
+            for pack, pattern in zip(packs, fetch(captured["pattern"]), strict=False):
+                for text, slots in pack.slots.items():
+                    patterns[text, layer, :, : len(slots), : len(slots)] = pattern[:, slots[:, None], slots]
+        done += sum(len(pack.slots) for pack in packs)
+        if progress is not None:
+            progress(done / len(texts))
+    return require_finite(patterns)

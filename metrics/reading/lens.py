@@ -1,0 +1,139 @@
+"""The logit lens (nostalgebraist 2020): what the model would predict if it stopped after each layer."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from ...models.decoder import Decoder, check_tokens
+from ...models.ends import Readout, Unembed
+from ...models.errors import HeadwiseError
+from ..engine.batching import Progress, map_packs
+from ..engine.caching import Cache, for_job
+from ..engine.custom_models import check_model
+from ..engine.packing import Pack, Packing, Tokens
+from ..engine.passes import check_texts, run_packs
+from ..engine.vocabulary import Chunks, mean_under, summarise
+
+NO_FOIL = -1
+
+
+class Targeted(NamedTuple):
+    """A text's tokens, with any BOS. After each there is a target, and a foil or `NO_FOIL`."""
+
+    tokens: Tokens
+    targets: Tokens
+    foils: Tokens
+
+
+class Lens(NamedTuple):
+    """Of one text, in bits. The first layer is the embedding, and the last is the model's own output."""
+
+    log_prob: Float[np.ndarray, "position layer"]  # of the target
+    rank: Float[np.ndarray, "position layer"]  # of the target; 1 if no token is likelier
+    top_token: Float[np.ndarray, "position layer"]
+    top_log_prob: Float[np.ndarray, "position layer"]
+    kl: Float[np.ndarray, "position layer"]  # KL(the model's output ‖ the lens)
+    logit_diff: Float[np.ndarray, "position layer"]  # the target's logit minus the foil's, or NaN
+
+
+def map_targeted(
+    compute: Callable[[Sequence[Pack], Array, Array], Array],
+    model: Decoder,
+    texts: Sequence[Targeted],
+    cache: Cache | None,
+    progress: Progress | None,
+    finite: slice = slice(None),
+) -> Iterator[tuple[int, np.ndarray]]:
+    """`map_packs` for a function of packs, their slots' targets and their slots' foils."""
+    check_texts(model, [text.tokens for text in texts], None)
+    for text in texts:
+        if not len(text.tokens) == len(text.targets) == len(text.foils):
+            raise HeadwiseError("a text needs a target and a foil for each of its tokens")
+        check_tokens([*text.targets, *(each for each in text.foils if each != NO_FOIL)], model.config)
+
+    def with_targets(packs: Sequence[Pack]) -> Array:
+        by_slot = np.zeros((2, len(packs), len(packs[0].tokens)), np.int32)
+        for row, pack in enumerate(packs):
+            for text, slots in pack.slots.items():
+                by_slot[:, row, slots] = texts[text][1:]
+        return compute(packs, *jax.device_put(list(by_slot)))
+
+    packing = Packing([text.tokens for text in texts], None)
+    return map_packs(with_targets, packing, model, cache, progress, finite=finite)
+
+
+def logit_lens(
+    model: Decoder, texts: Sequence[Targeted], *, cache: Cache | None = None, progress: Progress | None = None
+) -> list[Lens]:
+    """Passes each layer's residual stream through the final norm and the unembedding."""
+    check_model(model)
+
+    def compute(packs: Sequence[Pack], targets: Array, foils: Array) -> Array:
+        streams = [x for _, x, _ in islice(run_packs(model, packs), model.config.layers + 1)]
+        output = _output(model.readout, model.unembed, streams[-1])
+        return _joined([_read(model.readout, model.unembed, x, targets, foils, output) for x in streams])
+
+    cache = for_job(cache, model, [part for text in texts for part in text], "lens")
+    by_text = dict(map_targeted(compute, model, texts, cache, progress, slice(-1)))  # a foil may be absent
+    return [Lens(*np.moveaxis(by_text[text], -1, 0)) for text in range(len(texts))]
+
+
+@jax.jit
+def _output(readout: Readout, unembed: Unembed, x: Array) -> Float[Array, "pack slot embedding"]:
+    """What `_mean_logit` needs of the output: its mean unembedding, or under a cap its final state."""
+    return summarise(readout(x), unembed).centre if unembed.cap is None else readout(x)
+
+
+def _mean_logit(unembed: Unembed, final: Array, output: Array) -> Float[Array, "pack slot"]:
+    """The mean of the logits of `final`, under the model's own output distribution."""
+    if unembed.cap is None:
+        return (final * output).sum(-1)
+    return mean_under(output, unembed, lambda chunk, p: (p * chunk.logits(final)).sum(-1, keepdims=True))[
+        ..., 0
+    ]
+
+
+@jax.jit
+def _read(
+    readout: Readout,
+    unembed: Unembed,
+    x: Float[Array, "pack slot width"],
+    targets: Int[Array, "pack slot"],
+    foils: Int[Array, "pack slot"],
+    output: Float[Array, "pack slot embedding"],
+) -> Float[Array, "pack slot 6"]:
+    """The fields of `Lens`, but in place of the KL a cross-entropy from the model's output."""
+    final, chunks, ids = readout(x), Chunks(unembed), jnp.arange(len(unembed.weights), dtype=targets.dtype)
+    target = unembed.logit_of(final, targets)
+
+    def step(carry: tuple[Array, ...], index: Array) -> tuple[tuple[Array, ...], None]:
+        top, best, total, above = carry
+        tokens = chunks.take(ids, index)
+        logits = jnp.where(chunks.is_new(index)[None, None], chunks.unembed(index).logits(final), -jnp.inf)
+        new_top = jnp.maximum(top, logits.max(-1))
+        total = total * jnp.exp(top - new_top) + jnp.exp(logits - new_top[..., None]).sum(-1)
+        above += ((logits > target[..., None]) & (tokens[None, None] != targets[..., None])).sum(
+            -1, dtype=above.dtype
+        )
+        return (new_top, jnp.where(new_top > top, tokens[logits.argmax(-1)], best), total, above), None
+
+    start = (jnp.full_like(target, -jnp.inf), 0 * targets, jnp.zeros_like(target), 0 * targets)
+    top, best, total, above = jax.lax.scan(step, start, chunks.indices)[0]
+
+    def log_prob(logit: Array) -> Array:
+        return (logit - top - jnp.log(total)) / jnp.log(2)
+
+    difference = jnp.where(foils == NO_FOIL, jnp.nan, target - unembed.logit_of(final, foils))
+    cross_entropy = -log_prob(_mean_logit(unembed, final, output))
+    return jnp.stack([log_prob(target), above + 1, best, log_prob(top), cross_entropy, difference], axis=-1)
+
+
+@jax.jit
+def _joined(by_layer: list[Array]) -> Float[Array, "pack slot layer 6"]:
+    values, at = jnp.stack(by_layer, axis=2), Lens._fields.index("kl")
+    return values.at[..., at].set(jnp.maximum(values[..., at] - values[:, :, -1:, at], 0))

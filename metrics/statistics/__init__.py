@@ -1,0 +1,1 @@
+"""Scores, intervals and verdicts, from arrays that a model has already given."""

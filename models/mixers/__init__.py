@@ -1,0 +1,1 @@
+"""The part of a layer that carries information between tokens."""

@@ -1,0 +1,128 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from browser import assert_displays_well
+from cases import CASES
+from command_line import assert_refused, in_this_process
+from merging import with_rotated_copies
+from tiny import TEXTS, byte_level_tokenizer, distributions, random_model
+
+from headwise.experiments import convert, kv_profile
+from headwise.experiments.analyses.calibration import calibration_tokens
+from headwise.models import HeadwiseError
+from headwise.weights import Tokenizer, load_model, load_tokenizer, save_model
+from headwise.weights.families.translation import read_config
+
+
+def tokenizer_of(model):
+    return Tokenizer(byte_level_tokenizer(), model.config)
+
+
+@pytest.mark.slow
+def test_convert_fits_on_a_file_and_records_how(tmp_path):
+    model = with_rotated_copies(read_config(CASES["llama"]), [0, 1, 0, 1, 0, 1])
+    save_model(model, tmp_path / "copies", tokenizer=tokenizer_of(model))
+    pd.DataFrame({"id": range(20), "line": TEXTS[:20]}).to_csv(tmp_path / "a.csv", index=False)
+    options = "--kv-heads 2 --kv-method fitted --texts a.csv --column line --max-tokens 600"
+    process = in_this_process("convert", "copies", "merged", *options.split(), cwd=tmp_path)
+    record = json.loads((tmp_path / "merged/kv-merge.json").read_text())
+    assert f"fitted on {record['tokens']} tokens of a.csv" in process.stdout
+    assert 300 < record["tokens"] <= 600
+    assert record["former_heads"] == [[0, 2, 4, 1, 3, 5]] * 2
+    exported = convert(tmp_path / "merged", tmp_path / "exported", format="safetensors")
+    assert json.loads((exported / "kv-merge.json").read_text()) == record
+    merged = load_model(tmp_path / "merged")
+    assert merged.config.kv_heads == 2
+    np.testing.assert_allclose(distributions(merged, range(40)), distributions(model, range(40)), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_averaging_says_that_fitting_exists_and_repeating_does_not(tiny_folder, tmp_path):
+    assert (
+        "--kv-method fitted"
+        in in_this_process("convert", tiny_folder, "a", "--kv-heads", 1, cwd=tmp_path).stdout
+    )
+    assert not (convert(tiny_folder, tmp_path / "b", kv_heads=6) / "kv-merge.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--kv-method fitted", "give it with --kv-heads"),
+        ("--kv-heads 1 --kv-method svd", "mean, fitted"),
+        ("--kv-heads 1 --texts a.txt", "go with --kv-method fitted"),
+        ("--kv-heads 1 --kv-method fitted --texts a.txt", "a.txt"),
+        ("--kv-heads 1 --kv-method fitted --max-tokens 0", "at least 2 tokens"),
+    ],
+)
+def test_convert_refuses_options_that_do_not_fit(tiny_folder, tmp_path, options, message):
+    assert_refused(in_this_process("convert", tiny_folder, "merged", *options.split(), cwd=tmp_path), message)
+    assert not list(tmp_path.iterdir())
+
+
+def test_of_a_long_file_only_excerpts_from_all_over_are_encoded(tiny_folder):
+    tokenizer = load_tokenizer(tiny_folder)
+    encoded = calibration_tokens([f"{row} is a row" for row in range(100_000)], tokenizer, 100)
+    rows = [int(tokenizer.decode(each).split()[0]) for each in encoded]
+    assert len(rows) < 200
+    assert (min(rows), max(rows) // 10_000) == (0, 9)
+
+
+@pytest.mark.slow
+def test_the_profile_of_averaging_is_that_of_an_edit(tmp_path):
+    model = random_model("gpt2")
+    tokenizer = tokenizer_of(model)
+    options = {"kv_method": "mean", "layers": "1-2", "scored": 6, "max_length": 8, "out": tmp_path}
+    result = kv_profile(model, TEXTS[:12], tokenizer=tokenizer, **options)
+    tokens = np.array([tokenizer.encode(text)[:9] for text in TEXTS[:12:2]])
+
+    def loss(sites):
+        edit = dict.fromkeys(
+            sites, lambda heads: ((heads[:, :, ::2] + heads[:, :, 1::2]) / 2).repeat(2, axis=2)
+        )
+        logits = np.asarray(model(tokens[:, :-1], edit=edit).logits, float)
+        chosen = np.take_along_axis(logits, tokens[:, 1:, None], -1)[..., 0]
+        return (np.log(np.exp(logits).sum(-1)) - chosen).mean() / np.log(2)
+
+    expected = [
+        loss([f"{layer}.{site}" for site in sites]) - loss([])
+        for layer in (1, 2)
+        for sites in ("k", "v", "kv")
+    ]
+    assert result["profile"].merged.tolist() == ["keys", "values", "both"] * 2
+    np.testing.assert_allclose(result["profile"].added_loss, expected, atol=1e-5)
+    assert result["texts"].scored.tolist() == [True, False] * 6
+    assert_displays_well(result)
+
+
+@pytest.mark.slow
+def test_the_fitted_profile_finds_the_one_layer_whose_values_are_no_copies_and_resumes(tmp_path, monkeypatch):
+    model = with_rotated_copies(read_config(CASES["llama"]), [0, 1, 0, 1, 0, 1])
+    model.blocks[1].attention.v = random_model("llama", num_key_value_heads=6).blocks[1].attention.v
+    options = {"tokenizer": tokenizer_of(model), "kv_heads": 2, "max_length": 8, "out": tmp_path}
+    result = kv_profile(model, TEXTS[:12], **options)
+    largest = (
+        result["effects"]
+        .groupby(["layer", "merged"], sort=False)
+        .added_loss.agg(lambda each: each.abs().max())
+    )
+    assert (largest[0] < 1e-4).all()
+    assert largest[1, "values"] > 1e-2
+    monkeypatch.delattr("headwise.weights.merging.single_layers.grouped")
+    pd.testing.assert_frame_equal(kv_profile(model, TEXTS[:12], **options)["profile"], result["profile"])
+
+
+@pytest.mark.parametrize(
+    ("case", "texts", "options", "message"),
+    [
+        ("llama-mqa-tied", TEXTS, {}, "nothing to merge"),
+        ("llama", TEXTS, {"kv_heads": 2}, "2 KV heads merge to 1"),
+        ("llama", ["Twice.", "Twice."], {}, "two different texts"),
+    ],
+)
+def test_a_profile_that_cannot_be_made_is_refused(case, texts, options, message):
+    model = random_model(case)
+    with pytest.raises(HeadwiseError, match=message):
+        kv_profile(model, texts, tokenizer=tokenizer_of(model), **options)

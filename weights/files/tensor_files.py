@@ -1,0 +1,99 @@
+"""Reads the tensors of a Hugging Face folder one at a time, so that loading needs no second copy."""
+
+import fnmatch
+import math
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, about bfloat16)
+import numpy as np
+import safetensors
+
+from ...models.errors import HeadwiseError
+from .hub import Source
+from .pickled import open_pickled, require_torch
+
+Tensors = dict[str, Callable[[], np.ndarray]]
+
+PACKED_SUFFIXES = ("_blocks", "_scales")  # of MXFP4 tensors, which are bytes
+_SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
+_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+def weight_files(source: Source) -> list[str]:
+    for single in _SINGLE_FILES:
+        index = f"{single}.index.json"
+        if source.has(single):
+            return [single]
+        if source.has(index):
+            shards = source.json(index).get("weight_map")
+            if not isinstance(shards, dict) or not all(
+                isinstance(file, str) and Path(file).name == file for file in shards.values()
+            ):
+                raise HeadwiseError(f"{source.name}: {index} must map tensors to files beside it")
+            return sorted(set(shards.values()))
+    raise source.missing("model.safetensors")
+
+
+def weight_paths(source: Source) -> list[Path]:
+    """Downloads those that are on the hub and not in the cache."""
+    files = weight_files(source)
+    if any(file.endswith(".bin") for file in files):
+        require_torch(source.name)  # before a long download
+    return [source.path(file) for file in files]
+
+
+def open_tensors(source: Source) -> Tensors:
+    """Each tensor's name, and a function that reads it."""
+    tensors: Tensors = {}
+    for path in weight_paths(source):
+        tensors |= open_pickled(path) if path.suffix == ".bin" else _open_safetensors(path)
+    source.keep_for_offline_use()
+    # `torch.compile` and TRL wrap a model or its modules, and the wrapper's name is saved with the weights.
+    return {
+        re.sub(r"(?<![^.])(_orig_mod|pretrained_model)\.", "", name): read for name, read in tensors.items()
+    }
+
+
+def stored_dtype(source: Source) -> str | None:
+    """The type of the largest tensor in the first safetensors file at hand. A config may be wrong."""
+    with suppress(safetensors.SafetensorError, OSError, ValueError):  # loading will give the reason
+        file = safetensors.safe_open(min(source.folder.glob("model*.safetensors")), "numpy", backend="pread")
+        tensors = map(file.get_slice, file.keys())
+        return _DTYPES.get(max(tensors, key=lambda each: math.prod(each.get_shape())).get_dtype())
+    return None
+
+
+def listed_dtype(source: Source, parameters: int, stated: object) -> str | None:
+    """The weights' type by the hub's listing, or by the size of their files. `stated` is the config's."""
+    if types := source.parameter_types:
+        return _DTYPES.get(max(types, key=types.__getitem__))
+    for pattern in ("model*.safetensors", "pytorch_model*.bin"):
+        sizes = {path.name: path.stat().st_size for path in source.folder.glob(pattern) if path.is_file()}
+        sizes |= {name: source.remote[name] or 0 for name in fnmatch.filter(source.remote, pattern)}
+        whole = [size for name, size in sizes.items() if re.fullmatch(r"\w+(-\d+-of-\d+)?\.\w+", name)]
+        if sum(whole) >= 4 * parameters:
+            return "float32"
+        if sum(whole) >= 2 * parameters:
+            return "bfloat16" if stated == "bfloat16" else "float16"
+    return None
+
+
+def _open_safetensors(path: Path) -> Tensors:
+    try:
+        # Not mapped: pages that a mapping has touched count as the process's memory.
+        file = safetensors.safe_open(path, "numpy", backend="pread")
+    except (safetensors.SafetensorError, OSError) as error:
+        raise HeadwiseError(f"{path} is truncated or damaged ({error}); fetch it again") from None
+
+    def read(name: str) -> np.ndarray:
+        dtype = file.get_slice(name).get_dtype()
+        if dtype not in _DTYPES and not (dtype == "U8" and name.endswith(PACKED_SUFFIXES)):
+            kind = f"{dtype}, which is FP8" if dtype.startswith("F8") else dtype
+            raise HeadwiseError(f"{path}: {name} has type {kind}; only 16- and 32-bit floats are supported")
+        return file.get_tensor(name)
+
+    return {name: partial(read, name) for name in file.keys()}  # noqa: SIM118  (not a dict)
