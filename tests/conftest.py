@@ -21,7 +21,12 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """That saves a third of a tiny model's time. XLA aborts on a flag that its release does not know."""
+    # Tests and the commands that they start share one cache of compiled code, which outlasts the run.
+    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.cache.mkdir("compiled")))
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # This saves a third of a tiny model's time. XLA aborts on a flag that its release does not know.
     if config.getoption("--quick-compile") and jax.__version_info__ < (0, 11):
         flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
         os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
@@ -31,12 +36,6 @@ def pytest_configure(config):
 def _real_models_are_compiled_as_users_compile_them(request):
     real = request.node.get_closest_marker("hub") or jax.default_backend() != "cpu"
     jax.config.update("jax_disable_most_optimizations", not real)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _commands_keep_their_compilations_here(tmp_path_factory):
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("compiled"))
-    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 
 @pytest.fixture(scope="session")

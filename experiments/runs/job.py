@@ -41,10 +41,7 @@ Out = str | os.PathLike[str] | bool | None
 
 
 class Report(Protocol):
-    """An analysis's `report` module.
-
-    Those of release 0.1.0 also have `overview(tables)`: the table under the column names that it promised.
-    """
+    """An analysis's `report` module."""
 
     def finding(self, subject: str, tables: Tables, /) -> str: ...
     def table(self, tables: Tables, /) -> pd.DataFrame: ...
@@ -99,13 +96,9 @@ class Job:
         self, report: Report, subject: str, tables: dict[str, pd.DataFrame], notes: list[str]
     ) -> Result:
         """Writes the tables and the report, whose finding is about `subject`, and marks the run complete."""
-        finding, short = report.finding(subject, tables), report.table(tables)
-        overview = own(tables) if (own := getattr(report, "overview", None)) else short
-        short = short.reset_index(drop=True)
+        finding, short = report.finding(subject, tables), report.table(tables).reset_index(drop=True)
         path = self.folder.path if self.folder else None
-        result = Result(
-            finding, tables, overview, self.notes + notes, self.record, path, short, report.sections
-        )
+        result = Result(finding, tables, self.notes + notes, self.record, path, short, report.sections)
         if self.folder and is_first():
             for name, table in tables.items():
                 with self.folder.create(f"{name}.csv") as stream:

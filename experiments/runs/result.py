@@ -34,7 +34,6 @@ class Result:
 
     finding: str  # in plain sentences
     tables: dict[str, pd.DataFrame] = field(repr=False)
-    overview: pd.DataFrame = field(repr=False)  # `table`, with short column names for programs
     notes: list[str] = field(repr=False)  # what was left out or left empty, and why
     run: dict[str, Any] = field(repr=False)  # the content of run.json
     folder: Path | None = None

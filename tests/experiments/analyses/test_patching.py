@@ -124,7 +124,7 @@ def test_a_position_that_one_odd_pair_has_gets_no_share_and_no_headline(tiny_fol
     alone = result["patching"].query("pairs == 1")
     assert alone.effect.abs().max() > 0.01
     assert alone.restored.isna().all()
-    assert not set(alone.position) & set(result.overview.position)
+    assert not set(alone.position) & set(result.table.position)
     tokens = result["patching"].query("layer == 0").token
     assert "".join(each.partition(" →")[0] for each in tokens) == f"<s>{odd[1]}"
 

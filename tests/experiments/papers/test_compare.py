@@ -90,7 +90,7 @@ def test_differences_are_paired_on_the_models_own_tables(result):
 
 
 def test_claims_that_these_models_cannot_test_say_so(result):
-    verdicts = result.overview.set_index("claim")
+    verdicts = result["claims"].drop_duplicates("claim").set_index("claim")
     assert len(verdicts) == 9
     assert verdicts.loc["kv-sharing"].tolist() == [
         "not testable with these models",
@@ -99,7 +99,7 @@ def test_claims_that_these_models_cannot_test_say_so(result):
 
 
 def test_tiny_models_judge_no_claim_and_their_figures_only_illustrate(result):
-    assert set(result.overview.verdict) == {"not testable with these models"}
+    assert set(result.table.verdict) == {"not testable with these models"}
     rows = result["claims"].query("claim == 'moe-cost'")
     assert rows.measured.notna().all()
     assert set(rows.illustration) == {"a tiny model"}

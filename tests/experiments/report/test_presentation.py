@@ -100,9 +100,9 @@ def test_a_wrong_figure_name_gets_the_right_ones(result):
         result.figures["words"]
 
 
-def test_the_overview_keeps_the_released_columns(result):
-    assert list(result.overview) == ["text", "position", "most surprising", "bits", "corrected"]
-    assert result.table.to_numpy().tolist() == result.overview.to_numpy().tolist()
+def test_the_short_table_gives_its_units(result):
+    bits = ["surprisal (bits)", "corrected for word boundaries (bits)"]
+    assert list(result.table) == ["text", "position", "most surprising", *bits]
 
 
 def test_the_terminal_breaks_long_headings_into_lines():

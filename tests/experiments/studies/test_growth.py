@@ -92,7 +92,7 @@ def test_a_measure_with_a_name_that_headwise_has_is_renamed_and_shown(small, tmp
 
     copy = shutil.copytree(small.folder, tmp_path / "copy")
     result = study(config=SMALL | {"measures": [reanalysis_cost]}, out=copy, parallel=1)
-    assert "own_reanalysis_cost" in result.overview
+    assert "own_reanalysis_cost" in result.table
     assert any("is called own_reanalysis_cost" in note for note in result.notes)
 
 
