@@ -21,9 +21,10 @@ lint: .venv/.installed-lint
 	.venv/bin/ruff format --check
 	.venv/bin/pyright --pythonpath .venv/bin/python
 
+PARITY = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 .venv-torch/bin/pytest --numprocesses 2 --dist worksteal --durations 10
 parity: .venv-torch/.installed-parity
-	.venv-torch/bin/pytest --numprocesses 2 --dist worksteal tests/parity
-	.venv-torch/bin/pytest --numprocesses 2 --dist worksteal tests/experiments -m published
+	$(PARITY) tests/parity
+	$(PARITY) tests/experiments -m published
 
 # One benchmark alone: make bench BENCH=sweep. real_size runs only when named.
 BENCH ?= sweep cooperation patching release scaling mixed_lengths experts surprisal minimal_pairs training study curvature mesh_memory
@@ -60,7 +61,7 @@ offline-bundle:
 	$(DOWNLOAD) --no-deps tensorboardX  # the host's own NumPy and protobuf must not be replaced
 
 clean:
-	rm -rf .venv .venv-torch .venv-tpu build dist wheels *.egg-info
+	rm -rf .pytest_cache .venv .venv-torch .venv-tpu build dist wheels *.egg-info
 
 .venv/bin/python .venv-torch/bin/python .venv-tpu/bin/python:
 	$(PYTHON) -m venv $(firstword $(subst /, ,$@)) || { rm -f $@; exit 1; }
