@@ -8,6 +8,10 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 ALLOWED = {"models": set(), "weights": {"models"}, "metrics": {"models"}}
+ORDERS = {
+    "experiments": ["cli", "papers", "studies", "training", "analyses", "runs", "report", "inputs"],
+    "metrics": ["causal", "reading", "statistics", "engine"],
+}
 
 
 def imported(path):
@@ -26,6 +30,20 @@ def test_imports_run_one_way(package):
     names = [name.split(".") for path in (ROOT / package).rglob("*.py") for name in imported(path)]
     assert {name[1] for name in names if name[0] == "headwise"} == ALLOWED[package] | {package}
     assert not {name[0] for name in names} & {"pandas", "matplotlib", "rich"}
+
+
+@pytest.mark.parametrize("package", ORDERS)
+def test_each_folder_imports_only_from_those_after_it(package):
+    order = ORDERS[package]
+    assert {path.parent.name for path in (ROOT / package).glob("*/__init__.py")} == set(order)
+    backwards = [
+        f"{path.relative_to(ROOT)} imports {name}"
+        for place, folder in enumerate(order)
+        for path in (ROOT / package / folder).rglob("*.py")
+        for name in imported(path)
+        if name.split(".")[:3] in (["headwise", package, earlier] for earlier in order[:place])
+    ]
+    assert backwards == []
 
 
 @pytest.mark.parametrize("package", [*ALLOWED, "experiments"])
