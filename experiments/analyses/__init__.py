@@ -1,1 +1,13 @@
 """A folder for each analysis, and the tokenised texts that their measures take."""
+
+# The measures that `train`, `study` and `track` can name, in the order of their columns.
+MEASURE_NAMES = (
+    "redundancy",
+    "cooperation",
+    "heads",
+    "routing",
+    "first_token",
+    "garden_path",
+    "minimal_pairs",
+    "endings",
+)

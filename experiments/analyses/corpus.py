@@ -1,7 +1,7 @@
 """The texts of a run: the user's or the packaged ones, their tokens, and the lengths to measure."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.resources import as_file, files
 from pathlib import Path
@@ -9,16 +9,18 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from ...metrics.engine.packing import canonical_order
 from ...metrics.statistics.transition import MIN_TEXTS
 from ...models.errors import HeadwiseError
-from ...weights.tokenizers.tokenizer import Encoding, Tokenizer
+from ...weights.tokenizers.tokenizer import Tokenizer
 from ..inputs import Texts, read_texts
 from ..inputs.files import refuse_file_options
 from ..inputs.lists import Numbers, parse_numbers
+from ..inputs.stimuli import Stimuli, read_stimuli
 from ..report.wording import counted
 from ..runs.subject import Subject
-
-TextSource = str | os.PathLike[str] | Sequence[str] | Texts | None
+from .openings import Opened, open_texts
+from .options import StimulusOptions, TextOptions
 
 DEFAULT_LONGEST = 32
 # In the folder of a model that was trained on a synthetic task.
@@ -34,74 +36,19 @@ def own_samples(model: object, name: str) -> Path | None:
     return None
 
 
-def load_texts(
-    source: TextSource,
-    column: str | None,
-    model: object,
-    sheet: str | None = None,
-    encoding: str | None = None,
-) -> Texts:
-    """Reads `source`. Without one it reads the model's own held-out samples, or else the packaged texts."""
-    if isinstance(source, Texts):
-        return source
-    source = own_samples(model, TEXTS_FILE) if source is None else source
+def load_texts(options: TextOptions, model: object) -> Texts:
+    source = own_samples(model, TEXTS_FILE) if options.texts is None else options.texts
+    reading = {"column": options.column, "sheet": options.sheet, "encoding": options.encoding}
     if source is not None:
-        return read_texts(source, column=column, sheet=sheet, encoding=encoding)
-    refuse_file_options("a file of texts (--texts)", column=column, sheet=sheet, encoding=encoding)
+        return source if isinstance(source, Texts) else read_texts(source, **reading)
+    refuse_file_options("a file of texts (--texts)", **reading)
     with as_file(files("headwise.experiments") / "data" / "texts.txt") as path:
         return replace(read_texts(path), source="the packaged, model-written texts", place="")
 
 
-class Opened(NamedTuple):
-    """Texts as tokens, each apart from the token at its position 0."""
-
-    given: Texts
-    tokenizer: Tokenizer
-    encodings: list[Encoding]
-    openings: list[int | None]  # the BOS, or the special token with which the text starts itself
-
-    @property
-    def tokens(self) -> list[list[int]]:
-        return [each.ids for each in self.encodings]
-
-    @property
-    def bos(self) -> int | None:
-        places = (f"{self.given.source}, row {row}" for row in self.given.rows)
-        return one_opening(zip(places, self.openings, strict=True), self.tokenizer)
-
-
-def one_opening(openings: Iterable[tuple[str, int | None]], tokenizer: Tokenizer) -> int | None:
-    """Returns the opening of all texts, each given with its place, for a measure that runs it once."""
-    (_, first), *others = openings
-    for place, opening in others:
-        if opening != first and opening is not None and first is not None:
-            raise HeadwiseError(
-                f"{place}: this text starts with {tokenizer.describe(opening)} and the first with "
-                f"{tokenizer.describe(first)}, but the analysis needs one opening for all; run each kind of "
-                "text on its own, or use --no-bos"
-            )
-    return first
-
-
-def open_texts(texts: Texts, tokenizer: Tokenizer, bos: bool, prefix: str = "") -> Opened:
-    """`prefix` goes before each text that does not start itself. Offsets leave it out."""
-    prefixes = ["" if tokenizer.starts_itself(text) else prefix for text in texts.texts]
-    whole = [before + text for before, text in zip(prefixes, texts.texts, strict=True)]
-    opened = Opened(texts, tokenizer, [], [])
-    for row, before, text, encoding in zip(
-        texts.rows, prefixes, whole, tokenizer.encode_all(whole), strict=True
-    ):
-        opening, (ids, offsets) = tokenizer.split_opening(text, encoding) if bos else (None, encoding)
-        if not ids:
-            raise HeadwiseError(
-                f"{texts.source}, row {row}: the model's tokenizer gives no tokens for this text"
-                + (", but for its BOS" if encoding.ids else "")
-            )
-        if before:
-            offsets = [(start - len(before), stop - len(before)) for start, stop in offsets]
-        opened.encodings.append(Encoding(ids, offsets))
-        opened.openings.append(opening)
-    return opened
+def load_stimuli(options: StimulusOptions, model: object) -> Stimuli:
+    source = own_samples(model, STIMULI_FILE) if options.stimuli is None else options.stimuli
+    return source if isinstance(source, Stimuli) else read_stimuli(source, **options.design())
 
 
 def _choose_lengths(
@@ -173,6 +120,19 @@ def tokenise(texts: Texts, subject: Subject, lengths: Numbers | None, bos: bool)
     # Texts that are the same once cut still differ in what replaces their units.
     order = sorted(range(len(tokens)), key=lambda text: (tokens[text], texts.texts[text]))
     return Corpus(subject.tokenizer, tokens, counts, bos_id, chosen, order), notes
+
+
+def cut_texts(opened: Opened, room: int) -> Corpus:
+    """Returns the corpus of each text's first `room` tokens, for a measure that is not by length."""
+    tokens, counts = [text[:room] for text in opened.tokens], list(map(len, opened.tokens))
+    return Corpus(
+        opened.tokenizer, tokens, counts, opened.bos, [max(map(len, tokens))], canonical_order(tokens)
+    )
+
+
+def copy_notes(corpus: Corpus) -> list[str]:
+    copies = len(corpus.tokens) - len(set(map(tuple, corpus.tokens)))
+    return [f"Copies of other texts, which count once in the means and intervals: {copies:,}."] * bool(copies)
 
 
 def texts_input(texts: Texts, tokens: list[list[int]], bos: object) -> dict[str, tuple[str, object]]:

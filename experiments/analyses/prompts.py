@@ -13,21 +13,20 @@ from ...metrics.causal.patching.pairs import PromptPair
 from ...models.errors import HeadwiseError
 from ...weights.tokenizers.tokenizer import Tokenizer
 from ..inputs.configs import naming
-from ..inputs.lists import Names
-from ..inputs.prompt_pairs import PairColumns, PairSource, PromptPairs, TextPair, left_out_note, read_pairs
+from ..inputs.prompt_pairs import PairColumns, PromptPairs, TextPair, left_out_note, read_pairs
 from .corpus import STIMULI_FILE, own_samples, with_user_columns
+from .openings import Opened
+from .options import PairOptions
 
 
-def load_pairs(
-    source: PairSource, columns: PairColumns, model: object, types: Names | None, **design: Any
-) -> PromptPairs:
-    """Reads `source`. Without one it reads the model's own held-out stimuli, or else the packaged pairs."""
+def load_pairs(options: PairOptions, model: object) -> PromptPairs:
+    source, columns = options.pairs, PairColumns(*(getattr(options, name) for name in PairColumns._fields))
     if isinstance(source, Tokenizer):
         raise HeadwiseError("the second argument is the pairs; give the tokenizer by name, as tokenizer=...")
     if source is None and any(columns):
         raise HeadwiseError("--clean, --corrupted, --answer, --foil and --answer-ids need a file (--pairs)")
     source = own_samples(model, STIMULI_FILE) if source is None else source
-    given = read_pairs(source, columns, types=types, **design)
+    given = read_pairs(source, columns, types=options.types, **options.design())
     if isinstance(source, str | os.PathLike) and all(map(_is_padded, given.pairs)):
         raise HeadwiseError(
             f"{given.source}: every corrupted prompt starts with a space and no clean one does, as when a "
@@ -46,15 +45,21 @@ def encode_pairs(
 ) -> tuple[list[PromptPair], int | None]:
     """Returns the pairs, and the BOS to put in front. If a prompt starts itself, each holds its opening."""
     has_own = bos and any(tokenizer.starts_itself(prompt) for pair in given.pairs for prompt in pair[:2])
+    places = [f"{given.source}, row {pair.row}" for pair in given.pairs]
+    clean = Opened([pair.clean for pair in given.pairs], places, tokenizer, has_own)
+    cleans, corrupteds = clean.with_openings(), [[] for _ in places]
+    if given.pairs[0].corrupted:
+        corrupteds = Opened(
+            [pair.corrupted for pair in given.pairs], places, tokenizer, has_own
+        ).with_openings()
     pairs = []
-    for pair in given.pairs:
-        with naming(f"{given.source}, row {pair.row}"):
-            clean, corrupted = (tokenizer.encode(text, bos=has_own) if text else [] for text in pair[:2])
-            if not clean or (pair.corrupted and not corrupted):
+    for at, pair in enumerate(given.pairs):
+        with naming(places[at]):
+            if not cleans[at] or (pair.corrupted and not corrupteds[at]):
                 raise HeadwiseError("the model's tokenizer gives no tokens for a prompt")
-            read = _id if given.answer_ids else partial(_after, pair, answer_space)
+            read = _id if given.answer_ids else partial(_after, pair, clean.as_written[at].ids, answer_space)
             answer, foil = (read(word, tokenizer) if word else [] for word in (pair.answer, pair.foil))
-        pairs.append(PromptPair(clean, corrupted, answer, foil))
+        pairs.append(PromptPair(cleans[at], corrupteds[at], answer, foil))
     return pairs, tokenizer.bos if bos and not has_own else None
 
 
@@ -64,11 +69,13 @@ def _id(number: str, tokenizer: Tokenizer) -> list[int]:
     return [int(number)]
 
 
-def _after(pair: TextPair, answer_space: bool, word: str, tokenizer: Tokenizer) -> list[int]:
-    """Returns the tokens that `word` gets after the clean prompt. It gets no space beside white space."""
+def _after(
+    pair: TextPair, prompt: list[int], answer_space: bool, word: str, tokenizer: Tokenizer
+) -> list[int]:
+    """Returns the tokens that `word` gets after the clean `prompt`. It gets no space beside white space."""
     is_spaced = word[0].isspace() or pair.clean[-1].isspace()
     space = " " if answer_space and not (is_spaced or pair.is_attached) else ""
-    prompt, whole = (each.ids for each in tokenizer.encode_all([pair.clean, pair.clean + space + word]))
+    whole = tokenizer.encode(pair.clean + space + word, bos=False)
     if whole[: len(prompt)] != prompt or whole == prompt:
         fix = "; remove the space at the prompt's end" if pair.clean.endswith(" ") else ""
         raise HeadwiseError(f"the tokenizer joins {word!r:.40} to the prompt's last token{fix}")

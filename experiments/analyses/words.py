@@ -16,7 +16,7 @@ from ..inputs import Texts
 from ..inputs.stimuli.records import word_spans
 from ..report.wording import counted
 from ..runs.stages import Measured, run_metric
-from .corpus import open_texts
+from .openings import open_texts
 
 Spans = Sequence[tuple[int, int]]
 

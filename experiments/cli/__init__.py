@@ -12,11 +12,11 @@ from typing import NoReturn
 
 from ...models.errors import HeadwiseError
 from .allocator import collect_garbage_rarely, keep_freed_memory
-from .commands import app, import_commands
+from .commands import add_commands, app
 from .devices import is_distributed
 from .streams import prepare_streams
 
-import_commands()
+add_commands()
 
 _STOPPED_BY = {signal.SIGINT: "interrupted by Ctrl-C", signal.SIGTERM: "stopped by SIGTERM"}
 

@@ -1,23 +1,26 @@
-"""The Typer app, and what its commands share. Each command is declared in the `cli.py` of its folder."""
+"""The Typer app, with a command for each public function."""
 
 import ast
 import inspect
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from importlib.resources import files
+from inspect import Parameter
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer import Option
 
 from ... import experiments
+from ..runs.commands import Command, Option
 from . import options as opt
 from .allocator import return_large_buffers
 from .devices import join_hosts, keep_compilations
-from .help import Command, Commands
+from .help import GroupedCommands, GroupedOptions
 
 app = typer.Typer(
-    cls=Commands,
+    cls=GroupedCommands,
     epilog="Try “headwise heads openai-community/gpt2”. For a command's options: headwise COMMAND --help",
     no_args_is_help=True,
     add_completion=False,
@@ -37,25 +40,30 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def headwise(
-    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
     distributed: Annotated[
         bool,
-        Option("--distributed", help="Run together with the other machines of a TPU slice or cluster job."),
+        typer.Option(
+            "--distributed", help="Run together with the other machines of a TPU slice or cluster job."
+        ),
     ] = False,
     coordinator: Annotated[
         str | None,
-        Option(
+        typer.Option(
             metavar="HOST:PORT",
             envvar="HEADWISE_COORDINATOR",
             help="The address of the first process, if JAX cannot find it out.",
         ),
     ] = None,
     processes: Annotated[
-        int | None, Option(metavar="N", envvar="HEADWISE_PROCESSES", help="How many processes run together.")
+        int | None,
+        typer.Option(metavar="N", envvar="HEADWISE_PROCESSES", help="How many processes run together."),
     ] = None,
     process_id: Annotated[
         int | None,
-        Option(metavar="N", envvar="HEADWISE_PROCESS_ID", help="The number of this process, from 0."),
+        typer.Option(metavar="N", envvar="HEADWISE_PROCESS_ID", help="The number of this process, from 0."),
     ] = None,
 ) -> None:
     """Look inside a language model, score sentences with it, or test an idea for its architecture.
@@ -66,11 +74,57 @@ def headwise(
         join_hosts(coordinator, processes, process_id)
 
 
-def import_commands() -> None:
-    """Imports the `cli.py` beside each function that `experiments/__init__.pyi` lists, in its order."""
+def add_commands() -> None:
+    """Makes a command of each function that `experiments/__init__.pyi` lists, in its order."""
     for line in ast.parse((files(experiments) / "__init__.pyi").read_text("utf-8")).body:
         if isinstance(line, ast.ImportFrom) and line.names[0].name.islower():
-            import_module(f".{str(line.module).rpartition('.')[0]}.cli", experiments.__name__)
+            if (
+                files(experiments) / (folder := str(line.module).split(".")[0]) / "cli.py"
+            ).is_file() and line.names[0].name in ("train", "study"):
+                import_module(f".{folder}.cli", experiments.__name__)
+                continue
+            _add_command(getattr(experiments, line.names[0].name))
+
+
+def _add_command(function: Any) -> None:
+    declared: Command = function.command
+    taken = inspect.signature(function).parameters
+
+    def run(**options: Any) -> None:
+        keep_compilations()
+        if not declared.keeps_buffers:
+            return_large_buffers()
+        always = {"out": options.get("out") or True, "progress": True, "on_note": _print_note}
+        options |= {name: value for name, value in always.items() if name in taken}
+        raise typer.Exit(declared.show(function(**options)) or 0)
+
+    vars(run)["__signature__"] = inspect.Signature([_for_typer(*each) for each in declared.options])
+    description = inspect.cleandoc(function.__doc__.partition("\f")[0])
+    name = declared.name or function.__name__.replace("_", "-")
+    app.command(name, cls=GroupedOptions, help=description, rich_help_panel=declared.task)(run)
+
+
+def _print_note(note: str) -> None:
+    print(f"Note: {note}", file=sys.stderr)
+
+
+def _for_typer(parameter: Parameter, option: Option) -> Parameter:
+    """A parameter without a default becomes an argument, and one whose default is False a single flag."""
+    default, plain = parameter.default, (bool, int, float)
+    kind = option.parsed_as or next(
+        (each for each in plain if parameter.annotation in (each, each | None)), str
+    )
+    # Typer need not check a path: the reader's refusals are shorter.
+    shown = {"metavar": option.metavar, "help": option.help, "readable": False}
+    if default is Parameter.empty:
+        declaration = typer.Argument(**shown)
+    else:
+        flag = [f"--{parameter.name.replace('_', '-')}"] if default is False else []
+        declaration = typer.Option(*flag, **shown, show_default=option.default_text or True)
+        default = ",".join(default) if isinstance(default, tuple) else None if kind is Path else default
+    return Parameter(
+        parameter.name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, declaration]
+    )
 
 
 def _run_options(
@@ -94,7 +148,7 @@ def plain_command(
     task: str, name: str | None = None, description: str | None = None
 ) -> Callable[[Callable[..., None]], Any]:
     """Makes a command of a function. `--help` lists it under `task`."""
-    return app.command(name, cls=Command, help=description, rich_help_panel=task)
+    return app.command(name, cls=GroupedOptions, help=description, rich_help_panel=task)
 
 
 def run_command(

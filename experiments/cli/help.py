@@ -4,18 +4,15 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperGroup
 
-LOOK = "Look inside a model"
-SCORE = "Score sentences"
-TEST = "Test an architecture idea"
-FILES = "Handle model files"
+from ..runs.commands import FILES, LOOK, SCORE, TEST
 
-_OWN = "Options"
-_INPUT = "texts column sheet encoding pairs stimuli human held_out minimal_pairs"
-_COLUMNS = "group position allow_gaps good bad good_line paradigm types factors contrast region"
-_PAIR_COLUMNS = "clean corrupted answer foil answer_ids"
+_FILES = "texts pairs stimuli human held_out minimal_pairs"
+_COLUMNS = "column group position allow_gaps good bad paradigm good_line"
+_PAIR_COLUMNS = "clean corrupted answer foil answer_ids types factors contrast region"
+# Each group lists its options in this order.
 _OPTION_GROUPS = {
-    "Input": [*_INPUT.split(), *_COLUMNS.split(), *_PAIR_COLUMNS.split()],
-    "Tokens": ["bos", "bos_token", "literal", "prefix_space", "answer_space", "tokenizer"],
+    "Input": [*_FILES.split(), *_COLUMNS.split(), *_PAIR_COLUMNS.split(), "sheet", "encoding"],
+    "Tokens": ["prefix_space", "answer_space", "bos", "bos_token", "literal", "tokenizer"],
     "Output": ["out", "overwrite", "tensorboard"],
     "Model and devices": ["revision", "code", "precision", "mesh", "parallel", "device_memory"],
     "Several machines": ["distributed", "coordinator", "processes", "process_id"],
@@ -23,22 +20,24 @@ _OPTION_GROUPS = {
 
 
 def _write_options(command: TyperCommand | TyperGroup, context: Any, formatter: Any) -> None:
-    groups: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Arguments", _OWN, *_OPTION_GROUPS)}
-    for parameter in command.get_params(context):
-        title = next((title for title, names in _OPTION_GROUPS.items() if parameter.name in names), _OWN)
-        if record := parameter.get_help_record(context):
-            groups["Arguments" if parameter.param_type_name == "argument" else title].append(record)
-    _write_groups(groups, formatter)
+    records = {each: each.get_help_record(context) for each in command.get_params(context)}
+    arguments = [record for each, record in records.items() if each.param_type_name == "argument"]
+    options = {each.name: record for each, record in records.items() if each.param_type_name == "option"}
+    groups = {
+        title: [options.pop(name) for name in names if name in options]
+        for title, names in _OPTION_GROUPS.items()
+    }
+    _write_groups({"Arguments": arguments, "Options": list(options.values())} | groups, formatter)
 
 
-def _write_groups(groups: dict[str, list[tuple[str, str]]], formatter: Any) -> None:
+def _write_groups(groups: dict[str, list[Any]], formatter: Any) -> None:
     for title, rows in groups.items():
         if rows:
             with formatter.section(title):
                 formatter.write_dl(rows)
 
 
-class Command(TyperCommand):
+class GroupedOptions(TyperCommand):
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         """Names the options that take input files in the usage line, which every wrong command line gets."""
         inputs = [each for each in self.params if each.metavar == "FILE" and each.name != "code"]
@@ -48,7 +47,7 @@ class Command(TyperCommand):
         _write_options(self, ctx, formatter)
 
 
-class Commands(TyperGroup):
+class GroupedCommands(TyperGroup):
     """Lists each command under its task, with the whole first paragraph of its help."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:

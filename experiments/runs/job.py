@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from importlib.metadata import version
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,26 +17,23 @@ import pandas as pd
 from ...metrics.engine.batching import Progress
 from ...models.errors import HeadwiseError
 from ...weights.files.hosts import is_first, on_first
-from ...weights.saving import refuse_url
 from ...weights.tokenizers.tokenizer import Tokenizer
-from ..inputs.lists import parse_choice
 from ..report.page import write_report
 from ..report.section import Section
 from .files import write_csv
 from .folder import RunFolder, open_run_folder
 from .identity import CORRECTIONS, IDENTITY, default_folder, digest
 from .memory import mesh_sizes
+from .options import Out as Out
+from .options import RunOptions
 from .parts import Parts
 from .progress import progress_bar
 from .record import FORMAT_VERSION, Record
 from .result import Result, Tables
 from .subject import Origin
 
-PRECISIONS = ("highest", "high", "default")
 _PACKAGES = ("headwise", "jax", "jaxlib", "flax", "optax", "numpy", "scipy", "pandas", "tokenizers")
 _RESUMES = "the same command, without --overwrite, resumes the run"
-
-Out = str | os.PathLike[str] | bool | None
 
 
 class Report(Protocol):
@@ -46,24 +42,6 @@ class Report(Protocol):
     def finding(self, subject: str, tables: Tables, /) -> str: ...
     def table(self, tables: Tables, /) -> pd.DataFrame: ...
     def sections(self, result: Result, /) -> Sequence[Section]: ...
-
-
-@dataclass(frozen=True)
-class RunOptions:
-    """The options that mean the same in every analysis."""
-
-    seed: int
-    precision: str
-    out: Out
-    overwrite: bool
-    progress: bool
-
-    def __post_init__(self) -> None:
-        parse_choice(self.precision, "precision", PRECISIONS)
-        if isinstance(self.out, str | os.PathLike):
-            refuse_url(self.out)
-        if not isinstance(self.seed, Integral) or not 0 <= self.seed < 2**32:
-            raise HeadwiseError(f"the seed must be a whole number from 0 to {2**32 - 1}, not {self.seed!r}")
 
 
 @dataclass(frozen=True)
@@ -165,19 +143,20 @@ def start_job(
     run: RunOptions,
     *,
     tables: Sequence[str],
-    reads: Sequence[object],
+    reads: Sequence[object] = (),
     inner_runs: Sequence[str] = (),
 ) -> Iterator[Job]:
     """Takes the run's folder, if it has one, and sets the precision.
 
-    `reads` are the model's files and the inputs as the user gave them; paths among them are never removed.
+    `reads` are the files that the job reads beside `run.input_files`, such as the model's. None is removed.
     """
     with ExitStack() as stack:
         folder = None
         if run.out:
             path = on_first(lambda: default_folder(record)) if run.out is True else Path(run.out).expanduser()
             names = [*(f"{name}.csv" for name in tables), "report.html"]
-            files = [Path(each).expanduser() for each in reads if isinstance(each, str | os.PathLike)]
+            inputs = [*run.input_files, *reads]
+            files = [Path(each).expanduser() for each in inputs if isinstance(each, str | os.PathLike)]
             folder = stack.enter_context(
                 open_run_folder(path, record, names, run.overwrite, reads=files, inner_runs=inner_runs)
             )

@@ -12,7 +12,8 @@ from ...models.config import ModelConfig
 from ...models.decoder import Decoder
 from ...models.devices.backend import backend
 from ...models.mixers.fused_attention import may_fuse
-from .job import Job, RunOptions, describe_run, describe_tokens, start_job
+from .job import Job, describe_run, describe_tokens, start_job
+from .options import RunOptions
 from .subject import Subject
 
 
@@ -42,13 +43,12 @@ def start_analysis(
     options: Mapping[str, Any],
     inputs: Mapping[str, tuple[str, object]],
     tables: Sequence[str],
-    reads: Sequence[object],
 ) -> Iterator[tuple[Job, StagedModel]]:
     """Starts the job of an analysis of one model, with the arguments of `describe_run` and `start_job`."""
     bos = options.get("bos", True)
     record = describe_run(command, subject.origin, run, options, inputs)
     record |= describe_tokens(subject.tokenizer, bos=bos)
-    with start_job(record, run, tables=tables, reads=[*reads, *subject.origin.files]) as job:
+    with start_job(record, run, tables=tables, reads=subject.origin.files) as job:
         job.describe_tokenizer(subject.tokenizer, bos=bos)
 
         def load() -> Decoder:

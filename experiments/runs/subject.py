@@ -22,9 +22,6 @@ from ..inputs.lists import Numbers, parse_numbers
 from .memory import mesh_sizes, require_memory, shard_parameters, working_bytes
 from .record import FROM_SCRATCH
 
-Model = ModelName | Decoder
-TokenizerSource = Tokenizer | ModelName | None  # None is the model's own
-
 
 class Origin(NamedTuple):
     """What a run's record says that the run is about, and the model's files, which it must not remove."""
@@ -36,19 +33,18 @@ class Origin(NamedTuple):
 
 
 class Subject:
-    """A model's config, tokenizer and mesh. If `is_shared`, it keeps the weights once they are loaded."""
+    """A model's config, tokenizer and mesh."""
 
     def __init__(
         self,
-        model: Model,
+        model: ModelName | Decoder,
         revision: str | None,
-        tokenizer: TokenizerSource,
+        tokenizer: Tokenizer | ModelName | None,  # None is the model's own
         mesh: MeshSpec,
         code: Code = None,
         *,
         bos_token: int | str | None = None,
         literal: bool = False,
-        is_shared: bool = False,
     ) -> None:
         if isinstance(model, Decoder):
             if tokenizer is None or revision is not None:
@@ -72,7 +68,7 @@ class Subject:
         self.tokenizer = tokenizer.afresh(bos=bos_token, literal=literal)
         self.has_own_head = False  # although it is marked as tied; see `keep_stored_head`
         self._check_memory: Callable[[], None] = lambda: None
-        self.is_shared = is_shared
+        self.is_shared = False  # by several analyses; it then keeps the weights once they are loaded
         self._loaded: Decoder | None = None
         if mesh is None and isinstance(model, Decoder):
             mesh = current if isinstance(current := mesh_of(model.unembedding), Mesh) else None
@@ -143,22 +139,6 @@ class Subject:
             self.dtype = self._source.dtype
             self._check_memory()
         return self._source.model(mesh, over_data=over_data)
-
-
-def open_subject(
-    model: Model | Subject,
-    revision: str | None,
-    tokenizer: TokenizerSource,
-    mesh: MeshSpec,
-    code: Code,
-    bos_token: int | str | None = None,
-    literal: bool = False,
-) -> Subject:
-    """Returns a `Subject` as it is, which is how `compare` gives one to several analyses."""
-    if isinstance(model, Subject):
-        model.tokenizer = model.tokenizer.afresh()
-        return model
-    return Subject(model, revision, tokenizer, mesh, code, bos_token=bos_token, literal=literal)
 
 
 def config_origin(name: str, start: Subject | None, mesh: Mesh | None) -> Origin:

@@ -1,6 +1,5 @@
-"""`headwise convert` as a function."""
+"""`headwise convert`: checks the options and the memory, and writes the new folder."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -12,56 +11,40 @@ from ....models.errors import HeadwiseError
 from ....weights.checkpoint import OWN_FAMILY, ModelName, open_checkpoint
 from ....weights.families.translation import write_config
 from ....weights.files.export import SHARD_BYTES
-from ....weights.files.supplied_code import Code
 from ....weights.merging.model import fitting_bytes
 from ....weights.merging.pooling import regrouped
-from ....weights.merging.windows import DEFAULT_TOKENS, check_max_tokens
+from ....weights.merging.windows import check_max_tokens
 from ....weights.saving import check_destination, whole_folder, write_model
 from ....weights.tokenizers.files import tokenizer_files
 from ...inputs.lists import parse_choice
 from ...runs.memory import require_host_memory
+from ...runs.options import PathName
 from ..calibration import KV_METHODS, write_merge_record
-from ..corpus import MINIMAL_PAIRS_FILE, STIMULI_FILE, TEXTS_FILE, TextSource, load_texts, own_samples
+from ..corpus import MINIMAL_PAIRS_FILE, STIMULI_FILE, TEXTS_FILE, own_samples
+from ..options import FITTED_TOKENS, TextOptions
 from . import MERGE_FILE
+from .command import ConversionOptions
 from .merge import Fit, with_heads_changed
 
 
-def convert(
-    model: ModelName,
-    destination: str | os.PathLike[str],
-    *,
-    format: str = "orbax",
-    kv_heads: int | None = None,
-    kv_method: str = "mean",
-    texts: TextSource = None,
-    column: str | None = None,
-    sheet: str | None = None,
-    encoding: str | None = None,
-    max_tokens: int = DEFAULT_TOKENS,
-    revision: str | None = None,
-    code: Code = None,
-    progress: bool = False,
+def save_converted(
+    model: ModelName, destination: PathName, texts: TextOptions, asked: ConversionOptions
 ) -> Path:
-    """Copies the config, the weights, any tokenizer and any held-out samples.
-
-    `kv_heads` merges the KV heads, or repeats them. The `kv_method` "mean" averages them. "fitted" loses far
-    less: it fits them on at most `max_tokens` of `texts`. An export keeps the model's family.
-    """
+    kv_heads, max_tokens, format = asked.kv_heads, asked.max_tokens, asked.format
     if jax.process_count() > 1:
         raise HeadwiseError("convert runs in a single process")
-    is_fitted = parse_choice(kv_method, "KV method", KV_METHODS) == "fitted"
+    is_fitted = parse_choice(asked.kv_method, "KV method", KV_METHODS) == "fitted"
     if is_fitted and kv_heads is None:
         raise HeadwiseError("--kv-method fitted needs the number of KV heads; give it with --kv-heads")
-    if not is_fitted and (
-        any(each is not None for each in (texts, column, sheet, encoding)) or max_tokens != DEFAULT_TOKENS
-    ):
+    has_texts = any(each is not None for each in vars(texts).values())
+    if not is_fitted and (has_texts or max_tokens != FITTED_TOKENS):
         raise HeadwiseError(
             "--texts, the options for reading it, and --max-tokens go with --kv-method fitted"
         )
     check_max_tokens(max_tokens)
-    given = load_texts(texts, column, model, sheet, encoding) if is_fitted else None
+    given = texts.read(model) if is_fitted else None
     path = check_destination(destination, format)
-    checkpoint = open_checkpoint(model, revision, code)
+    checkpoint = open_checkpoint(model, asked.revision, asked.code)
     config = checkpoint.config if kv_heads is None else regrouped(checkpoint.config, kv_heads)
     family = None if checkpoint.family == OWN_FAMILY else checkpoint.family
     if format == "safetensors":
@@ -85,7 +68,7 @@ def convert(
     require_memory()  # the weights' type is now certain
     with jax.default_device(host_device()):
         decoder = checkpoint.model()
-    decoder, record = with_heads_changed(decoder, config.kv_heads, fit, progress)
+    decoder, record = with_heads_changed(decoder, config.kv_heads, fit, asked.progress)
     with whole_folder(path) as draft:
         write_model(decoder, draft, tokenizer, format, family)
         if record:

@@ -1,20 +1,19 @@
-"""`headwise cooperation` as a function: checks the input, and runs the measure in a job."""
+"""`headwise cooperation` on an opened model: checks that the job suits it, and runs the measure."""
 
 from numbers import Integral
 from typing import Any
 
-from ....metrics.causal.ablations import ATTENTION_SITES, SITES, check_ablations, unit_count
-from ....metrics.causal.coalitions import check_coalitions, coalition_count
-from ....models.devices.mesh import MeshSpec
+from ....metrics.causal.ablations import ATTENTION_SITES, SITES, unit_count
+from ....metrics.causal.coalitions import coalition_count
 from ....models.errors import HeadwiseError
-from ....weights.files.supplied_code import Code
+from ...inputs import Texts
 from ...inputs.lists import Names, Numbers, format_numbers, parse_names
 from ...report.wording import counted
-from ...runs.job import Out, RunOptions
+from ...runs.options import RunOptions
 from ...runs.result import Result
 from ...runs.stages import start_analysis
-from ...runs.subject import Model, TokenizerSource, open_subject
-from ..corpus import TextSource, load_texts, texts_input, texts_table, tokenise
+from ...runs.subject import Subject
+from ..corpus import texts_input, texts_table, tokenise
 from . import report
 from .measure import REPLACEMENTS, Plan, measure_cooperation
 
@@ -25,59 +24,23 @@ class NoSecondText(HeadwiseError):
     """A replacement that draws on other texts has none to draw on."""
 
 
-def cooperation(
-    model: Model,
-    texts: TextSource = None,
-    *,
-    layers: Numbers = 0,
-    lengths: Numbers | None = None,
-    site: Names = "head",
-    replace: Names = "mean,zero",
-    orders: int | str = 1,
-    interactions: bool = False,
-    bos: bool = True,
-    bos_token: int | str | None = None,
-    literal: bool = False,
-    column: str | None = None,
-    sheet: str | None = None,
-    encoding: str | None = None,
-    revision: str | None = None,
-    tokenizer: TokenizerSource = None,
-    code: Code = None,
-    seed: int = 0,
-    precision: str = "highest",
-    mesh: MeshSpec = None,
-    out: Out = None,
-    overwrite: bool = False,
-    progress: bool = False,
-) -> Result:
-    """Compares the damage of removing all of a layer's units with what their single effects predict.
-
-    `orders` is how many random orders of removal each text gets, each with its reverse; 0 is none, and
-    "all" is exact. `interactions` also removes every pair. The other options mean what they do in
-    `redundancy`, but `replace` may name several.
-
-    The tables are `effects`, `cooperation`, `layers`, `transitions` and `texts`; with orders, `shapley`
-    and `damage`; and with `interactions`, `pairs`.
-    """
-    run = RunOptions(seed, precision, out, overwrite, progress)
+def parse_removals(site: Names, replace: Names) -> tuple[list[str], list[str]]:
     sites = parse_names(site, "site", SITES, all_means=ATTENTION_SITES)
     replacements = parse_names(replace, "replacement", REPLACEMENTS)
-    given = load_texts(texts, column, model, sheet, encoding)
     if not sites or not replacements:
         raise HeadwiseError("choose at least one site, such as head, and one replacement, such as mean")
+    return sites, replacements
+
+
+def analyse(
+    subject: Subject, given: Texts, run: RunOptions, plan: Plan, lengths: Numbers | None, bos: bool
+) -> Result:
+    config, sites, replacements = subject.config, plan.sites, plan.replacements
     if len(given.texts) < 2 and (needing := [name for name in replacements if name != "zero"]):
         raise NoSecondText(
             f"{given.source}: {needing[0]} replacement needs at least two texts; with one, use --replace zero"
         )
-
-    subject = open_subject(model, revision, tokenizer, mesh, code, bos_token, literal)
-    config = subject.config
-    plan = Plan(subject.layers(layers), sites, replacements, _read_orders(orders), bool(interactions))
-    for name in replacements:
-        check_ablations(config, sites, plan.layers, name)
-    for name in sites:
-        check_coalitions(config, name, plan.orders)
+    plan.check(config)
     corpus, notes = tokenise(given, subject, lengths, bos)
     if replacements != ["zero"] and (second := sorted(corpus.counts)[-2]) < corpus.lengths[0]:
         raise NoSecondText(
@@ -105,13 +68,13 @@ def cooperation(
         "bos": bos,
     }
     inputs, names = texts_input(given, corpus.tokens, corpus.bos), [*plan.tables(), "texts"]
-    with start_analysis("cooperation", subject, run, options, inputs, names, [texts]) as (job, staged):
-        tables = measure_cooperation(staged, corpus, plan, seed=seed)
+    with start_analysis("cooperation", subject, run, options, inputs, names) as (job, staged):
+        tables = measure_cooperation(staged, corpus, plan, seed=run.seed)
         tables["texts"] = texts_table(given, corpus.counts)
         return job.finish(report, subject.name, tables, notes + report.notes(tables) + given.notes)
 
 
-def _read_orders(orders: object) -> Any:
+def parse_orders(orders: object) -> Any:
     """Returns a count as an `int`, however it was given. `check_coalitions` refuses what is neither."""
     if isinstance(orders, str):
         orders = orders.strip().lower()

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ....metrics.causal.ablations import unit_count
-from ....metrics.causal.coalitions import CoalitionEffects, Orders, coalition_sweep
+from ....metrics.causal.ablations import check_ablations, unit_count
+from ....metrics.causal.coalitions import CoalitionEffects, Orders, check_coalitions, coalition_sweep
 from ....metrics.statistics.cooperation import (
     Cooperation,
     cooperation_contrast,
@@ -21,6 +21,7 @@ from ....metrics.statistics.cooperation import (
 from ....metrics.statistics.intervals import DRAWS, interval, studentised_means
 from ....metrics.statistics.prefixes import Prefixes, count_distinct, shared_prefixes
 from ....metrics.statistics.transition import MIN_TEXTS
+from ....models.config import ModelConfig
 from ....models.decoder import Decoder
 from ...inputs.lists import format_numbers
 from ...runs.result import stacked
@@ -41,6 +42,12 @@ class Plan(NamedTuple):
     replacements: list[str]
     orders: Orders = 1
     interactions: bool = False
+
+    def check(self, config: ModelConfig) -> None:
+        for name in self.replacements:
+            check_ablations(config, self.sites, self.layers, name)
+        for name in self.sites:
+            check_coalitions(config, name, self.orders)
 
     def tables(self) -> list[str]:
         optional = {"shapley": self.orders, "damage": self.orders, "pairs": self.interactions}

@@ -1,19 +1,29 @@
 """Sets a model's costs beside human effects, item by item."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 
 from ....metrics.statistics.paired import correlation
 from ....models.errors import HeadwiseError
 from ...inputs.cells import quoted
-from ...inputs.stimuli import HumanEffects
+from ...inputs.stimuli import HumanEffects, read_human_effects
+from ...inputs.stimuli.reading import PACKAGED
 from ...report.wording import counted
+from ...runs.options import PathName
 from .costs import MEASURES, ByWord
 from .pairs import REGIONS, Pairs
 
 
-def match_effects(human: HumanEffects, pairs: Pairs) -> tuple[np.ndarray, list[str]]:
-    """Returns the human effects by pair and region, and a note on those that match no pair."""
+class Human(NamedTuple):
+    given: HumanEffects
+    effects: np.ndarray  # by pair and region
+    unmatched: list[str]  # a note on the rows that match no pair
+
+
+def read_human(file: PathName, pairs: Pairs) -> Human:
+    human = read_human_effects(file)
 
     def key(label: str) -> str:
         return label.casefold().rstrip(".")
@@ -37,10 +47,12 @@ def match_effects(human: HumanEffects, pairs: Pairs) -> tuple[np.ndarray, list[s
             f"{human.source}: no row matches a pair; it has {quoted(*list(unmatched)[:3])}, and the stimuli "
             f"have {ours}"
         )
+    if unmatched and pairs.stimuli.source == PACKAGED:  # item numbers and types can coincide by chance
+        raise HeadwiseError(f"{human.source} is not about the packaged stimuli; name its own with --stimuli")
     note = (
         f"{human.source} has {counted(len(unmatched), 'item')} that the stimuli lack: {quoted(*unmatched)}."
     )
-    return effects, [note] if unmatched else []
+    return Human(human, effects, [note] if unmatched else [])
 
 
 def human_tables(effects: np.ndarray, pairs: Pairs, by_word: ByWord) -> dict[str, pd.DataFrame]:

@@ -1,6 +1,6 @@
-"""`headwise generate` as a function: text in, text out."""
+"""`headwise generate`: text in, text out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -11,66 +11,48 @@ from jaxtyping import Array
 from ....metrics.reading.generation import Sampling, check_room, generate_tokens
 from ....models.budget import count_budget
 from ....models.config import ModelConfig
-from ....models.devices.mesh import MeshSpec
 from ....models.errors import HeadwiseError
 from ....models.sites import Edit
-from ....weights.files.supplied_code import Code
 from ...inputs.decoding import check_characters
 from ...inputs.lists import parse_heads
-from ...runs.job import RunOptions
-from ...runs.subject import Model, TokenizerSource, open_subject
+from ...runs.options import ModelOptions, RunOptions
+from .command import GenerationOptions
 
 _USUAL_TOKENS = 32
 
 
-def generate(
-    model: Model,
-    prompt: str,
-    *,
-    max_new_tokens: int | None = None,
-    temperature: float = 0.0,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    zero_heads: str | None = None,
-    edit: Mapping[str, Edit] | None = None,
-    bos: bool = True,
-    bos_token: int | str | None = None,
-    literal: bool = False,
-    revision: str | None = None,
-    tokenizer: TokenizerSource = None,
-    code: Code = None,
-    seed: int = 0,
-    precision: str = "highest",
-    mesh: MeshSpec = None,
-    on_note: Callable[[str], object] = lambda _: None,
+def continue_prompt(
+    model: ModelOptions, prompt: str, asked: GenerationOptions, on_note: Callable[[str], object]
 ) -> str:
-    """Returns the text that follows `prompt`. `edit` maps sites to functions, which act at every step.
-
-    `on_note` gets each note on how the prompt and the model were read.
-    """
-    RunOptions(seed, precision, None, False, False)
-    Sampling(temperature, top_k, top_p)
+    sampling = {"temperature": asked.temperature, "top_k": asked.top_k, "top_p": asked.top_p}
+    run, bos, max_new_tokens = RunOptions(asked.seed, asked.precision), asked.bos, asked.max_new_tokens
+    Sampling(**sampling)  # refuses before the weights load
     if not isinstance(prompt, str):
         raise HeadwiseError(f"the prompt must be one string, not a {type(prompt).__name__}")
     check_characters(prompt, "the prompt")
-    subject = open_subject(model, revision, tokenizer, mesh, code, bos_token, literal)
-    config, tokenizer, edits = subject.config, subject.tokenizer, dict(edit or {})
+    subject = model.open()
+    config, tokenizer, edits = subject.config, subject.tokenizer, dict(asked.edit or {})
     if not (tokens := tokenizer.encode(prompt, bos=bos)):
         raise HeadwiseError("without BOS the prompt needs at least one token")
     if max_new_tokens is None:
         max_new_tokens = max(min(_USUAL_TOKENS, config.context + 1 - len(tokens)), 1)
     check_room(config, len(tokens), max_new_tokens)
-    for site, heads in _heads_by_site(config, zero_heads).items():
+    for site, heads in _heads_by_site(config, asked.zero_heads).items():
         edits[site] = partial(_zeroed, heads, edits.get(site))
     length = len(tokens) + max_new_tokens
     cache_bytes = 4 * count_budget(config).kv_cache * length
     advice = "use a smaller model, or fewer tokens"
     subject.require_memory(length, rows=0, distributions=False, more=cache_bytes, batch=1, advice=advice)
 
-    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    with jax.default_matmul_precision(precision):
+    with jax.default_matmul_precision(run.precision):
         [new] = generate_tokens(
-            subject.load(), [tokens], bos=None, max_new_tokens=max_new_tokens, edit=edits, **sampling
+            subject.load(),
+            [tokens],
+            bos=None,
+            max_new_tokens=max_new_tokens,
+            edit=edits,
+            seed=run.seed,
+            **sampling,
         )
     for note in (*tokenizer.notes(bos=bos), *subject.notes):
         on_note(note)

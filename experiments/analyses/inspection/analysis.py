@@ -1,4 +1,4 @@
-"""`headwise inspect` as a function, and the description that it prints."""
+"""`headwise inspect`: a model's architecture, size and memory need, from its config."""
 
 import math
 from collections.abc import Mapping
@@ -119,21 +119,13 @@ def _experts(config: ModelConfig) -> str | None:
     return f"top {experts.top_k} of {experts.count}, width {experts.width}{shared}, in layers {layers}"
 
 
-def inspect_model(
+def inspect_checkpoint(
     model: ModelName,
-    *,
-    revision: str | None = None,
+    revision: str | None,
+    code: Code,
     mesh: str | Mapping[str, int] | None = None,
-    code: Code = None,
     device_memory: float | None = None,
 ) -> Inspection:
-    """Returns the architecture, KV ratio, parameters and memory need. No weights are downloaded.
-
-    With `mesh`, whose devices need not be present, it also gives the need of each device. With
-    `device_memory`, in GB, that is for a GPU or TPU of this size, whose calls are larger than a CPU's.
-    """
-    if device_memory is not None and not 0.1 <= device_memory <= 10_000:
-        raise HeadwiseError(f"a device's memory is given in GB, such as 16 or 80, not {device_memory:g}")
     checkpoint = Checkpoint(locate(model, revision), code)
     config, dtype = checkpoint.config, checkpoint.dtype
     if checkpoint.source.commit is None:

@@ -1,76 +1,41 @@
-"""`headwise kv-profile` as a function: checks the input, and runs the measure in a job."""
+"""`headwise kv-profile`: checks the input, and runs the measure in a job."""
 
 from ....models.config import ModelConfig
 from ....models.custom import require_stock
 from ....models.decoder import Decoder
-from ....models.devices.mesh import MeshSpec
 from ....models.errors import HeadwiseError
-from ....weights.files.supplied_code import Code
 from ....weights.merging.channels import limits
 from ....weights.merging.model import fitting_bytes
 from ....weights.merging.pooling import fewer_kv_heads
-from ....weights.merging.windows import (
-    DEFAULT_TOKENS,
-    check_max_tokens,
-    cut_windows,
-    token_count,
-    window_notes,
-)
-from ...inputs.lists import Numbers, format_numbers, parse_choice
-from ...runs.job import Out, RunOptions
+from ....weights.merging.windows import check_max_tokens, cut_windows, token_count, window_notes
+from ...inputs.lists import format_numbers, parse_choice
+from ...runs.options import ModelOptions, RunOptions
 from ...runs.result import Result
 from ...runs.stages import start_analysis
-from ...runs.subject import Model, TokenizerSource, open_subject
 from ..calibration import AVERAGING_NOTE, KV_METHODS, calibration_tokens
-from ..corpus import TextSource, load_texts, open_texts, texts_input, texts_table
+from ..corpus import texts_input, texts_table
+from ..openings import open_texts
+from ..options import FITTED_TOKENS, TextOptions
 from . import report
+from .command import ProfileOptions
 from .measure import measure_kv_profile
 
 TABLES = ("profile", "effects", "texts")
 
 
-def kv_profile(
-    model: Model,
-    texts: TextSource = None,
-    *,
-    kv_heads: int | None = None,
-    kv_method: str = "fitted",
-    layers: Numbers = "all",
-    scored: int = 32,
-    max_length: int = 64,
-    max_tokens: int = DEFAULT_TOKENS,
-    column: str | None = None,
-    sheet: str | None = None,
-    encoding: str | None = None,
-    bos_token: int | str | None = None,
-    literal: bool = False,
-    revision: str | None = None,
-    tokenizer: TokenizerSource = None,
-    code: Code = None,
-    seed: int = 0,
-    precision: str = "highest",
-    mesh: MeshSpec = None,
-    out: Out = None,
-    overwrite: bool = False,
-    progress: bool = False,
-) -> Result:
-    """Merges one layer at a time down to `kv_heads`, which is by default the mildest merge there is.
-
-    Up to `scored` texts, and at most half, are scored on their first `max_length` tokens. The fit sees only
-    the others. The tables are `profile`, `effects` and `texts`.
-    """
-    run = RunOptions(seed, precision, out, overwrite, progress)
-    is_fitted = parse_choice(kv_method, "KV method", KV_METHODS) == "fitted"
+def analyse(model: ModelOptions, texts: TextOptions, run: RunOptions, asked: ProfileOptions) -> Result:
+    scored, max_length, max_tokens = asked.scored, asked.max_length, asked.max_tokens
+    is_fitted = parse_choice(asked.kv_method, "KV method", KV_METHODS) == "fitted"
     check_max_tokens(max_tokens)
-    if not is_fitted and max_tokens != DEFAULT_TOKENS:
+    if not is_fitted and max_tokens != FITTED_TOKENS:
         raise HeadwiseError("--max-tokens goes with --kv-method fitted")
     if scored < 1 or max_length < 1:
         raise HeadwiseError(f"--scored and --max-length must be 1 or more, not {scored} and {max_length}")
-    given = load_texts(texts, column, model, sheet, encoding)
-    subject = open_subject(model, revision, tokenizer, mesh, code, bos_token, literal)
-    config, layers = subject.config, subject.layers(layers)
-    require_stock(model if isinstance(model, Decoder) else Decoder(config, rngs=None), "a merged layer")
-    kv_heads = _fewer_heads(config, kv_heads, subject.name)
+    given, subject = texts.read(model.model), model.open()
+    config, layers = subject.config, subject.layers(asked.layers)
+    built = model.model if isinstance(model.model, Decoder) else Decoder(config, rngs=None)
+    require_stock(built, "a merged layer")
+    kv_heads = _fewer_heads(config, asked.kv_heads, subject.name)
 
     first_rows = {text: row for row, text in reversed(list(enumerate(given.texts)))}
     distinct = sorted(first_rows.values())
@@ -90,12 +55,12 @@ def kv_profile(
     more = fitting_bytes(config, kv_heads, subject.dtype) if is_fitted else 0
     subject.require_memory(room, rows=3 * count * len(layers), distributions=False, more=more)
 
-    options = {"kv_heads": kv_heads, "kv_method": kv_method, "layers": format_numbers(layers)}
+    options = {"kv_heads": kv_heads, "kv_method": asked.kv_method, "layers": format_numbers(layers)}
     options |= {"scored": count, "max_length": room, "max_tokens": max_tokens if is_fitted else None}
     inputs = texts_input(given, list(tokens.values()), bos)
-    with start_analysis("kv-profile", subject, run, options, inputs, TABLES, [texts]) as (job, staged):
+    with start_analysis("kv-profile", subject, run, options, inputs, TABLES) as (job, staged):
         tables = measure_kv_profile(
-            staged, tokens, calibration, bos=bos, kv_heads=kv_heads, layers=layers, seed=seed
+            staged, tokens, calibration, bos=bos, kv_heads=kv_heads, layers=layers, seed=run.seed
         )
         is_scored = [row in tokens for row in range(len(whole))]
         tables["texts"] = texts_table(given, list(map(len, whole)), scored=is_scored)

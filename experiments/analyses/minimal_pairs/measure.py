@@ -9,12 +9,14 @@ from ....metrics.reading.sentences import sentence_surprisals
 from ....metrics.statistics.intervals import share_interval
 from ....models.errors import HeadwiseError
 from ....weights.tokenizers.tokenizer import Tokenizer
-from ...inputs.configs import naming
 from ...inputs.minimal_pairs import POOLED, UNNAMED, MinimalPairs
 from ...report.wording import counted
 from ...runs.stages import Measured, run_metric
-from ..corpus import one_opening, with_user_columns
+from ..corpus import with_user_columns
+from ..openings import Opened
 from ..words import space_in_front
+
+_SIDES = ("good", "bad")
 
 
 class Encoded(NamedTuple):
@@ -29,18 +31,15 @@ def encode_minimal_pairs(
     """Refuses a sentence that has no surprisal, or that the model's context cannot hold."""
     notes: list[str] = []
     prefix = space_in_front(tokenizer, prefix_space, notes)
-    tokens, openings = [], []
-    for pair in given.pairs:
-        with naming(where := f"{pair.file}, row {pair.row}"):
-            for side, text in (("good", pair.good), ("bad", pair.bad)):
-                ids = tokenizer.encode(text if tokenizer.starts_itself(text) else prefix + text, bos=bos)
-                tokens.append(ids[bos:])
-                openings.append((where, ids[0] if bos else None))
-                if not 2 <= len(ids) <= context:
-                    raise HeadwiseError(
-                        f"the {side} sentence has {counted(len(ids) - bos, 'token')}, and this model can "
-                        f"score from {2 - bos} to {context - bos}; give pairs that fit"
-                    )
+    places = [f"{pair.file}, row {pair.row}" for pair in given.pairs for _ in _SIDES]
+    texts = [getattr(pair, side) for pair in given.pairs for side in _SIDES]
+    tokens = (opened := Opened(texts, places, tokenizer, bos, prefix)).tokens
+    for at, ids in enumerate(tokens):
+        if not 2 <= len(ids) + bos <= context:
+            raise HeadwiseError(
+                f"{places[at]}: the {_SIDES[at % 2]} sentence has {counted(len(ids), 'token')}, and this "
+                f"model can score from {2 - bos} to {context - bos}; give pairs that fit"
+            )
     if not bos and (
         unlike := sum(good[0] != bad[0] for good, bad in zip(tokens[::2], tokens[1::2], strict=True))
     ):
@@ -48,7 +47,7 @@ def encode_minimal_pairs(
             "Without BOS a sentence's first token is not scored, and it differs within "
             f"{counted(unlike, 'pair')}."
         )
-    return Encoded(tokens, one_opening(openings, tokenizer), notes)
+    return Encoded(tokens, opened.bos, notes)
 
 
 def measure_minimal_pairs(model: Measured, given: MinimalPairs, encoded: Encoded) -> dict[str, pd.DataFrame]:

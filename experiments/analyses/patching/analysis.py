@@ -1,106 +1,53 @@
-"""`headwise patch` as a function: checks the input, and runs the measure in a job."""
+"""`headwise patch`: checks the input, and runs the measure in a job."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from ....metrics.causal.patching.pairs import PromptPair, align
 from ....metrics.causal.patching.setting import refusal
 from ....metrics.causal.patching.sites import patch_site, unit_count
-from ....models.devices.mesh import MeshSpec
 from ....models.errors import HeadwiseError
-from ....weights.files.supplied_code import Code
-from ...inputs.lists import Names, Numbers
-from ...inputs.prompt_pairs import PairColumns, PairSource, PromptPairs
-from ...runs.job import Out, RunOptions
+from ...inputs.prompt_pairs import PromptPairs
+from ...runs.options import ModelOptions, RunOptions
 from ...runs.result import Result
 from ...runs.stages import start_analysis
-from ...runs.subject import Model, Subject, TokenizerSource, open_subject
-from ..prompts import (
-    at_first_difference,
-    encode_pairs,
-    load_pairs,
-    pairs_input,
-    pairs_table,
-    scored_note,
-    usable_pairs,
-)
+from ...runs.subject import Subject
+from ..options import PairOptions
+from ..prompts import at_first_difference, encode_pairs, pairs_input, pairs_table, scored_note, usable_pairs
+from .command import PatchOptions
 from .measure import measure_patching
 from .plan import Plan, check_choices, parse_receivers, parse_sites, sites_with_layers
 from .report import Report
 from .tables import MOST_EFFECTS
 
 
-def patch(
-    model: Model,
-    pairs: PairSource = None,
-    *,
-    site: Names = "head",
-    layers: Numbers = "all",
-    method: str = "exact",
-    direction: str = "restore",
-    metric: str = "logit-diff",
-    by_position: bool = False,
-    into: str | None = None,
-    check: int = 20,
-    steps: int = 32,
-    clean: str | None = None,
-    corrupted: str | None = None,
-    answer: str | None = None,
-    foil: str | None = None,
-    answer_ids: bool | None = None,
-    types: Names | None = None,
-    answer_space: bool = True,
-    factors: str | Sequence[str] | None = None,
-    contrast: str | None = None,
-    region: str | int | None = None,
-    sheet: str | None = None,
-    encoding: str | None = None,
-    bos: bool = True,
-    bos_token: int | str | None = None,
-    literal: bool = False,
-    revision: str | None = None,
-    tokenizer: TokenizerSource = None,
-    code: Code = None,
-    seed: int = 0,
-    precision: str = "highest",
-    mesh: MeshSpec = None,
-    out: Out = None,
-    overwrite: bool = False,
-    progress: bool = False,
+def analyse(
+    model: ModelOptions, pairs: PairOptions, run: RunOptions, asked: PatchOptions, bos: bool
 ) -> Result:
-    """Patches each unit of each site from one prompt's run into the other's.
-
-    `pairs` is a file, a DataFrame, or a list of (clean, corrupted, answer, foil). The tables are `patching`,
-    `effects` and `pairs`; `checks` for an estimate; and `aligned` if a pair's prompts differ in length.
-    """
-    run = RunOptions(seed, precision, out, overwrite, progress)
-    names, receivers = parse_sites(site), parse_receivers(into)
-    check_choices(method, direction, metric, check, steps, receivers is not None)
-    columns = PairColumns(clean, corrupted, answer, foil, answer_ids)
-    given = load_pairs(
-        pairs,
-        columns,
-        model,
-        types,
-        factors=factors,
-        contrast=contrast,
-        region=region,
-        sheet=sheet,
-        encoding=encoding,
+    method, direction, metric, check, steps = (
+        asked.method,
+        asked.direction,
+        asked.metric,
+        asked.check,
+        asked.steps,
     )
+    names, receivers = parse_sites(asked.site), parse_receivers(asked.into)
+    check_choices(method, direction, metric, check, steps, receivers is not None)
+    given = pairs.read(model.model)
     for name in ("corrupted",) if metric == "kl" else ("corrupted", "answer"):
         if not getattr(given.pairs[0], name):
             other = ", or use --metric kl" if name == "answer" else ""
             raise HeadwiseError(
                 f"{given.source}: there is no column {name!r} with text in it; give --{name}{other}"
             )
-    subject = open_subject(model, revision, tokenizer, mesh, code, bos_token, literal)
-    sites = sites_with_layers(subject.config, names, subject.layers(layers), receivers)
-    tokens, bos_id = encode_pairs(given, subject.tokenizer, answer_space, bos)
+    subject = model.open()
+    sites = sites_with_layers(subject.config, names, subject.layers(asked.layers), receivers)
+    tokens, bos_id = encode_pairs(given, subject.tokenizer, pairs.answer_space, bos)
     contrasted = list(map(at_first_difference, tokens))
     metric, given = _possible_metric(metric, given, contrasted)
     tokens = contrasted if metric == "logit-diff" else tokens
-    plan = Plan(sites, method, direction, metric, by_position, receivers, check, steps, bos_id, seed)
+    plan = Plan(
+        sites, method, direction, metric, asked.by_position, receivers, check, steps, bos_id, run.seed
+    )
     if metric == "kl":
         tokens = [PromptPair(*pair[:2], [], []) for pair in tokens]
 
@@ -119,7 +66,7 @@ def patch(
     }
     table_names = ["patching", "effects", "pairs", *(name for name in optional if optional[name])]
     inputs = pairs_input(given, tokens, bos_id)
-    with start_analysis("patch", subject, run, plan.options(), inputs, table_names, [pairs]) as (job, staged):
+    with start_analysis("patch", subject, run, plan.options(), inputs, table_names) as (job, staged):
         tables = measure_patching(staged, tokens, subject.tokenizer, plan)
         tables["pairs"] = pairs_table(given, tokens, subject.tokenizer, **tables["pairs"])
         report = Report(plan)

@@ -1,7 +1,8 @@
-"""`headwise track` as a function: checks the checkpoints, and measures one after another in a job."""
+"""`headwise track`: checks the checkpoints, and measures one after another in a job."""
 
 import hashlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -10,88 +11,67 @@ import numpy as np
 import pandas as pd
 
 from ....models.decoder import Decoder
-from ....models.devices.mesh import MeshSpec
 from ....models.devices.placement import fetch
 from ....models.errors import HeadwiseError
 from ....models.own_code import Own
 from ....weights.checkpoint import ModelName
-from ....weights.files.supplied_code import Code, Definitions, read_code
+from ....weights.files.supplied_code import Definitions, read_code
 from ...analyses.corpus import (
     MINIMAL_PAIRS_FILE,
     SCORED_FILE,
     STIMULI_FILE,
-    TextSource,
-    load_texts,
     own_samples,
     texts_input,
     tokenise,
 )
+from ...analyses.options import TextOptions
 from ...inputs.configs import naming
-from ...inputs.lists import Numbers, format_numbers
-from ...inputs.minimal_pairs import MinimalPairSource, read_minimal_pairs
+from ...inputs.lists import format_numbers
+from ...inputs.minimal_pairs import read_minimal_pairs
 from ...inputs.stimuli import read_stimuli
 from ...measures.built_in import MEASURES, chosen_measures
 from ...measures.measure import Material, Measure, Reading, as_columns
 from ...runs.identity import digest
-from ...runs.job import Job, Out, RunOptions, describe_run, describe_tokens, start_job
+from ...runs.job import Job, describe_run, describe_tokens, start_job
+from ...runs.options import LoadingOptions, RunOptions
 from ...runs.result import Result, stacked
-from ...runs.subject import Origin, Subject, TokenizerSource
+from ...runs.subject import Origin, Subject
 from ...training.own_code import name_or_code
 from ..trials import MEASURES_VERSION
 from . import report
+from .command import MeasureOptions
 from .measure import CHOICES, LOSS, saturation_table, scored_loss
 from .steps import Step, find_steps
 
 
-def track(
+def analyse(
     models: ModelName | Sequence[ModelName],
-    *,
-    measures: str | Sequence[str | Callable[..., Any]] = "heads,routing",
-    texts: TextSource = None,
-    column: str | None = None,
-    sheet: str | None = None,
-    encoding: str | None = None,
-    lengths: Numbers | None = None,
-    ablate_layer: int = 0,
-    minimal_pairs: MinimalPairSource = None,
-    bos_token: int | str | None = None,
-    literal: bool = False,
-    tokenizer: TokenizerSource = None,
-    code: Code = None,
-    seed: int = 0,
-    precision: str = "highest",
-    mesh: MeshSpec = None,
-    out: Out = None,
-    overwrite: bool = False,
-    progress: bool = False,
+    loading: LoadingOptions,
+    texts: TextOptions,
+    run: RunOptions,
+    asked: MeasureOptions,
 ) -> Result:
-    """Runs measures over a training run's folder, or over checkpoints such as `"MODEL@step1000"`.
-
-    The table `track` has a row for each step, with the loss and each measure's numbers. The measures' own
-    tables have `step` in front, and with `routing` a mixture also gets `saturation`.
-    """
-    run, definitions = RunOptions(seed, precision, out, overwrite, progress), read_code(code)
-    entries = _entries(measures, definitions)
+    definitions, ablate_layer = read_code(loading.code), asked.ablate_layer
+    entries, loading = _entries(asked.measures, definitions), replace(loading, code=definitions)
     steps, notes = find_steps(models)
-    reading = {"bos_token": bos_token, "literal": literal}
-    subjects = [Subject(step.model, step.revision, tokenizer, mesh, definitions, **reading) for step in steps]
+    subjects = [loading.subject(step.model, step.revision) for step in steps]
     last = subjects[-1]
     for step, subject in zip(steps, subjects, strict=True):
         _require_alike(step, subject, last)
-    given = load_texts(texts, column, steps[-1].model, sheet, encoding)
-    corpus, _ = tokenise(given, last, lengths, True)
+    given = texts.read(steps[-1].model)
+    corpus, _ = tokenise(given, last, asked.lengths, True)
     last.require_memory(corpus.lengths[-1], rows=len(steps) * last.config.layers * last.config.heads)
     shortest = min(map(len, corpus.tokens))
     stimuli = partial(read_stimuli, own_samples(steps[-1].model, STIMULI_FILE))
     sequences = np.array([text[:shortest] for text in corpus.tokens])
     own_pairs = partial(read_minimal_pairs, own_samples(steps[-1].model, MINIMAL_PAIRS_FILE))
-    material = Material(corpus, sequences, stimuli, ablate_layer, seed, own_pairs)
-    pairs = None if minimal_pairs is None else read_minimal_pairs(minimal_pairs)
+    material = Material(corpus, sequences, stimuli, ablate_layer, run.seed, own_pairs)
+    pairs = None if asked.minimal_pairs is None else read_minimal_pairs(asked.minimal_pairs)
     chosen = chosen_measures(entries, ablate_layer, pairs)
     for measure in chosen:
         measure.check(last.config, material)
     experts = last.config.experts if "routing" in entries and last.config.sparse_layers else None
-    if texts is None and (file := own_samples(steps[-1].model, SCORED_FILE)):
+    if texts.texts is None and (file := own_samples(steps[-1].model, SCORED_FILE)):
         loss = scored_loss(file)
         notes.append("As in training, the loss is on the task's scored tokens alone.")
     else:
@@ -109,7 +89,7 @@ def track(
         inputs["minimal pairs"] = (pairs.source, pairs.content())
         notes += pairs.notes
     record = describe_run("track", origin, run, options, inputs) | describe_tokens(last.tokenizer)
-    with start_job(record, run, tables=["track"], reads=[texts, minimal_pairs, code, *origin.files]) as job:
+    with start_job(record, run, tables=["track"], reads=origin.files) as job:
         job.describe_tokenizer(last.tokenizer)
         every = [loss, *chosen, *([CHOICES] if experts else [])]
         readings, by_weights = {}, {}

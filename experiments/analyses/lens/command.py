@@ -1,0 +1,52 @@
+"""`headwise lens`, and the function of that name."""
+
+from dataclasses import replace
+
+from ....models.errors import HeadwiseError
+from ...runs.commands import LOOK, Result, command
+from ...runs.options import (
+    ModelOptions,
+    RunOptions,
+)
+from ..options import (
+    Bos,
+    MaxLength,
+    PairOptions,
+    TextOptions,
+)
+
+
+@command(LOOK)
+def lens(
+    model: ModelOptions,
+    texts: TextOptions,
+    *,
+    pairs: PairOptions,
+    max_length: MaxLength = 32,
+    bos: Bos = True,
+    run: RunOptions,
+) -> Result:
+    """See what each layer would predict, and which parts write the prediction.
+
+    This is the logit lens, with each head's, feed-forward network's and expert's direct contribution. With
+    --texts the target is each next token, and with --pairs the answer after each clean prompt.
+    \f
+    The tables are `lens`, `layers`, `attribution`, `contributions`, and `texts` or `pairs`.
+    """
+    from .analysis import analyse, of_pairs, of_texts
+
+    if max_length < 1:
+        raise HeadwiseError(f"--max-length must be 1 or more, not {max_length}")
+    if pairs.pairs is None:
+        if replace(pairs, sheet=None, encoding=None, answer_ids=pairs.answer_ids or None) != PairOptions():
+            raise HeadwiseError("the options on pairs and their columns, such as --types, need --pairs")
+        given, subject = texts.read(model.model), model.open()
+        return analyse(subject, of_texts(given, subject, bos, max_length), run, max_length, bos)
+    if texts.texts is not None or texts.column is not None:
+        raise HeadwiseError("give --texts, with any --column, or --pairs; not both")
+    if not (given := pairs.read(model.model)).pairs[0].answer:
+        raise HeadwiseError(
+            f"{given.source}: there is no column 'answer' with text in it; add one, or give --answer"
+        )
+    subject = model.open()
+    return analyse(subject, of_pairs(given, subject, bos, pairs.answer_space), run, None, bos)

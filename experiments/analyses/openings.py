@@ -1,0 +1,67 @@
+"""Turns texts into tokens, and sets apart the token at each one's position 0: its opening."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from ...models.errors import HeadwiseError
+from ...weights.tokenizers.tokenizer import Encoding, Tokenizer
+from ..inputs import Texts
+from ..inputs.configs import naming
+
+
+class Opened:
+    """Texts as tokens. Each one's opening is the BOS, the special token that it starts with, or None."""
+
+    def __init__(
+        self, texts: Sequence[str], places: Sequence[str], tokenizer: Tokenizer, bos: bool, prefix: str = ""
+    ) -> None:
+        """`places` name the texts. `prefix` goes before each that does not start itself, outside offsets."""
+        self.places, self.tokenizer = places, tokenizer
+        prefixes = ["" if tokenizer.starts_itself(text) else prefix for text in texts]
+        whole = [before + text for before, text in zip(prefixes, texts, strict=True)]
+        self.as_written = self._encoded(whole)  # with any opening that a text brings itself
+        self.openings: list[int | None] = []
+        self.encodings: list[Encoding] = []
+        for before, text, encoding in zip(prefixes, whole, self.as_written, strict=True):
+            opening, (ids, offsets) = tokenizer.split_opening(text, encoding) if bos else (None, encoding)
+            if before:
+                offsets = [(start - len(before), stop - len(before)) for start, stop in offsets]
+            self.encodings.append(Encoding(ids, offsets))
+            self.openings.append(opening)
+        self.tokens = [each.ids for each in self.encodings]
+
+    def _encoded(self, texts: Sequence[str]) -> list[Encoding]:
+        try:
+            return self.tokenizer.encode_all(texts)
+        except HeadwiseError:
+            for place, text in zip(self.places, texts, strict=True):  # to name the one at fault
+                with naming(place):
+                    self.tokenizer.encode_all([text])
+            raise
+
+    @cached_property
+    def bos(self) -> int | None:
+        """The opening of all texts, for a measure that runs it once."""
+        first, describe = self.openings[0], self.tokenizer.describe
+        for place, opening in zip(self.places, self.openings, strict=True):
+            if opening != first and opening is not None and first is not None:
+                raise HeadwiseError(
+                    f"{place}: this text starts with {describe(opening)} and the first with "
+                    f"{describe(first)}, but the analysis needs one opening for all; run each kind of text "
+                    "on its own, or use --no-bos"
+                )
+        return first
+
+    def with_openings(self) -> list[list[int]]:
+        both = zip(self.openings, self.tokens, strict=True)
+        return [ids if opening is None else [opening, *ids] for opening, ids in both]
+
+
+def open_texts(texts: Texts, tokenizer: Tokenizer, bos: bool, prefix: str = "") -> Opened:
+    """Refuses a text that has no tokens after its opening."""
+    opened = Opened(texts.texts, [f"{texts.source}, row {row}" for row in texts.rows], tokenizer, bos, prefix)
+    for place, ids, written in zip(opened.places, opened.tokens, opened.as_written, strict=True):
+        if not ids:
+            but = ", but for its BOS" if written.ids else ""
+            raise HeadwiseError(f"{place}: the model's tokenizer gives no tokens for this text{but}")
+    return opened

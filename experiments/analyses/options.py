@@ -1,0 +1,156 @@
+"""The options that several analyses take: their input files, and what to measure."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import TYPE_CHECKING, Annotated, Any
+
+from ..runs.commands import Option, input_file
+
+if TYPE_CHECKING:
+    from ..inputs import Texts
+    from ..inputs.prompt_pairs import PairSource, PromptPairs
+    from ..inputs.stimuli import Stimuli
+    from ..runs.options import PathName
+
+Numbers = str | int | Iterable[int]
+Names = str | Iterable[str]
+FITTED_TOKENS = 8192
+
+Layers = Annotated[
+    Numbers, Option("The layers to measure, counted from 0: such as 0,5,11 or 0-3 or all.", "LIST")
+]
+Lengths = Annotated[
+    Numbers | None,
+    Option(
+        "The input lengths to measure at, in tokens, such as 1-8,16.",
+        "LIST",
+        "1-32, as far as the texts reach",
+    ),
+]
+MaxLength = Annotated[int, Option("Cut each text to this many tokens.", "N")]
+Bos = Annotated[bool, Option("Put the model's beginning-of-text token (BOS) in front of each text.")]
+PrefixSpace = Annotated[bool, Option("Put a space before each text's first word.")]
+Sites = Annotated[
+    Names,
+    Option(
+        "What to remove: head (attention heads), kv-group (the heads that share keys and values), channels "
+        "(slices of the attention's output), all (those three), ffn (blocks of neurons) or expert.",
+        "LIST",
+    ),
+]
+REPLACE_HELP = (
+    "What takes a removed output's place: its mean over the texts, zero, or its value in another text."
+)
+KvHeads = Annotated[int | None, Option("The number of key-value (KV) heads that a layer is to have.", "N")]
+KvMethod = Annotated[
+    str,
+    Option(
+        "How KV heads are merged: by averaging neighbours, or by a fit on text, which loses far less.",
+        "mean|fitted",
+    ),
+]
+MaxTokens = Annotated[int, Option("With --kv-method fitted: fit on at most this many tokens.", "N")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileOptions:
+    """How any input file is read."""
+
+    sheet: Annotated[str | None, Option("The sheet of a workbook to read, by name or number.", "NAME")] = None
+    encoding: Annotated[
+        str | None, Option("The text file's encoding, such as cp1250 or mac-roman.", "NAME", "detected")
+    ] = None
+
+
+@dataclass(frozen=True)
+class TextOptions(FileOptions):
+    texts: Annotated[
+        "PathName | Sequence[str] | Texts | None",
+        input_file(
+            "Your texts: plain text with one on each line, CSV, TSV, xlsx, JSON Lines or Parquet.",
+            "64 packaged, model-written texts",
+        ),
+    ] = None
+    _: KW_ONLY
+    column: Annotated[str | None, Option("The column that holds the texts.", "NAME")] = None
+
+    def read(self, model: object) -> "Texts":
+        """Without `texts` it reads the model's own held-out samples, or else the packaged texts."""
+        from .corpus import load_texts
+
+        return load_texts(self, model)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DesignOptions(FileOptions):
+    """Which sentences of a file of stimuli are compared, and where."""
+
+    factors: Annotated[
+        str | Sequence[str] | None,
+        Option("For sentence pairs in a factorial design: the columns that hold the factors.", "LIST"),
+    ] = None
+    contrast: Annotated[
+        str | None,
+        Option(
+            "For sentence pairs: compare the condition A with the condition B, as A minus B.", "[FACTOR=]A-B"
+        ),
+    ] = None
+    region: Annotated[
+        str | int | None,
+        Option(
+            "Where sentence pairs are compared: the column that holds the critical word's position, counted "
+            "from 1; or in a SyntaxGym suite, the region's number or name.",
+            "N|NAME",
+        ),
+    ] = None
+
+    def design(self) -> dict[str, Any]:
+        """Returns these options as the keywords of `read_stimuli`."""
+        return {each.name: getattr(self, each.name) for each in fields(DesignOptions)}
+
+
+@dataclass(frozen=True)
+class StimulusOptions(DesignOptions):
+    stimuli: Annotated[
+        "PathName | Stimuli | None",
+        input_file("Sentence pairs in a table, or a SyntaxGym suite.", "105 packaged, model-written pairs"),
+    ] = None
+
+    def read(self, model: object) -> "Stimuli":
+        """Without `stimuli` it reads the model's own held-out ones, or else the packaged ones."""
+        from .corpus import load_stimuli
+
+        return load_stimuli(self, model)
+
+
+def _column(content: str, usual: str) -> Option:
+    return Option(f"In a file of pairs: the column with {content}.", "NAME", usual)
+
+
+@dataclass(frozen=True)
+class PairOptions(DesignOptions):
+    pairs: Annotated[
+        "PairSource",
+        input_file(
+            "Pairs of prompts: a table with the columns clean, corrupted, answer and foil (a wrong answer); "
+            "or garden-path stimuli. The names indirect-object and garden-path give packaged ones."
+        ),
+    ] = None
+    _: KW_ONLY
+    clean: Annotated[str | None, _column("the prompts on which the model shows the behaviour", "clean")] = (
+        None
+    )
+    corrupted: Annotated[str | None, _column("the altered prompts", "corrupted")] = None
+    answer: Annotated[str | None, _column("what should follow a clean prompt", "answer")] = None
+    foil: Annotated[str | None, _column("the wrong answers", "foil")] = None
+    answer_ids: Annotated[bool | None, Option("Answers and foils are token ids.")] = None
+    types: Annotated[
+        Names | None, Option("Use only the pairs that have one of these names in the column type.", "LIST")
+    ] = None
+    answer_space: Annotated[bool, Option("Put a space before an answer that has none.")] = True
+
+    def read(self, model: object) -> "PromptPairs":
+        """Without `pairs` it reads the model's own held-out stimuli, or else the packaged pairs."""
+        from .prompts import load_pairs
+
+        return load_pairs(self, model)
