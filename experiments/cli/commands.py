@@ -116,7 +116,7 @@ def _for_typer(parameter: Parameter, option: Option) -> Parameter:
     )
     # Typer need not check a path: the reader's refusals are shorter.
     shown = {"metavar": option.metavar, "help": option.help, "readable": False}
-    if default is Parameter.empty:
+    if default is Parameter.empty or option.is_argument:
         declaration = typer.Argument(**shown)
     else:
         flag = [f"--{parameter.name.replace('_', '-')}"] if default is False else []

@@ -33,6 +33,7 @@ class Option:
     metavar: str | None = None
     default_text: str | None = None  # what `--help` says of the default, in place of its value
     parsed_as: Any = None  # without it: the parameter's type if that is bool, int or float, and else str
+    is_argument: bool = False  # although it has a default
 
 
 def input_file(description: str, default_text: str | None = None, parsed_as: Any = Path) -> Option:
