@@ -1,7 +1,6 @@
 """What earlier versions stored must keep opening. These fixtures are never rewritten."""
 
 import json
-import re
 import shutil
 import sys
 from pathlib import Path
@@ -15,6 +14,7 @@ from tiny import KEPT, TOKENS, expected
 from headwise.experiments import redundancy, study, train
 from headwise.experiments.training.data.tasks import Recall
 from headwise.experiments.training.settings import DataSettings
+from headwise.models.custom import model_digest
 from headwise.models.own_code import Own
 from headwise.weights import load_model, load_tokenizer, save_model
 from headwise.weights.files.supplied_code import read_code
@@ -79,17 +79,14 @@ def test_a_run_resumes_without_a_key_that_did_nothing_in_it(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_folder_of_format_1_resumes_without_computing(tmp_path, monkeypatch):
+def test_a_run_folder_of_format_1_is_computed_again_to_the_same_effects(tmp_path):
     run = shutil.copytree(STORED / "run-format-1", tmp_path / "run")
-    monkeypatch.setattr("headwise.metrics.engine.sweep.run_ablated_block", None)
     found = redundancy(
         STORED / "model-format-1", ["A text.", "Another one."], lengths="1-2", site="head", out=run
     )
-    np.testing.assert_allclose(
-        found["effects"].kl, pd.read_csv(STORED / "run-format-1/effects.csv").kl, rtol=1e-6
-    )
-    assert found["redundancy"].additive_null.isna().all()
-    assert any("--overwrite computes it" in note for note in found.notes)
+    then = pd.read_csv(STORED / "run-format-1/effects.csv")
+    np.testing.assert_allclose(found["effects"].kl, then.kl, rtol=1e-4)
+    assert found["redundancy"].additive_null.notna().any()  # which the stored part lacks
 
 
 def test_a_model_of_format_3_gives_the_logits_of_transformers():
@@ -98,21 +95,16 @@ def test_a_model_of_format_3_gives_the_logits_of_transformers():
 
 
 @pytest.mark.parametrize("format", [1, 3])
-def test_a_model_is_saved_in_the_lowest_format_that_holds_it(format, tmp_path):
-    folder = STORED / f"model-format-{format}"
-    then, now = (
-        json.loads((each / "headwise.json").read_text())
-        for each in (folder, save_model(load_model(folder), tmp_path))
-    )
-    assert (now["headwise_model_format"], now["config"]) == (format, then["config"])
+def test_a_model_is_saved_again_in_the_present_format_with_the_same_config(format, tmp_path):
+    model = load_model(STORED / f"model-format-{format}")
+    saved = save_model(model, tmp_path)
+    assert json.loads((saved / "headwise.json").read_text())["headwise_model_format"] == 4
+    assert load_model(saved).config == model.config
 
 
-def test_a_config_prints_as_the_release_did_since_a_runs_identity_hashes_that():
-    stored = json.loads((STORED / "model-format-1" / "headwise.json").read_text())["config"]
-    names = [
-        name for key, value in stored.items() for name in (key, *(value if isinstance(value, dict) else ()))
-    ]
-    assert re.findall(r"(\w+)=", repr(load_model(STORED / "model-format-1").config)) == names
+def test_a_loaded_model_has_the_revision_that_the_releases_recorded_for_it():
+    digests = [model_digest(load_model(STORED / f"model-format-{format}"))[:16] for format in (1, 3)]
+    assert digests == ["d6aba4441f1ab665", "d5d95f08ef56678b"]
 
 
 @pytest.mark.slow

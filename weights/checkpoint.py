@@ -24,11 +24,12 @@ from .families.translation import family_of, loading_obstacle, read_config
 from .families.unsupported import QUANTISATION_FILES, quantisation_of
 from .files import mxfp4, orbax_store
 from .files.hub import Source, locate
+from .files.migrations import migrate_bos
 from .files.supplied_code import Code, read_code, supplied_parts
 from .files.tensor_files import listed_dtype, open_tensors, stored_dtype, weight_files, weight_paths
 from .tokenizers.files import read_backend, read_settings, tokenizer_files
-from .tokenizers.settings import added_bos, apply_settings
-from .tokenizers.special_tokens import family_eos, is_turn_marker, named_token, special_ids
+from .tokenizers.settings import apply_settings
+from .tokenizers.special_tokens import family_eos, named_token
 from .tokenizers.tokenizer import Tokenizer
 
 ModelName = str | os.PathLike[str]
@@ -151,28 +152,8 @@ class Checkpoint:
             return _with_settings(self._backend, source, self.config, notes)
         with _blaming(self.source.name):
             orbax_store.check_tokenizer(self._content, self.source.folder)
-        bos = self._trained_bos()
-        kept = (
-            "This model was saved with a chat marker as its BOS, and keeps it, since it may have been "
-            "trained so. If it was only converted, convert it again."
-        )
-        notes = [kept] if is_turn_marker(self._backend, bos) else []
+        bos, notes = migrate_bos(self._content, self._backend)
         return Tokenizer(self._backend, self._plain_config, bos=bos, notes=notes)
-
-    def _trained_bos(self) -> int | None:
-        """The config's BOS, if the model was trained with it and saved with a tokenizer that lacks it.
-
-        Training saves float32. Release 0.1.0 took a given tokenizer's first special token, whatever it added.
-        """
-        config, backend = self._plain_config, self._backend
-        bos, special = config.bos_token, special_ids(backend)
-        if self.known_dtype != "float32" or bos not in special:
-            return None
-        is_first = config.eos_tokens == (bos,) == (min(special),)
-        if is_first and orbax_store.TOKENIZER_CHECKSUM not in self._content:
-            return bos
-        is_fresh = is_first and backend.id_to_token(bos) == "<s>"
-        return bos if added_bos(backend) is None and (is_fresh or is_turn_marker(backend, bos)) else None
 
     def model(self, mesh: Mesh | None = None, *, over_data: bool = False) -> Decoder:
         config = self.config

@@ -5,6 +5,7 @@ import os
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,7 +18,9 @@ from .files import read_file
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
-FORMAT_VERSION = 1
+# By format: the defaults that have changed since, by dotted key. A config that states a format keeps its own.
+FORMAT_DEFAULTS: dict[int, dict[str, Any]] = {1: {}}
+FORMAT, FORMAT_VERSION = "format", max(FORMAT_DEFAULTS)
 
 
 class Section(pydantic.BaseModel):
@@ -75,13 +78,13 @@ def read_config(source: ConfigSource) -> tuple[str, dict[str, Any], Path]:
                 f"{name}: the config is empty; a first one needs the line [data], and below it a line such "
                 'as task = "grammar"'
             )
-    version = content.pop("format", FORMAT_VERSION)
+    version = content.get(FORMAT, FORMAT_VERSION)
     if isinstance(version, str):
         raise HeadwiseError(
             f"{name}: format must be a number, not the text {version!r:.20}; write format = "
             f"{FORMAT_VERSION}, without quotes"
         )
-    if version != FORMAT_VERSION:
+    if version not in list(FORMAT_DEFAULTS):
         raise HeadwiseError(
             f"{name}: it has format {version!r:.20}, and this headwise reads format {FORMAT_VERSION}"
         )
@@ -90,7 +93,7 @@ def read_config(source: ConfigSource) -> tuple[str, dict[str, Any], Path]:
 
 def validated(kind: type[S], content: Mapping[str, Any], name: str) -> S:
     try:
-        return kind.model_validate(dict(content))
+        return kind.model_validate({key: value for key, value in content.items() if key != FORMAT})
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         cause = first["msg"].removeprefix("Value error, ")
@@ -109,3 +112,20 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
         else value
         for key, value in changes.items()
     }
+
+
+def flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns the values in nested tables by dotted keys, such as `training.steps`."""
+    values = {}
+    for name, value in table.items():
+        values |= flat(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+    return values
+
+
+def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Undoes `flat`."""
+    tables = (
+        reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
+        for key, value in values.items()
+    )
+    return reduce(merged, tables, {})

@@ -17,7 +17,8 @@ from . import parts
 from .files import draft_of, whole_file
 from .growth import ARMS, arm_definitions
 from .identity import refuse_different
-from .ownership import holds_weights, refuse_changed, refuse_foreign, refuse_loss, with_checksums
+from .migrations import migrate_parts
+from .ownership import holds_weights, refuse_changed, refuse_foreign, refuse_loss
 from .record import ALSO_RUN_ON, RECORD_FILE, Record, read_record
 
 _LOCK, _RECORD_LOCK = ".headwise-lock", ".headwise-record-lock"
@@ -152,6 +153,7 @@ def open_run_folder(
     `reads` are the run's input files. `inner_runs` are patterns, each ending in a command's name, for
     the folders of runs that this one starts; `overwrite` removes those too.
     """
+    record[parts.CACHE] = parts.CACHE_VERSION
 
     @contextmanager
     def taken() -> Iterator[Record]:
@@ -190,11 +192,11 @@ def _take_over(
     inner_runs: Sequence[str],
 ) -> Record:
     """Returns what the run keeps of an earlier record. Nothing is removed before every check passes."""
-    earlier, inner = _earlier_run(path), {}
+    earlier, inner = read_record(path), {}
     if earlier:
         refuse_loss(path, earlier, record["command"], reads)
     for folder in (folder for pattern in inner_runs for folder in path.glob(pattern)):
-        if (run := _earlier_run(folder)) and run["command"] == folder.name:
+        if (run := read_record(folder)) and run["command"] == folder.name:
             refuse_loss(folder, run, folder.name, reads)
             inner[folder.relative_to(path).as_posix()] = run["files"]
     files = earlier["files"] if earlier else []
@@ -202,6 +204,9 @@ def _take_over(
 
     if earlier and not overwrite and not _holds_nothing(path, files):
         refuse_different(path, earlier, record, holds_weights=holds_weights(path, earlier))
+        migrate_parts(path, earlier)
+        if record["command"] not in parts.ARE_DATA and earlier[parts.CACHE] != parts.CACHE_VERSION:
+            _clear(path, [])
         arms = arm_definitions(earlier)
         return (
             {"files": files, "sha256": earlier["sha256"]}
@@ -222,17 +227,13 @@ def _run_on(earlier: Record, record: Record) -> Record:
     return {ALSO_RUN_ON: others} if others else {}
 
 
-def _earlier_run(path: Path) -> Record | None:
-    record = read_record(path)
-    return record and with_checksums(path, record)
-
-
 def _holds_nothing(path: Path, files: Iterable[str]) -> bool:
     """Whether the run stored nothing, as when it stopped while its weights were loading."""
     return not any((path / parts.FOLDER).glob("*.npy")) and not any((path / name).exists() for name in files)
 
 
 def _clear(path: Path, files: Iterable[str]) -> None:
+    """Removes `files` and every part."""
     _unlink(path, [*files, *(f"{parts.FOLDER}/{part.name}" for part in (path / parts.FOLDER).glob("*.npy"))])
 
 

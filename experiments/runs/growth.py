@@ -28,7 +28,7 @@ def is_free(command: str, key: tuple[str, ...]) -> bool:
 
 def _present_arms(record: Record) -> dict[str, dict[str, Any]]:
     """Returns, for each of the study's arms, all that makes its runs differ from the shared settings."""
-    options = record.get("options") or {}
+    options = record["options"]
     if record["command"] != "study" or "order" not in options:
         return {}
     levels = [each.items() for each in (options["arms"] or {"": {}}, *options["factors"].values())]

@@ -1,115 +1,51 @@
-"""What makes two runs the same, in a way that outlasts new settings and new defaults."""
+"""What makes two runs the same, and how a stored run is found and resumed with the defaults that it had."""
 
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ...models.errors import HeadwiseError
 from ...weights.files.hosts import on_first
-from ..inputs.configs import merged
+from ..inputs.configs import FORMAT, FORMAT_DEFAULTS, FORMAT_VERSION, flat, merged, nested
 from . import growth
+from .migrations import EARLIER_VALUES, READ_OTHERWISE, config_key
 from .record import Record, read_record
 
 T = TypeVar("T")
 Config = dict[str, Any]
 Key = tuple[str, ...]  # the path to a value in nested tables
 
-# Each setting that is newer than release 0.1.0, or whose default has changed since, with the value that
-# reproduces that release. A name is the command and the path in the record's options; `*` is any one part.
-RELEASE_VALUES: dict[str, object] = {
-    "*.output_head": None,  # the release dropped the stored head of a model that is marked as tied
-    "*.data.token_type": "uint16",
-    "*.data.loss_on": None,
-    "*.data.test_share": None,
-    "*.data.strict_split": False,
-    "*.training.optimiser": "adamw",
-    "*.training.initialisation": "fixed",
-    "*.training.parametrisation": "standard",
-    "*.training.base_width": 64,
-    "*.training.base_layers": 2,
-    "*.training.measure_every": None,
-    "*.training.keep_every": None,
-    "*.training.distil": 0.0,
-    "*.training.choice_bias_rate": 0.001,
-    "train.measures": [],
-    "train.ablate_layer": 0,
-    "study.minimal_pairs": None,
-    "study.extend_search": 0,
-    "study.primary": "loss",
-    "study.margin": None,
-    "study.half_width": None,
-    "study.max_seeds": 40,
-    "study.arms.*.same_loss_as": None,
-    **{
-        f"study.{arm}.{key}": value
-        for arm in ("arms.*", "factors.*.*")
-        for key, value in {"data": {}, "training": {}, "learning_rates": [], "draws": 0}.items()
-    },
-}
 # Two runs that agree in these are the same run.
 IDENTITY = ("command", "options", "model_revision", "input_hashes", "seed")
-# In a record: why an earlier release read the same inputs otherwise. They explain a conflict, and cause none.
 CORRECTIONS = "corrections"
-UNUSED = "unused_keys"  # in a record: the keys of a config that do nothing in its run
-_UNLISTED = object()
+UNUSED = "unused_keys"  # in a record: the keys of a config that do nothing in its run, and are not compared
 
 
 def digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def _release_value(key: Key, default: object = _UNLISTED) -> object:
-    for name, value in RELEASE_VALUES.items():
-        parts = name.split(".")
-        if len(parts) == len(key) and all(part in ("*", each) for part, each in zip(parts, key, strict=True)):
-            return value
-    return default
+def _differences(was: Any, now: Any, key: Key) -> Iterator[tuple[Key, Any, Any]]:
+    """An absent option is None, but in a model's table, where `rotary=None` turns a default off."""
+    if key[0] == "options" and isinstance(was, dict) and isinstance(now, dict):
+        absent = "not set" if {"model", "architecture"} & set(key) else None
+        for name in now | was:
+            yield from _differences(was.get(name, absent), now.get(name, absent), (*key, name))
+    elif was != now:
+        yield key, was, now
 
 
-def _without_release_values(table: dict[str, Any], key: Key) -> dict[str, Any]:
-    return {
-        name: _without_release_values(value, (*key, name)) if isinstance(value, dict) else value
-        for name, value in table.items()
-        if value != _release_value((*key, name))
-    }
-
-
-def differences(earlier: Record, record: Record) -> Iterator[tuple[Key, Any, Any]]:
-    """Yields where two runs' identities differ, with the earlier value and the present one.
-
-    An option that a record lacks has its value from `RELEASE_VALUES`, or else None. In a model's table,
-    None is a choice of its own: `rotary=None` turns off what is on by default.
-    """
-
-    def within(key: Key, was: Any, now: Any) -> Iterator[tuple[Key, Any, Any]]:
-        if key[0] == "options" and isinstance(was, dict) and isinstance(now, dict):
-            for name in now | was:
-                unset = "not set" if {"model", "architecture"} & set(key) else None
-                absent = _release_value((record["command"], *key[1:], name), unset)
-                yield from within((*key, name), was.get(name, absent), now.get(name, absent))
-        elif was != now:
-            yield key, was, now
-
+def _conflicts(earlier: Record, record: Record) -> Iterator[tuple[Key, Any, Any]]:
+    """Yields what keeps a run from using the earlier one's work, with the earlier and the present value."""
     for name in IDENTITY:
-        yield from within((name,), earlier.get(name), record[name])
-
-
-def _config_key(option: Sequence[str]) -> str:
-    """Returns the config's name for a path in a record's options. `train` records `model` by another."""
-    return re.sub(r"^architecture\b", "model", ".".join(option))
-
-
-def conflicts(earlier: Record, record: Record) -> Iterator[tuple[Key, Any, Any]]:
-    """Yields the `differences` that keep a run from using the earlier one's work. A study may grow."""
-    for difference in differences(earlier, record):
-        key = difference[0]
-        if not growth.is_free(record["command"], key) and _config_key(key[1:]) not in record.get(UNUSED, []):
-            yield difference
+        for key, was, now in _differences(earlier.get(name), record[name], (name,)):
+            is_unused = config_key(".".join(key[1:])) in record.get(UNUSED, ())
+            if not (is_unused or growth.is_free(record["command"], key)):
+                yield key, was, now
     arms = growth.arm_definitions(earlier)
     for name, now in growth.arm_definitions(record).items():
         if (was := arms.get(name, now)) != now:
@@ -119,7 +55,7 @@ def conflicts(earlier: Record, record: Record) -> Iterator[tuple[Key, Any, Any]]
 
 def _continues(earlier: Record, record: Record, out: Any) -> bool:
     """Whether the run belongs in the earlier one's folder. It takes a default one only if it adds to it."""
-    return not any(conflicts(earlier, record)) and (out is not True or growth.contains(record, earlier))
+    return not any(_conflicts(earlier, record)) and (out is not True or growth.contains(record, earlier))
 
 
 def slug(name: str) -> str:
@@ -138,37 +74,26 @@ def _stored_runs(record: Record, out: Any) -> dict[Path, Record]:
 
 
 def default_folder(record: Record) -> Path:
-    """Names the folder after the run's identity, without the settings that have their release values.
-
-    A run that began under another name, before a default changed or before it grew, keeps its folder.
-    """
-    identity = record | {"options": _without_release_values(record["options"], (record["command"],))}
-    suffix = digest([identity[name] for name in IDENTITY])[:8]
+    """Names the folder after the run's identity. A run that began under another name keeps its folder."""
+    suffix = digest([record[name] for name in IDENTITY])[:8]
     path = Path("runs", f"{record['command']}-{slug(record['model'])}-{suffix}")
     stored = {} if path.exists() else _stored_runs(record, True)
     return next((each for each in stored if _continues(stored[each], record, True)), path)
 
 
-def _config_keys(config: Config, prefix: str = "") -> Iterator[str]:
-    for name, value in config.items():
-        yield from _config_keys(value, f"{prefix}{name}.") if isinstance(value, dict) else [f"{prefix}{name}"]
+def _changed_defaults(earlier: Record, record: Record) -> dict[str, Any]:
+    """Returns the earlier values of the options that differ although neither run's config sets them."""
+    if "config_keys" not in record:  # it is an analysis
+        return {}
+    settled = {*earlier.get("config_keys", ()), *record["config_keys"], *record[UNUSED]}
+    was, now = flat(earlier["options"]), flat(record["options"])
+    changed = (name for name in EARLIER_VALUES[record["command"]] if was.get(name) != now.get(name))
+    return {name: was.get(name) for name in changed if config_key(name) not in settled}
 
 
-def _filled(config: Config, earlier: Record, record: Record) -> Config:
-    """Adds to `config` the keys that it omits and that had other defaults when the `earlier` run began.
-
-    A value that the earlier config chose is no default: to leave it out is to ask for another run.
-    """
-    for (_, *path), was, _ in differences(earlier, record):
-        if (released := _release_value((record["command"], *path))) is _UNLISTED or path[0] in (
-            "arms",
-            "factors",
-        ):
-            continue
-        name, chosen = _config_key(path), earlier.get("config_keys")  # release 0.1.0 did not list them
-        if name not in record["config_keys"] and (was == released if chosen is None else name not in chosen):
-            config = merged(config, reduce(lambda inner, outer: {outer: inner}, name.split(".")[::-1], was))
-    return config
+def _as_begun(earlier: Record, record: Record) -> Record:
+    """Returns `record` as it would be under the defaults with which the earlier run began."""
+    return record | {"options": merged(record["options"], nested(_changed_defaults(earlier, record)))}
 
 
 def with_stored_defaults(
@@ -176,21 +101,24 @@ def with_stored_defaults(
 ) -> tuple[T, Record]:
     """Returns `prepare(config)`, which checks a config and describes its run.
 
-    If a stored run is this one but for defaults that have changed since, its values fill the config first.
+    Where a default has changed, the config keeps that of the stored run which it continues, or else that of
+    the format which it states.
     """
-    keys = {"config_keys": sorted(_config_keys(config))}
+    keys = {"config_keys": sorted(flat(config))}
     prepared, record = prepare(config)
     record |= keys
     stored = [] if overwrite else on_first(lambda: list(_stored_runs(record, out).values()))
-    if any(_continues(earlier, record, out) for earlier in stored):
-        return prepared, record
-    for earlier in stored:
-        if (filled := _filled(config, earlier, record)) is not config:
-            with suppress(HeadwiseError):  # those defaults do not suit this config, so it is another run
-                as_begun, begun_record = prepare(filled)
-                if _continues(earlier, begun_record, out):
-                    return as_begun, begun_record | keys
-    return prepared, record
+    continued = [each for each in stored if _continues(each, _as_begun(each, record), out)]
+    of_format = FORMAT_DEFAULTS[config.get(FORMAT, FORMAT_VERSION)].items()
+    defaults = min(
+        (_changed_defaults(each, record) for each in continued),
+        key=len,
+        default={key: value for key, value in of_format if key not in record["config_keys"] + record[UNUSED]},
+    )
+    if defaults:
+        kept = nested({config_key(name): value for name, value in defaults.items()})
+        prepared, record = prepare(merged(config, kept))
+    return prepared, record | keys
 
 
 class DifferentRun(HeadwiseError):
@@ -200,34 +128,32 @@ class DifferentRun(HeadwiseError):
         return "; ".join(self.args)
 
 
-def _reasons(name: str, was: object, corrections: list[str]) -> list[str]:
-    """Says why an earlier release's run may differ in `name`, although the user has changed nothing."""
+def _change(name: str, was: object, now: object, earlier: Record, record: Record) -> str:
+    """Describes a conflict, and says why it may have come although the user has changed nothing."""
+    bos = earlier.get("bos_token"), record.get("bos_token")
+    if name == "input_hashes" and all(bos) and bos[0] != bos[1]:
+        return f"its BOS was {bos[0]}, now {bos[1]}; --bos-token chooses one"
+    is_hash = name in ("input_hashes", "model_revision")
+    change = (
+        f"its {name.replace('_', ' ')} changed" if is_hash else f"{name} was {was!s:.80}, now {now!s:.80}"
+    )
     if "(code " in str(was):
-        return ["the code has changed, or it reads something that the earlier fingerprint missed"]
-    if not corrections and name.endswith(("input_hashes", ": input")):
-        return ["if the file is the same, its tokens differ: added tokens and a prompt's spaces now count"]
-    return corrections
+        then, present = (each["versions"]["python"].rpartition(".")[0] for each in (earlier, record))
+        if then != present:
+            return f"{change}; it began under Python {then}, where the same code has another fingerprint"
+        if READ_OTHERWISE in earlier:
+            return (
+                f"{change}; the code has changed, or it reads something that the earlier fingerprint missed"
+            )
+    if READ_OTHERWISE in earlier and name.endswith(("input_hashes", ": input")):
+        return f"{change}; if the input is the same, its tokens differ: {earlier[READ_OTHERWISE]}"
+    return change
 
 
 def refuse_different(path: Path, earlier: Record, record: Record, *, holds_weights: bool) -> None:
-    def is_a_new_default(conflict: tuple[Key, Any, Any]) -> bool:
-        """Alone it would have been filled in, so another conflict is the cause."""
-        (_, *path), was, _ = conflict
-        is_chosen = _config_key(path) in record.get("config_keys", ())
-        return was == _release_value((record["command"], *path)) and not is_chosen
-
-    for (*within, name), was, now in sorted(conflicts(earlier, record), key=is_a_new_default):
-        then, present = earlier.get("bos_token"), record.get("bos_token")
-        is_bos = name == "input_hashes" and then and present and then != present
-        if is_bos:
-            change = f"its BOS was {then}, now {present}; --bos-token chooses one"
-        elif name in ("input_hashes", "model_revision"):
-            change = f"its {name.replace('_', ' ')} changed"
-        else:
-            change = f"{name} was {was!s:.80}, now {now!s:.80}"
-        if CORRECTIONS in record and CORRECTIONS not in earlier:  # it is of a release before those
-            reasons = record[CORRECTIONS] if is_bos else _reasons(name, was, record[CORRECTIONS])
-            change = "; ".join([change, *reasons])
+    # A changed default alone would have been kept, so any other conflict is the cause.
+    conflicts = [*_conflicts(earlier, _as_begun(earlier, record)), *_conflicts(earlier, record)]
+    for (*within, name), was, now in conflicts:
         advice = "add --overwrite or choose another --out"
         if holds_weights:
             advice = "choose another --out, or add --overwrite, which deletes the weights trained there"
@@ -236,4 +162,5 @@ def refuse_different(path: Path, earlier: Record, record: Record, *, holds_weigh
         same_name = earlier.get("model") == record.get("model")
         if name == "model_revision" and same_name and re.fullmatch(r"[0-9a-f]{40}", str(was)):
             advice = f"resume it at revision {was}, {advice}"
+        change = _change(name, was, now, earlier, record)
         raise DifferentRun(f"{path} holds a different run ({change})", advice)

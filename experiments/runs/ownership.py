@@ -15,43 +15,6 @@ from .record import Record
 
 # What is in these folders is checked when it is read back, and is then made again or refused.
 _STATE = ("data/", "checkpoints/")
-# By command, how the table that is written first begins.
-_FIRST_HEADERS = {
-    "redundancy": b"site,text,layer,",
-    "routing": b"text,layer,length,",
-    "surprisal": b"text,position,word,",
-    "garden-path": b"item,type,cost,",
-    "curvature": b"text,plane,layer,",
-    "compare": b"claim,statement,",
-    "train": b"step,tokens,",
-    "study": b"arm,seed,",
-}
-
-
-def _is_output(name: str) -> bool:
-    return "/" not in name or name.startswith("figures/")
-
-
-def _reached_its_tables(path: Path, record: Record) -> bool:
-    if record.get("complete"):
-        return True
-    if not record["files"] or not (first := path / record["files"][0]).is_file():
-        return False
-    header = _FIRST_HEADERS.get(record["command"], b"")
-    with first.open("rb") as stream:
-        return stream.read(len(header)) == header
-
-
-def with_checksums(path: Path, record: Record) -> Record:
-    """Brings a record of release 0.1.0 up to date: it listed its tables before they were written."""
-    if "sha256" in record:
-        return record
-    written = _reached_its_tables(path, record)
-    files = [
-        name for name in record["files"] if (path / name).is_file() and (written or not _is_output(name))
-    ]
-    digests = {name: file_digest(path / name) for name in files if _is_output(name)}
-    return record | {"files": files, "sha256": digests}
 
 
 def holds_weights(path: Path, record: Record) -> bool:

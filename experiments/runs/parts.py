@@ -14,6 +14,10 @@ from ...weights.files.hosts import is_first, on_first
 from .files import whole_file
 
 FOLDER = ".headwise-parts"
+# The parts of these commands hold what was trained. Those of any other are a cache, which is dropped when
+# CACHE_VERSION rises. Raise it whenever a part of the same name would hold something else.
+ARE_DATA = ("train", "study")
+CACHE, CACHE_VERSION = "cache_version", 1
 _MARK = b"headwise-sha256:"
 
 
@@ -22,15 +26,25 @@ def _trailer(path: Path, content: bytes) -> bytes:
     return _MARK + hashlib.sha256(path.name.encode() + content).digest()
 
 
-def _read(path: Path) -> np.ndarray | None:
-    """Returns None if the part is absent or damaged. A part from release 0.1.0 ends without a trailer."""
-    with suppress(Exception):  # NumPy raises many types for a damaged header
-        content = path.read_bytes()
-        stream = io.BytesIO(content)
-        array = np.load(stream, allow_pickle=False)
-        if content[stream.tell() :] in (b"", _trailer(path, content[: stream.tell()])):
-            return array
+def read(path: Path) -> np.ndarray | None:
+    """Returns None if the part is absent or damaged."""
+    with suppress(OSError):
+        whole = path.read_bytes()
+        content = whole[: -len(_trailer(path, b""))]
+        if whole[len(content) :] == _trailer(path, content):
+            return np.load(io.BytesIO(content), allow_pickle=False)
     return None
+
+
+def write(path: Path, value: np.ndarray) -> None:
+    np.save(content := io.BytesIO(), value, allow_pickle=False)
+    with whole_file(path) as stream:
+        stream.write(content.getvalue() + _trailer(path, content.getvalue()))
+
+
+def as_array(value: Any) -> np.ndarray:
+    """Returns the bytes of `value` as JSON."""
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
 
 
 class Parts:
@@ -48,27 +62,21 @@ class Parts:
 
     def get(self, key: str, /) -> np.ndarray | None:
         path = self._path(key)
-        return on_first(lambda: _read(path)) if path.name in self._present else None
+        return on_first(lambda: read(path)) if path.name in self._present else None
 
     def __setitem__(self, key: str, value: np.ndarray, /) -> None:
         path = self._path(key)
         self._present.add(path.name)
         if is_first():
-            np.save(content := io.BytesIO(), value, allow_pickle=False)
-            with whole_file(path) as stream:
-                stream.write(content.getvalue() + _trailer(path, content.getvalue()))
+            write(path, value)
 
     def recall(self, key: str) -> Any:
         """Returns what `remember` stored, or None."""
-        if (kept := self.get(key)) is not None:
-            with suppress(ValueError):  # damaged, and without a checksum
-                return json.loads(kept.tobytes())
-        return None
+        return None if (kept := self.get(key)) is None else json.loads(kept.tobytes())
 
     def remember(self, key: str, compute: Callable[[], Any], *, stale: bool = False) -> Any:
         """Returns the stored result of `compute`, or computes and stores it. JSON must be able to hold it."""
         if not stale and (kept := self.recall(key)) is not None:
             return kept
-        text = json.dumps(compute())
-        self[key] = np.frombuffer(text.encode(), np.uint8)
-        return json.loads(text)
+        self[key] = array = as_array(compute())
+        return json.loads(array.tobytes())

@@ -3,20 +3,17 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
 
 from ...models.errors import HeadwiseError
-
-Record = dict[str, Any]
+from .migrations import FORMAT_VERSION, Record, migrate
 
 RECORD_FILE = "run.json"
-FORMAT_VERSION = 1
 ALSO_RUN_ON = "also_run_on"  # of a resumed run: each earlier `device` with its `versions`, if they differ
 FROM_SCRATCH = "trained from scratch"  # the `model_revision` of a run that starts from no model
 
 
 def read_record(path: Path) -> Record | None:
-    """Returns the record of the run in the folder `path`, if there is one."""
+    """Returns the record of the run in the folder `path`, if there is one, in today's format."""
     if not os.path.lexists(path / RECORD_FILE):
         return None
     try:
@@ -30,10 +27,10 @@ def read_record(path: Path) -> Record | None:
             (path / name).parent.resolve().is_relative_to(path.resolve()) for name in record["files"]
         )
         if inside and isinstance(record["command"], str) and isinstance(record.get("sha256", {}), dict):
-            return record
+            return migrate(path, record)
     except HeadwiseError:
         raise
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         pass
     raise HeadwiseError(
         f"{path / RECORD_FILE} is damaged or is not headwise's; move it, or choose another --out"

@@ -56,7 +56,7 @@ class Outcome:
 
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> "Outcome":
-        reading, version = Reading.from_json(stored), stored.get("version", 1)
+        reading, version = Reading.from_json(stored), stored["version"]
         return Outcome(stored["validation_loss"], reading.numbers, reading.tables, reading.draws, version)
 
 

@@ -27,7 +27,8 @@ from .data.base import Data
 from .settings import TrainingSettings
 from .step import State, first_state
 
-FORMAT_VERSION = 2  # for the state of an optimiser of the user's; AdamW's is written in format 1
+# Format 1 held only AdamW's state, under the same names, and so needs no migration.
+FORMAT, FORMAT_VERSION = "headwise_checkpoint_format", 2
 KEPT = "kept"  # the folder of the models that `keep_every` keeps
 _RECORD = "training.json"
 
@@ -73,7 +74,7 @@ def read_checkpoint(
     try:
         opened = open_checkpoint(path, code=own_parts(config))
         record = opened.source.json(_RECORD)
-        check_format(record, "headwise_checkpoint_format", FORMAT_VERSION)
+        check_format(record, FORMAT, FORMAT_VERSION)
         if is_damaged(record) or not _is_complete(record):
             raise HeadwiseError(f"{_RECORD} is damaged")
         state = first_state(parameter_values(opened.model(mesh, over_data=settings.shard_state)), settings)
@@ -83,6 +84,8 @@ def read_checkpoint(
             if name == "count" and value != record["log"]["step"]:
                 raise HeadwiseError(f"{_RECORD} is damaged")
             restored[id(fresh[name])] = _restored(fresh[name], value)
+        if restored.keys() != set(map(id, fresh.values())):
+            raise HeadwiseError(f"{_RECORD} is damaged")
     except HeadwiseError as error:
         cause = str(error).removeprefix(f"{path}: ")
         advice = (
@@ -96,8 +99,7 @@ def read_checkpoint(
 
 def _is_complete(record: dict[str, Any]) -> bool:
     log = record.get("log")
-    has_state = record.get("sha256") or (record["headwise_checkpoint_format"] > 1 and "sha256" in record)
-    return bool(has_state) and isinstance(log, dict) and log.keys() >= {"step", "rows", "figures"}
+    return "sha256" in record and isinstance(log, dict) and log.keys() >= {"step", "rows", "figures"}
 
 
 class Checkpoints:
@@ -123,11 +125,10 @@ class Checkpoints:
         self, model: Decoder, optimiser: Any, settings: TrainingSettings, log: dict[str, Any], data: Data
     ) -> None:
         step, moments = log["step"], _moments(optimiser, settings)
-        version = FORMAT_VERSION if isinstance(settings.optimiser, Own) else 1
         with self.folder.create_folder(f"{self._name}/step-{step}") as draft:
             write_trained(model, data, draft)
             digests = write_arrays(moments, draft, "optimiser") if moments else {}
-            record = {"headwise_checkpoint_format": version, "sha256": digests, "log": log}
+            record = {FORMAT: FORMAT_VERSION, "sha256": digests, "log": log}
             on_first(partial((draft / _RECORD).write_text, json.dumps(with_checksum(record)) + "\n"))
         for earlier in self._steps():
             if earlier != step:

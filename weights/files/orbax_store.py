@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +25,8 @@ from .hub import file_digest
 from .interrupts import held_signals
 from .supplied_code import check_outputs, describe_parts
 
-# Format 2 adds `CUSTOM`, and 3 the config's newer settings. A model is written in the lowest that holds it.
-FORMAT_VERSION = 3
+# A new setting of the config needs no new format: if absent it has its default, and if unknown it is refused.
+FORMAT, FORMAT_VERSION = "headwise_model_format", 4
 CUSTOM = "custom"
 RECORD, WEIGHTS, TOKENIZER = "headwise.json", "weights", "tokenizer.json"
 TOKENIZER_CHECKSUM = "tokenizer_sha256"
@@ -115,11 +115,10 @@ def write_orbax(model: Decoder, folder: Path, bos: int | None) -> None:
     custom = {CUSTOM: describe_parts(model)} if own_parts(model.config) else {}
     config = with_parts(model.config, {})
     config = config if bos is None else replace(config, bos_token=bos)
-    is_newer = config.uses_newer_settings or config.norm_placement == "both"
     record = {
-        "headwise_model_format": 3 if is_newer else 2 if custom else 1,
+        FORMAT: FORMAT_VERSION,
         "dtype": model.unembedding.dtype.name,
-        "config": config.as_record(),
+        "config": asdict(config),
         "sha256": write_arrays(parameter_values(model), folder, WEIGHTS),
     } | custom
 
@@ -140,7 +139,7 @@ def check_format(record: Mapping[str, Any], key: str, newest: int) -> None:
 
 
 def read_record(record: dict[str, Any]) -> ModelConfig:
-    check_format(record, "headwise_model_format", FORMAT_VERSION)
+    check_format(record, FORMAT, FORMAT_VERSION)
     if not all(isinstance(record.get(key), dict) for key in ("config", "sha256")):
         raise HeadwiseError("it lacks config or sha256")
     return validate_config(record["config"])

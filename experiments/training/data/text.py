@@ -184,7 +184,7 @@ class Text(Sequences):
         """Learns the tokenizer, unless it is stored and intact. Learning it again must give the same one."""
         stored = self._stored("tokenizer.json")
         path, checksum = folder.path / stored, folder.checksum(stored)
-        if folder.is_intact(stored) or (checksum is None and path.exists()):  # release 0.1.0 kept none
+        if folder.is_intact(stored):
             return path
         backend = learn_tokenizer(self._files["training"], self.tokenizer_end, self.vocab_size)
         learned = backend.to_str().encode()

@@ -1,21 +1,17 @@
-"""A later release is simulated by adding a setting, or changing a default, once a run is stored."""
+"""Which stored run a command continues, and with which defaults."""
 
 import json
 import shutil
-from contextlib import nullcontext
 from pathlib import Path
-from unittest.mock import Mock
 
 import pandas as pd
 import pytest
-from pydantic import create_model
 
 from headwise.experiments import redundancy, study, train
-from headwise.experiments.runs import identity, stages
+from headwise.experiments.inputs.configs import FORMAT_DEFAULTS
+from headwise.experiments.runs import stages
 from headwise.experiments.runs.job import Job
-from headwise.experiments.studies.definition import StudyConfig
-from headwise.experiments.training import command
-from headwise.experiments.training.settings import TrainConfig, TrainingSettings
+from headwise.experiments.runs.migrations import EARLIER_VALUES
 from headwise.models import HeadwiseError
 
 STORED = Path(__file__).parents[2] / "stored"
@@ -37,8 +33,8 @@ def _in_an_empty_folder_without_reports(tmp_path, monkeypatch):
 def run(request):
     """Runs the command with some keys added under [training]."""
 
-    def call(out=True, overwrite=False, **training):
-        config = CONFIG | {"training": CONFIG["training"] | training}
+    def call(out=True, overwrite=False, seed=0, **training):
+        config = CONFIG | {"seed": seed, "training": CONFIG["training"] | training}
         if request.param == "train":
             return train(config, out=out, overwrite=overwrite)
         return study(config=config | ARMS, out=out, overwrite=overwrite)
@@ -47,98 +43,106 @@ def run(request):
 
 
 @pytest.fixture
-def later_release(monkeypatch):
-    """Gives [training] a key with that default, and lists the value that reproduces release 0.1.0."""
-
-    def change(name, *, default, released):
-        settings = create_model("Later", __base__=TrainingSettings, **{name: (float, default)})
-        users = {
-            "training.command": TrainConfig,
-            "studies.designs": TrainConfig,
-            "studies.study": StudyConfig,
-        }
-        for module, kind in users.items():
-            later = create_model("Later", __base__=kind, training=(settings, settings()))
-            monkeypatch.setattr(f"headwise.experiments.{module}.{kind.__name__}", later)
-        monkeypatch.setitem(identity.RELEASE_VALUES, f"*.training.{name}", released)
-
-    return change
+def earlier_default(monkeypatch):
+    """Declares that the learning rate's default was once 0.01. Today it is 0.003."""
+    for values in EARLIER_VALUES.values():
+        monkeypatch.setitem(values, "training.learning_rate", 0.01)
 
 
-def as_release_wrote_it(result):
-    record = {key: value for key, value in result.run.items() if key != "config_keys"}
-    record["options"] = {key: value for key, value in record["options"].items() if key != "output_head"}
+def rewritten(result, *, release="0.3.0", unset=(), unrecorded=()):
+    """Stores the record as `release` wrote it, where the config left out the keys `unset` of [training]."""
+    record = json.loads(json.dumps(result.run))
+    record["config_keys"] = [
+        key for key in record["config_keys"] if key.removeprefix("training.") not in unset
+    ]
+    record["versions"]["headwise"] = release
+    for name in unrecorded:
+        del record["options"]["training"][name]
+    if release != "0.3.0":
+        record["headwise_run_format"] = 1
+    if release == "0.1.0":
+        del record["config_keys"]
     (result.folder / "run.json").write_text(json.dumps(record))
     return result
 
 
 @pytest.mark.slow
-def test_a_new_setting_makes_another_run_only_when_it_leaves_its_release_value(run, later_release):
-    first = run()
-    later_release("dropout", default=0.0, released=0.0)
-    assert run(out=first.folder).run["options"]["training"]["dropout"] == 0
-    with pytest.raises(HeadwiseError, match=r"dropout was 0\.0, now 0\.5"):
-        run(out=first.folder, dropout=0.5)
-    assert run(dropout=0.5).folder != first.folder
-    shutil.rmtree("runs")
-    assert run().folder == first.folder
+def test_a_new_setting_makes_another_run_only_when_it_leaves_its_earlier_value(run):
+    first = rewritten(run(), unrecorded=["choice_bias_rate"])
+    assert run(out=first.folder).run["options"]["training"]["choice_bias_rate"] == 0.001
+    rewritten(first, unrecorded=["choice_bias_rate"])
+    with pytest.raises(HeadwiseError, match=r"choice_bias_rate was 0\.001, now 0\.5"):
+        run(out=first.folder, choice_bias_rate=0.5)
+    assert run(choice_bias_rate=0.5).folder != first.folder
+    renamed = first.folder.rename(f"{first.folder}"[:-8] + "0123abcd")  # as its options then gave
+    assert run().folder == renamed
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "released"), [("dropout", 0.0), ("learning_rate", 0.003)])
-def test_a_stored_run_keeps_the_defaults_with_which_it_began(run, later_release, name, released):
-    first = as_release_wrote_it(run())
-    later_release(name, default=0.01, released=released)
+@pytest.mark.usefixtures("earlier_default")
+@pytest.mark.parametrize(
+    ("name", "earlier", "todays"), [("initialisation", "fixed", "scaled"), ("learning_rate", 0.01, 0.003)]
+)
+def test_a_stored_run_keeps_the_defaults_with_which_it_began(run, name, earlier, todays):
+    as_released = {"initialisation": "fixed", name: earlier}
+    first = rewritten(run(**as_released), release="0.1.0", unrecorded=["initialisation"])
     for out in (True, first.folder, True):
         again = run(out=out)
-        assert (again.folder, again.run["options"]["training"][name]) == (first.folder, released)
+        assert (again.folder, again.run["options"]["training"][name]) == (first.folder, earlier)
         pd.testing.assert_frame_equal(again["summary"], first["summary"])
-    with pytest.raises(HeadwiseError, match=f"{name} was {released}, now 0.01"):
-        run(out=first.folder, **{name: 0.01})
-    for new in (run(steps=3), run(out=first.folder, overwrite=True)):
-        assert new.run["options"]["training"][name] == 0.01
+    with pytest.raises(HeadwiseError, match=f"{name} was {earlier}, now {todays}"):
+        run(out=first.folder, **{name: todays})
+    for new in (run(seed=1), run(out=first.folder, overwrite=True)):
+        assert new.run["options"]["training"][name] == todays
 
 
 @pytest.mark.slow
-def test_a_value_that_the_stored_config_chose_fills_nothing(run, later_release):
-    of_the_release = as_release_wrote_it(run(learning_rate=0.005))
-    later_release("learning_rate", default=0.01, released=0.003)
-    for stored in (of_the_release, run(learning_rate=0.003)):
+@pytest.mark.usefixtures("earlier_default")
+def test_a_value_that_the_stored_config_chose_fills_nothing(run):
+    for stored in (rewritten(run(learning_rate=0.005), release="0.1.0"), run(learning_rate=0.01)):
         with pytest.raises(HeadwiseError, match="holds a different run"):
             run(out=stored.folder)
-    assert run().run["options"]["training"]["learning_rate"] == 0.01
+    assert run().run["options"]["training"]["learning_rate"] == 0.003
 
 
-def test_a_run_with_todays_default_comes_before_one_with_an_earlier_default(run, later_release):
-    earlier = run()
-    later_release("learning_rate", default=0.01, released=0.003)
+@pytest.mark.slow
+@pytest.mark.usefixtures("earlier_default")
+def test_a_run_with_todays_default_comes_before_one_with_an_earlier_default(run):
+    earlier = rewritten(run(learning_rate=0.01), unset=["learning_rate"])
     todays = run(overwrite=True)
     assert run().folder == todays.folder != earlier.folder
 
 
+def test_a_config_that_states_its_format_keeps_that_formats_defaults_where_they_apply(monkeypatch):
+    monkeypatch.setitem(FORMAT_DEFAULTS, 0, {"training.learning_rate": 0.01, "model.kv_method": "mean"})
+    chosen = {"training": CONFIG["training"] | {"learning_rate": 0.005}}
+    runs = [train(CONFIG | each).run for each in ({"format": 0}, {}, {"format": 0} | chosen)]
+    assert [each["options"]["training"]["learning_rate"] for each in runs] == [0.01, 0.003, 0.005]
+
+
 @pytest.mark.slow
-def test_an_analysis_with_a_new_option_keeps_the_folder_and_the_name_of_the_release(monkeypatch):
-    def run(out, **added):
-        monkeypatch.setattr(
-            stages,
-            "describe_run",
-            lambda command, origin, run, options, inputs: describe(
-                command, origin, run, options | added, inputs
-            ),
-        )
+def test_an_analysis_keeps_the_folder_of_the_release_also_with_a_new_option(monkeypatch):
+    def run(out):
         texts = ["A text.", "Another one."]
         return redundancy(STORED / "model-format-1", texts, lengths="1-2", site="head", out=out)
 
-    describe, stored = stages.describe_run, shutil.copytree(STORED / "run-format-1", "stored")
-    monkeypatch.setitem(identity.RELEASE_VALUES, "redundancy.positions", "all")
-    assert (
-        run(True, positions="all").folder.name == "redundancy-model-format-1-a6b1d0e4"
-    )  # from release 0.1.0
-    assert run(True, positions="last").folder.name != "redundancy-model-format-1-a6b1d0e4"
-    monkeypatch.setattr("headwise.metrics.engine.sweep.run_ablated_block", None)
-    assert run(stored, positions="all").run["complete"]
-    with pytest.raises(HeadwiseError, match="positions was all, now last"):
-        run(stored, positions="last")
+    def stored_without_bos(name):
+        folder = shutil.copytree(STORED / "run-format-1", name)
+        record = json.loads((folder / "run.json").read_text())
+        del record["options"]["bos"]
+        (folder / "run.json").write_text(json.dumps(record))
+        return folder
+
+    assert run(True).folder.name == "redundancy-model-format-1-a6b1d0e4"  # from release 0.1.0
+    shutil.rmtree("runs")
+    monkeypatch.setitem(EARLIER_VALUES, "redundancy", {"bos": False})
+    stored = stored_without_bos(Path("runs/redundancy-model-format-1-0123abcd"))
+    with pytest.raises(HeadwiseError, match="bos was False, now True"):
+        run(stored)
+    assert run(True).folder != stored
+    shutil.rmtree("runs/redundancy-model-format-1-a6b1d0e4")
+    monkeypatch.setitem(EARLIER_VALUES, "redundancy", {"bos": True})
+    assert run(True).folder == stored
 
 
 def test_turning_off_a_default_with_none_is_another_run():
@@ -165,22 +169,25 @@ def test_a_stage_name_cannot_serve_two_calls_whose_parts_would_be_confused():
         ({"files": "a.txt", "held_out": "marked.txt"}, "70c2979461a8c228", "special tokens in the text"),
     ],
 )
-def test_a_run_of_release_0_2_is_another_only_if_its_tokens_differ_and_is_told_why(
-    data, released, reason, monkeypatch
-):
+def test_a_run_of_release_0_2_is_another_only_if_its_tokens_differ_and_is_told_why(data, released, reason):
     """`released` starts the hash that release 0.2.0 recorded for these inputs."""
     lines = [f"Line {n} says {n**3}." for n in range(200)]
     for name, part in {"a": lines[:150], "b": lines[150:], "marked": ["<s>", *lines[150:]]}.items():
         Path(f"{name}.txt").write_text("\n".join(part))
-    with monkeypatch.context() as patch:
-        patch.setattr("headwise.experiments.training.command.start_job", Mock(side_effect=InterruptedError))
-        with pytest.raises(InterruptedError):
-            train(CONFIG | {"data": data | {"length": 8}})
-        record = command.start_job.call_args.args[0]
-    record["input_hashes"] = {"text": record["input_hashes"]["text"].removeprefix("sha256:")[:16]}
-    earlier = {key: record[key] for key in identity.IDENTITY} | {"input_hashes": {"text": released}}
-    with pytest.raises(HeadwiseError, match=reason) if reason else nullcontext():
-        identity.refuse_different(Path("run"), earlier, record, holds_weights=True)
+    Path("run/model").mkdir(
+        parents=True
+    )  # a folder of the user's, which stops the run once it has its record
+    config = CONFIG | {"data": data | {"length": 8}}
+    with pytest.raises(HeadwiseError, match="was not written by headwise"):
+        train(config, out="run")
+    record = json.loads(Path("run/run.json").read_text())
+    if not record["input_hashes"]["text"].startswith(f"sha256:{released}"):
+        record["input_hashes"]["text"] = f"sha256:{released}"
+    record["versions"]["headwise"] = "0.2.0"
+    Path("run/metrics.csv").touch()
+    Path("run/run.json").write_text(json.dumps(record | {"headwise_run_format": 1, "files": ["metrics.csv"]}))
+    with pytest.raises(HeadwiseError, match=reason or "was not written by headwise"):
+        train(config, out="run")
 
 
 @pytest.mark.slow
@@ -189,7 +196,7 @@ def test_a_run_that_began_without_a_strict_split_goes_on_so_and_says_it(data):
     Path("a.txt").write_text("\n".join(f"Line {n} says {n**3}." for n in range(200)))
     config = CONFIG | {"data": data | {"length": 8, "samples": 8}}
     begun = train(config | {"data": config["data"] | {"strict_split": False}}, out="run")
-    del begun.run["options"]["data"]["strict_split"], begun.run["corrections"]
+    del begun.run["options"]["data"]["strict_split"]
     begun.run["config_keys"].remove("data.strict_split")
     Path("run/run.json").write_text(json.dumps(begun.run))
     with pytest.raises(HeadwiseError, match="steps was 2, now 3"):

@@ -6,13 +6,15 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from headwise.experiments.inputs.configs import nested
 from headwise.experiments.runs.files import whole_file, write_csv
 from headwise.experiments.runs.folder import open_run_folder
+from headwise.experiments.runs.migrations import EARLIER_VALUES
 from headwise.models import HeadwiseError
 
 
 def opened(path, *, overwrite=False, names=("table.csv",), **changes):
-    record = {"headwise_run_format": 1, "command": "test", "options": {"layers": "0"}, "seed": 0}
+    record = {"headwise_run_format": 2, "command": "test", "options": {"layers": "0"}, "seed": 0}
     record |= {"model_revision": "a", "input_hashes": {"texts": "b"}} | changes
     return open_run_folder(path, record, list(names), overwrite)
 
@@ -33,6 +35,20 @@ def test_the_same_run_finds_its_parts_and_drops_a_damaged_one(finished):
         (part,) = finished.glob(".headwise-parts/*")
         part.write_bytes(part.read_bytes()[:-4])
         assert folder.parts("sweep").get("0") is None
+
+
+@pytest.mark.parametrize(("command", "is_kept"), [("surprisal", False), ("study", True)])
+def test_parts_of_another_version_are_dropped_unless_they_hold_what_was_trained(tmp_path, command, is_kept):
+    run = {"command": command, "options": nested(EARLIER_VALUES.get(command, {}))}
+    with opened(tmp_path, **run) as folder:
+        folder.parts("sweep")["0"] = np.arange(3)
+        with folder.create("table.csv") as stream:
+            stream.write(b"ours")
+        folder.record["cache_version"] -= 1
+        folder.save_record()
+    with opened(tmp_path, **run) as folder:
+        assert (folder.parts("sweep").get("0") is not None) == is_kept
+    assert (tmp_path / "table.csv").read_bytes() == b"ours"
 
 
 @pytest.mark.parametrize(
@@ -68,7 +84,7 @@ def test_a_users_file_of_the_same_name_is_never_replaced(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"), [({"headwise_run_format": 2}, "newer headwise"), ({"files": ["../x"]}, "damaged")]
+    ("changes", "message"), [({"headwise_run_format": 3}, "newer headwise"), ({"files": ["../x"]}, "damaged")]
 )
 def test_a_record_that_cannot_be_trusted_is_refused(finished, changes, message):
     record = finished / "run.json"

@@ -150,7 +150,7 @@ def change_record(change):
     [
         (flip_a_bit, "truncated or damaged"),
         (lambda folder: shutil.rmtree(folder / "weights"), "missing"),
-        (change_record(lambda record: record.update(headwise_model_format=4)), "format 4.*upgrade"),
+        (change_record(lambda record: record.update(headwise_model_format=5)), "format 5.*upgrade"),
         (
             change_record(lambda record: record["config"].update(layers=3)),
             "blocks.2.* is absent in the weights",

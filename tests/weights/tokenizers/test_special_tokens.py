@@ -82,6 +82,7 @@ def test_a_model_that_an_earlier_release_trained_keeps_its_bos_and_exports_it(ch
     shutil.copy(chat / "tokenizer.json", saved)
     record = json.loads((saved / "headwise.json").read_text())
     del record["checksum"], record["tokenizer_sha256"]
+    record["headwise_model_format"] = 1
     (saved / "headwise.json").write_text(json.dumps(record))
     assert load_tokenizer(saved).bos == 1
     assert backend_ids(convert(saved, tmp_path / "export", format="safetensors"), "The")[0] == 1

@@ -62,6 +62,7 @@ def test_a_model_is_analysed_with_the_bos_that_it_was_trained_with(tmp_path):
     # As release 0.1.0 saved it: the tokenizer unchanged, and no checksums.
     record = json.loads((model / "headwise.json").read_text())
     del record["checksum"], record["tokenizer_sha256"]
+    record["headwise_model_format"] = 1
     (model / "headwise.json").write_text(json.dumps(record))
     backend.save(str(model / "tokenizer.json"))
     assert load_tokenizer(model).bos == 0
