@@ -6,9 +6,10 @@ from dataclasses import replace
 from ...models.config import Experts, Latent, ModelConfig
 from ...models.errors import HeadwiseError
 from ..files.tensor_files import Tensors
-from . import llama
-from .family import Family, Settings, Stored
-from .mixture import EXPERT_TENSORS, write_experts
+from . import llama, usual
+from .family import Family, Stored
+from .keys import Settings
+from .mixture import EXPERT_TENSORS
 from .rope import rope_settings, yarn_growth
 
 _ATTENTION, _SHARED = f"{llama.LAYER}.self_attn", f"{llama.LAYER}.mlp.shared_experts"
@@ -37,7 +38,7 @@ def _read_attention(settings: Settings) -> ModelConfig:
         query_rank=settings["q_lora_rank"],
         interleaved=bool(settings.get("rope_interleave", True)),
     )
-    config = llama.read({**settings, "head_dim": settings["qk_nope_head_dim"] + latent.shared_key_size})
+    config = usual.read({**settings, "head_dim": settings["qk_nope_head_dim"] + latent.shared_key_size})
     sharpening = 1 + _growth(config) * (rope_settings(settings).get("mscale_all_dim") or 0)
     return replace(config, latent=latent, attention_scale=config.score_scale * sharpening**2)
 
@@ -81,8 +82,9 @@ def _read_v3(settings: Settings) -> ModelConfig:
     return _read(settings, True, scoring="sigmoid", choice_bias=True, group_top_k=2, renormalise=renormalise)
 
 
-def _write(config: ModelConfig) -> dict[str, object]:
-    settings = {**write_experts(config), **llama.write(config), "first_k_dense_replace": config.layers}
+def _write(config: ModelConfig) -> Settings:
+    settings = usual.write(config)
+    settings["first_k_dense_replace"] = config.layers
     if latent := config.latent:
         settings |= {
             "kv_lora_rank": latent.kv_rank,
@@ -97,6 +99,7 @@ def _write(config: ModelConfig) -> dict[str, object]:
         settings["rope_scaling"] |= {"mscale_all_dim": round((sharpening - 1) / growth, 13)}
     if experts := config.experts:
         settings |= {
+            "intermediate_size": config.ffn_width,
             "first_k_dense_replace": len(experts.dense_layers),
             "n_routed_experts": experts.count,
             "n_shared_experts": (experts.shared_width or 0) // experts.width,
@@ -141,7 +144,6 @@ DEEPSEEK_V2 = Family(
     read=_read_v2,
     write=_write,
     heads_divide_width=True,
-    prefix="model.",
     tensors=(
         Stored(f"{_ATTENTION}.q_a_proj", ".attention.compression.query"),
         Stored(f"{_ATTENTION}.q_a_layernorm", ".attention.compression.query_norm"),

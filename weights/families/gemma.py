@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from ...models.config import ModelConfig
 from ..files.tensor_files import Tensors
-from . import llama
-from .family import Family, Settings, Stored
+from . import llama, usual
+from .family import Family, Stored
+from .keys import Settings
 from .rope import rope_by_layer_type, with_window_rotary, write_rope_by_layer_type
-from .window import with_window, write_window
 
 _DEFAULTS = {
     **{key: value for key, value in llama.DEFAULTS.items() if key != "hidden_act"},
@@ -30,16 +30,14 @@ _DEFAULTS = {
 
 
 def _read(settings: Settings, full_every: int) -> ModelConfig:
-    config = replace(
-        llama.read({**settings, "hidden_act": settings["hidden_activation"]}),
+    return usual.read(
+        settings,
+        lambda layer: (layer + 1) % full_every > 0,
         norm_placement="both",
         norm_offset=1.0,
         attention_scale=settings["query_pre_attn_scalar"] ** -0.5,
-        score_cap=settings.get("attn_logit_softcapping"),
         embedding_scale=settings["hidden_size"] ** 0.5,
-        logit_cap=settings["final_logit_softcapping"],
     )
-    return with_window(config, settings, lambda layer: (layer + 1) % full_every > 0)
 
 
 def _read_gemma3(settings: Settings) -> ModelConfig:
@@ -49,15 +47,8 @@ def _read_gemma3(settings: Settings) -> ModelConfig:
 
 
 def _write(config: ModelConfig) -> Settings:
-    settings = llama.write(config)
-    return {
-        **settings,
-        **write_window(config, by_layer=True, always=True),
-        "hidden_activation": settings["hidden_act"],
-        "query_pre_attn_scalar": round((config.score_scale or 1) ** -2),
-        "attn_logit_softcapping": config.score_cap,
-        "final_logit_softcapping": config.logit_cap,
-    }
+    scalar = round((config.score_scale or 1) ** -2)
+    return usual.write(config, needs_window=True) | {"query_pre_attn_scalar": scalar}
 
 
 def _text_settings(published: Settings) -> Settings:
@@ -83,7 +74,6 @@ GEMMA2 = Family(
     read=lambda settings: _read(settings, 2),
     write=_write,
     heads_divide_width=True,
-    prefix="model.",
     tensors=(
         *llama.PROJECTIONS,
         Stored(f"{llama.LAYER}.input_layernorm", ".attention_norm"),

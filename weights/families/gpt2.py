@@ -1,47 +1,15 @@
 """GPT-2: learned positions, LayerNorm, and linear weights stored [inputs, outputs]."""
 
 from ...models.config import ModelConfig
-from .family import Family, Settings, Stored, read_activation, write_activation
+from . import usual
+from .family import Family, Stored
+from .keys import Settings
 
 
 def _read(settings: Settings) -> ModelConfig:
-    return ModelConfig(
-        vocab_size=settings["vocab_size"],
-        context=settings["n_positions"],
-        width=settings["n_embd"],
-        layers=settings["n_layer"],
-        heads=settings["n_head"],
-        kv_heads=settings["n_head"],
-        head_size=settings["n_embd"] // settings["n_head"],
-        ffn_width=settings["n_inner"] or 4 * settings["n_embd"],
-        rotary=None,
-        norm="layer",
-        norm_eps=settings["layer_norm_epsilon"],
-        qkv_bias=True,
-        output_bias=True,
-        attention_scale=None if settings["scale_attn_weights"] else 1.0,
-        scale_by_layer=settings["scale_attn_by_inverse_layer_idx"],
-        activation=read_activation(settings["activation_function"]),
-        gated_ffn=False,
-        ffn_bias=True,
-        tied_embeddings=settings["tie_word_embeddings"],
-    )
-
-
-def _write(config: ModelConfig) -> Settings:
-    return {
-        "vocab_size": config.vocab_size,
-        "n_positions": config.context,
-        "n_embd": config.width,
-        "n_layer": config.layers,
-        "n_head": config.heads,
-        "n_inner": config.ffn_width,
-        "layer_norm_epsilon": config.norm_eps,
-        "scale_attn_weights": config.attention_scale is None,
-        "scale_attn_by_inverse_layer_idx": config.scale_by_layer,
-        "activation_function": write_activation(config.activation),
-        "tie_word_embeddings": config.tied_embeddings,
-    }
+    scale = None if settings["scale_attn_weights"] else 1.0
+    inner = {"n_inner": settings["n_inner"] or 4 * settings["n_embd"]}
+    return usual.read({**settings, **inner}, **usual.LIKE_GPT2, attention_scale=scale)
 
 
 GPT2 = Family(
@@ -67,7 +35,7 @@ GPT2 = Family(
         ("num_hidden_layers", "n_layer"),
     ),
     read=_read,
-    write=_write,
+    write=lambda config: usual.write(config) | {"scale_attn_weights": config.attention_scale is None},
     heads_divide_width=True,
     prefix="transformer.",
     tensors=(

@@ -1,34 +1,18 @@
 """GPT-Neo: like GPT-2, with unscaled attention scores and a window in every other layer."""
 
-from dataclasses import replace
-
 from ...models.config import ModelConfig
 from ...models.errors import HeadwiseError
-from .family import Family, Settings, Stored
-from .sizes import read_sizes, write_sizes
+from . import usual
+from .family import Family, Stored
+from .keys import Settings
 from .window import with_window
 
 _LAYER = "transformer.h.{layer}"
-# Its own spellings of the usual keys.
-_SPELLINGS = {
-    "num_hidden_layers": "num_layers",
-    "num_attention_heads": "num_heads",
-    "hidden_act": "activation_function",
-}
 
 
 def _read(settings: Settings) -> ModelConfig:
-    sizes = {usual: settings[own] for usual, own in _SPELLINGS.items()}
-    sizes["intermediate_size"] = settings["intermediate_size"] or 4 * settings["hidden_size"]
-    config = replace(
-        read_sizes({**settings, **sizes}),
-        norm="layer",
-        norm_eps=settings["layer_norm_epsilon"],
-        output_bias=True,
-        attention_scale=1.0,
-        gated_ffn=False,
-        ffn_bias=True,
-    )
+    inner = {"intermediate_size": settings["intermediate_size"] or 4 * settings["hidden_size"]}
+    config = usual.read({**settings, **inner}, **usual.LIKE_GPT2 | {"qkv_bias": False}, attention_scale=1.0)
     runs = settings["attention_types"] or [[["global", "local"], 12]]
     fault = HeadwiseError(f"attention_types must give global or local for each of {config.layers} layers")
     if (
@@ -46,12 +30,8 @@ def _read(settings: Settings) -> ModelConfig:
 
 def _write(config: ModelConfig) -> Settings:
     kinds = ["local" if config.layer(layer).window else "global" for layer in range(config.layers)]
-    return {
-        **{_SPELLINGS.get(key, key): value for key, value in write_sizes(config).items()},
-        "layer_norm_epsilon": config.norm_eps,
-        "attention_types": [[kinds, 1]],
-        "window_size": config.window or config.context,
-    }
+    windows = {"attention_types": [[kinds, 1]], "window_size": config.window or config.context}
+    return usual.write(config) | windows
 
 
 GPT_NEO = Family(

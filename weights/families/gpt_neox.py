@@ -1,39 +1,23 @@
 """GPT-NeoX and Pythia: partial rotary positions, a parallel residual, and q, k, v fused head by head."""
 
-from dataclasses import replace
-
 from ...models.config import ModelConfig
-from .family import Family, Settings, Stored
-from .rope import ROPE_DEFAULTS, read_rope, write_rope
-from .sizes import read_sizes, write_sizes
+from . import usual
+from .family import Family, Stored
+from .keys import Settings
+from .rope import ROPE_DEFAULTS
+
+# The usual keys, and its own for them.
+_ROPE_KEYS = (("rope_theta", "rotary_emb_base"), ("partial_rotary_factor", "rotary_pct"))
 
 
 def _read(settings: Settings) -> ModelConfig:
-    usual = {"rope_theta": settings["rotary_emb_base"], "partial_rotary_factor": settings["rotary_pct"]}
-    return replace(
-        read_sizes(settings),
-        rotary=read_rope({**settings, **usual}),
-        norm="layer",
-        norm_eps=settings["layer_norm_eps"],
-        parallel_residual=settings["use_parallel_residual"],
-        qkv_bias=settings["attention_bias"],
-        output_bias=settings["attention_bias"],
-        gated_ffn=False,
-        ffn_bias=True,
-    )
+    return usual.read({**settings, **{key: settings[own] for key, own in _ROPE_KEYS}}, **usual.LIKE_GPT2)
 
 
 def _write(config: ModelConfig) -> Settings:
-    rope = write_rope(config)
-    return {
-        **write_sizes(config),
-        "rotary_emb_base": rope["rope_theta"],
-        "rotary_pct": rope["partial_rotary_factor"],
-        "rope_scaling": rope["rope_scaling"],
-        "layer_norm_eps": config.norm_eps,
-        "use_parallel_residual": config.parallel_residual,
-        "attention_bias": config.qkv_bias,
-    }
+    settings = usual.write(config)
+    rope = {own: settings.pop(key) for key, own in _ROPE_KEYS}
+    return settings | rope
 
 
 _LAYER = "gpt_neox.layers.{layer}"
@@ -57,7 +41,7 @@ GPT_NEOX = Family(
         "use_parallel_residual": True,
         "attention_bias": True,
     },
-    aliases=(("rope_theta", "rotary_emb_base"), ("partial_rotary_factor", "rotary_pct")),
+    aliases=_ROPE_KEYS,
     read=_read,
     write=_write,
     heads_divide_width=True,

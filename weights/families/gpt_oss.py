@@ -4,10 +4,9 @@ from dataclasses import replace
 
 from ...models.config import ModelConfig
 from ..files.mxfp4 import with_blocks_expanded
-from . import llama
-from .family import Family, Settings, Stored
-from .mixture import with_experts, write_experts
-from .window import with_window, write_window
+from . import llama, usual
+from .family import Family, Stored
+from .keys import Settings
 
 _EXPERTS = f"{llama.LAYER}.mlp.experts"
 _VOCAB_SIZE, _BOS = 201088, 199998  # its config.json names no BOS; this is <|startoftext|>
@@ -15,10 +14,8 @@ _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_p
 
 
 def _read(settings: Settings) -> ModelConfig:
-    rope = settings["rope_parameters"] or _YARN
-    config = llama.read({**settings, "rope_parameters": rope, "hidden_act": "silu"})
-    config = with_window(replace(config, attention_sinks=True), settings, lambda layer: layer % 2 == 0)
-    config = with_experts(config, settings, renormalise=True)
+    settings = {**settings, "rope_parameters": settings["rope_parameters"] or _YARN}
+    config = usual.read(settings, lambda layer: layer % 2 == 0, attention_sinks=True)
     config = replace(config, bos_token=_BOS if config.vocab_size == _VOCAB_SIZE else None)
     clamped = {"limit": float(settings["swiglu_limit"]), "slope": settings["swiglu_alpha"]}
     return replace(
@@ -27,11 +24,7 @@ def _read(settings: Settings) -> ModelConfig:
 
 
 def _write(config: ModelConfig) -> Settings:
-    settings = {
-        **llama.write(config),
-        **write_experts(config),
-        **write_window(config, by_layer=True, always=True),
-    }
+    settings = usual.write(config, needs_window=True)
     if config.experts:
         settings |= {"swiglu_limit": config.experts.limit, "swiglu_alpha": config.experts.slope}
     return settings | {"rope_scaling": settings["rope_scaling"] or {"rope_type": "default"}}
@@ -63,7 +56,6 @@ GPT_OSS = Family(
     aliases=(("num_experts", "num_local_experts"),),
     read=_read,
     write=_write,
-    prefix="model.",
     tensors=(
         *llama.TENSORS,
         Stored(f"{llama.LAYER}.self_attn.sinks", ".attention.sinks"),

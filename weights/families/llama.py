@@ -1,11 +1,7 @@
 """Llama, and the base of the families that descend from it."""
 
-from dataclasses import replace
-
-from ...models.config import ModelConfig
-from .family import Family, Settings, Stored
-from .rope import ROPE_DEFAULTS, read_rope, write_rope
-from .sizes import read_sizes, write_sizes
+from .family import Family, Stored
+from .rope import ROPE_DEFAULTS
 
 LAYER = "model.layers.{layer}"
 
@@ -45,35 +41,10 @@ TENSORS = (
     Stored(f"{LAYER}.post_attention_layernorm", ".ffn_norm"),
 )
 
-
-def read(settings: Settings) -> ModelConfig:
-    return replace(
-        read_sizes(settings),
-        rotary=read_rope(settings),
-        norm_eps=settings["rms_norm_eps"],
-        qkv_bias=settings.get("attention_bias", False),
-        output_bias=settings.get("attention_bias", False),
-        ffn_bias=settings.get("mlp_bias", False),
-    )
-
-
-def write(config: ModelConfig) -> Settings:
-    return {
-        **write_sizes(config),
-        **write_rope(config),
-        "rms_norm_eps": config.norm_eps,
-        "attention_bias": config.output_bias,
-        "mlp_bias": config.ffn_bias,
-    }
-
-
 LLAMA = Family(
     model_type="llama",
     architecture="LlamaForCausalLM",
     defaults={**DEFAULTS, "attention_bias": False, "mlp_bias": False},
-    read=read,
-    write=write,
     heads_divide_width=True,
-    prefix="model.",
     tensors=TENSORS,
 )

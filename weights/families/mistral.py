@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from ...models.config import ModelConfig
-from . import llama
-from .family import Family, Settings, Stored
-from .mixture import EXPERT_TENSORS, each_expert, fused_experts, with_experts, write_experts
-from .window import with_window, write_window
+from . import llama, usual
+from .family import Family, Stored
+from .keys import Settings
+from .mixture import EXPERT_TENSORS, each_expert, fused_experts
 
 _DEFAULTS = {
     **llama.DEFAULTS,
@@ -16,22 +16,16 @@ _DEFAULTS = {
 }
 
 
-def _read(settings: Settings) -> ModelConfig:
-    return with_window(llama.read(settings), settings)
-
-
 def _write(config: ModelConfig) -> Settings:
-    window = write_window(config, by_layer=bool(config.full_attention_layers))
-    return {**llama.write(config), **window, **write_experts(config)}
+    """Mistral's own files list no layers, since all have the window."""
+    return usual.write(config) | ({} if config.full_attention_layers else {"layer_types": None})
 
 
 MISTRAL = Family(
     model_type="mistral",
     architecture="MistralForCausalLM",
     defaults={**_DEFAULTS, "sliding_window": 4096, "layer_types": None},
-    read=_read,
     write=_write,
-    prefix="model.",
     tensors=llama.TENSORS,
 )
 
@@ -48,7 +42,6 @@ MIXTRAL = replace(
         "num_experts_per_tok": 2,
     },
     aliases=(("num_experts", "num_local_experts"),),
-    read=lambda settings: with_experts(_read(settings), settings, renormalise=True),
     tensors=(
         *llama.TENSORS,
         Stored(f"{llama.LAYER}.block_sparse_moe.gate", ".ffn.router"),

@@ -4,26 +4,19 @@ The first two norm each sublayer's output, not its input. OLMo 3 adds windows.
 """
 
 from dataclasses import replace
+from functools import partial
 
 from ...models.config import ModelConfig
 from ...models.errors import HeadwiseError
-from . import llama
-from .family import Family, Settings, Stored
-from .mixture import EXPERT_TENSORS, with_experts, write_experts
+from . import llama, usual
+from .family import Family, Stored
+from .keys import Settings
+from .mixture import EXPERT_TENSORS
 from .rope import rope_by_layer_type, with_window_rotary, write_rope_by_layer_type
-from .window import with_window, write_window
 
 _OLMO3_THETA = 500_000.0
 _DEFAULTS = {**llama.DEFAULTS, "vocab_size": 50304, "rms_norm_eps": 1e-5, "attention_bias": False}
-
-
-def _read_olmoe(settings: Settings) -> ModelConfig:
-    config = replace(llama.read(settings), qk_norm="projection", clip_qkv=settings["clip_qkv"])
-    return with_experts(config, settings, renormalise=settings["norm_topk_prob"])
-
-
-def _read_olmo2(settings: Settings) -> ModelConfig:
-    return replace(llama.read(settings), qk_norm="projection", norm_placement="output")
+_read = partial(usual.read, qk_norm="projection", norm_placement="output")
 
 
 def _read_olmo3(settings: Settings) -> ModelConfig:
@@ -33,22 +26,15 @@ def _read_olmo3(settings: Settings) -> ModelConfig:
             "give rope_parameters for full_attention and sliding_attention"
         )
     full, sliding = rope_by_layer_type(settings, _OLMO3_THETA)
-    config = with_window(_read_olmo2({**settings, **full}), settings, lambda layer: (layer + 1) % 4 > 0)
+    config = _read({**settings, **full}, lambda layer: (layer + 1) % 4 > 0)
     return with_window_rotary(config, {**settings, **sliding})
-
-
-def _write_olmo3(config: ModelConfig) -> Settings:
-    window = write_window(config, by_layer=True, always=True)
-    return {**llama.write(config), **window, **write_rope_by_layer_type(config)}
 
 
 OLMO2 = Family(
     model_type="olmo2",
     architecture="Olmo2ForCausalLM",
     defaults=_DEFAULTS,
-    read=_read_olmo2,
-    write=llama.write,
-    prefix="model.",
+    read=_read,
     tensors=(
         *llama.PROJECTIONS,
         Stored(f"{llama.LAYER}.post_attention_layernorm", ".attention_norm"),
@@ -62,7 +48,7 @@ OLMO3 = replace(
     architecture="Olmo3ForCausalLM",
     defaults={**_DEFAULTS, "rope_theta": _OLMO3_THETA, "sliding_window": 4096, "layer_types": None},
     read=_read_olmo3,
-    write=_write_olmo3,
+    write=lambda config: {**usual.write(config, needs_window=True), **write_rope_by_layer_type(config)},
 )
 
 OLMOE = Family(
@@ -82,9 +68,7 @@ OLMOE = Family(
         "norm_topk_prob": False,
     },
     aliases=(("num_local_experts", "num_experts"),),
-    read=_read_olmoe,
-    write=lambda config: {**llama.write(config), **write_experts(config), "clip_qkv": config.clip_qkv},
+    read=partial(usual.read, qk_norm="projection"),
     heads_divide_width=True,
-    prefix="model.",
     tensors=(*llama.TENSORS, *EXPERT_TENSORS),
 )

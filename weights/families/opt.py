@@ -1,41 +1,28 @@
 """OPT: learned positions offset by 2. The 350M layout is post-norm, with projected embeddings."""
 
-from dataclasses import replace
-
 from ...models.config import ModelConfig
-from .family import Family, Settings, Stored
-from .sizes import read_sizes, write_sizes
+from . import usual
+from .family import Family, Stored
+from .keys import Settings
 
 
 def _read(settings: Settings) -> ModelConfig:
-    usual = {"intermediate_size": settings["ffn_dim"], "hidden_act": settings["activation_function"]}
     before, embedding = settings["do_layer_norm_before"], settings["word_embed_proj_dim"]
-    return replace(
-        read_sizes({**settings, **usual}),
+    return usual.read(
+        settings,
+        **usual.LIKE_GPT2,
         position_offset=2,
-        norm="layer",
-        norm_affine=settings["layer_norm_elementwise_affine"],
         norm_placement="pre" if before else "post",
         final_norm=before and not settings["_remove_final_layer_norm"],
-        qkv_bias=settings["enable_bias"],
-        output_bias=settings["enable_bias"],
-        gated_ffn=False,
-        ffn_bias=settings["enable_bias"],
         embedding_width=None if embedding == settings["hidden_size"] else embedding,
     )
 
 
 def _write(config: ModelConfig) -> Settings:
-    sizes = write_sizes(config)
-    return {
-        **sizes,
-        "ffn_dim": sizes["intermediate_size"],
-        "activation_function": sizes["hidden_act"],
+    return usual.write(config) | {
         "word_embed_proj_dim": config.embedding_width,
         "do_layer_norm_before": config.norm_placement == "pre",
         "_remove_final_layer_norm": not config.final_norm,
-        "layer_norm_elementwise_affine": config.norm_affine,
-        "enable_bias": config.qkv_bias,
     }
 
 
@@ -62,7 +49,6 @@ OPT = Family(
     read=_read,
     write=_write,
     heads_divide_width=True,
-    prefix="model.",
     tensors=(
         Stored("model.decoder.embed_tokens.weight", "embedding.tokens"),
         Stored("model.decoder.embed_positions.weight", "embedding.positions"),

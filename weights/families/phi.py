@@ -2,10 +2,10 @@
 
 from ...models.config import ModelConfig
 from ...models.errors import HeadwiseError
-from . import llama
-from .family import Family, Settings, Stored
+from . import llama, usual
+from .family import Family, Stored
+from .keys import Settings
 from .rope import rope_settings, rope_type
-from .window import with_window, write_window
 
 
 def _read(settings: Settings) -> ModelConfig:
@@ -15,7 +15,7 @@ def _read(settings: Settings) -> ModelConfig:
         settings = {**settings, "rope_scaling": {**rope, "rope_type": "longrope"}}
     elif kind not in ("default", "longrope"):
         raise HeadwiseError(f"phi3 has the rope types default and longrope, not {kind!r}")
-    config = with_window(llama.read(settings), settings)
+    config = usual.read(settings)
     if config.longest_short_text and config.head_size != config.width // config.heads:
         raise HeadwiseError("with longrope, phi3's heads must fill the width")
     return config
@@ -36,8 +36,6 @@ PHI3 = Family(
         "sliding_window": None,
     },
     read=_read,
-    write=lambda config: {**llama.write(config), **write_window(config, by_layer=False)},
-    prefix="model.",
     tensors=(
         Stored(f"{llama.LAYER}.self_attn.qkv_proj", ".attention.q .attention.k .attention.v"),
         Stored(f"{llama.LAYER}.mlp.gate_up_proj", ".ffn.gate .ffn.up"),

@@ -1,12 +1,13 @@
 """Qwen2 has biases on q, k and v; Qwen3 norms q and k in each head. Each has a version with experts."""
 
 from dataclasses import replace
+from functools import partial
 
 from ...models.config import ModelConfig
-from . import llama
-from .family import Family, Settings, Stored
-from .mixture import EXPERT_TENSORS, with_experts, write_experts
-from .window import with_window, write_window
+from . import llama, usual
+from .family import Family, Stored
+from .keys import Settings
+from .mixture import EXPERT_TENSORS
 
 _DEFAULTS = {
     **llama.DEFAULTS,
@@ -34,49 +35,30 @@ _SPARSE = {
 }
 
 
-def _read_dense(settings: Settings) -> ModelConfig:
-    return with_window(llama.read(settings), settings, lambda layer: layer >= settings["max_window_layers"])
+def _read_dense(settings: Settings, **fixed: object) -> ModelConfig:
+    return usual.read(settings, lambda layer: layer >= settings["max_window_layers"], **fixed)
 
 
 def _read_qwen3(settings: Settings) -> ModelConfig:
-    gate = (
-        "head"
-        if settings["headwise_attn_output_gate"]
-        else "element"
-        if settings["elementwise_attn_output_gate"]
-        else None
-    )
-    config = replace(
-        _read_dense(settings), qk_norm="head" if settings["use_qk_norm"] else None, attention_gate=gate
-    )
+    gate = next((kind for kind in ("head", "element") if settings[f"{kind}wise_attn_output_gate"]), None)
+    config = _read_dense(settings, qk_norm="head" if settings["use_qk_norm"] else None, attention_gate=gate)
     return replace(config, qkv_bias=True, output_bias=True) if gate and settings["qkv_bias"] else config
 
 
 def _read_qwen2_moe(settings: Settings) -> ModelConfig:
-    config = replace(llama.read(settings), qkv_bias=settings["qkv_bias"])
-    config = with_window(
-        config, settings, lambda layer: layer % 2 == 0 and layer < settings["max_window_layers"]
-    )
-    return with_experts(config, settings, renormalise=settings["norm_topk_prob"])
-
-
-def _read_qwen3_moe(settings: Settings) -> ModelConfig:
-    config = with_window(replace(llama.read(settings), qk_norm="head"), settings)
-    return with_experts(config, settings, renormalise=settings["norm_topk_prob"])
+    return usual.read(settings, lambda layer: layer % 2 == 0 and layer < settings["max_window_layers"])
 
 
 def _write(config: ModelConfig) -> Settings:
-    window = write_window(config, by_layer=True)
-    return {**write_experts(config), **llama.write(config), **window, "qkv_bias": config.qkv_bias}
+    return usual.write(config) | {"intermediate_size": config.ffn_width}
 
 
 QWEN2 = Family(
     model_type="qwen2",
     architecture="Qwen2ForCausalLM",
     defaults={**_DEFAULTS, **_BY_LAYER},
-    read=lambda settings: replace(_read_dense(settings), qkv_bias=True),
+    read=partial(_read_dense, qkv_bias=True),
     write=_write,
-    prefix="model.",
     tensors=llama.TENSORS,
 )
 
@@ -136,6 +118,6 @@ QWEN3_MOE = replace(
         "moe_intermediate_size": 768,
     },
     aliases=(("num_local_experts", "num_experts"),),
-    read=_read_qwen3_moe,
+    read=partial(usual.read, qk_norm="head"),
     tensors=(*llama.TENSORS, *EXPERT_TENSORS),
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...models.config import ModelConfig, Rotary
 from ...models.errors import HeadwiseError
-from .family import Settings
+from .keys import Settings
 from .window import LAYER_TYPES
 
 ROPE_DEFAULTS = {

@@ -1,29 +1,27 @@
 """SmolLM3: Llama with no positions in every fourth layer."""
 
-from dataclasses import replace
-
 from ...models.config import ModelConfig
 from ...models.errors import HeadwiseError
-from . import llama
-from .family import Family, Settings
-from .window import with_window, write_window
+from . import llama, usual
+from .family import Family
+from .keys import Settings
 
 
 def _read(settings: Settings) -> ModelConfig:
-    config = llama.read(settings)
+    layers = settings["num_hidden_layers"]
     # In spite of its name, that list has a 1 for each layer that is rotated.
     is_rotated = settings["no_rope_layers"] or [
-        (layer + 1) % settings["no_rope_layer_interval"] for layer in range(config.layers)
+        (layer + 1) % settings["no_rope_layer_interval"] for layer in range(layers)
     ]
-    if len(is_rotated) < config.layers:
-        raise HeadwiseError(f"no_rope_layers must give 0 or 1 for each of {config.layers} layers")
-    unrotated = tuple(layer for layer in range(config.layers) if not is_rotated[layer])
-    return with_window(replace(config, unrotated_layers=unrotated), settings, unrotated.__contains__)
+    if len(is_rotated) < layers:
+        raise HeadwiseError(f"no_rope_layers must give 0 or 1 for each of {layers} layers")
+    unrotated = tuple(layer for layer in range(layers) if not is_rotated[layer])
+    return usual.read(settings, unrotated.__contains__, unrotated_layers=unrotated)
 
 
 def _write(config: ModelConfig) -> Settings:
     is_rotated = [int(layer not in config.unrotated_layers) for layer in range(config.layers)]
-    return {**llama.write(config), **write_window(config, by_layer=True), "no_rope_layers": is_rotated}
+    return usual.write(config) | {"no_rope_layers": is_rotated}
 
 
 SMOLLM3 = Family(
@@ -47,6 +45,5 @@ SMOLLM3 = Family(
     },
     read=_read,
     write=_write,
-    prefix="model.",
     tensors=llama.TENSORS,
 )

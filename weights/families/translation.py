@@ -10,7 +10,8 @@ from ...models.config import ModelConfig
 from ...models.errors import HeadwiseError
 from ...models.own_parts import own_parts
 from . import FAMILIES
-from .family import Family, Settings
+from .family import Family
+from .keys import KEYS, Settings
 from .unsupported import unsupported_architecture
 
 # Far beyond any trained model; a config past it would take minutes merely to describe.
@@ -81,7 +82,7 @@ def _checked(key: str, value: Any, default: Any) -> Any:
     allowed = (int, float) if isinstance(default, float) else (type(default),)
     if type(value) not in allowed:
         raise HeadwiseError(f"{key} must be of type {type(default).__name__}, not {value!r:.40}")
-    if key in ("num_hidden_layers", "num_layers", "n_layer") and value > MAX_LAYERS:
+    if key in KEYS["layers"] and value > MAX_LAYERS:
         raise HeadwiseError(f"{key} is {value}; the limit is {MAX_LAYERS}")
     return value
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from . import FAMILIES
-from .family import Settings
+from .keys import Settings
 
 # What the decoder lacks, and how a config shows it: by a setting in use, a layer's type, or its class.
 _MISSING = {

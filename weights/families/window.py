@@ -5,17 +5,14 @@ from dataclasses import replace
 
 from ...models.config import ModelConfig
 from ...models.errors import HeadwiseError
-from .family import Settings
+from .keys import Settings
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 LAYER_TYPES = (_FULL, _SLIDING)
 
 
-def with_window(
-    config: ModelConfig, settings: Settings, slides: Callable[[int], bool] = lambda _: True
-) -> ModelConfig:
-    """`slides` is the family's rule for which layers have the window, where `layer_types` does not say."""
-    if not settings.get("use_sliding_window", True) or not settings["sliding_window"]:
+def with_window(config: ModelConfig, settings: Settings, slides: Callable[[int], bool]) -> ModelConfig:
+    if not settings.get("use_sliding_window", True) or not settings.get("sliding_window"):
         return config
     kinds = settings.get("layer_types") or [
         _SLIDING if slides(layer) else _FULL for layer in range(config.layers)
@@ -28,11 +25,10 @@ def with_window(
     return replace(config, window=settings["sliding_window"], full_attention_layers=full)
 
 
-def write_window(config: ModelConfig, *, by_layer: bool, always: bool = False) -> Settings:
-    """A family that `always` needs a window in transformers gets one that no layer uses."""
+def write_window(config: ModelConfig, always: bool) -> Settings:
     kinds = [_SLIDING if config.layer(layer).window else _FULL for layer in range(config.layers)]
     return {
         "use_sliding_window": config.window is not None,
         "sliding_window": config.window or (config.context if always else None),
-        "layer_types": kinds if by_layer and (config.window or always) else None,
+        "layer_types": kinds if config.window or always else None,
     }
