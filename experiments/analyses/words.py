@@ -126,11 +126,7 @@ class Spelled:
         keys, scored = list(zip(self._opened.openings, texts, strict=True)), {}
         for index, bos in enumerate(dict.fromkeys(self._opened.openings)):
             distinct = list(dict.fromkeys(tokens for opening, tokens in keys if opening == bos))
-            # The stored parts of other packs, or with other tokens at a word's boundary, must not be found.
-            stage = "scoring" if len(distinct) == len(texts) else "scoring distinct texts"
-            stage += f", kind {index + 1}" * bool(index) + ", all stop tokens" * bool(
-                model.config.eos_tokens[1:]
-            )
+            stage = f"scoring, kind {index + 1}" if index else "scoring"
             options = {"bos": bos, "word_initial": initial, "window": window}
             joined = run_metric(model, stage, _joined_surprisals, distinct, **options)
             rows = np.split(joined, np.cumsum([2 * len(tokens) + 2 for tokens in distinct])[:-1])

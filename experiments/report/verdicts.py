@@ -59,14 +59,13 @@ def course(row: Any) -> str:
 
 def course_columns(transitions: pd.DataFrame) -> dict[str, list[str]]:
     """Returns the columns that show a reader how each row changes with length, and by how much."""
-    short = verdict_columns(transitions)
-    places = [f" at {length} tokens" if length else "" for length in short["at length"]]
-    return {
-        "as inputs grow": [
-            course(row) + at for row, at in zip(transitions.itertuples(), places, strict=True)
-        ],
-        "size of the change (factor)": short["ratio"],
-    }
+    rows: list[Any] = list(transitions.itertuples())
+    places = [with_interval(row.length, row.length_low, row.length_high) for row in rows]
+    courses = [
+        f"{course(row)} at {at} tokens" if at else course(row) for row, at in zip(rows, places, strict=True)
+    ]
+    sizes = [with_interval(row.ratio, row.ratio_low, row.ratio_high) for row in rows]
+    return {"as inputs grow": courses, "size of the change (factor)": sizes}
 
 
 def course_rule(factor: float) -> str:
@@ -77,16 +76,6 @@ def course_rule(factor: float) -> str:
         f"{factor:g}. A change is small if its whole interval lies within that factor, and a rise or a fall "
         "if the interval leaves out 1. No clear change means that neither was shown, not that there is none."
     )
-
-
-def verdict_columns(transitions: pd.DataFrame) -> dict[str, list[str]]:
-    """Returns the columns of `Result.overview`."""
-    rows: list[Any] = list(transitions.itertuples())
-    return {
-        "verdict": list(map(verdict_name, rows)),
-        "at length": [with_interval(row.length, row.length_low, row.length_high) for row in rows],
-        "ratio": [with_interval(row.ratio, row.ratio_low, row.ratio_high) for row in rows],
-    }
 
 
 def verdict_notes(transitions: pd.DataFrame) -> list[str]:
@@ -125,3 +114,15 @@ def shared_opening_notes(rows: pd.DataFrame) -> list[str]:
         for _, row in ends.drop_duplicates("length").iterrows()
     ]
     return [f"Texts with the same first n tokens count once at length n; {listed(counts)}."]
+
+
+def tally(verdicts: pd.Series, arms: pd.Series) -> pd.Series:
+    """Says, for each arm, how often each verdict came up."""
+    return verdicts.groupby(arms, sort=False).agg(
+        lambda arm: listed([f"{name} ({count})" for name, count in arm.value_counts().items()])
+    )
+
+
+def courses_by_arm(transitions: pd.DataFrame) -> pd.Series:
+    names = list(map(course, transitions.itertuples()))
+    return tally(pd.Series(names, transitions.index), transitions.arm)

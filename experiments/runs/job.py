@@ -15,20 +15,21 @@ import jax
 import pandas as pd
 
 from ...metrics.engine.batching import Progress
+from ...models.config import ModelConfig
 from ...models.errors import HeadwiseError
 from ...weights.files.hosts import is_first, on_first
 from ...weights.tokenizers.tokenizer import Tokenizer
-from ..report.page import write_report
 from ..report.section import Section
 from .files import write_csv
 from .folder import RunFolder, open_run_folder
-from .identity import CORRECTIONS, IDENTITY, default_folder, digest
+from .identity import IDENTITY, default_folder, digest
 from .memory import mesh_sizes
 from .options import Out as Out
 from .options import RunOptions
 from .parts import Parts
 from .progress import progress_bar
 from .record import FORMAT_VERSION, Record
+from .report_files import write_report
 from .result import Result, Tables
 from .subject import Origin
 
@@ -54,7 +55,7 @@ class Job:
 
     def describe_tokenizer(self, tokenizer: Tokenizer, *, bos: bool = True) -> None:
         """Names the BOS token in the record and the report, and passes on the tokenizer's notes."""
-        self.record["bos_token"] = _openings(tokenizer, bos)
+        self.record["bos_token"] = openings(tokenizer, bos)
         self.notes.extend(tokenizer.notes(bos=bos))
 
     def storage(self) -> RunFolder:
@@ -62,8 +63,12 @@ class Job:
         assert self.folder is not None
         return self.folder
 
-    def parts(self, stage: str) -> Parts | None:
-        """Returns the store of a stage's finished parts, if the job has a folder."""
+    def parts(self, stage: str, config: ModelConfig | None = None) -> Parts | None:
+        """Returns the store of a stage's finished parts, if the job has a folder.
+
+        Give the `config` of a model that is measured: its revision does not cover its stop tokens.
+        """
+        stage += f" {digest(config.eos_tokens)[:6]}" if config else ""
         return self.folder.parts(re.sub(r"\W+", "-", stage)) if self.folder else None
 
     def stage(self, name: str) -> AbstractContextManager[Progress | None]:
@@ -88,15 +93,10 @@ class Job:
         return result
 
 
-def _openings(tokenizer: Tokenizer, bos: bool) -> str:
+def openings(tokenizer: Tokenizer, bos: bool = True) -> str:
+    """Names the token in front of the texts, for a record's `bos_token`."""
     met = sorted(tokenizer.openings_met) or ([tokenizer.bos] if bos else [])
     return " or ".join(map(tokenizer.describe, met)) or "none"
-
-
-def describe_tokens(tokenizer: Tokenizer, *, bos: bool = True) -> Record:
-    """Returns the entries of a record that say why a stored run on the same texts had other tokens."""
-    special = ["special tokens in a text are now read as those tokens, and --literal spells them out"]
-    return {"bos_token": _openings(tokenizer, bos), CORRECTIONS: special * bool(tokenizer.special_tokens_met)}
 
 
 def describe_run(
@@ -106,7 +106,7 @@ def describe_run(
     options: Mapping[str, Any],
     inputs: Mapping[str, tuple[str, object]],
 ) -> Record:
-    """Returns the content of `run.json`. A new key of `options` needs a line in `RELEASE_VALUES`.
+    """Returns the content of `run.json`. A new key of `options` may need a line in `EARLIER_VALUES`.
 
     `inputs` gives each input's name and its content as read, so that a file saved anew still resumes.
     """

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ..report.page import notebook_view
 from ..report.section import Section
 from ..report.style import drawing
 from ..report.text import table_text
@@ -62,8 +63,6 @@ class Result:
         return "\n".join([self.finding, "", table_text(self.table), "", *ending])
 
     def _repr_html_(self) -> str:
-        from ..report.page import notebook_view  # that module imports this one
-
         return notebook_view(self)
 
     def __getitem__(self, table: str) -> pd.DataFrame:

@@ -10,9 +10,7 @@ import numpy as np
 
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
-from ...models.devices.backend import backend
-from ...models.mixers.fused_attention import may_fuse
-from .job import Job, describe_run, describe_tokens, start_job
+from .job import Job, describe_run, openings, start_job
 from .options import RunOptions
 from .subject import Subject
 
@@ -47,9 +45,9 @@ def start_analysis(
     """Starts the job of an analysis of one model, with the arguments of `describe_run` and `start_job`."""
     bos = options.get("bos", True)
     record = describe_run(command, subject.origin, run, options, inputs)
-    record |= describe_tokens(subject.tokenizer, bos=bos)
+    record["bos_token"] = openings(subject.tokenizer, bos)
     with start_job(record, run, tables=tables, reads=subject.origin.files) as job:
-        job.describe_tokenizer(subject.tokenizer, bos=bos)
+        job.notes.extend(subject.tokenizer.notes(bos=bos))
 
         def load() -> Decoder:
             decoder = subject.load()
@@ -72,8 +70,7 @@ def run_metric(
     if stage in model.job.measured:
         raise ValueError(f"the stage {stage!r} has already run in this job; give each call its own name")
     model.job.measured.add(stage)
-    # Where attention can be fused, parts under the plain name may set a fused run against one that is not.
-    parts = model.job.parts(f"{stage}, one kernel" if may_fuse(backend().fast_kernels) else stage)
+    parts = model.job.parts(stage, model.config)
     results = parts if model.stores_results else None
     if results and (stored := results.get("result")) is not None:
         return stored

@@ -4,8 +4,8 @@ import pandas as pd
 
 from ...metrics.statistics.transition import STEP_FACTOR
 from ..analyses.cooperation.terms import NAMES, REPLACEMENTS
+from ..analyses.garden_path.analysis import _NEURON_BLOCKS as NEURON_BLOCKS
 from ..analyses.redundancy.report import EFFECTS
-from ..measures.garden_path import NEURON_BLOCKS
 from ..measures.labels import is_built_in, label
 from ..report.section import Section
 from ..report.verdicts import course, course_rule

@@ -5,16 +5,23 @@ from typing import Any
 
 import pandas as pd
 
-from ..measures.measure import Measure, as_columns
+from ...models.decoder import Decoder
+from ..analyses.measure import Material, Measure
+from ..analyses.readings import as_columns, read_measures
 
 Row = dict[str, Any]
 # A row holds each measure's numbers under the measure's key, so that those of other code are never shown.
 MEASURED = "measured"
 
 
+def measured(measures: Sequence[Measure], model: Decoder, material: Material) -> Row:
+    """Returns what the measures add to a row. Rows are stored with the checkpoints, and resume with them."""
+    return {MEASURED: {each.key: read_measures([each], lambda: model, material).numbers for each in measures}}
+
+
 def flat_row(row: Row, measures: Sequence[Measure]) -> dict[str, float]:
-    measured = row.get(MEASURED, {})
-    numbers = as_columns([(each, measured[each.key]) for each in measures if each.key in measured])
+    stored = row.get(MEASURED, {})
+    numbers = as_columns([(each, stored[each.key]) for each in measures if each.key in stored])
     return {name: value for name, value in row.items() if name != MEASURED} | numbers
 
 

@@ -6,19 +6,8 @@ from pathlib import Path
 from typing import Annotated
 
 from ...runs.commands import FILES, Option, command
-from ...runs.options import (
-    MODEL,
-    Code,
-    PathName,
-    Revision,
-)
-from ..options import (
-    FITTED_TOKENS,
-    KvHeads,
-    KvMethod,
-    MaxTokens,
-    TextOptions,
-)
+from ...runs.options import MODEL, Code, PathName, Revision
+from ..options import FITTED_TOKENS, KvHeads, KvMethod, MaxTokens, TextOptions
 from . import MERGE_FILE
 
 

@@ -1,10 +1,14 @@
-"""`headwise cooperation` on an opened model: checks that the job suits it, and runs the measure."""
+"""What `headwise cooperation` does with an opened model, and the measure `cooperation`."""
 
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from ....metrics.causal.ablations import ATTENTION_SITES, SITES, unit_count
 from ....metrics.causal.coalitions import coalition_count
+from ....models.config import ModelConfig
+from ....models.decoder import Decoder
 from ....models.errors import HeadwiseError
 from ...inputs import Texts
 from ...inputs.lists import Names, Numbers, format_numbers, parse_names
@@ -14,8 +18,9 @@ from ...runs.result import Result
 from ...runs.stages import start_analysis
 from ...runs.subject import Subject
 from ..corpus import texts_input, texts_table, tokenise
+from ..measure import POSITIVE, Label, Material, Measure, Reading
 from . import report
-from .measure import REPLACEMENTS, Plan, measure_cooperation
+from .measure import REPLACEMENTS, Plan, measure_cooperation, ratio_contrasts
 
 _RESULTS_IN_A_ROW = 5  # so many of the sweep's results take the memory of one row of a table
 
@@ -80,3 +85,49 @@ def parse_orders(orders: object) -> Any:
         orders = orders.strip().lower()
         return int(orders) if orders.isdecimal() and len(orders) < 10 else orders
     return int(orders) if isinstance(orders, Integral) else orders
+
+
+def _plan(material: Material) -> Plan:
+    return Plan([material.layer], ["head"], ["mean", "zero"])
+
+
+def _read(model: Decoder, material: Material) -> Reading:
+    """The numbers are under mean replacement. The tables have zeroing too."""
+    corpus, seed = material.corpus, material.seed
+    tables = measure_cooperation(model, corpus, _plan(material), seed=seed)
+    scores, pooled = (tables[name][tables[name]["replace"] == "mean"] for name in ("cooperation", "layers"))
+    contrasts = ratio_contrasts(tables["effects"], dict(enumerate(corpus.tokens)), corpus.lengths, seed)
+    contrast, draws = contrasts["mean"]
+    with np.errstate(divide="ignore"):
+        log_ratio = np.log(pooled.ratio.item())
+    return Reading(
+        {
+            "cooperation_log_ratio": log_ratio,
+            "cooperation_contrast": contrast,
+            "nonadditive_share": pooled.nonadditive_share.item(),
+            "spare_heads": scores.spare.astype(float).iloc[-1],
+        },
+        {
+            "cooperation": tables["cooperation"],
+            "cooperation_layers": tables["layers"],
+            "cooperation_transitions": tables["transitions"],
+        },
+        {"cooperation_contrast": draws.tolist()},
+    )
+
+
+def _check(config: ModelConfig, material: Material) -> None:
+    _plan(material).check(config)
+    if len(material.corpus.tokens) < 2:
+        raise HeadwiseError("the measure cooperation needs two held-out texts; raise data.samples")
+
+
+_LABELS = {
+    "cooperation_log_ratio": Label("damage ratio of the heads", "log ratio", figure="cooperation"),
+    "cooperation_contrast": Label(
+        "rise of the damage ratio with length", "log ratio", figure="cooperation-contrast"
+    ),
+    "nonadditive_share": Label("damage that does not add", "share"),  # which can exceed the whole
+    "spare_heads": Label("spare heads", "count", POSITIVE),
+}
+MEASURE = Measure("cooperation", _read, _check, _LABELS, report.study_sections, ablates=True)

@@ -9,9 +9,18 @@ from ....metrics.statistics.intervals import MIN_FOR_INTERVAL
 from ....metrics.statistics.transition import STEP_FACTOR
 from ...inputs.lists import format_numbers
 from ...report.section import Section
-from ...report.verdicts import course, course_columns, course_rule, shared_opening_notes, verdict_notes
+from ...report.verdicts import (
+    course,
+    course_columns,
+    course_rule,
+    courses_by_arm,
+    shared_opening_notes,
+    tally,
+    verdict_notes,
+)
 from ...report.wording import counted, intervals, layer_list, sentence, with_interval
 from ...runs.result import Result, Tables
+from ..measure import Arms
 from . import figures
 from .terms import GLOSSES, MEANINGS, NAMES, PHRASES, REPLACED, REPLACEMENTS, UNITS
 
@@ -232,3 +241,38 @@ def _transitions(transitions: pd.DataFrame) -> pd.DataFrame:
         for side in ("before", "after"):
             columns[f"{side} the step"] = transitions[side].map(NAMES).fillna("")
     return _row_names(transitions).assign(**columns)
+
+
+def study_sections(arms: Arms) -> list[Section]:
+    scores = arms.tables["cooperation"]
+    pooled, transitions = arms.tables["cooperation_layers"], arms.tables["cooperation_transitions"]
+    verdicts = {
+        f"replaced by {REPLACEMENTS[str(name)]}": tally(rows.verdict.map(NAMES), rows.arm)
+        for name, rows in pooled.groupby("replace")
+    }
+    verdicts["as inputs grow"] = courses_by_arm(transitions[transitions["replace"] == "mean"])
+    reading = (
+        "This is the natural log of the damage ratio, over all lengths together; 0 means that effects add."
+    )
+    return [
+        Section(
+            "Do the heads work alone?",
+            f"The damage ratio is the damage of removing all heads of layer {pooled.layer.iloc[0]}, over "
+            "what their single effects predict. At 1 the heads work alone, above it they stand in for each "
+            "other, and below it they need each other. In the figure a removed head is replaced by its mean. "
+            "The table has each arm's verdicts over all "
+            f"lengths{', counted over its seeds' if arms.several_seeds else ''}. The spare heads are the "
+            "most that can go for under a tenth of the damage of all, at the longest length.",
+            arms.ratio_by_length(
+                scores[scores["replace"] == "mean"], "ratio", "damage ratio (measured / sum of singles)"
+            ),
+            "cooperation-by-length",
+            arms.means({"spare_heads": "spare heads"}).join(pd.DataFrame(verdicts), on="arm", how="inner"),
+        ),
+        arms.between("cooperation_log_ratio", "Cooperation between arms", reading),
+        arms.between(
+            "cooperation_contrast",
+            "Cooperation against length",
+            "The mean natural log of the damage ratio from 8 tokens on, minus that below 4.",
+        ),
+    ]

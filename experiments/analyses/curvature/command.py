@@ -4,16 +4,8 @@ from typing import Annotated
 
 from ....models.errors import HeadwiseError
 from ...runs.commands import LOOK, Option, Result, command
-from ...runs.options import (
-    ModelOptions,
-    RunOptions,
-)
-from ..options import (
-    Bos,
-    Layers,
-    MaxLength,
-    TextOptions,
-)
+from ...runs.options import ModelOptions, RunOptions
+from ..options import Bos, Layers, MaxLength, TextOptions
 
 _MOST_PLANES = 1024
 

@@ -40,23 +40,18 @@ def finding(model: str, tables: Tables) -> str:
     )
 
 
-def overview(tables: Tables) -> pd.DataFrame:
-    names = {"curvature": "K", "scale_free": "scale-free K", "scale_free_size": "its size", "proxy": "proxy"}
-    rows = _rows(tables, "curvature")
-    columns = {label: intervals(_rows(tables, name), "mean") for name, label in names.items()}
-    return rows[["layer", "site"]].assign(**columns, singular=rows.singular)
-
-
 def table(tables: Tables) -> pd.DataFrame:
     headings = {
-        "site": "measured at",
-        "K": "curvature (1/activation²)",
-        "scale-free K": "scale-free curvature",
-        "its size": "size of scale-free curvature",
+        "curvature": "curvature (1/activation²)",
+        "scale_free": "scale-free curvature",
+        "scale_free_size": "size of scale-free curvature",
         "proxy": "size of second derivative",
-        "singular": "singular points",
     }
-    return overview(tables).assign(site=lambda rows: rows.site.map(_SITES)).rename(columns=headings)
+    rows = _rows(tables, "curvature")
+    means = {heading: intervals(_rows(tables, name), "mean") for name, heading in headings.items()}
+    return rows[["layer"]].assign(
+        **{"measured at": rows.site.map(_SITES), **means, "singular points": rows.singular}
+    )
 
 
 def notes(tables: Tables) -> list[str]:

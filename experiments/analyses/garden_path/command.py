@@ -3,17 +3,8 @@
 from typing import Annotated
 
 from ...runs.commands import SCORE, Option, Result, command, input_file
-from ...runs.options import (
-    ModelOptions,
-    PathName,
-    RunOptions,
-)
-from ..options import (
-    Bos,
-    Numbers,
-    PrefixSpace,
-    StimulusOptions,
-)
+from ...runs.options import ModelOptions, PathName, RunOptions
+from ..options import Bos, Numbers, PrefixSpace, StimulusOptions
 
 
 @command(SCORE)

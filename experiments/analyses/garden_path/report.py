@@ -16,13 +16,6 @@ _TYPES = {
     "NPS": "the ambiguity between a verb's object and the start of a clause",
     "NPZ": "the ambiguity between a verb with an object and one without",
 }
-_HEADINGS = {
-    "n": "based on",
-    "d": "effect size d",
-    "p": "p, t test",
-    "p, sign flips": "p, sign-flip test",
-    "corrected": "cost corrected for word boundaries (bits)",
-}
 
 
 def _is_suite(tables: Tables) -> bool:
@@ -60,25 +53,18 @@ def finding(model: str, tables: Tables) -> str:
 
 def _tests(rows: pd.DataFrame, value: str) -> dict[str, Any]:
     return {
-        "n": rows.n,
         f"{value} (bits)": intervals(rows, value),
-        "d": rows.d.map(number),
-        "p": rows.p.map(p_value),
-        "p, sign flips": rows.p_permutation.map(p_value),
+        "effect size d": rows.d.map(number),
+        "p, t test": rows.p.map(p_value),
+        "p, sign-flip test": rows.p_permutation.map(p_value),
     }
 
 
-def overview(tables: Tables) -> pd.DataFrame:
-    summary = tables["summary"]
-    return summary[["type", "unit"]].assign(
-        **_tests(summary, "cost"), corrected=summary.cost_corrected.map(number)
-    )
-
-
 def table(tables: Tables) -> pd.DataFrame:
-    short = overview(tables)
-    counts = [counted(count, unit) for count, unit in zip(short.n, short.unit, strict=True)]
-    return short.drop(columns="unit").assign(n=counts).rename(columns=_HEADINGS)
+    rows = tables["summary"]
+    columns = {"based on": list(map(counted, rows.n, rows.unit)), **_tests(rows, "cost")}
+    columns["cost corrected for word boundaries (bits)"] = rows.cost_corrected.map(number)
+    return rows[["type"]].assign(**columns)
 
 
 def notes(tables: Tables) -> list[str]:
@@ -160,9 +146,7 @@ def _contrasts(tables: Tables) -> Section:
     return Section(
         "Main effects and interactions",
         "Contrasts within item, at the critical region.",
-        table=rows[["contrast", "type"]]
-        .assign(**_tests(rows, "effect"))
-        .rename(columns=_HEADINGS | {"n": "items"}),
+        table=rows[["contrast", "type"]].assign(items=rows.n, **_tests(rows, "effect")),
     )
 
 

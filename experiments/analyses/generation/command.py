@@ -5,14 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
 from ...runs.commands import LOOK, Option, command
-from ...runs.options import (
-    ModelOptions,
-    Precision,
-    Seed,
-)
-from ..options import (
-    Bos,
-)
+from ...runs.options import ModelOptions, Precision, Seed
+from ..options import Bos
 
 if TYPE_CHECKING:
     from ....models.sites import Edit

@@ -5,16 +5,8 @@ from typing import Annotated
 
 from ....models.errors import HeadwiseError
 from ...runs.commands import LOOK, Option, Result, command
-from ...runs.options import (
-    ModelOptions,
-    RunOptions,
-)
-from ..options import (
-    Bos,
-    MaxLength,
-    Numbers,
-    TextOptions,
-)
+from ...runs.options import ModelOptions, RunOptions
+from ..options import Bos, MaxLength, Numbers, TextOptions
 
 
 @command(LOOK)

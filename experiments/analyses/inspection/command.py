@@ -5,13 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from ....models.errors import HeadwiseError
 from ...runs.commands import FILES, Option, command
-from ...runs.options import (
-    MESH,
-    MODEL,
-    Code,
-    PathName,
-    Revision,
-)
+from ...runs.options import MESH, MODEL, Code, PathName, Revision
 
 if TYPE_CHECKING:
     from .analysis import Inspection

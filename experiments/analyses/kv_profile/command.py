@@ -4,19 +4,8 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from ...runs.commands import TEST, Option, Result, command
-from ...runs.options import (
-    ModelOptions,
-    RunOptions,
-)
-from ..options import (
-    FITTED_TOKENS,
-    KvHeads,
-    KvMethod,
-    Layers,
-    MaxLength,
-    MaxTokens,
-    TextOptions,
-)
+from ...runs.options import ModelOptions, RunOptions
+from ..options import FITTED_TOKENS, KvHeads, KvMethod, Layers, MaxLength, MaxTokens, TextOptions
 
 
 @dataclass(frozen=True, kw_only=True)

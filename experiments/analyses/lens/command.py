@@ -4,16 +4,8 @@ from dataclasses import replace
 
 from ....models.errors import HeadwiseError
 from ...runs.commands import LOOK, Result, command
-from ...runs.options import (
-    ModelOptions,
-    RunOptions,
-)
-from ..options import (
-    Bos,
-    MaxLength,
-    PairOptions,
-    TextOptions,
-)
+from ...runs.options import ModelOptions, RunOptions
+from ..options import Bos, MaxLength, PairOptions, TextOptions
 
 
 @command(LOOK)

@@ -25,7 +25,7 @@ _PARTS = {
     "shared-expert": "shared experts",
     "bias": "biases",
 }
-_SHOWN = 10  # rows of the overview
+_SHOWN = 10  # rows of the short table
 _UNEXPLAINED = 0.01  # of the parts' summed sizes
 
 

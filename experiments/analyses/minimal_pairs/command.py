@@ -4,15 +4,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
 from ...runs.commands import SCORE, Option, Result, command, input_file
-from ...runs.options import (
-    ModelOptions,
-    RunOptions,
-)
-from ..options import (
-    Bos,
-    FileOptions,
-    PrefixSpace,
-)
+from ...runs.options import ModelOptions, RunOptions
+from ..options import Bos, FileOptions, PrefixSpace
 
 if TYPE_CHECKING:
     from ...inputs.minimal_pairs import MinimalPairSource

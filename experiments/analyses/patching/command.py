@@ -4,16 +4,8 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from ...runs.commands import LOOK, Option, Result, command
-from ...runs.options import (
-    ModelOptions,
-    RunOptions,
-)
-from ..options import (
-    Bos,
-    Layers,
-    Names,
-    PairOptions,
-)
+from ...runs.options import ModelOptions, RunOptions
+from ..options import Bos, Layers, Names, PairOptions
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,7 +44,7 @@ _METRICS = {
     "kl": ("the KL from the clean run's prediction", "bits"),
 }
 _ESTIMATES = {"attribution": "one gradient", "integrated": "integrated gradients"}
-_SHOWN = 10  # rows of the overview
+_SHOWN = 10  # rows of the short table
 _CLOSE = 3  # that a finding names beside the leader
 _SMALL_GAP = 0.1
 _INCOMPLETE = 0.05  # of the gap

@@ -1,4 +1,4 @@
-"""`headwise redundancy` on an opened model: checks that the job suits it, and runs the measure."""
+"""What `headwise redundancy` does with an opened model, and the measure `redundancy`."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -18,8 +18,9 @@ from ...runs.result import Result
 from ...runs.stages import StagedModel, start_analysis
 from ...runs.subject import Subject
 from ..corpus import texts_input, texts_table, tokenise
+from ..measure import Label, Material, Measure, Reading
 from . import report
-from .measure import Sweep, baseline_table, measure_redundancy
+from .measure import Sweep, baseline_table, length_contrasts, measure_redundancy
 
 BASELINES = ("untrained", "shuffled")
 
@@ -88,3 +89,35 @@ def analyse(
         if scores:
             tables["baselines"] = pd.concat(scores, ignore_index=True)
         return job.finish(report, subject.name, tables, notes + report.notes(tables) + given.notes)
+
+
+def _read(model: Decoder, material: Material) -> Reading:
+    """Ablates at the head site, whose number of units does not change with the KV ratio."""
+    corpus, seed = material.corpus, material.seed
+    sweep = Sweep([material.layer], each_unit_and_all(model.config, "head"))
+    tables = measure_redundancy(model, corpus, sweep, seed=seed)
+    reading = Reading(tables={name: tables[name] for name in ("redundancy", "transitions")})
+    contrasts = length_contrasts(tables["effects"], dict(enumerate(corpus.tokens)), corpus.lengths, seed)
+    for (_, effect), (contrast, draws) in contrasts.items():
+        reading.numbers[f"contrast_{effect}"], reading.draws[f"contrast_{effect}"] = contrast, draws.tolist()
+    return reading
+
+
+MEASURE = Measure(
+    "redundancy",
+    _read,
+    lambda config, material: config.check_layer(material.layer),
+    {
+        "contrast_kl": Label(
+            "rise of head redundancy with length",
+            "log ratio",
+            figure="contrast",
+            in_table=True,
+            in_finding=True,
+        ),
+        **dict.fromkeys(("contrast_loss", "contrast_token_loss"), Label()),
+    },
+    report.study_sections,
+    report.study_notes,
+    ablates=True,
+)

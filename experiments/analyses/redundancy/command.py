@@ -3,19 +3,8 @@
 from typing import Annotated
 
 from ...runs.commands import LOOK, Option, Result, command
-from ...runs.options import (
-    ModelOptions,
-    RunOptions,
-)
-from ..options import (
-    REPLACE_HELP,
-    Bos,
-    Layers,
-    Lengths,
-    Names,
-    Sites,
-    TextOptions,
-)
+from ...runs.options import ModelOptions, RunOptions
+from ..options import REPLACE_HELP, Bos, Layers, Lengths, Names, Sites, TextOptions
 
 
 @command(LOOK)

@@ -117,12 +117,8 @@ def _score_tables(effects: Effects, sweep: Sweep, corpus: Corpus, seed: int) -> 
             score, support = redundancy_score(values, **options), score_support(values, prefixes)
             reasons = _reasons(score, support, len(places) - 1)
             columns = {"length": lengths, **score._asdict(), "reason": reasons, **support._asdict()}
-            predicted = values.copy()  # a stored result may be older than the predictions, and lack them
-            predicted[:, -1] = (
-                array[:, column, prediction][np.ix_(corpus.order, at)]
-                if prediction < array.shape[2]
-                else np.nan
-            )
+            predicted = values.copy()
+            predicted[:, -1] = array[:, column, prediction][np.ix_(corpus.order, at)]
             scores.append(
                 pd.DataFrame(key | columns | {"additive_null": redundancy_score(predicted, **options).score})
             )

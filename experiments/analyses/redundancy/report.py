@@ -12,15 +12,17 @@ from ...inputs.lists import format_numbers
 from ...report import plots
 from ...report.section import Section
 from ...report.verdicts import (
+    contrast_interval_notes,
     course_columns,
     course_rule,
+    courses_by_arm,
     shared_opening_notes,
-    verdict_columns,
     verdict_notes,
     verdict_phrase,
 )
 from ...report.wording import counted, intervals, layer_list, listed, number
 from ...runs.result import Result, Tables
+from ..measure import Arms
 
 EFFECTS = {"kl": "KL", "loss": "mean loss", "token_loss": "last-token loss"}
 _UNITS = {
@@ -93,24 +95,14 @@ def _at_both_ends(rows: pd.DataFrame, unit: str) -> str:
     return values
 
 
-def overview(tables: Tables) -> pd.DataFrame:
-    scores, transitions = tables["redundancy"], tables["transitions"]
-    ends = {}
-    for length in dict.fromkeys([scores["length"].min(), scores["length"].max()]):
-        rows = scores[scores["length"] == length]
-        ends[f"R at {length}"] = intervals(rows, "score")
-        ends[f"null at {length}"] = rows.additive_null.map(number).tolist()
-    return transitions[["site", "effect", "layer"]].assign(**ends, **verdict_columns(transitions))
-
-
 def table(tables: Tables) -> pd.DataFrame:
-    short, transitions = overview(tables), tables["transitions"]
-    columns = {"removed": short.site.map(SITES), "effect": short.effect.map(EFFECTS), "layer": short.layer}
-    for name in short.filter(regex=r"at \d+$"):
-        kind, length = str(name).split(" at ")
-        heading = "R" if kind == "R" else "R if effects added,"
-        columns[f"{heading} at {counted(int(length), 'token')}"] = short[name]
-    return pd.DataFrame(columns).assign(**course_columns(transitions))
+    scores, transitions, ends = tables["redundancy"], tables["transitions"], {}
+    for length in dict.fromkeys([scores["length"].min(), scores["length"].max()]):
+        rows, at = scores[scores["length"] == length], counted(length, "token")
+        ends[f"R at {at}"] = intervals(rows, "score")
+        ends[f"R if effects added, at {at}"] = rows.additive_null.map(number).tolist()
+    names = pd.DataFrame({"removed": transitions.site.map(SITES), "effect": transitions.effect.map(EFFECTS)})
+    return names.assign(layer=transitions.layer, **ends, **course_columns(transitions))
 
 
 def notes(tables: Tables) -> list[str]:
@@ -126,11 +118,6 @@ def notes(tables: Tables) -> list[str]:
         remarks.append(
             "For experts, the mean single effect includes the experts that a token did not choose. R "
             "therefore grows with their number: with top-1 routing, in the last layer, it is that number."
-        )
-    if (scores.score.notna() & scores.additive_null.isna()).any():
-        remarks.append(
-            "The R that added effects would give (the additive null) is empty, because this run's stored "
-            "effects are older than it; --overwrite computes it."
         )
     remarks += shared_opening_notes(scores) + few_texts_notes(scores)
     return remarks + verdict_notes(tables["transitions"])
@@ -270,3 +257,46 @@ def _heat_maps(table: pd.DataFrame, across: str, value: str, label: str) -> Figu
         plots.heat_map(axes, rows.pivot(index="layer", columns=across, values=value), label)
         axes.set(xlabel=plots.LENGTH if across == "length" else _UNITS[site], ylabel="layer")
     return figure
+
+
+def study_sections(arms: Arms) -> list[Section]:
+    transitions = arms.tables["transitions"]
+    verdicts = pd.DataFrame(
+        {
+            f"R by {EFFECTS[str(effect)]}": courses_by_arm(rows)
+            for effect, rows in transitions.groupby("effect")
+        }
+    )
+    reading = "Bands are 95% intervals over texts. The table says how each arm's R changes as inputs grow"
+    if arms.several_seeds:
+        reading = (
+            "Lines are geometric means over seeds, and bands span them. The table says how each arm's R "
+            "changes as inputs grow, counted over its seeds"
+        )
+    contrast = (
+        "The rise, fixed beforehand, is the mean natural log of R from 8 tokens on, minus that below 4."
+    )
+    return [
+        Section(
+            "Head redundancy against length",
+            f"R by KL in layer {transitions.layer.iloc[0]}, with heads set to zero. {reading}. "
+            f"{course_rule(STEP_FACTOR)} Two arms that differ here are not thereby shown to differ; the "
+            "next section tests that.",
+            arms.ratio_by_length(
+                arms.tables["redundancy"].query("effect == 'kl'"), "score", "R (all heads / one head)"
+            ),
+            "redundancy",
+            verdicts.reset_index(),
+        ),
+        arms.between("contrast_kl", "The rise of redundancy with length, between arms", contrast),
+    ]
+
+
+def study_notes(tables: Tables) -> list[str]:
+    if "distinct_prefixes" not in tables["redundancy"]:
+        return []
+    scores, has_one_seed = (
+        tables["redundancy"].dropna(subset="distinct_prefixes"),
+        tables["runs"].seed.nunique() == 1,
+    )
+    return shared_opening_notes(scores) + (contrast_interval_notes(scores) if has_one_seed else [])

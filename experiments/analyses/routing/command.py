@@ -1,15 +1,8 @@
 """`headwise routing`, and the function of that name."""
 
 from ...runs.commands import LOOK, Result, command
-from ...runs.options import (
-    ModelOptions,
-    RunOptions,
-)
-from ..options import (
-    Bos,
-    Lengths,
-    TextOptions,
-)
+from ...runs.options import ModelOptions, RunOptions
+from ..options import Bos, Lengths, TextOptions
 
 
 @command(LOOK)

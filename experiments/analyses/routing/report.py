@@ -12,13 +12,14 @@ from ...report.style import ink, new_figure
 from ...report.verdicts import (
     course_columns,
     course_rule,
+    courses_by_arm,
     shared_opening_notes,
-    verdict_columns,
     verdict_notes,
     verdict_phrase,
 )
 from ...report.wording import counted, intervals, number
 from ...runs.result import Result, Tables
+from ..measure import Arms
 
 MEASURES = {
     "active_top1": "experts used, first choices",
@@ -51,26 +52,15 @@ def finding(model: str, tables: Tables) -> str:
     )
 
 
-def overview(tables: Tables) -> pd.DataFrame:
+def table(tables: Tables) -> pd.DataFrame:
     rows = _at_longest(tables)
     columns = {
         "layer": rows.layer.tolist(),
-        f"active at {rows['length'].iloc[0]}": intervals(rows, "mean"),
-        "shuffled": list(map(number, rows.shuffled)),
-        "uniform": list(map(number, rows.uniform)),
+        f"first-choice experts used in {counted(rows['length'].iloc[0], 'token')}": intervals(rows, "mean"),
     }
-    return pd.DataFrame(columns | verdict_columns(tables["transitions"]))
-
-
-def table(tables: Tables) -> pd.DataFrame:
-    length = counted(_at_longest(tables)["length"].iloc[0], "token")
-    headings = ["layer", f"first-choice experts used in {length}", *plots.NULLS]
-    return (
-        overview(tables)
-        .iloc[:, :4]
-        .set_axis(headings, axis=1)
-        .assign(**course_columns(tables["transitions"]))
-    )
+    for heading, null in zip(plots.NULLS, (rows.shuffled, rows.uniform), strict=True):
+        columns[heading] = list(map(number, null))
+    return pd.DataFrame(columns | course_columns(tables["transitions"]))
 
 
 def notes(tables: Tables) -> list[str]:
@@ -163,4 +153,38 @@ def _map(choices: pd.DataFrame) -> Figure:
     axes.set_xticks(range(len(tokens)), [token.strip()[:14] or repr(token) for token in tokens], rotation=90)
     axes.set_yticks(range(len(experts)), [str(layer) for layer in experts.index])
     axes.set(xlabel="token", ylabel="layer")
+    return figure
+
+
+def study_sections(arms: Arms) -> list[Section]:
+    names = {
+        "active_top1": "experts used in the longest texts",
+        "active_over_shuffled": "ratio to shuffled",
+        "lowest_load": "lowest load (× even share)",
+        "highest_load": "highest load (× even share)",
+    }
+    verdicts = courses_by_arm(arms.tables["routing_transitions"]).rename("as inputs grow, by layer and seed")
+    text = (
+        "How many experts a text uses as first choices, averaged over layers and seeds, beside two kinds of "
+        "chance. Loads are those of the least and the most used expert, as multiples of an even share."
+    )
+    table = arms.means(names).join(verdicts, on="arm", how="inner")
+    return [Section("Routing against length", text, _by_arm(arms), "routing", table)]
+
+
+def _by_arm(arms: Arms) -> Figure:
+    rows, styles = arms.tables["routing"].query("measure == 'active_top1'"), arms.styles()
+    figure, grid = plots.panels(1, 2)
+    left, right = grid[0]
+    for arm, of_arm in rows.groupby("arm", sort=False):
+        style = styles[str(arm)] | {"markersize": 3}
+        by_seed = of_arm.groupby(["length", "seed"])[["mean", "shuffled", "uniform"]].mean()
+        mean, ratio = by_seed.groupby("length").mean(), (by_seed["mean"] / by_seed.shuffled).groupby("length")
+        plots.against_nulls(left, mean, **style)
+        plots.band(right, mean.index, ratio.mean(), ratio.min(), ratio.max(), **style)
+    right.axhline(1, color=plots.GREY, linestyle="--", linewidth=0.9)
+    for axes, text in ((left, "experts used"), (right, "ratio to shuffled")):
+        plots.length_axis(axes, rows["length"])
+        axes.set(xlabel=plots.LENGTH, ylabel=text)
+    plots.legend(figure, {arm: styles[arm] for arm in rows.arm.unique()} | plots.NULLS)
     return figure

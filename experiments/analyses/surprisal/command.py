@@ -4,16 +4,8 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from ...runs.commands import SCORE, Option, Result, command
-from ...runs.options import (
-    ModelOptions,
-    RunOptions,
-)
-from ..options import (
-    Bos,
-    Names,
-    PrefixSpace,
-    TextOptions,
-)
+from ...runs.options import ModelOptions, RunOptions
+from ..options import Bos, Names, PrefixSpace, TextOptions
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -67,23 +67,18 @@ def finding(model: str, tables: Tables) -> str:
     )
 
 
-def overview(tables: Tables) -> pd.DataFrame:
-    if _is_unspaced(tables):
-        top = _characters(tables).dropna(subset="surprisal").nlargest(_LISTED, "surprisal")
-        columns = {"character": top.start, "most surprising": top.word, "bits": top.surprisal.map(number)}
-        return top[["text"]].assign(**columns)
-    top = _words(tables).dropna(subset="surprisal").nlargest(_LISTED, "surprisal")
-    columns = {
-        "most surprising": top.word.str[:40],
-        "bits": top.surprisal.map(number),
-        "corrected": top.surprisal_corrected.map(number),
-    }
-    return top[["text", "position"]].assign(**columns)
-
-
 def table(tables: Tables) -> pd.DataFrame:
-    headings = {"bits": "surprisal (bits)", "corrected": "corrected for word boundaries (bits)"}
-    return overview(tables).rename(columns=headings)
+    by_character = _is_unspaced(tables)
+    top = (
+        (_characters if by_character else _words)(tables)
+        .dropna(subset="surprisal")
+        .nlargest(_LISTED, "surprisal")
+    )
+    columns = {"most surprising": top.word.str[:40], "surprisal (bits)": top.surprisal.map(number)}
+    if by_character:
+        return top[["text"]].assign(character=top.start, **columns)
+    columns["corrected for word boundaries (bits)"] = top.surprisal_corrected.map(number)
+    return top[["text", "position"]].assign(**columns)
 
 
 def notes(tables: Tables) -> list[str]:

@@ -5,20 +5,9 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from ....models.errors import HeadwiseError
-from ...analyses.options import (
-    Bos,
-    Layers,
-    Lengths,
-    PrefixSpace,
-    StimulusOptions,
-    TextOptions,
-)
+from ...analyses.options import Bos, Layers, Lengths, PrefixSpace, StimulusOptions, TextOptions
 from ...runs.commands import LOOK, Option, Result, command
-from ...runs.options import (
-    LoadingOptions,
-    PathName,
-    RunOptions,
-)
+from ...runs.options import LoadingOptions, PathName, RunOptions
 
 
 def _show(result: Result) -> int:

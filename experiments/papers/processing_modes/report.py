@@ -20,16 +20,13 @@ def _short(names: Any) -> Any:
     return short if short.nunique() == names.nunique() else names
 
 
-def overview(tables: Tables) -> pd.DataFrame:
-    return tables["claims"].drop_duplicates("claim")[["claim", "verdict", "reason"]]
-
-
 def table(tables: Tables) -> pd.DataFrame:
-    return overview(tables).assign(claim=tables["claims"].statement)
+    rows = tables["claims"].drop_duplicates("claim")
+    return rows[["claim", "verdict", "reason"]].assign(claim=rows.statement)
 
 
 def finding(models: str, tables: Tables) -> str:
-    verdicts = overview(tables).verdict
+    verdicts = table(tables).verdict
     phrases = {
         "supported": "supported",
         "depends on the protocol": "dependent on the protocol",

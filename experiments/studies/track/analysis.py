@@ -1,7 +1,7 @@
 """`headwise track`: checks the checkpoints, and measures one after another in a job."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -16,6 +16,7 @@ from ....models.errors import HeadwiseError
 from ....models.own_code import Own
 from ....weights.checkpoint import ModelName
 from ....weights.files.supplied_code import Definitions, read_code
+from ...analyses.catalogue import MEASURES, chosen_measures
 from ...analyses.corpus import (
     MINIMAL_PAIRS_FILE,
     SCORED_FILE,
@@ -24,20 +25,19 @@ from ...analyses.corpus import (
     texts_input,
     tokenise,
 )
+from ...analyses.measure import Material, Measure, Reading
 from ...analyses.options import TextOptions
+from ...analyses.readings import read_measures
 from ...inputs.configs import naming
 from ...inputs.lists import format_numbers
 from ...inputs.minimal_pairs import read_minimal_pairs
 from ...inputs.stimuli import read_stimuli
-from ...measures.built_in import MEASURES, chosen_measures
-from ...measures.measure import Material, Measure, Reading, as_columns
 from ...runs.identity import digest
-from ...runs.job import Job, describe_run, describe_tokens, start_job
+from ...runs.job import Job, describe_run, openings, start_job
 from ...runs.options import LoadingOptions, RunOptions
 from ...runs.result import Result, stacked
 from ...runs.subject import Origin, Subject
 from ...training.own_code import name_or_code
-from ..trials import MEASURES_VERSION
 from . import report
 from .command import MeasureOptions
 from .measure import CHOICES, LOSS, saturation_table, scored_loss
@@ -88,9 +88,9 @@ def analyse(
     if pairs:
         inputs["minimal pairs"] = (pairs.source, pairs.content())
         notes += pairs.notes
-    record = describe_run("track", origin, run, options, inputs) | describe_tokens(last.tokenizer)
+    record = describe_run("track", origin, run, options, inputs) | {"bos_token": openings(last.tokenizer)}
     with start_job(record, run, tables=["track"], reads=origin.files) as job:
-        job.describe_tokenizer(last.tokenizer)
+        job.notes.extend(last.tokenizer.notes())
         every = [loss, *chosen, *([CHOICES] if experts else [])]
         readings, by_weights = {}, {}
         with job.stage("checkpoints") as advance:
@@ -104,10 +104,9 @@ def analyse(
                     )
                 if advance is not None:
                     advance(len(readings) / len(steps))
-        tables = _tables(readings, loss, chosen)
+        tables = _tables(readings)
         if experts:
-            choices = {step.number: each[CHOICES].tables["choices"] for step, each in readings.items()}
-            tables["saturation"] = by_layer = saturation_table(choices, experts.count)
+            tables["saturation"] = by_layer = saturation_table(tables.pop("choices"), experts.count)
             means = by_layer.groupby("step")[["saturation_top1", "saturation_topk"]].mean()
             tables["track"] = tables["track"].join(means, on="step")
         return job.finish(report, name, tables, notes + given.notes)
@@ -138,20 +137,13 @@ def _require_alike(step: Step, subject: Subject, last: Subject) -> None:
 
 def _read(
     job: Job, step: Step, subject: Subject, measures: Sequence[Measure], material: Material
-) -> tuple[str, dict[Measure, Reading]]:
+) -> tuple[str, Reading]:
     """Returns what identifies the weights, and the readings. They load only if something is not stored."""
-    model, parts, readings = cache(subject.load), job.parts("track"), {}
-
-    def remembered(name: str, compute: Callable[[], Any]) -> Any:
-        return parts.remember(f"{step.number}-{name}", compute) if parts else compute()
-
-    def read(measure: Measure) -> dict[str, Any]:
-        return measure.read(model(), material).to_json()
-
-    for measure in measures:
-        name = digest([measure.key, MEASURES_VERSION])[:16]
-        readings[measure] = Reading.from_json(remembered(name, partial(read, measure)))
-    return step.name if step.is_in_place else remembered("weights", lambda: _digest(model())), readings
+    model, parts, key = cache(subject.load), job.parts("track", subject.config), str(step.number)
+    reading = read_measures(measures, model, material, parts, key)
+    if step.is_in_place:
+        return step.name, reading
+    return parts.remember(f"{key}-weights", lambda: _digest(model())) if parts else _digest(model()), reading
 
 
 def _digest(model: Decoder) -> str:
@@ -160,14 +152,10 @@ def _digest(model: Decoder) -> str:
     return digest([hashlib.sha256(each).hexdigest() for each in values])
 
 
-def _tables(
-    readings: dict[Step, dict[Measure, Reading]], loss: Measure, measures: Sequence[Measure]
-) -> dict[str, pd.DataFrame]:
+def _tables(readings: dict[Step, Reading]) -> dict[str, pd.DataFrame]:
     rows, parts = [], {}
-    for step, of_step in readings.items():
-        numbers = as_columns([(measure, of_step[measure].numbers) for measure in measures])
-        rows.append({"step": step.number, "model": step.name} | of_step[loss].numbers | numbers)
-        for measure in measures:
-            for name, table in of_step[measure].tables.items():
-                parts.setdefault(name, {})[step.number] = table
+    for step, reading in readings.items():
+        rows.append({"step": step.number, "model": step.name} | reading.numbers)
+        for name, table in reading.tables.items():
+            parts.setdefault(name, {})[step.number] = table
     return {"track": pd.DataFrame(rows)} | {name: stacked(tables, ["step"]) for name, tables in parts.items()}

@@ -5,16 +5,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 from ...analyses import MEASURE_NAMES
-from ...analyses.options import (
-    Lengths,
-    TextOptions,
-)
+from ...analyses.options import Lengths, TextOptions
 from ...runs.commands import TEST, Option, Result, command, input_file
-from ...runs.options import (
-    LoadingOptions,
-    PathName,
-    RunOptions,
-)
+from ...runs.options import LoadingOptions, PathName, RunOptions
 
 if TYPE_CHECKING:
     from ...inputs.minimal_pairs import MinimalPairSource

@@ -14,7 +14,7 @@ from ....metrics.reading.surprisal import token_surprisals
 from ....models.decoder import Decoder
 from ....models.devices.placement import fetch
 from ....models.errors import HeadwiseError
-from ...measures.measure import Material, Measure, Reading
+from ...analyses.measure import Material, Measure, Reading
 from ...training.loss import next_token_pass
 
 
@@ -51,18 +51,16 @@ def _choices(model: Decoder, material: Material) -> Reading:
 LOSS, CHOICES = Measure("loss", _loss), Measure("choices", _choices)
 
 
-def saturation_table(choices: dict[int, pd.DataFrame], experts: int) -> pd.DataFrame:
+def saturation_table(choices: pd.DataFrame, experts: int) -> pd.DataFrame:
     """Sets each step's `choices` against those of the last step."""
-    final, rows = choices[max(choices)], []
-    for step, table in choices.items():
-        for layer in table.layer.unique():
-            now, last = (
-                each[each.layer == layer].drop(columns="layer").to_numpy() for each in (table, final)
-            )
-            shares = {
-                "saturation_top1": saturation(now[:, :1], last[:, :1]),
-                "saturation_topk": saturation(now, last),
-            }
-            chance = {"chance_top1": 1 / experts, "chance_topk": now.shape[1] / experts}
-            rows.append({"step": step, "layer": layer} | shares | chance)
+    chosen = {key: rows.filter(like="expert_").to_numpy() for key, rows in choices.groupby(["step", "layer"])}
+    rows, last_step = [], choices.step.max()
+    for (step, layer), now in chosen.items():
+        last = chosen[last_step, layer]
+        shares = {
+            "saturation_top1": saturation(now[:, :1], last[:, :1]),
+            "saturation_topk": saturation(now, last),
+        }
+        chance = {"chance_top1": 1 / experts, "chance_topk": now.shape[1] / experts}
+        rows.append({"step": step, "layer": layer} | shares | chance)
     return pd.DataFrame(rows)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ...measures.labels import label, title
+from ...analyses.catalogue import described, label
 from ...report import plots
 from ...report.section import Section
 from ...report.wording import number
@@ -46,7 +46,7 @@ def finding(subject: str, tables: Tables) -> str:
     if track.loss.nunique() == 1:
         sentences.append("It is the same to the last digit, so the weights that it reads never changed.")
     for name in [each for each in _numbers(track)[1:] if track[each].notna().all()][:1]:
-        sentences.append(f"The measure “{title(name)}” {_course(track, name)}.")
+        sentences.append(f"The measure “{described(name).title}” {_course(track, name)}.")
     return " ".join(sentences)
 
 

@@ -8,8 +8,9 @@ from browser import assert_displays_well
 from scipy import stats
 
 from headwise.experiments import minimal_pairs, study, surprisal, track, train
+from headwise.experiments.analyses.catalogue import chosen_measures
+from headwise.experiments.analyses.measure import Material
 from headwise.experiments.inputs.minimal_pairs import read_minimal_pairs
-from headwise.experiments.measures.minimal_pairs import minimal_pairs_measure
 from headwise.models import HeadwiseError
 from headwise.weights import load_model, load_tokenizer
 
@@ -74,9 +75,11 @@ def test_copies_of_a_pair_count_once(result, tiny_folder):
 
 def test_the_measure_counts_copies_once_too(tiny_folder):
     pairs = [(f"The {noun}s bark.", f"The {noun}s barks.") for noun in ("dog", "cat", "rat", "hen", "cow")]
-    material = SimpleNamespace(corpus=SimpleNamespace(tokenizer=load_tokenizer(tiny_folder)), seed=0)
+    material = Material(SimpleNamespace(tokenizer=load_tokenizer(tiny_folder)), None, None, 0, 0, None)
     plain, copied = (
-        minimal_pairs_measure(read_minimal_pairs(each)).read(load_model(tiny_folder), material)
+        chosen_measures(["minimal_pairs"], 0, read_minimal_pairs(each))[0].read(
+            load_model(tiny_folder), material
+        )
         for each in (pairs, pairs + pairs[:1] * 3)
     )
     assert copied.numbers == pytest.approx(plain.numbers, abs=1e-4)

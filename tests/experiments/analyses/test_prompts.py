@@ -102,7 +102,7 @@ def test_a_run_with_the_earlier_bos_or_tokens_is_another_and_says_why(chat, tmp_
     (tmp_path / "texts.txt").write_text(text)
     surprisal(chat, tmp_path / "texts.txt", out=tmp_path / "run", **as_released)
     record = json.loads((tmp_path / "run/run.json").read_text())
-    del record["corrections"]
+    record["headwise_run_format"], record["versions"]["headwise"] = 1, "0.2.0"
     (tmp_path / "run/run.json").write_text(json.dumps(record))
     assert_refused(
         in_this_process("surprisal", chat, "--texts", "texts.txt", "--out", "run", cwd=tmp_path), why

@@ -36,7 +36,7 @@ def test_the_folder_holds_the_documented_tables_figures_and_record(full):
     assert set(full["baselines"].baseline) == {"untrained", "shuffled"}
     record = json.loads((full.folder / "run.json").read_text())
     assert (record["headwise_run_format"], record["complete"], record["options"]["layers"]) == (
-        1,
+        2,
         True,
         "0-1",
     )

@@ -15,7 +15,7 @@ from headwise.experiments.papers.processing_modes.claims import verdict
 from headwise.experiments.papers.processing_modes.entries import Entry
 from headwise.experiments.papers.processing_modes.evidence import EVERY, Evidence, pruning
 from headwise.experiments.papers.processing_modes.report import model_styles
-from headwise.experiments.report.page import write_report
+from headwise.experiments.runs.report_files import write_report
 from headwise.models import HeadwiseError
 from headwise.weights import Tokenizer, save_model
 from headwise.weights.checkpoint import Checkpoint

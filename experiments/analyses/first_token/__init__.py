@@ -1,0 +1,1 @@
+"""How much attention goes to the first token."""
