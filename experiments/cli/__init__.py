@@ -11,7 +11,7 @@ from types import FrameType
 from typing import NoReturn
 
 from ...models.errors import HeadwiseError
-from .allocator import collect_garbage_rarely, keep_freed_memory
+from ..runs.allocator import collect_garbage_rarely, keep_freed_memory
 from .commands import add_commands, app
 from .devices import is_distributed
 from .streams import prepare_streams

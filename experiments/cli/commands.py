@@ -13,9 +13,9 @@ from typing import Annotated, Any
 import typer
 
 from ... import experiments
+from ..runs.allocator import return_large_buffers
 from ..runs.commands import Command, Option
 from . import options as opt
-from .allocator import return_large_buffers
 from .devices import join_hosts, keep_compilations
 from .help import GroupedCommands, GroupedOptions
 

@@ -53,7 +53,7 @@ def _start(cores: Sequence[int], line: Connection, jax_settings: Mapping[str, An
     if len(cores) == 1:  # the user's own flags come last, and win
         os.environ["XLA_FLAGS"] = f"{_FLAGS_FOR_ONE_CORE} {os.environ.get('XLA_FLAGS', '')}"
     threading.Thread(target=_follow_the_owner, args=(line,), daemon=True).start()
-    from ..cli.allocator import collect_garbage_rarely, keep_freed_memory
+    from ..runs.allocator import collect_garbage_rarely, keep_freed_memory
 
     keep_freed_memory()
     collect_garbage_rarely()
