@@ -5,7 +5,7 @@ import jax
 import pytest
 from tiny import checkpoint_folder
 
-from headwise.experiments.cli.allocator import collect_garbage_rarely
+from headwise.experiments.runs.allocator import collect_garbage_rarely
 from headwise.models import HeadwiseError
 from headwise.weights.files.hub import locate
 
