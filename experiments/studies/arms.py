@@ -5,11 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import combinations, product
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from ...models.errors import HeadwiseError
-from ..inputs.configs import merged
-from .definition import ArmSettings, Level, StudyConfig
+from ..inputs.configs import merged, naming, validated
+from ..training.settings import TrainConfig
+from .definition import ArmSettings, Level, StudyConfig, overlaid
 
 _MOST_ARMS = 1000
 
@@ -19,14 +22,18 @@ class Arm:
     name: str
     group: str  # the thing that it varies
     levels: Mapping[str, str]  # by factor
-    model: Mapping[str, Any]
-    changes: Sequence[dict[str, Any]]  # to the study's `data` and `training`, in order
-    learning_rates: Sequence[float]  # its own, if it has any
+    plan: TrainConfig  # the study's `model`, `data` and `training`, with its changes
+    changes_data: bool
+    rates: Sequence[float]  # among which its search starts
     draws: Sequence[int]
     adjust: str | None
     against: Sequence[str]
     kv_ratio: int | None
     same_loss_as: str | None
+
+    def seed(self, seed: int) -> int:
+        """Returns the seed of the first weights and the data's order, for one of the study's seeds."""
+        return int(np.random.SeedSequence([seed, *self.draws]).generate_state(1)[0]) if self.draws else seed
 
 
 class Comparison(NamedTuple):
@@ -57,14 +64,17 @@ def expand_arms(plan: StudyConfig) -> list[Arm]:
             if arm.against is None
             else ["/".join([each, *names]) for each in arm.against]
         )
+        name = "/".join(filter(None, [label, *names]))
+        with naming(f"arm {name}"):
+            own, rates = _changed(plan, parts)
         arms.append(
             Arm(
-                name="/".join(filter(None, [label, *names])),
+                name=name,
                 group=arm.group,
                 levels=dict(zip(plan.factors, names, strict=True)),
-                model=reduce(merged, (part.model for part in parts), plan.model),
-                changes=[{"data": part.data, "training": part.training} for part in parts],
-                learning_rates=next((part.learning_rates for part in parts[::-1] if part.learning_rates), []),
+                plan=own,
+                changes_data=any(part.data for part in parts),
+                rates=rates,
                 draws=[part.draws for part in parts if part.draws],
                 adjust=next((part.adjust for part in reversed(parts) if part.adjust), None),
                 against=against,
@@ -76,6 +86,19 @@ def expand_arms(plan: StudyConfig) -> list[Arm]:
     if len({arm.name.casefold() for arm in arms}) < len(arms):
         raise HeadwiseError("two arms have names that differ only in case; rename one")
     return arms
+
+
+def _changed(plan: StudyConfig, parts: Sequence[Level]) -> tuple[TrainConfig, list[float]]:
+    """Returns the study's tables after the changes of each part in turn, and the learning rates to try."""
+    shared = {table: plan.given(table) for table in ("data", "training")}
+    changes = ({"data": part.data, "training": part.training} for part in parts)
+    tables = reduce(overlaid, changes, shared | {"learning_rates": plan.learning_rates})
+    rates = tables.pop("learning_rates", [])
+    rates = next((part.learning_rates for part in reversed(parts) if part.learning_rates), rates)
+    own = validated(
+        TrainConfig, tables | {"model": reduce(merged, (part.model for part in parts), plan.model)}, ""
+    )
+    return own, rates if rates and own.training.steps else [own.training.learning_rate]
 
 
 def _check_control(label: str, arm: ArmSettings, plan: StudyConfig) -> None:

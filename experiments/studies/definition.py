@@ -1,21 +1,14 @@
-"""A study's definition, from a packaged preset, the user's TOML file, or the one on top of the other."""
+"""The keys of a study's config, and how changes are laid over one. docs/studies.md explains each key."""
 
-from importlib.resources import as_file, files
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
 from ...metrics.statistics.settling import FIRST_STAGE, MOST_SEEDS
 from ...models.errors import HeadwiseError
-from ..inputs.configs import ConfigSource, Section, merged, read_config
-from ..inputs.lists import parse_choice
-from ..training.settings import Count, Fraction, Rate, SectionOfTables, Seed, Strings, TrainConfig
+from ..inputs.configs import merged
+from ..training.settings import Count, Rate, SectionOfTables, Seed, Strings, TrainConfig
 
-STUDIES = ("kv-sharing", "experts", "shape", "gating")
-PRESETS = ("quick", "cpu", "full")
-# These have one more preset, with enough seeds for precise comparisons.
-SETTLED_STUDIES, SETTLED = ("kv-sharing", "experts", "shape"), "verdict"
 _ALTERNATIVES = {
     "task": ("files", "tokens", "held_out", "test_share", "vocab_size"),
     "files": ("task", "tokens"),
@@ -44,18 +37,6 @@ class ArmSettings(Level):
     same_loss_as: str | None = None  # the arm whose loss this control gets from noise in the baseline
 
 
-class ClassifierSettings(Section):
-    seeds: Annotated[int, Field(ge=2, le=MOST_SEEDS)] = 10
-    steps: Count = 800
-    batch: Annotated[int, Field(ge=1, le=2**16)] = 64
-    width: Annotated[int, Field(ge=4, le=4096, multiple_of=4)] = 64
-    strengths: list[Fraction] = Field(default=[0.25, 0.5, 0.75])  # beside 0 and 1
-    depths: Annotated[list[Annotated[int, Field(ge=1, le=64)]], Field(min_length=1)] = Field(
-        default=[1, 2, 4]
-    )
-    learning_rates: Annotated[list[Rate], Field(min_length=1)] = Field(default=[0.003, 0.01, 0.03])
-
-
 class StudyConfig(TrainConfig):
     seeds: Seeds = 3
     learning_rates: Rates = Field(default_factory=list)
@@ -66,7 +47,6 @@ class StudyConfig(TrainConfig):
     margin: Rate | dict[str, Rate] | None = None
     half_width: Rate | None = None
     max_seeds: Seeds = 40
-    classifiers: ClassifierSettings | None = None
     arms: dict[Name, ArmSettings] = Field(default_factory=dict)
     factors: dict[Name, Annotated[dict[Name, Level], Field(min_length=2)]] = Field(default_factory=dict)
 
@@ -86,12 +66,6 @@ class StudyConfig(TrainConfig):
             )
         return self
 
-    def margins(self, primary: str) -> dict[str, float]:
-        """By measure. A single number is the `primary` measure's."""
-        if isinstance(self.margin, dict):
-            return self.margin
-        return {primary: self.margin} if self.margin else {}
-
 
 def overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Merges `changes` in. Arms and factors are replaced whole, and a choice removes its alternatives."""
@@ -105,36 +79,3 @@ def overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     if "learning_rate" in training:
         base.pop("learning_rates", None)
     return merged(base, changes)
-
-
-def packaged(name: str, preset: str, *, has_texts: bool = False) -> dict[str, Any]:
-    """A preset's table `on_task` holds what suits only its own task, and not the user's text."""
-    with as_file(files("headwise.experiments") / "data" / "studies" / f"{name}.toml") as path:
-        content = read_config(path)[1]
-    chosen = content.pop("presets")[preset]
-    on_task = chosen.pop("on_task", {})
-    return overlaid(overlaid(content, chosen), {} if has_texts else on_task)
-
-
-def read_definition(
-    name: str | None, preset: str | None, config: ConfigSource | None, *, pooled: bool, has_texts: bool
-) -> tuple[str, dict[str, Any], Path]:
-    """Returns the study's title, its content, and the folder from which its paths count."""
-    if pooled and name != "kv-sharing":
-        raise HeadwiseError("--pool belongs to the study kv-sharing")
-    if name is None:
-        if config is None or preset is not None:
-            raise HeadwiseError(
-                f"name a study ({', '.join(STUDIES)}), or give --config FILE without --preset"
-            )
-        return read_config(config)
-    if str(name).endswith(".toml"):
-        raise HeadwiseError(f"a study in a file is given with --config, as in --config {name}")
-    parse_choice(name, "study", STUDIES)
-    offered = (*PRESETS, SETTLED) if name in SETTLED_STUDIES else PRESETS
-    preset = parse_choice(preset or PRESETS[0], "preset", offered)
-    title, changes, base = (f"{name} {preset}", {}, Path()) if config is None else read_config(config)
-    data = changes.get("data")
-    has_texts |= isinstance(data, dict) and bool(data.keys() & {"files", "tokens"})
-    content = packaged("kv-pooling" if pooled else name, preset, has_texts=has_texts)
-    return title, overlaid(content, changes), base

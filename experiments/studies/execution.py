@@ -8,16 +8,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, Self
 
 import jax
 
-from ...metrics.engine.batching import Progress, even_split
+from ...metrics.engine.batching import even_split
 from ...models.errors import HeadwiseError
 from ...models.own_code import blaming
 from ..runs.folder import RunFolder
 from ..runs.job import Job
-from .runner import Execute
 from .scheduling import Schedule
 from .trials import Outcome, Trial, Work
 from .workers import Pool, Send, pickled
@@ -52,38 +51,51 @@ def _in_a_worker(make: MakeWork, folder: RunFolder, task: tuple[Trial, bool], se
         send(crash)
 
 
-class _Executor:
-    def __init__(
-        self,
-        make: MakeWork,
-        schedule: Schedule,
-        job: Job,
-        advance: Progress | None,
-        size: int,
-        log: Log,
-        modules: Collection[str],
-    ) -> None:
-        self._make, self._schedule, self._job, self._log, self._modules = make, schedule, job, log, modules
-        self._work, self._advance, self._size = make(job.storage()), advance, size
+@dataclass
+class Executor:
+    """The runner's `Execute`. An arm that crashes stops no other."""
+
+    make: MakeWork
+    schedule: Schedule
+    job: Job
+    size: int  # the runs to expect, for the progress bar
+    log: Log = lambda *_: None
+    modules: Collection[str] = ()  # those that hold the user's code
+
+    def __post_init__(self) -> None:
+        self._work = self.make(self.job.storage())
         self._shares: dict[Trial, float] = {}
         self._last_arm: dict[int, str] = {}  # by worker
         self._crashes: dict[str, str] = {}  # by arm
-        self.pool: Pool | None = None
+        self._workers: Pool | None = None
+
+    @contextmanager
+    def running(self, label: str) -> Iterator[Self]:
+        """Shows a progress bar with that `label`, and in the end stops any workers."""
+        with self.job.stage(label) as self._advance:
+            try:
+                yield self
+            finally:
+                if self._workers:
+                    self._workers.close()
+                    self.job.storage().catch_up()
+            if self._advance is not None:
+                self._advance(1)
 
     def __call__(self, trials: Sequence[Trial], *, measured: bool) -> dict[Trial, Outcome]:
         outcomes = self._work.stored(trials, measured=measured)
         self._shares |= dict.fromkeys(trials, 0) | self._shares | dict.fromkeys(outcomes, 1)
         if missing := [trial for trial in trials if trial not in outcomes and not self._crash(trial)]:
             try:
-                if self._schedule.processes > 1:
+                if self.schedule.processes > 1:
                     self._in_workers(self._pool(), missing, measured)
             except pickle.PickleError as error:
-                self._schedule = Schedule()
-                self._job.notes.append(
+                self.schedule = Schedule()
+                self.job.notes.append(
                     "The runs trained one at a time, since your code cannot be sent to other processes "
                     f"({error})."
                 )
-            if self._schedule.processes == 1:
+            if self.schedule.processes == 1:
                 self._here(missing, measured)
             outcomes |= self._work.stored(missing, measured=measured)
         return {trial: outcomes.get(trial) or Outcome(crash=self._crash(trial)) for trial in trials}
@@ -95,15 +107,15 @@ class _Executor:
     def _show(self, trials: Sequence[Trial], share: float) -> None:
         self._shares |= {trial: max(share, self._shares[trial]) for trial in trials}
         if self._advance is not None:
-            self._advance(0.99 * sum(self._shares.values()) / max(self._size, len(self._shares)))
+            self._advance(0.99 * sum(self._shares.values()) / max(self.size, len(self._shares)))
 
     def _here(self, trials: Sequence[Trial], measured: bool) -> None:
         for _, grouped in groupby(trials, lambda trial: trial.arm):
             of_arm = list(grouped)
-            size = even_split(len(of_arm), self._schedule.together)
+            size = even_split(len(of_arm), self.schedule.together)
             for start in range(0, len(of_arm), size):
                 group = of_arm[start : start + size]
-                watcher = _Watcher(partial(self._show, group), self._log)
+                watcher = _Watcher(partial(self._show, group), self.log)
                 if crash := _attempt(self._work, group, watcher, measured):
                     self._crashes[group[0].arm] = crash
                     break
@@ -111,17 +123,17 @@ class _Executor:
 
     def _pool(self) -> Pool:
         """Starts the workers when they are first needed."""
-        if self.pool is None:
-            folder = self._job.storage()
+        if self._workers is None:
+            folder = self.job.storage()
             shared = RunFolder(folder.path.absolute(), folder.record, is_shared=True)
-            function = pickled(partial(_in_a_worker, self._make, shared), self._modules)
+            function = pickled(partial(_in_a_worker, self.make, shared), self.modules)
             settings = {
                 name: value
                 for name, value in jax.config.values.items()
                 if isinstance(value, bool | int | float | str)
             }
-            self.pool = Pool(self._schedule.processes, function, settings)
-        return self.pool
+            self._workers = Pool(self.schedule.processes, function, settings)
+        return self._workers
 
     def _in_workers(self, pool: Pool, trials: Sequence[Trial], measured: bool) -> None:
         waiting, running = list(trials), {}
@@ -139,35 +151,11 @@ class _Executor:
 
         def receive(worker: int, message: Any) -> None:
             if isinstance(message, tuple):
-                self._log(*message)
+                self.log(*message)
             elif isinstance(message, str):
                 self._crashes[running[worker].arm] = message
             else:
                 self._show([running[worker]], message)
 
         pool.run(next_task, receive, lambda worker: self._show([running[worker]], 1))
-        self._job.storage().catch_up()
-
-
-@contextmanager
-def executing(
-    make: MakeWork,
-    schedule: Schedule,
-    job: Job,
-    label: str,
-    size: int,
-    *,
-    log: Log = lambda *_: None,
-    modules: Collection[str] = (),
-) -> Iterator[Execute]:
-    """`label` and `size`, the runs to expect, are for the progress bar. `modules` hold the user's code."""
-    with job.stage(label) as advance:
-        executor = _Executor(make, schedule, job, advance, size, log, modules)
-        try:
-            yield executor
-        finally:
-            if executor.pool:
-                executor.pool.close()
-                job.storage().catch_up()
-        if advance is not None:
-            advance(1)
+        self.job.storage().catch_up()

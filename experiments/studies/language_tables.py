@@ -11,40 +11,20 @@ from ...models.budget import count_budget
 from ...models.own_parts import own_parts
 from ..report.wording import counted, listed, number
 from ..runs.job import Job
-from ..training.architecture import head_notes
-from ..training.competence import Competence
-from .arms import comparisons
-from .designs import Design
-from .language import LanguageStudy, model_folder
+from ..training.recipe import Recipe
+from ..training.run import model_folder
+from .arms import Arm, comparisons
+from .language import LanguageStudy
 from .looks import at_this_look
 from .runner import Runs
 from .scoring import PER_BYTE
 from .speed import with_speeds
-from .summary import Question, search_notes, summary_tables
+from .summary import search_notes, summary_tables
 
 TABLES = ("runs", "summary", "differences", "arms", "search", "curves")
 _SIZES = ("width", "layers", "heads", "kv_heads", "kv_ratio", "head_size", "ffn_width", "ffn_depth")
 # The default target: this much above a task's optimal loss, or on text above the baseline's loss.
 _ABOVE_OPTIMAL, _ABOVE_BASELINE = 1.05, 1.02
-
-
-def _is_per_byte(study: LanguageStudy) -> bool:
-    """Whether the loss per byte takes the place of the default primary measure."""
-    return bool(study.scoring.passages) and "primary" not in study.plan.model_fields_set
-
-
-def in_primary_unit(study: LanguageStudy, bits: float) -> float:
-    """A single `margin` or a `half_width`, given for the loss, keeps its meaning in the baseline's tokens."""
-    return bits / study.scoring.bytes_per_token[study.arms[0].name] if _is_per_byte(study) else bits
-
-
-def question(study: LanguageStudy) -> Question:
-    plan = study.plan
-    primary = PER_BYTE if _is_per_byte(study) else plan.primary
-    margins = plan.margins(primary)
-    if margins and not isinstance(plan.margin, dict):
-        margins = {primary: in_primary_unit(study, margins[primary])}
-    return Question(primary, margins, plan.seeds if plan.half_width else None)
 
 
 def _objection(study: LanguageStudy, unlearned: Collection[str], measure: str, arms: Sequence[str]) -> str:
@@ -67,16 +47,18 @@ def runs_table(study: LanguageStudy, runs: Runs) -> pd.DataFrame:
             for trial, outcome in runs.chosen.items()
         ]
         table["reached_target"] = table.tokens_to_target.notna()
-        if controls := [arm.name for arm in study.arms if arm.same_loss_as]:  # they have no curve
+        if controls := list(study.grid.controls):  # they have no curve
             table["reached_target"] = table.reached_target.astype("boolean").mask(table.arm.isin(controls))
     return table
 
 
 def language_tables(study: LanguageStudy, runs: Runs, job: Job) -> tuple[dict[str, pd.DataFrame], list[str]]:
-    table, notes = runs_table(study, runs), head_notes(study.start) + search_notes(runs)
+    table, notes = runs_table(study, runs), study.head_notes() + search_notes(runs)
     if study.trains:
         saved = {name.rpartition("/")[0] for name in job.record["files"]}
-        table["model"] = [each if each in saved else "" for each in map(model_folder, runs.chosen)]
+        table["model"] = [
+            each if each in saved else "" for each in (model_folder(trial.path) for trial in runs.chosen)
+        ]
         notes += _target_notes(study, table)
     unlearned = []
     if study.trains and study.start is None:
@@ -91,30 +73,30 @@ def language_tables(study: LanguageStudy, runs: Runs, job: Job) -> tuple[dict[st
             "passages. Measures per token cannot be compared."
             + (
                 " A single margin and a half_width are converted from bits per token of the baseline."
-                if _is_per_byte(study) and (study.plan.margin or study.plan.half_width)
+                if study.is_per_byte and (study.plan.margin or study.plan.half_width)
                 else ""
             )
         )
     elif (
         not study.scoring.have_same_tokens
-        or len({each.data.loss_is_on_scored for each in study.designs.values()}) > 1
+        or len({each.data.loss_is_on_scored for each in study.recipes.values()}) > 1
     ):
         notes.append(
             "The arms are scored on different held-out tokens, so a difference in loss or accuracy is partly "
             "that of their data."
         )
-    asked = question(study)._replace(objection=partial(_objection, study, unlearned))
+    asked = study.question._replace(objection=partial(_objection, study, unlearned))
     tabulate = partial(
         summary_tables,
         runs,
         table,
-        comparisons(study.arms),
+        comparisons(list(study.arms.values())),
         asked,
         has_training_noise=study.has_training_noise,
     )
     tables = at_this_look(job.storage(), "language", table.seed.nunique(), tabulate)
     rateless = [
-        name for name, each in study.designs.items() if each.settings.has_own_rate or not each.settings.steps
+        name for name, each in study.recipes.items() if each.settings.has_own_rate or not each.settings.steps
     ]
     for name in ("runs", "search"):
         tables[name] = tables[name].assign(
@@ -151,9 +133,9 @@ def _control_notes(controls: pd.DataFrame) -> list[str]:
 def _targets(study: LanguageStudy, runs: pd.DataFrame) -> dict[str, float]:
     """Returns each arm's target loss. They differ only where the arms' data do."""
     losses, targets = runs.groupby("arm").loss.mean(), {}
-    for name, design in study.designs.items():
-        baseline = next(each for each in study.designs if study.scoring.are_comparable("loss", each, name))
-        optimal = design.data.optimal_loss()
+    for name, recipe in study.recipes.items():
+        baseline = next(each for each in study.recipes if study.scoring.are_comparable("loss", each, name))
+        optimal = recipe.data.optimal_loss()
         default = _ABOVE_OPTIMAL * optimal if optimal > 0 else _ABOVE_BASELINE * losses[baseline]
         targets[name] = study.plan.target_loss or default
     return targets
@@ -178,7 +160,7 @@ def _tokens_to(target: float, curve: pd.DataFrame | None) -> float:
 
 def _learned(study: LanguageStudy, runs: pd.DataFrame) -> tuple[list[bool], list[str]]:
     """Returns whether each run has learned its task, and a note that says what that takes if one has not."""
-    bars = {name: Competence.of(each.data, each.target_accuracy) for name, each in study.designs.items()}
+    bars = {name: each.competence() for name, each in study.recipes.items()}
     learned = [
         bars[arm].is_met(*scores) for arm, *scores in zip(runs.arm, runs.loss, runs.accuracy, strict=True)
     ]
@@ -186,8 +168,8 @@ def _learned(study: LanguageStudy, runs: pd.DataFrame) -> tuple[list[bool], list
     return learned, [f"To have learned its task, a run needs {' or '.join(missed)}."] if missed else []
 
 
-def _arm_row(design: Design, seeds: pd.DataFrame) -> dict[str, Any]:
-    arm, config, settings, data = design.arm, design.config, design.settings, design.data
+def _arm_row(arm: Arm, recipe: Recipe, seeds: pd.DataFrame) -> dict[str, Any]:
+    config, settings, data = recipe.config, recipe.settings, recipe.data
     sequences, test = settings.steps * settings.sequences, data.held_out("test")
     row: dict[str, Any] = {"arm": arm.name, "group": arm.group}
     row |= {f"factor_{name}": level for name, level in arm.levels.items()}
@@ -216,8 +198,10 @@ def _arm_row(design: Design, seeds: pd.DataFrame) -> dict[str, Any]:
 
 
 def _arms_table(study: LanguageStudy, runs: pd.DataFrame, job: Job) -> pd.DataFrame:
-    table = pd.DataFrame(_arm_row(design, runs[runs.arm == name]) for name, design in study.designs.items())
+    table = pd.DataFrame(
+        _arm_row(arm, study.recipes[name], runs[runs.arm == name]) for name, arm in study.arms.items()
+    )
     if "speed" not in study.plan.measures:
         return table
     with job.stage("timing") as advance:
-        return with_speeds(table, list(study.designs.values()), study.mesh, advance)
+        return with_speeds(table, list(study.recipes.values()), study.mesh, advance)

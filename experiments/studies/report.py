@@ -6,13 +6,12 @@ import pandas as pd
 
 from ..measures.labels import is_built_in, label, title
 from ..measures.measure import RENAMED, is_taken
-from ..papers.kv_sharing import sections as sharing_sections
 from ..report.section import Section
 from ..report.verdicts import contrast_interval_notes, shared_opening_notes
 from ..report.wording import TINY, counted, number
 from ..runs.result import Result, Tables
 from ..training.curves import measured_columns
-from . import figures
+from . import arm_sections, figures
 from . import measure_sections as by_measure
 from .measure_sections import between_arms, figure_name, means
 from .scoring import PER_BYTE
@@ -71,40 +70,23 @@ def finding(subject: str, tables: Tables) -> str:
     return " ".join([*sentences, unlearned(tables["runs"])]).strip()
 
 
-def overview(tables: Tables) -> pd.DataFrame:
-    arms = tables["arms"]
-    columns = {"weights": arms.weights.map("{:,}".format), "loss (bits)": means(tables, "loss")}
-    columns["perplexity"] = tables["summary"].query("measure == 'perplexity'")["mean"].map(number).tolist()
-    columns["accuracy"] = tables["summary"].query("measure == 'accuracy'")["mean"].map(number).tolist()
-    if "redundancy" in tables:
-        columns |= {"KV cache": arms.kv_cache, "contrast of R": means(tables, "contrast_kl")}
-    if "first_token_attention" in tables["runs"]:
-        columns["attention on BOS"] = means(tables, "first_token_attention")
-    per_byte = [PER_BYTE] if PER_BYTE in arms else []
-    for name in dict.fromkeys([_primary(tables), *per_byte, *_own_measures(tables)[:2]]):
-        if name not in ("loss", "perplexity", "accuracy", "contrast_kl"):
-            columns[title(name)] = means(tables, name)
-    if "learned" in arms:
-        columns["learned"] = arms.learned.map({True: "yes", False: "NO"})
-    return arms[["arm"]].assign(**columns)
-
-
 def table(tables: Tables) -> pd.DataFrame:
-    """Returns the overview with the primary measure first."""
-    headings = {title(name): label(name) for name in tables["differences"].measure.unique()} | {
-        "weights": "weights in the layers",
-        "loss (bits)": label("loss"),
-        "KV cache": "KV cache (numbers per token)",
-        "contrast of R": label("contrast_kl"),
-        "attention on BOS": label("first_token_attention"),
-        "learned": "learned the task",
-    }
-    rows = overview(tables).rename(columns=headings)
-    verdict = f"against {rows.arm.iloc[0]}"
+    """Returns a row for each arm, with the primary measure first."""
+    arms, primary = tables["arms"], _primary(tables)
+    columns = {"weights in the layers": arms.weights.map("{:,}".format), label("loss"): means(tables, "loss")}
+    for name in ("perplexity", "accuracy"):
+        columns[label(name)] = tables["summary"].query("measure == @name")["mean"].map(number).tolist()
+    if "redundancy" in tables:
+        columns["KV cache (numbers per token)"] = arms.kv_cache
+    usual = [name for name in ("contrast_kl", "first_token_attention") if name in tables["runs"]]
+    for name in [*usual, primary, *[PER_BYTE] * (PER_BYTE in arms), *_own_measures(tables)[:2]]:
+        columns.setdefault(label(name), means(tables, name))
+    if "learned" in arms:
+        columns["learned the task"] = arms.learned.map({True: "yes", False: "NO"})
+    first = {label(primary): columns[label(primary)]}
     if not is_untested(tables):
-        rows[verdict] = against_baseline(tables["differences"], rows.arm)
-    first = [name for name in ("arm", label(_primary(tables)), verdict) if name in rows]
-    return rows[list(dict.fromkeys([*first, *rows.columns]))]
+        first[f"against {arms.arm.iloc[0]}"] = against_baseline(tables["differences"], arms.arm)
+    return arms[["arm"]].assign(**first | columns)
 
 
 def notes(tables: Tables, *, from_scratch: bool) -> list[str]:
@@ -160,11 +142,14 @@ def sections(result: Result) -> list[Section]:
     shared += "." if tables["arms"].held_out_tokens.nunique() == 1 else " or more."
     if is_trained(tables):
         shared += " Arms share their seeds, and every setting that the study does not vary."
-    parts = [between_arms(tables, "loss", "Loss", f"{shared} {paired}"), *_arms(tables)]
+    parts = [
+        between_arms(tables, "loss", "Loss", f"{shared} {paired}"),
+        *arm_sections.results_and_sizes(tables, table(tables)),
+    ]
     if tables["arms"].kv_ratio.nunique() > 1 or "kv_rank" in tables["arms"]:
-        parts.append(sharing_sections.cache(tables))
+        parts.append(arm_sections.cache(tables))
     if "controls" in tables:
-        parts.append(sharing_sections.controls(tables))
+        parts.append(arm_sections.controls(tables))
     if "curves" in tables:
         text = "Lines are means over seeds, and bands reach from the lowest seed to the highest."
         parts.append(Section("Learning curves", text, figures.curves(tables), "curves"))
@@ -209,27 +194,3 @@ def sections(result: Result) -> list[Section]:
     if several_seeds:  # the first comparison explains the verdicts of all
         first = replace(first, text=f"{first.text.strip()} {how_compared}".strip())
     return [first, *others]
-
-
-def _arms(tables: Tables) -> list[Section]:
-    arms, results = tables["arms"], table(tables)
-    sizes = arms[["arm"]].join(results.filter(regex="^(weights in|KV cache)"))
-    results = results.drop(columns=sizes.columns[1:])
-    counts = {
-        "weights that a token uses": arms.active_weights,
-        "all parameters": arms.parameters,
-        "FLOPs per token": arms.flops,
-    }
-    sizes = sizes.assign(**{name: each.map("{:,}".format) for name, each in counts.items()})
-    text = "Each mean has its own interval. In a built-in task, accuracy counts only what can be known."
-    if "reached_target" in arms:
-        text += " Tokens to the target are averaged over the seeds that reach it."
-        results = results.assign(**{label("tokens_to_target"): means(tables, "tokens_to_target")})
-        sizes = sizes.assign(**{"learning rate": arms.learning_rate})
-    about_sizes = (
-        "Weights are those of the layers' matrices, without embeddings. arms.csv has each architecture."
-    )
-    return [
-        Section("The arms' results", text, table=results),
-        Section("The arms' sizes", about_sizes, table=sizes),
-    ]

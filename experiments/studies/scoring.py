@@ -5,13 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
-from ...models.decoder import Decoder, parameter_values
+from ...models.decoder import Decoder
 from ..measures.measure import Material, Measure, Reading
 from ..runs.identity import digest
 from ..training.data.base import Samples
 from ..training.data.text import Text
-from ..training.evaluation import evaluate
-from .designs import Design
+from ..training.evaluation import evaluate_model
+from ..training.recipe import Recipe
 
 PER_BYTE = "bits_per_byte"
 PER_TOKEN = ("loss", "perplexity", "accuracy", "tokens_to_target")
@@ -34,21 +34,21 @@ def _bytes(passage: Passage) -> int:
 class Scoring:
     """May be asked once the arms' data are prepared."""
 
-    def __init__(self, designs: Mapping[str, Design]) -> None:
-        self._designs = designs
-        self._texts = {name: each.data for name, each in designs.items() if isinstance(each.data, Text)}
+    def __init__(self, recipes: Mapping[str, Recipe]) -> None:
+        self._recipes = recipes
+        self._texts = {name: each.data for name, each in recipes.items() if isinstance(each.data, Text)}
 
     @cached_property
     def _tokens(self) -> dict[str, str]:
         return {
-            name: digest(each.data.held_out("test").tokens.tolist()) for name, each in self._designs.items()
+            name: digest(each.data.held_out("test").tokens.tolist()) for name, each in self._recipes.items()
         }
 
     @cached_property
     def _vocabularies(self) -> dict[str, str]:
-        distinct = {id(each.data): each.data for each in self._designs.values()}
-        digests = {key: digest(data.backend().get_vocab()) for key, data in distinct.items()}
-        return {name: digests[id(each.data)] for name, each in self._designs.items()}
+        distinct = {each.data for each in self._recipes.values()}
+        digests = {data: digest(data.backend().get_vocab()) for data in distinct}
+        return {name: digests[each.data] for name, each in self._recipes.items()}
 
     @cached_property
     def bytes_per_token(self) -> dict[str, float]:
@@ -69,8 +69,9 @@ class Scoring:
 
         Their own sequences are different samples of it, by a chance that no number of seeds averages out.
         """
-        sources = {each.held_out_source for each in self._designs.values()}
-        if self.have_same_tokens or len(sources) > 1 or self._texts.keys() != self._designs.keys():
+        tables = [each.plan.data for each in self._recipes.values()]
+        sources = {tuple(map(str, each.held_out or each.files)) for each in tables}
+        if self.have_same_tokens or len(sources) > 1 or self._texts.keys() != self._recipes.keys():
             return []
         # Test splits all reach to the text's end, so the shortest is held out from every arm.
         sizes = {name: len(data.test_rows) * data.length for name, data in self._texts.items()}
@@ -92,8 +93,8 @@ class Scoring:
             return []
 
         def read(model: Decoder, _: Material) -> Reading:
-            data, batch = self._texts[arm], self._designs[arm].settings.batch
-            scored = evaluate(model.config, parameter_values(model), data, self._samples(arm), batch)
+            data, batch = self._texts[arm], self._recipes[arm].settings.batch
+            scored = evaluate_model(model, data, self._samples(arm), batch)
             return Reading({PER_BYTE: scored.scored_bits / sum(map(_bytes, self.passages))})
 
         return [Measure(f"{PER_BYTE}-{digest(self.passages)}", read)]
@@ -101,7 +102,7 @@ class Scoring:
     def _samples(self, arm: str) -> Samples:
         """Cuts each passage into the arm's sequences, and fills up the last with tokens that do not count."""
         data, ids = self._texts[arm], []
-        tokenizer = data.tokenizer(self._designs[arm].config)
+        tokenizer = data.tokenizer(self._recipes[arm].config)
         for passage in self.passages:
             ids += [token for each in tokenizer.encode_all(passage) for token in (data.eos, *each.ids)][1:]
             ids += [-1] * (-len(ids) % data.length)

@@ -21,9 +21,9 @@ from ...models.decoder import parameter_values, untrained, with_parameters
 from ...models.devices.backend import backend
 from ...models.layers import contract
 from ...weights.files.hosts import on_first
+from ..training.recipe import Recipe
 from ..training.settings import TrainingSettings
 from ..training.step import Values, arithmetic, first_state, language_step
-from .designs import Design
 from .scoring import PER_BYTE
 
 _ROUNDS = 2
@@ -105,16 +105,13 @@ def measure_speed(
 
 
 def with_speeds(
-    arms: pd.DataFrame,
-    designs: Sequence[Design],
-    mesh: Mesh | None,
-    progress: Progress | None,
+    arms: pd.DataFrame, recipes: Sequence[Recipe], mesh: Mesh | None, progress: Progress | None
 ) -> pd.DataFrame:
     """Timed after all training, anew on each resumption, so that arms meet the same conditions."""
-    ceiling = max(matmul_ceiling(designs[0].settings) for _ in range(_PASSES)) * (mesh.size if mesh else 1)
+    ceiling = max(matmul_ceiling(recipes[0].settings) for _ in range(_PASSES)) * (mesh.size if mesh else 1)
     rows = []
-    for design in [*designs] * _PASSES:
-        rows.append(measure_speed(design.config, design.settings, design.data.length, ceiling, mesh))
+    for recipe in [*recipes] * _PASSES:
+        rows.append(measure_speed(recipe.config, recipe.settings, recipe.data.length, ceiling, mesh))
         if progress is not None:
             progress(len(rows) / len(arms) / _PASSES)
     passes = pd.DataFrame(rows).groupby(np.arange(len(rows)) % len(arms))

@@ -1,169 +1,194 @@
-"""`headwise study`: from options to a definition, and from its runs to a result."""
+"""Carries out a study in its folder: from a definition to its runs, and from those to a result."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ...models.devices.mesh import MeshSpec
+from ...models.budget import count_budget
 from ...models.errors import HeadwiseError
-from ...weights.checkpoint import ModelName
-from ...weights.files.supplied_code import Code, read_code
-from ...weights.merging.windows import DEFAULT_TOKENS
-from ..inputs.configs import ConfigSource, naming, validated
-from ..papers.gating import report as gating_report
-from ..papers.gating import study as gating
-from ..papers.kv_sharing.latent_arm import without_impossible_latent_arm
-from ..papers.kv_sharing.pooling import Pooling, check_pooling, with_pooling
-from ..report.wording import listed
+from ...models.own_code import Own
+from ..report.wording import counted, listed, number
 from ..runs.folder import RunFolder
-from ..runs.identity import CORRECTIONS, UNUSED, digest, with_stored_defaults
-from ..runs.job import Out, RunOptions, describe_run, start_job
-from ..runs.record import Record
+from ..runs.growth import ARMS_WITHOUT_RUNS
+from ..runs.job import Job, Report, start_job
+from ..runs.parts import FOLDER as PARTS
 from ..runs.result import Result
-from ..runs.subject import config_origin
-from ..training.architecture import head_option
-from ..training.logs import Callback, LogFolder, Logs
-from ..training.own_code import with_own_code
-from ..training.settings import UNRECORDED_DATA
-from . import report as study_report
-from .definition import StudyConfig, overlaid, read_definition
-from .designs import refuse_unused_keys
+from ..training.checkpoints import KEPT
+from ..training.command import TrainingOptions
+from ..training.logs import Logs
+from ..training.memory import training_bytes
+from ..training.run import model_folder
+from . import report
+from .arms import comparisons
+from .definition import StudyConfig
+from .execution import Executor
 from .language import LanguageStudy
-from .language_run import run_language_study, study_load
-from .language_tables import TABLES
-from .scheduling import Schedule, check_parallel, choose_schedule
+from .language_tables import TABLES, language_tables, runs_table
+from .runner import Runs, run_arms
+from .scheduling import Load, Schedule, check_parallel, choose_schedule
+from .summary import seeds_for_study
+from .trainer import Trainer
+from .trials import Trial, name_key
+from .work import LanguageWork
 
-Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
-# Left out of a run's options: the inputs and the seed have keys of their own, and the rest changes no result.
-_UNRECORDED: dict[str, Any] = {
-    "seed": True,
-    "model": {"from"},
-    "data": UNRECORDED_DATA,
-    "training": {"shard_state"},
-    "arms": {"__all__": {"kv_ratio": True, "data": UNRECORDED_DATA}},
-    "factors": {"__all__": {"__all__": {"data": UNRECORDED_DATA}}},
-}
+Findings = tuple[dict[str, pd.DataFrame], list[str]]  # tables, and notes on them
 
 
-def study(
-    name: str | None = None,
-    *,
-    preset: str | None = None,
-    config: ConfigSource | None = None,
-    texts: Files = None,
-    held_out: Files = None,
-    pool: ModelName | None = None,
-    uptrain: int = 0,
-    distil: bool = False,
-    kv_method: str = "mean",
-    max_tokens: int = DEFAULT_TOKENS,
-    revision: str | None = None,
-    code: Code = None,
-    parallel: int | None = None,
-    tensorboard: LogFolder = None,
-    callback: Callback | None = None,
-    seed: int | None = None,
-    precision: str = "highest",
-    mesh: MeshSpec = None,
-    out: Out = True,
-    overwrite: bool = False,
-    progress: bool = False,
+class Addition(NamedTuple):
+    """Runs of another kind, which a study makes before those of its language models."""
+
+    name: str  # in the column `part` of the tables that both kinds have
+    tables: Sequence[str]  # that it alone has
+    run: Callable[[Any, int, int | None, Job], Findings]  # of the checked config, the seed and `parallel`
+    report: Report  # of the whole study
+
+
+class Definition(NamedTuple):
+    """A study as it was read, before any check."""
+
+    title: str
+    content: dict[str, Any]
+    base: Path = Path()  # the folder from which its paths count
+    is_packaged: bool = False
+    notes: Sequence[str] = ()  # on what was changed in reading it
+    keys: type[StudyConfig] = StudyConfig  # checks `content`; a subclass has the tables of an addition
+    addition: Addition | None = None
+
+
+def run_study(
+    definition: Definition, options: TrainingOptions, parallel: int | None, trainer: type[Trainer] = Trainer
 ) -> Result:
-    """Runs a packaged study at the size `preset`, or the study in `config`, a TOML file or a dict.
-
-    With both, `config` holds changes to the packaged study. `texts` and `held_out` are plain text
-    files or folders. `pool` is a MODEL for `kv-sharing` to merge by `kv_method`, `mean` or `fitted` on
-    `max_tokens`, and then train for `uptrain` steps: on the text, or with `distil` towards the unmerged
-    model. `parallel` is how many runs train at once. `code`, `tensorboard` and `callback` are as in
-    `train`; the callback's rows also have `arm`, `seed` and `peak_rate`.
-    """
     check_parallel(parallel)
-    title, content, base = read_definition(
-        name, preset, config, pooled=pool is not None, has_texts=bool(texts)
+    logs, addition = Logs(options.tensorboard, options.callback), definition.addition
+    study, record, run = LanguageStudy.open(
+        definition.keys, definition.title, definition.content, definition.base, options
     )
-    content, left_out = without_impossible_latent_arm(content) if name else (content, [])
-    definitions, logs = read_code(code), Logs(tensorboard, callback)
-    paths = {key: _paths(given) for key, given in (("files", texts), ("held_out", held_out)) if given}
-    if not isinstance(content.setdefault("data", {}), dict):
-        raise HeadwiseError(f"{title}: data must be a table")
-    content = overlaid(content, {"data": paths})
-    check_pooling(pool, pooling := Pooling(revision or None, uptrain, distil, kv_method, max_tokens))
-    if pool is not None:
-        content = with_pooling(content, pool, pooling, definitions)
-    if name and not content["data"].keys() & {"task", "files", "tokens", "held_out"}:
-        raise HeadwiseError(f"{title} trains on text; give it with --texts")
-    with naming(title):
-        content = with_own_code(content, definitions)
-    seed = validated(StudyConfig, content, title).seed if seed is None else seed
-    run = RunOptions(seed, precision, out or True, overwrite, progress)
-    language, record = with_stored_defaults(
-        partial(_prepare, title, base, run, mesh, definitions), content, run.out, overwrite
-    )
-    with naming(title):  # `data`, and a preset's `training`, also serve --texts and other changes
-        refuse_unused_keys(language.designs.values(), ["model"] if name else ["model", "training"])
-    on_mesh = mesh is not None and language.mesh is not None
-    schedule = choose_schedule(parallel, study_load(language), on_mesh=on_mesh)
+    # `data`, and a preset's `training`, also serve --texts and other changes.
+    study.refuse_unused_keys(["model"] if definition.is_packaged else ["model", "training"])
+    on_mesh = options.mesh is not None and study.mesh is not None
+    schedule = choose_schedule(parallel, _load(study), on_mesh=on_mesh)
     if schedule != Schedule():  # each run then has one device
-        language.mesh = None
-        language.require_memory()
-    plan, start = language.plan, language.start
-    data = list({id(each.data): each.data for each in language.designs.values()}.values())
-    reads = [
-        config,
-        code,
-        *(file for each in data for file in each.files()),
-        *(start.origin.files if start else ()),
-    ]
-    names = TABLES + gating.TABLES if plan.classifiers else TABLES
-    with start_job(record, run, tables=names, reads=reads) as job, closing(logs):
-        toys = plan.classifiers and gating.run_gating(
-            plan.classifiers, seed, plan.extend_search, parallel, job
-        )
-        tables, notes, crash = run_language_study(language, schedule, logs, job)
-        notes = study_report.notes(tables, from_scratch=start is None) + left_out + notes
-        if toys:
-            tables, notes = _joined({"classifiers": toys[0], "language": tables}), toys[1] + notes
+        study.mesh = None
+        study.require_memory()
+    names = [*TABLES, *(addition.tables if addition else ())]
+    with start_job(record, run, tables=names, reads=study.files()) as job, closing(logs):
+        added, first_notes = addition.run(study.plan, run.seed, parallel, job) if addition else ({}, [])
+        merging = study.prepare(job)
+        runs, staging = _make_runs(study, trainer, schedule, logs, job)
+        tables, notes = language_tables(study, runs, job)
+        first_notes += [*report.notes(tables, from_scratch=study.start is None), *definition.notes]
+        notes = first_notes + (study.pairs.notes if study.pairs else []) + merging + staging + notes
+        if addition:
+            tables = _joined({addition.name: added, "language": tables})
         _remove_earlier_tables(job.storage())
-        subject = listed(
-            list(dict.fromkeys(each.name if language.trains else each.scored_name for each in data))
-        )
-        subject = f"{start.name} with {subject}" if start else subject
-        result = job.finish(gating_report if toys else study_report, subject, tables, notes)
-        if crash:
+        result = job.finish(addition.report if addition else report, _subject(study), tables, notes)
+        if runs.crash:
             job.record["complete"] = False
             job.storage().save_record()
             raise HeadwiseError(
-                f"{crash}. The other arms' tables and report are in {result.folder}; once that is mended, "
-                "the same command runs what is missing"
+                f"{runs.crash}. The other arms' tables and report are in {result.folder}; once that is "
+                "mended, the same command runs what is missing"
             )
         return result
 
 
-def _prepare(
-    title: str, base: Path, run: RunOptions, mesh: MeshSpec, code: Code, content: dict[str, Any]
-) -> tuple[LanguageStudy, Record]:
-    """Checks the definition and the memory, and describes the run."""
-    plan = validated(StudyConfig, content, title)
-    with naming(title):
-        language = LanguageStudy(plan, base, run.seed, mesh, code)
-    language.require_memory()
-    language.keep_stored_head()
-    order = [arm.name for arm in language.arms]  # the first is the baseline
-    options = plan.model_dump(exclude=_UNRECORDED) | {"order": order} | head_option(language.start)
-    shelf = language.shelf
-    inputs = {"text": (shelf.shared.name, shelf.shared_identity)}
-    record = describe_run("study", config_origin(title, language.start, language.mesh), run, options, inputs)
-    own_data = {name: each.data for name, each in language.designs.items() if each.data is not shelf.shared}
-    record[CORRECTIONS] = sorted({why for each in language.designs.values() for why in each.data.corrections})
-    record[UNUSED] = sorted(set.intersection(*(set(each.unused) for each in language.designs.values())))
-    return language, record | {
-        "arm_inputs": {name: digest(each.identity()) for name, each in own_data.items()}
-    }
+def _load(study: LanguageStudy) -> Load:
+    grid, recipes = study.grid, study.recipes.values()
+    steps = {arm: study.recipes[arm].settings.steps for arm in grid.rates}
+    return Load(
+        arms=len(recipes),
+        runs=grid.size,
+        steps=sum(steps[arm] * (len(rates) + grid.seeds - 1) for arm, rates in grid.rates.items()),
+        flops=max(
+            3 * count_budget(each.config, each.data.length).flops * each.settings.sequences * each.data.length
+            for each in recipes
+        ),
+        run_bytes=max(
+            sum(training_bytes(each.config, each.settings, each.data.length, None)) for each in recipes
+        ),
+    )
+
+
+def _make_runs(
+    study: LanguageStudy, trainer: type[Trainer], schedule: Schedule, logs: Logs, job: Job
+) -> tuple[Runs, list[str]]:
+    """Trains and measures every arm. Also returns a note on any second stage of seeds."""
+    plan, grid, notes = study.plan, study.grid, []
+
+    def seeds_in_all(first_stage: Runs) -> int:
+        if not (plan.half_width and study.has_training_noise):
+            return grid.seeds
+        table, half_width = runs_table(study, first_stage), study.in_primary_unit(plan.half_width)
+        needed = seeds_for_study(table, comparisons(list(study.arms.values())), study.question, half_width)
+        notes.append(_precision_note(study, half_width, needed))
+        return max(min(needed, plan.max_seeds), plan.seeds)
+
+    def log(trial: Trial, row: dict[str, float]) -> None:
+        logs.add(trial.path, {"arm": trial.arm, "seed": trial.seed, "peak_rate": trial.rate}, row)
+        if row["step"] == study.recipes[trial.arm].settings.steps:
+            logs.finish(trial.path, [])
+
+    label = "training" if study.trains else "measuring"
+    work, modules = partial(LanguageWork, study, trainer), set(_own_modules(plan.model_dump()))
+    try:
+        with Executor(work, schedule, job, grid.size, log, modules).running(label) as execute:
+            runs = run_arms(grid, execute, seeds_in_all if plan.half_width else None)
+    finally:
+        _free_names(list(grid.rates), job.storage())
+    if not runs.crash:  # or a search may be unfinished
+        _remove_what_lost(runs, job.storage())
+    for trial, outcome in runs.chosen.items():
+        if "curves" in outcome.tables:
+            logs.finish(trial.path, outcome.tables["curves"].to_dict("records"))
+    return runs, notes
+
+
+def _subject(study: LanguageStudy) -> str:
+    data = listed(
+        list(dict.fromkeys(each.name if study.trains else each.scored_name for each in study.all_data))
+    )
+    return f"{study.start.name} with {data}" if study.start else data
+
+
+def _own_modules(value: Any) -> Iterator[str]:
+    if isinstance(value, Own):
+        yield from value.modules
+    elif isinstance(value, Mapping | list):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _own_modules(each)
+
+
+def _precision_note(study: LanguageStudy, half_width: float, needed: int) -> str:
+    plan = study.plan
+    goal = f"intervals of ± {number(half_width)} for differences in {study.question.primary}"
+    if needed <= plan.seeds:
+        return f"The first {plan.seeds} seeds were enough for {goal}."
+    note = f"By the spread of the first {plan.seeds} seeds, {goal} need {counted(needed, 'seed')}"
+    if needed > plan.max_seeds:
+        return f"{note}. But max_seeds is {plan.max_seeds}, so some intervals are wider."
+    return f"{note}, and so many were run."
+
+
+def _free_names(arms: Sequence[str], folder: RunFolder) -> None:
+    """Records the arms of which nothing is stored but first weights, so that they may still be changed."""
+    parts = " ".join(path.name for path in (folder.path / PARTS).glob("*.npy"))
+    files = " ".join(name for name in folder.record["files"] if "/step-0/" not in name)
+    if idle := [arm for arm in arms if name_key(arm) not in parts and f"/{arm}/seed-" not in files]:
+        folder.record[ARMS_WITHOUT_RUNS] = idle
+        folder.save_record()
+
+
+def _remove_what_lost(runs: Runs, folder: RunFolder) -> None:
+    """Removes the models of the rates that lost their search, unless other seeds once ran at that rate."""
+    folder.remove_empty_folders("checkpoints")
+    for trial in runs.searched.keys() - runs.chosen.keys():
+        if not folder.holds(model_folder(trial._replace(seed=(trial.seed + 1) % 2**32).path)):
+            folder.remove(model_folder(trial.path))
+            folder.remove(f"{KEPT}/{trial.path}")
 
 
 def _remove_earlier_tables(folder: RunFolder) -> None:
@@ -182,10 +207,3 @@ def _joined(parts: dict[str, dict[str, pd.DataFrame]]) -> dict[str, pd.DataFrame
             [each[name].assign(part=part) for part, each in parts.items()], ignore_index=True
         )
     return joined
-
-
-def _paths(given: Any) -> list[str]:
-    return [
-        str(Path(each).expanduser().absolute())
-        for each in ([given] if isinstance(given, str | os.PathLike) else given)
-    ]

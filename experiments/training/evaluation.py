@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from ...metrics.engine.batching import even_split
 from ...models.config import ModelConfig
-from ...models.decoder import with_parameters
+from ...models.decoder import Decoder, parameter_values, with_parameters
 from ...models.devices.placement import fetch
 from .data.base import Data, Samples
 from .loss import next_token_pass
@@ -22,6 +22,10 @@ class Evaluation(NamedTuple):
     load: Float[np.ndarray, "sparse_layer expert"]
     scored_bits: float  # the sum over the scored tokens
 
+    @property
+    def loss(self) -> float:
+        return self.losses.mean().item()
+
 
 @partial(jax.jit, static_argnames=("config", "bos"))
 def _evaluate(
@@ -29,6 +33,10 @@ def _evaluate(
 ) -> tuple[Array, Array, Array]:
     predicted = next_token_pass(with_parameters(config, values), tokens, bos, counted=counted)
     return predicted.nats, predicted.guesses, predicted.load
+
+
+def evaluate_model(model: Decoder, data: Data, samples: Samples, batch: int) -> Evaluation:
+    return evaluate(model.config, parameter_values(model), data, samples, batch)
 
 
 def evaluate(config: ModelConfig, values: Values, data: Data, samples: Samples, batch: int) -> Evaluation:

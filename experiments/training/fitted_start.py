@@ -13,16 +13,16 @@ from ...models.decoder import Decoder, count_parameters
 from ...models.errors import HeadwiseError
 from ...weights.files.hosts import on_first
 from ...weights.merging.model import fit_kv_heads, fitting_bytes
-from ...weights.merging.windows import DEFAULT_TOKENS
 from ..analyses.calibration import fit_record, write_merge_record
 from ..runs.folder import RunFolder
 from ..runs.identity import digest
 from ..runs.job import Job
 from ..runs.memory import require_memory
 from ..runs.subject import Subject
-from .architecture import trained_weights
+from .architecture import TrainedModel
 from .checkpoints import read_trained, write_trained
 from .data.base import Data
+from .initialisation import trained_weights
 from .settings import TrainingSettings
 
 
@@ -87,12 +87,11 @@ def fitted_start(
     table: Mapping[str, Any], config: ModelConfig, data: Data, start: Subject | None
 ) -> FittedStart | None:
     """Returns the fit that a checked `[model]` table asks for, if any."""
-    if not is_merged(config, start) or table.get("kv_method") != "fitted":
+    if not (start and is_merged(config, start)) or (asked := TrainedModel.of(table)).kv_method != "fitted":
         return None
-    assert start is not None
     if not data.can_train:
         raise HeadwiseError("data: KV heads are fitted on the training text, so give files beside held_out")
-    return FittedStart(start, config, data, table.get("calibration_tokens", DEFAULT_TOKENS))
+    return FittedStart(start, config, data, asked.calibration_tokens)
 
 
 def is_merged(config: ModelConfig, start: Subject | None) -> bool:

@@ -1,4 +1,4 @@
-"""The weights with which training from scratch starts."""
+"""The weights with which training starts: drawn afresh, or those of a trained model."""
 
 import zlib
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from ...models.config import ModelConfig
 from ...models.decoder import Decoder, parameters, untrained
 from ...models.devices.placement import putting
 from ...models.layers import Initialiser
+from ..runs.subject import Subject
 from .parametrisation import is_hidden, multipliers
 from .settings import TrainingSettings
 
@@ -33,6 +34,10 @@ class _Undrawn(Initialiser):
 
     def constant(self, value: float, *shape: int) -> nnx.Param:
         return nnx.Param(np.full(shape, value, np.float32))
+
+
+def trained_weights(start: Subject, mesh: Mesh | None, *, over_data: bool = False) -> Decoder:
+    return jax.tree.map(lambda each: each.astype(jnp.float32), start.load_on(mesh, over_data=over_data))
 
 
 def fresh_model(config: ModelConfig, settings: TrainingSettings, seed: int, mesh: Mesh | None) -> Decoder:

@@ -9,15 +9,15 @@ from typing import Any
 from ...models.errors import HeadwiseError
 from ...weights.files.hosts import is_first
 from ...weights.saving import refuse_url
+from ..runs.options import PathName
 
 Callback = Callable[[dict[str, Any]], object]
-LogFolder = str | os.PathLike[str] | None
 
 
 class Logs:
     """Of several hosts, the first alone logs."""
 
-    def __init__(self, tensorboard: LogFolder, callback: Callback | None) -> None:
+    def __init__(self, tensorboard: PathName | None, callback: Callback | None) -> None:
         if callback is not None and not callable(callback):
             raise HeadwiseError(f"callback must be a function of a row, not {callback!r:.40}")
         if tensorboard is not None:

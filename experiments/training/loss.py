@@ -1,4 +1,4 @@
-"""The next-token loss, and the two losses that keep a router healthy."""
+"""The next-token loss, the two losses that keep a router healthy, and the divergence from a teacher."""
 
 from functools import partial
 from typing import NamedTuple
@@ -38,6 +38,14 @@ def router_losses(
     load = jnp.zeros(count).at[chosen].add(weight / chosen.shape[-1])
     balance = count * jnp.sum(load * (weight * jax.nn.softmax(log_scores(logits, settings))).sum((0, 1)))
     return balance, jnp.sum(weight * jax.nn.logsumexp(logits, axis=-1, keepdims=True) ** 2), load
+
+
+def teacher_divergence(
+    teacher: Float[Array, "batch position vocab"], student: Float[Array, "batch position vocab"]
+) -> Float[Array, "batch position"]:
+    """Returns KL(teacher ‖ student) in nats, from their logits."""
+    wanted = jax.nn.log_softmax(teacher)
+    return jnp.sum(jnp.exp(wanted) * (wanted - jax.nn.log_softmax(student)), axis=-1)
 
 
 def next_token_pass(

@@ -27,21 +27,13 @@ def finding(data: str, tables: Tables) -> str:
     )
 
 
-def overview(tables: Tables) -> pd.DataFrame:
+def table(tables: Tables) -> pd.DataFrame:
     rows = tables["metrics"]
     rows = rows.iloc[:: -max(len(rows) // 10, 1)].iloc[::-1]
-    columns = {"training loss": rows.train_loss, "held-out loss": rows.loss, "accuracy": rows.accuracy}
-    columns |= {name: rows[name] for name in measured_columns(rows)[:3]}
-    return rows[["step", "tokens"]].assign(**{name: each.map(number) for name, each in columns.items()})
-
-
-def table(tables: Tables) -> pd.DataFrame:
-    headings = {
-        "tokens": "training tokens",
-        "training loss": "training loss (bits per token)",
-        "held-out loss": label("loss"),
-    }
-    return overview(tables).rename(columns=lambda name: headings.get(name, label(name)))
+    headings = {"train_loss": "training loss (bits per token)"}
+    headings |= {name: label(name) for name in ["loss", "accuracy", *measured_columns(rows)[:3]]}
+    counts = rows[["step", "tokens"]].rename(columns={"tokens": "training tokens"})
+    return counts.assign(**{heading: rows[name].map(number) for name, heading in headings.items()})
 
 
 def notes(tables: Tables) -> list[str]:

@@ -180,6 +180,12 @@ class TrainConfig(SectionOfTables):
     ablate_layer: Annotated[int, Field(ge=0)] = 0
     minimal_pairs: str | None = None
 
+    def given(self, table: str) -> dict[str, Any]:
+        """Returns what the config has in `model`, `data` or `training`, without defaults."""
+        if isinstance(section := getattr(self, table), dict):
+            return section
+        return {name: getattr(section, name) for name in section.model_fields_set}
+
     def read_minimal_pairs(self, base: Path) -> MinimalPairs | None:
         """Reads the file or folder that the config names, from `base`."""
         return (

@@ -19,8 +19,7 @@ from ...models.errors import HeadwiseError
 from ...models.ffn.routing import CHOICE_BIAS
 from ...models.layers import is_matrix
 from ...models.own_code import Own
-from .distillation import teacher_divergence
-from .loss import next_token_pass
+from .loss import next_token_pass, teacher_divergence
 from .parametrisation import Multipliers, is_hidden, multipliers
 from .settings import TrainingSettings
 

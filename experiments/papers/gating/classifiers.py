@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +16,12 @@ from ....metrics.reading.curvature import Jet, jet_curvature, jet_proxy, push_je
 from ....models.decoder import filled, parameters
 from ....models.layers import Initialiser, Linear
 from ....models.layout import Layout
-from ...studies.definition import ClassifierSettings
 from ...studies.trials import Outcome
-from ...training.loop import Diverged
 from ...training.settings import TrainingSettings
 from ...training.step import State, Values, compile_step, first_state, schedule
 from .constructions import one_head
+from .settings import ClassifierDesign, ClassifierSettings
 
-TASKS = ("curved", "linear")
 POINTS, NOISE, EDGE = 8, 0.2, 2.0
 _HELD_OUT, _CENTRES = 4096, 256
 _GRID = np.stack(np.meshgrid(*[np.linspace(-EDGE, EDGE, 64)] * 2), axis=-1).reshape(-1, 2)
@@ -39,18 +37,6 @@ def _draw(rng: np.random.Generator, count: int, task: str) -> tuple[np.ndarray, 
     """Returns noisy copies of random centres, and the centres' labels."""
     centres = rng.uniform(-EDGE, EDGE, (count, 2))
     return (centres[:, None] + rng.normal(0, NOISE, (count, POINTS, 2))).astype("f"), label(centres, task)
-
-
-class Design(NamedTuple):
-    strength: float | None  # None: there is no gate
-    wider: bool = False  # by as many parameters as a gate has
-    nonlinear: bool = False  # SiLU where the gate would be
-    residual_layers: int = 0  # 0: one layer, and no residual stream
-
-    @property
-    def switches(self) -> np.ndarray:
-        """What arms of one shape differ in, as data, so that they share a compilation."""
-        return np.array([self.strength or 0, self.nonlinear, self.residual_layers > 0], "f")
 
 
 class Classifier(nnx.Module):
@@ -126,7 +112,7 @@ def _loss(margins: np.ndarray) -> float:
 
 
 def train_classifier(
-    design: Design, task: str, plan: ClassifierSettings, seed: int, rate: float, *, boundary: bool
+    design: ClassifierDesign, task: str, plan: ClassifierSettings, seed: int, rate: float, *, boundary: bool
 ) -> Outcome:
     shape = (plan.width, plan.width * 5 // 4 if design.wider else plan.width, design.residual_layers or 1)
     settings = TrainingSettings(steps=plan.steps, batch=plan.batch, weight_decay=1e-4)
@@ -144,7 +130,7 @@ def train_classifier(
         [np.where(labels, 1, -1) * logits(points) for points, labels in held_out]
     )
     if not np.isfinite(margins).all():
-        raise Diverged
+        return Outcome()  # it diverged
     points = held_out[1][0][:_CENTRES]
     jets, values = _jets(shape, state.values, points, design.switches)
     variance = np.asarray(values).var(0).sum()

@@ -12,10 +12,9 @@ from ...report.section import Section
 from ...report.wording import intervals, number, p_value, with_interval
 from ...runs.result import Result, Tables
 from ...studies import report as study
-from ...studies.definition import ClassifierSettings
+from ...studies.measure_sections import means
 from ...studies.verdicts import PAIRED, differences_table, shown_differences
-from .classifiers import TASKS
-from .study import CONTROLS, ClassifierArm, arm_rows, classifier_arms
+from .settings import CONTROLS, TASKS, ClassifierArm, ClassifierSettings, arm_rows, classifier_arms
 
 _MEASURES = {
     "accuracy": "accuracy (share correct)",
@@ -52,21 +51,11 @@ def finding(subject: str, tables: Tables) -> str:
     )
 
 
-def overview(tables: Tables) -> pd.DataFrame:
-    classifiers = _part(tables, "classifiers")
-    names = {
-        "accuracy": "accuracy",
-        "scale_free": "scale-free |K|",
-        "positive": "share with K > 0",
-        "proxy": "proxy",
-    }
-    arms = classifiers["summary"].query("measure == 'accuracy'")[["arm"]]
-    return arms.assign(**{label: study.means(classifiers, name) for name, label in names.items()})
-
-
 def table(tables: Tables) -> pd.DataFrame:
-    headings = {"scale-free |K|": "scale_free", "share with K > 0": "positive"}
-    return overview(tables).rename(columns=headings).rename(columns=_HEADINGS)
+    classifiers = _part(tables, "classifiers")
+    arms = classifiers["summary"].query("measure == 'accuracy'")[["arm"]]
+    names = ("accuracy", "scale_free", "positive", "proxy")
+    return arms.assign(**{_HEADINGS[name]: means(classifiers, name) for name in names})
 
 
 def sections(result: Result) -> list[Section]:

@@ -1,10 +1,9 @@
 """The gating study's classifiers and constructions. Its language models are a study like any other."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,61 +16,27 @@ from ....models.errors import HeadwiseError
 from ...runs.folder import RunFolder
 from ...runs.job import Job
 from ...studies.arms import Comparison
-from ...studies.definition import ClassifierSettings
-from ...studies.execution import executing
+from ...studies.execution import Executor
 from ...studies.looks import at_this_look
 from ...studies.runner import Grid, run_arms
 from ...studies.scheduling import Load, Schedule, choose_schedule
+from ...studies.study import Addition, Findings
 from ...studies.summary import Question, search_notes, summary_tables
 from ...studies.trials import Outcome, Trial, Watcher
-from ...training.loop import Diverged
-from . import constructions
-from .classifiers import TASKS, Design, train_classifier
+from . import constructions, report
+from .classifiers import train_classifier
+from .settings import (
+    TASKS,
+    ClassifierArm,
+    ClassifierSettings,
+    WithClassifiers,
+    arm_rows,
+    classifier_arms,
+    compared,
+)
 
-TABLES = ("correlations", "boundaries", "constructions", "depth")
-CONTROLS = {"ungated-wider": Design(None, wider=True), "ungated-nonlinear": Design(None, nonlinear=True)}
 _CURVATURES = ("scale_free", "curvature", "proxy")
 _CONSTRUCTED_DEPTHS = (1, 2, 4, 8, 16, 32)
-
-
-class ClassifierArm(NamedTuple):
-    part: str  # a task, or "depth" for the residual stacks
-    kind: str  # "alpha" for a gate of some strength, a control's name, or for a stack "gated" or "ungated"
-    design: Design
-
-    @property
-    def name(self) -> str:
-        """Such as `curved/alpha-0.5`, `linear/ungated-wider` or `depth/gated-4`."""
-        level = self.design.strength if self.kind == "alpha" else self.design.residual_layers or None
-        return f"{self.part}/{self.kind}" + ("" if level is None else f"-{level:g}")
-
-
-def classifier_arms(plan: ClassifierSettings) -> dict[str, ClassifierArm]:
-    designs = [*(("alpha", Design(each)) for each in sorted({0.0, 1.0, *plan.strengths})), *CONTROLS.items()]
-    arms = [ClassifierArm(task, kind, design) for kind, design in designs for task in TASKS]
-    for depth, (kind, strength) in product(sorted(set(plan.depths)), (("ungated", None), ("gated", 1.0))):
-        arms.append(ClassifierArm("depth", kind, Design(strength, residual_layers=depth)))
-    return {arm.name: arm for arm in arms}
-
-
-def arm_rows(table: pd.DataFrame, arms: Mapping[str, ClassifierArm], part: str, kind: str) -> pd.DataFrame:
-    """Returns the rows of the arms of one part and kind, with their `strength` and `layers`."""
-    rows = table[table.arm.isin([name for name, arm in arms.items() if (arm.part, arm.kind) == (part, kind)])]
-    designs = [arms[name].design for name in rows.arm]
-    return rows.assign(
-        strength=[each.strength or 0 for each in designs], layers=[each.residual_layers for each in designs]
-    )
-
-
-def _compared(arms: Mapping[str, ClassifierArm]) -> Iterator[tuple[str, str]]:
-    """Yields each gate against none, the full gate against each control, and each stack against its twin."""
-    for task in TASKS:
-        weakest, *gates = (name for name, arm in arms.items() if (arm.part, arm.kind) == (task, "alpha"))
-        yield from ((gate, weakest) for gate in gates)
-        yield from ((gates[-1], f"{task}/{control}") for control in CONTROLS)
-    yield from (
-        (name, arm._replace(kind="ungated").name) for name, arm in arms.items() if arm.kind == "gated"
-    )
 
 
 @dataclass(frozen=True)
@@ -94,31 +59,28 @@ class _Classifiers:
     def _train(self, trial: Trial) -> dict[str, Any]:
         part, _, design = classifier_arms(self.plan)[trial.arm]
         task, pictured = (part, trial.seed == self.seed) if part in TASKS else ("curved", False)
-        try:
-            return train_classifier(
-                design, task, self.plan, trial.seed, trial.rate, boundary=pictured
-            ).to_json()
-        except Diverged:
-            return Outcome().to_json()
+        return train_classifier(design, task, self.plan, trial.seed, trial.rate, boundary=pictured).to_json()
 
 
-def run_gating(
-    plan: ClassifierSettings, seed: int, extensions: int, parallel: int | None, job: Job
-) -> tuple[dict[str, pd.DataFrame], list[str]]:
-    """Trains the classifiers and builds the constructions. Returns the tables, and notes on them."""
+def _run(study: WithClassifiers, seed: int, parallel: int | None, job: Job) -> Findings:
+    """Trains the classifiers and builds the constructions."""
+    plan = study.classifiers
+    assert plan is not None
     arms = classifier_arms(plan)
-    grid = Grid(dict.fromkeys(arms, plan.learning_rates), seed, plan.seeds, extensions)
+    grid = Grid(dict.fromkeys(arms, plan.learning_rates), seed, plan.seeds, study.extend_search)
     load = Load(len(arms), grid.size, grid.size * plan.steps, flops=0, run_bytes=0)
     schedule = choose_schedule(parallel, load, on_mesh=False) if backend().is_cpu else Schedule()
-    with executing(partial(_Classifiers, plan, seed), schedule, job, "classifiers", grid.size) as execute:
+    with Executor(partial(_Classifiers, plan, seed), schedule, job, grid.size).running(
+        "classifiers"
+    ) as execute:
         runs = run_arms(grid, execute)
     if runs.crash:
         raise HeadwiseError(runs.crash)
     places = {name: [*TASKS, "depth"].index(arm.part) for name, arm in arms.items()}
     table = runs.table().sort_values("arm", key=lambda arm: arm.map(places), kind="stable", ignore_index=True)
-    compared = [Comparison(a, b, {a: 1, b: -1}) for a, b in _compared(arms)]
+    pairs = [Comparison(a, b, {a: 1, b: -1}) for a, b in compared(arms)]
     ranges = dict.fromkeys([*_CURVATURES, "singular", "parameters"], (0, np.inf)) | {"positive": (0, 1)}
-    tabulate = partial(summary_tables, runs, table, compared, Question(ranges=ranges))
+    tabulate = partial(summary_tables, runs, table, pairs, Question(ranges=ranges))
     tables = at_this_look(job.storage(), "classifiers", plan.seeds, tabulate)
     built = _constructions_table()
     tables |= runs.stacked() | {
@@ -127,6 +89,9 @@ def run_gating(
         "depth": _depth_table(table, arms, built),
     }
     return tables, search_notes(runs)
+
+
+CLASSIFIERS = Addition("classifiers", ("correlations", "boundaries", "constructions", "depth"), _run, report)
 
 
 def _correlations_table(runs: pd.DataFrame, arms: Mapping[str, ClassifierArm]) -> pd.DataFrame:

@@ -1,47 +1,41 @@
 """The definition of `study kv-sharing --pool MODEL`, whose arms depend on that model."""
 
 import os
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ....models.errors import HeadwiseError
-from ....weights.checkpoint import ModelName, open_checkpoint
+from ....weights.checkpoint import open_checkpoint
 from ....weights.files.supplied_code import Code
 from ....weights.merging.pooling import fewer_kv_heads
-from ....weights.merging.windows import DEFAULT_TOKENS
 from ...analyses.calibration import KV_METHODS
 from ...inputs.configs import merged
 from ...inputs.lists import parse_choice
+from ..command import Pooling
 
 _CLAIMED_RATIO = 4  # it is said to hide what higher ratios keep, so those are compared with it too
 
 
-class Pooling(NamedTuple):
-    """The options that go with `--pool`."""
-
-    revision: str | None = None
-    uptrain: int = 0
-    distil: bool = False
-    kv_method: str = KV_METHODS[0]
-    max_tokens: int = DEFAULT_TOKENS
-
-
-def check_pooling(model: ModelName | None, options: Pooling) -> None:
+def _check(options: Pooling) -> None:
     parse_choice(options.kv_method, "KV method", KV_METHODS)
-    if model is None and options != Pooling():
+    if options.pool is None and replace(options, revision=options.revision or None) != Pooling():
         raise HeadwiseError(
             "--kv-method, --max-tokens, --distil, --uptrain and --revision go with --pool MODEL"
         )
     if options.distil and not options.uptrain:
         raise HeadwiseError("--distil is a way of uptraining; give the number of steps with --uptrain")
-    if options.max_tokens != DEFAULT_TOKENS and options.kv_method != "fitted":
+    if options.max_tokens != Pooling.max_tokens and options.kv_method != "fitted":
         raise HeadwiseError("--max-tokens goes with --kv-method fitted")
 
 
-def with_pooling(content: dict[str, Any], model: ModelName, options: Pooling, code: Code) -> dict[str, Any]:
-    """Adds the model, the steps and the data; and the arms, unless the user's config has its own."""
-    config = open_checkpoint(model, options.revision, code).config
+def with_pooling(content: dict[str, Any], options: Pooling, code: Code) -> dict[str, Any]:
+    """Adds any model, with the steps and the data; and the arms, unless the user's config has its own."""
+    _check(options)
+    if (model := options.pool) is None:
+        return content
+    config = open_checkpoint(model, options.revision or None, code).config
     counts = [config.kv_heads, *reversed(fewer_kv_heads(config, model, "pool"))]
     path = Path(model).expanduser()
     start: dict[str, Any] = {"from": str(path.absolute()) if path.is_dir() else os.fspath(model)}

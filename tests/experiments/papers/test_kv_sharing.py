@@ -8,15 +8,18 @@ import pandas as pd
 import pytest
 from browser import assert_displays_well
 from cases import CASES
+from fake_trainer import fake_study
 from merging import with_rotated_copies
 from tiny import TEXTS, byte_level_tokenizer
 
 from headwise.experiments import study, train
-from headwise.experiments.papers.kv_sharing.latent_arm import without_impossible_latent_arm
+from headwise.experiments.papers.command import Pooling, StudyChoice
+from headwise.experiments.papers.packaged import packaged, read_study
 from headwise.experiments.studies.controls import matching_noise, with_noise
-from headwise.experiments.studies.definition import StudyConfig, packaged, read_definition
+from headwise.experiments.studies.definition import StudyConfig
 from headwise.experiments.studies.language import LanguageStudy
 from headwise.experiments.training import fitted_start
+from headwise.experiments.training.command import TrainingOptions
 from headwise.models import HeadwiseError, count_budget
 from headwise.models.decoder import parameter_values
 from headwise.models.devices.backend import compiling_for
@@ -81,7 +84,7 @@ def test_pooling_has_an_arm_and_a_control_for_each_ratio_and_speaks_of_no_traini
 
 @pytest.mark.slow
 def test_fitted_copies_lose_nothing_are_fitted_once_and_never_on_what_is_scored(
-    copies, tmp_path, monkeypatch
+    copies, tmp_path, monkeypatch, unreported
 ):
     seen, fit = [], fitted_start.fit_kv_heads
     monkeypatch.setattr(
@@ -121,7 +124,7 @@ def test_a_fit_on_a_copy_of_the_held_out_text_is_refused(copies, text, tmp_path)
 
 @pytest.mark.slow
 def test_distilling_nears_the_unmerged_model_alike_in_train_and_in_one_compiled_step(
-    tiny_folder, text, tmp_path
+    tiny_folder, text, tmp_path, unreported
 ):
     training = {"batch": 4, "learning_rate": 0.003, "evaluate_every": 10}
     options = {"pool": tiny_folder, "texts": text, "uptrain": 80, "distil": True}
@@ -145,7 +148,7 @@ def test_distilling_nears_the_unmerged_model_alike_in_train_and_in_one_compiled_
 
 @pytest.fixture(scope="module")
 def twins(tmp_path_factory):
-    return study(config=TWINS, out=tmp_path_factory.mktemp("twins"))
+    return study(config=TWINS, out=tmp_path_factory.mktemp("twins"), parallel=1)
 
 
 @pytest.mark.slow
@@ -166,12 +169,12 @@ def test_a_control_is_the_baseline_with_noise_in_keys_and_values_and_has_the_oth
 
 
 @pytest.mark.slow
-def test_a_control_is_made_again_when_the_run_that_it_matches_changes(twins):
+def test_a_control_is_made_again_when_the_run_that_it_matches_changes(twins, unreported):
     pd.testing.assert_frame_equal(study(config=TWINS, out=twins.folder)["controls"], twins["controls"])
     arms = {"whole": {}, "shared": {"model": {"kv_heads": 1}}, "control": {"same_loss_as": "shared"}}
     out = twins.folder.parent / "grown"
     for rate in (0.02, 1e-4):
-        grown = study(config=TWINS | {"arms": arms, "seeds": 1, "learning_rates": [rate]}, out=out)
+        grown = fake_study(TWINS | {"arms": arms, "seeds": 1, "learning_rates": [rate]}, out=out)
         assert grown["controls"].target_loss.item() == grown["runs"].loss[1]
 
 
@@ -200,7 +203,7 @@ def test_a_loss_that_no_noise_gives_is_not_called_met():
 def test_the_verdict_keeps_its_tasks_settings_from_the_users_text():
     on_task = StudyConfig.model_validate(packaged("kv-sharing", "verdict"))
     on_text = packaged("kv-sharing", "verdict", has_texts=True)
-    assert (on_task.data.task, on_task.margins(on_task.primary)["contrast_kl"]) == (
+    assert (on_task.data.task, on_task.margin["contrast_kl"]) == (
         "copying",
         pytest.approx(np.log(1.5), abs=1e-3),
     )
@@ -210,9 +213,10 @@ def test_the_verdict_keeps_its_tasks_settings_from_the_users_text():
 
 @pytest.mark.parametrize("changes", [{}, {"qk_norm": "head"}, {"rotary": {"fraction": 0.5}}, {"width": 32}])
 def test_the_latent_arm_has_the_cache_of_ratio_4_or_is_left_out_where_it_cannot_be(changes):
-    content = read_definition("kv-sharing", "quick", {"model": changes}, pooled=False, has_texts=False)[1]
-    content, notes = without_impossible_latent_arm(content)
-    configs = LanguageStudy(StudyConfig(**content), Path(), 0, None).configs
+    chosen = StudyChoice("kv-sharing", config={"model": changes})
+    definition = read_study(chosen, Pooling(), TrainingOptions())[0]
+    recipes = LanguageStudy("", StudyConfig(**definition.content), Path(), 0).recipes
+    configs, notes = {arm: each.config for arm, each in recipes.items()}, definition.notes
     assert ("latent" in configs, len(notes)) == ((False, 1) if changes else (True, 0))
     if not changes:
         assert count_budget(configs["latent"]).kv_cache == count_budget(configs["ratio-4"]).kv_cache == 32

@@ -5,8 +5,11 @@ import pytest
 from scipy import stats
 
 from headwise.experiments import study
+from headwise.experiments.papers.command import STUDIES
+from headwise.experiments.papers.gating.settings import WithClassifiers
+from headwise.experiments.papers.packaged import packaged
 from headwise.experiments.studies.arms import comparisons, expand_arms
-from headwise.experiments.studies.definition import PRESETS, STUDIES, StudyConfig, overlaid, packaged
+from headwise.experiments.studies.definition import StudyConfig, overlaid
 from headwise.experiments.studies.language import LanguageStudy
 from headwise.experiments.studies.speed import on_frontier
 from headwise.metrics.statistics.paired import over_seeds
@@ -14,21 +17,21 @@ from headwise.models import HeadwiseError, count_budget
 
 
 def budgets(name, preset):
-    plan = StudyConfig.model_validate(overlaid(packaged(name, preset), {"data": {"task": "induction"}}))
-    language = LanguageStudy(plan, Path(), 0, None)
+    plan = WithClassifiers.model_validate(overlaid(packaged(name, preset), {"data": {"task": "induction"}}))
+    language = LanguageStudy(name, plan, Path(), 0)
     return language, {
-        arm: getattr(count_budget(config), plan.budget) for arm, config in language.configs.items()
+        arm: getattr(count_budget(each.config), plan.budget) for arm, each in language.recipes.items()
     }
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", ["quick", "cpu", "full"])
 @pytest.mark.parametrize("name", STUDIES)
 def test_every_preset_is_valid_and_its_adjusted_arms_match(name, preset):
     language, found = budgets(name, preset)
     assert language.plan.seeds >= (2 if preset == "quick" else 3)
-    for arm in language.arms:
+    for arm in language.arms.values():
         if arm.adjust:
-            assert found[arm.name] == pytest.approx(found[language.arms[0].name], rel=0.01)
+            assert found[arm.name] == pytest.approx(next(iter(found.values())), rel=0.01)
 
 
 @pytest.mark.slow
@@ -82,6 +85,7 @@ def with_control(control, **matched):
     ("options", "message"),
     [
         ({}, "name a study"),
+        ({"name": "gating", "preset": "verdict"}, "unknown preset 'verdict'; choose from quick, cpu, full$"),
         ({"name": "shape", "preset": "full"}, "give it with --texts"),
         (
             {"name": "kv-sharing", "config": {"model": {"heads": 32}}},

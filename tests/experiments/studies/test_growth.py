@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from browser import assert_displays_well
+from fake_trainer import FakeTrainer, fake_study, no_report
 from own_ideas import alibi, echo, embedding_norm, momentum
 from tiny import TEXTS
 
 from headwise.experiments import study, train
+from headwise.experiments.studies.trainer import Trainer
 from headwise.models import HeadwiseError
-
-pytestmark = pytest.mark.slow
 
 BASE = {
     "seeds": 2,
@@ -28,19 +28,18 @@ SMALL = BASE | {"arms": ARMS}
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    return study(config=SMALL, out=tmp_path_factory.mktemp("small"))
+    return fake_study(SMALL, out=tmp_path_factory.mktemp("small"))
 
 
 @pytest.fixture
-def copy(small, tmp_path, monkeypatch):
-    monkeypatch.setattr("headwise.experiments.runs.job.write_report", lambda *_: None)
+def copy(small, tmp_path):
     return shutil.copytree(small.folder, tmp_path / "copy")
 
 
 def trained(config, out):
     """Returns the result, and the arm, seed and rate of each run that it trained."""
     rows = []
-    result = study(config=config, out=out, callback=rows.append, parallel=1)
+    result = fake_study(config, out=out, callback=rows.append)
     return result, [(row["arm"], row["seed"], row["peak_rate"]) for row in rows if row["step"] == 0]
 
 
@@ -58,7 +57,7 @@ def test_more_seeds_arms_and_measures_train_only_what_is_new_and_give_a_fresh_st
         ("again", 1),
         ("again", 2),
     ]
-    fresh = study(config=grown, out=tmp_path / "fresh", parallel=1)
+    fresh = fake_study(grown, out=tmp_path / "fresh")
     assert (set(result["differences"].level), set(fresh["differences"].level)) == ({0.0025}, {0.05})
     of_the_look = ["level", "verdict", "seeds_needed"]
     for name, table in fresh.tables.items():
@@ -81,24 +80,26 @@ def test_a_new_rate_is_tried_on_one_seed_and_the_search_goes_on_past_its_edge(co
 
 
 def test_a_rate_that_lost_its_search_gets_its_model_back_when_it_is_chosen(copy):
-    study(config=SMALL | {"learning_rates": [0.0001, 0.02], "extend_search": 0}, out=copy, parallel=1)
-    result = study(config=SMALL | {"learning_rates": [0.0001]}, out=copy, parallel=1)
+    fake_study(SMALL | {"learning_rates": [0.0001, 0.02], "extend_search": 0}, out=copy)
+    result = fake_study(SMALL | {"learning_rates": [0.0001]}, out=copy)
     assert all((copy / each / "headwise.json").is_file() for each in result["runs"].model)
 
 
+@pytest.mark.slow
 def test_a_measure_with_a_name_that_headwise_has_is_renamed_and_shown(small, tmp_path):
     def reanalysis_cost(model, texts):
         return embedding_norm(model, texts)
 
     copy = shutil.copytree(small.folder, tmp_path / "copy")
-    result = study(config=SMALL | {"measures": [reanalysis_cost]}, out=copy, parallel=1)
+    result = fake_study(SMALL | {"measures": [reanalysis_cost]}, out=copy)
     assert "own_reanalysis_cost" in result.table
     assert any("is called own_reanalysis_cost" in note for note in result.notes)
+    assert "own-own_reanalysis_cost" in result.figures
 
 
 def test_a_headline_does_not_take_an_arm_that_diverged_for_one_seed(copy):
     arms = {"plain": {}, "wild": {"training": {"learning_rate": 1e30}}}
-    finding = study(config=BASE | {"arms": arms}, out=copy, parallel=1).finding
+    finding = fake_study(BASE | {"arms": arms}, out=copy).finding
     assert "in every arm that gave one." in finding
     assert "no verdict on the held-out loss, since wild diverged in 2 of 2 seeds." in finding
 
@@ -112,6 +113,14 @@ def crashing_edit(is_mended):
     return {"model": {"edits": {"scores": lambda scores: edit(scores)}}}
 
 
+class TrainsMine(FakeTrainer):
+    """The arm `mine` gets the real trainer, whose gradient finds the fault."""
+
+    def train(self, trials, watcher):
+        return (Trainer if trials[0].arm == "mine" else FakeTrainer).train(self, trials, watcher)
+
+
+@pytest.mark.slow
 def test_an_arm_that_crashes_loses_no_others_tables_and_runs_once_it_is_mended(small, copy):
     def config(is_mended):
         control = {"same_loss_as": "mine"}
@@ -120,14 +129,14 @@ def test_an_arm_that_crashes_loses_no_others_tables_and_runs_once_it_is_mended(s
         }
 
     with pytest.raises(HeadwiseError, match=r"arm mine failed \(test_growth.py, line \d+\): ZeroDivision"):
-        study(config=config(False), out=copy, parallel=1)
+        fake_study(config(False), out=copy, trainer=TrainsMine)
     differences = pd.read_csv(copy / "differences.csv").query("primary").set_index("arm")
     assert differences.reason["mine"] == "mine crashed"
     assert differences.difference["alibi"] == pytest.approx(small["differences"].difference[0])
     assert not json.loads((copy / "run.json").read_text())["complete"]
     assert [each[:2] for each in trained(config(True), copy)[1]] == [("mine", 0), ("mine", 1)]
     with pytest.raises(HeadwiseError, match=r"arm mine: model was.*another name"):
-        study(config=config(False), out=copy)
+        fake_study(config(False), out=copy)
 
 
 def test_a_changed_measure_is_measured_again_and_trains_nothing(copy):
@@ -143,10 +152,11 @@ def test_a_changed_measure_is_measured_again_and_trains_nothing(copy):
     assert (result["runs"].own_loss != result["runs"].loss).all()
 
 
+@pytest.mark.slow
 def test_tables_of_a_measure_that_was_dropped_are_removed(copy):
-    study(config=SMALL | {"measures": ["heads"]}, out=copy)
+    fake_study(SMALL | {"measures": ["heads"]}, out=copy)
     assert (copy / "heads.csv").exists()
-    study(config=SMALL, out=copy)
+    fake_study(SMALL, out=copy)
     assert not (copy / "heads.csv").exists()
 
 
@@ -154,26 +164,26 @@ def test_a_name_keeps_its_meaning_even_after_its_arm_was_dropped(copy):
     redefined = SMALL | {"arms": ARMS | {"alibi": {"model": {"ffn_width": 8}}}}
     for _ in range(2):
         with pytest.raises(HeadwiseError, match=r"different run \(arm alibi: model was"):
-            study(config=redefined, out=copy)
-        study(config=SMALL | {"arms": {"plain": {}, "b": {}}}, out=copy)
+            fake_study(redefined, out=copy)
+        fake_study(SMALL | {"arms": {"plain": {}, "b": {}}}, out=copy)
     with pytest.raises(HeadwiseError, match="steps was 40, now 41"):
-        study(config=SMALL | {"training": BASE["training"] | {"steps": 41}}, out=copy)
+        fake_study(SMALL | {"training": BASE["training"] | {"steps": 41}}, out=copy)
 
 
 def test_an_adjusted_arm_is_another_arm_beside_another_baseline(copy):
     narrow = {"narrow": {"model": {"head_size": 4}, "adjust": "ffn_width"}}
     untrained = BASE | {"training": {"steps": 0}, "model": {"layers": 1}}
-    study(config=untrained | {"arms": {"a": {}} | narrow}, out=copy, overwrite=True)
+    fake_study(untrained | {"arms": {"a": {}} | narrow}, out=copy, overwrite=True)
     with pytest.raises(HeadwiseError, match="arm narrow: adjusted to was"):
-        study(config=untrained | {"arms": {"b": {"model": {"ffn_width": 128}}} | narrow}, out=copy)
+        fake_study(untrained | {"arms": {"b": {"model": {"ffn_width": 128}}} | narrow}, out=copy)
 
 
 def test_a_default_folder_is_taken_only_by_a_study_that_adds_to_it(copy, monkeypatch):
     monkeypatch.chdir(copy.parent)
-    first = study(config=SMALL).folder
+    first = fake_study(SMALL).folder
     result, new = trained(SMALL | {"seeds": 3}, True)
     assert (result.folder, len(new)) == (first, 2)
-    assert study(config=SMALL | {"seeds": 3, "arms": {"plain": {}, "b": {}}}).folder != first
+    assert fake_study(SMALL | {"seeds": 3, "arms": {"plain": {}, "b": {}}}).folder != first
 
 
 def test_a_study_of_the_release_grows_with_the_settings_that_it_began_with(tmp_path):
@@ -183,54 +193,19 @@ def test_a_study_of_the_release_grows_with_the_settings_that_it_began_with(tmp_p
     }
     config |= {"training": {"steps": 4}, "learning_rates": [0.001, 0.002]}
     released = config | {"extend_search": 0, "training": {"steps": 4, "initialisation": "fixed"}}
-    first = study(config=released, out=tmp_path)
+    first = fake_study(released, out=tmp_path)
     record = {key: value for key, value in first.run.items() if key not in ("config_keys", "arm_inputs")}
     del record["options"]["extend_search"], record["options"]["training"]["initialisation"]
+    record["headwise_run_format"], record["versions"]["headwise"] = 1, "0.1.0"
     (tmp_path / "run.json").write_text(json.dumps(record))
     result, new = trained(config | {"seeds": 3}, tmp_path)
     assert new == [("a", 2, 0.002), ("b", 2, 0.002)]
     assert result.run["options"]["training"]["initialisation"] == "fixed"
 
 
-def test_arms_vary_training_and_data_and_one_that_diverges_or_never_learns_is_named(tmp_path):
-    changes = {
-        "momentum": {"training": {"optimiser": momentum, "batch": 8}},
-        "recall": {"data": {"task": "recall", "length": 8}},
-        "wild": {"training": {"learning_rate": 1e30}},
-        "untrained": {"training": {"steps": 0}},
-    }
-    config = BASE | {"arms": {"plain": {}} | changes, "measures": [embedding_norm]}
-    config["training"] = BASE["training"] | {"measure_every": 20, "keep_every": 40}
-    result = study(config=config, out=tmp_path / "study", parallel=1)
-    runs = result["runs"].query("seed == 1").set_index("arm")
-    for arm in ("momentum", "recall"):
-        alone = {key: BASE[key] | changes[arm].get(key, {}) for key in ("model", "data", "training")}
-        assert runs.loss[arm] == train(alone, seed=1, out=tmp_path / arm)["summary"].loss[0]
-    assert np.isnan(runs.loss["wild"])
-    assert "Not every arm learned its task: recall, wild and untrained did not." in result.finding
-    assert any("different held-out tokens" in note for note in result.notes)
-    assert result["curves"].embedding_norm.notna().all()
-    assert (tmp_path / "study/kept/plain/seed-1-rate-0.02/step-0").is_dir()
-    assert_displays_well(result)
-
-
-def test_arms_with_other_texts_have_their_own_tokens_and_a_changed_text_is_another_arm(tmp_path):
-    for name, texts in {"a": TEXTS[:32], "b": TEXTS[32:]}.items():
-        (tmp_path / f"{name}.txt").write_text("\n".join(texts), "utf-8")
-    data = {"files": str(tmp_path / "a.txt"), "vocab_size": 300, "length": 16}
-    other = {"files": str(tmp_path / "b.txt")}
-    config = BASE | {"data": data, "arms": {"a": {}, "b": {"data": other}}, "seeds": 1}
-    loss = study(config=config, out=tmp_path / "study")["runs"].loss[1]
-    alone = {"model": BASE["model"], "training": BASE["training"], "data": data | other}
-    assert loss == train(alone, out=tmp_path / "alone")["summary"].loss[0]
-    (tmp_path / "b.txt").write_text("\n".join(TEXTS[30:]), "utf-8")
-    with pytest.raises(HeadwiseError, match="arm b: input was"):
-        study(config=config, out=tmp_path / "study")
-
-
 def test_a_second_stage_trains_the_seeds_that_the_precision_needs(copy):
     precise = {"seeds": 5, "primary": "embedding_norm", "measures": [embedding_norm], "margin": 10.0}
-    values = study(config=SMALL | precise, out=copy)["runs"].pivot(
+    values = fake_study(SMALL | precise, out=copy)["runs"].pivot(
         index="seed", columns="arm", values="embedding_norm"
     )
     half_width = 2.776 * (values.alibi - values.plain).std() / 6.5**0.5  # t at 4 degrees of freedom
@@ -256,4 +231,43 @@ def test_a_second_stage_trains_the_seeds_that_the_precision_needs(copy):
 )
 def test_a_wrong_question_is_refused(changes, message, copy):
     with pytest.raises(HeadwiseError, match=message):
-        study(config=SMALL | changes, out=copy)
+        fake_study(SMALL | changes, out=copy)
+
+
+@pytest.mark.slow
+def test_arms_vary_training_and_data_and_one_that_diverges_or_never_learns_is_named(tmp_path):
+    changes = {
+        "momentum": {"training": {"optimiser": momentum, "batch": 8}},
+        "recall": {"data": {"task": "recall", "length": 8}},
+        "wild": {"training": {"learning_rate": 1e30}},
+        "untrained": {"training": {"steps": 0}},
+    }
+    config = BASE | {"arms": {"plain": {}} | changes, "measures": [embedding_norm]}
+    config["training"] = BASE["training"] | {"measure_every": 20, "keep_every": 40}
+    result = study(config=config, out=tmp_path / "study", parallel=1)
+    runs = result["runs"].query("seed == 1").set_index("arm")
+    for arm in ("momentum", "recall"):
+        alone = {key: BASE[key] | changes[arm].get(key, {}) for key in ("model", "data", "training")}
+        with no_report():
+            assert runs.loss[arm] == train(alone, seed=1, out=tmp_path / arm)["summary"].loss[0]
+    assert np.isnan(runs.loss["wild"])
+    assert "Not every arm learned its task: recall, wild and untrained did not." in result.finding
+    assert any("different held-out tokens" in note for note in result.notes)
+    assert result["curves"].embedding_norm.notna().all()
+    assert (tmp_path / "study/kept/plain/seed-1-rate-0.02/step-0").is_dir()
+    assert_displays_well(result)
+
+
+@pytest.mark.slow
+def test_arms_with_other_texts_have_their_own_tokens_and_a_changed_text_is_another_arm(tmp_path, unreported):
+    for name, texts in {"a": TEXTS[:32], "b": TEXTS[32:]}.items():
+        (tmp_path / f"{name}.txt").write_text("\n".join(texts), "utf-8")
+    data = {"files": str(tmp_path / "a.txt"), "vocab_size": 300, "length": 16}
+    other = {"files": str(tmp_path / "b.txt")}
+    config = BASE | {"data": data, "arms": {"a": {}, "b": {"data": other}}, "seeds": 1}
+    loss = study(config=config, out=tmp_path / "study")["runs"].loss[1]
+    alone = {"model": BASE["model"], "training": BASE["training"], "data": data | other}
+    assert loss == train(alone, out=tmp_path / "alone")["summary"].loss[0]
+    (tmp_path / "b.txt").write_text("\n".join(TEXTS[30:]), "utf-8")
+    with pytest.raises(HeadwiseError, match="arm b: input was"):
+        study(config=config, out=tmp_path / "study")

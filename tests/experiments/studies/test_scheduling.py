@@ -12,12 +12,13 @@ import own_ideas
 import pandas as pd
 import psutil
 import pytest
-from command_line import COMMAND, headwise, on_devices, wait_for
+from command_line import COMMAND, on_devices, wait_for
+from fake_trainer import fake_study, no_report
+from shared_steps import study_as_on_an_accelerator
 
 from headwise.experiments import study
 from headwise.experiments.studies.scheduling import Load, Schedule, choose_schedule
 from headwise.experiments.studies.workers import Pool, pickled
-from headwise.experiments.training import together
 from headwise.models import HeadwiseError
 from headwise.models.devices.backend import compiling_for
 
@@ -48,15 +49,18 @@ def config(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def one_by_one(config):
-    return study(config=config, code=own_ideas, parallel=1, out=config.parent / "one")
+    with no_report():
+        return study(config=config, code=own_ideas, parallel=1, out=config.parent / "one")
 
 
 @pytest.fixture(scope="module")
 def in_workers(config):
     rows = []
-    return study(
-        config=config, code=own_ideas, parallel=2, out=config.parent / "two", callback=rows.append
-    ), rows
+    with no_report():
+        result = study(
+            config=config, code=own_ideas, parallel=2, out=config.parent / "two", callback=rows.append
+        )
+    return result, rows
 
 
 def assert_same(folder, other):
@@ -84,32 +88,14 @@ def test_workers_give_the_tables_of_one_process_and_leave_the_same_files(one_by_
     assert not (result.folder / "checkpoints").exists()
 
 
-def test_runs_in_one_compiled_step_give_the_same_tables_although_one_diverges(
-    config, one_by_one, tmp_path, monkeypatch
-):
-    sizes, stack = [], together._stacked
-    monkeypatch.setattr(together, "_stacked", lambda states: sizes.append(len(states)) or stack(states))
-    with compiling_for("gpu"):
-        result = study(config=config, code=own_ideas, out=tmp_path)
-    assert sizes == [2] * 4
-    assert_same(result.folder, one_by_one.folder)
+def test_runs_in_one_compiled_step_give_the_same_tables_although_one_diverges(config, one_by_one, tmp_path):
+    assert study_as_on_an_accelerator(config, tmp_path) == [(2, 1)] * 4
+    assert_same(tmp_path, one_by_one.folder)
 
 
 def test_runs_in_one_step_are_spread_over_the_devices(config, one_by_one, tmp_path):
-    code = """
-import sys, own_ideas
-from headwise.experiments import study
-from headwise.experiments.training import together
-from headwise.models.devices.backend import compiling_for
-spread = together._over_devices
-def spreading(*arguments):
-    print(len((states := spread(*arguments)).values["embedding.tokens"].sharding.device_set))
-    return states
-together._over_devices = spreading
-with compiling_for("gpu"):
-    study(config=sys.argv[1], code=own_ideas, out=sys.argv[2])
-"""
-    assert on_devices(2, code, config, tmp_path).split() == ["2"] * 4
+    code = "import sys, shared_steps; print(shared_steps.study_as_on_an_accelerator(*sys.argv[1:]))"
+    assert on_devices(2, code, config, tmp_path).strip() == str([(2, 2)] * 4)
     assert_same(tmp_path, one_by_one.folder)
 
 
@@ -127,7 +113,8 @@ def test_a_study_that_is_stopped_or_killed_leaves_no_worker_and_resumes_to_the_s
         assert len(workers) >= 2
         assert [each for each in psutil.wait_procs(workers, timeout=5)[1] if each.status() != "zombie"] == []
         assert not (tmp_path / "out/runs.csv").exists()
-    assert headwise("study", "--config", config, *OPTIONS, cwd=tmp_path).returncode == 0
+    with no_report():
+        assert study(config=config, code=own_ideas.__file__, parallel=2, out=tmp_path / "out").run["complete"]
     for name in (*TABLES, "differences"):
         assert (tmp_path / f"out/{name}.csv").read_bytes() == (
             in_workers[0].folder / f"{name}.csv"
@@ -178,7 +165,7 @@ def test_code_that_cannot_be_sent_to_a_worker_runs_here(locked, tmp_path):
         return locked is None
 
     config = {"data": {"task": "recall"}, "training": {"steps": 0}, "arms": {"a": {}, "b": {}}, "seeds": 1}
-    result = study(config=config | {"measures": [is_locked]}, parallel=2, out=tmp_path)
+    result = fake_study(config | {"measures": [is_locked]}, parallel=2, out=tmp_path)
     assert result["runs"].is_locked.tolist() == [0, 0]
     assert "one at a time" in result.notes[0]
 

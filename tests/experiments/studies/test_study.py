@@ -5,10 +5,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from browser import assert_displays_well
+from fake_trainer import fake_study, no_report
 from scipy import stats
 
 from headwise.experiments import cooperation, heads, redundancy, study, train
-from headwise.experiments.studies import language
 from headwise.experiments.studies.trials import Trial
 
 pytestmark = pytest.mark.slow
@@ -33,7 +33,7 @@ OWN = TINY | {
 
 @pytest.fixture(scope="module")
 def own(tmp_path_factory):
-    return study(config=OWN, out=tmp_path_factory.mktemp("study"))
+    return study(config=OWN, out=tmp_path_factory.mktemp("study"), parallel=1)
 
 
 def test_the_search_passes_over_a_rate_that_diverges_and_keeps_only_the_chosen_models(own):
@@ -56,7 +56,7 @@ def test_cooperation_and_head_scores_are_those_of_their_commands(own):
     assert {"cooperation_contrast", "spare_heads", "sink_share"} < set(own["differences"].measure)
 
 
-def test_a_run_of_a_study_is_what_train_and_redundancy_give_alone(own, tmp_path):
+def test_a_run_of_a_study_is_what_train_and_redundancy_give_alone(own, tmp_path, unreported):
     config = {key: TINY[key] for key in ("model", "data")} | {
         "training": TINY["training"] | {"learning_rate": 0.02}
     }
@@ -86,57 +86,55 @@ def test_differences_are_paired_by_seed(own):
     )
 
 
-def test_a_study_resumes_without_training_again(own, monkeypatch):
-    monkeypatch.setattr(language, "Training", None)
-    monkeypatch.setattr("headwise.experiments.runs.job.write_report", lambda *_: None)
-    again = study(config=OWN, out=own.folder)
+def resumed(folder):
+    """Returns the result, and the runs that it trained. Speeds are left out: they are timed anew."""
+    rows, measures = [], [each for each in OWN["measures"] if each != "speed"]
+    with no_report():
+        result = study(config=OWN | {"measures": measures}, out=folder, parallel=1, callback=rows.append)
+    return result, {(row["arm"], row["seed"]) for row in rows}
+
+
+@pytest.fixture
+def copy(own, tmp_path):
+    return shutil.copytree(own.folder, tmp_path / "copy")
+
+
+def test_a_study_resumes_without_training_again(own, copy):
+    again, trained = resumed(copy)
+    assert not trained
     for name in ("runs", "summary", "transitions", "curves"):
         pd.testing.assert_frame_equal(again[name], own[name])
 
 
 def test_trained_arms_with_one_seed_get_no_verdict(tmp_path):
-    arms = {"a": {}, "b": {"model": {"ffn_width": 65}}}
-    result = study(config=TINY | {"seeds": 1, "arms": arms, "measures": ["redundancy"]}, out=tmp_path)
+    arms = {"a": {}, "b": {"draws": 1}}
+    result = fake_study(TINY | {"seeds": 1, "arms": arms, "measures": ["redundancy"]}, out=tmp_path)
     assert result["differences"][["ci_low", "ci_high", "p", "p_holm"]].isna().all(axis=None)
     assert result["differences"].query("measure == 'loss'").difference.notna().all()
     assert "With one seed there is no verdict" in result.finding
+    assert "With one seed, differences have no interval and no test." in result.sections(result)[0].text
 
 
-def test_a_study_that_stopped_while_measuring_trains_nothing_again(own, tmp_path, monkeypatch):
-    folder = shutil.copytree(own.folder, tmp_path / "copy")
+def test_a_study_that_stopped_while_measuring_trains_nothing_again(own, copy):
     dense = own["runs"].iloc[0]
-    (folder / f".headwise-parts/training-{Trial('dense', dense.seed, dense.learning_rate).key}.npy").unlink()
-    monkeypatch.setattr(language.Training, "run", None)
-    monkeypatch.setattr("headwise.experiments.runs.job.write_report", lambda *_: None)
-    again = study(config=OWN, out=folder)
+    (copy / f".headwise-parts/training-{Trial('dense', dense.seed, dense.learning_rate).key}.npy").unlink()
+    again, trained = resumed(copy)
+    assert not trained
     for table in ("runs", "curves"):
         pd.testing.assert_frame_equal(again[table], own[table])
 
 
-def test_outcomes_of_an_earlier_release_are_measured_again_from_the_saved_models(own, tmp_path, monkeypatch):
-    folder = shutil.copytree(own.folder, tmp_path / "copy")
-    for path in folder.glob(".headwise-parts/training-*.npy"):
+def test_outcomes_of_an_earlier_release_are_measured_again_from_the_saved_models(own, copy):
+    for path in copy.glob(".headwise-parts/training-*.npy"):
         stored = json.loads(np.load(path).tobytes())
         del stored["version"]
         stored["measures"] = dict.fromkeys(stored["measures"], 99.0)
         np.save(path, np.frombuffer(json.dumps(stored).encode(), np.uint8))
-    shutil.rmtree(folder / own["runs"].model.iloc[-1])
-    monkeypatch.setattr("headwise.experiments.runs.job.write_report", lambda *_: None)
-    rows = []
-    again = study(config=OWN, out=folder, parallel=1, callback=rows.append)
+    (copy / "run.json").write_text(json.dumps(own.run | {"headwise_run_format": 1}))
+    shutil.rmtree(copy / own["runs"].model.iloc[-1])
+    again, trained = resumed(copy)
     assert again["runs"].loss.tolist() == pytest.approx(own["runs"].loss.tolist(), rel=1e-3)
-    assert {(row["arm"], row["seed"]) for row in rows} == {("sparse", 1)}  # whose model is gone
-
-
-def test_the_gating_study_finds_one_ungated_head_flat(tmp_path):
-    classifiers = {"steps": 60, "width": 8, "depths": [1]}
-    result = study("gating", config=TINY | {"classifiers": classifiers}, out=tmp_path)
-    runs = result["runs"].query("part == 'classifiers'").groupby("arm").mean(numeric_only=True)
-    assert runs.scale_free["curved/alpha-0"] < 1e-6 < 1e-4 < runs.scale_free["curved/alpha-1"]
-    assert runs.parameters["curved/ungated-wider"] == runs.parameters["curved/alpha-1"]
-    assert runs.accuracy["linear/alpha-0"] > 0.9
-    assert result["depth"].exponent[0] == pytest.approx(2)
-    assert_displays_well(result)
+    assert trained == {("sparse", 1)}  # whose model is gone
 
 
 def test_the_report_displays_well(own):

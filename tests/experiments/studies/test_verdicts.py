@@ -1,17 +1,19 @@
 """When a verdict may be given: after failures, at later looks, and between arms that share no tokens."""
 
+import json
 import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
+from fake_trainer import fake_study, no_report
 from own_ideas import echo
 from scipy import special, stats
 from tiny import TEXTS
 
 from headwise.experiments import study, train
+from headwise.experiments.papers.packaged import packaged
 from headwise.experiments.studies.arms import Comparison
-from headwise.experiments.studies.definition import packaged
 from headwise.experiments.studies.runner import Grid, run_arms
 from headwise.experiments.studies.summary import Question, summary_tables
 from headwise.experiments.studies.trials import Outcome
@@ -141,32 +143,27 @@ def test_the_headline_advises_the_seeds_that_settle_every_comparison_at_the_next
     assert stats.nct.sf(critical, needed - 1, 0.3 * needed**0.5) == pytest.approx(0.8, abs=0.03)
 
 
-@pytest.fixture
-def no_report(monkeypatch):
-    monkeypatch.setattr("headwise.experiments.runs.job.write_report", lambda *_: None)
-
-
-@pytest.mark.slow
-def test_a_folder_knows_its_earlier_looks_and_one_of_the_release_its_last(tmp_path, no_report):
+def test_a_folder_knows_its_earlier_looks_and_one_of_the_release_its_last(tmp_path):
     config = SMALL | {"training": {"steps": 0}, "arms": {"a": {}, "b": {"draws": 1}}}
 
     def level(seeds, out=tmp_path / "study"):
-        return study(config=config | {"seeds": seeds}, out=out, parallel=1)["differences"].level[0]
+        return fake_study(config | {"seeds": seeds}, out=out)["differences"].level[0]
 
     assert [level(1), level(3)] == [0.05, 0.05]
     released = shutil.copytree(tmp_path / "study", tmp_path / "released")
     next(released.glob(".headwise-parts/looks-*")).unlink()
+    record = json.loads((released / "run.json").read_text())
+    (released / "run.json").write_text(json.dumps(record | {"headwise_run_format": 1}))
     assert [level(4), level(4), level(5), level(3)] == [0.0025, 0.0025, 0.005 / 6, 0.05]
     assert [level(4, released), level(3, released)] == [0.0025, 0.05]
     # More seeds than the second stage may add are no mistake.
-    staged = study(config=config | {"seeds": 6, "half_width": 1e-6, "max_seeds": 5}, out=released, parallel=1)
+    staged = fake_study(config | {"seeds": 6, "half_width": 1e-6, "max_seeds": 5}, out=released)
     assert "6 seeds, tested at 0.00083" in staged.finding
 
 
-@pytest.mark.slow
-def test_arms_at_chance_get_no_verdict_and_one_flag_says_so(tmp_path, no_report):
+def test_arms_at_chance_get_no_verdict_and_one_flag_says_so(tmp_path):
     config = SMALL | {"training": {"steps": 2, "learning_rate": 1e-5}, "margin": 1.0}
-    result = study(config=config | {"arms": {"a": {}, "b": {"draws": 1}}}, out=tmp_path, parallel=1)
+    result = fake_study(config | {"arms": {"a": {}, "b": {"draws": 1}}}, out=tmp_path)
     assert result["runs"].loss.min() > 2.9  # of 8 symbols
     assert set(result["differences"].verdict) == {"undecided"}
     assert result["differences"].seeds_needed.isna().all()
@@ -222,13 +219,14 @@ def test_arms_with_different_vocabularies_are_compared_per_byte_of_the_same_text
     assert runs.bits_per_byte.tolist() in [pytest.approx(each, rel=1e-4) for each in expected]
 
     twins = config | {"arms": {"pieces": arms["pieces"], "twin": arms["pieces"] | {"training": {"steps": 0}}}}
-    run = study(config=twins, out=out, parallel=1)["runs"].iloc[1]
+    with no_report():
+        run = study(config=twins, out=out, parallel=1)["runs"].iloc[1]
     assert run.bits_per_byte == pytest.approx(expected[0][0], rel=1e-4)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["shape", "experts"])  # gating has the baseline of shape
-def test_a_quick_presets_baseline_learns_its_task(name, tmp_path, no_report):
+def test_a_quick_presets_baseline_learns_its_task(name, tmp_path, unreported):
     config = {key: packaged(name, "quick")[key] for key in ("model", "data", "training")}
     del config["data"]["vocab_size"]  # which is for the user's text
     assert train(config, out=tmp_path)["summary"].accuracy[0] >= 0.9

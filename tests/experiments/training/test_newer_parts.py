@@ -37,7 +37,7 @@ MODEL = {
 
 
 @pytest.mark.slow
-def test_a_model_with_every_newer_part_learns_and_is_saved(tmp_path):
+def test_a_model_with_every_newer_part_learns_and_is_saved(tmp_path, unreported):
     training = {"steps": 40, "learning_rate": 0.01, "evaluate_every": 40}
     curve = train({"model": MODEL, "data": DATA, "training": training}, out=tmp_path)["metrics"]
     model = load_model(tmp_path / "model")

@@ -5,11 +5,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from browser import assert_displays_well
-from command_line import COMMAND, assert_refused, headwise, in_this_process, wait_for
+from command_line import COMMAND, assert_refused, in_this_process, wait_for
 from tiny import TEXTS, checkpoint_folder
 
 from headwise.experiments import garden_path, inspect_model, redundancy, routing, study, surprisal, train
-from headwise.experiments.training import checkpoints, loop
+from headwise.experiments.training import checkpoints, run
 from headwise.models import HeadwiseError
 from headwise.weights import load_model
 
@@ -53,7 +53,7 @@ def test_a_trained_model_is_analysed_on_its_tasks_held_out_samples(mixture):
 
 
 @pytest.mark.slow
-def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
+def test_a_killed_run_resumes_to_the_same_bits(tmp_path, unreported):
     (tmp_path / "a.toml").write_text(
         '[model]\nwidth = 16\nlayers = 1\n[data]\ntask = "recall"\nlength = 16\nsamples = 8\n'
         "[training]\nsteps = 600\nevaluate_every = 250\ncheckpoint_every = 200\n"
@@ -63,7 +63,7 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
         process.kill()
     assert not (tmp_path / "killed/model").exists()
     for out in ("killed", "whole"):
-        assert headwise("train", "a.toml", "--out", out, cwd=tmp_path).returncode == 0
+        assert in_this_process("train", "a.toml", "--out", out, cwd=tmp_path).returncode == 0
     for a, b in zip(
         *(jax.tree.leaves(load_model(tmp_path / out / "model")) for out in ("killed", "whole")), strict=True
     ):
@@ -72,7 +72,7 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
 
 
 def test_a_nan_loss_stops_the_run_and_the_last_good_checkpoint_opens(tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "schedule", lambda *_: np.where(np.arange(30) < 13, 1e-3, np.inf).astype("f"))
+    monkeypatch.setattr(run, "schedule", lambda *_: np.where(np.arange(30) < 13, 1e-3, np.inf).astype("f"))
     with pytest.raises(
         HeadwiseError, match=r"NaN or infinite at step 15.* last good checkpoint is .*step-10"
     ):
@@ -81,7 +81,7 @@ def test_a_nan_loss_stops_the_run_and_the_last_good_checkpoint_opens(tmp_path, m
 
 
 @pytest.mark.slow
-def test_a_full_disk_stops_the_run_and_loses_nothing(tmp_path, monkeypatch):
+def test_a_full_disk_stops_the_run_and_loses_nothing(tmp_path, monkeypatch, unreported):
     write = checkpoints.write_arrays
 
     def fill_up(arrays, folder, name):
@@ -103,7 +103,7 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_text_trains_a_tokenizer_and_a_model_from_which_training_can_go_on(tmp_path):
+def test_text_trains_a_tokenizer_and_a_model_from_which_training_can_go_on(tmp_path, unreported):
     (tmp_path / "a.txt").write_text("\n".join(TEXTS), "utf-8")
     data, training = {"files": str(tmp_path / "a.txt"), "length": 16}, {"steps": 30}
     first = train(
@@ -134,6 +134,13 @@ def test_text_trains_a_tokenizer_and_a_model_from_which_training_can_go_on(tmp_p
         ),
         ({"model": {"kv_head": 2}}, "model: unknown key 'kv_head'; did you mean 'kv_heads'"),
         ({"model": {"experts": {"cuont": 2}}}, "unknown key 'cuont'"),
+        ({"model": {"From": "gpt2"}}, "did you mean 'from'"),
+        ({"model": {"width": "64"}}, "model: width: input should be a valid integer, not '64'"),
+        ({"model": {"layers": 0}}, "model: layers: input should be greater than or equal to 1, not 0"),
+        ({"model": {"head_size": False}}, "model: head_size: input should be a valid integer, not False"),
+        ({"model": {"vocab_size": 9}}, "model: unknown key 'vocab_size'"),
+        ({"model": {"ffn": 3}}, "model: ffn: input should be a function or a class, or its name, not 3"),
+        ({"model": {"edits": 3}}, "model: edits: input should be a valid dictionary, not 3"),
         ({"model": {"heads": 5}}, r"heads \(5\) must divide width \(64\)"),
         ({"model": {"kv_heads": 3}}, r"kv_heads \(3\) must divide heads \(4\)"),
         ({"training": {"steps": "ten"}}, "training.steps: input should be a valid integer, not 'ten'"),
@@ -156,6 +163,8 @@ def test_a_wrong_config_is_refused_by_name_before_any_work(changes, message, tmp
 @pytest.mark.parametrize(
     ("model", "training", "message"),
     [
+        ({"width": 8}, {}, "with 'from', only revision, kv_heads, kv_method and calibration_tokens can be"),
+        ({"kv_method": "fit"}, {}, "model: kv_method: input should be 'mean' or 'fitted', not 'fit'"),
         ({"kv_method": "fitted"}, {}, "kv_method would do nothing, since no KV heads are merged"),
         (
             {"kv_heads": 1, "calibration_tokens": 512},
@@ -174,7 +183,7 @@ def test_options_that_do_nothing_to_a_trained_model_are_refused(model, training,
 
 
 @pytest.mark.slow
-def test_a_stored_head_that_differs_is_kept_although_the_config_says_tied(tmp_path):
+def test_a_stored_head_that_differs_is_kept_although_the_config_says_tied(tmp_path, unreported):
     (tmp_path / "a.txt").write_text("\n".join(TEXTS), "utf-8")
     losses = {}
     for tied in (True, False):
@@ -191,7 +200,7 @@ def test_a_stored_head_that_differs_is_kept_although_the_config_says_tied(tmp_pa
 
 
 @pytest.mark.slow
-def test_the_load_counts_no_sequence_twice(tmp_path):
+def test_the_load_counts_no_sequence_twice(tmp_path, unreported):
     model = SMALL["model"] | {"experts": {"count": 4, "top_k": 2, "width": 8}}
     data = {"task": "recall", "length": 16, "samples": 5}
     whole, padded = (

@@ -1,10 +1,38 @@
-"""The sections of a study's report on what sharing KV heads costs."""
+"""The sections of a study's report that set its arms side by side."""
 
-from ...report.section import Section
-from ...report.wording import number
-from ...runs.result import Tables
-from ...studies import figures
-from ...studies.measure_sections import means
+import pandas as pd
+
+from ..measures.labels import label
+from ..report.section import Section
+from ..report.wording import number
+from ..runs.result import Tables
+from . import figures
+from .measure_sections import means
+
+
+def results_and_sizes(tables: Tables, results: pd.DataFrame) -> list[Section]:
+    """`results` is the study's short table."""
+    arms = tables["arms"]
+    sizes = arms[["arm"]].join(results.filter(regex="^(weights in|KV cache)"))
+    results = results.drop(columns=sizes.columns[1:])
+    counts = {
+        "weights that a token uses": arms.active_weights,
+        "all parameters": arms.parameters,
+        "FLOPs per token": arms.flops,
+    }
+    sizes = sizes.assign(**{name: each.map("{:,}".format) for name, each in counts.items()})
+    text = "Each mean has its own interval. In a built-in task, accuracy counts only what can be known."
+    if "reached_target" in arms:
+        text += " Tokens to the target are averaged over the seeds that reach it."
+        results = results.assign(**{label("tokens_to_target"): means(tables, "tokens_to_target")})
+        sizes = sizes.assign(**{"learning rate": arms.learning_rate})
+    about_sizes = (
+        "Weights are those of the layers' matrices, without embeddings. arms.csv has each architecture."
+    )
+    return [
+        Section("The arms' results", text, table=results),
+        Section("The arms' sizes", about_sizes, table=sizes),
+    ]
 
 
 def cache(tables: Tables) -> Section:

@@ -1,0 +1,148 @@
+"""Which of a study's runs and measures its folder lacks, and how each is stored."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from ...metrics.statistics.intervals import mean_draws
+from ...models.decoder import Decoder
+from ...weights.files.hosts import on_first
+from ..measures.measure import Measure, Reading, as_columns
+from ..runs.folder import RunFolder
+from ..runs.identity import digest
+from ..runs.parts import Parts
+from ..training.curves import Row, curve_table
+from ..training.run import checkpoints_of, model_folder
+from .controls import matching_noise, with_noise
+from .language import LanguageStudy
+from .scoring import PER_BYTE
+from .trainer import Trainer
+from .trials import MEASURES_VERSION, Outcome, Trial, Watcher
+
+
+class LanguageWork:
+    """The runner's `Work`. Each measure of a run is stored apart, so that more can be added."""
+
+    def __init__(self, study: LanguageStudy, trainer: type[Trainer], folder: RunFolder) -> None:
+        self.study, self.trainer, self.folder = study, trainer(study, folder), folder
+
+    def stored(self, trials: Sequence[Trial], *, measured: bool) -> dict[Trial, Outcome]:
+        evaluations, readings = self.folder.parts("training"), self.folder.parts("measure")
+        outcomes = {trial: self._outcome(trial, evaluations, readings, measured) for trial in trials}
+        return {trial: outcome for trial, outcome in outcomes.items() if outcome}
+
+    def _outcome(self, trial: Trial, evaluations: Parts, readings: Parts, measured: bool) -> Outcome | None:
+        if (stored := evaluations.recall(trial.key)) is None:
+            return None
+        outcome, study = Outcome.from_json(stored), self.study
+        if not (measured and outcome.measures):
+            return outcome
+        if outcome.version < MEASURES_VERSION:
+            return None
+        if (size := study.scoring.bytes_per_token.get(trial.arm)) and not study.scoring.passages:
+            outcome.measures[PER_BYTE] = outcome.measures["loss"] / size
+            outcome.draws[PER_BYTE] = [each / size for each in outcome.draws["loss"]]
+        if study.is_trained(trial.arm) and not self.folder.holds(model_folder(trial.path)):
+            return None  # it once lost a search
+        measures = study.final_measures(trial.arm)
+        kept = [readings.recall(_reading_key(trial, measure)) for measure in measures]
+        if None in kept:
+            return None
+        if trial.sources:
+            outcome.tables["controls"] = pd.DataFrame([stored["match"]])
+        if stored["rows"]:
+            outcome.tables["curves"] = curve_table(stored["rows"], study.measures)
+        for reading in (read := list(map(Reading.from_json, kept))):
+            outcome.tables.update(reading.tables)
+            outcome.draws.update(reading.draws)
+        outcome.measures.update(
+            as_columns([(measure, each.numbers) for measure, each in zip(measures, read, strict=True)])
+        )
+        return outcome
+
+    def compute(self, trials: Sequence[Trial], watcher: Watcher, *, measured: bool) -> None:
+        study, arm = self.study, trials[0].arm
+        material, curves = study.material(arm), self.folder.parts("curves")
+        evaluations, readings = self.folder.parts("training"), self.folder.parts("measure")
+
+        def finish(trial: Trial, model: Decoder, rows: list[Row], **more: Any) -> None:
+            is_current = (evaluations.recall(trial.key) or {}).get("version") == MEASURES_VERSION
+            evaluations.remember(
+                trial.key,
+                lambda: self._evaluate(arm, model).to_json() | {"rows": rows} | more,
+                stale=not is_current,
+            )
+            for measure in study.final_measures(arm) if measured else ():
+                readings.remember(
+                    _reading_key(trial, measure), lambda each=measure: each.read(model, material).to_json()
+                )
+
+        untrained = []
+        for trial in trials:
+            if trial.sources:
+                if control := self._control(trial):
+                    finish(trial, control[0], [], match=control[1])
+                else:
+                    evaluations.remember(trial.key, Outcome().to_json, stale=True)
+            elif not study.is_trained(arm):
+                finish(trial, self.trainer.load(trial), [])
+            elif (rows := curves.recall(trial.key)) and self._is_saved(trial):
+                finish(trial, self.trainer.load(trial), rows)
+            else:
+                untrained.append(trial)
+        if not untrained:
+            return
+        results = dict(zip(untrained, self.trainer.train(untrained, watcher), strict=True))
+        # Stored before the measures, so that a study that is stopped during those does not train again.
+        for trial, trained in results.items():
+            if trained is None:
+                evaluations.remember(trial.key, Outcome().to_json, stale=True)
+            else:
+                curves.remember(trial.key, lambda rows=trained[1]: rows, stale=True)
+            checkpoints_of(self.folder, trial.path).remove()
+        for trial, trained in results.items():
+            if trained:
+                finish(trial, *trained)
+
+    def _is_saved(self, trial: Trial) -> bool:
+        return on_first((self.folder.path / model_folder(trial.path)).is_dir)
+
+    def _control(self, trial: Trial) -> tuple[Decoder, dict[str, Any]] | None:
+        """Returns the model and its row of `controls.csv`, unless a run that it needs has diverged."""
+        evaluations, (source, matched) = self.folder.parts("training"), trial.sources
+        intact, target = (
+            Outcome.from_json(evaluations.recall(each.key)).measures.get("loss") for each in trial.sources
+        )
+        if intact is None or target is None:
+            return None
+        model = self.trainer.load(source)
+
+        def loss_at(noise: float) -> float:
+            return self.trainer.score(trial.arm, with_noise(model, noise, trial.seed), "test").loss
+
+        def match() -> dict[str, Any]:
+            found = matching_noise(loss_at, intact, target)
+            row = {"same_loss_as": matched.arm, "noise": found.noise, "loss": found.loss}
+            return row | {"target_loss": target, "matched": found.is_met}
+
+        row = self.folder.parts("noise").remember(trial.key, match)
+        return with_noise(model, row["noise"], trial.seed), row
+
+    def _evaluate(self, arm: str, model: Decoder) -> Outcome:
+        test = self.trainer.score(arm, model, "test")
+        validation = (
+            self.trainer.score(arm, model, "validation") if self.study.recipes[arm].settings.steps else test
+        )
+        draws = mean_draws(test.losses, self.study.seed)
+        measures = {"loss": test.loss, "perplexity": 2**test.loss, "accuracy": test.accuracy}
+        if model.config.sparse_layers:
+            relative = test.load * test.load.shape[1]
+            measures |= {"lowest_load": relative.min().item(), "highest_load": relative.max().item()}
+        return Outcome(
+            validation.loss, measures, draws={"loss": draws.tolist(), "perplexity": (2**draws).tolist()}
+        )
+
+
+def _reading_key(trial: Trial, measure: Measure) -> str:
+    return f"{trial.key}-{digest([measure.key, MEASURES_VERSION])[:16]}"

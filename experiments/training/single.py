@@ -1,0 +1,108 @@
+"""Carries out `train`: a config in, a MODEL and its learning curve out."""
+
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ...metrics.statistics.intervals import mean_with_interval
+from ...models.budget import count_budget
+from ...models.decoder import Decoder
+from ...models.errors import HeadwiseError
+from ...weights.files.hosts import on_first
+from ..inputs.configs import ConfigSource, naming, read_config
+from ..runs.job import start_job
+from ..runs.result import Result
+from . import report
+from .architecture import read_architecture
+from .checkpoints import read_trained
+from .command import TrainingOptions
+from .curves import Row, curve_table
+from .data.base import Data
+from .evaluation import evaluate_model
+from .logs import Logs
+from .loop import naming_the_checkpoint, train_runs
+from .recipe import Recipe, Setup
+from .run import TrainingRun
+from .settings import TrainConfig
+from .unused import refuse_unused
+
+
+class SingleModel(Setup[TrainConfig]):
+    command = "train"
+
+    def read_recipes(self) -> dict[str, Recipe]:
+        if "speed" in self.plan.measures:
+            raise HeadwiseError("measures: speed compares architectures, so only a study has it")
+        config = read_architecture(self.plan.model, self.data, self.start)
+        return {"": Recipe(self.plan, config, self.data, self.start)}
+
+    def recorded(self) -> tuple[dict[str, Any], dict[str, tuple[str, object]]]:
+        plan, pairs = self.plan, self.pairs
+        options = {
+            "architecture": self.recorded_model(),
+            "data": plan.data.recorded(),
+            "training": plan.training.recorded(),
+            "measures": plan.measures,
+            "ablate_layer": plan.ablate_layer,
+        }
+        return options, {"minimal pairs": (pairs.source, pairs.content())} if pairs else {}
+
+
+def train_one(config: ConfigSource, options: TrainingOptions) -> Result:
+    name, content, base = read_config(config)
+    logs = Logs(options.tensorboard, options.callback)
+    setup, record, run = SingleModel.open(TrainConfig, name, content, base, options)
+    (recipe,) = setup.recipes.values()
+    with naming(name):
+        refuse_unused(content, recipe.unused)
+    names = ["metrics", "summary", "load"] if recipe.config.sparse_layers else ["metrics", "summary"]
+    with start_job(record, run, tables=names, reads=[config, *setup.files()]) as job, closing(logs):
+        folder, settings, seed = job.storage(), recipe.settings, run.seed
+        folder.reserve("model")
+        merging, saved, log = setup.prepare(job), folder.path / "model", folder.path.resolve().name
+        runs_of = partial(TrainingRun, recipe, folder, setup.mesh, setup.measures, setup.material())
+        training = runs_of(seed, settings.learning_rate, partial(logs.add, log, {}))
+
+        def fit() -> list[Row]:
+            with job.stage("training") as advance:
+                train_runs([training], advance)
+            if training.diverged:
+                with naming_the_checkpoint(training.checkpoints):
+                    raise training.diverged
+            return training.log["rows"]
+
+        rows = folder.parts("training").remember("log", fit, stale=not on_first(saved.exists))
+        model = training.model or read_trained(saved, recipe.config, settings, setup.mesh)
+        curve = curve_table(rows, setup.measures)
+        logs.finish(log, curve.to_dict("records"))
+        tables = {"metrics": curve} | _final_tables(model, recipe.data, settings.batch, seed)
+        notes = [f"The trained model is {saved}.", *setup.head_notes(), *merging, *report.notes(tables)]
+        notes += setup.pairs.notes if setup.pairs else []
+        if settings.steps and setup.start is None:
+            competence, last = recipe.competence(), curve.iloc[-1]
+            if not competence.is_met(last.loss, last.accuracy):
+                notes.append(f"The model has not learned its task, which takes {competence}.")
+        return job.finish(report, recipe.data.name, tables, notes)
+
+
+def _final_tables(model: Decoder, data: Data, batch: int, seed: int) -> dict[str, pd.DataFrame]:
+    config, held_out = model.config, evaluate_model(model, data, data.held_out("test"), batch)
+    count, loss, low, high = (each.item() for each in mean_with_interval(held_out.losses[:, None], seed))
+    summary = {
+        "sequences": count,
+        "loss": loss,
+        "ci_low": low,
+        "ci_high": high,
+        "optimal_loss": data.optimal_loss(),
+        "perplexity": 2**loss,
+        "accuracy": held_out.accuracy,
+    }
+    tables = {"summary": pd.DataFrame([summary | count_budget(config, data.length)._asdict()])}
+    if config.sparse_layers:
+        layer, expert = np.indices(held_out.load.shape).reshape(2, -1)
+        columns = {"layer": np.array(config.sparse_layers)[layer], "expert": expert}
+        tables["load"] = pd.DataFrame(columns | {"share_topk": held_out.load.ravel()})
+    return tables
