@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from headwise.experiments import inspect_model, study, train
-from headwise.experiments.studies.definition import StudyConfig
+from headwise.experiments.papers.gating.settings import WithClassifiers
 from headwise.experiments.training.settings import DataSettings, TrainingSettings
 from headwise.models import HeadwiseError, ModelConfig
 
@@ -29,21 +29,12 @@ KEYS = [
     *(("model", each.name) for each in fields(ModelConfig)),
     *(("data", name) for name in DataSettings.model_fields if name != "tokenizer"),  # which would ask the hub
     *(("training", name) for name in TrainingSettings.model_fields),
-    *((name,) for name in StudyConfig.model_fields),
+    *((name,) for name in WithClassifiers.model_fields),
 ]
 
 
 class Accepted(Exception):
     pass
-
-
-@pytest.fixture(autouse=True)
-def _no_work(monkeypatch):
-    def start_job(*_, **__):
-        raise Accepted
-
-    for module in ("training.command", "studies.study"):
-        monkeypatch.setattr(f"headwise.experiments.{module}.start_job", start_job)
 
 
 def assert_accepted_or_one_line(run):
@@ -52,23 +43,33 @@ def assert_accepted_or_one_line(run):
     assert caught.type is Accepted or len(str(caught.value).splitlines()) == 1
 
 
+def test_a_good_config_gets_as_far_as_its_folder(saved):
+    """The tests below rely on that: their `out` is a file, so no work starts."""
+    config, out = {"model": {"layers": 1}, "data": {"task": "recall"}}, saved("taken", "")
+    with pytest.raises(HeadwiseError, match="as the output folder"):
+        train(config, out=out)
+    with pytest.raises(HeadwiseError, match="as the output folder"):
+        study(config={"arms": {"a": {}, "b": {}}} | config, out=out)
+
+
 @seeded
 @given(
     st.binary()
     | st.lists(st.sampled_from([*'[]{}="\n.,#', "data", "task", "model", "1", '"recall"'])).map("".join)
 )
 def test_any_bytes(saved, content):
-    assert_accepted_or_one_line(lambda: train(saved("a.toml", content)))
+    assert_accepted_or_one_line(lambda: train(saved("a.toml", content), out=saved("taken", "")))
 
 
 @pytest.mark.slow
 @settings(seeded, max_examples=400)
 @given(st.sampled_from(KEYS), VALUES, st.booleans())
-def test_any_value_of_any_key(path, value, as_study):
+def test_any_value_of_any_key(saved, path, value, as_study):
     config = {"model": {"layers": 1}, "data": {"task": "recall"}, "training": {}}
     (config[path[0]] if len(path) == 2 else config)[path[-1]] = value
+    arms, out = {"arms": {"a": {}, "b": {}}}, saved("taken", "")
     assert_accepted_or_one_line(
-        lambda: study(config={"arms": {"a": {}, "b": {}}} | config) if as_study else train(config)
+        lambda: study(config=arms | config, out=out) if as_study else train(config, out=out)
     )
 
 
