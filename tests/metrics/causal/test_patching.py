@@ -5,11 +5,20 @@ from itertools import product
 import jax
 import numpy as np
 import pytest
-from plain_patching import PlainPair
+from plain_patching import TAPS, PlainPair
 from scipy import stats
 from tiny import random_model, variant
 
-from headwise.metrics import Patch, PromptPair, Receiver, estimated_patches, exact_patches
+from headwise.metrics import (
+    Intervention,
+    OtherRun,
+    Patch,
+    PromptPair,
+    Receiver,
+    estimated_patches,
+    exact_patches,
+    intervention_sweep,
+)
 from headwise.metrics.causal.patching import setting
 from headwise.metrics.statistics.intervals import ratio_of_means
 from headwise.models import HeadwiseError
@@ -89,6 +98,27 @@ def test_patches_of_patterns_equal_plain_calls(case, bos):
 @pytest.mark.parametrize(("metric", "direction"), [*product(["log-prob", "kl"], ["restore", "corrupt"])])
 def test_answers_of_several_tokens_and_the_kl_equal_plain_calls(metric, direction):
     assert_plain(random_model("llama"), LONG_ANSWERS, "head", metric=metric, direction=direction)
+
+
+@pytest.mark.parametrize(
+    ("site", "metric"),
+    [("head", "logit-diff"), pytest.param("pattern", "log-prob", marks=pytest.mark.slow)],
+)
+def test_a_patch_is_an_intervention_with_the_other_runs_values(site, metric):
+    model, patches = random_model("llama"), list(product((0, 1), (0, 5), (None, -1, -2)))
+    clean, corrupted, answers, foils = zip(*EQUAL, strict=True)
+    variants = [
+        Intervention(
+            TAPS.get(site, site), layers=layer, units=unit, positions=at, value=OtherRun(texts=clean)
+        )
+        for layer, unit, at in patches
+    ]
+    data = {"answer": np.ravel(answers), "foil": np.ravel(foils)}
+    swept = intervention_sweep(model, corrupted, [[], *variants], bos=0, metric=metric, data=data, at=-1)
+    patched = exact_patches(model, EQUAL, site, patches, bos=0, metric=metric)
+    assert np.abs(patched.effects).max() > 0.01
+    np.testing.assert_allclose(patched.corrupted, swept[:, 0], atol=1e-5)
+    np.testing.assert_allclose(patched.effects, swept[:, 1:] - swept[:, :1], atol=1e-5)
 
 
 @pytest.mark.slow
