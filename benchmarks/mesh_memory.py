@@ -14,8 +14,7 @@ import numpy as np
 
 from headwise.experiments import inspect_model
 from headwise.metrics.engine.batching import sweep_batch
-from headwise.metrics.engine.edits import Edit, Rows, run_ablated_block
-from headwise.metrics.engine.passes import run_block
+from headwise.metrics.engine.stage import Edit, run_block
 from headwise.metrics.engine.vocabulary import compare, summarise
 from headwise.models import Decoder
 from headwise.models.decoder import parameters, with_parameters
@@ -56,12 +55,11 @@ def analyse(folder: Path, spec: str) -> None:
     slots = np.zeros((packs, SLOTS), np.int32)
     block, layout = model.blocks[0], Layout(slots, slots)
     edits = {
-        site: Edit(np.zeros((1, size, 1, units), bool), np.zeros((1, 1, 1, 1), np.float32), None)
+        site: [Edit(np.zeros((1, size, 1, units), bool), target=np.zeros((1, 1, 1, 1), np.float32))]
         for site, units in [("head_output", config.heads), ("attention_output", config.width)]
     }
-    rows, shape = Rows(layout, layout, None), (packs, size, SLOTS)
     calls = [
-        run_ablated_block.lower(block, one, rows, edits, {}, shape=shape, first=True).compile(),
+        run_block.lower(block, one, layout, edits=edits, variants=size, in_order=True).compile(),
         run_block.lower(block, many, layout).compile(),
         summary := summarise.lower(one, model.unembed).compile(),
         compare.lower(summary.out_info, model.unembed, slots, slots, many, None).compile(),

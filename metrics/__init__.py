@@ -1,6 +1,6 @@
 """Measures: arrays in, arrays out. Everything is in bits."""
 
-from .causal.ablations import Ablation, ablation_sweep, each_unit_and_all, sweep_metric
+from .causal.ablations import Ablation, ablation_sweep, each_unit_and_all
 from .causal.coalitions import coalition_sweep
 from .causal.effects import intervention_sweep
 from .causal.patching.estimates import estimated_patches
@@ -54,7 +54,6 @@ __all__ = [
     "sentence_surprisals",
     "shared_prefixes",
     "slice_curvature",
-    "sweep_metric",
     "text_scores",
     "token_surprisals",
 ]

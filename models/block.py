@@ -1,4 +1,4 @@
-"""One layer: attention and a feed-forward network around the residual stream."""
+"""One layer: a mixer, such as attention, and a feed-forward network around the residual stream."""
 
 from functools import partial
 
@@ -11,7 +11,7 @@ from .ffn.experts import MixtureOfExperts
 from .ffn.feed_forward import FeedForward
 from .layers import Initialiser, Norm
 from .layout import Layout
-from .mixers.attention import Attention
+from .mixers.mixer import mixer_named
 from .own_parts import editing, edits_of, module_for
 from .sites import Edit, Tap, untapped
 
@@ -23,26 +23,31 @@ def _output_norm(config: ModelConfig, init: Initialiser) -> Norm | None:
 class SubBlock(nnx.Module):
     """The second or a later part of an hourglass FFN (Liao et al. 2026)."""
 
-    def __init__(self, config: ModelConfig, init: Initialiser) -> None:
+    def __init__(self, config: ModelConfig, hidden: int, init: Initialiser) -> None:
         self.norm, self.output_norm = Norm(config.width, config, init), _output_norm(config, init)
-        self.ffn = module_for(config, "ffn", FeedForward)(config, config.ffn_width, init)
+        self.ffn = module_for(config, "ffn", FeedForward)(config, hidden, init)
 
 
 class Block(nnx.Module):
-    """Holds no layer number, so that layers of the same kind share one compilation."""
+    """Holds no layer number, so that layers of the same kind share one compilation.
+
+    `attention` is the layer's mixer, of whatever kind.
+    """
 
     def __init__(self, config: ModelConfig, layer: int, init: Initialiser) -> None:
-        self.config = config
+        self.config, own = config, config.layer(layer)
         self.edits = edits_of(config, f"{layer}.")
         self.attention_norm = Norm(config.width, config, init)
-        self.attention = module_for(config, "attention", Attention)(config, layer, init)
+        self.attention = module_for(config, own.mixer, mixer_named(own.mixer))(config, layer, init)
+        if type(self.attention) is mixer_named(own.mixer):
+            self.attention.check_parameters()
         self.ffn_norm = Norm(config.width, config, init)
         self.attention_output_norm, self.ffn_output_norm = (_output_norm(config, init) for _ in range(2))
-        if experts := config.layer(layer).experts:
+        if experts := own.experts:
             self.ffn = MixtureOfExperts(config, experts, init)
         else:
-            self.ffn = module_for(config, "ffn", FeedForward)(config, config.ffn_width, init)
-        self.further = nnx.List([SubBlock(config, init) for _ in range(1, config.ffn_depth)])
+            self.ffn = module_for(config, "ffn", FeedForward)(config, own.ffn_width, init)
+        self.further = nnx.List([SubBlock(config, own.ffn_width, init) for _ in range(1, config.ffn_depth)])
 
     def __call__(
         self, x: Float[Array, "batch position width"], layout: Layout, tap: Tap = untapped

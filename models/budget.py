@@ -1,14 +1,16 @@
 """What a model costs, counted from the model itself, and a solver that matches one cost."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from .cache import cached_sites
 from .config import ModelConfig
 from .decoder import Decoder, parameters
 from .errors import HeadwiseError
 from .ffn.routing import CHOICE_BIAS
 from .layers import is_matrix
+from .mixers.mixer import State, mixer_named
+from .sites import unit_shape
 
 TOLERANCE = 0.01
 ADJUSTABLE = ("ffn_width", "width", "layers", "experts.width")
@@ -29,19 +31,17 @@ def count_budget(config: ModelConfig, length: int | None = None) -> Budget:
     total = idle = weights = ends = 0
     for name, parameter in parameters(model).items():
         total += 0 if name.endswith(CHOICE_BIAS) else parameter.size
-        if ".experts." in name and config.experts:
-            idle += parameter.size // config.experts.count * (config.experts.count - config.experts.top_k)
+        if ".experts." in name and (experts := config.layer(int(name.split(".")[1])).experts):
+            idle += parameter.size // experts.count * (experts.count - experts.top_k)
         weights += parameter.size * (name.startswith("blocks.") and is_matrix(name, parameter.ndim))
         ends += parameter.size * (".project." in name or name == "embedding.tokens")  # as the unembedding
-    length = length or config.context
-    keys = 0.0
-    for layer in range(config.layers):
-        window = min(config.layer(layer).window or length, length)
-        keys += window - window * (window - 1) / (2 * length)
-    flops = 2 * (weights - idle + ends) + round(
-        2 * config.heads * (config.head_size + config.value_size) * keys
-    )
-    cache = config.layers * sum(heads * size for heads, size in cached_sites(config).values())
+    mixing, cache = 0.0, 0
+    for layer, own in enumerate(config.each_layer):
+        mixer = mixer_named(own.mixer)
+        mixing += mixer.mixing_flops(own, length or config.context)
+        for site in (mixer.decoding_state(own) or State()).by_token:
+            cache += math.prod(unit_shape(config, site, layer))
+    flops = 2 * (weights - idle + ends) + round(mixing)
     return Budget(total, total - idle, weights, weights - idle, flops, cache)
 
 

@@ -1,4 +1,4 @@
-"""The keys and values of earlier tokens, for decoding a few tokens at a time."""
+"""What each layer's mixer holds of the earlier tokens, for decoding a few tokens at a time."""
 
 from typing import NamedTuple
 
@@ -6,27 +6,30 @@ import jax
 import jax.numpy as jnp
 from jax.core import Tracer
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from .config import ModelConfig
 from .errors import HeadwiseError
 from .layout import Layout
+from .mixers.mixer import Tap, mixer_named
 from .mixers.rotary import outgrown_rotation
-from .sites import Tap
+from .sites import unit_shape
 
 
-def cached_sites(config: ModelConfig) -> dict[str, tuple[int, int]]:
-    """The two sites that a cache holds, as its keys and its values, each with its heads and their size."""
-    if latent := config.latent:
-        return {"shared_key": (1, latent.shared_key_size), "kv_latent": (1, latent.kv_rank)}
-    return dict.fromkeys("kv", (config.kv_heads, config.head_size))
+def state_shapes(config: ModelConfig, layer: int, batch: int, slots: int) -> dict[str, tuple[int, ...]]:
+    """The arrays of one layer's cache. A site has its slots next to last, as attention reads them."""
+    own = config.layer(layer)
+    if (state := mixer_named(own.mixer).decoding_state(own)) is None:
+        raise HeadwiseError(f"the mixer {own.mixer} declares no state, so it cannot decode from a cache")
+    by_token = {site: unit_shape(config, site, layer) for site in state.by_token}
+    shapes = {site: (batch, *shape[:-1], slots, shape[-1]) for site, shape in by_token.items()}
+    return shapes | {name: (batch, *shape) for name, shape in state.carried.items()}
 
 
 class KVCache(NamedTuple):
     """Of a fixed size, so that every decoding step has one shape. Padding takes up slots."""
 
-    keys: tuple[Float[Array, "batch kv_head slot size"], ...]  # by layer
-    values: tuple[Float[Array, "batch kv_head slot value_size"], ...]
+    layers: tuple[dict[str, Array], ...]  # each with the state that its mixer declares
     mask: Bool[Array, "batch slot"]
     filled: Int[Array, ""]
 
@@ -36,26 +39,26 @@ class KVCache(NamedTuple):
             raise HeadwiseError(
                 f"a cache needs a batch of 1 or more and 1 to {config.context} slots, not {batch} and {slots}"
             )
-        keys, values = (
-            tuple(jnp.zeros((batch, heads, slots, size), dtype) for _ in range(config.layers))
-            for heads, size in cached_sites(config).values()
+        layers = tuple(
+            {name: jnp.zeros(shape, dtype) for name, shape in state_shapes(config, at, batch, slots).items()}
+            for at in range(config.layers)
         )
-        return KVCache(keys, values, jnp.zeros((batch, slots), bool), jnp.zeros((), jnp.int32))
+        return KVCache(layers, jnp.zeros((batch, slots), bool), jnp.zeros((), jnp.int32))
 
 
 class Extension:
-    """Adds one call's tokens to a cache, as an edit that turns their keys and values into everyone's."""
+    """Adds one call's tokens to a cache, as a tap that joins them with the state of the earlier ones."""
 
     def __init__(self, cache: KVCache, mask: Bool[Array, "batch position"], config: ModelConfig) -> None:
         (batch, count), slots = mask.shape, cache.mask.shape[1]
-        shapes = [(batch, heads, slots, size) for heads, size in cached_sites(config).values()]
-        if len(cache.keys) != config.layers or [cache.keys[0].shape, cache.values[0].shape] != shapes:
+        shapes = [{name: each.shape for name, each in state.items()} for state in cache.layers]
+        if shapes != [state_shapes(config, layer, batch, slots) for layer in range(config.layers)]:
             raise HeadwiseError(f"the cache was not made for this model and a batch of {batch}")
         if count + (0 if isinstance(cache.filled, Tracer) else int(cache.filled)) > slots:
             raise HeadwiseError(f"the cache's {slots} slots have no room for {count} more tokens")
         self._start, self._end = cache.filled, cache.filled + count
         self._mask = jax.lax.dynamic_update_slice_in_dim(cache.mask, mask, cache.filled, axis=1)
-        self._stored = dict(zip(cached_sites(config), (list(cache.keys), list(cache.values)), strict=True))
+        self._layers = tuple(map(dict, cache.layers))
         # A compiled call cannot refuse. It gives NaN where it would overwrite the cache's end in silence,
         # or read keys that longrope turned for a shorter text.
         self._is_valid = jnp.broadcast_to(self._end <= slots, (batch,))
@@ -70,20 +73,25 @@ class Extension:
         self.layout = Layout(positions[:, new], segments[:, new], (positions, segments, new[None]))
 
     def at(self, layer: int, tap: Tap) -> Tap:
+        state = self._layers[layer]
+
+        def checked(name: str, new: Array) -> Array:
+            is_valid = jnp.expand_dims(self._is_valid, range(1, new.ndim))
+            return jnp.where(is_valid, new, jnp.nan).astype(state[name].dtype)
+
         def extend(site: str, value: Array) -> Array:
-            value = tap(site, value)
-            if site not in self._stored:
-                return value
-            stored = self._stored[site]
-            by_head = value if value.ndim == 4 else value[:, :, None]
-            new = jnp.where(self._is_valid[:, None, None, None], by_head, jnp.nan).astype(stored[layer].dtype)
-            stored[layer] = jax.lax.dynamic_update_slice_in_dim(
-                stored[layer], new.swapaxes(1, 2), self._start, axis=2
-            )
-            return stored[layer].swapaxes(1, 2).reshape(len(value), -1, *value.shape[2:])
+            value, (when, _, name) = tap(site, value), site.rpartition(".")
+            if when == "before":
+                return checked(name, state[name]).astype(value.dtype)
+            if when == "after":
+                state[name] = checked(name, value)
+            elif site in state:
+                new = jnp.moveaxis(checked(site, value), 1, -2)
+                state[site] = jax.lax.dynamic_update_slice_in_dim(state[site], new, self._start, new.ndim - 2)
+                return jnp.moveaxis(state[site], -2, 1)
+            return value
 
         return extend
 
     def cache(self) -> KVCache:
-        keys, values = map(tuple, self._stored.values())
-        return KVCache(keys, values, self._mask, self._end)
+        return KVCache(self._layers, self._mask, self._end)

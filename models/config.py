@@ -3,22 +3,31 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from .config_parts import Experts, Latent, Rotary, Settings, newer
+from .config_parts import Experts, Latent, Rotary, Settings
 from .errors import HeadwiseError
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+MIXERS = ["attention"]  # each has a file of its name in `mixers/`
 
 
 class LayerConfig(NamedTuple):
     """The settings that may differ from one layer of a model to the next."""
 
+    mixer: str
+    heads: int
+    kv_heads: int
+    head_size: int
+    value_size: int
+    ffn_width: int
+    latent: Latent | None
     window: int | None  # keys that a query sees, its own included; None: all
     score_scale: float
     rotary: Rotary | None
+    rotary_size: int
     experts: Experts | None
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig(Settings):
     """A decoder's architecture. The defaults are those of a Llama-style model."""
 
@@ -30,18 +39,19 @@ class ModelConfig(Settings):
     kv_heads: int
     head_size: int
     ffn_width: int
+    mixers: tuple[str, ...] = ()  # one of `MIXERS` for each layer; by default, attention in all
 
     rotary: Rotary | None = Rotary()  # None: learned positions
     position_offset: int = 0  # unused rows at the top of the learned table
-    window_rotary: Rotary | None = newer(None)  # if set, it replaces `rotary` in the layers with a window
-    unrotated_layers: tuple[int, ...] = newer(())  # layers that get no positions at all
+    window_rotary: Rotary | None = None  # if set, it replaces `rotary` in the layers with a window
+    unrotated_layers: tuple[int, ...] = ()  # layers that get no positions at all
 
     norm: Literal["layer", "rms"] = "rms"
     norm_eps: float = 1e-5
     norm_affine: bool = True
     # pre: x + f(norm(x)); post: norm(x + f(x)); output: x + norm(f(x)); both: x + norm(f(norm(x)))
     norm_placement: Literal["pre", "post", "output", "both"] = "pre"
-    norm_offset: float = newer(0.0)  # a norm's gain is this plus its weight
+    norm_offset: float = 0.0  # a norm's gain is this plus its weight
     final_norm: bool = True
     parallel_residual: bool = False
 
@@ -56,9 +66,9 @@ class ModelConfig(Settings):
     # Multiplies each head's output by 1 + gate_strength (σ(x W) − 1), as a whole or channel by channel.
     attention_gate: Literal["head", "element"] | None = None
     gate_strength: float = 1.0
-    score_cap: float | None = newer(None)  # scores become cap · tanh(score / cap)
-    attention_sinks: bool = newer(False)  # each head has a learned score for attending to nothing
-    latent: Latent | None = newer(None)
+    score_cap: float | None = None  # scores become cap · tanh(score / cap)
+    attention_sinks: bool = False  # each head has a learned score for attending to nothing
+    latent: Latent | None = None
 
     ffn_depth: int = 1  # residual sub-blocks in a row, each with its own norm: the hourglass's K
     activation: Activation = "silu"
@@ -71,7 +81,7 @@ class ModelConfig(Settings):
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
-    logit_cap: float | None = newer(None)  # logits become cap · tanh(logit / cap)
+    logit_cap: float | None = None  # logits become cap · tanh(logit / cap)
 
     bos_token: int | None = None
     eos_tokens: tuple[int, ...] = ()
@@ -86,12 +96,23 @@ class ModelConfig(Settings):
             raise HeadwiseError(f"gate_strength must lie between 0 and 1, not {self.gate_strength}")
         if self.heads % self.kv_heads:
             raise HeadwiseError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
+        self._check_mixers()
         self._check_rotation()
         self._check_latent()
         if self.parallel_residual and self.norm_placement == "post":
             raise HeadwiseError("a parallel residual cannot be combined with post-norm")
         for layer in self.named_layers:
             self.check_layer(layer)
+
+    def _check_mixers(self) -> None:
+        if len(self.mixers) not in (0, self.layers):
+            raise HeadwiseError(
+                f"mixers needs a name for each of {self.layers} layers, not {len(self.mixers)}"
+            )
+        if unknown := set(self.mixers) - set(MIXERS):
+            raise HeadwiseError(f"unknown mixer {min(unknown)!r:.60}; choose from {', '.join(MIXERS)}")
+        if set(self.mixers) == {"attention"}:  # one architecture has one config
+            object.__setattr__(self, "mixers", ())
 
     def _check_rotation(self) -> None:
         if self.rotary_size % 2:
@@ -153,15 +174,27 @@ class ModelConfig(Settings):
         """The layers that have experts."""
         return tuple(layer for layer in range(self.layers) if self.layer(layer).experts)
 
+    @property
+    def each_layer(self) -> list[LayerConfig]:
+        return [self.layer(layer) for layer in range(self.layers)]
+
     def layer(self, layer: int) -> LayerConfig:
-        """What one layer is. Modules ask this, and never read the lists of exceptions."""
+        """What one layer is. Modules and metrics take its sizes and its kind from here alone."""
         self.check_layer(layer)
         window = None if layer in self.full_attention_layers else self.window
         rotary = (self.window_rotary if window else None) or self.rotary
         return LayerConfig(
+            mixer=self.mixers[layer] if self.mixers else "attention",
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_size=self.head_size,
+            value_size=self.value_size,
+            ffn_width=self.ffn_width,
+            latent=self.latent,
             window=window,
             score_scale=self.score_scale / (layer + 1 if self.scale_by_layer else 1),
             rotary=rotary if self.rotary_size and layer not in self.unrotated_layers else None,
+            rotary_size=self.rotary_size,
             experts=self.experts if self.experts and layer not in self.experts.dense_layers else None,
         )
 

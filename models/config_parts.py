@@ -1,46 +1,12 @@
 """The parts of a `ModelConfig` that have settings of their own."""
 
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 from .errors import HeadwiseError
 
 
-def newer(default: Any) -> Any:
-    """Declares a setting that release 0.1.0 lacks. Its `default` must keep that release's arithmetic."""
-    return field(default=default, metadata={"newer": True})
-
-
-@dataclass(frozen=True, kw_only=True, repr=False)
 class Settings:
-    """Newer settings are left out of records and hashes while unused, so that stored ones still match."""
-
-    def in_use(self) -> dict[str, Any]:
-        """Returns the settings by name, without the newer ones that have their defaults."""
-        return {
-            each.name: getattr(self, each.name)
-            for each in fields(self)
-            if not (each.metadata.get("newer") and getattr(self, each.name) == each.default)
-        }
-
-    def as_record(self) -> dict[str, Any]:
-        """As `in_use`, with the parts' settings likewise."""
-        return {
-            name: each.as_record() if isinstance(each, Settings) else each
-            for name, each in self.in_use().items()
-        }
-
-    @property
-    def uses_newer_settings(self) -> bool:
-        in_use = self.in_use()
-        return any(each.metadata.get("newer") and each.name in in_use for each in fields(self)) or any(
-            isinstance(each, Settings) and each.uses_newer_settings for each in in_use.values()
-        )
-
-    def __repr__(self) -> str:
-        values = ", ".join(f"{name}={value!r}" for name, value in self.in_use().items())
-        return f"{type(self).__name__}({values})"
-
     def _require_positive(self, *names: str) -> None:
         for name in names:
             value = getattr(self, name)
@@ -48,7 +14,7 @@ class Settings:
                 raise HeadwiseError(f"{name} must be positive, not {value}")
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@dataclass(frozen=True, kw_only=True)
 class Rotary(Settings):
     """Rotary positions, on the first `fraction` of each head's channels."""
 
@@ -64,8 +30,8 @@ class Rotary(Settings):
     round_bands: bool = True  # YaRN: whether the blend starts and ends on whole channels
     amplitude: float = 1.0  # YaRN and LongRoPE: multiplies the cosines and sines
     # LongRoPE: what divides each frequency, in a text that fits the original context and in a longer one.
-    short_factors: tuple[float, ...] = newer(())
-    long_factors: tuple[float, ...] = newer(())
+    short_factors: tuple[float, ...] = ()
+    long_factors: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
         self._require_positive("theta", "factor", "original_context", "slow_turns", "amplitude")
@@ -84,7 +50,7 @@ class Rotary(Settings):
         return self.original_context if self.scaling == "longrope" else None
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@dataclass(frozen=True, kw_only=True)
 class Experts(Settings):
     """A top-k mixture of gated experts, which replaces the FFN in all but `dense_layers`."""
 
@@ -96,18 +62,18 @@ class Experts(Settings):
     shared_gated: bool = True  # whether a learned sigmoid scales its output
     dense_layers: tuple[int, ...] = ()
 
-    scoring: Literal["softmax", "sigmoid"] = newer("softmax")  # from the router's logits to weights
-    scale: float = newer(1.0)  # multiplies the weights, last of all
-    choice_bias: bool = newer(False)  # added to the scores to choose experts, and not to weigh them
+    scoring: Literal["softmax", "sigmoid"] = "softmax"  # from the router's logits to weights
+    scale: float = 1.0  # multiplies the weights, last of all
+    choice_bias: bool = False  # added to the scores to choose experts, and not to weigh them
     # A token's experts come from the `top_groups` of `groups` whose `group_top_k` best scores sum highest.
-    groups: int = newer(1)
-    top_groups: int = newer(1)
-    group_top_k: int = newer(1)
-    router_bias: bool = newer(False)
-    bias: bool = newer(False)  # in the experts' own linear maps
+    groups: int = 1
+    top_groups: int = 1
+    group_top_k: int = 1
+    router_bias: bool = False
+    bias: bool = False  # in the experts' own linear maps
     # With a limit, an expert computes gpt-oss's g σ(slope g) (u + 1), where g ≤ limit and |u| ≤ limit.
-    limit: float | None = newer(None)
-    slope: float = newer(1.702)
+    limit: float | None = None
+    slope: float = 1.702
 
     def __post_init__(self) -> None:
         self._require_positive("count", "top_k", "width", "shared_width", "scale", "limit", "slope")
@@ -129,7 +95,7 @@ class Experts(Settings):
         return not self.choice_bias and self.top_groups == self.groups
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@dataclass(frozen=True, kw_only=True)
 class Latent(Settings):
     """Multi-head latent attention (DeepSeek-V2): every head's keys and values come from one short vector.
 

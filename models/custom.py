@@ -1,27 +1,40 @@
 """Tells a model that its config describes from one with the user's own modules, and identifies either."""
 
 import hashlib
+from collections import ChainMap
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import lru_cache
 from types import FunctionType
+from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
 
 from .config import ModelConfig
+from .config_parts import Settings
 from .decoder import Decoder, parameters
 from .devices.placement import fetch
 from .errors import HeadwiseError
 from .own_parts import own_parts
 
+# A digest names these settings always, and any other only when it leaves its default. So a new setting
+# changes no digest, and a stored run on a loaded model is recognised. Never edit this list.
+_ALWAYS_NAMED = """rotary position_offset norm norm_eps norm_affine norm_placement final_norm qkv_bias
+    parallel_residual output_bias qk_norm clip_qkv attention_scale scale_by_layer window full_attention_layers
+    attention_gate gate_strength ffn_depth activation gated_ffn ffn_bias experts tied_embeddings
+    embedding_width embedding_scale residual_scale logit_divisor bos_token eos_tokens theta fraction scaling
+    factor original_context slow_turns fast_turns round_bands amplitude renormalise shared_width shared_gated
+    dense_layers value_size query_rank interleaved"""
+
 
 def overrides(module: nnx.Module, stock: type) -> list[str]:
     """The methods and properties of the class `stock` that `module` has replaced, apart from __init__."""
+    ours = [each for each in stock.__mro__ if each not in nnx.Module.__mro__]
     return [
         name
-        for name, member in vars(stock).items()
+        for name, member in ChainMap(*(dict(vars(each)) for each in ours)).items()
         if isinstance(member, FunctionType | property)
         and name != "__init__"
         and (getattr(type(module), name, None) is not member or name in vars(module))
@@ -109,9 +122,20 @@ def code_digest(model: Decoder) -> str:
     return hashlib.sha256(program.encode()).hexdigest()
 
 
+def _spelled(value: Any) -> str:
+    if not issubclass(type(value), Settings):
+        return repr(value)
+    named = (
+        f"{each.name}={_spelled(getattr(value, each.name))}"
+        for each in fields(value)
+        if each.name in _ALWAYS_NAMED.split() or getattr(value, each.name) != each.default
+    )
+    return f"{type(value).__name__}({', '.join(named)})"
+
+
 def model_digest(model: Decoder) -> str:
     """Changes whenever the config, the weights or a custom module's arithmetic do. It reads every weight."""
-    digest = hashlib.sha256(repr(model.config).encode())
+    digest = hashlib.sha256(_spelled(model.config).encode())
     for leaf in jax.tree.leaves(model):
         digest.update(fetch(leaf).tobytes())
     if departure(model):

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from .block import Block
 from .cache import Extension, KVCache
-from .config import ModelConfig
+from .config import LayerConfig, ModelConfig
 from .devices.backend import Kernels, with_kernels
 from .devices.placement import putting, shardings
 from .ends import Embedding, Readout, Unembed
@@ -56,20 +56,12 @@ class Decoder(nnx.Module):
     def __repr__(self) -> str:
         """A short summary. `nnx.display(model)` lists every module and weight."""
         config = self.config
-        if latent := config.latent:
-            attention = (
-                f"{config.heads} heads of size {config.head_size}, with a latent vector of {latent.kv_rank}"
-            )
-        else:
-            attention = f"{config.heads} heads of size {config.head_size}, {config.kv_heads} KV heads"
-        ffn = [f"width {config.ffn_width:,}"] if len(config.sparse_layers) < config.layers else []
-        if experts := config.experts:
-            ffn.append(f"top {experts.top_k} of {experts.count} experts of width {experts.width:,}")
+        mixers, ffns = (dict.fromkeys(map(words, config.each_layer)) for words in (_mixer_words, _ffn_words))
         return (
             f"Decoder of {_counted_size(self):,} parameters in {self.unembedding.dtype}\n"
             f"  layers: {config.layers}, of width {config.width:,}\n"
-            f"  attention: {attention}\n"
-            f"  feed-forward: {'; '.join(ffn)}\n"
+            f"  attention: {'; '.join(mixers)}\n"
+            f"  feed-forward: {'; '.join(sorted(ffns, reverse=True))}\n"
             f"  vocabulary: {config.vocab_size:,} tokens; context: {config.context:,} tokens"
         )
 
@@ -129,6 +121,19 @@ class Decoder(nnx.Module):
         with jax.named_scope("logits"):
             logits = model.unembed.logits(probe("final", model.readout(x)))
         return Output(logits, probe.captured(), None if extension is None else extension.cache())
+
+
+def _mixer_words(layer: LayerConfig) -> str:
+    if layer.mixer != "attention":
+        return layer.mixer
+    keys = f"with a latent vector of {layer.latent.kv_rank}" if layer.latent else f"{layer.kv_heads} KV heads"
+    return f"{layer.heads} heads of size {layer.head_size}, {keys}"
+
+
+def _ffn_words(layer: LayerConfig) -> str:
+    if experts := layer.experts:
+        return f"top {experts.top_k} of {experts.count} experts of width {experts.width:,}"
+    return f"width {layer.ffn_width:,}"
 
 
 def check_tokens(tokens: object, config: ModelConfig) -> np.ndarray:

@@ -19,7 +19,7 @@ MODULES = ("attention", "ffn", "router")
 EDITS = "edits."
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@dataclass(frozen=True, kw_only=True)
 class CustomConfig(ModelConfig):
     """`Decoder(config)` builds this architecture too, so it is trained, counted and measured as any other."""
 

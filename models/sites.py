@@ -3,30 +3,17 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .config import LayerConfig, ModelConfig
+from .config import MIXERS, LayerConfig, ModelConfig
 from .devices.backend import Kernels
 from .errors import HeadwiseError
 from .indices import with_checked_indices
+from .mixers.mixer import Site, Tap, mixer_named
 
 Edit = Callable[[Array], Array]
-# A module hands each intermediate to its tap, by name, and carries on with what comes back.
-Tap = Callable[[str, Array], Array]
-
-
-class Site(NamedTuple):
-    """The axes of an intermediate after its batch axis, and which layers have it.
-
-    The first axis that is not `position` numbers the site's units. A `choice` axis lists a token's
-    chosen experts, and the units there are the experts.
-    """
-
-    axes: str
-    present: Callable[[ModelConfig, LayerConfig], object] = lambda config, layer: True
 
 
 def _has_output_norm(config: ModelConfig, _: LayerConfig) -> bool:
@@ -34,22 +21,12 @@ def _has_output_norm(config: ModelConfig, _: LayerConfig) -> bool:
 
 
 MODEL_SITES = ("embedding", "final")
-# In the order of the computation. The later sub-blocks of an hourglass repeat the FFN's, as `ffn_hidden_1`.
+# In the order of the computation. A mixer's own sites follow `attention_input`.
+# The later sub-blocks of an hourglass repeat the FFN's, as `ffn_hidden_1`.
 SITES = {
     "embedding": Site("position embedding"),
     "residual_pre": Site("position width"),
     "attention_input": Site("position width"),
-    "query_latent": Site("position query_rank", lambda config, _: config.latent and config.latent.query_rank),
-    "kv_latent": Site("position kv_rank", lambda config, _: config.latent),
-    "shared_key": Site("position shared_key", lambda config, _: config.latent),
-    "q": Site("position head size"),
-    "k": Site("position kv_head size"),
-    "v": Site("position kv_head value_size"),
-    "uncapped_scores": Site("head position key", lambda config, _: config.score_cap),
-    "scores": Site("head position key"),
-    "sink_scores": Site("position head", lambda config, _: config.attention_sinks),
-    "pattern": Site("head position key"),
-    "gate": Site("position head gate", lambda config, _: config.attention_gate),
     "head_output": Site("position head value_size"),
     "attention_output": Site("position width"),
     "attention_normed": Site("position width", _has_output_norm),
@@ -83,33 +60,20 @@ def site_kind(site: str) -> str:
 
 
 def site_axes(site: str) -> list[str]:
-    return SITES[site_kind(site)].axes.split()
+    """Mixers that give a site the same name give it the same axes."""
+    tables, kind = (SITES, *(mixer_named(name).SITES for name in MIXERS)), site_kind(site)
+    return next((table[kind].axes.split() for table in tables if kind in table), [])
 
 
-def unit_shape(config: ModelConfig, site: str) -> tuple[int, ...]:
-    """The sizes of a site's axes, units first, without those that depend on the text."""
-    sizes = {
-        "embedding": config.embedding_width or config.width,
-        "width": config.width,
-        "head": config.heads,
-        "kv_head": config.kv_heads,
-        "size": config.head_size,
-        "gate": 1 if config.attention_gate == "head" else config.value_size,
-        "value_size": config.value_size,
-        "ffn": config.ffn_width,
-    }
-    if latent := config.latent:
-        sizes |= {
-            "query_rank": latent.query_rank or 0,
-            "kv_rank": latent.kv_rank,
-            "shared_key": latent.shared_key_size,
-        }
-    if config.experts:
-        sizes |= {
-            "expert": config.experts.count,
-            "choice": config.experts.count,
-            "rank": config.experts.top_k,
-        }
+def unit_shape(config: ModelConfig, site: str, layer: int) -> tuple[int, ...]:
+    """The sizes of a site's axes in one layer, units first, without those that depend on the text."""
+    if site in MODEL_SITES:
+        return (config.embedding_width or config.width,)
+    own = config.layer(layer)
+    sizes = {"width": config.width, "head": own.heads, "value_size": own.value_size, "ffn": own.ffn_width}
+    if own.experts:
+        sizes |= {"expert": own.experts.count, "choice": own.experts.count, "rank": own.experts.top_k}
+    sizes |= mixer_named(own.mixer).axis_sizes(config, own)
     return tuple(sizes[axis] for axis in site_axes(site) if axis not in ("position", "key"))
 
 
@@ -120,10 +84,10 @@ def kernels_for(sites: Iterable[str], kernels: Kernels) -> Kernels:
 
 def layer_sites(config: ModelConfig, layer: int) -> tuple[str, ...]:
     """The sites of one layer, in the order of the computation."""
-    settings = config.layer(layer)
-    *sites, last = (
-        name for name, site in SITES.items() if name not in MODEL_SITES and site.present(config, settings)
-    )
+    settings, table = config.layer(layer), list(SITES.items())
+    at = list(SITES).index("head_output")
+    table[at:at] = mixer_named(settings.mixer).SITES.items()
+    *sites, last = (name for name, site in table[1:-1] if site.present(config, settings))
     ffn = sites[sites.index("ffn_input") :]
     return (*sites, *(f"{site}_{number}" for number in range(1, config.ffn_depth) for site in ffn), last)
 

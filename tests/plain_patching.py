@@ -139,7 +139,7 @@ class PlainPair:
             name: (np.ones_like(mask), np.where(mask, values, intact[name]))
             for name, (mask, values) in replaced.items()
         }
-        logits, inputs = run(self.model, self.own, frozen, sites_of(self.model, "q", "k", "v"))
+        logits, inputs = run(self.model, self.own, frozen, sites_of(self.model, *"qkv") if receivers else ())
         if receivers:
             last = {name: (np.zeros(values.shape, bool), values) for name, values in inputs.items()}
             for site, at, unit in receivers:

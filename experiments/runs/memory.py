@@ -16,7 +16,7 @@ from ...models.config import ModelConfig
 from ...models.decoder import Decoder, parameters
 from ...models.devices.backend import backend, device_bytes
 from ...models.devices.mesh import AXES
-from ...models.devices.placement import logical_axes, partition
+from ...models.devices.placement import partitions
 from ...models.errors import HeadwiseError
 from ...models.ffn.dispatch import WEIGHTS_AT_ONCE
 
@@ -60,11 +60,12 @@ def working_bytes(
 
 def shard_parameters(config: ModelConfig, mesh: Mapping[str, int], *, over_data: bool = False) -> int:
     """Counts the parameters that each device holds."""
-    total = 0
-    for each, logical in logical_axes(Decoder(config, rngs=None)).values():
-        axes = jax.tree.leaves(tuple(partition(logical, each.shape, config, mesh, over_data=over_data)))
-        total += each.size // math.prod(mesh[axis] for axis in axes)
-    return total
+    model = Decoder(config, rngs=None)
+    specs = partitions(model, mesh, over_data=over_data)
+    return sum(
+        each.size // math.prod(mesh[axis] for axis in jax.tree.leaves(tuple(specs[name])))
+        for name, each in parameters(model).items()
+    )
 
 
 def mesh_sizes(mesh: Mesh | None) -> dict[str, int]:

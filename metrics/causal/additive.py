@@ -14,8 +14,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ..engine.batching import batches, even_split, padded
-from ..engine.joint import Joint, Streams
-from ..engine.vocabulary import Divergence, half_variance
+from ..engine.planning import Joint, Streams
+from ..engine.scores import Score
+from ..engine.vocabulary import half_variance
 
 
 @jax.jit
@@ -38,17 +39,13 @@ def _kl(effects: Float[Array, "pack 2 row slot"], rows: int) -> Float[Array, "pa
 
 
 @jax.jit
-def _only_row(effects: Float[Array, "pack 2 1 slot"]) -> Float[Array, "pack 2 slot"]:
-    return effects[:, :, 0]
-
-
-@jax.jit
 def _compared(
-    divergence: Divergence, final: Float[Array, "row slot embedding"], effects: Float[Array, "pack 2 2 slot"]
+    score: Score, final: Float[Array, "row slot embedding"], effects: Float[Array, "pack 2 2 slot"]
 ) -> Float[Array, "pack 4 slot"]:
     """The rows of `final` and `effects` are, for each pack, all units removed and then the prediction."""
     whole, predicted = final.reshape(-1, 2, *final.shape[1:]).swapaxes(0, 1)
-    nonadditive = half_variance(divergence.intact, divergence.unembed, whole, predicted)
+    assert score.intact is not None
+    nonadditive = half_variance(score.intact, score.unembed, whole, predicted)
     return jnp.stack([effects[:, 0, 0], effects[:, 0, 1], nonadditive, effects[:, 1, 0]], axis=1)
 
 
@@ -56,7 +53,7 @@ def predicted_effects(singles: list[int]) -> Joint:
     """The KL and the rise in the token's loss that the variants `singles` predict together."""
 
     def measure(streams: Streams) -> list[Array]:
-        return [_only_row(streams.reduce(_final_states(streams, [range(len(singles))]), None))]
+        return [streams.reduce(_final_states(streams, [range(len(singles))]))]
 
     return Joint(singles, 2, measure)
 
@@ -69,10 +66,10 @@ def against_prediction(singles: list[int], whole: int, pairs: Sequence[tuple[int
 
     def measure(streams: Streams) -> list[Array]:
         final = _final_states(streams, [[len(singles)], range(len(singles))])
-        results = [_compared(streams.reduce, final, streams.reduce(final, None))]
+        results = [_compared(streams.reduce, final, streams.reduce(final))]
         size = even_split(max(len(pairs), 1), streams.batch)
         for batch in batches(pairs, size):
-            results.append(_kl(streams.reduce(_final_states(streams, padded(batch, size)), None), len(batch)))
+            results.append(_kl(streams.reduce(_final_states(streams, padded(batch, size))), len(batch)))
         return results
 
     return Joint([*singles, whole], 4 + len(pairs), measure)

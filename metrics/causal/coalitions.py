@@ -15,10 +15,11 @@ from ...models.decoder import Decoder
 from ...models.errors import HeadwiseError
 from ..engine.batching import Progress
 from ..engine.caching import Cache, for_job
-from ..engine.packing import Packing, Tokens, canonical_order
+from ..engine.packing import Tokens, canonical_order
 from ..engine.passes import check_texts
+from ..engine.planning import Sweep
 from ..engine.replacements import Setting
-from ..engine.sweep import run_joint_sweep
+from ..engine.sweep import run_sweep
 from ..engine.variants import Variants
 from ..statistics.prefixes import alike_exactly
 from .ablations import check_ablations, divergences, removal, unit_count
@@ -44,9 +45,9 @@ class CoalitionEffects(NamedTuple):
     pairs: Float[np.ndarray, "text layer pair length"]
 
 
-def check_coalitions(config: ModelConfig, site: str, orders: object) -> None:
+def check_coalitions(config: ModelConfig, site: str, orders: object, layers: Sequence[int] = ()) -> None:
     """Refuses a site that has nothing to cooperate, and `orders` that cannot be run there."""
-    units = unit_count(config, site)
+    units = unit_count(config, site, layers)
     if units < 2:
         raise HeadwiseError(f"this model has one unit at the site {site}, and cooperation takes two or more")
     if orders != "all" and not (isinstance(orders, Integral) and 0 <= int(orders) <= MOST_ORDERS):
@@ -86,40 +87,32 @@ def coalition_sweep(
     `Intervention`. Each text gets its own `orders` random orders of removal, and the reverse of each; "all"
     removes every set, which makes the Shapley values exact. `interactions` adds every pair.
     """
-    check_texts(model, texts, bos)
     if not len(layers):
         raise HeadwiseError("a sweep needs at least one layer")
-    check_coalitions(model.config, site, orders)
+    check_texts(model, texts, bos)
+    check_coalitions(model.config, site, orders, layers)
     name = replace if isinstance(replace, str) else None
     check_ablations(model.config, [site], layers, "zero" if name is None else name)
-    units = unit_count(model.config, site)
+    units = unit_count(model.config, site, layers)
     game = EverySet(units) if orders == "all" else SampledOrders(units, orders, texts, seed)
     pairs = list(combinations(range(units), 2)) if interactions else []
     singles = np.eye(units, dtype=bool)
     removed = [*singles, singles.any(0), *game.between, *(singles[i] | singles[j] for i, j in pairs)]
 
-    packing = Packing(texts, bos)
-    if bos is not None and (name is None or (name == "zero" and any(each.ndim > 1 for each in removed))):
-        # BOS is then changed in another way in each text, so the texts cannot share theirs.
-        packing = Packing([np.r_[bos, text] for text in texts], None)
+    # These change BOS in another way in each text.
+    own_bos = name is None or (name == "zero" and any(each.ndim > 1 for each in removed))
     distinct_layers = list(dict.fromkeys(layers))
     variants = Variants(
-        [removal(model.config, site, each, layer, replace) for layer in distinct_layers for each in removed],
-        Setting(model, packing, bos, seed),
+        [removal(model, site, each, layer, replace) for layer in distinct_layers for each in removed],
+        Setting(model, texts, bos, seed, own_bos=own_bos),
     )
     joints = [
         against_prediction(list(range(start, start + units)), start + units, pairs)
         for start in range(0, len(variants.changes), len(removed))
     ]
     settings = (bos, site, replace, orders, interactions, seed)
-    results, joint_results = run_joint_sweep(
-        variants,
-        divergences(model),
-        joints,
-        each_alone=bool(orders or pairs),
-        cache=for_job(cache, model, texts, "coalitions", *settings),
-        progress=progress,
-    )
+    sweep = Sweep(variants, divergences(model), joints=joints, each_alone=bool(orders or pairs))
+    results, joint_results = run_sweep(sweep, for_job(cache, model, texts, "coalitions", *settings), progress)
 
     by_layer, after_bos = [], np.s_[..., int(bos is not None) :]
     for column in map(distinct_layers.index, layers):

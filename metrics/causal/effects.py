@@ -14,28 +14,20 @@ from ...models.devices.backend import matmul_precision
 from ...models.ends import Unembed
 from ...models.errors import HeadwiseError
 from ..engine.batching import Progress
-from ..engine.edits import at_slots
 from ..engine.interventions import Variant, as_numbers, position_mask
-from ..engine.packing import Pack, Packing, Tokens, stacked
-from ..engine.passes import check_texts
-from ..engine.planning import Reduce, Reducer
+from ..engine.packing import Pack, Tokens, stacked
+from ..engine.planning import Reduce, Reducer, Sweep
 from ..engine.replacements import Setting
+from ..engine.scores import Score
+from ..engine.stage import at_slots
 from ..engine.sweep import run_sweep
 from ..engine.variants import Variants
-from ..engine.vocabulary import compare, summarise
 
-# Of the intact logits, a variant's logits, both at one position, and the data of their text.
-LogitMetric = Callable[[Float[Array, " vocab"], Float[Array, " vocab"], dict[str, Array]], Float[Array, ""]]
+# Of the intact run's logits or final state, a variant's, both at one position, and the data of their text.
+Metric = Callable[[Float[Array, " size"], Float[Array, " size"], dict[str, Array]], Float[Array, ""]]
 
-_DIVERGENCES = ("kl", "loss")
 # Each with the token ids that it needs of `data`.
-_ANSWER_METRICS: dict[str, tuple[tuple[str, ...], LogitMetric]] = {
-    "log-prob": (
-        ("answer",),
-        lambda _, logits, data: jax.nn.log_softmax(logits)[data["answer"]] / jnp.log(2),
-    ),
-    "logit-diff": (("answer", "foil"), lambda _, logits, data: logits[data["answer"]] - logits[data["foil"]]),
-}
+_METRICS = {"kl": (), "loss": (), "log-prob": ("answer",), "logit-diff": ("answer", "foil")}
 _LOGITS_AT_ONCE = 2**26
 
 
@@ -45,11 +37,12 @@ def intervention_sweep(
     variants: Iterable[Variant],
     *,
     bos: int | None,
-    metric: str | LogitMetric = "kl",
+    metric: str | Metric = "kl",
     data: Mapping[str, Any] | None = None,
     at: int | Sequence[int] | None = None,
     seed: int = 0,
     progress: Progress | None = None,
+    reads: str = "logits",
 ) -> np.ndarray:
     """Runs each variant on each text, and returns the metric as [text, variant, position].
 
@@ -61,14 +54,15 @@ def intervention_sweep(
     `metric` is "kl", from the intact distribution; "loss", the rise in the next token's surprisal;
     "log-prob", of `data["answer"]`, all three in bits; or "logit-diff", that answer's logit minus that of
     `data["foil"]`. It may also be a JAX function `metric(intact, changed, data)`, which turns two vectors of
-    logits at one position into a number. Each entry of `data` has a row for each text, and the metric sees
-    its own text's. `seed` decides which texts "resample" takes its values from.
+    logits at one position into a number; or, if it `reads` "final", two final states. Each entry of `data`
+    has a row for each text, and the metric sees its own text's. `seed` decides which texts "resample" takes
+    its values from.
     """
-    check_texts(model, texts, bos)
-    # Each text has its own BOS, so that it can be changed in one text and not in the next.
-    inputs = [np.asarray(text) if bos is None else np.r_[bos, text] for text in texts]
-    setting = Setting(model, Packing(inputs, None), bos, seed)
-    reducer, measure = _reducer(model, metric, _checked_data({} if data is None else data, len(texts)))
+    setting = Setting(model, texts, bos, seed, own_bos=True)
+    if reads not in ("logits", "final"):
+        raise HeadwiseError(f"a metric reads 'logits' or 'final', not {reads!r:.60}")
+    arrays, measure = _checked_data({} if data is None else data, len(texts)), int(metric == "loss")
+    reducer = _own(model, metric, arrays, reads) if callable(metric) else _built_in(model, metric, arrays)
     checked = Variants(variants, setting)
     last = setting.lengths - 1
     if at is None:
@@ -80,7 +74,7 @@ def intervention_sweep(
     if read.shape not in ((), (len(texts),)):
         raise HeadwiseError(f"`at` must be one position, or one for each of the {len(texts)} texts")
     positions = position_mask(np.broadcast_to(read, len(texts))[:, None], setting.lengths.tolist()).argmax(1)
-    results = run_sweep(checked, reducer, at=positions, progress=progress)[measure, ..., 0]
+    results = run_sweep(Sweep(checked, reducer, positions), progress=progress)[0][measure, ..., 0]
     if metric == "loss":
         if (positions == last).all():
             raise HeadwiseError(
@@ -94,9 +88,9 @@ def _at_every_position(variants: Variants, reducer: Reducer, progress: Progress 
     """Before a variant's first change, the metric is that of the intact model."""
     count = len(variants.changes)
     if not any(use.some_positions for use in variants.sites.values()):
-        return run_sweep(variants, reducer, progress=progress)
+        return run_sweep(Sweep(variants, reducer), progress=progress)[0]
     variants.changes.append([])
-    results = run_sweep(variants, reducer, progress=progress)
+    results = run_sweep(Sweep(variants, reducer), progress=progress)[0]
     for variant in range(count):
         before = np.arange(results.shape[-1]) < variants.first_positions(variant)[:, None]
         np.copyto(results[:, :, variant], results[:, :, count], where=before)
@@ -115,78 +109,59 @@ def _checked_data(data: Mapping[str, Any], texts: int) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _reducer(model: Decoder, metric: str | LogitMetric, data: dict[str, np.ndarray]) -> tuple[Reducer, int]:
-    """What computes `metric`, and which of its measures that is."""
-    if callable(metric):
-        return _of_logits(model, metric, data), 0
-    if metric in _DIVERGENCES:
-
-        def start(final: Array, packs: Sequence[Pack], read: np.ndarray) -> Reduce:
-            following = np.take_along_axis(np.roll(stacked(packs, "tokens"), -1, axis=1), read, axis=1)
-            return partial(compare, summarise(final, model.unembed), model.unembed, following, None)
-
-        return Reducer(start, measures=2, finite=True), _DIVERGENCES.index(metric)
-    if not isinstance(metric, str) or metric not in _ANSWER_METRICS:
-        names = ", ".join([*_DIVERGENCES, *_ANSWER_METRICS])
-        raise HeadwiseError(f"unknown metric {metric!r}; choose from {names}, or give a function")
-    needs, function = _ANSWER_METRICS[metric]
-    for name in needs:
+def _built_in(model: Decoder, metric: str, data: dict[str, np.ndarray]) -> Reducer:
+    if not isinstance(metric, str) or metric not in _METRICS:
+        raise HeadwiseError(
+            f"unknown metric {metric!r}; choose from {', '.join(_METRICS)}, or give a function"
+        )
+    for name in (needs := _METRICS[metric]):
         if name not in data or check_tokens(data[name], model.config).ndim != 1:
             raise HeadwiseError(f"the metric {metric} needs data[{name!r}], with one token id for each text")
-    return Reducer(partial(_start_of_logits, _reduce_built_in, model, function, data), 1, finite=True), 0
 
+    def start(final: Array, packs: Sequence[Pack], read: np.ndarray) -> Reduce:
+        following = np.roll(stacked(packs, "tokens"), -1, axis=1)
+        by_slot = [data[name][stacked(packs, "texts")] for name in needs] or [following]
+        tokens = (np.take_along_axis(each, read, axis=1) for each in by_slot)
+        return Score.of(metric if needs else "kl", model.unembed, final, *tokens)
 
-def _of_logits(model: Decoder, metric: LogitMetric, data: dict[str, np.ndarray]) -> Reducer:
-    # Compiled anew for each sweep: the values that `metric` closes over may have changed since the last.
-    reduce = jax.jit(lambda *arguments: _reduce(*arguments), static_argnums=0)
-    return Reducer(
-        partial(_start_of_logits, reduce, model, lambda *each: metric(*each), data), 1, finite=False
-    )
-
-
-def _start_of_logits(
-    reduce: Callable[..., Array],
-    model: Decoder,
-    metric: LogitMetric,
-    data: dict[str, np.ndarray],
-    final: Array,
-    packs: Sequence[Pack],
-    read: np.ndarray,
-) -> Reduce:
-    texts = np.take_along_axis(stacked(packs, "texts"), read, axis=1)
-    intact = _logits(model.unembed, final)
-    return partial(reduce, metric, model.unembed, intact, *jax.device_put((texts, data)))
+    return Reducer(start, measures=1 if needs else 2, finite=True)
 
 
 _logits = jax.jit(Unembed.logits)
 
 
-def _reduce(
-    metric: LogitMetric,
-    unembed: Unembed,
-    intact: Array,
-    texts: Array,
-    data: Any,
-    final: Array,
-    slots: Array | None,
-) -> Array:
-    """Applies `metric` at each slot of each row, to as many slots at once as have room for their logits."""
-    shape = (len(intact), len(final) // len(intact), final.shape[1])
-    places = jnp.broadcast_to(at_slots(jnp.arange(texts.size).reshape(texts.shape), slots), shape)
+def _own(model: Decoder, metric: Metric, data: dict[str, np.ndarray], reads: str) -> Reducer:
+    unembed = model.unembed if reads == "logits" else None
 
-    def at_one_slot(arguments: tuple[Array, Array]) -> Array:
-        state, place = arguments
-        of_text = {name: values[texts.ravel()[place]] for name, values in data.items()}
-        value = metric(intact.reshape(texts.size, -1)[place], unembed.logits(state), of_text)
-        if value is None or isinstance(value, tuple | list | dict) or jnp.shape(value) != ():
-            raise HeadwiseError(
-                f"a metric must return one number for its two vectors of logits, not {value!r:.60}"
+    # Compiled anew for each sweep: the values that `metric` closes over may have changed since the last.
+    @jax.jit
+    def reduce(
+        unembed: Unembed | None, intact: Array, texts: Array, data: Any, final: Array, slots: Any
+    ) -> Array:
+        """Applies `metric` at each slot of each row, to as many at once as have room for their logits."""
+        shape = (len(intact), len(final) // len(intact), final.shape[1])
+        places = jnp.broadcast_to(at_slots(jnp.arange(texts.size).reshape(texts.shape), slots), shape)
+
+        def at_one_slot(arguments: tuple[Array, Array]) -> Array:
+            state, place = arguments
+            of_text = {name: values[texts.ravel()[place]] for name, values in data.items()}
+            changed = state if unembed is None else unembed.logits(state)
+            value = metric(intact.reshape(texts.size, -1)[place], changed, of_text)
+            if value is None or isinstance(value, tuple | list | dict) or jnp.shape(value) != ():
+                given = "final states" if unembed is None else "vectors of logits"
+                raise HeadwiseError(f"a metric must return one number for its two {given}, not {value!r:.60}")
+            return jnp.asarray(value, state.dtype)
+
+        with jax.default_matmul_precision(matmul_precision()):
+            states, at_once = (
+                final.reshape(places.size, -1),
+                max(_LOGITS_AT_ONCE // model.config.vocab_size, 1),
             )
-        return jnp.asarray(value, state.dtype)
+            return jax.lax.map(at_one_slot, (states, places.ravel()), batch_size=at_once).reshape(shape)
 
-    with jax.default_matmul_precision(matmul_precision()):
-        states, at_once = final.reshape(places.size, -1), max(_LOGITS_AT_ONCE // intact.shape[-1], 1)
-        return jax.lax.map(at_one_slot, (states, places.ravel()), batch_size=at_once).reshape(shape)[:, None]
+    def start(final: Array, packs: Sequence[Pack], read: np.ndarray) -> Reduce:
+        texts = np.take_along_axis(stacked(packs, "texts"), read, axis=1)
+        intact = final if unembed is None else _logits(unembed, final)
+        return partial(reduce, unembed, intact, *jax.device_put((texts, data)))
 
-
-_reduce_built_in = jax.jit(_reduce, static_argnums=0)
+    return Reducer(start, measures=1, finite=False)

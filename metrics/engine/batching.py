@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from jaxtyping import Array, Shaped
 
-from ...models.config import ModelConfig
+from ...models.config import LayerConfig, ModelConfig
 from ...models.decoder import Decoder
 from ...models.devices.backend import backend, device_bytes
 from ...models.devices.mesh import WEIGHTS_SHARE
@@ -25,11 +25,14 @@ Progress = Callable[[float], None]  # called with the share of the work that is 
 
 def token_bytes(config: ModelConfig, slots: int) -> int:
     """The activations that one token of a row of `slots` needs at once."""
-    stream = 8 * max(config.width, config.heads * config.head_size)
-    hidden = 3 * config.ffn_width
-    if config.experts:
-        hidden += config.experts.top_k * (2 * config.width + 3 * config.experts.width)
-    return 4 * (stream + max(hidden, 3 * backend().vocabulary_chunk) + 3 * config.heads * slots)
+
+    def of_layer(layer: LayerConfig) -> int:
+        stream, hidden = 8 * max(config.width, layer.heads * layer.head_size), 3 * layer.ffn_width
+        if layer.experts:
+            hidden += layer.experts.top_k * (2 * config.width + 3 * layer.experts.width)
+        return stream + max(hidden, 3 * backend().vocabulary_chunk) + 3 * layer.heads * slots
+
+    return 4 * max(map(of_layer, set(config.each_layer)))
 
 
 def tokens_per_call(config: ModelConfig, slots: int) -> int:
@@ -41,7 +44,7 @@ def tokens_per_call(config: ModelConfig, slots: int) -> int:
     """
     if memory := device_bytes():
         return min(memory // 4 // token_bytes(config, slots), 2**16)
-    return 4096 if config.experts else 2048 if config.width > 1024 else 1024
+    return 4096 if config.sparse_layers else 2048 if config.width > 1024 else 1024
 
 
 def even_split(count: int, limit: int) -> int:
@@ -56,20 +59,31 @@ def rows_per_call(model: Decoder, count: int, slots: int) -> int:
     return devices * even_split(-(-count // devices), tokens_per_call(model.config, slots) // slots)
 
 
-def intact_bytes(config: ModelConfig) -> int:
-    """What a sweep keeps of one token of the intact run: its distribution, and each layer's input."""
-    return 4 * (3 * config.vocab_size + config.layers * config.width)
-
-
 def packs_per_call(config: ModelConfig, slots: int, weight_bytes: int) -> int:
     """The most packs that a sweep runs at once on each device, which holds `weight_bytes` of the model.
 
-    Their intact run may take a quarter of the memory that a call does. Beside large weights, it is one.
+    Their intact run, which is each token's distribution and its input to each layer, may take a quarter of
+    the memory that a call does. Beside large weights, it is one pack.
     """
     if weight_bytes > WEIGHTS_SHARE * (device_bytes() or math.inf):
         return 1
     room = tokens_per_call(config, slots) * token_bytes(config, slots) // 4
-    return max(room // intact_bytes(config) // slots, 1)
+    return max(room // (4 * (3 * config.vocab_size + config.layers * config.width)) // slots, 1)
+
+
+def pairs_per_call(config: ModelConfig, slots: int, tail: int) -> int:
+    """Likewise for patching, which keeps each layer's keys and values, and the change in its `tail`."""
+    changes = (
+        max(
+            layer.ffn_width,
+            layer.heads * slots,
+            2 * config.width * (layer.experts.top_k if layer.experts else 0),
+        )
+        for layer in config.each_layer
+    )
+    tokens = tokens_per_call(config, slots)
+    kept = 4 * sum(2 * config.width * slots + change * tail for change in changes)
+    return min(tokens // slots, 2 * tokens * token_bytes(config, slots) // kept)
 
 
 def sweep_batch(
@@ -82,18 +96,18 @@ def sweep_batch(
     *,
     size: int | None = None,
     extra_bytes: int = 0,
-    weight_bytes: int = 0,
+    most_packs: int | None = None,
 ) -> tuple[int, int]:
-    """How many packs and variants one call of a sweep holds. Their product is a multiple of `devices`.
+    """How many packs and variants one call holds. Their product is a multiple of `devices`.
 
     Each pack has `slots` tokens, of which a variant computes `computed`. `size` fixes the packs in a call.
-    `extra_bytes` are what each token needs beyond its activations.
+    `extra_bytes` are what each token needs beyond its activations. The intact run of `most_packs` fits.
     """
     room = tokens_per_call(config, slots) * token_bytes(config, slots)
     rows = max(room // (token_bytes(config, slots) + extra_bytes) // computed, 1)
-    kept = packs_per_call(config, slots, weight_bytes)
+    kept = packs_per_call(config, slots, 0) if most_packs is None else most_packs
     # Devices share out the packs if there are enough for little padding, and otherwise the variants.
-    pack_step, variant_step = (devices, 1) if packs >= 4 * devices else (1, devices)
+    pack_step, variant_step = (devices, 1) if packs >= 4 * devices or variants == 1 else (1, devices)
     each_variants = even_split(-(-variants // variant_step), rows * pack_step // size if size else rows)
     each_packs = even_split(-(-packs // pack_step), min(rows // each_variants, kept))
     return size or pack_step * each_packs, variant_step * each_variants
@@ -127,18 +141,21 @@ def pack_batches(packing: Packing, model: Decoder, *, size: int | None = None) -
             yield PackBatch(packs, padded(packs, rows), key)
 
 
-def collect(calls: Iterable[Call[T]], cache: Cache | None) -> Iterator[tuple[T, np.ndarray]]:
+def collect(
+    calls: Iterable[Call[T]], cache: Cache | None, join: Callable[[Any], np.ndarray] = np.asarray
+) -> Iterator[tuple[T, np.ndarray]]:
     """Each call is a label, a cache key, and a function that starts work on the devices.
 
-    Results are fetched a call late, so that the devices never wait for the host.
+    Results are fetched a call late, so that the devices never wait for the host. `join` makes each one array.
     """
     started: deque[tuple[T, str | None, Any]] = deque()
 
     def finish() -> tuple[T, np.ndarray]:
         label, key, result = started.popleft()
-        result = np.asarray(fetch(result))
-        if cache is not None and key is not None:
-            cache[key] = result
+        if key is not None:
+            result = join(fetch(result))
+            if cache is not None:
+                cache[key] = result
         return label, result
 
     for label, key, start in calls:

@@ -33,7 +33,7 @@ class _Prefixed:
 class ByRow:
     """Stores each row of a part under a key of its own, so that calls of any size can reuse it.
 
-    The rows lie along the part's second axis, and a part's key is theirs, with spaces between.
+    A part's key is its rows' keys, with spaces between.
     """
 
     def __init__(self, cache: Cache) -> None:
@@ -42,11 +42,11 @@ class ByRow:
     def get(self, key: str, /) -> np.ndarray | None:
         rows = [row for each in key.split() if (row := self._cache.get(each)) is not None]
         is_whole = len(rows) == len(key.split()) and len({row.shape for row in rows}) == 1
-        return np.stack(rows, axis=1) if is_whole else None
+        return np.stack(rows) if is_whole else None
 
     def __setitem__(self, key: str, value: np.ndarray, /) -> None:
         for row, each in enumerate(key.split()):
-            self._cache[each] = value[:, row]
+            self._cache[each] = value[row]
 
 
 def for_job(cache: Cache | None, model: Decoder, texts: Sequence[Tokens], *settings: object) -> Cache | None:

@@ -1,4 +1,4 @@
-"""Checks that the metrics' layer-by-layer passes compute what a custom model's own call does."""
+"""Which shortcuts a model allows; and, where it declares none, checks of the passes against its call."""
 
 from collections.abc import Sequence
 
@@ -12,9 +12,10 @@ from ...models.decoder import Decoder
 from ...models.devices.backend import Kernels, with_kernels
 from ...models.devices.placement import fetch
 from ...models.errors import HeadwiseError
+from ...models.mixers.mixer import Shortcuts, mixer_named
 from ...models.sites import kernels_for, layer_sites
-from .packing import Packing
-from .passes import final_states, model_input
+from .packing import Packing, Tokens
+from .passes import check_texts, final_states, model_input
 
 _TOLERANCE = 0.02  # of the final state's size: above the rounding of the lowest precision
 # By model structure, the code that JAX's compiled functions were traced from.
@@ -29,22 +30,39 @@ def refuse_own_call(model: Decoder) -> None:
         )
 
 
-def check_model(model: Decoder, sites: Sequence[str] = ()) -> bool:
-    """Whether the model is a custom one. Refuses one that a metric which uses `sites` would get wrong."""
-    if not departure(model):
-        return False
-    refuse_own_call(model)
-    # JAX tells compiled functions apart by a module's class, and not by the values that its code reads.
-    structure, code = jax.tree.structure(model), code_digest(model)
-    if _traced_code.get(structure, code) != code:
-        jax.clear_caches()
-    _traced_code[structure] = code
-    _require_sites(model, sites)
-    _require_separate_texts(model)
-    return True
+def check_model(model: Decoder, sites: Sequence[str] = ()) -> Shortcuts:
+    """The shortcuts that all its mixers declare. A user's code declares none, whatever it inherits.
+
+    Refuses a model that a metric which uses `sites` would get wrong.
+    """
+    declared = [mixer_named(layer.mixer).SHORTCUTS for layer in model.config.each_layer]
+    shortcuts = Shortcuts(*map(all, zip(*declared, strict=True)))
+    if departure(model):
+        shortcuts = Shortcuts()
+        refuse_own_call(model)
+        # JAX tells compiled functions apart by a module's class, and not by the values that its code reads.
+        structure, code = jax.tree.structure(model), code_digest(model)
+        if _traced_code.get(structure, code) != code:
+            jax.clear_caches()
+        _traced_code[structure] = code
+        require_sites(model, sites)
+    if not shortcuts.packed:
+        _require_separate_texts(model)
+    return shortcuts
 
 
-def _require_sites(model: Decoder, sites: Sequence[str]) -> None:
+def checked_packing(
+    model: Decoder, texts: Sequence[Tokens], bos: int | None, sites: Sequence[str] = ()
+) -> Packing:
+    """The texts in packs that the model allows, after `check_texts` and `check_model`."""
+    check_texts(model, texts, bos)
+    return Packing(texts, bos, shares_bos=check_model(model, sites).bos)
+
+
+def require_sites(model: Decoder, sites: Sequence[str]) -> None:
+    """Refuses a user's module that does not tap one of `sites`."""
+    if not sites or not departure(model):
+        return
     tokens, layout = model_input([Packing([[0]], None)[0]])
     x, model = model.embedding(tokens, layout), with_kernels(model, kernels_for(sites, Kernels()))
     tapped = set()
@@ -76,12 +94,13 @@ def _require_separate_texts(model: Decoder) -> None:
             raise HeadwiseError(
                 "with this model's custom modules, a token's output depends on later tokens or on other "
                 "texts in its row. Measures put texts end to end, so mask attention with "
-                "layout.visible(window), and take positions from layout.positions"
+                "layout.visible(window), take positions from layout.positions, and start any state anew "
+                "where the position is 0"
             )
 
 
 def check_cached_steps(model: Decoder) -> None:
-    """Refuses a custom model that gives another output on a KV cache than on the whole text."""
+    """Refuses a model that gives another output on a KV cache than on the whole text."""
     length = min(model.config.context, 4)
     tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=(1, length))
 
@@ -97,5 +116,6 @@ def check_cached_steps(model: Decoder) -> None:
     if np.abs(cached - whole).max() > _TOLERANCE * np.abs(whole).max():
         raise HeadwiseError(
             "this model's custom modules read more of the earlier tokens than the keys and values that "
-            "tap('k', ...) and tap('v', ...) return, so it cannot run on a KV cache"
+            "tap('k', ...) and tap('v', ...) return, or than the state that they declare, so it cannot run "
+            "on a KV cache"
         )

@@ -11,7 +11,7 @@ from jaxtyping import Bool
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
 from ...models.errors import HeadwiseError
-from ...models.sites import MODEL_SITES, layer_sites, unit_shape
+from ...models.sites import MODEL_SITES, layer_sites
 from .packing import Tokens
 from .passes import EMBEDDING
 
@@ -109,9 +109,8 @@ def site_layers(config: ModelConfig) -> dict[str, list[int]]:
     return layers | {"final": [config.layers]}
 
 
-def unit_mask(intervention: Intervention, config: ModelConfig, texts: int) -> Bool[np.ndarray, "*text unit"]:
+def unit_mask(intervention: Intervention, count: int, texts: int) -> Bool[np.ndarray, "*text unit"]:
     site, units = intervention.site, intervention.units
-    count = unit_shape(config, site)[0]
     if not (isinstance(units, np.ndarray) and units.dtype == bool and units.ndim == 2):
         return _chosen(units, count, "unit", f" of {site}")
     if units.shape != (texts, count):

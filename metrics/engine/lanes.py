@@ -24,7 +24,7 @@ _WIDEST = 1024  # a wider model's matmuls leave few gaps, and a second call woul
 
 def has_room_for_two(config: ModelConfig, slots: int) -> bool:
     """Whether two calls on rows of `slots` tokens are worth running at once."""
-    is_small = config.width <= _WIDEST and slots <= SIZES[-1] + 1 and not config.experts
+    is_small = config.width <= _WIDEST and slots <= SIZES[-1] + 1 and not config.sparse_layers
     return is_small and backend().is_cpu and jax.device_count() == 1
 
 

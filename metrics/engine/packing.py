@@ -144,9 +144,14 @@ class Packing:
     """The packs of a job, made on demand. `texts` have no BOS; `bos` is its id, or None for none.
 
     `bands` are the ranges of packs that have one size. `size` is the largest, and `width` includes BOS.
+    Unless a pack `shares_bos`, each text gets its own, which then counts as one of the text's tokens.
     """
 
-    def __init__(self, texts: Sequence[Tokens], bos: int | None, *, size: int | None = None) -> None:
+    def __init__(
+        self, texts: Sequence[Tokens], bos: int | None, *, size: int | None = None, shares_bos: bool = True
+    ) -> None:
+        if bos is not None and not shares_bos:
+            texts, bos = [np.r_[bos, text] for text in texts], None
         self.texts, self.bos = texts, bos
         lengths = {text: len(texts[text]) for text in canonical_order(texts)}
         plans = plans_by_band(lengths, _cheapest_packs) if size is None else [_cheapest_packs(lengths, size)]

@@ -6,26 +6,23 @@ weights are cast to float32 at a time.
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jaxtyping import Array, Float, Int
 
 from ...models.decoder import Decoder, check_length, check_tokens
-from ...models.devices.backend import Kernels, backend, with_kernels
-from ...models.devices.placement import split_batch
+from ...models.devices.backend import Kernels
 from ...models.ends import Readout
 from ...models.errors import HeadwiseError
 from ...models.layout import Layout
-from ...models.sites import Tap, kernels_for
+from ...models.sites import Tap
 from .flat import FlatModel
 from .packing import Pack, Tokens, stacked
+from .stage import Captured, Stage, run_block
 
 T = TypeVar("T")
-Stage = Callable[[Array, Layout, Tap], Array]
-Captured = dict[str, Array]
 EMBEDDING = -1  # its number as a layer; the readout's is `config.layers`
 
 
@@ -53,27 +50,8 @@ def model_input(packs: Sequence[Pack]) -> tuple[Int[Array, "pack slot"], Layout]
     return tokens, Layout(*layout)
 
 
-@partial(jax.jit, static_argnames=("capture", "kernels"))
-def run_block(
-    block: Stage, x: Array, layout: Layout, capture: tuple[str, ...] = (), kernels: Kernels | None = None
-) -> tuple[Float[Array, "batch slot width"], Captured]:
-    """One stage's output, and its values at the sites in `capture`. The default kernels are the fastest."""
-    captured = {}
-
-    def tap(site: str, value: Array) -> Array:
-        if site in capture:
-            captured[site] = value
-        return value
-
-    block = with_kernels(block, kernels_for(capture, kernels or backend().fast_kernels))
-    return split_batch(block(x, layout, tap)), captured
-
-
-def run_compared_block(
-    block: Stage, x: Array, layout: Layout, capture: tuple[str, ...] = ()
-) -> tuple[Float[Array, "batch slot width"], Captured]:
-    """As `run_block`, with the kernels of an edited run, so that the two differ by the edit alone."""
-    return run_block(block, x, layout, capture, backend().comparing_kernels)
+def stages(model: Decoder | FlatModel) -> list[Stage]:
+    return [model.embedding, *model.blocks, _ReadoutStage(model.readout)]
 
 
 def run_layers(
@@ -81,32 +59,21 @@ def run_layers(
     x: Array,
     step: Callable[[int, Stage, Array], tuple[Array, T]],
     start: int = EMBEDDING,
+    stop: int | None = None,
 ) -> Iterator[tuple[int, Array, T]]:
-    """Passes `x`, the input of layer `start`, through `step(layer, stage, x)` for every stage from there on.
+    """Passes `x`, the input of layer `start`, through `step(layer, stage, x)` for each stage up to `stop`.
 
     Yields each layer's number with what `step` returned: its output, and whatever else was wanted of it.
     Layers that the caller does not reach are not computed.
     """
-    stages = enumerate([model.embedding, *model.blocks, _ReadoutStage(model.readout)], EMBEDDING)
-    for layer, stage in islice(stages, start - EMBEDDING, None):
+    for layer, stage in enumerate(stages(model)[start + 1 : None if stop is None else stop + 1], start):
         x, wanted = step(layer, stage, x)
         yield layer, x, wanted
 
 
-def last_output(layers: Iterator[tuple[int, Array, object]]) -> Array:
-    """Runs the layer loop to its end, and returns the site `final`."""
-    return deque(layers, maxlen=1)[0][1]
-
-
-def last_stream(
-    model: Decoder | FlatModel,
-    x: Array,
-    step: Callable[[int, Stage, Array], tuple[Array, object]],
-    start: int,
-) -> Array:
-    """Runs the layer loop from the block `start` on, and returns the residual stream before the readout."""
-    blocks = deque(islice(run_layers(model, x, step, start), model.config.layers - start), maxlen=1)
-    return blocks[0][1] if blocks else x
+def last_output(layers: Iterator[tuple[int, Array, object]], default: Any = None) -> Array:
+    """Runs the layer loop to its end, and returns the last output; or `default`, if it has no stage."""
+    return next((x for _, x, _ in deque(layers, maxlen=1)), default)
 
 
 def run_packs(

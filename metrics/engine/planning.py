@@ -1,15 +1,14 @@
 """Describes a sweep, and plans its calls: which variants run together, and how many packs at once."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ...models.devices.placement import shards
-from .batching import sweep_batch
-from .joint import Joint
+from .batching import packs_per_call, sweep_batch
 from .packing import COMPILATION_COST, Pack, split_by_length
 from .variants import Variants
 
@@ -29,6 +28,24 @@ class Reducer(NamedTuple):
     finite: bool  # whether NaN or infinity is an error
 
 
+class Streams(NamedTuple):
+    """What a joint measure gets for one batch of packs: residual streams before the final norm."""
+
+    intact: Float[Array, "pack slot width"]
+    changed: Float[Array, "pack variant slot width"]
+    readout: Callable[[Float[Array, "row slot width"]], Float[Array, "row slot embedding"]]
+    reduce: Any  # what the sweep's reducer gave for these packs
+    batch: int  # how many rows for each pack fit into a call
+
+
+class Joint(NamedTuple):
+    """A measure of these `variants`, which start in the same layer. It gives `size` numbers at each slot."""
+
+    variants: list[int]
+    size: int
+    measure: Callable[[Streams], Sequence[Float[Array, "pack ... slot"]]]
+
+
 class Group(NamedTuple):
     """Variants that start at one layer, and run in calls of one shape."""
 
@@ -40,13 +57,11 @@ class Group(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    """The arguments of `run_sweep` and `run_joint_sweep`."""
-
     variants: Variants
     reducer: Reducer
-    at: np.ndarray | None
+    at: Int[np.ndarray, " text"] | None = None  # the one position to measure in each text; None: all
     joints: Sequence[Joint] = ()
-    each_alone: bool = True
+    each_alone: bool = True  # without it, only the joints are measured, and the variants stay NaN
 
 
 def plan_calls(job: Sweep, band: range) -> tuple[int, list[Group]]:
@@ -55,8 +70,8 @@ def plan_calls(job: Sweep, band: range) -> tuple[int, list[Group]]:
     packing, lengths = variants.setting.packing, variants.setting.lengths
     slots = len(packing[band.start].tokens)
     needed = dict.fromkeys(range(len(variants.changes)), slots)
-    # A custom attention may not allow for fewer queries than keys, and a shared BOS has no one text.
-    whole_rows = variants.custom or packing.bos is not None or bool(job.joints)
+    # A shared BOS has no one text.
+    whole_rows = not variants.setting.shortcuts.tails or packing.bos is not None or bool(job.joints)
     if not whole_rows and any(use.some_positions for use in variants.sites.values()):
         texts = [list(packing[index].slots) for index in band]
         in_order, starts = np.concatenate(texts), np.cumsum([0, *map(len, texts[:-1])])
@@ -71,7 +86,10 @@ def plan_calls(job: Sweep, band: range) -> tuple[int, list[Group]]:
     model = variants.setting.model
     devices, size, groups = shards(model.unembedding, "batch"), None, []
     weight_bytes = sum(each.nbytes for each in jax.tree.leaves(model)) // shards(model.unembedding, "heads")
-    memory = {"weight_bytes": weight_bytes, "extra_bytes": variants.edit_bytes()}
+    memory = {
+        "most_packs": packs_per_call(model.config, slots, weight_bytes),
+        "extra_bytes": variants.edit_bytes(),
+    }
     for alike in split_by_length(needed, cost, shortest_limit=-(-slots // 16)):
         by_layer: dict[int, list[int]] = {}
         for variant in alike:

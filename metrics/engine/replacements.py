@@ -1,8 +1,8 @@
 """What an intervention puts in: a given array, the mean over the texts, or another text's or run's value."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cache, cached_property
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,11 @@ from ...models.errors import HeadwiseError
 from ...models.sites import site_axes, unit_shape
 from .batching import pack_batches
 from .custom_models import check_model
-from .edits import position_second
 from .flat import FlatModel
 from .interventions import OtherRun, as_numbers, site_layers
-from .packing import Pack, Packing, canonical_order, stacked
-from .passes import check_texts, run_packs
+from .packing import Pack, Packing, Tokens, canonical_order, stacked
+from .passes import check_texts, model_input, run_packs
+from .stage import as_edited
 
 REPLACEMENTS = ("zero", "mean", "resample")
 
@@ -29,33 +29,31 @@ REPLACEMENTS = ("zero", "mean", "resample")
 Values = Callable[[int, str], Shaped[np.ndarray | Array, "#pack #slot #unit ..."]]
 
 
-@dataclass
 class Setting:
-    """What the replacements of one sweep share. `packing` holds the texts, with or without their BOS."""
+    """What the variants of one sweep share: the model, and the checked texts in their packs.
 
-    model: Decoder
-    packing: Packing
-    bos: int | None
-    seed: int
+    With `own_bos`, or if the model needs that, each text has its own BOS, which can be changed in it alone.
+    """
 
-    @cached_property
-    def flat_model(self) -> FlatModel:
-        return FlatModel.of(self.model)
-
-    @cached_property
-    def lengths(self) -> np.ndarray:
-        """Of the texts as the model reads them, BOS included."""
-        return np.array([len(text) for text in self.packing.texts]) + (self.packing.bos is not None)
+    def __init__(
+        self, model: Decoder, texts: Sequence[Tokens], bos: int | None, seed: int, *, own_bos: bool = False
+    ) -> None:
+        check_texts(model, texts, bos)
+        self.model, self.bos, self.seed = model, bos, seed
+        self.flat_model, self.shortcuts = FlatModel.of(model), check_model(model)
+        self.packing = Packing(texts, bos, shares_bos=self.shortcuts.bos and not own_bos)
+        self.lengths = np.array([len(text) for text in texts]) + (bos is not None)  # as the model reads them
+        self.shape = cache(self._shape)
 
     @cached_property
     def reach(self) -> int:
         """How many positions at least two texts have."""
         return int(np.sort(self.lengths)[-2])
 
-    def shape(self, site: str) -> tuple[int, ...]:
+    def _shape(self, site: str, layer: int) -> tuple[int, ...]:
         """Of a site's value at one position."""
         keys = (int(self.lengths.max()),) if "key" in site_axes(site) else ()
-        return (*unit_shape(self.model.config, site), *keys)
+        return (*unit_shape(self.model.config, site, layer), *keys)
 
 
 class Replacement:
@@ -68,11 +66,12 @@ class Replacement:
         self.wanted: dict[str, set[int]] = {}  # for each site, the layers
 
     def use_at(self, site: str, layers: Sequence[int]) -> None:
-        if site not in self.wanted:
-            self._prepare(site)
+        """`layers` are of one size."""
+        if not self.wanted.get(site, set()).issuperset(layers):
+            self._prepare(site, layers[0])
         self.wanted.setdefault(site, set()).update(layers)
 
-    def _prepare(self, site: str) -> None:
+    def _prepare(self, site: str, layer: int) -> None:
         """Refuses a site for which it has no values."""
         if "choice" in site_axes(site):
             raise HeadwiseError(
@@ -92,31 +91,13 @@ class Replacement:
         if "expert_output" in sites:
             sites["experts"] = sites["expert_output"]
         last = max(set().union(*sites.values()))
-        key_slots = {site: self._key_slots(site, packs) for site in sites if "key" in site_axes(site)}
+        layout, keys = model_input(packs)[1], int(self.setting.lengths.max())
         for layer, _, captured in run_packs(model, packs, tuple(sorted(sites)), backend().comparing_kernels):
-            yield (
-                layer,
-                {
-                    site: _by_slot(value, site, key_slots[site]) if site in key_slots else value
-                    for site, value in captured.items()
-                    if layer in sites[site]
-                },
-            )
+            values = {site: value for site, value in captured.items() if layer in sites[site]}
+            keyed = [site for site in values if "key" in site_axes(site)]
+            yield layer, values | {site: as_edited(values[site], site, layout, keys) for site in keyed}
             if layer == last:
                 return
-
-    def _key_slots(self, site: str, packs: Sequence[Pack]) -> Int[np.ndarray, "pack slot 1 position"]:
-        """For each slot, the slot of each position of its text."""
-        key_slots = np.zeros((len(packs), len(packs[0].tokens), 1, self.setting.shape(site)[-1]), np.int32)
-        for row, pack in zip(key_slots, packs, strict=True):
-            for slots in pack.slots.values():
-                row[slots, 0, : len(slots)] = slots
-        return key_slots
-
-
-@partial(jax.jit, static_argnums=1)
-def _by_slot(value: Array, site: str, key_slots: Int[Array, "pack slot 1 position"]) -> Array:
-    return jnp.take_along_axis(position_second(site, value), key_slots, axis=-1)
 
 
 @jax.jit
@@ -135,9 +116,9 @@ class Given(Replacement):
         self._value = np.asarray(value, np.float32)
         self._by_site: dict[str, np.ndarray] = {}
 
-    def _prepare(self, site: str) -> None:
+    def _prepare(self, site: str, layer: int) -> None:
         lengths, position_axis = self.setting.lengths, 1 + site_axes(site).index("position")
-        shape = [len(lengths), *self.setting.shape(site)]
+        shape = [len(lengths), *self.setting.shape(site, layer)]
         shape.insert(position_axis, int(lengths.max()))
         given = (1,) * (len(shape) - self._value.ndim) + self._value.shape
         if len(given) > len(shape) or any(
@@ -170,7 +151,7 @@ class Mean(Replacement):
 
     limited = True
 
-    def _prepare(self, site: str) -> None:
+    def _prepare(self, site: str, layer: int) -> None:
         """Every site has a mean."""
 
     def varies_by_position(self, site: str) -> bool:
@@ -192,7 +173,7 @@ class Mean(Replacement):
                 for site in self.wanted.keys() & captured.keys():
                     if (key := (layer, site)) not in sums:
                         positions = [setting.lengths.max()] if self.varies_by_position(site) else []
-                        sums[key] = np.zeros((*positions, *setting.shape(site)))
+                        sums[key] = np.zeros((*positions, *setting.shape(site, layer)))
                         counts[key] = np.zeros(len(sums[key]))
                     for row, pack in enumerate(packs):
                         self._add(sums[key], counts[key], site, pack, row, captured)
@@ -284,15 +265,16 @@ class FromRun(Replacement):
             if len(other) != length:
                 raise HeadwiseError(f"text {text} has {length} tokens, but {len(other)} in the other run")
 
-    def _prepare(self, site: str) -> None:
-        super()._prepare(site)
+    def _prepare(self, site: str, layer: int) -> None:
+        super()._prepare(site, layer)
         if self._model is not self.setting.model:
-            check_model(self._model, [site])
+            if site not in self.wanted:
+                check_model(self._model, [site])
             other, config = self._model.config, self.setting.model.config
             if (
                 other.vocab_size != config.vocab_size
                 or site_layers(other).get(site) != site_layers(config)[site]
-                or unit_shape(other, site) != unit_shape(config, site)
+                or unit_shape(other, site, layer) != unit_shape(config, site, layer)
             ):
                 raise HeadwiseError(
                     f"the other run's model differs in its vocabulary, its layers or its {site}"

@@ -3,8 +3,9 @@
 That is the layers below a variant's first change, and the tokens before it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,51 +13,25 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ...models.errors import HeadwiseError
+from ...models.layout import Layout
 from .batching import Progress, batches, collect, padded
 from .caching import ByRow, Cache
-from .edits import run_ablated_block
-from .joint import Joint, Streams, as_parts, from_parts, gathered
 from .packing import Pack, stacked
-from .passes import EMBEDDING, Captured, Stage, last_output, model_input, run_compared_block, run_layers
-from .planning import Group, Reduce, Reducer, Sweep, plan_calls
-from .variants import PackEdits, Variants
+from .passes import EMBEDDING, last_output, model_input, run_layers, stages
+from .planning import Group, Reduce, Streams, Sweep, plan_calls
+from .stage import KEYS_AND_VALUES, Captured, Stage, Tails, run_compared_block
+from .variants import PackEdits
 
 _UNEMBEDDING_COST = 5  # in layers
 
 
 def run_sweep(
-    variants: Variants,
-    reducer: Reducer,
-    *,
-    at: Int[np.ndarray, " text"] | None = None,
-    cache: Cache | None = None,
-    progress: Progress | None = None,
-) -> Float[np.ndarray, "measure text variant position"]:
-    """The reducer's measures at every position of the model's input, or only `at` one for each text.
+    job: Sweep, cache: Cache | None = None, progress: Progress | None = None
+) -> tuple[Float[np.ndarray, "measure text variant position"], list[Float[np.ndarray, "text size position"]]]:
+    """The reducer's measures, and those of each joint, at the positions of the model's input.
 
     Without `at`, a variant may leave NaN at the positions before its first change.
     """
-    return _run(Sweep(variants, reducer, at), cache, progress)[0]
-
-
-def run_joint_sweep(
-    variants: Variants,
-    reducer: Reducer,
-    joints: Sequence[Joint],
-    *,
-    each_alone: bool = True,
-    cache: Cache | None = None,
-    progress: Progress | None = None,
-) -> tuple[Float[np.ndarray, "measure text variant position"], list[Float[np.ndarray, "text size position"]]]:
-    """As `run_sweep`, and also returns each of the `joints`' measures.
-
-    Without `each_alone` the variants themselves are not measured, and stay NaN. A joint measure is NaN
-    where `cache` holds the results of a sweep that did not make it.
-    """
-    return _run(Sweep(variants, reducer, None, joints, each_alone), cache, progress)
-
-
-def _run(job: Sweep, cache: Cache | None, progress: Progress | None) -> tuple[np.ndarray, list[np.ndarray]]:
     variants, at = job.variants, job.at
     model, packing, lengths = variants.setting.model, variants.setting.packing, variants.setting.lengths
     plans = [(band, *plan_calls(job, band)) for band in packing.bands]
@@ -72,7 +47,7 @@ def _run(job: Sweep, cache: Cache | None, progress: Progress | None) -> tuple[np
                 sweep = _PackSweep(job, [packing[index] for index in indices], size, groups, reads)
                 for group in groups:
                     keys = (
-                        f"{index}-{group.layer}-{group.batch}-{pack.checksum}"
+                        f"pack-{index}-{group.layer}-{group.batch}-{len(group.joints)}-{pack.checksum}"
                         for index, pack in zip(indices, sweep.packs, strict=True)
                     )
                     yield (sweep, group), " ".join(keys), partial(sweep.run, group)
@@ -83,10 +58,8 @@ def _run(job: Sweep, cache: Cache | None, progress: Progress | None) -> tuple[np
         np.full((len(lengths), each.size, lengths.max()), np.nan, np.float32) for each in job.joints
     ]
     done, total = 0, sum(len(band) * cost(group) for band, _, groups in plans for group in groups)
-    for (sweep, group), parts in collect(calls(), None if cache is None else ByRow(cache)):
-        alone = -(-len(group.variants) // group.batch) if job.each_alone else 0
-        sweep.store(group, parts[:alone], results)
-        sweep.store_joints(group, parts[alone:], joint_results)
+    for (sweep, group), columns in collect(calls(), None if cache is None else ByRow(cache), _as_columns):
+        sweep.store(group, columns, results, joint_results)
         done += len(sweep.packs) * cost(group)
         if progress is not None:
             progress(done / total)
@@ -99,6 +72,18 @@ def _run(job: Sweep, cache: Cache | None, progress: Progress | None) -> tuple[np
         for text, position in filter(None, map(variants.first_unknown, joint.variants)):
             values[text, :, position:] = np.nan
     return results, joint_results
+
+
+def _as_columns(parts: list[Float[np.ndarray, "pack ... slot"]]) -> Float[np.ndarray, "pack column slot"]:
+    return np.concatenate([part.reshape(len(part), -1, part.shape[-1]) for part in parts], axis=1)
+
+
+@partial(jax.jit, static_argnames="packs")
+def _gathered(
+    batches: list[Array], places: np.ndarray, *, packs: int
+) -> Float[Array, "pack variant slot width"]:
+    """The streams of the variants at `places`, which count through the batches."""
+    return jnp.concatenate([each.reshape(packs, -1, *each.shape[1:]) for each in batches], axis=1)[:, places]
 
 
 @jax.jit
@@ -126,7 +111,7 @@ class _PackSweep:
         self.packs, self._padded = packs, padded(packs, size)
         self._model, self._groups, self._reducer, self._at = variants.setting.flat_model, groups, reducer, at
         self._edits = PackEdits(variants, self._padded)
-        self._custom = variants.custom
+        self._in_order = variants.setting.shortcuts.in_order
         self._width = len(packs[0].tokens)
         # The slots that are measured. With `at`, one for each text, repeated to fill `reads`.
         self._read = np.array(
@@ -139,11 +124,15 @@ class _PackSweep:
         )
 
     @cached_property
+    def _input(self) -> tuple[Array, Layout]:
+        return model_input(self._padded)
+
+    @cached_property
     def _intact(self) -> tuple[dict[int, Array], dict[int, Captured], Array, Reduce]:
         """The inputs of the groups' layers; keys and values, if needed; the final states; the reducer."""
         starts = {group.layer for group in self._groups} | {self._model.config.layers}
-        capture = ("k", "v") if any(group.computed < self._width for group in self._groups) else ()
-        x, layout = model_input(self._padded)
+        capture = KEYS_AND_VALUES if any(group.computed < self._width for group in self._groups) else ()
+        x, layout = self._input
         inputs, keys_and_values = {EMBEDDING: x}, {}
         for layer, x, captured in run_layers(
             self._model, x, lambda _, stage, x: run_compared_block(stage, x, layout, capture)
@@ -154,63 +143,43 @@ class _PackSweep:
         final = x if self._at is None else _intact_states_at(x, self._read)
         return inputs, keys_and_values, final, self._reducer.start(final, self._padded, self._read)
 
-    def run(self, group: Group) -> list[Float[Array, "pack measure variant slot"]]:
+    def run(self, group: Group) -> list[Float[Array, "pack ... slot"]]:
         """Starts a group's calls, and reads nothing back from the devices."""
+        (inputs, _, _, reduce), readout = self._intact, self._model.config.layers
         joints = [self._joints[index] for index in group.joints]
         needed = {variant for joint in joints for variant in joint.variants}
         parts, streams, kept = [], [], []
         for batch in (padded(each, group.batch) for each in batches(group.variants, group.batch)):
             slots = self._edits.slots(batch, group.computed)
-            for layer, x, _ in self._run_batch(group, batch, slots):
-                if layer == self._model.config.layers - 1:
-                    if needed.intersection(batch):
-                        streams.append(x)
-                        kept += batch
-                    if not self._each_alone:
-                        break
-                elif layer == self._model.config.layers:
-                    parts.append(self._reduce(x, slots))
-        if not joints:
-            return parts
-        inputs, _, _, reduce = self._intact
-        values = []
+            step = partial(self._step, group, batch, slots, jax.device_put(slots))
+            x = inputs[group.layer]
+            x = last_output(run_layers(self._model, x, step, group.layer, readout), x)
+            if needed.intersection(batch):
+                streams.append(x)
+                kept += batch
+            if self._each_alone:
+                parts.append(self._reduce(last_output(run_layers(self._model, x, step, readout)), slots))
         for joint in joints:
-            changed = gathered(
-                streams, np.array([kept.index(each) for each in joint.variants]), packs=len(self._padded)
-            )
-            values += joint.measure(
-                Streams(inputs[self._model.config.layers], changed, self._readout, reduce, group.batch)
-            )
-        return parts + as_parts(values, measures=self._reducer.measures, batch=group.batch)
+            places = np.array([kept.index(each) for each in joint.variants])
+            changed = _gathered(streams, places, packs=len(self._padded))
+            parts += joint.measure(Streams(inputs[readout], changed, self._readout, reduce, group.batch))
+        return parts
 
     def _readout(self, x: Array) -> Array:
-        layout = model_input(self._padded)[1]
-        return last_output(
-            run_layers(
-                self._model,
-                x,
-                lambda _, stage, x: run_compared_block(stage, x, layout),
-                self._model.config.layers,
-            )
+        return run_compared_block(stages(self._model)[-1], x, self._input[1])[0]
+
+    def _step(
+        self, group: Group, batch: list[int], slots: Any, on_device: Any, layer: int, stage: Stage, x: Array
+    ) -> tuple[Array, Captured]:
+        """One stage of a batch of variants, whose `slots` are also `on_device`."""
+        options: dict[str, Any] = (
+            {"variants": len(batch), "in_order": self._in_order} if layer == group.layer else {}
         )
-
-    def _run_batch(
-        self, group: Group, batch: list[int], slots: np.ndarray | None
-    ) -> Iterator[tuple[int, Array, object]]:
-        """The layer loop of one batch of variants, from their first layer on."""
-        inputs, keys_and_values, _, _ = self._intact
-        rows, shape = self._edits.rows(len(batch), slots), (len(self._padded), len(batch), group.computed)
-
-        def step(layer: int, stage: Stage, x: Array) -> tuple[Array, object]:
-            edits, first = self._edits.edits(batch, layer, slots), layer == group.layer
-            if slots is None and not edits and not first:
-                return run_compared_block(stage, x, rows.layout)
-            others = {} if slots is None else keys_and_values[layer]
-            return run_ablated_block(
-                stage, x, rows, edits, others, shape=shape, first=first, custom=self._custom
-            ), None
-
-        return run_layers(self._model, inputs[group.layer], step, group.layer)
+        if edits := self._edits.edits(batch, layer, slots):
+            options["edits"] = edits
+        if slots is not None:
+            options["tails"] = Tails(on_device, self._intact[1][layer])
+        return run_compared_block(stage, x, self._input[1], **options)
 
     def _reduce(self, final: Array, slots: np.ndarray | None) -> Array:
         _, _, intact, reduce = self._intact
@@ -223,18 +192,21 @@ class _PackSweep:
             places = np.where(matches.any(-1), matches.argmax(-1), -1)
         return reduce(_states_at(intact, final, places), None)
 
-    def store(self, group: Group, parts: np.ndarray, results: np.ndarray) -> None:
-        """Writes what `run` gave into `results`, which is [measure, text, variant, position]."""
+    def store(self, group: Group, columns: np.ndarray, results: np.ndarray, joint_results: list) -> None:
+        """Writes the `columns` that `run` gave into the arrays that `run_sweep` returns."""
         texts, positions, segments = (
             stacked(self.packs, field) for field in ("texts", "positions", "segments")
         )
-        count = len(self.packs)
-        for part, batch in zip(parts, batches(group.variants, group.batch), strict=self._each_alone):
+        count, measures = len(self.packs), self._reducer.measures
+        for batch in batches(group.variants, group.batch) if self._each_alone else ():
+            part, columns = np.split(columns[:count], [measures * group.batch], axis=1)
             slots = self._edits.slots(batch, group.computed) if self._at is None else None
             slots = (self._read[:, None] if slots is None else slots)[:count]
             pack, row, slot = np.broadcast_arrays(np.arange(count)[:, None, None], np.c_[batch], slots)
             real = segments[pack, slot] >= 0
-            values = part[:count, :, : len(batch)].swapaxes(0, 1)[:, real]
+            values = part.reshape(count, measures, group.batch, -1)[:, :, : len(batch)].swapaxes(0, 1)[
+                :, real
+            ]
             if self._reducer.finite and (broken := row[real][~np.isfinite(values).all(0)]).size:
                 raise HeadwiseError(
                     f"variant {broken[0]}, from layer {max(group.layer, 0)} on, gave NaN or infinity; "
@@ -244,19 +216,12 @@ class _PackSweep:
             results[:, texts[pack, slot], row[real], positions[pack, slot] if self._at is None else 0] = (
                 values
             )
-
-    def store_joints(self, group: Group, parts: np.ndarray, results: list[np.ndarray]) -> None:
-        """Likewise for the joint measures, each [text, size, position]. There may be no `parts` for them."""
-        if not len(parts):
-            return
-        values, start = from_parts(parts), 0
         for index in group.joints:
-            stop = start + self._joints[index].size
-            for pack, of_pack in zip(self.packs, values, strict=False):
+            part, columns = np.split(columns, [self._joints[index].size], axis=1)
+            for pack, of_pack in zip(self.packs, part, strict=False):
                 for text, slots in pack.slots.items():
-                    results[index][text, :, : len(slots)] = of_text = of_pack[start:stop, slots]
-                    if self._reducer.finite and not np.isfinite(of_text).all():
+                    joint_results[index][text, :, : len(slots)] = of_pack[:, slots]
+                    if self._reducer.finite and not np.isfinite(of_pack[:, slots]).all():
                         raise HeadwiseError(
                             f"ablating layer {group.layer} gave NaN or infinity; check the model's weights"
                         )
-            start = stop

@@ -2,26 +2,25 @@
 
 import math
 import pickle
-from collections.abc import Iterable, Sequence
-from functools import cache
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
+from itertools import groupby
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
 from ...models.devices.placement import fetch
 from ...models.errors import HeadwiseError
-from ...models.layout import Layout
-from .custom_models import check_model
-from .edits import Edit, Rows
+from .custom_models import require_sites
 from .interventions import Intervention, OtherRun, Variant, layers_of, position_mask, site_layers, unit_mask
 from .packing import Pack, stacked
 from .replacements import Given, Mean, Replacement, Setting, replacement_for
+from .stage import Edit
 
 
 class Change(NamedTuple):
-    """An intervention that has been checked against the model and the texts."""
+    """An intervention that has been checked against the model and the texts, in layers of one size."""
 
     site: str
     layers: list[int]
@@ -52,10 +51,8 @@ class Variants:
         self._replacements: dict[object, tuple[object, Replacement]] = {}
         self._masks: dict[bytes, np.ndarray] = {}
         self._firsts: dict[frozenset[int], np.ndarray] = {}
-        self.changes = [
-            [self._check(each) for each in (variant if isinstance(variant, Sequence) else [variant])]
-            for variant in variants
-        ]
+        lists = [variant if isinstance(variant, Sequence) else [variant] for variant in variants]
+        self.changes = [[change for each in variant for change in self._check(each)] for variant in lists]
         by_site: dict[str, list[Change]] = {}
         for change in (change for changes in self.changes for change in changes):
             by_site.setdefault(change.site, []).append(change)
@@ -71,9 +68,9 @@ class Variants:
             )
             for site, changes in by_site.items()
         }
-        self.custom = check_model(setting.model, list(self.sites))
+        require_sites(setting.model, list(self.sites))
 
-    def _check(self, intervention: Intervention) -> Change:
+    def _check(self, intervention: Intervention) -> Iterator[Change]:
         if not isinstance(intervention, Intervention):
             raise HeadwiseError(f"a variant is an Intervention or a list of them, not {intervention!r:.60}")
         site, value, config = intervention.site, intervention.value, self.setting.model.config
@@ -88,14 +85,15 @@ class Variants:
                 "the site 'choice_scores' can be -inf, so it has no mean; take that of 'router_logits'"
             )
         replacement = self._replacement(value)
-        replacement.use_at(site, layers)
         positions = self._positions(intervention.positions)
         if site == "expert_output" and isinstance(replacement, Mean) and self.setting.bos is not None:
             # BOS is the same in every text, so it keeps its value, as it does under any other mean.
             after_bos = self._positions(slice(1, None))
             positions = after_bos if positions is None else positions & after_bos
-        units = unit_mask(intervention, config, len(self.setting.lengths))
-        return Change(site, layers, units, positions, replacement, intervention.add)
+        for shape, alike in groupby(layers, partial(self.setting.shape, site)):
+            replacement.use_at(site, alike := list(alike))
+            units = unit_mask(intervention, shape[0], len(self.setting.lengths))
+            yield Change(site, alike, units, positions, replacement, intervention.add)
 
     def _replacement(self, value: object) -> Replacement:
         """The same for equal values, so that a mean or another run is computed once."""
@@ -119,7 +117,8 @@ class Variants:
         if use is None or not (use.values_vary_by_position or use.mask_varies_by_slot):
             return 0
         arrays = use.adds + (use.values_vary_by_position or len(use.replacements) != 1)
-        return 4 * arrays * math.prod(self.setting.shape("expert_output"))
+        shapes = (self.setting.shape("expert_output", layer) for layer in self.site_layers["expert_output"])
+        return 4 * arrays * max(map(math.prod, shapes))
 
     def first_layer(self, variant: int) -> int:
         """Where a variant's own computation starts. One that changes nothing starts at the readout."""
@@ -149,7 +148,7 @@ class Variants:
 
 
 class PackEdits:
-    """The rows and edits of any variants, on one batch of packs."""
+    """The slots and edits of any variants, on one batch of packs."""
 
     def __init__(self, variants: Variants, packs: Sequence[Pack]) -> None:
         self._variants = variants
@@ -171,20 +170,8 @@ class PackEdits:
         unchanged = (self._positions[:, None] < firsts) | (self._segments[:, None] < 0)
         return np.argsort(unchanged, kind="stable")[..., :count].astype(np.int32)
 
-    def rows(self, variants: int, slots: np.ndarray | None) -> Rows:
-        """Describes a batch of so many variants, on the device."""
-        packed = [self._positions, self._segments]
-        # One pack's layout serves any number of rows.
-        keys = [each if len(each) == 1 else np.repeat(each, variants, axis=0) for each in packed]
-        if slots is None:
-            return Rows(Layout(*jax.device_put(packed)), Layout(*jax.device_put(keys)), None)
-        by_row = slots.reshape(-1, slots.shape[-1])
-        queries = [np.take_along_axis(each, by_row, axis=1) for each in keys]
-        layout = Layout(*jax.device_put([*queries, (*keys, by_row)]))
-        return Rows(Layout(*jax.device_put(packed)), layout, jax.device_put(slots))
-
-    def edits(self, batch: Sequence[int], layer: int, slots: np.ndarray | None) -> dict[str, Edit]:
-        """One layer's edits: none, or one for each site of the layer that the sweep ever changes."""
+    def edits(self, batch: Sequence[int], layer: int, slots: np.ndarray | None) -> dict[str, list[Edit]]:
+        """One layer's edits: none, or some for each site of the layer that the sweep ever changes."""
         changes = [
             (row, change)
             for row, variant in enumerate(batch)
@@ -201,8 +188,9 @@ class PackEdits:
 
     def _edit(
         self, site: str, layer: int, changes: list[tuple[int, Change]], rows: int, slots: np.ndarray | None
-    ) -> Edit:
-        use, shape = self._variants.sites[site], self._variants.setting.shape(site)
+    ) -> list[Edit]:
+        """An edit that puts values in; and then, if the sweep ever adds here, one that adds."""
+        use, shape = self._variants.sites[site], self._variants.setting.shape(site, layer)
         packs, computed = len(self._texts), self._texts.shape[1] if slots is None else slots.shape[-1]
 
         def zeros(by_position: bool, *rest: int, dtype: type = np.float32) -> np.ndarray:
@@ -243,4 +231,4 @@ class PackEdits:
                     shift[:, row] += np.where(entries, new, 0)
                 else:
                     np.copyto(value[:, row], new, where=entries)
-        return Edit(mask, value, shift)  # pyright: ignore[reportArgumentType]
+        return [Edit(mask, target=value), *([] if shift is None else [Edit(np.ones((1, 1, 1), bool), shift)])]

@@ -1,7 +1,7 @@
 """Reductions over the vocabulary, a chunk at a time, so that ablated logits never exist in full."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,8 @@ from ...models.devices.placement import shards
 from ...models.devices.weight_slices import slice_rows
 from ...models.ends import Unembed
 from ...models.layers import contract
-from .edits import at_slots
 from .exponentials import log_mean_exp
+from .stage import at_slots
 
 
 class Chunks:
@@ -111,18 +111,6 @@ def compare(
     of_target = (unembed.uncapped.logit_of(each, at_slots(targets, slots)) for each in (before, change))
     loss = normaliser - unembed.rise(*of_target)
     return jnp.stack([jnp.maximum(log_mean - mean, 0), loss], axis=1) / jnp.log(2)
-
-
-class Divergence(NamedTuple):
-    """`compare`, bound to one batch of packs."""
-
-    intact: Intact
-    unembed: Unembed
-    targets: Int[Array, "pack slot"]
-    previous: Int[Array, "pack slot"] | None
-
-    def __call__(self, final: Array, slots: Any) -> Float[Array, "pack 2 variant computed"]:
-        return compare(*self, final, slots)
 
 
 def half_variance(

@@ -6,6 +6,7 @@ A soft cap is held likewise: each logit keeps the ratio of its capped to its unc
 """
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from ...models.devices.backend import backend, with_kernels
 from ...models.ends import Readout, Unembed
 from ...models.layers import Norm, contract, soft_cap
 from ...models.layout import Layout
-from ...models.sites import kernels_for
+from ...models.sites import kernels_for, unit_shape
 from ..engine.batching import Progress
 from ..engine.caching import Cache, for_job
 from ..engine.custom_models import check_model
@@ -44,7 +45,7 @@ def attributed_parts(config: ModelConfig) -> list[Part]:
     """The parts, in the order of `direct_attribution`. A `bias` is what a layer adds whatever the text."""
     parts = [Part(EMBEDDING, "embedding")]
     for layer in range(config.layers):
-        parts += [Part(layer, "head", head) for head in range(config.heads)]
+        parts += [Part(layer, "head", head) for head in range(unit_shape(config, "head_output", layer)[0])]
         if experts := config.layer(layer).experts:
             parts += [Part(layer, "expert", expert) for expert in range(experts.count)]
             parts += [Part(layer, "shared-expert")] if experts.shared_width else []
@@ -76,8 +77,9 @@ def direct_attribution(
         layout = model_input(packs)[1]
         direction, values = _from_logits(model.readout, model.unembed, streams.pop(), targets, foils)
         columns = [values]
-        for block, x in zip(reversed(model.blocks), reversed(streams), strict=True):
-            direction, values = _through_block(block, x, layout, direction)
+        for layer in reversed(range(model.config.layers)):
+            heads = unit_shape(model.config, "head_output", layer)[0]
+            direction, values = _through_block(model.blocks[layer], streams[layer], layout, direction, heads)
             columns.append(values)
         return _joined(streams[0], direction, columns[::-1])
 
@@ -146,8 +148,10 @@ def _from_logits(
     return direction, jnp.concatenate([bias, total], axis=-1)
 
 
-@jax.jit
-def _through_block(block: Block, x: Stream, layout: Layout, direction: Stream) -> tuple[Stream, Array]:
+@partial(jax.jit, static_argnames="heads")
+def _through_block(
+    block: Block, x: Stream, layout: Layout, direction: Stream, heads: int
+) -> tuple[Stream, Array]:
     """From the direction at a layer's output: that at its input, and the values of its parts."""
     config, block = block.config, with_kernels(block, kernels_for(_READS, backend().fast_kernels))
 
@@ -156,7 +160,7 @@ def _through_block(block: Block, x: Stream, layout: Layout, direction: Stream) -
         block(x, layout, lambda site, v: seen.setdefault(site, v * gains if site == "head_output" else v))
         return seen["attention_output"], seen
 
-    ones = jnp.ones((*x.shape[:2], config.heads, 1), x.dtype)
+    ones = jnp.ones((*x.shape[:2], heads, 1), x.dtype)
     attention, to_heads, seen = jax.vjp(run, ones, has_aux=True)
     outputs = [
         attention,
@@ -165,16 +169,14 @@ def _through_block(block: Block, x: Stream, layout: Layout, direction: Stream) -
     ]
     direction, directions, bias = _through_sums(block, x, outputs, direction)
 
-    heads = to_heads(directions[0])[0][..., 0]
-    bias += _along(directions[0], attention) - heads.sum(-1, keepdims=True)
+    by_head = to_heads(directions[0])[0][..., 0]
+    bias += _along(directions[0], attention) - by_head.sum(-1, keepdims=True)
     ffns = list(map(_along, directions[1:], outputs[1:]))
-    if config.experts and "experts" in seen:
+    if "experts" in seen:
         chosen = (seen["expert_output"] * directions[1][:, :, None]).sum(-1, keepdims=True)
-        experts = (chosen * jax.nn.one_hot(seen["experts"], config.experts.count)).sum(2)
-        ffns = (
-            [experts, ffns[0] - experts.sum(-1, keepdims=True)] if config.experts.shared_width else [experts]
-        )
-    return direction, jnp.concatenate([heads, *ffns, bias], axis=-1)
+        experts = (chosen * jax.nn.one_hot(seen["experts"], seen["router_logits"].shape[-1])).sum(2)
+        ffns = [experts, *[ffns[0] - experts.sum(-1, keepdims=True)] * ("shared_expert_output" in seen)]
+    return direction, jnp.concatenate([by_head, *ffns, bias], axis=-1)
 
 
 def _through_sums(

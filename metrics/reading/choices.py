@@ -12,9 +12,9 @@ from ...models.decoder import Decoder
 from ...models.errors import HeadwiseError
 from ..engine.batching import Progress, map_packs
 from ..engine.caching import Cache, for_job
-from ..engine.custom_models import check_model
-from ..engine.packing import Pack, Packing, Tokens
-from ..engine.passes import captures, check_texts
+from ..engine.custom_models import checked_packing
+from ..engine.packing import Pack, Tokens
+from ..engine.passes import captures
 
 _SITES = ("experts", "expert_weights")
 
@@ -45,8 +45,7 @@ def chosen_experts(
     BOS is left out, and positions past a text's end hold −1.
     """
     experts = require_experts(model.config)
-    check_texts(model, texts, bos)
-    check_model(model, _SITES)
+    packing = checked_packing(model, texts, bos, _SITES)
     cache = for_job(cache, model, texts, "experts", bos)
 
     def compute(packs: Sequence[Pack]) -> Array:
@@ -54,7 +53,7 @@ def chosen_experts(
 
     shape = (len(texts), len(model.config.sparse_layers), max(map(len, texts)), experts.top_k)
     choices = np.full(shape, -1, np.int32)
-    for text, values in map_packs(compute, Packing(texts, bos), model, cache, progress):
+    for text, values in map_packs(compute, packing, model, cache, progress):
         if (values < 0).any():
             raise HeadwiseError("a router gave NaN or infinity; check the model's weights")
         choices[text, :, : len(texts[text])] = values[bos is not None :].swapaxes(0, 1)
@@ -69,8 +68,7 @@ def strongest_neuron_blocks(
     Each FFN's neurons are cut into `blocks` of one size, and a token goes to the block whose activations
     have the largest norm.
     """
-    check_texts(model, texts, bos)
-    check_model(model, ("ffn_hidden",))
+    packing = checked_packing(model, texts, bos, ("ffn_hidden",))
 
     def strongest(hidden: Float[Array, "pack slot ffn"]) -> Float[Array, "pack slot"]:
         whole = hidden[..., : hidden.shape[-1] // blocks * blocks]
@@ -83,6 +81,6 @@ def strongest_neuron_blocks(
         )
 
     choices = np.full((len(texts), model.config.layers, max(map(len, texts)), 1), -1, np.int32)
-    for text, values in map_packs(compute, Packing(texts, bos), model, None, None):
+    for text, values in map_packs(compute, packing, model, None, None):
         choices[text, :, : len(texts[text]), 0] = values[bos is not None :].T
     return choices

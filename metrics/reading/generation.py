@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from ...models.cache import KVCache, cached_sites
+from ...models.cache import KVCache, state_shapes
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
 from ...models.devices.backend import backend
@@ -79,8 +79,8 @@ def generate_tokens(
     longest = max(map(len, rows))
     for length in sorted(set(map(len, rows)), reverse=True):
         check_room(config, length, max_new_tokens)
-    is_custom = check_model(model, tuple(cached_sites(config)))
-    if is_custom:
+    state = [name for layer in range(config.layers) for name in state_shapes(config, layer, 1, 1)]
+    if not check_model(model, state).tails:
         check_cached_steps(model)
     mask = np.array([[False] * (longest - len(row)) + [True] * len(row) for row in rows])
     tokens = np.zeros(mask.shape, np.int32)

@@ -16,9 +16,10 @@ from ...models.devices.placement import fetch
 from ...models.errors import HeadwiseError
 from ..engine.batching import Progress, map_packs, pack_batches, require_finite
 from ..engine.caching import Cache, for_job
-from ..engine.custom_models import check_model
-from ..engine.packing import Pack, Packing, Tokens, stacked
-from ..engine.passes import captures, check_texts
+from ..engine.custom_models import checked_packing
+from ..engine.packing import Pack, Tokens, stacked
+from ..engine.passes import captures
+from ..engine.units import UNITS
 
 SINK = 0.3  # a sink's mean attention to the first token is above this (Gu et al. 2024)
 ODDS = 2  # a head favours some tokens if it gives them this many times the odds that equal attention does
@@ -52,9 +53,18 @@ def favours(attention: np.ndarray, uniform: np.ndarray, least: float) -> np.ndar
     return (attention > least) & (attention * (1 - uniform) > ODDS * uniform * (1 - attention))
 
 
+def _heads(config: ModelConfig) -> int:
+    """How many each layer has."""
+    if lacking := set(range(config.layers)) - set(UNITS["pattern"].layers_in(config)):
+        raise HeadwiseError(
+            f"head scores need an attention pattern in every layer, and {min(lacking)} has none"
+        )
+    return UNITS["pattern"].count_in(config, range(config.layers))
+
+
 def _seen(config: ModelConfig, length: int) -> tuple[Int[np.ndarray, "layer position"], np.ndarray]:
     """For the positions after the first: how many keys each sees, and whether the first token is one."""
-    windows = np.array([[config.layer(layer).window or config.context] for layer in range(config.layers)])
+    windows = np.array([[layer.window or config.context] for layer in config.each_layer])
     before = np.arange(2, length + 1)  # tokens up to each position, itself included
     return np.minimum(before, windows) + config.attention_sinks, before <= windows
 
@@ -115,14 +125,12 @@ def repeat_scores(
     model: Decoder, *, seed: int = 0, cache: Cache | None = None, progress: Progress | None = None
 ) -> RepeatScores:
     """Each head's induction, duplicate-token and previous-token score, on `random_runs` without BOS."""
-    check_model(model, _SITES)
-    runs = random_runs(model.config, seed)
+    heads, runs = _heads(model.config), random_runs(model.config, seed)
     sequences, run = list(np.tile(runs, 2)), runs.shape[1]
+    packing = checked_packing(model, sequences, None, _SITES)
     cache = for_job(cache, model, sequences, "repeat scores")
-    scores = np.empty((3, len(runs), model.config.layers, model.config.heads), np.float32)
-    for sequence, values in map_packs(
-        partial(_scores, model, run), Packing(sequences, None), model, cache, progress
-    ):
+    scores = np.empty((3, len(runs), model.config.layers, heads), np.float32)
+    for sequence, values in map_packs(partial(_scores, model, run), packing, model, cache, progress):
         for score, offset in enumerate(
             (run - 1, run, 1)
         ):  # the mean of the pattern's diagonal at that offset
@@ -142,11 +150,10 @@ def text_scores(
 
     Position 0 itself can attend to nothing else, so it is left out of the means.
     """
-    check_texts(model, texts, bos)
-    check_model(model, _SITES)
+    heads, packing = _heads(model.config), checked_packing(model, texts, bos, _SITES)
     config, cache = model.config, for_job(cache, model, texts, "text scores", bos)
-    scores = np.full((5, len(texts), config.layers, config.heads), np.nan, np.float32)
-    for text, values in map_packs(partial(_scores, model, 0), Packing(texts, bos), model, cache, progress):
+    scores = np.full((5, len(texts), config.layers, heads), np.nan, np.float32)
+    for text, values in map_packs(partial(_scores, model, 0), packing, model, cache, progress):
         if len(values) > 1:
             scores[:2, text] = values[1:, 3:5].mean(0)
             seen, sees_first = _seen(config, len(values))
@@ -178,8 +185,7 @@ def text_induction(
     The means are over the tokens at which copying is right: each earlier copy was followed by the token
     that comes next. A text that has none is NaN.
     """
-    check_texts(model, texts, bos)
-    check_model(model, _SITES)
+    heads, packing = _heads(model.config), checked_packing(model, texts, bos, _SITES)
     config, first = model.config, int(bos is not None)
 
     def compute(packs: Sequence[Pack]) -> Array:
@@ -187,9 +193,9 @@ def text_induction(
         layers = captures(model, packs, _SITES)
         return jnp.stack([_on_followers(each["pattern"], tokens, positions, first) for each in layers], 2)
 
-    scores = np.full((2, len(texts), config.layers, config.heads), np.nan, np.float32)
+    scores = np.full((2, len(texts), config.layers, heads), np.nan, np.float32)
     cache = for_job(cache, model, texts, "text induction", bos)
-    for text, values in map_packs(compute, Packing(texts, bos), model, cache, progress):
+    for text, values in map_packs(compute, packing, model, cache, progress):
         now, following = np.asarray(texts[text][:-1]), np.asarray(texts[text][1:])
         copies = np.tril(now[:, None] == now, -1)
         misled = copies & (following[:, None] != following)
@@ -208,11 +214,10 @@ def attention_patterns(
     progress: Progress | None = None,
 ) -> Float[np.ndarray, "text layer head position key"]:
     """Every head's attention on a few texts, BOS included. It is 0 past a text's end. No `cache` is used."""
-    check_texts(model, texts, bos)
-    check_model(model, _SITES)
+    heads, packing = _heads(model.config), checked_packing(model, texts, bos, _SITES)
     longest, done = max(map(len, texts)) + (bos is not None), 0
-    patterns = np.zeros((len(texts), model.config.layers, model.config.heads, longest, longest), np.float32)
-    for packs, padded, _ in pack_batches(Packing(texts, bos), model):
+    patterns = np.zeros((len(texts), model.config.layers, heads, longest, longest), np.float32)
+    for packs, padded, _ in pack_batches(packing, model):
         for layer, captured in enumerate(captures(model, padded, _SITES)):
             for pack, pattern in zip(packs, fetch(captured["pattern"]), strict=False):
                 for text, slots in pack.slots.items():

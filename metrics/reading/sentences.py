@@ -14,8 +14,9 @@ from ..engine.batching import Progress, map_packs
 from ..engine.caching import Cache, for_job
 from ..engine.custom_models import check_model
 from ..engine.packing import Pack, Tokens, stacked
-from ..engine.passes import check_texts, last_output, model_input, run_block, run_layers
+from ..engine.passes import check_texts, last_output, model_input, run_layers
 from ..engine.prefix_trees import TreeLayout, TreePacking
+from ..engine.stage import run_block
 from .surprisal import target_surprisals, token_surprisals
 
 
@@ -46,8 +47,9 @@ def sentence_surprisals(
     switch, first = model.config.longest_short_text, int(bos is None)
     if min(map(len, texts)) <= first:
         raise HeadwiseError("a text needs two tokens, BOS included, to have a surprisal")
-    # A user's module may know only segments; and a long text may turn its prefix otherwise than a short one.
-    if check_model(model) or (switch and max(map(len, texts)) >= switch):
+    shortcuts = check_model(model)
+    # A long text may turn its prefix otherwise than a short one.
+    if not shortcuts.prefixes or (switch and max(map(len, texts)) >= switch):
         distinct = list(dict.fromkeys(map(tuple, texts)))
         scores = token_surprisals(model, distinct, bos=bos, cache=cache, progress=progress)
         totals = {text: each.tokens[first:].sum() for text, each in zip(distinct, scores, strict=True)}
@@ -60,6 +62,8 @@ def sentence_surprisals(
         return _score(final, model.unembed, stacked(packs, "targets"), stacked(packs, "previous"))
 
     cache, sums = for_job(cache, model, texts, "sentences", bos), np.zeros(len(texts))
-    for text, bits in map_packs(compute, TreePacking(texts, bos), model, cache, progress, side_by_side=True):
+    for text, bits in map_packs(
+        compute, TreePacking(texts, bos), model, cache, progress, side_by_side=shortcuts.lanes
+    ):
         sums[text] = bits.sum(dtype=float)
     return sums

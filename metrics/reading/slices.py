@@ -6,7 +6,7 @@ token then goes from layer to layer, which needs one compilation and one layer's
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import count, islice
+from itertools import count
 from typing import NamedTuple
 
 import jax
@@ -15,15 +15,18 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ...models.decoder import Decoder
+from ...models.devices.backend import Kernels
 from ...models.devices.placement import split_batch
 from ...models.ends import Embedding
 from ...models.errors import HeadwiseError
 from ...models.layout import Layout
 from ..engine.batching import Progress, batches, collect, padded, require_finite, rows_per_call
 from ..engine.caching import Cache, for_job
-from ..engine.custom_models import check_model
+from ..engine.custom_models import check_cached_steps, check_model
 from ..engine.packing import Tokens, canonical_order, split_by_length
-from ..engine.passes import Stage, check_texts, run_block, run_layers
+from ..engine.passes import check_texts, run_layers
+from ..engine.stage import KEYS_AND_VALUES, Stage, Tails, run_block
+from ..engine.units import UNITS
 from .curvature import Jet, jet_curvature, jet_proxy, push_jet, random_planes
 
 SITES = ("attention_output", "residual_post")
@@ -63,20 +66,10 @@ def _advance(
     Also gives, for each text and site, its mean and variance over the `counted` slots, and the measures.
     """
     whole = jnp.stack([earlier[site] for site in SITES], axis=1)
-    last = Layout(
-        layout.positions[:, -1:],
-        layout.segments[:, -1:],
-        (layout.positions, layout.segments, jnp.full((1, 1), x.shape[1] - 1)),
-    )
+    last = Tails(jnp.full((1, 1, 1), x.shape[1] - 1), {site: earlier[site] for site in KEYS_AND_VALUES})
 
     def sites(token: Float[Array, "text width"]) -> Float[Array, "text site width"]:
-        seen = {}
-
-        def tap(site: str, value: Array) -> Array:
-            seen[site] = value
-            return jnp.concatenate([earlier[site][:, :-1], value], axis=1) if site in ("k", "v") else value
-
-        block(token[:, None], last, tap)
+        seen = run_block(block, token[:, None], layout, SITES, Kernels(), tails=last)[1]
         return jnp.concatenate([seen[site] for site in SITES], axis=1)
 
     def measure(value: Array, first: Array, second: Array) -> Array:
@@ -111,7 +104,12 @@ def slice_curvature(
         raise HeadwiseError("curvature needs at least one layer and one plane")
     for layer in layers:
         config.check_layer(layer)
-    check_model(model, ("k", "v", *SITES))
+    if lacking := set(range(max(layers) + 1)) - set(UNITS["k"].layers_in(config)):
+        raise HeadwiseError(
+            f"curvature reads earlier tokens through their keys, and layer {min(lacking)} has none"
+        )
+    if not check_model(model, (*KEYS_AND_VALUES, *SITES)).tails:
+        check_cached_steps(model)
     cache = for_job(cache, model, texts, "curvature", bos, planes, layers, seed)
     order, front = np.array(canonical_order(texts)), [bos] * (bos is not None)
     bands = split_by_length(
@@ -141,11 +139,11 @@ def slice_curvature(
 
         def step(_: int, block: Stage, x: Array) -> tuple[Array, Array]:
             nonlocal jets
-            after, earlier = run_block(block, x, layout, ("k", "v", *SITES))
+            after, earlier = run_block(block, x, layout, (*KEYS_AND_VALUES, *SITES))
             jets, values = _advance(block, x, layout, earlier, counted, jets)
             return after, values
 
-        by_layer = [values for *_, values in islice(run_layers(model, x, step, 0), max(layers) + 1)]
+        by_layer = [values for *_, values in run_layers(model, x, step, 0, max(layers) + 1)]
         return [by_layer[layer] for layer in layers]
 
     measures = np.empty((len(texts), len(layers), len(SITES), 2 * planes))

@@ -104,7 +104,7 @@ def token_surprisals(
     ]
     pieces = [texts[text][start : start + window] for text, start in places]
     check_texts(model, pieces, bos)
-    is_custom = check_model(model)
+    shortcuts = check_model(model)
     initial = np.zeros(config.vocab_size, bool) if word_initial is None else np.asarray(word_initial)
     eos = np.isin(np.arange(config.vocab_size), config.eos_tokens)
     classes = jax.device_put(np.stack([np.ones_like(eos), initial | eos, ~initial], axis=1))
@@ -115,10 +115,10 @@ def token_surprisals(
         return _score(final_states(model, packs), model.unembed, tokens, previous, classes)
 
     by_text = [np.full((len(tokens) + 1, 3), np.nan) for tokens in texts]
-    packing = Packing(pieces, bos)
+    packing = Packing(pieces, bos, shares_bos=shortcuts.bos)
     # A class of tokens may be empty, and its surprisal infinite.
     by_piece = map_packs(
-        compute, packing, model, cache, progress, side_by_side=not is_custom, finite=slice(1)
+        compute, packing, model, cache, progress, side_by_side=shortcuts.lanes, finite=slice(1)
     )
     for piece, scores in by_piece:
         text, start = places[piece]

@@ -33,11 +33,11 @@ def parse_mesh(spec: str | Mapping[str, int]) -> dict[str, int]:
 
 def check_fit(sizes: Mapping[str, int], configs: Sequence[ModelConfig], devices: int) -> None:
     """One process may leave some of its devices unused, if the rest are an even share."""
-    heads, size = math.gcd(*(config.heads for config in configs)), math.prod(sizes.values())
+    heads, size = math.gcd(*_head_counts(configs)), math.prod(sizes.values())
     if devices % size or (size != devices and jax.process_count() > 1):
         cause = f"it has {size} devices, and there {'is' if devices == 1 else 'are'} {devices}"
     elif heads % sizes["model"]:
-        counts = " and ".join(dict.fromkeys(str(config.heads) for config in configs))
+        counts = " and ".join(map(str, _head_counts(configs)))
         cause = f"the model axis must divide the number of query heads, {counts}"
     else:
         return
@@ -45,6 +45,10 @@ def check_fit(sizes: Mapping[str, int], configs: Sequence[ModelConfig], devices:
     raise HeadwiseError(
         f"the mesh data={sizes['data']},model={sizes['model']} does not fit: {cause}; use {fitting}"
     )
+
+
+def _head_counts(configs: Sequence[ModelConfig]) -> list[int]:
+    return list(dict.fromkeys(layer.heads for config in configs for layer in config.each_layer))
 
 
 def _model_axes(heads: int, devices: int) -> list[int]:
@@ -61,7 +65,7 @@ def make_mesh(spec: MeshSpec, configs: Sequence[ModelConfig], weight_bytes: int)
         return spec
     if spec is None:
         room = WEIGHTS_SHARE * (device_bytes() or math.inf)
-        axes = _model_axes(math.gcd(*(config.heads for config in configs)), len(devices))
+        axes = _model_axes(math.gcd(*_head_counts(configs)), len(devices))
         model = next((size for size in axes if weight_bytes / size <= room), axes[-1])
         sizes = {"data": len(devices) // model, "model": model}
     else:

@@ -11,7 +11,7 @@ from jax.core import Tracer
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from ..config import ModelConfig
+from ..config import LayerConfig
 from .backend import backend
 
 # The one table from logical axes to the mesh.
@@ -49,7 +49,7 @@ def logical_axes(model: nnx.Module) -> dict[str, tuple[nnx.Param, Axes]]:
 def partition(
     logical: Axes,
     shape: Sequence[int],
-    config: ModelConfig | None,
+    layer: LayerConfig | None,
     mesh: Mapping[str, int],
     *,
     over_data: bool = False,
@@ -59,7 +59,7 @@ def partition(
     If none does, as with few KV heads or an odd vocabulary, it splits the width. `over_data` also
     splits a matrix over the data axis, which training may ask for to save memory.
     """
-    whole_units = {} if config is None else {"heads": config.heads, "kv_heads": config.kv_heads}
+    whole_units = {} if layer is None else {"heads": layer.heads, "kv_heads": layer.kv_heads}
     choices = [(at, MESH_AXES[axis]) for at, axis in enumerate(logical) if axis in MESH_AXES]
     if backend().fast_kernels.experts == "tiled":
         # Tiles have room for every choice of expert, so whole experts on each device would save no work.
@@ -81,14 +81,18 @@ def partition(
     return PartitionSpec(*spec)
 
 
+def partitions(model: Any, mesh: Mapping[str, int], *, over_data: bool = False) -> dict[str, PartitionSpec]:
+    """How each of a decoder's parameters is split over a mesh of these sizes."""
+    specs = {}
+    for name, (parameter, axes) in logical_axes(model).items():
+        layer = model.config.layer(int(name.split(".")[1])) if name.startswith("blocks.") else None
+        specs[name] = partition(axes, parameter.shape, layer, mesh, over_data=over_data)
+    return specs
+
+
 def shardings(model: Any, mesh: Mesh | AbstractMesh, *, over_data: bool = False) -> dict[str, NamedSharding]:
-    """Where each of a decoder's parameters belongs on `mesh`."""
-    return {
-        name: NamedSharding(
-            mesh, partition(axes, parameter.shape, model.config, mesh.shape, over_data=over_data)
-        )
-        for name, (parameter, axes) in logical_axes(model).items()
-    }
+    specs = partitions(model, mesh.shape, over_data=over_data)
+    return {name: NamedSharding(mesh, spec) for name, spec in specs.items()}
 
 
 def putting(model: Any, mesh: Mesh | None, *, over_data: bool = False) -> Callable[[str, Any], Array]:

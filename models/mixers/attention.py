@@ -4,16 +4,15 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Float
 
-from ..config import ModelConfig
+from ..config import LayerConfig, ModelConfig
 from ..devices.backend import Kernels
 from ..layers import Initialiser, Linear, Norm, contract, soft_cap
 from ..layout import Layout
-from ..sites import Tap
 from .fused_attention import fused_attention
-from .latent import Compression
+from .latent import LATENT_SITES, Compression
+from .mixer import Mixer, Shortcuts, Site, State, Tap
 from .rotary import rotate
 
 
@@ -22,7 +21,7 @@ def gate_values(logits: Float[Array, "*shape"], strength: float) -> Float[Array,
     return 1 - strength + strength * jax.nn.sigmoid(logits)
 
 
-class Attention(nnx.Module):
+class Attention(Mixer):
     AXES: ClassVar = {
         "q": ("heads", "width"),
         "gate": ("heads", "width"),
@@ -30,54 +29,81 @@ class Attention(nnx.Module):
         "v": ("kv_heads", "width"),
         "output": ("width", "heads"),
     }
+    SITES: ClassVar = LATENT_SITES | {
+        "q": Site("position head size"),
+        "k": Site("position kv_head size"),
+        "v": Site("position kv_head value_size"),
+        "uncapped_scores": Site("head position key", lambda config, _: config.score_cap),
+        "scores": Site("head position key"),
+        "sink_scores": Site("position head", lambda config, _: config.attention_sinks),
+        "pattern": Site("head position key"),
+        "gate": Site("position head gate", lambda config, _: config.attention_gate),
+    }
+    SHORTCUTS: ClassVar = Shortcuts(
+        packed=True, bos=True, prefixes=True, tails=True, in_order=True, lanes=True
+    )
     kernels = Kernels()
+
+    @staticmethod
+    def axis_sizes(config: ModelConfig, layer: LayerConfig) -> dict[str, int]:
+        gate = 1 if config.attention_gate == "head" else layer.value_size
+        sizes = {"kv_head": layer.kv_heads, "size": layer.head_size, "gate": gate}
+        if latent := layer.latent:
+            sizes |= {name: getattr(latent, name) for name in ("query_rank", "kv_rank", "shared_key_size")}
+        return sizes
+
+    @staticmethod
+    def decoding_state(layer: LayerConfig) -> State:
+        return State(by_token=("shared_key", "kv_latent") if layer.latent else ("k", "v"))
+
+    @staticmethod
+    def mixing_flops(layer: LayerConfig, length: int) -> float:
+        window = min(layer.window or length, length)
+        keys = window - window * (window - 1) / (2 * length)
+        return 2 * layer.heads * (layer.head_size + layer.value_size) * keys
 
     def __init__(self, config: ModelConfig, layer: int, init: Initialiser) -> None:
         self.config = config
-        settings = config.layer(layer)
-        self.window, self.scale, self.rotary = settings.window, settings.score_scale, settings.rotary
+        self.layer_config = own = config.layer(layer)
+        self.window, self.scale, self.rotary = own.window, own.score_scale, own.rotary
 
-        q_width, kv_width = config.heads * config.head_size, config.kv_heads * config.head_size
-        output_width = config.heads * config.value_size
-        if latent := config.latent:
+        q_width, kv_width = own.heads * own.head_size, own.kv_heads * own.head_size
+        output_width = own.heads * own.value_size
+        if latent := own.latent:
             self.q = Linear(latent.query_rank or config.width, q_width, init)
-            self.k = Linear(latent.kv_rank, q_width - config.heads * latent.shared_key_size, init)
+            self.k = Linear(latent.kv_rank, q_width - own.heads * latent.shared_key_size, init)
             self.v = Linear(latent.kv_rank, output_width, init)
         else:
             self.q = Linear(config.width, q_width, init, bias=config.qkv_bias)
             self.k = Linear(config.width, kv_width, init, bias=config.qkv_bias)
             self.v = Linear(config.width, kv_width, init, bias=config.qkv_bias)
-        self.compression = Compression(config, latent, self.rotary, init) if latent else None
+        self.compression = Compression(config, own, latent, init) if latent else None
         self.output = Linear(output_width, config.width, init, bias=config.output_bias)
-        self.sinks = init.constant(0, config.heads) if config.attention_sinks else None
-        gates = config.heads if config.attention_gate == "head" else output_width
+        self.sinks = init.constant(0, own.heads) if config.attention_sinks else None
+        gates = own.heads if config.attention_gate == "head" else output_width
         self.gate = Linear(config.width, gates, init, bias=config.qkv_bias) if config.attention_gate else None
         by_head = config.qk_norm == "head"
-        self.q_norm = Norm(config.head_size if by_head else q_width, config, init) if config.qk_norm else None
-        self.k_norm = (
-            Norm(config.head_size if by_head else kv_width, config, init) if config.qk_norm else None
-        )
+        self.q_norm = Norm(own.head_size if by_head else q_width, config, init) if config.qk_norm else None
+        self.k_norm = Norm(own.head_size if by_head else kv_width, config, init) if config.qk_norm else None
 
-    def __call__(
+    def mix_tokens(
         self, x: Float[Array, "batch position width"], layout: Layout, tap: Tap
-    ) -> Float[Array, "batch position width"]:
-        config = self.config
-        x = tap("attention_input", x)
+    ) -> Float[Array, "batch position head size"]:
+        own = self.layer_config
         if self.compression is not None:
             q, k, v = self.compression(x, (self.q, self.k, self.v), layout, tap)
         else:
             q, k = self._heads(self.q(x), self.q_norm), self._heads(self.k(x), self.k_norm)
             if self.rotary:
-                q, k = (rotate(each, layout, self.rotary, config.rotary_size) for each in (q, k))
+                q, k = (rotate(each, layout, self.rotary, own.rotary_size) for each in (q, k))
             v = self._heads(self.v(x), None)
         q, k, v = tap("q", q), tap("k", k), tap("v", v)
 
         heads = self._attend(q, k, v, layout, tap)
         if self.gate is not None:
-            logits = self.gate(x).reshape(*x.shape[:2], config.heads, -1)
-            heads = heads * tap("gate", gate_values(logits, config.gate_strength))
-        heads = tap("head_output", heads)
-        return tap("attention_output", self.output(heads.reshape(*heads.shape[:2], -1)))
+            logits = self.gate(x).reshape(*x.shape[:2], own.heads, -1)
+            heads = heads * tap("gate", gate_values(logits, self.config.gate_strength))
+        return heads
 
     def _attend(
         self, q: Array, k: Array, v: Array, layout: Layout, tap: Tap
@@ -85,8 +111,9 @@ class Attention(nnx.Module):
         # b: batch, g: KV head, q: its query heads' positions end to end, k: key position, s: head size.
         # With the axes in this order, XLA transposes nothing as large as the pattern.
         config, (batch, length), visible = self.config, q.shape[:2], layout.visible(self.window)
-        by_group = (batch, config.kv_heads, config.kv_ratio * length, -1)
-        by_head = (batch, config.heads, length, -1)
+        own = self.layer_config
+        by_group = (batch, own.kv_heads, own.heads // own.kv_heads * length, -1)
+        by_head = (batch, own.heads, length, -1)
         queries = self.scale * q.swapaxes(1, 2).reshape(by_group)
         raw = contract("bgqs,bgks->bgqk", queries, k.swapaxes(1, 2)).reshape(by_head)
         capped = soft_cap(tap("uncapped_scores", raw), config.score_cap) if config.score_cap else raw
@@ -95,7 +122,7 @@ class Attention(nnx.Module):
         pattern = tap("pattern", weights)
         # A fused kernel knows no edits, caps or sinks. With one, the compiler drops the pattern above,
         # unless it was captured.
-        is_plain = scores is raw and pattern is weights and self.sinks is None and not config.latent
+        is_plain = scores is raw and pattern is weights and self.sinks is None and not own.latent
         if is_plain and (heads := fused_attention(q, k, v, visible, self.scale, self.kernels)) is not None:
             return heads
         heads = contract("bgqk,bgks->bgqs", pattern.reshape(by_group), v.swapaxes(1, 2))
@@ -116,9 +143,12 @@ class Attention(nnx.Module):
     def _heads(
         self, x: Float[Array, "batch position projection"], norm: Norm | None
     ) -> Float[Array, "batch position head size"]:
-        shape = (*x.shape[:2], -1, self.config.head_size)
+        shape = (*x.shape[:2], -1, self.layer_config.head_size)
         if norm is not None:
             x = norm(x.reshape(shape) if self.config.qk_norm == "head" else x)
         if self.config.clip_qkv is not None:
             x = jnp.clip(x, -self.config.clip_qkv, self.config.clip_qkv)
         return x.reshape(shape)
+
+
+MIXER = Attention

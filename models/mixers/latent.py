@@ -6,18 +6,24 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from ..config import Latent, ModelConfig, Rotary
+from ..config import Latent, LayerConfig, ModelConfig
 from ..layers import Initialiser, Linear, Norm
 from ..layout import Layout
-from ..sites import Tap
+from .mixer import Site, Tap
 from .rotary import rotate
+
+LATENT_SITES = {
+    "query_latent": Site("position query_rank", lambda _, layer: layer.latent and layer.latent.query_rank),
+    "kv_latent": Site("position kv_rank", lambda _, layer: layer.latent),
+    "shared_key": Site("position shared_key_size", lambda _, layer: layer.latent),
+}
 
 
 class Compression(nnx.Module):
     """Makes the short vectors from which the attention's `q`, `k` and `v` then make every head's."""
 
-    def __init__(self, config: ModelConfig, latent: Latent, rotary: Rotary | None, init: Initialiser) -> None:
-        self.heads, self.settings, self.rotary = config.heads, latent, rotary
+    def __init__(self, config: ModelConfig, layer: LayerConfig, latent: Latent, init: Initialiser) -> None:
+        self.heads, self.settings, self.rotary = layer.heads, latent, layer.rotary
         for_norms, rank = replace(config, norm_eps=latent.norm_eps), latent.query_rank
         self.query = Linear(config.width, rank, init, bias=config.qkv_bias) if rank else None
         self.query_norm = Norm(rank, for_norms, init) if rank else None

@@ -10,14 +10,12 @@ from tiny import TEXTS, TOKENS, byte_level_tokenizer, captured, random_model, va
 
 from headwise.experiments import heads
 from headwise.metrics import (
-    Ablation,
     Intervention,
     Patch,
     estimated_patches,
     exact_patches,
     generate_tokens,
     intervention_sweep,
-    sweep_metric,
     text_scores,
     token_surprisals,
 )
@@ -58,7 +56,7 @@ def test_cached_decoding_equals_the_full_pass(case):
 def test_a_latent_cache_holds_only_the_latent_and_the_shared_key():
     config = random_model("deepseek-v3").config
     cache = KVCache.empty(config, batch=1, slots=1)
-    assert sum(each.size for each in (*cache.keys, *cache.values)) == 2 * (10 + 8)
+    assert sum(each.size for each in jax.tree.leaves(cache.layers)) == 2 * (10 + 8)
     assert count_budget(config).kv_cache == 2 * (10 + 8)
     with pytest.raises(HeadwiseError, match="latent attention"):
         with_kv_heads(random_model("deepseek-v3"), 2)
@@ -122,13 +120,16 @@ def test_attribution_under_a_logit_cap_is_the_slope_of_a_plain_call(metric, dire
     np.testing.assert_allclose(estimated.effects.ravel(), slopes(jnp.zeros(6)), atol=2e-5)
 
 
-def test_a_metric_may_not_form_capped_logits_from_the_unembedding():
-    def run(metric):
-        return sweep_metric(metric, random_model("gemma2"), [[3, 4]], [Ablation("head")], layers=[0], bos=0)
-
-    assert (run(lambda intact, ablated, _: abs(intact - ablated).sum(-1)) > 0).all()
-    with pytest.raises(HeadwiseError, match="caps its logits"):
-        run(lambda _, ablated, unembedding: (ablated @ unembedding.T).max(-1))
+def test_under_a_logit_cap_a_metric_reads_the_final_states_or_the_capped_logits():
+    model, tokens = random_model("gemma2"), np.array([[0, 3, 4]])
+    edit = {"0.head_output": jnp.zeros_like}
+    plain = jax.jit(lambda model: model(tokens, edit=edit, capture="final"))(model)
+    for reads, expected in (("final", plain.captured["final"]), ("logits", plain.logits)):
+        cut = Intervention("head_output", layers=0)
+        found = intervention_sweep(
+            model, tokens, [cut], bos=None, metric=lambda a, b, _: b.max(), reads=reads
+        )
+        np.testing.assert_allclose(found[:, 0], expected.max(-1), atol=2e-5)
 
 
 @pytest.mark.parametrize("kernel", ["tiled", "grouped"])

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from ....metrics.causal.patching.estimates import estimated_patches
 from ....metrics.causal.patching.exact import Patch, exact_patches
 from ....metrics.causal.patching.pairs import PromptPair, align
-from ....metrics.causal.patching.sites import patch_site, unit_count
+from ....metrics.engine.units import patch_site
 from ....models.decoder import Decoder
 from ....weights.tokenizers.tokenizer import Tokenizer
 from ...runs.stages import Measured, run_metric
@@ -35,7 +35,7 @@ def measure_patching(
 
     patching, effects, scores = [], [], None
     for site, layers in plan.sites.items():
-        units = range(unit_count(model.config, patch_site(site)))
+        units = range(patch_site(site).count_in(model.config, layers))
         cells = pd.MultiIndex.from_product([layers, units, wanted], names=["layer", "unit", "position"])
         if plan.method == "exact":
             patches = [Patch(*cell) for cell in product(layers, units, wanted)]

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from ....metrics.causal.patching.estimates import check_estimate
-from ....metrics.causal.patching.pairs import DIRECTIONS
+from ....metrics.causal.patching.pairs import DIRECTIONS, METRICS
 from ....metrics.causal.patching.paths import LOGITS, Receiver, Receivers, check_receivers, sending_layers
-from ....metrics.causal.patching.scores import METRICS
-from ....metrics.causal.patching.sites import PATCH_SITES, layers_with, patch_site
+from ....metrics.engine.units import PATCH_SITES, patch_site
 from ....models.config import ModelConfig
 from ....models.errors import HeadwiseError
 from ...inputs.lists import Names, format_numbers, parse_choice, parse_heads
@@ -71,7 +70,7 @@ def check_choices(method: str, direction: str, metric: str, check: int, steps: i
 def parse_sites(asked: Names) -> list[str]:
     names = [str(name).strip().lower() for name in (asked.split(",") if isinstance(asked, str) else asked)]
     names = [_OTHER_NAMES.get(name.replace("_", "-"), name.replace("_", "-")) for name in names or [""]]
-    return list(dict.fromkeys(parse_choice(name, "site", list(PATCH_SITES)) for name in names))
+    return list(dict.fromkeys(parse_choice(name, "site", PATCH_SITES) for name in names))
 
 
 def parse_receivers(asked: str | None) -> Receivers | None:
@@ -101,8 +100,9 @@ def sites_with_layers(
     for name in names:
         if into is not None:
             check_receivers(config, name, into)
-        if not (present := layers_with(config, patch_site(name))):
+        if not (present := patch_site(name).layers_in(config)):
             cause = "every layer has experts" if name == "neuron" else "the model has no experts"
+            cause = cause if name in ("neuron", "expert", "routing") else "no layer's mixer has it"
             raise HeadwiseError(f"there is no site {name}, since {cause}")
         if not (wanted := [layer for layer in layers if layer in present]):
             raise HeadwiseError(f"only the layers {format_numbers(present)} have the site {name}")

@@ -8,7 +8,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from ....metrics.causal.patching.pairs import Aligned
-from ....metrics.causal.patching.sites import patch_site
+from ....metrics.engine.units import patch_site
 from ....metrics.statistics.intervals import MIN_FOR_INTERVAL, ratio_of_means
 from ....weights.tokenizers.tokenizer import Tokenizer
 

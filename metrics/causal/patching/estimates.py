@@ -1,9 +1,7 @@
 """Estimates of every unit's patch at once: its change times the metric's gradient."""
 
-import zlib
 from collections.abc import Sequence
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 import jax
@@ -13,15 +11,14 @@ from jaxtyping import Array, Float
 
 from ....models.decoder import Decoder
 from ....models.errors import HeadwiseError
+from ....models.layout import Layout
 from ...engine.batching import Progress, collect
 from ...engine.caching import Cache
-from ...engine.flat import FlatModel
-from ...engine.passes import Stage, run_layers
-from .intact import IntactRun, run_intact
-from .pairs import Aligned, PromptPair, Shape, bands
-from .scores import Score
-from .setting import Setting
-from .tails import later_block, pull_back
+from ...engine.passes import run_layers
+from ...engine.stage import Stage, run_compared_block
+from .intact import IntactLayer, run_intact
+from .job import Patching
+from .pairs import Aligned, PromptPair, Shape
 
 
 class Estimated(NamedTuple):
@@ -66,36 +63,34 @@ def estimated_patches(
     check_estimate(direction, metric, steps)
     if not (layers := list(layers)):
         raise HeadwiseError("there are no layers to estimate")
-    setting = Setting.checked(
+    job = Patching(
         model, pairs, site, layers, bos=bos, direction=direction, metric=metric, is_integrated=bool(steps)
     )
-    longest = max(len(pair.patched) for pair in setting.pairs) if by_position else 1
-    effects = np.zeros((len(pairs), len(layers), setting.unit_count, longest), np.float32)
+    longest = max(len(pair.patched) for pair in job.pairs) if by_position else 1
+    effects = np.zeros(
+        (len(pairs), len(layers), job.units.count_in(model.config, layers), longest), np.float32
+    )
     totals = np.zeros((len(pairs), 3), np.float32)
     calls = (
-        (
-            numbers,
-            f"{zlib.crc32(repr((numbers, shape)).encode()):08x}-{numbers[0]}",
-            partial(_estimates, setting, batch, shape, layers, by_position, steps),
-        )
-        for shape, band in bands(setting.pairs, not setting.is_custom, 3 * (steps or 1))
-        for numbers, batch in setting.batches(shape, band, 2)
+        (batch.numbers, batch.key, partial(_estimates, job, batch.pairs, shape, layers, by_position, steps))
+        for shape, band in job.bands(3 * (steps or 1))
+        for batch in job.batches(shape, band, 1, passes=2)
     )
     done = 0
-    for numbers, values in collect(calls, setting.cache(cache, layers, by_position, repr(steps))):
+    for numbers, values in collect(calls, job.cache(cache, layers, by_position, repr(steps))):
         values = values[: len(numbers)]
         of_tail = values[:, 3:].reshape(len(numbers), *effects.shape[1:3], -1)[..., -longest:]
         totals[numbers], effects[numbers, ..., -of_tail.shape[-1] :] = values[:, :3], of_tail
         if progress is not None:
             progress((done := done + len(numbers)) / len(pairs))
     if by_position:
-        for row, pair in zip(effects, setting.pairs, strict=True):
+        for row, pair in zip(effects, job.pairs, strict=True):
             row[..., ~pair.has_position(np.arange(-longest, 0))] = np.nan
-    return Estimated(*setting.result(effects, totals[:, :2]), totals[:, 2])
+    return Estimated(*job.result(effects, totals[:, :2]), totals[:, 2])
 
 
 def _estimates(
-    setting: Setting,
+    job: Patching,
     pairs: list[Aligned],
     shape: Shape,
     layers: list[int],
@@ -103,41 +98,43 @@ def _estimates(
     steps: int | None,
 ) -> Float[Array, "pair value"]:
     """A row has the two intact scores, the estimate for the embeddings, and then those for the units."""
-    model = setting.flat_model
-    run = run_intact(setting.model, pairs, shape, setting.site, layers)
-    score = Score.of(setting.model, run, setting.metric, setting.direction)
+    model, run = job.flat_model, run_intact(job, pairs, shape, layers)
+    units = (job.units.count_in(model.config, layers),) if job.units.unit else ()
     nodes, weights = np.polynomial.legendre.leggauss(steps) if steps else ([-1.0], [2.0])
     total = None
     for node, weight in zip(nodes, weights, strict=True):
-        inputs = _inputs_between(model, run, float(node + 1) / 2) if steps else _intact_inputs(run)
-        gradient, by_layer = score.gradient(inputs.pop()), {}
+        inputs = [*(layer.input for layer in run.layers), run.last_stream]
+        if steps:  # with the embeddings moved towards the donor's
+            x = inputs[0] + float(node + 1) / 2 * run.embedding_change
+            inputs = [
+                x,
+                *(each for _, each, _ in run_layers(model, x, run.run_tails, 0, model.config.layers)),
+            ]
+        gradient, by_layer = run.score.gradient(inputs.pop()), {}
         for layer in reversed(range(model.config.layers)):
-            gradient, by_layer[layer] = pull_back(
-                model.blocks[layer],
-                run.batch,
-                run.layers[layer]._replace(input=inputs.pop()),
-                gradient,
-                site=setting.site.tap,
-                unit_count=setting.unit_count,
+            intact = run.layers[layer]._replace(input=inputs.pop())
+            gradient, by_layer[layer] = _pull_back(
+                model.blocks[layer], run.layout, intact, gradient, job.added_at, units
             )
         products = [by_layer[layer] for layer in layers]
         total = _added(total, float(weight) / 2, gradient, run.embedding_change, products, shape, by_position)
     assert total is not None
-    return _joined(score.of_intact(run), total)
+    return _joined(run.scores, total)
 
 
-def _intact_inputs(run: IntactRun) -> list[Array]:
-    return [*(layer.input for layer in run.layers), run.last_stream]
+@partial(jax.jit, static_argnames=("site", "units"))
+def _pull_back(
+    block: Stage, layout: Layout, intact: IntactLayer, gradient: Array, site: str, units: tuple[int, ...]
+) -> tuple[Float[Array, "pair tail width"], Float[Array, "pair tail unit"]]:
+    """From the gradient at a layer's output: that at its input, and that of the patch's mask, at 0."""
 
+    def run(x: Array, mask: Array) -> Array:
+        edits = {site: [intact.patch._replace(mask=mask[:, None])]} if intact.patch else None
+        return run_compared_block(block, x, layout, tails=intact.tails, edits=edits)[0]
 
-def _inputs_between(model: FlatModel, run: IntactRun, share: float) -> list[Array]:
-    """Each layer's input and the readout's, with the embeddings moved this `share` towards the donor's."""
-
-    def step(layer: int, block: Stage, x: Array) -> tuple[Array, object]:
-        return later_block(block, x, run.batch, run.layers[layer].prefix, {})
-
-    x = run.layers[0].input + share * run.embedding_change
-    return [x, *(output for _, output, _ in islice(run_layers(model, x, step, 0), model.config.layers))]
+    nothing = jnp.zeros((*gradient.shape[:2], *units), gradient.dtype)
+    to_input, to_mask = jax.vjp(run, intact.input, nothing)[1](gradient)
+    return to_input, to_mask.reshape(*gradient.shape[:2], -1)
 
 
 @partial(jax.jit, static_argnames=("shape", "by_position"))

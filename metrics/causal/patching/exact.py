@@ -13,15 +13,14 @@ from jaxtyping import Array, Float, Int
 
 from ....models.decoder import Decoder
 from ....models.errors import HeadwiseError
-from ...engine.batching import Progress, batches, collect, even_split, padded
+from ...engine.batching import Progress, batches, collect, padded
 from ...engine.caching import Cache
-from ...engine.passes import Stage, last_stream
+from ...engine.passes import last_output, run_layers
+from ...engine.stage import Edit, Stage
 from .intact import IntactRun, run_intact
-from .pairs import Aligned, PromptPair, Shape, bands
+from .job import Patched, Patching
+from .pairs import PromptPair, Shape
 from .paths import Receivers, along_paths, check_receivers, sending_layers
-from .scores import Score
-from .setting import Patched, Setting
-from .tails import later_block, patched_block
 
 _EVERYWHERE = 0  # as a position, since the others are negative
 
@@ -63,24 +62,26 @@ def exact_patches(
         other_taps = ["head_output", *(() if isinstance(into, str) else (each[0] for each in into))]
     table = _as_table([Patch(*each) for each in patches])
     layers = np.unique(table[:, 0]).tolist()
-    setting = Setting.checked(
+    job = Patching(
         model, pairs, site, layers, bos=bos, direction=direction, metric=metric, other_taps=other_taps
     )
-    if (wrong := table[(table[:, 1] < 0) | (table[:, 1] >= setting.unit_count), 1]).size:
-        raise HeadwiseError(f"the site {site} has units 0-{setting.unit_count - 1}, not {wrong[0]}")
+    counts = {layer: job.units.count_in(model.config, [layer]) for layer in layers}
+    for layer, unit, _ in table:
+        if not 0 <= unit < counts[layer]:
+            raise HeadwiseError(f"the site {site} has units 0-{counts[layer] - 1}, not {unit}")
 
     effects, scores = np.zeros((len(pairs), len(table)), np.float32), np.zeros((len(pairs), 2), np.float32)
-    total, done = sum(call.work for call, *_ in _calls(setting, table, into)), 0
-    for call, values in collect(_calls(setting, table, into), setting.cache(cache, repr(into))):
+    total, done = sum(call.work for call, *_ in _calls(job, table, into)), 0
+    for call, values in collect(_calls(job, table, into), job.cache(cache, repr(into))):
         if call.patches:
             effects[np.ix_(call.pairs, call.patches)] = values[: len(call.pairs), : len(call.patches)]
         else:
             scores[call.pairs] = values[: len(call.pairs)]
         if progress is not None:
             progress((done := done + call.work) / total)
-    for row, pair in zip(effects, setting.pairs, strict=True):
+    for row, pair in zip(effects, job.pairs, strict=True):
         row[~pair.has_position(table[:, 2])] = np.nan
-    return setting.result(effects, scores)
+    return job.result(effects, scores)
 
 
 def _as_table(patches: Sequence[Patch]) -> Int[np.ndarray, "patch 3"]:
@@ -91,12 +92,12 @@ def _as_table(patches: Sequence[Patch]) -> Int[np.ndarray, "patch 3"]:
 
 
 def _calls(
-    setting: Setting, table: Int[np.ndarray, "patch 3"], into: Receivers | None
+    job: Patching, table: Int[np.ndarray, "patch 3"], into: Receivers | None
 ) -> Iterator[tuple[_Call, str, Callable[[], Array]]]:
     """Leaves out the patches that can change nothing: those in the prefix, or after every receiver."""
-    config = setting.model.config
-    for shape, band in bands(setting.pairs, not setting.is_custom, len(table) // 2):
-        is_run = table[:, 2] >= -max(setting.pairs[each].suffix for each in band)
+    config = job.model.config
+    for shape, band in job.bands(len(table) // 2):
+        is_run = table[:, 2] >= -max(job.pairs[each].suffix for each in band)
         by_layer = {
             layer: numbers.tolist()
             for layer in sending_layers(config, into)
@@ -105,55 +106,53 @@ def _calls(
         counts = [len(each) for each in by_layer.values()] or [1]
         # Where layers have unequal numbers of patches, small calls pad less.
         usual = counts[0] if len(set(counts)) == 1 else max(sum(counts) // len(counts) // 2, 1)
-        size = even_split(usual, setting.rows_per_call(shape))
-        for numbers, pairs in setting.batches(shape, band, size):
-            intact = once(partial(_intact, setting, pairs, shape, list(by_layer), into))
-            name = f"{zlib.crc32(repr((numbers, shape)).encode()):08x}-{numbers[0]}"
-            yield _Call(numbers, [], len(numbers)), name, lambda intact=intact: intact()[2]
+        for numbers, pairs, size, name in job.batches(shape, band, usual):
+            intact = once(partial(run_intact, job, pairs, shape, by_layer, keeps_heads=into is not None))
+            yield _Call(numbers, [], len(numbers)), name, lambda intact=intact: intact().scores
             for layer, wanted in by_layer.items():
                 for patches in batches(wanted, size):
                     rows = table[padded(patches, size)]
                     call = _Call(numbers, patches, len(numbers) * size * (config.layers - layer))
                     key = f"{name}-{patches[0]}-{zlib.crc32(rows.tobytes()):08x}"
-                    yield call, key, partial(_effects, setting, intact, rows, into)
-
-
-def _intact(
-    setting: Setting, pairs: list[Aligned], shape: Shape, layers: list[int], into: Receivers | None
-) -> tuple[IntactRun, Score, Float[Array, "pair 2"]]:
-    run = run_intact(setting.model, pairs, shape, setting.site, layers, keeps_heads=into is not None)
-    score = Score.of(setting.model, run, setting.metric, setting.direction)
-    return run, score, score.of_intact(run)
+                    yield call, key, partial(_effects, job, intact, shape, rows, into)
 
 
 def _effects(
-    setting: Setting,
-    intact: Callable[[], tuple[IntactRun, Score, Array]],
+    job: Patching,
+    intact: Callable[[], IntactRun],
+    shape: Shape,
     patches: Int[np.ndarray, "variant 3"],
     into: Receivers | None,
 ) -> Float[Array, "pair variant"]:
-    (run, score, scores), model, layer = intact(), setting.flat_model, int(patches[0, 0])
-    positions = patches[:, 2:]
-    x, is_changed = patched_block(
-        model.blocks[layer],
-        run.batch,
-        run.layers[layer],
-        patches[:, 1],
-        (positions == _EVERYWHERE) | (positions == run.batch.shape.positions),
-        site=setting.site.tap,
-        unit_count=setting.unit_count,
-        is_custom=setting.is_custom,
-    )
+    run, model, layer, in_order = intact(), job.flat_model, int(patches[0, 0]), job.shortcuts.in_order
+    mask = ((patches[:, 2:] == _EVERYWHERE) | (patches[:, 2:] == shape.positions))[None]
+    if job.units.unit:
+        mask = mask[..., None] & (
+            patches[:, 1, None, None] == np.arange(job.units.count_in(model.config, [layer]))
+        )
+    patch = run.layers[layer].patch
+    assert patch is not None
+    patch = patch._replace(mask=jax.device_put(mask))
+    first = {"edits": {job.added_at: [patch]}, "variants": len(patches), "in_order": in_order}
+    x = run.run_tails(layer, model.blocks[layer], run.layers[layer].input, **first)[0]
 
     def step(later: int, block: Stage, x: Array) -> tuple[Array, object]:
-        is_last = later == model.config.layers - 1 and not setting.is_custom
-        return later_block(block, x, run.batch, run.layers[later].prefix, {}, is_last=is_last)
+        read = shape.read if later == model.config.layers - 1 else 0
+        return run.run_tails(later, block, x, in_order=in_order, read=read)
 
-    x = last_stream(model, x, step, layer + 1) if into is None else along_paths(model, run, x, layer, into)
-    return _over_intact(score.of_stream(x), scores, is_changed)
+    if into is None:
+        x = last_output(run_layers(model, x, step, layer + 1, model.config.layers), x)
+    else:
+        x = along_paths(model, run, x, layer, into)
+    return _over_intact(run.score(x), run.scores, patch)
 
 
 @jax.jit
-def _over_intact(patched: Array, scores: Array, is_changed: Array) -> Array:
+def _over_intact(patched: Array, scores: Array, patch: Edit) -> Array:
     """A patch that changes no value has no effect, whatever the rounding."""
+    # Summed over what the mask does not tell apart, so that no variant gets a copy of the whole change.
+    sizes = (
+        jnp.abs(patch.change).reshape(*patch.change.shape[: jnp.ndim(patch.mask)], -1).sum(-1, keepdims=True)
+    )
+    is_changed = patch._replace(change=sizes).weighted().reshape(*patched.shape, -1).any(-1)
     return jnp.where(is_changed, patched - scores[:, :1], 0)

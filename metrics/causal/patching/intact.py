@@ -2,136 +2,121 @@
 
 from collections.abc import Collection, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ....models.config import ModelConfig
-from ....models.decoder import Decoder
-from ....models.devices.backend import backend, with_kernels
-from ....models.devices.placement import split_batch
+from ....models.config import LayerConfig
+from ....models.layout import Layout
 from ....models.mixers.rotary import frequencies, turn
-from ....models.sites import kernels_for
-from ...engine.edits import position_second
-from ...engine.passes import Captured, Stage, run_block, run_layers
+from ...engine.stage import KEYS_AND_VALUES, Captured, Edit, Stage, Tails, as_edited, run_compared_block
+from ...engine.units import Units
+from .job import Patching
 from .pairs import Aligned, PairBatch, Shape, lay_out
-from .sites import Change, PatchSite, layers_with
+from .scores import PairScore
 
 
 class IntactLayer(NamedTuple):
     input: Float[Array, "pair tail width"]  # of the prompt that is patched
-    prefix: Captured  # the keys and values of the common prefix, if it has slots
-    change: Change | None
-    heads: Float[Array, "pair tail head size"] | None  # their outputs, at which a path freezes them
+    tails: Tails | None  # if the common prefix has slots of its own
+    # The donor's values minus the patched run's own, and 0 at tokens that are not patched. It needs a mask.
+    patch: Edit | None
+    heads: Float[Array, "pair 1 tail head size"] | None  # their outputs, at which a path freezes them
 
 
 class IntactRun(NamedTuple):
-    batch: PairBatch
+    layout: Layout  # of the prompt that is patched: the prefix and its tail
     layers: list[IntactLayer]
     embedding_change: Float[Array, "pair tail width"]
     last_stream: Float[Array, "pair tail width"]  # of the prompt that is patched
-    # The final states that predict the answer: in the prompt that is patched, and in the donor.
-    finals: tuple[Float[Array, "pair read embedding"], Float[Array, "pair read embedding"]]
+    score: PairScore
+    scores: Float[Array, "pair 2"]  # of the prompt that is patched, and of the donor
+
+    def run_tails(self, layer: int, block: Stage, x: Array, **options: Any) -> tuple[Array, Captured]:
+        """Runs a layer on the tokens after the common prefix. The `options` are those of `run_block`."""
+        return run_compared_block(block, x, self.layout, tails=self.layers[layer].tails, **options)
 
 
 def run_intact(
-    model: Decoder,
+    job: Patching,
     pairs: Sequence[Aligned],
     shape: Shape,
-    site: PatchSite,
     layers: Collection[int],
     *,
     keeps_heads: bool = False,
 ) -> IntactRun:
-    """Keeps the change at `site` in `layers`."""
-    config, batch = model.config, lay_out(pairs, shape)
-    with_site, kept, ends = layers_with(config, site), [], []  # `ends`: see `_at_the_ends`
-
-    def step(layer: int, stage: Stage, x: Array) -> tuple[Array, IntactLayer | None]:
-        if layer not in range(config.layers):
-            return run_block(stage, x, batch.layout)[0], None
-        turning = _turning(config, layer, pairs) if site.tap in ("q", "k") else None
-        return _intact_block(stage, x, batch, turning, site if layer in with_site else None, keeps_heads)
-
-    for layer, x, intact in run_layers(model, batch.tokens, step):
-        if intact is None or layer == config.layers - 1:
-            ends.append(x)
-        if intact is not None:
-            kept.append(intact if layer in layers else intact._replace(change=None))
-    return IntactRun(batch, kept, *_at_the_ends(batch, *ends))
+    """Keeps the patch in `layers`."""
+    model, batch, units = job.flat_model, lay_out(pairs, shape), job.units
+    embedded = run_compared_block(model.embedding, batch.tokens, batch.layout)[0]
+    kept, x = [], embedded
+    for layer, block in enumerate(model.blocks):
+        turning = _turning(model.config.layer(layer), pairs) if units.site in ("q", "k") else None
+        present = units if units.is_in(model.config, layer) else None
+        x, intact = _intact_block(block, x, batch, turning, present, keeps_heads)
+        kept.append(intact if layer in layers else intact._replace(patch=None))
+    layout, change, last_stream, read, finals = _at_the_ends(batch, model.readout, embedded, x)
+    score = PairScore.of(job, batch, finals[job.direction == "restore"])
+    return IntactRun(layout, kept, change, last_stream, score, score(read))
 
 
 @jax.jit
-def _at_the_ends(
-    batch: PairBatch, embedded: Array, last_stream: Array, final: Array
-) -> tuple[Array, Array, tuple[Array, Array]]:
-    (_, own, donor), (_, *finals) = batch.parts(embedded), batch.parts(final)
-    patched_final, donor_final = (each[:, -batch.shape.read :] for each in finals)
-    change = jnp.where(batch.is_patched[..., None], donor - own, 0)
-    return change, batch.parts(last_stream)[1], (patched_final, donor_final)
+def _at_the_ends(batch: PairBatch, readout: Any, embedded: Array, last_stream: Array) -> tuple:
+    """Last come, for both prompts, the streams that predict the answer, as rows, and their final states."""
+    (prefix, tail, count), (_, own, donor) = batch.shape, batch.parts(embedded)
+    layout = jax.tree.map(lambda each: each[:, : prefix + tail], batch.layout)
+    change, streams = jnp.where(batch.is_patched[..., None], donor - own, 0), batch.parts(last_stream)[1:]
+    read = [each[:, -count:] for each in streams]
+    return (
+        layout,
+        change,
+        streams[0],
+        jnp.stack(read, 1).reshape(-1, *read[0].shape[1:]),
+        [*map(readout, read)],
+    )
 
 
-def _turning(config: ModelConfig, layer: int, pairs: Sequence[Aligned]) -> np.ndarray | None:
+def _turning(layer: LayerConfig, pairs: Sequence[Aligned]) -> np.ndarray | None:
     """The cosines and sines that turn a donor's queries or keys to their positions in the patched prompt."""
-    if not (rotary := config.layer(layer).rotary):
+    if not layer.rotary:
         return None
-    angles = np.array(
-        [
-            (len(pair.patched) - len(pair.donor)) * frequencies(rotary, config.rotary_size, pair.lengths[0])
-            for pair in pairs
-        ]
-    )[:, None, None]
+    moves = np.array([len(pair.patched) - len(pair.donor) for pair in pairs])
+    speeds = np.array([frequencies(layer.rotary, layer.rotary_size, pair.lengths[0]) for pair in pairs])
+    angles = (moves[:, None] * speeds)[:, None, None]
     return np.array([np.cos(angles), np.sin(angles)], np.float32)
 
 
-@partial(jax.jit, static_argnames=("site", "keeps_heads"))
+@partial(jax.jit, static_argnames=("units", "keeps_heads"))
 def _intact_block(
-    block: Stage, x: Array, batch: PairBatch, turning: Array | None, site: PatchSite | None, keeps_heads: bool
+    block: Stage, x: Array, batch: PairBatch, turning: Array | None, units: Units | None, keeps_heads: bool
 ) -> tuple[Array, IntactLayer]:
-    seen: Captured = {}
-    block = with_kernels(block, kernels_for(site.reads if site else (), backend().comparing_kernels))
-    output = split_batch(block(x, batch.layout, seen.setdefault))
-    prefix = {name: batch.parts(seen[name])[0] for name in ("k", "v") if batch.shape.prefix}
-    heads = batch.parts(seen["head_output"])[1] if keeps_heads else None
-    change = None
-    if site is not None:
-        if "router_logits" in site.reads:
-            seen[site.tap] = _rerouted(block, x, batch, seen[site.tap])
-        change = _expert_change(batch, seen) if site.unit == "expert" else _change(batch, site, seen, turning)
-        change = change._replace(values=jnp.where(batch.is_patched[..., None, None], change.values, 0))
-    return output, IntactLayer(batch.parts(x)[1], prefix, change, heads)
+    prefix, tail, _ = batch.shape
+    capture = (*KEYS_AND_VALUES, "head_output", "experts", "ffn_output", *([units.site] if units else []))
+    output, seen = run_compared_block(block, x, batch.layout, capture)
+    tails = patch = None
+    if prefix:
+        intact = {site: seen[site][:, : prefix + tail] for site in KEYS_AND_VALUES}
+        tails = Tails(prefix + jnp.arange(tail)[None, None], intact)
+    if units is not None:
+        change, owners = _change(block, x, batch, units.site, seen, turning)
+        is_patched = jnp.expand_dims(batch.is_patched, range(2, change.ndim))
+        patch = Edit(False, jnp.where(is_patched, change, 0)[:, None], owners=owners)
+    heads = batch.parts(seen["head_output"])[1][:, None] if keeps_heads else None
+    return output, IntactLayer(batch.parts(x)[1], tails, patch, heads)
 
 
-def _change(batch: PairBatch, site: PatchSite, seen: Captured, turning: Array | None) -> Change:
-    _, own, donor = batch.parts(position_second(site.tap, seen[site.tap]))
-    if site.tap == "pattern":  # each tail attends to the prefix and to itself
-        own, donor = (
-            jnp.concatenate([batch.parts(each, 3)[at] for at in (0, tail)], axis=3)
-            for tail, each in enumerate((own, donor), 1)
-        )
-    if turning is not None:
-        donor = turn(donor, turning[0], turning[1])
-    return Change((donor - own).reshape(*own.shape[:2], own.shape[2] if site.unit else 1, -1))
-
-
-def _expert_change(batch: PairBatch, seen: Captured) -> Change:
-    """An expert's output is weighted by the router, and is 0 for a token that did not choose it."""
-    (_, own, donor), (_, *chosen) = batch.parts(seen["expert_output"]), batch.parts(seen["experts"])
-    return Change(jnp.concatenate([-own, donor], axis=2), jnp.concatenate(chosen, axis=2))
-
-
-def _rerouted(block: Stage, x: Array, batch: PairBatch, output: Array) -> Array:
-    """The FFN's `output`, but in the donor's slots that of the patched tail under the donor's routing."""
-    seen: Captured = {}
-
-    def tap(site: str, value: Array) -> Array:
-        if site == "router_logits":
-            prefix, _, donor = batch.parts(value)
-            return jnp.concatenate([prefix, donor, donor], axis=1)
-        return seen.setdefault(site, value)
-
-    block(x, batch.layout, tap)
-    return jnp.concatenate([*batch.parts(output)[:2], batch.parts(seen["ffn_output"])[1]], axis=1)
+def _change(
+    block: Stage, x: Array, batch: PairBatch, site: str, seen: Captured, turning: Array | None
+) -> tuple[Float[Array, "pair tail ..."], Array | None]:
+    """The `change` and the `owners` of a patch of `site`, which is added at `Patching.added_at`."""
+    prefix, own, donor = batch.parts(as_edited(seen[site], site, batch.layout, sum(batch.shape[:2])))
+    if site == "expert_output":  # which is weighted by the router, and 0 for a token that did not choose it
+        chosen = jnp.concatenate(batch.parts(seen["experts"])[1:], axis=2)
+        return jnp.concatenate([-own, donor], axis=2), chosen[:, None]
+    if site == "router_logits":  # the patched tail's FFN under the donor's routing
+        routing = Edit(True, target=jnp.concatenate([prefix, donor, donor], axis=1)[:, None])
+        rerouted = run_compared_block(block, x, batch.layout, ("ffn_output",), edits={site: [routing]})[1]
+        return batch.parts(rerouted["ffn_output"] - seen["ffn_output"])[1], None
+    return (donor if turning is None else turn(donor, turning[0], turning[1])) - own, None

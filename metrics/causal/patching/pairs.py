@@ -1,17 +1,18 @@
 """Pairs of prompts: how their tokens align, and how a batch of them lies in arrays."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ....models.layout import Layout
-from ...engine.packing import COMPILATION_COST, Tokens, split_by_length
+from ...engine.packing import COMPILATION_COST, Tokens, common_length, split_by_length
 
 DIRECTIONS = ("restore", "corrupt")
+METRICS = ("logit-diff", "log-prob", "kl")
 
 
 class PromptPair(NamedTuple):
@@ -48,19 +49,39 @@ class Aligned(NamedTuple):
         return (positions >= -self.suffix) | ((from_start >= 0) & (from_start < self.prefix))
 
 
-def _matching(first: Sequence[int], second: Sequence[int]) -> int:
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))))
-
-
 def align(pair: PromptPair, bos: int | None, direction: str) -> Aligned:
     start = [] if bos is None else [bos]
     clean, corrupted = ([*start, *map(int, prompt)] for prompt in pair[:2])
     patched, donor = (corrupted, clean) if direction == "restore" else (clean, corrupted)
-    prefix = _matching(patched[:-1], donor[:-1])
+    prefix = common_length(patched[:-1], donor[:-1])
     suffix = len(patched) - prefix
     if len(patched) != len(donor):
-        suffix = _matching(patched[prefix:][::-1], donor[prefix:][::-1])
+        suffix = common_length(patched[prefix:][::-1], donor[prefix:][::-1])
     return Aligned(patched, donor, list(map(int, pair.answer)), list(map(int, pair.foil)), prefix, suffix)
+
+
+def refusal(pair: Aligned, site: str, metric: str, *, is_integrated: bool = False) -> str | None:
+    """Why this pair cannot be patched so, if it cannot."""
+    if pair.patched == pair.donor:
+        return "the two prompts have the same tokens, so there is nothing to patch"
+    if metric != "kl" and not pair.answer:
+        return f"{metric} needs an answer"
+    if metric == "logit-diff":
+        if (counts := (len(pair.answer), len(pair.foil))) != (1, 1):
+            return (
+                f"logit-diff needs an answer and a foil of one token each, and they have {counts[0]} and "
+                f"{counts[1]}; --metric log-prob scores a whole answer"
+            )
+        if pair.answer == pair.foil:
+            return "the answer and the foil are the same token"
+    if pair.is_equal:
+        return None
+    lengths = f"the prompts differ in length, by {abs(len(pair.patched) - len(pair.donor))},"
+    if not pair.suffix:
+        return f"{lengths} and end in different tokens, so none can be aligned; end both with the same word"
+    if is_integrated or site == "pattern":
+        return f"{lengths} and {'integrated gradients' if is_integrated else 'patterns'} need equal lengths"
+    return None
 
 
 class Shape(NamedTuple):
@@ -125,11 +146,10 @@ class PairBatch(NamedTuple):
         tail = self.is_patched.shape[1]
         return Shape(self.tokens.shape[1] - 2 * tail, tail, self.answers.shape[1])
 
-    def parts(self, values: Array, axis: int = 1) -> list[Array]:
-        """Splits an axis of slots into the prefix, the patched tail and the donor's tail."""
+    def parts(self, values: Array) -> list[Array]:
+        """Splits the slots into the prefix, the patched tail and the donor's tail."""
         prefix, tail, _ = self.shape
-        ends = (0, prefix, prefix + tail, prefix + 2 * tail)
-        return [values[(slice(None),) * axis + (slice(*ends[at : at + 2]),)] for at in range(3)]
+        return jnp.split(values, [prefix, prefix + tail], axis=1)
 
 
 def lay_out(pairs: Sequence[Aligned], shape: Shape) -> PairBatch:
@@ -149,7 +169,7 @@ def lay_out(pairs: Sequence[Aligned], shape: Shape) -> PairBatch:
             tokens[row, slots], segments[row, slots] = tail, segment
             positions[row, slots] = range(shared, shared + len(tail))
         is_patched[row, last + 1 - pair.suffix : last + 1 + len(further)] = True
-        answers[row, : len(pair.answer)], is_read[row, : len(pair.answer)] = pair.answer, 1
+        answers[row, : len(pair.answer)], is_read[row, : len(pair.answer) or 1] = pair.answer, 1
         foils[row] = pair.foil[:1] or 0
     layout = Layout(*jax.device_put([positions, segments]))
     return PairBatch(jax.device_put(tokens), layout, *jax.device_put([is_patched, answers, is_read, foils]))

@@ -1,20 +1,18 @@
 """Path patching (Wang et al. 2022): a patch reaches chosen receivers, and passes through no other head."""
 
 from collections.abc import Sequence
-from itertools import islice
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from ....models.config import ModelConfig
 from ....models.errors import HeadwiseError
-from ....models.sites import unit_shape
+from ....models.sites import layer_sites, unit_shape
 from ...engine.flat import FlatModel
-from ...engine.passes import Captured, Stage, last_stream, run_layers
+from ...engine.passes import last_output, run_layers
+from ...engine.stage import Captured, Edit, Stage
 from .intact import IntactRun
-from .tails import Replacement, Tails, later_block
 
 LOGITS = "logits"
 RECEIVING_SITES = ("q", "k", "v")
@@ -41,7 +39,10 @@ def check_receivers(config: ModelConfig, sender: str, into: Receivers) -> None:
     for site, layer, head in into:
         if site not in RECEIVING_SITES:
             raise HeadwiseError(f"a path goes into q, k, v or the logits, not into {site!r:.40}")
-        count = unit_shape(config, site)[0]
+        nearest = min(max(layer, 0), config.layers - 1)
+        if site not in layer_sites(config, nearest):
+            raise HeadwiseError(f"layer {nearest} has no site {site}, so no path goes into it")
+        count = unit_shape(config, site, nearest)[0]
         if layer not in range(config.layers) or head not in range(count):
             raise HeadwiseError(
                 f"there is no receiver {site}:{layer}.{head}: the model has layers 0-{config.layers - 1}, "
@@ -56,33 +57,37 @@ def sending_layers(config: ModelConfig, into: Receivers | None) -> range:
     return range(max(layer for _, layer, _ in into))
 
 
-def along_paths(model: FlatModel, run: IntactRun, x: Tails, sender: int, into: Receivers) -> Tails:
+def along_paths(model: FlatModel, run: IntactRun, x: Array, sender: int, into: Receivers) -> Array:
     """Returns the last residual stream, given the output `x` of the layer `sender`."""
-    config = model.config
+    config, pairs = model.config, len(run.scores)
     marked: dict[int, dict[str, np.ndarray]] = {}
     for site, layer, head in () if isinstance(into, str) else into:
         if layer > sender:
-            heads = np.zeros(unit_shape(config, site)[0], bool)
-            marked.setdefault(layer, {}).setdefault(site, heads)[head] = True
+            heads = np.zeros((1, 1, 1, unit_shape(config, site, layer)[0]), bool)
+            marked.setdefault(layer, {}).setdefault(site, heads)[..., head] = True
 
     def with_heads_frozen(layer: int, block: Stage, x: Array) -> tuple[Array, Captured]:
-        intact, capture = run.layers[layer], tuple(sorted(marked.get(layer, ())))
-        assert intact.heads is not None
-        frozen = {"head_output": Replacement(intact.heads)}
-        return later_block(block, x, run.batch, intact.prefix, frozen, capture=capture)
+        frozen = {"head_output": [Edit(True, target=run.layers[layer].heads)]}
+        return run.run_tails(layer, block, x, edits=frozen, capture=tuple(sorted(marked.get(layer, ()))))
 
+    frozen_run = run_layers(
+        model, x, with_heads_frozen, sender + 1, max(marked, default=config.layers - 1) + 1
+    )
     if isinstance(into, str):
-        return last_stream(model, x, with_heads_frozen, sender + 1)
-    frozen_run = islice(run_layers(model, x, with_heads_frozen, sender + 1), max(marked) - sender)
-    received = {layer: captured for layer, _, captured in frozen_run}
+        return last_output(frozen_run, x)
+    received, first, variants = (
+        {layer: captured for layer, _, captured in frozen_run},
+        min(marked),
+        len(x) // pairs,
+    )
 
-    def with_receivers_patched(layer: int, block: Stage, x: Array) -> tuple[Array, None]:
-        inputs = {
-            site: Replacement(received[layer][site], jnp.asarray(heads))
-            for site, heads in marked.get(layer, {}).items()
+    def with_receivers_patched(layer: int, block: Stage, x: Array) -> tuple[Array, Captured]:
+        edits = {
+            site: [Edit(marked[layer][site], target=value.reshape(pairs, -1, *value.shape[1:]))]
+            for site, value in received.get(layer, {}).items()
         }
-        return later_block(block, x, run.batch, run.layers[layer].prefix, inputs)[0], None
+        return run.run_tails(layer, block, x, edits=edits, variants=variants * (layer == first))
 
-    first = min(marked)
-    stream = jnp.repeat(run.layers[first].input, len(x) // len(run.batch.tokens), axis=0)
-    return last_stream(model, stream, with_receivers_patched, first)
+    return last_output(
+        run_layers(model, run.layers[first].input, with_receivers_patched, first, config.layers)
+    )

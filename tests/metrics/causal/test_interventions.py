@@ -132,8 +132,7 @@ def test_layers_below_a_change_and_tokens_before_it_are_computed_once(monkeypatc
 
         return spy
 
-    for name in ("run_compared_block", "run_ablated_block"):
-        monkeypatch.setattr(sweep, name, counting(getattr(sweep, name)))
+    monkeypatch.setattr(sweep, "run_compared_block", counting(sweep.run_compared_block))
     texts = np.random.default_rng(0).integers(1, 300, (4, 31)).tolist()
     heads = [
         Intervention("head_output", layers=2, units=head, positions=slice(-3, None)) for head in range(6)

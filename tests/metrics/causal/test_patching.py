@@ -19,7 +19,7 @@ from headwise.metrics import (
     exact_patches,
     intervention_sweep,
 )
-from headwise.metrics.causal.patching import setting
+from headwise.metrics.engine import batching
 from headwise.metrics.statistics.intervals import ratio_of_means
 from headwise.models import HeadwiseError
 from headwise.models.mixers.attention import Attention
@@ -138,7 +138,7 @@ def test_small_calls_bands_and_a_cache_change_no_effect(monkeypatch):
     long = PromptPair([3, *range(10, 110)], [4, *range(10, 110)], [1], [2])
     pairs, cache, shares = [*UNEQUAL, *EQUAL, long], {}, []
     alone = [exact_patches(model, each, "head", patches, bos=0).effects for each in (pairs[:-1], [long])]
-    monkeypatch.setattr(setting, "tokens_per_call", lambda *_: 40)
+    monkeypatch.setattr(batching, "tokens_per_call", lambda *_: 40)
     monkeypatch.setattr("headwise.metrics.causal.patching.pairs.COMPILATION_COST", 200)
     together = exact_patches(model, pairs, "head", patches, bos=0, cache=cache, progress=shares.append)
     np.testing.assert_allclose(together.effects, np.vstack(alone), atol=3e-5)
@@ -151,7 +151,6 @@ def test_small_calls_bands_and_a_cache_change_no_effect(monkeypatch):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("receivers", [[], [("q", 2, 1), ("q", 2, 4), ("k", 3, 0), ("v", 3, 1)]])
 def test_paths_equal_three_plain_runs(receivers):
     model, patches = model_of("deep"), [Patch(*each) for each in product(range(4), (0, 5))]

@@ -10,8 +10,8 @@ from scipy.special import log_softmax
 from tiny import random_model
 
 from headwise.experiments import inspect_model, redundancy
-from headwise.metrics import Ablation, ablation_sweep, each_unit_and_all, sweep_metric
-from headwise.metrics.engine import passes, vocabulary
+from headwise.metrics import Ablation, Intervention, ablation_sweep, each_unit_and_all, intervention_sweep
+from headwise.metrics.engine import stage, vocabulary
 from headwise.metrics.engine.batching import tokens_per_call
 from headwise.models import HeadwiseError
 from headwise.models.devices.backend import backend
@@ -188,11 +188,12 @@ def test_other_heads_and_other_texts_of_the_same_size_compile_nothing(compilatio
 
 
 def test_no_compiled_call_grows_with_the_job(monkeypatch):
-    model, sizes, run_block = random_model("llama"), [], passes.run_compared_block
+    model, sizes, run_block = random_model("llama"), [], stage.run_compared_block
 
-    def spy(block, x, *rest):
+    def spy(*arguments, **options):
+        x, captured = run_block(*arguments, **options)
         sizes.append(x.shape[0] * x.shape[1])
-        return run_block(block, x, *rest)
+        return x, captured
 
     monkeypatch.setattr("headwise.metrics.engine.sweep.run_compared_block", spy)
     ablation_sweep(model, random_texts([32] * 40), all_ablations(model), layers=[0], bos=0)
@@ -225,16 +226,18 @@ def test_published_models_give_the_reference_effects(name, from_hub):
     np.testing.assert_allclose(both.loss, both.loss_ref, atol=1e-3, rtol=1e-3)
 
 
-def test_a_users_metric_equals_an_edit_of_the_plain_pass():
+def test_a_users_metric_of_the_final_states_equals_an_edit_of_the_plain_pass():
     model, texts = random_model("llama"), [[5, 9, 2, 7], [3, 1]]
-    found = sweep_metric(
-        lambda a, b, rows: (b - a) @ rows[11], model, texts, [Ablation("head", 4)], layers=[1], bos=0
-    )
+    cut = Intervention("head_output", layers=1, units=4)
+    run = partial(intervention_sweep, model, texts, [cut], bos=0, reads="final")
+    found = run(metric=lambda intact, changed, _: (changed - intact) @ model.unembedding[11])
     edit = {"1.head_output": lambda heads: heads.at[:, :, 4].set(0)}
     change = jax.jit(lambda tokens: model(tokens, edit=edit).logits - model(tokens).logits)(
         np.array([[0, *texts[0]]])
     )
-    np.testing.assert_allclose(found[0, 0, 0], change[0, 1:, 11], atol=1e-5)
-    assert np.isnan(found[1, 0, 0]).tolist() == [False, False, True, True]
-    with pytest.raises(HeadwiseError, match="a number for each position"):
-        sweep_metric(lambda a, b, rows: b.sum(), model, texts, [Ablation("head")], layers=[1], bos=0)
+    np.testing.assert_allclose(found[0, 0], change[0, :, 11], atol=1e-5)
+    assert np.isnan(found[1, 0]).tolist() == [False, False, False, True, True]
+    with pytest.raises(HeadwiseError, match="one number for its two final states"):
+        run(metric=lambda intact, changed, _: changed)
+    with pytest.raises(HeadwiseError, match="reads 'logits' or 'final', not 'states'"):
+        run(reads="states")

@@ -7,11 +7,12 @@ from tiny import random_model
 
 from headwise.metrics import (
     Ablation,
+    Intervention,
     ablation_sweep,
     chosen_experts,
     coalition_sweep,
+    intervention_sweep,
     slice_curvature,
-    sweep_metric,
     text_scores,
     token_surprisals,
 )
@@ -54,11 +55,13 @@ def test_the_same_job_computes_nothing_again(monkeypatch):
 
 
 def test_a_metric_sees_the_values_that_its_variables_have_now():
-    def preference_lost(intact, ablated, unembedding):
-        return (intact - ablated) @ (unembedding[mary] - unembedding[john])
+    def preference_lost(intact, ablated, _):
+        return (intact - ablated)[mary] - (intact - ablated)[john]
 
     def sweep():
-        return sweep_metric(preference_lost, MODEL, TEXTS[:1], [Ablation("head")], layers=[0], bos=0)
+        return intervention_sweep(
+            MODEL, TEXTS[:1], [Intervention("head_output", layers=0)], bos=0, metric=preference_lost
+        )
 
     mary, john = 3, 4
     first = sweep()

@@ -1,0 +1,198 @@
+"""The one compiled stage: the embedding, a block or the readout, with its captures and its edits.
+
+A batch has a row for each pack and variant, with the packs outermost. Every array is an argument, so one
+compilation serves all edits of a shape, and a gradient with respect to a mask passes through.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int, Shaped
+
+from ...models.block import Block
+from ...models.devices.backend import Kernels, backend, with_kernels
+from ...models.devices.placement import split_batch
+from ...models.errors import HeadwiseError
+from ...models.layers import contract
+from ...models.layout import Layout
+from ...models.sites import Tap, kernels_for, site_axes
+
+Stage = Callable[[Array, Layout, Tap], Array]
+Captured = dict[str, Array]
+KEYS_AND_VALUES = ("k", "v")
+
+
+class Edit(NamedTuple):
+    """Turns a site's value into value + mask · change. With a `target`, the change is target − value.
+
+    Each array is [pack, variant, computed slot, unit, ...]. Any axis may have size 1, and the last ones may
+    be left out. A key axis counts positions, not slots.
+    """
+
+    mask: Shaped[ArrayLike, "..."]
+    change: Any = None
+    target: Any = None
+    # If given, `change` has parts in place of units, and this says whose each is. They are summed.
+    owners: Int[Array, "pack 1 computed part"] | None = None
+
+    def weighted(self) -> Array:
+        """mask · change."""
+        mask = jnp.asarray(self.mask, self.change.dtype)
+        if self.owners is None:
+            return _with_axes(mask, self.change.ndim) * self.change
+        return contract("pvtc,ptcs->pvts", jnp.take_along_axis(mask, self.owners, 3), self.change[:, 0])
+
+
+class Tails(NamedTuple):
+    """Rows that hold only some of their pack's slots, and attend to the intact run's others."""
+
+    slots: Int[ArrayLike, "#pack #variant computed"]
+    intact: Captured  # the keys and values of all the pack's slots
+
+
+def at_slots(
+    values: Shaped[Array, "pack slot ..."], slots: Any
+) -> Shaped[Array, "pack #variant computed ..."]:
+    """The packs' `values` at each variant's `slots`. None stands for all, and gives one variant."""
+    return values[:, None] if slots is None else values[jnp.arange(len(values))[:, None, None], slots]
+
+
+def _with_axes(values: Array, count: int) -> Array:
+    return values.reshape(*values.shape, *[1] * (count - values.ndim))
+
+
+def _to_rows(values: Array, packs: int, rows: int) -> Array:
+    """Joins the axes of packs and variants, either of which may have size 1."""
+    return jnp.broadcast_to(values, (packs, rows // packs, *values.shape[2:])).reshape(
+        rows, *values.shape[2:]
+    )
+
+
+def _position_second(site: str, value: Array) -> Array:
+    """Swaps a site's position axis with the one after the batch; doing that again swaps them back."""
+    return value.swapaxes(1, 1 + site_axes(site).index("position"))
+
+
+@partial(jax.jit, static_argnames=("site", "keys"))
+def as_edited(value: Array, site: str, layout: Layout, keys: int) -> Shaped[Array, "pack slot unit ..."]:
+    """A captured value with the axes of an `Edit`. A key axis gets so many `keys`."""
+    value = _position_second(site, value)
+    if "key" not in site_axes(site):
+        return value
+    key_slots = jnp.argsort(~layout.visible(None), stable=True)  # a token's own text comes first, in order
+    return jnp.take_along_axis(value, key_slots[:, :, None, jnp.arange(keys) % value.shape[-1]], axis=-1)
+
+
+def _edited(site: str, value: Array, edit: Edit, layout: Layout, packs: int, experts: Any) -> Array:
+    """`experts` are the tokens' choices in this layer, if it has made them."""
+    axes, value, mask = site_axes(site), _position_second(site, value), jnp.asarray(edit.mask)
+    if mask.ndim > 3 and edit.owners is None and "choice" not in axes and value.shape[2] != mask.shape[3]:
+        raise HeadwiseError(
+            f"a custom module's {site} has {value.shape[2]} units, and the config says {mask.shape[3]}"
+        )
+
+    def aligned(part: Array) -> Array:
+        part = _with_axes(part, value.ndim + 1)
+        if "choice" in axes:  # of all the experts, take those that each token chose
+            chosen = experts.reshape(packs, -1, *experts.shape[1:], 1)
+            part = jnp.take_along_axis(part, chosen % part.shape[3], 3)
+        part = _to_rows(part, packs, len(value)).astype(value.dtype)
+        if "key" in axes:  # from key positions to key slots
+            return jnp.take_along_axis(part, layout.keys.positions[:, None, None] % part.shape[-1], -1)
+        return part
+
+    if edit.target is None:
+        edited = value + aligned(edit.weighted())
+    else:  # in a form that is exact at masks of 0 and 1, also beside an infinite value
+        mask, target = aligned(mask), aligned(edit.target)
+        edited = (1 - mask) * value + mask * target
+        edited = jnp.where(jnp.isfinite(edited), edited, jnp.where(mask != 0, target, value))
+    if "key" in axes:  # an edit never lets a token see a later one, or another text
+        edited = jnp.where(layout.visible(None)[:, :, None], edited, value)
+    return split_batch(_position_second(site, edited))
+
+
+def _run(block: Stage, x: Array, layout: Layout, tails: Tails | None, tap: Callable[..., Array]) -> Array:
+    """Runs rows of the packs that `layout` describes. `tap` gets the rows' own layout too."""
+    packs, rows = len(layout.positions), len(x)
+    if packs > 1:  # one pack's layout serves any number of rows
+        layout = jax.tree.map(lambda each: _to_rows(each[:, None], packs, rows), layout)
+    if tails is None:
+        return block(x, layout, partial(tap, layout))
+    slots, keys = _to_rows(jnp.asarray(tails.slots), packs, rows), (layout.positions, layout.segments)
+    positions, segments = (jnp.take_along_axis(each, slots, axis=1) for each in keys)
+    layout = Layout(positions, segments, (*keys, slots))
+
+    def among_all(site: str, value: Array) -> Array:
+        value = tap(layout, site, value)
+        if site not in tails.intact:
+            return value
+        intact = _to_rows(tails.intact[site][:, None], packs, rows)
+        return intact.at[jnp.arange(rows)[:, None], slots].set(value, unique_indices=True)
+
+    return block(x, layout, among_all)
+
+
+def _ffn_is_unchanged(block: object, edits: Mapping[str, object]) -> bool:
+    """Whether the FFN runs beside the mixer, and only the mixer is edited."""
+    if not (isinstance(block, Block) and block.config.parallel_residual):
+        return False
+    return edits.keys() <= {*block.attention.SITES, "head_output", "attention_output"}
+
+
+@partial(jax.jit, static_argnames=("capture", "kernels", "variants", "in_order", "read"))
+def run_block(
+    block: Stage,
+    x: Array,
+    layout: Layout,
+    capture: tuple[str, ...] = (),
+    kernels: Kernels | None = None,
+    *,
+    edits: Mapping[str, Sequence[Edit]] | None = None,
+    tails: Tails | None = None,
+    variants: int = 0,
+    in_order: bool = False,
+    read: int = 0,
+) -> tuple[Float[Array, "row computed width"], Captured]:
+    """One stage's output, and its values at the sites in `capture`. The default kernels are the fastest.
+
+    `layout` is that of the packs. With `variants`, `x` has a row for each pack, of all its slots or of the
+    `tails` alone, and so many rows start from each. Two shortcuts need a block that is `in_order`: all that
+    comes before the first edit is computed once for each pack, and the FFN only for the last `read` slots.
+    """
+    edits, packs, upstream, seen = edits or {}, len(layout.positions), {}, {}
+    block = with_kernels(block, kernels_for([*capture, *edits], kernels or backend().fast_kernels))
+    is_whole = x.shape[1] == layout.positions.shape[1]
+
+    def for_variants(value: Array) -> Array:
+        return _to_rows(at_slots(value, tails.slots if tails and is_whole else None), packs, packs * variants)
+
+    def tap(layout: Layout, site: str, value: Array) -> Array:
+        is_intact = not seen.keys() & edits.keys() or (
+            site == "ffn_output" and _ffn_is_unchanged(block, edits)
+        )
+        if site in upstream and site_axes(site) and is_intact:
+            value = _position_second(site, for_variants(_position_second(site, upstream[site])))
+        for edit in edits.get(site, ()):
+            value = _edited(site, value, edit, layout, packs, seen.get("experts"))
+        seen[site] = value
+        return value[:, -read:] if site == "residual_mid" and read and in_order else value
+
+    if variants and in_order:
+        # The stage is traced twice, and the compiler keeps of each trace only the part that is used.
+        _run(block, x, layout, None if is_whole else tails, lambda _, *each: upstream.setdefault(*each))
+    x = _run(block, split_batch(for_variants(x)) if variants else x, layout, tails, tap)
+    if skipped := edits.keys() - seen.keys():
+        raise HeadwiseError(f"the site {min(skipped)!r} is listed for a layer whose modules never tap it")
+    return split_batch(x), {site: seen[site] for site in capture if site in seen}
+
+
+def run_compared_block(
+    block: Stage, x: Array, layout: Layout, capture: tuple[str, ...] = (), **options: Any
+) -> tuple[Array, Captured]:
+    """As `run_block`, with the same kernels in intact and edited runs, which so differ by the edit alone."""
+    return run_block(block, x, layout, capture, backend().comparing_kernels, **options)
