@@ -25,7 +25,8 @@ from headwise.experiments.training.settings import TrainingSettings
 from headwise.experiments.training.step import first_state, language_step
 from headwise.metrics import ablation_sweep, each_unit_and_all
 from headwise.metrics.engine.packing import Packing
-from headwise.metrics.engine.passes import model_input, run_block
+from headwise.metrics.engine.passes import model_input
+from headwise.metrics.engine.stage import run_block
 from headwise.models import Experts, HeadwiseError, Latent
 from headwise.models.decoder import parameter_values, placed, untrained
 from headwise.models.devices.backend import Kernels, compiling_for
