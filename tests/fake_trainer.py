@@ -9,7 +9,7 @@ import numpy as np
 from headwise.experiments.papers.command import Pooling, StudyChoice
 from headwise.experiments.papers.packaged import read_study
 from headwise.experiments.studies.study import run_study
-from headwise.experiments.studies.trainer import Trainer
+from headwise.experiments.studies.trainer import Trained, Trainer
 from headwise.experiments.training.command import TrainingOptions
 from headwise.experiments.training.evaluation import Evaluation
 from headwise.experiments.training.initialisation import fresh_model
@@ -32,7 +32,7 @@ class FakeTrainer(Trainer):
         return min(1 + 0.1 * np.log(trial.rate / BEST_RATE) ** 2, CHANCE) + noise
 
     def train(self, trials, watcher):
-        return [self.run(trial, watcher) for trial in trials]
+        return {trial: self.run(trial, watcher) for trial in trials}
 
     def run(self, trial, watcher):
         recipe = self.study.recipes[trial.arm]
@@ -47,7 +47,7 @@ class FakeTrainer(Trainer):
         watcher.log(trial, rows[1])
         with self.folder.create_folder(model_folder(trial.path)) as draft:
             (draft / "headwise.json").write_text("{}")
-        return self.load(trial), rows
+        return Trained(self.load(trial), rows)
 
     def load(self, trial):
         recipe = self.study.recipes[trial.arm]

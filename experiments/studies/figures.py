@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..measures.labels import label, unit
+from ..analyses.catalogue import label, unit
 from ..report import plots
 from ..report.style import ink
 from ..runs.result import Tables
@@ -27,7 +27,7 @@ def without_controls(arms: pd.DataFrame) -> pd.DataFrame:
     return arms[arms.same_loss_as.isna()] if "same_loss_as" in arms else arms
 
 
-def _styles(tables: Tables) -> dict[str, dict[str, Any]]:
+def arm_styles(tables: Tables) -> dict[str, dict[str, Any]]:
     """A control looks like the arm whose loss it has, but is dashed."""
     arms = tables["arms"]
     first, *others = without_controls(arms).arm
@@ -74,7 +74,7 @@ def _by_group(
     draw: Callable[[Axes, str, dict[str, Any]], None],
 ) -> tuple[Figure, list[Axes]]:
     """Draws a panel for each thing that is varied. Arms without a group are in every panel."""
-    arms, styles = arms.head(_MOST_ROWS), _styles(tables)
+    arms, styles = arms.head(_MOST_ROWS), arm_styles(tables)
     groups = [group for group in arms.group.unique() if group] or [""]
     figure, cells = plots.wrapped(len(groups), 2, xlabel, ylabel, sharey=True)
     for axes, group in zip(cells, groups, strict=True):
@@ -105,7 +105,7 @@ def curves(tables: Tables) -> Figure:
 
 
 def measured_curves(tables: Tables, names: list[str]) -> Figure:
-    rows, every = tables["curves"], _styles(tables)
+    rows, every = tables["curves"], arm_styles(tables)
     styles = {arm: every[arm] for arm in without_controls(tables["arms"]).arm.head(_MOST_ROWS)}
     figure, cells = plots.step_panels([label(name) for name in names], rows.step)
     for axes, name in zip(cells, names, strict=False):
@@ -116,19 +116,7 @@ def measured_curves(tables: Tables, names: list[str]) -> Figure:
     return figure
 
 
-def redundancy(tables: Tables) -> Figure:
-    rows = tables["redundancy"].query("effect == 'kl'")
-    return _ratio_by_length(tables, rows, "score", "R (all heads / one head)")
-
-
-def cooperation(tables: Tables) -> Figure:
-    rows = tables["cooperation"]
-    return _ratio_by_length(
-        tables, rows[rows["replace"] == "mean"], "ratio", "damage ratio (measured / sum of singles)"
-    )
-
-
-def _ratio_by_length(tables: Tables, rows: pd.DataFrame, column: str, ylabel: str) -> Figure:
+def ratio_by_length(tables: Tables, rows: pd.DataFrame, column: str, ylabel: str) -> Figure:
     """Draws geometric means over seeds. A band spans them, or is a single seed's interval over texts."""
     rows = rows.assign(log=np.log(rows[column].where(rows[column] > 0)))
     low, high = (column, column) if rows.seed.nunique() > 1 else ("ci_low", "ci_high")
@@ -156,7 +144,7 @@ def cache(tables: Tables) -> Figure:
     losses = tables["summary"].query("measure == 'loss'")
     arms = without_controls(tables["arms"]).head(_MOST_ROWS)[["arm", "group", "kv_cache"]].merge(losses)
     figure, grid = plots.panels(1, 1, height=2.8)
-    axes, styles = grid[0, 0], _styles(tables)
+    axes, styles = grid[0, 0], arm_styles(tables)
     is_latent = tables["arms"].set_index("arm").reindex(columns=["kv_rank"]).kv_rank.notna()
     sharing = arms[~arms.arm.map(is_latent)]
     for group in [group for group in sharing.group.unique() if group] or [""]:
@@ -172,26 +160,8 @@ def cache(tables: Tables) -> Figure:
     return figure
 
 
-def routing(tables: Tables) -> Figure:
-    rows, styles = tables["routing"].query("measure == 'active_top1'"), _styles(tables)
-    figure, grid = plots.panels(1, 2)
-    left, right = grid[0]
-    for arm, of_arm in rows.groupby("arm", sort=False):
-        style = styles[str(arm)] | {"markersize": 3}
-        by_seed = of_arm.groupby(["length", "seed"])[["mean", "shuffled", "uniform"]].mean()
-        mean, ratio = by_seed.groupby("length").mean(), (by_seed["mean"] / by_seed.shuffled).groupby("length")
-        plots.against_nulls(left, mean, **style)
-        plots.band(right, mean.index, ratio.mean(), ratio.min(), ratio.max(), **style)
-    right.axhline(1, color=plots.GREY, linestyle="--", linewidth=0.9)
-    for axes, text in ((left, "experts used"), (right, "ratio to shuffled")):
-        plots.length_axis(axes, rows["length"])
-        axes.set(xlabel=plots.LENGTH, ylabel=text)
-    plots.legend(figure, {arm: styles[arm] for arm in rows.arm.unique()} | plots.NULLS)
-    return figure
-
-
 def frontier(tables: Tables) -> Figure:
-    arms, styles = tables["arms"], _styles(tables)
+    arms, styles = tables["arms"], arm_styles(tables)
     loss = frontier_loss(arms)
     losses = tables["summary"][tables["summary"].measure == loss].set_index("arm").reindex(arms.arm)
     figure, grid = plots.panels(1, 3, height=3.2, sharey=True)

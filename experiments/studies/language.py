@@ -6,9 +6,9 @@ from typing import Any
 
 from ...models.budget import Budget, count_budget, match_budget
 from ...models.errors import HeadwiseError
+from ..analyses.measure import Measure
 from ..inputs.configs import naming
 from ..inputs.lists import parse_choice
-from ..measures.measure import Measure
 from ..runs.identity import digest
 from ..runs.options import RunOptions
 from ..runs.record import Record

@@ -4,16 +4,15 @@ from dataclasses import replace
 
 import pandas as pd
 
-from ..measures.labels import is_built_in, label, title
-from ..measures.measure import RENAMED, is_taken
+from ..analyses.catalogue import MEASURES, described, is_built_in, label
+from ..analyses.measure import Measure
+from ..analyses.readings import RENAMED, is_taken
 from ..report.section import Section
-from ..report.verdicts import contrast_interval_notes, shared_opening_notes
 from ..report.wording import TINY, counted, number
 from ..runs.result import Result, Tables
 from ..training.curves import measured_columns
 from . import arm_sections, figures
-from . import measure_sections as by_measure
-from .measure_sections import between_arms, figure_name, means
+from .arm_sections import MeasuredArms, figure_name, means
 from .scoring import PER_BYTE
 from .verdicts import PAIRED, against_baseline, controlled_sentences, shown_differences, unlearned
 
@@ -28,6 +27,10 @@ def is_trained(tables: Tables) -> bool:
 
 def _primary(tables: Tables) -> str:
     return tables["differences"].query("primary").measure.iloc[0]
+
+
+def _measures(tables: Tables) -> list[Measure]:
+    return [each for each in MEASURES.values() if each.labels.keys() & set(tables["runs"])]
 
 
 def _own_measures(tables: Tables) -> list[str]:
@@ -59,10 +62,8 @@ def finding(subject: str, tables: Tables) -> str:
         is_controlled = differences.against.isin(set(tables["arms"].arm) - set(arms.arm))
         controlled, differences = differences[is_controlled], differences[~is_controlled]
         sentences = []
-        measures = [_primary(tables)]
-        if "redundancy" in tables and measures != ["contrast_kl"]:
-            measures.append("contrast_kl")
-        for measure in measures:
+        named = [name for name in tables["runs"].columns if described(name).in_finding]
+        for measure in dict.fromkeys([_primary(tables), *named]):
             sentences.append(shown_differences(differences, measure))
             if (controlled.measure == measure).any():
                 sentences += controlled_sentences(differences, controlled, measure, arms.arm.iloc[0])
@@ -78,7 +79,7 @@ def table(tables: Tables) -> pd.DataFrame:
         columns[label(name)] = tables["summary"].query("measure == @name")["mean"].map(number).tolist()
     if "redundancy" in tables:
         columns["KV cache (numbers per token)"] = arms.kv_cache
-    usual = [name for name in ("contrast_kl", "first_token_attention") if name in tables["runs"]]
+    usual = [name for name in tables["runs"].columns if described(name).in_table]
     for name in [*usual, primary, *[PER_BYTE] * (PER_BYTE in arms), *_own_measures(tables)[:2]]:
         columns.setdefault(label(name), means(tables, name))
     if "learned" in arms:
@@ -109,11 +110,7 @@ def notes(tables: Tables, *, from_scratch: bool) -> list[str]:
             f"Loss and perplexity rest on only {held_out:,} held-out tokens. A higher data.samples, as in "
             "the larger presets, uses more."
         )
-    if "distinct_prefixes" in tables.get("redundancy", ()):
-        scores = tables["redundancy"].dropna(subset="distinct_prefixes")
-        remarks += shared_opening_notes(scores)
-        if tables["runs"].seed.nunique() == 1:
-            remarks += contrast_interval_notes(scores)
+    remarks += [note for each in _measures(tables) for note in each.notes(tables)]
     remarks += [
         f"Your measure {name.removeprefix(RENAMED)} is called {name}, in the tables and as the primary "
         "measure, because headwise has a column of that name."
@@ -137,13 +134,13 @@ def sections(result: Result) -> list[Section]:
     how_compared = PAIRED if several_seeds else "Differences are paired bootstraps over held-out texts."
     if is_untested(tables):
         how_compared = "With one seed, differences have no interval and no test."
-    paired = "" if several_seeds else how_compared
+    arms = MeasuredArms(tables, "" if several_seeds else how_compared)
     shared = f"Each arm is scored on {tables['arms'].held_out_tokens.min():,} held-out tokens"
     shared += "." if tables["arms"].held_out_tokens.nunique() == 1 else " or more."
     if is_trained(tables):
         shared += " Arms share their seeds, and every setting that the study does not vary."
     parts = [
-        between_arms(tables, "loss", "Loss", f"{shared} {paired}"),
+        arms.between("loss", "Loss", shared),
         *arm_sections.results_and_sizes(tables, table(tables)),
     ]
     if tables["arms"].kv_ratio.nunique() > 1 or "kv_rank" in tables["arms"]:
@@ -158,38 +155,18 @@ def sections(result: Result) -> list[Section]:
                 Section("Measures during training", text, figures.measured_curves(tables, names), "measures")
             )
     if "tokens_to_target" in tables["runs"] and tables["runs"].tokens_to_target.max() > 0:
-        text = f"The tokens after which the held-out loss first reaches the target, where it does. {paired}"
-        parts.append(between_arms(tables, "tokens_to_target", "Time to learn", text))
+        text = "The tokens after which the held-out loss first reaches the target, where it does."
+        parts.append(arms.between("tokens_to_target", "Time to learn", text))
     for name in _own_measures(tables)[:_MOST_OWN_SECTIONS]:
-        parts.append(between_arms(tables, name, name, f"Your own measure, on each trained model. {paired}"))
-    if "ending_accuracy" in tables["runs"]:
-        text = (
-            "A downstream task: the model picks a held-out text's last quarter from among four. Chance is "
-            f"0.25. {paired}"
-        )
-        parts.append(between_arms(tables, "ending_accuracy", "Choosing the right ending", text))
-    if "minimal_pairs" in tables:
-        parts += by_measure.minimal_pairs(tables, paired)
-    if "reanalysis_cost" in tables["runs"]:
-        parts += by_measure.garden_paths(tables, paired)
-    if "redundancy" in tables:
-        parts += by_measure.redundancy(tables, paired, several_seeds)
-    if "cooperation" in tables:
-        parts += by_measure.cooperation(tables, paired, several_seeds)
-    if "heads" in tables:
-        parts += by_measure.heads(tables, paired)
-    if "first_token_attention" in tables["runs"]:
-        text = f"The weight on BOS, averaged over layers, heads and tokens. {paired}"
-        parts.append(between_arms(tables, "first_token_attention", "Attention on the first token", text))
-    if "routing" in tables:
-        parts.append(by_measure.routing(tables))
+        parts.append(arms.between(name, name, "Your own measure, on each trained model."))
+    parts += [part for each in _measures(tables) for part in arms.sections(each)]
     if "share_of_ceiling" in tables["arms"]:
-        parts.append(by_measure.speed(tables))
+        parts.append(arm_sections.speed(tables))
     primary = _primary(tables)
     first = next((part for part in parts if part.name == figure_name(primary)), None)
     if first is None:
-        text = f"The study's primary measure. {paired}"
-        first = between_arms(tables, primary, title(primary).capitalize(), text)
+        text = "The study's primary measure."
+        first = arms.between(primary, described(primary).title.capitalize(), text)
     others = [part for part in parts if part is not first]
     if several_seeds:  # the first comparison explains the verdicts of all
         first = replace(first, text=f"{first.text.strip()} {how_compared}".strip())

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from ...models.decoder import Decoder
-from ..measures.measure import Material, Measure, Reading
+from ..analyses.measure import Material, Measure, Reading
 from ..runs.identity import digest
 from ..training.data.base import Samples
 from ..training.data.text import Text

@@ -12,7 +12,7 @@ from ...metrics.statistics.intervals import DRAWS, interval
 from ...metrics.statistics.paired import LEVEL, OverSeeds, over_seeds
 from ...metrics.statistics.settling import Evidence, level_of_look, seeds_for_precision, settle
 from ...models.errors import HeadwiseError
-from ..measures.labels import better_sign, bounds, is_built_in
+from ..analyses.catalogue import described, is_built_in
 from ..report.wording import counted, listed
 from .arms import Comparison
 from .runner import Runs
@@ -120,7 +120,7 @@ def _in_range(
     0 or above 1 where no run does.
     """
     is_known = measure in question.ranges or is_built_in(measure)
-    low, high = question.ranges.get(measure, bounds(measure))
+    low, high = question.ranges.get(measure, described(measure).bounds)
     if not is_known:
         low = -np.inf if (values < 0).any(axis=None) else 0
         high = np.inf if (values > 1).any(axis=None) else 1
@@ -174,7 +174,7 @@ def summary_tables(
             objection = question.objection(measure, list(each.weights))
             found.append(_evidence(test, each.weights, failures, seeds, objection))
             rows.append({"arm": each.arm, "against": each.against, "measure": measure} | row)
-        endings = settle([evidence for evidence, _ in found], margin, look, better_sign(measure))
+        endings = settle([evidence for evidence, _ in found], margin, look, described(measure).better)
         for row, ending, (evidence, reason) in zip(rows, endings, found, strict=True):
             row |= {"margin": margin or np.nan, **ending._asdict(), "primary": is_primary}
             row |= {"failed": evidence.failed, "failed_against": evidence.failed_against, "reason": reason}

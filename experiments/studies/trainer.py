@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from ...models.decoder import Decoder
 from ..runs.folder import RunFolder
@@ -15,7 +16,10 @@ from ..training.run import TrainingRun, model_folder
 from .language import LanguageStudy
 from .trials import Trial, Watcher
 
-Trained = tuple[Decoder, list[Row]]  # with its learning curve
+
+class Trained(NamedTuple):
+    model: Decoder
+    rows: list[Row]  # of its learning curve
 
 
 @dataclass(frozen=True)
@@ -23,15 +27,18 @@ class Trainer:
     study: LanguageStudy
     folder: RunFolder
 
-    def train(self, trials: Sequence[Trial], watcher: Watcher) -> list[Trained | None]:
-        """Trains runs of one arm at once, and saves their models. Returns None for one that diverged."""
+    def train(self, trials: Sequence[Trial], watcher: Watcher) -> dict[Trial, Trained | None]:
+        """Trains runs of one arm at once, and saves their models. One that diverged gets None."""
         study, arm = self.study, self.study.arms[trials[0].arm]
         recipe, material = study.recipes[arm.name], study.material(arm.name)
         measures = study.measures if recipe.settings.measure_every else []
         run = partial(TrainingRun, recipe, self.folder, study.mesh, measures, material)
-        runs = [run(arm.seed(each.seed), each.rate, partial(watcher.log, each), each.path) for each in trials]
-        train_runs(runs, watcher.advance)
-        return [(each.model, each.log["rows"]) if each.model else None for each in runs]
+        runs = {
+            each: run(arm.seed(each.seed), each.rate, partial(watcher.log, each), each.path)
+            for each in trials
+        }
+        train_runs(list(runs.values()), watcher.advance)
+        return {trial: each.model and Trained(each.model, each.log["rows"]) for trial, each in runs.items()}
 
     def load(self, trial: Trial) -> Decoder:
         """Returns the run's saved model, or its first weights if it takes no steps."""

@@ -6,7 +6,7 @@ import pandas as pd
 
 from ...metrics.statistics.paired import LEVEL
 from ...metrics.statistics.settling import DIFFERENT, EQUIVALENT, MOST_SEEDS, UNDECIDED
-from ..measures.labels import better_sign, title, unit
+from ..analyses.catalogue import described, unit
 from ..report.wording import counted, holm_tests, listed, number, with_interval
 
 PAIRED = (
@@ -21,7 +21,7 @@ _MOST_NAMED = 4  # comparisons in a sentence; more are counted
 
 
 def _direction(row: Any) -> str:
-    if sign := better_sign(row.measure):
+    if sign := described(row.measure).better:
         if row.failed or row.failed_against:
             return "worse" if row.failed else "better"
         return "better" if sign * row.difference > 0 else "worse"
@@ -85,7 +85,7 @@ def _basis(rows: pd.DataFrame) -> str:
 def shown_differences(differences: pd.DataFrame, measure: str) -> str:
     """Returns a sentence on how one measure's comparisons ended."""
     rows = differences[differences.measure == measure]
-    what = measure if title(measure) == measure else f"the {title(measure)}"
+    what = measure if described(measure).title == measure else f"the {described(measure).title}"
     if (rows.verdict == UNDECIDED).all():
         if (rows.reason != "").all():
             return f"There is no verdict on {what}, since {'; '.join(_reasons(rows))}."

@@ -8,11 +8,10 @@ import pandas as pd
 from ...metrics.statistics.intervals import mean_draws
 from ...models.decoder import Decoder
 from ...weights.files.hosts import on_first
-from ..measures.measure import Measure, Reading, as_columns
+from ..analyses.readings import read_measures, stored_reading
 from ..runs.folder import RunFolder
-from ..runs.identity import digest
 from ..runs.parts import Parts
-from ..training.curves import Row, curve_table
+from ..training.curves import curve_table
 from ..training.run import checkpoints_of, model_folder
 from .controls import matching_noise, with_noise
 from .language import LanguageStudy
@@ -45,77 +44,56 @@ class LanguageWork:
             outcome.draws[PER_BYTE] = [each / size for each in outcome.draws["loss"]]
         if study.is_trained(trial.arm) and not self.folder.holds(model_folder(trial.path)):
             return None  # it once lost a search
-        measures = study.final_measures(trial.arm)
-        kept = [readings.recall(_reading_key(trial, measure)) for measure in measures]
-        if None in kept:
+        if (reading := stored_reading(study.final_measures(trial.arm), readings, trial.key)) is None:
             return None
         if trial.sources:
             outcome.tables["controls"] = pd.DataFrame([stored["match"]])
         if stored["rows"]:
             outcome.tables["curves"] = curve_table(stored["rows"], study.measures)
-        for reading in (read := list(map(Reading.from_json, kept))):
-            outcome.tables.update(reading.tables)
-            outcome.draws.update(reading.draws)
-        outcome.measures.update(
-            as_columns([(measure, each.numbers) for measure, each in zip(measures, read, strict=True)])
-        )
+        outcome.measures.update(reading.numbers)
+        outcome.tables.update(reading.tables)
+        outcome.draws.update(reading.draws)
         return outcome
 
     def compute(self, trials: Sequence[Trial], watcher: Watcher, *, measured: bool) -> None:
         study, arm = self.study, trials[0].arm
-        material, curves = study.material(arm), self.folder.parts("curves")
-        evaluations, readings = self.folder.parts("training"), self.folder.parts("measure")
-
-        def finish(trial: Trial, model: Decoder, rows: list[Row], **more: Any) -> None:
-            is_current = (evaluations.recall(trial.key) or {}).get("version") == MEASURES_VERSION
-            evaluations.remember(
-                trial.key,
-                lambda: self._evaluate(arm, model).to_json() | {"rows": rows} | more,
-                stale=not is_current,
-            )
-            for measure in study.final_measures(arm) if measured else ():
-                readings.remember(
-                    _reading_key(trial, measure), lambda each=measure: each.read(model, material).to_json()
-                )
-
-        untrained = []
+        measures, material = study.final_measures(arm) if measured else [], study.material(arm)
+        curves, evaluations, readings = map(self.folder.parts, ("curves", "training", "measure"))
+        lacking = [each for each in trials if not (curves.recall(each.key) and self._is_saved(each))]
+        trained = self.trainer.train(lacking, watcher) if lacking and study.is_trained(arm) else {}
+        # Stored before the measures, so that a study that is stopped during those does not train again.
+        for trial, result in trained.items():
+            if result:
+                curves.remember(trial.key, result.rows.copy, stale=True)
+            checkpoints_of(self.folder, trial.path).remove()
         for trial in trials:
             if trial.sources:
-                if control := self._control(trial):
-                    finish(trial, control[0], [], match=control[1])
-                else:
-                    evaluations.remember(trial.key, Outcome().to_json, stale=True)
-            elif not study.is_trained(arm):
-                finish(trial, self.trainer.load(trial), [])
-            elif (rows := curves.recall(trial.key)) and self._is_saved(trial):
-                finish(trial, self.trainer.load(trial), rows)
+                model, more = self._control(trial)
+            elif trial in trained:
+                model, more = (result := trained[trial]) and result.model, {}
             else:
-                untrained.append(trial)
-        if not untrained:
-            return
-        results = dict(zip(untrained, self.trainer.train(untrained, watcher), strict=True))
-        # Stored before the measures, so that a study that is stopped during those does not train again.
-        for trial, trained in results.items():
-            if trained is None:
+                model, more = self.trainer.load(trial), {}
+            if model is None:  # it diverged, or a run that it is made from did
                 evaluations.remember(trial.key, Outcome().to_json, stale=True)
-            else:
-                curves.remember(trial.key, lambda rows=trained[1]: rows, stale=True)
-            checkpoints_of(self.folder, trial.path).remove()
-        for trial, trained in results.items():
-            if trained:
-                finish(trial, *trained)
+                continue
+            if (evaluations.recall(trial.key) or {}).get("version") != MEASURES_VERSION:
+                stored = (
+                    self._evaluate(arm, model).to_json() | {"rows": curves.recall(trial.key) or []} | more
+                )
+                evaluations.remember(trial.key, stored.copy, stale=True)
+            read_measures(measures, lambda same=model: same, material, readings, trial.key)
 
     def _is_saved(self, trial: Trial) -> bool:
         return on_first((self.folder.path / model_folder(trial.path)).is_dir)
 
-    def _control(self, trial: Trial) -> tuple[Decoder, dict[str, Any]] | None:
+    def _control(self, trial: Trial) -> tuple[Decoder | None, dict[str, Any]]:
         """Returns the model and its row of `controls.csv`, unless a run that it needs has diverged."""
         evaluations, (source, matched) = self.folder.parts("training"), trial.sources
         intact, target = (
             Outcome.from_json(evaluations.recall(each.key)).measures.get("loss") for each in trial.sources
         )
         if intact is None or target is None:
-            return None
+            return None, {}
         model = self.trainer.load(source)
 
         def loss_at(noise: float) -> float:
@@ -127,7 +105,7 @@ class LanguageWork:
             return row | {"target_loss": target, "matched": found.is_met}
 
         row = self.folder.parts("noise").remember(trial.key, match)
-        return with_noise(model, row["noise"], trial.seed), row
+        return with_noise(model, row["noise"], trial.seed), {"match": row}
 
     def _evaluate(self, arm: str, model: Decoder) -> Outcome:
         test = self.trainer.score(arm, model, "test")
@@ -142,7 +120,3 @@ class LanguageWork:
         return Outcome(
             validation.loss, measures, draws={"loss": draws.tolist(), "perplexity": (2**draws).tolist()}
         )
-
-
-def _reading_key(trial: Trial, measure: Measure) -> str:
-    return f"{trial.key}-{digest([measure.key, MEASURES_VERSION])[:16]}"

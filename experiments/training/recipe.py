@@ -14,9 +14,9 @@ from ...models.errors import HeadwiseError
 from ...weights.files.supplied_code import Code, read_code
 from ...weights.merging.pooling import with_kv_heads
 from ..analyses.calibration import AVERAGING_NOTE
+from ..analyses.catalogue import chosen_measures
+from ..analyses.measure import Material
 from ..inputs.configs import naming, validated
-from ..measures.built_in import chosen_measures
-from ..measures.measure import Material
 from ..runs.folder import RunFolder
 from ..runs.identity import UNUSED, with_stored_defaults
 from ..runs.job import Job, describe_run

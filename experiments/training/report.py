@@ -3,8 +3,8 @@
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ..analyses.catalogue import label
 from ..analyses.routing.report import load_figure
-from ..measures.labels import label
 from ..report import plots
 from ..report.section import Section
 from ..report.wording import number, with_interval

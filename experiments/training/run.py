@@ -15,10 +15,10 @@ from ...models.decoder import Decoder, parameter_values, with_parameters
 from ...models.errors import HeadwiseError
 from ...weights.files.hosts import on_first
 from ...weights.files.interrupts import HeldSignal
-from ..measures.measure import Material, Measure
+from ..analyses.measure import Material, Measure
 from ..runs.folder import RunFolder
 from .checkpoints import KEPT, Checkpoints, read_checkpoint, write_trained
-from .curves import MEASURED, Row, flat_row
+from .curves import Row, flat_row, measured
 from .data.base import Batch, Samples
 from .evaluation import evaluate
 from .recipe import Recipe
@@ -133,13 +133,7 @@ class TrainingRun:
         settings, row = self.recipe.settings, self._row(step, values)
         is_last = step == settings.steps
         if self.measures and (is_last or falls_on(step, settings.measure_every or 1)):
-            model = with_parameters(self.recipe.config, values)
-            row[MEASURED] = {
-                each.key: {
-                    name: float(value) for name, value in each.read(model, self.material).numbers.items()
-                }
-                for each in self.measures
-            }
+            row |= measured(self.measures, with_parameters(self.recipe.config, values), self.material)
         if settings.keep_every and (is_last or falls_on(step, settings.keep_every)):
             self._save(values, f"{PurePosixPath(KEPT, self.path)}/step-{step}")
         self.report(flat_row(row, self.measures))

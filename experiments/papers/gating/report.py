@@ -12,7 +12,7 @@ from ...report.section import Section
 from ...report.wording import intervals, number, p_value, with_interval
 from ...runs.result import Result, Tables
 from ...studies import report as study
-from ...studies.measure_sections import means
+from ...studies.arm_sections import means
 from ...studies.verdicts import PAIRED, differences_table, shown_differences
 from .settings import CONTROLS, TASKS, ClassifierArm, ClassifierSettings, arm_rows, classifier_arms
 
