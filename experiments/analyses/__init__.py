@@ -1,7 +1,7 @@
 """A folder for each analysis, and the tokenised texts that their measures take."""
 
 # The measures that `train`, `study` and `track` can name, in the order of their columns. Each is a folder,
-# whose `analysis.py` defines `MEASURE`.
+# whose `measure.py` defines `MEASURE`.
 MEASURE_NAMES = (
     "redundancy",
     "cooperation",

@@ -14,10 +14,10 @@ from ...models.own_code import Own
 from ..inputs.minimal_pairs import MinimalPairs
 from . import MEASURE_NAMES
 from .measure import POSITIVE, SHARE, Label, Material, Measure, Reading
-from .minimal_pairs.analysis import measure_on
+from .minimal_pairs.measure import measure_on
 
 MEASURES: dict[str, Measure] = {
-    name: import_module(f".{name}.analysis", __package__).MEASURE for name in MEASURE_NAMES
+    name: import_module(f".{name}.measure", __package__).MEASURE for name in MEASURE_NAMES
 }
 # The first are the numbers that training itself gives.
 _LABELS = {

@@ -38,10 +38,9 @@ def own_samples(model: object, name: str) -> Path | None:
 
 def load_texts(options: TextOptions, model: object) -> Texts:
     source = own_samples(model, TEXTS_FILE) if options.texts is None else options.texts
-    reading = {"column": options.column, "sheet": options.sheet, "encoding": options.encoding}
     if source is not None:
-        return source if isinstance(source, Texts) else read_texts(source, **reading)
-    refuse_file_options("a file of texts (--texts)", **reading)
+        return source if isinstance(source, Texts) else read_texts(source, **options.reading())
+    refuse_file_options("a file of texts (--texts)", **options.reading())
     with as_file(files("headwise.experiments") / "data" / "texts.txt") as path:
         return replace(read_texts(path), source="the packaged, model-written texts", place="")
 

@@ -74,6 +74,9 @@ class TextOptions(FileOptions):
     _: KW_ONLY
     column: Annotated[str | None, Option("The column that holds the texts.", "NAME")] = None
 
+    def reading(self) -> dict[str, Any]:
+        return {"column": self.column, "sheet": self.sheet, "encoding": self.encoding}
+
     def read(self, model: object) -> "Texts":
         """Without `texts` it reads the model's own held-out samples, or else the packaged texts."""
         from .corpus import load_texts

@@ -3,19 +3,17 @@
 import ast
 import inspect
 import sys
-from collections.abc import Callable
-from importlib import import_module
 from importlib.resources import files
 from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer import Option
 
 from ... import experiments
+from ..runs import commands
 from ..runs.allocator import return_large_buffers
-from ..runs.commands import Command, Option
-from . import options as opt
 from .devices import join_hosts, keep_compilations
 from .help import GroupedCommands, GroupedOptions
 
@@ -40,18 +38,14 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def headwise(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
     distributed: Annotated[
         bool,
-        typer.Option(
-            "--distributed", help="Run together with the other machines of a TPU slice or cluster job."
-        ),
+        Option("--distributed", help="Run together with the other machines of a TPU slice or cluster job."),
     ] = False,
     coordinator: Annotated[
         str | None,
-        typer.Option(
+        Option(
             metavar="HOST:PORT",
             envvar="HEADWISE_COORDINATOR",
             help="The address of the first process, if JAX cannot find it out.",
@@ -59,11 +53,11 @@ def headwise(
     ] = None,
     processes: Annotated[
         int | None,
-        typer.Option(metavar="N", envvar="HEADWISE_PROCESSES", help="How many processes run together."),
+        Option(metavar="N", envvar="HEADWISE_PROCESSES", help="How many processes run together."),
     ] = None,
     process_id: Annotated[
         int | None,
-        typer.Option(metavar="N", envvar="HEADWISE_PROCESS_ID", help="The number of this process, from 0."),
+        Option(metavar="N", envvar="HEADWISE_PROCESS_ID", help="The number of this process, from 0."),
     ] = None,
 ) -> None:
     """Look inside a language model, score sentences with it, or test an idea for its architecture.
@@ -78,16 +72,11 @@ def add_commands() -> None:
     """Makes a command of each function that `experiments/__init__.pyi` lists, in its order."""
     for line in ast.parse((files(experiments) / "__init__.pyi").read_text("utf-8")).body:
         if isinstance(line, ast.ImportFrom) and line.names[0].name.islower():
-            if (
-                files(experiments) / (folder := str(line.module).split(".")[0]) / "cli.py"
-            ).is_file() and line.names[0].name in ("train", "study"):
-                import_module(f".{folder}.cli", experiments.__name__)
-                continue
             _add_command(getattr(experiments, line.names[0].name))
 
 
 def _add_command(function: Any) -> None:
-    declared: Command = function.command
+    declared: commands.Command = function.command
     taken = inspect.signature(function).parameters
 
     def run(**options: Any) -> None:
@@ -108,7 +97,7 @@ def _print_note(note: str) -> None:
     print(f"Note: {note}", file=sys.stderr)
 
 
-def _for_typer(parameter: Parameter, option: Option) -> Parameter:
+def _for_typer(parameter: Parameter, option: commands.Option) -> Parameter:
     """A parameter without a default becomes an argument, and one whose default is False a single flag."""
     default, plain = parameter.default, (bool, int, float)
     kind = option.parsed_as or next(
@@ -120,60 +109,8 @@ def _for_typer(parameter: Parameter, option: Option) -> Parameter:
         declaration = typer.Argument(**shown)
     else:
         flag = [f"--{parameter.name.replace('_', '-')}"] if default is False else []
-        declaration = typer.Option(*flag, **shown, show_default=option.default_text or True)
+        declaration = Option(*flag, **shown, show_default=option.default_text or True)
         default = ",".join(default) if isinstance(default, tuple) else None if kind is Path else default
     return Parameter(
         parameter.name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, declaration]
     )
-
-
-def _run_options(
-    code: opt.Code = None,
-    seed: opt.Seed = 0,
-    precision: opt.Precision = "highest",
-    mesh: opt.Mesh = None,
-    out: opt.Out = None,
-    overwrite: opt.Overwrite = False,
-) -> None:
-    """Declares the options that every command with a run folder has, after its own."""
-
-
-def _token_options(
-    bos_token: opt.BosToken = None, literal: opt.Literal = False, tokenizer: opt.Tokenizer = None
-) -> None:
-    """Declares those of a command that reads texts with a given model."""
-
-
-def plain_command(
-    task: str, name: str | None = None, description: str | None = None
-) -> Callable[[Callable[..., None]], Any]:
-    """Makes a command of a function. `--help` lists it under `task`."""
-    return app.command(name, cls=GroupedOptions, help=description, rich_help_panel=task)
-
-
-def run_command(
-    task: str, *, has_short_steps: bool = False, has_failed: Callable[[Any], bool] = lambda _: False
-) -> Callable[[Callable[..., None]], None]:
-    """Makes a command of a declaration: its parameters are the options, and its docstring is the help.
-
-    The command calls the function of that name in `headwise.experiments`, and prints the result.
-    """
-
-    def register(declaration: Callable[..., None]) -> None:
-        def command(**options: Any) -> None:
-            keep_compilations()
-            if not has_short_steps:  # each of many short steps would fault the buffers in anew
-                return_large_buffers()
-            options |= {"out": options["out"] or True, "progress": True}
-            print(result := getattr(experiments, declaration.__name__)(**options))
-            if has_failed(result):
-                raise typer.Exit(1)
-
-        declared, shared = (inspect.signature(each).parameters for each in (declaration, _run_options))
-        if declared.keys() & {"model", "models"}:
-            shared = {**inspect.signature(_token_options).parameters, **shared}
-        parameters = [*declared.values(), *(shared[name] for name in shared if name not in declared)]
-        vars(command)["__signature__"] = inspect.Signature(parameters)
-        plain_command(task, declaration.__name__.replace("_", "-"), declaration.__doc__)(command)
-
-    return register

@@ -7,11 +7,13 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
-from .job import Job, describe_run, openings, start_job
+from .job import Job, Report, describe_run, openings, start_job
 from .options import RunOptions
+from .result import Result
 from .subject import Subject
 
 
@@ -29,6 +31,9 @@ class StagedModel:
     def decoder(self) -> Decoder:
         return self.load()
 
+    def finish(self, report: Report, tables: dict[str, pd.DataFrame], notes: list[str]) -> Result:
+        return self.job.finish(report, self.job.record["model"], tables, notes)
+
 
 Measured = Decoder | StagedModel
 
@@ -41,7 +46,7 @@ def start_analysis(
     options: Mapping[str, Any],
     inputs: Mapping[str, tuple[str, object]],
     tables: Sequence[str],
-) -> Iterator[tuple[Job, StagedModel]]:
+) -> Iterator[StagedModel]:
     """Starts the job of an analysis of one model, with the arguments of `describe_run` and `start_job`."""
     bos = options.get("bos", True)
     record = describe_run(command, subject.origin, run, options, inputs)
@@ -54,7 +59,7 @@ def start_analysis(
             job.notes.extend(subject.notes)
             return decoder
 
-        yield job, StagedModel(job, subject.config, load, stores_results=subject.is_shared)
+        yield StagedModel(job, subject.config, load, stores_results=subject.is_shared)
 
 
 def run_metric(

@@ -1,31 +1,15 @@
 """`headwise convert`, and the function of that name."""
 
 import json
-from dataclasses import dataclass
+import shutil
 from pathlib import Path
 from typing import Annotated
 
+from ....models.errors import HeadwiseError
 from ...runs.commands import FILES, Option, command
 from ...runs.options import MODEL, Code, PathName, Revision
 from ..options import FITTED_TOKENS, KvHeads, KvMethod, MaxTokens, TextOptions
 from . import MERGE_FILE
-
-
-@dataclass(frozen=True, kw_only=True)
-class ConversionOptions:
-    format: Annotated[
-        str,
-        Option(
-            "orbax is headwise's own format, and safetensors is the one that transformers reads.",
-            "orbax|safetensors",
-        ),
-    ] = "orbax"
-    kv_heads: KvHeads = None
-    kv_method: KvMethod = "mean"
-    max_tokens: MaxTokens = FITTED_TOKENS
-    revision: Revision = None
-    code: Code = None
-    progress: bool = False
 
 
 def _show(saved: Path) -> None:
@@ -43,13 +27,87 @@ def convert(
     destination: Annotated[PathName, Option("A new or empty folder.", "DEST", parsed_as=Path)],
     *,
     texts: TextOptions,
-    asked: ConversionOptions,
+    format: Annotated[
+        str,
+        Option(
+            "orbax is headwise's own format, and safetensors is the one that transformers reads.",
+            "orbax|safetensors",
+        ),
+    ] = "orbax",
+    kv_heads: KvHeads = None,
+    kv_method: KvMethod = "mean",
+    max_tokens: MaxTokens = FITTED_TOKENS,
+    revision: Revision = None,
+    code: Code = None,
+    progress: bool = False,
 ) -> Path:
     """Save a model in another format, or with fewer or more key-value (KV) heads.
     \f
     It copies the config, the weights, any tokenizer and any held-out samples. `kv_heads` merges the KV
     heads, or repeats them. A fit is on `texts`. An export keeps the model's family.
     """
-    from .analysis import save_converted
+    import jax
 
-    return save_converted(model, destination, texts, asked)
+    from ....models.decoder import count_parameters
+    from ....models.devices.backend import host_device
+    from ....weights.checkpoint import OWN_FAMILY, open_checkpoint
+    from ....weights.families.translation import write_config
+    from ....weights.files.export import SHARD_BYTES
+    from ....weights.merging.model import fitting_bytes
+    from ....weights.merging.pooling import regrouped
+    from ....weights.merging.windows import check_max_tokens
+    from ....weights.saving import check_destination, whole_folder, write_model
+    from ....weights.tokenizers.files import tokenizer_files
+    from ...inputs.lists import parse_choice
+    from ...runs.memory import require_host_memory
+    from ..calibration import KV_METHODS, write_merge_record
+    from ..corpus import MINIMAL_PAIRS_FILE, STIMULI_FILE, TEXTS_FILE, own_samples
+    from .merge import Fit, with_heads_changed
+
+    if jax.process_count() > 1:
+        raise HeadwiseError("convert runs in a single process")
+    is_fitted = parse_choice(kv_method, "KV method", KV_METHODS) == "fitted"
+    if is_fitted and kv_heads is None:
+        raise HeadwiseError("--kv-method fitted needs the number of KV heads; give it with --kv-heads")
+    has_texts = any(each is not None for each in vars(texts).values())
+    if not is_fitted and (has_texts or max_tokens != FITTED_TOKENS):
+        raise HeadwiseError(
+            "--texts, the options for reading it, and --max-tokens go with --kv-method fitted"
+        )
+    check_max_tokens(max_tokens)
+    given = texts.read(model) if is_fitted else None
+    path = check_destination(destination, format)
+    checkpoint = open_checkpoint(model, revision, code)
+    config = checkpoint.config if kv_heads is None else regrouped(checkpoint.config, kv_heads)
+    family = None if checkpoint.family == OWN_FAMILY else checkpoint.family
+    if format == "safetensors":
+        write_config(config, family)  # refuses before the weights load
+    # Where the hub was not reached, a tokenizer that is not in the cache may still exist.
+    unreached = checkpoint.source.unreached
+    tokenizer = checkpoint.tokenizer() if unreached or tokenizer_files(checkpoint.tokenizer_source) else None
+    fit = None
+    if given is not None and config.kv_heads < checkpoint.config.kv_heads:
+        fit = Fit(given, tokenizer or checkpoint.tokenizer(), max_tokens)
+
+    def require_memory() -> None:
+        weights = count_parameters(checkpoint.config if fit else config) * checkpoint.dtype.itemsize
+        working = min(weights, 2 * SHARD_BYTES)
+        if fit:
+            working = max(working, fitting_bytes(checkpoint.config, config.kv_heads, checkpoint.dtype))
+        require_host_memory({"weights": weights, "working memory": working}, "use a smaller model")
+
+    require_memory()
+    checkpoint.fetch_weights()
+    require_memory()  # the weights' type is now certain
+    with jax.default_device(host_device()):
+        decoder = checkpoint.model()
+    decoder, record = with_heads_changed(decoder, config.kv_heads, fit, progress)
+    with whole_folder(path) as draft:
+        write_model(decoder, draft, tokenizer, format, family)
+        if record:
+            write_merge_record(record, draft)
+        is_unchanged = config.kv_heads == checkpoint.config.kv_heads  # an earlier merge's record still holds
+        for name in (TEXTS_FILE, STIMULI_FILE, MINIMAL_PAIRS_FILE, *([MERGE_FILE] if is_unchanged else [])):
+            if sample := own_samples(model, name):
+                shutil.copyfile(sample, draft / name)
+    return path

@@ -1,14 +1,10 @@
-"""What `headwise cooperation` does with an opened model, and the measure `cooperation`."""
+"""What `headwise cooperation` does with an opened model, as `compare` does with each of its own."""
 
 from numbers import Integral
 from typing import Any
 
-import numpy as np
-
 from ....metrics.causal.ablations import ATTENTION_SITES, SITES, unit_count
 from ....metrics.causal.coalitions import coalition_count
-from ....models.config import ModelConfig
-from ....models.decoder import Decoder
 from ....models.errors import HeadwiseError
 from ...inputs import Texts
 from ...inputs.lists import Names, Numbers, format_numbers, parse_names
@@ -18,9 +14,8 @@ from ...runs.result import Result
 from ...runs.stages import start_analysis
 from ...runs.subject import Subject
 from ..corpus import texts_input, texts_table, tokenise
-from ..measure import POSITIVE, Label, Material, Measure, Reading
 from . import report
-from .measure import REPLACEMENTS, Plan, measure_cooperation, ratio_contrasts
+from .measure import REPLACEMENTS, CooperationPlan, measure_cooperation
 
 _RESULTS_IN_A_ROW = 5  # so many of the sweep's results take the memory of one row of a table
 
@@ -38,7 +33,7 @@ def parse_removals(site: Names, replace: Names) -> tuple[list[str], list[str]]:
 
 
 def analyse(
-    subject: Subject, given: Texts, run: RunOptions, plan: Plan, lengths: Numbers | None, bos: bool
+    subject: Subject, given: Texts, run: RunOptions, plan: CooperationPlan, lengths: Numbers | None, bos: bool
 ) -> Result:
     config, sites, replacements = subject.config, plan.sites, plan.replacements
     if len(given.texts) < 2 and (needing := [name for name in replacements if name != "zero"]):
@@ -52,7 +47,7 @@ def analyse(
             f"{given.source}: mean and resample replacement need two texts that reach a length, and the "
             f"second longest has {counted(second, 'token')}; use shorter --lengths, or --replace zero"
         )
-    longest, units = corpus.lengths[-1], max(unit_count(config, name) for name in sites)
+    longest, units = corpus.lengths[-1], max(unit_count(config, name, plan.layers) for name in sites)
     coalitions = coalition_count(units, plan.orders, plan.interactions)
     cells = len(corpus.tokens) * len(plan.layers) * longest
     subject.require_memory(
@@ -73,10 +68,10 @@ def analyse(
         "bos": bos,
     }
     inputs, names = texts_input(given, corpus.tokens, corpus.bos), [*plan.tables(), "texts"]
-    with start_analysis("cooperation", subject, run, options, inputs, names) as (job, staged):
+    with start_analysis("cooperation", subject, run, options, inputs, names) as staged:
         tables = measure_cooperation(staged, corpus, plan, seed=run.seed)
         tables["texts"] = texts_table(given, corpus.counts)
-        return job.finish(report, subject.name, tables, notes + report.notes(tables) + given.notes)
+        return staged.finish(report, tables, notes + report.notes(tables) + given.notes)
 
 
 def parse_orders(orders: object) -> Any:
@@ -85,49 +80,3 @@ def parse_orders(orders: object) -> Any:
         orders = orders.strip().lower()
         return int(orders) if orders.isdecimal() and len(orders) < 10 else orders
     return int(orders) if isinstance(orders, Integral) else orders
-
-
-def _plan(material: Material) -> Plan:
-    return Plan([material.layer], ["head"], ["mean", "zero"])
-
-
-def _read(model: Decoder, material: Material) -> Reading:
-    """The numbers are under mean replacement. The tables have zeroing too."""
-    corpus, seed = material.corpus, material.seed
-    tables = measure_cooperation(model, corpus, _plan(material), seed=seed)
-    scores, pooled = (tables[name][tables[name]["replace"] == "mean"] for name in ("cooperation", "layers"))
-    contrasts = ratio_contrasts(tables["effects"], dict(enumerate(corpus.tokens)), corpus.lengths, seed)
-    contrast, draws = contrasts["mean"]
-    with np.errstate(divide="ignore"):
-        log_ratio = np.log(pooled.ratio.item())
-    return Reading(
-        {
-            "cooperation_log_ratio": log_ratio,
-            "cooperation_contrast": contrast,
-            "nonadditive_share": pooled.nonadditive_share.item(),
-            "spare_heads": scores.spare.astype(float).iloc[-1],
-        },
-        {
-            "cooperation": tables["cooperation"],
-            "cooperation_layers": tables["layers"],
-            "cooperation_transitions": tables["transitions"],
-        },
-        {"cooperation_contrast": draws.tolist()},
-    )
-
-
-def _check(config: ModelConfig, material: Material) -> None:
-    _plan(material).check(config)
-    if len(material.corpus.tokens) < 2:
-        raise HeadwiseError("the measure cooperation needs two held-out texts; raise data.samples")
-
-
-_LABELS = {
-    "cooperation_log_ratio": Label("damage ratio of the heads", "log ratio", figure="cooperation"),
-    "cooperation_contrast": Label(
-        "rise of the damage ratio with length", "log ratio", figure="cooperation-contrast"
-    ),
-    "nonadditive_share": Label("damage that does not add", "share"),  # which can exceed the whole
-    "spare_heads": Label("spare heads", "count", POSITIVE),
-}
-MEASURE = Measure("cooperation", _read, _check, _LABELS, report.study_sections, ablates=True)

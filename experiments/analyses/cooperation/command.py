@@ -40,9 +40,11 @@ def cooperation(
     orders, `shapley` and `damage`; and with `interactions`, `pairs`.
     """
     from .analysis import analyse, parse_orders, parse_removals
-    from .measure import Plan
+    from .measure import CooperationPlan
 
     sites, replacements = parse_removals(site, replace)
     given, subject = texts.read(model.model), model.open()
-    plan = Plan(subject.layers(layers), sites, replacements, parse_orders(orders), bool(interactions))
+    plan = CooperationPlan(
+        subject.layers(layers), sites, replacements, parse_orders(orders), bool(interactions)
+    )
     return analyse(subject, given, run, plan, lengths, bos)

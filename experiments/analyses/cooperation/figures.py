@@ -9,8 +9,7 @@ from matplotlib.patches import Patch
 
 from ....metrics.statistics.cooperation import RATIO_BOUND, SHARE_BOUND, SPARE_DAMAGE
 from ...report import plots
-from .measure import KEYS
-from .terms import NAMES, REPLACEMENTS, UNITS
+from .terms import KEYS, NAMES, REPLACEMENTS, UNITS
 
 RATIO_LABEL = "damage ratio\n(measured / sum of singles)"
 MOST_PAIR_MAPS = 12

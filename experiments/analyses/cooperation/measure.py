@@ -23,18 +23,21 @@ from ....metrics.statistics.prefixes import Prefixes, count_distinct, shared_pre
 from ....metrics.statistics.transition import MIN_TEXTS
 from ....models.config import ModelConfig
 from ....models.decoder import Decoder
+from ....models.errors import HeadwiseError
 from ...inputs.lists import format_numbers
 from ...runs.result import stacked
 from ...runs.stages import Measured, run_metric
 from ..corpus import Corpus
+from ..measure import POSITIVE, Label, Material, Measure, Reading
 from ..redundancy.measure import transitions_table
+from . import report
+from .terms import KEYS
 
 REPLACEMENTS = ("mean", "zero", "resample")  # the first that was asked for leads a report
-KEYS = ["replace", "site", "layer"]
 _EFFECTS = CoalitionEffects._fields[:4]
 
 
-class Plan(NamedTuple):
+class CooperationPlan(NamedTuple):
     """What to remove, what to put in its place, and in which combinations."""
 
     layers: list[int]
@@ -47,7 +50,7 @@ class Plan(NamedTuple):
         for name in self.replacements:
             check_ablations(config, self.sites, self.layers, name)
         for name in self.sites:
-            check_coalitions(config, name, self.orders)
+            check_coalitions(config, name, self.orders, self.layers)
 
     def tables(self) -> list[str]:
         optional = {"shapley": self.orders, "damage": self.orders, "pairs": self.interactions}
@@ -60,12 +63,14 @@ class Plan(NamedTuple):
         ]
 
 
-def measure_cooperation(model: Measured, corpus: Corpus, plan: Plan, *, seed: int) -> dict[str, pd.DataFrame]:
+def measure_cooperation(
+    model: Measured, corpus: Corpus, plan: CooperationPlan, *, seed: int
+) -> dict[str, pd.DataFrame]:
     """Returns the tables that `plan.tables()` names."""
     prefixes = shared_prefixes(corpus.in_order(), corpus.lengths)
     parts: dict[str, dict[tuple[str, str, int], pd.DataFrame]] = {name: {} for name in plan.tables()}
     for replace, site in product(plan.replacements, plan.sites):
-        units = unit_count(model.config, site)
+        units = unit_count(model.config, site, plan.layers)
         for layer, effects in zip(
             plan.layers, _by_layer(model, corpus, plan, replace, site, seed), strict=True
         ):
@@ -82,7 +87,7 @@ def measure_cooperation(model: Measured, corpus: Corpus, plan: Plan, *, seed: in
 
 
 def _by_layer(
-    model: Measured, corpus: Corpus, plan: Plan, replace: str, site: str, seed: int
+    model: Measured, corpus: Corpus, plan: CooperationPlan, replace: str, site: str, seed: int
 ) -> list[CoalitionEffects]:
     """Returns each layer's effects at the corpus's lengths, with the texts in the order of resampling."""
 
@@ -93,7 +98,7 @@ def _by_layer(
     options = {"layers": plan.layers, "bos": corpus.bos, "site": site, "replace": replace, "seed": seed}
     options |= {"orders": plan.orders, "interactions": plan.interactions}
     measured = run_metric(model, f"{site}, {replace} replacement", as_one_array, **options)
-    units = unit_count(model.config, site)
+    units = unit_count(model.config, site, plan.layers)
     ends = np.cumsum([len(_EFFECTS), units, units + 1] if plan.orders else [len(_EFFECTS), 0, 0])
     by_layer = (
         np.split(each, ends, axis=1) for each in measured[..., np.array(corpus.lengths) - 1].swapaxes(0, 1)
@@ -197,3 +202,49 @@ def ratio_contrasts(
                 whole, predicted, lengths, prefixes=prefixes, clusters=clusters, seed=seed
             )
     return contrasts
+
+
+def _plan(material: Material) -> CooperationPlan:
+    return CooperationPlan([material.layer], ["head"], ["mean", "zero"])
+
+
+def _read(model: Decoder, material: Material) -> Reading:
+    """The numbers are under mean replacement. The tables have zeroing too."""
+    corpus, seed = material.corpus, material.seed
+    tables = measure_cooperation(model, corpus, _plan(material), seed=seed)
+    scores, pooled = (tables[name][tables[name]["replace"] == "mean"] for name in ("cooperation", "layers"))
+    contrasts = ratio_contrasts(tables["effects"], dict(enumerate(corpus.tokens)), corpus.lengths, seed)
+    contrast, draws = contrasts["mean"]
+    with np.errstate(divide="ignore"):
+        log_ratio = np.log(pooled.ratio.item())
+    return Reading(
+        {
+            "cooperation_log_ratio": log_ratio,
+            "cooperation_contrast": contrast,
+            "nonadditive_share": pooled.nonadditive_share.item(),
+            "spare_heads": scores.spare.astype(float).iloc[-1],
+        },
+        {
+            "cooperation": tables["cooperation"],
+            "cooperation_layers": tables["layers"],
+            "cooperation_transitions": tables["transitions"],
+        },
+        {"cooperation_contrast": draws.tolist()},
+    )
+
+
+def _check(config: ModelConfig, material: Material) -> None:
+    _plan(material).check(config)
+    if len(material.corpus.tokens) < 2:
+        raise HeadwiseError("the measure cooperation needs two held-out texts; raise data.samples")
+
+
+_LABELS = {
+    "cooperation_log_ratio": Label("damage ratio of the heads", "log ratio", figure="cooperation"),
+    "cooperation_contrast": Label(
+        "rise of the damage ratio with length", "log ratio", figure="cooperation-contrast"
+    ),
+    "nonadditive_share": Label("damage that does not add", "share"),  # which can exceed the whole
+    "spare_heads": Label("spare heads", "count", POSITIVE),
+}
+MEASURE = Measure("cooperation", _read, _check, _LABELS, report.study_sections, ablates=True)

@@ -1,5 +1,6 @@
 """The plain words for verdicts, units and replacements, which a report's text and figures share."""
 
+KEYS = ["replace", "site", "layer"]  # the columns that say what was removed
 # Each follows "the heads".
 PHRASES = {
     "independent": "work alone",

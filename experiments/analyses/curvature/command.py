@@ -1,5 +1,6 @@
 """`headwise curvature`, and the function of that name."""
 
+from collections import Counter
 from typing import Annotated
 
 from ....models.errors import HeadwiseError
@@ -26,7 +27,14 @@ def curvature(
     The planes go through the embedding of each text's last token. The tables are `curvature`, `summary`
     and `texts`.
     """
-    from .analysis import analyse
+    from ....metrics.reading.slices import SITES, STREAMS
+    from ...inputs.lists import format_numbers
+    from ...report.wording import counted
+    from ...runs.stages import start_analysis
+    from ..corpus import copy_notes, cut_texts, texts_input, texts_table
+    from ..openings import open_texts
+    from . import report
+    from .measure import measure_curvature
 
     if not 1 <= planes <= _MOST_PLANES or max_length < 1:
         raise HeadwiseError(
@@ -34,4 +42,34 @@ def curvature(
             f"{max_length}"
         )
     given, subject = texts.read(model.model), model.open()
-    return analyse(subject, given, run, subject.layers(layers), planes, max_length, bos)
+    layers = subject.layers(layers)
+    config, room = subject.config, min(max_length, subject.config.context - bos)
+    corpus = cut_texts(open_texts(given, subject.tokenizer, bos), room)
+    tokens, longest, notes = corpus.tokens, corpus.lengths[-1], []
+    keys_and_values = 8 * STREAMS * planes * longest * config.heads * config.head_size  # of every stream
+    subject.require_memory(
+        longest,
+        rows=len(tokens) * planes * len(layers) * len(SITES),
+        distributions=False,
+        more=keys_and_values,
+        advice="use a smaller model, fewer planes or a lower --max-length",
+    )
+    if cut := sum(count > room for count in corpus.counts):
+        notes.append(
+            f"{counted(cut, 'text')} had more than {room} tokens; the last of those is the one that moves."
+        )
+    moved = [subject.tokenizer.decode(text[-1:]) for text in tokens]
+    token, count = Counter(moved).most_common(1)[0]
+    if count > max(len(moved) / 2, 1):
+        notes.append(
+            f"In {count} of {len(moved)} texts the token that moves is {token!r}; --max-length picks an "
+            "earlier one."
+        )
+    notes += copy_notes(corpus)
+
+    options = {"layers": format_numbers(layers), "planes": planes, "max_length": room, "bos": bos}
+    inputs, names = texts_input(given, tokens, corpus.bos), ["curvature", "summary", "texts"]
+    with start_analysis("curvature", subject, run, options, inputs, names) as staged:
+        tables = measure_curvature(staged, corpus, layers=layers, planes=planes, seed=run.seed)
+        tables["texts"] = texts_table(given, corpus.counts, moved=moved)
+        return staged.finish(report, tables, notes + report.notes(tables) + given.notes)

@@ -35,9 +35,49 @@ def heads(
     also scored for induction on that task's whole sequences. The viewer needs `out`. The tables are `heads`
     and `texts`.
     """
-    from .analysis import analyse
+    from ....metrics.reading.head_scores import random_runs
+    from ...inputs import read_texts
+    from ...report.wording import counted
+    from ...runs.stages import start_analysis
+    from ..corpus import TEXTS_FILE, copy_notes, cut_texts, own_samples, texts_input, texts_table
+    from ..openings import open_texts
+    from .measure import measure_heads
+    from .report import HeadsReport
+    from .viewer import choose_shown, viewer_data
 
     if not isinstance(max_length, Integral) or max_length < 1:
         raise HeadwiseError(f"--max-length must be 1 or more, and a whole number; not {max_length!r:.40}")
-    given = texts.read(model.model)
-    return analyse(model.open(), given, run, int(max_length), show, bos)
+    given, subject = texts.read(model.model), model.open()
+    config, opened = subject.config, open_texts(given, subject.tokenizer, bos)
+    repeated, room = random_runs(config, run.seed).shape[1], min(int(max_length), config.context - bos)
+    corpus = cut_texts(opened, room)
+    tokens, longest = corpus.tokens, corpus.lengths[-1]
+    if longest + bos < 2:
+        raise HeadwiseError(
+            f"{given.source}: without BOS, a text needs two tokens to have any choice of attention"
+        )
+    shown, notes = choose_shown(show, corpus, config)
+    sequences, of_task = tokens, own_samples(model.model, TEXTS_FILE)
+    if of_task:  # a task's repeats may come after `max_length`
+        whole = open_texts(read_texts(of_task), subject.tokenizer, bos).tokens
+        sequences = [text[: config.context - bos] for text in whole]
+    subject.require_memory(
+        max(longest, 2 * repeated, *map(len, sequences)),
+        rows=len(tokens) * config.layers * config.heads // 2,  # seven numbers each, and their copies
+        distributions=False,
+        advice="use a smaller model, fewer texts or a lower --max-length",
+    )
+    if cut := sum(count > room for count in corpus.counts):
+        notes.append(f"{counted(cut, 'text')} had more than {room} tokens, and only the first {room} count.")
+    notes += copy_notes(corpus)
+    if single := sum(len(text) + bos < 2 for text in tokens):
+        notes.append(f"Texts of one token, which can attend only to itself, and are left out: {single:,}.")
+
+    options = {"max_length": room, "bos": bos}  # without `show`, so that one folder can show other texts
+    inputs = texts_input(given, tokens, corpus.bos)
+    with start_analysis("heads", subject, run, options, inputs, ["heads", "texts"]) as staged:
+        tables = measure_heads(staged, corpus, sequences, seed=run.seed)
+        tables["texts"] = texts_table(given, corpus.counts)
+        viewer = viewer_data(staged, corpus, shown, given.texts, opened.encodings) if run.out else None
+        report = HeadsReport(repeated, "its task's sequences" if of_task else "the texts", viewer)
+        return staged.finish(report, tables, notes + given.notes)

@@ -10,14 +10,19 @@ from ....metrics.reading.head_scores import (
     RepeatScores,
     TextScores,
     favours,
+    random_runs,
     repeat_scores,
     text_induction,
     text_scores,
     uniform_sink_share,
 )
 from ....metrics.statistics.intervals import mean_with_interval
+from ....models.config import ModelConfig
+from ....models.decoder import Decoder
+from ...report.section import Section
 from ...runs.stages import Measured, run_metric
 from ..corpus import Corpus
+from ..measure import POSITIVE, SHARE, Arms, Label, Material, Measure, Reading
 
 
 def _distinct(texts: Sequence[Sequence[int]]) -> list[list[int]]:
@@ -46,3 +51,45 @@ def measure_heads(
     uniform = uniform_sink_share(model.config, [len(text) + (corpus.bos is not None) for text in texts])
     sink = favours(means["first_token"] + means.get("learned_sink", 0), uniform[layer], SINK)
     return {"heads": pd.DataFrame({"layer": layer, "head": head, **means, "sink": sink, **bounds})}
+
+
+def _read(model: Decoder, material: Material) -> Reading:
+    """The numbers are the score of the best head of each kind, the share of sinks, and the mean entropy."""
+    sequences = material.sequences[: len(material.corpus.tokens), : model.config.context - 1].tolist()
+    heads = measure_heads(model, material.corpus, sequences, seed=material.seed)["heads"]
+    best = {f"best_{score}": heads[score].max() for score in (*RepeatScores._fields, "text_induction")}
+    overall = {"sink_share": heads.sink.mean(), "attention_entropy": heads.entropy.mean()}
+    return Reading(best | overall, {"heads": heads})
+
+
+def _check(config: ModelConfig, material: Material) -> None:
+    random_runs(config, material.seed)  # refuses a context or a vocabulary that is too small
+
+
+_OF_ATTENTION = "share of attention"
+_LABELS = {
+    "best_induction": Label("best induction score", _OF_ATTENTION, SHARE, figure="induction"),
+    "best_text_induction": Label("best induction score on held-out texts", _OF_ATTENTION, SHARE),
+    "best_duplicate_token": Label("best duplicate-token score", _OF_ATTENTION, SHARE),
+    "best_previous_token": Label("best previous-token score", _OF_ATTENTION, SHARE),
+    "sink_share": Label("heads that are sinks", "share", SHARE),
+    "attention_entropy": Label("entropy of attention", "bits", POSITIVE),
+}
+
+
+def _sections(arms: Arms) -> list[Section]:
+    headings = {
+        name: each.title if each.unit == _OF_ATTENTION else each.heading for name, each in _LABELS.items()
+    }
+    text = (
+        "The best head's score of each kind, which is its attention to that token on random tokens that "
+        "come twice, or on the repeats in held-out texts; the share of heads that give the first token over "
+        "30% of their attention, and well over an equal share; and the mean entropy of attention."
+    )
+    return [
+        Section("Kinds of head", text, table=arms.means(headings)),
+        arms.between("best_induction", "Induction heads"),
+    ]
+
+
+MEASURE = Measure("heads", _read, _check, _LABELS, _sections)

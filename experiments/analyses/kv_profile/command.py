@@ -1,27 +1,28 @@
 """`headwise kv-profile`, and the function of that name."""
 
-from dataclasses import dataclass
 from typing import Annotated
 
+from ....models.errors import HeadwiseError
 from ...runs.commands import TEST, Option, Result, command
 from ...runs.options import ModelOptions, RunOptions
 from ..options import FITTED_TOKENS, KvHeads, KvMethod, Layers, MaxLength, MaxTokens, TextOptions
 
 
-@dataclass(frozen=True, kw_only=True)
-class ProfileOptions:
-    kv_heads: KvHeads = None
-    kv_method: KvMethod = "fitted"
-    layers: Layers = "all"
+@command(TEST)
+def kv_profile(
+    model: ModelOptions,
+    texts: TextOptions,
+    *,
+    kv_heads: KvHeads = None,
+    kv_method: KvMethod = "fitted",
+    layers: Layers = "all",
     scored: Annotated[
         int, Option("Measure the loss on up to this many of the texts, and fit the merge on the others.", "N")
-    ] = 32
-    max_length: MaxLength = 64
-    max_tokens: MaxTokens = FITTED_TOKENS
-
-
-@command(TEST)
-def kv_profile(model: ModelOptions, texts: TextOptions, *, asked: ProfileOptions, run: RunOptions) -> Result:
+    ] = 32,
+    max_length: MaxLength = 64,
+    max_tokens: MaxTokens = FITTED_TOKENS,
+    run: RunOptions,
+) -> Result:
     """Find the layers that lose most when their heads share keys and values.
 
     Merges the key-value (KV) heads of one layer at a time, and measures the rise in loss.
@@ -29,6 +30,62 @@ def kv_profile(model: ModelOptions, texts: TextOptions, *, asked: ProfileOptions
     `kv_heads` is by default the mildest merge there is. At most half of the texts are scored, on their first
     `max_length` tokens. The tables are `profile`, `effects` and `texts`.
     """
-    from .analysis import analyse
+    from ....models.custom import require_stock
+    from ....models.decoder import Decoder
+    from ....weights.merging.channels import limits
+    from ....weights.merging.model import fitting_bytes
+    from ....weights.merging.pooling import fewer_kv_heads
+    from ....weights.merging.windows import check_max_tokens, cut_windows, token_count, window_notes
+    from ...inputs.lists import format_numbers, parse_choice
+    from ...runs.stages import start_analysis
+    from ..calibration import AVERAGING_NOTE, KV_METHODS, calibration_tokens
+    from ..corpus import texts_input, texts_table
+    from ..openings import open_texts
+    from . import report
+    from .measure import measure_kv_profile
 
-    return analyse(model, texts, run, asked)
+    is_fitted = parse_choice(kv_method, "KV method", KV_METHODS) == "fitted"
+    check_max_tokens(max_tokens)
+    if not is_fitted and max_tokens != FITTED_TOKENS:
+        raise HeadwiseError("--max-tokens goes with --kv-method fitted")
+    if scored < 1 or max_length < 1:
+        raise HeadwiseError(f"--scored and --max-length must be 1 or more, not {scored} and {max_length}")
+    given, subject = texts.read(model.model), model.open()
+    config, layers = subject.config, subject.layers(layers)
+    built = model.model if isinstance(model.model, Decoder) else Decoder(config, rngs=None)
+    require_stock(built, "a merged layer")
+    allowed = fewer_kv_heads(config, subject.name, "merge")
+    if (kv_heads := allowed[-1] if kv_heads is None else kv_heads) not in allowed:
+        choices = ", ".join(map(str, allowed))
+        raise HeadwiseError(f"kv_heads cannot be {kv_heads}: {config.kv_heads} KV heads merge to {choices}")
+
+    first_rows = {text: row for row, text in reversed(list(enumerate(given.texts)))}
+    distinct = sorted(first_rows.values())
+    if (count := min(scored, len(distinct) // 2)) == 0:
+        raise HeadwiseError(f"{given.source}: the profile needs two different texts, one of them to fit on")
+    chosen = [distinct[each * len(distinct) // count] for each in range(count)]
+    opened, room = open_texts(given, subject.tokenizer, True), min(max_length, config.context - 1)
+    whole, bos = opened.tokens, opened.bos
+    tokens = {row: whole[row][:room] for row in chosen}
+    others = [given.texts[row] for row in distinct if row not in tokens]
+    calibration, notes = None, [AVERAGING_NOTE]
+    if is_fitted:
+        fitted_on = calibration_tokens(others, subject.tokenizer, max_tokens)
+        calibration = cut_windows(fitted_on, config, bos, max_tokens)
+        notes = [f"The heads were fitted on {token_count(calibration):,} tokens of the texts not scored."]
+        notes += limits(config) + window_notes(calibration, config)
+    more = fitting_bytes(config, kv_heads, subject.dtype) if is_fitted else 0
+    subject.require_memory(room, rows=3 * count * len(layers), distributions=False, more=more)
+
+    options = {"kv_heads": kv_heads, "kv_method": kv_method, "layers": format_numbers(layers)}
+    options |= {"scored": count, "max_length": room, "max_tokens": max_tokens if is_fitted else None}
+    inputs = texts_input(given, list(tokens.values()), bos)
+    with start_analysis(
+        "kv-profile", subject, run, options, inputs, ["profile", "effects", "texts"]
+    ) as staged:
+        tables = measure_kv_profile(
+            staged, tokens, calibration, bos=bos, kv_heads=kv_heads, layers=layers, seed=run.seed
+        )
+        is_scored = [row in tokens for row in range(len(whole))]
+        tables["texts"] = texts_table(given, list(map(len, whole)), scored=is_scored)
+        return staged.finish(report, tables, notes + report.notes(tables) + given.notes)

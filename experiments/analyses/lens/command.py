@@ -25,7 +25,10 @@ def lens(
     \f
     The tables are `lens`, `layers`, `attribution`, `contributions`, and `texts` or `pairs`.
     """
-    from .analysis import analyse, of_pairs, of_texts
+    from ...runs.stages import start_analysis
+    from . import report
+    from .measure import measure_lens
+    from .targets import of_pairs, of_texts
 
     if max_length < 1:
         raise HeadwiseError(f"--max-length must be 1 or more, not {max_length}")
@@ -33,12 +36,24 @@ def lens(
         if replace(pairs, sheet=None, encoding=None, answer_ids=pairs.answer_ids or None) != PairOptions():
             raise HeadwiseError("the options on pairs and their columns, such as --types, need --pairs")
         given, subject = texts.read(model.model), model.open()
-        return analyse(subject, of_texts(given, subject, bos, max_length), run, max_length, bos)
-    if texts.texts is not None or texts.column is not None:
+        unit, read = "text", of_texts(given, subject, bos, max_length)
+    elif texts.texts is not None or texts.column is not None:
         raise HeadwiseError("give --texts, with any --column, or --pairs; not both")
-    if not (given := pairs.read(model.model)).pairs[0].answer:
-        raise HeadwiseError(
-            f"{given.source}: there is no column 'answer' with text in it; add one, or give --answer"
-        )
-    subject = model.open()
-    return analyse(subject, of_pairs(given, subject, bos, pairs.answer_space), run, None, bos)
+    else:
+        if not (given := pairs.read(model.model)).pairs[0].answer:
+            raise HeadwiseError(
+                f"{given.source}: there is no column 'answer' with text in it; add one, or give --answer"
+            )
+        unit, read = "pair", of_pairs(given, subject := model.open(), bos, pairs.answer_space)
+    lengths, config = [len(text.tokens) for text in read.texts], subject.config
+    subject.require_memory(
+        max(lengths), rows=(2 * sum(lengths) + len(lengths) * config.heads) * config.layers
+    )
+
+    options = {"max_length": max_length if unit == "text" else None, "bos": bos}
+    names = ["lens", "layers", "attribution", "contributions", f"{unit}s"]
+    with start_analysis("lens", subject, run, options, read.identity, names) as staged:
+        tables = measure_lens(staged, read.texts, subject.tokenizer, unit)
+        read.table.insert(2, "attributed", tables.pop("totals").total)
+        tables[f"{unit}s"] = read.table
+        return staged.finish(report, tables, read.notes + report.notes(tables))

@@ -51,9 +51,20 @@ def minimal_pairs(
     count once. The tables are `items` and `summary`.
     """
     from ...inputs.minimal_pairs import read_minimal_pairs
+    from ...runs.stages import start_analysis
     from ..corpus import MINIMAL_PAIRS_FILE, own_samples
-    from .analysis import analyse
+    from . import report
+    from .measure import encode_minimal_pairs, measure_minimal_pairs
 
     source = own_samples(model.model, MINIMAL_PAIRS_FILE) if pairs is None else pairs
-    given = read_minimal_pairs(source, **vars(layout))
-    return analyse(model.open(), given, run, prefix_space, bos)
+    given, subject = read_minimal_pairs(source, **vars(layout)), model.open()
+    encoded = encode_minimal_pairs(
+        given, subject.tokenizer, subject.config.context, prefix_space=prefix_space, bos=bos
+    )
+    subject.require_memory(max(map(len, encoded.tokens)), rows=2 * len(encoded.tokens), distributions=False)
+
+    options = {"prefix_space": prefix_space, "bos": bos}
+    inputs = {"pairs": (given.source, [given.content(), encoded.tokens, encoded.bos])}
+    with start_analysis("minimal-pairs", subject, run, options, inputs, ["items", "summary"]) as staged:
+        tables = measure_minimal_pairs(staged, given, encoded)
+        return staged.finish(report, tables, encoded.notes + report.notes(tables) + given.notes)

@@ -6,13 +6,19 @@ import numpy as np
 import pandas as pd
 
 from ....metrics.reading.sentences import sentence_surprisals
-from ....metrics.statistics.intervals import share_interval
+from ....metrics.statistics.intervals import mean_draws, share_interval
+from ....models.config import ModelConfig
+from ....models.decoder import Decoder
 from ....models.errors import HeadwiseError
 from ....weights.tokenizers.tokenizer import Tokenizer
+from ...inputs.configs import naming
 from ...inputs.minimal_pairs import POOLED, UNNAMED, MinimalPairs
-from ...report.wording import counted
+from ...report.section import Section
+from ...report.wording import counted, number
+from ...runs.identity import digest
 from ...runs.stages import Measured, run_metric
 from ..corpus import with_user_columns
+from ..measure import SHARE, Arms, Label, Material, Measure, Reading
 from ..openings import Opened
 from ..words import space_in_front
 
@@ -94,3 +100,59 @@ def _summary(items: pd.DataFrame) -> pd.DataFrame:
         row = {"paradigm": name, "n": count, "correct": correct, "accuracy": correct / count}
         rows.append(row | {"ci_low": low, "ci_high": high, "difference": np.sort(pairs.difference).mean()})
     return pd.DataFrame(rows)
+
+
+def _encoded(config: ModelConfig, material: Material) -> tuple[MinimalPairs, Encoded]:
+    with naming("the measure minimal_pairs"):
+        pairs, tokenizer = material.minimal_pairs(), material.corpus.tokenizer
+        return pairs, encode_minimal_pairs(pairs, tokenizer, config.context, prefix_space=False, bos=True)
+
+
+def _read(model: Decoder, material: Material) -> Reading:
+    tables = measure_minimal_pairs(model, *_encoded(model.config, material))
+    items = distinct_pairs(tables["items"])[["correct", "difference"]].astype(float)
+    by_pair = {name: items[column].to_numpy() for name, column in zip(_LABELS, items, strict=True)}
+    return Reading(
+        {name: values.mean() for name, values in by_pair.items()},
+        {"minimal_pairs": tables["summary"]},
+        {name: mean_draws(values, material.seed).tolist() for name, values in by_pair.items()},
+    )
+
+
+def _sections(arms: Arms) -> list[Section]:
+    accuracy = arms.tables["minimal_pairs"].groupby(["paradigm", "arm"], sort=False).accuracy.mean()
+    table = (
+        accuracy.map(number).unstack(sort=False).rename_axis(columns=None).reset_index(allow_duplicates=True)
+    )
+    text = (
+        "The share of pairs in which the model finds the bad sentence more surprising than the good one. "
+        "Chance is 0.5."
+    )
+    return [
+        arms.between("minimal_pair_accuracy", "Minimal pairs", text),
+        Section(
+            "Minimal pairs by paradigm",
+            "A paradigm is a group of pairs that test one thing. Each arm's accuracy is averaged over its "
+            "seeds.",
+            table=table,
+        ),
+    ]
+
+
+_LABELS = {
+    "minimal_pair_accuracy": Label("minimal pairs judged right", "share", SHARE, better=1),
+    "minimal_pair_difference": Label("surprisal of bad minus good sentences", "bits"),
+}
+MEASURE = Measure("minimal_pairs", _read, _encoded, _LABELS, _sections)
+
+
+def measure_on(pairs: MinimalPairs) -> Measure:
+    """Returns the measure on the user's own pairs, in place of those that suit the model's data."""
+    content = pairs.content()
+    if len({pair[:2] for pair in pairs.pairs}) < len(content):  # a stored reading may have counted the copies
+        content.append("copies count once")
+    return Measure(
+        f"minimal_pairs-{digest(content)[:16]}",
+        lambda model, material: _read(model, material._replace(minimal_pairs=lambda: pairs)),
+        lambda config, material: _encoded(config, material._replace(minimal_pairs=lambda: pairs)),
+    )

@@ -7,7 +7,6 @@ from ...report import plots
 from ...report.section import Section
 from ...report.wording import counted, number
 from ...runs.result import Result, Tables
-from ..measure import Arms
 from .measure import distinct_pairs
 
 _LISTED, _MOST_DRAWN = 10, 80
@@ -99,23 +98,3 @@ def _figure(summary: pd.DataFrame) -> Figure:
         ylim=(len(rows) - 0.5, -0.5),
     )
     return figure
-
-
-def study_sections(arms: Arms) -> list[Section]:
-    accuracy = arms.tables["minimal_pairs"].groupby(["paradigm", "arm"], sort=False).accuracy.mean()
-    table = (
-        accuracy.map(number).unstack(sort=False).rename_axis(columns=None).reset_index(allow_duplicates=True)
-    )
-    text = (
-        "The share of pairs in which the model finds the bad sentence more surprising than the good one. "
-        "Chance is 0.5."
-    )
-    return [
-        arms.between("minimal_pair_accuracy", "Minimal pairs", text),
-        Section(
-            "Minimal pairs by paradigm",
-            "A paradigm is a group of pairs that test one thing. Each arm's accuracy is averaged over its "
-            "seeds.",
-            table=table,
-        ),
-    ]

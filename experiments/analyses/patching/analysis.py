@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from ....metrics.causal.patching.pairs import PromptPair, align
-from ....metrics.causal.patching.setting import refusal
-from ....metrics.causal.patching.sites import patch_site, unit_count
+from ....metrics.causal.patching.pairs import PromptPair, align, refusal
+from ....metrics.engine.units import patch_site
 from ....models.errors import HeadwiseError
 from ...inputs.prompt_pairs import PromptPairs
 from ...runs.options import ModelOptions, RunOptions
@@ -16,22 +15,16 @@ from ..prompts import at_first_difference, encode_pairs, pairs_input, pairs_tabl
 from .command import PatchOptions
 from .measure import measure_patching
 from .plan import Plan, check_choices, parse_receivers, parse_sites, sites_with_layers
-from .report import Report
+from .report import PatchingReport
 from .tables import MOST_EFFECTS
 
 
 def analyse(
     model: ModelOptions, pairs: PairOptions, run: RunOptions, asked: PatchOptions, bos: bool
 ) -> Result:
-    method, direction, metric, check, steps = (
-        asked.method,
-        asked.direction,
-        asked.metric,
-        asked.check,
-        asked.steps,
-    )
+    method, direction, metric = asked.method, asked.direction, asked.metric
     names, receivers = parse_sites(asked.site), parse_receivers(asked.into)
-    check_choices(method, direction, metric, check, steps, receivers is not None)
+    check_choices(method, direction, metric, asked.check, asked.steps, receivers is not None)
     given = pairs.read(model.model)
     for name in ("corrupted",) if metric == "kl" else ("corrupted", "answer"):
         if not getattr(given.pairs[0], name):
@@ -46,7 +39,16 @@ def analyse(
     metric, given = _possible_metric(metric, given, contrasted)
     tokens = contrasted if metric == "logit-diff" else tokens
     plan = Plan(
-        sites, method, direction, metric, asked.by_position, receivers, check, steps, bos_id, run.seed
+        sites,
+        method,
+        direction,
+        metric,
+        asked.by_position,
+        receivers,
+        asked.check,
+        asked.steps,
+        bos_id,
+        run.seed,
     )
     if metric == "kl":
         tokens = [PromptPair(*pair[:2], [], []) for pair in tokens]
@@ -61,20 +63,20 @@ def analyse(
     _require_memory(subject, plan, tokens)
 
     optional = {
-        "checks": method != "exact" and check,
+        "checks": method != "exact" and asked.check,
         "aligned": any(len(pair.clean) != len(pair.corrupted) for pair in tokens),
     }
     table_names = ["patching", "effects", "pairs", *(name for name in optional if optional[name])]
     inputs = pairs_input(given, tokens, bos_id)
-    with start_analysis("patch", subject, run, plan.options(), inputs, table_names) as (job, staged):
+    with start_analysis("patch", subject, run, plan.options(), inputs, table_names) as staged:
         tables = measure_patching(staged, tokens, subject.tokenizer, plan)
         tables["pairs"] = pairs_table(given, tokens, subject.tokenizer, **tables["pairs"])
-        report = Report(plan)
+        report = PatchingReport(plan)
         example, *notes = report.notes(tables)
         if metric != "kl":
             first = tokens[0] if metric == "logit-diff" else tokens[0]._replace(foil=[])
             example += f" {scored_note(first, subject.tokenizer)}"
-        return job.finish(report, subject.name, tables, [*given.notes, example, *notes, *given.reading])
+        return staged.finish(report, tables, [*given.notes, example, *notes, *given.reading])
 
 
 def _possible_metric(metric: str, given: PromptPairs, tokens: list[PromptPair]) -> tuple[str, PromptPairs]:
@@ -93,7 +95,7 @@ def _possible_metric(metric: str, given: PromptPairs, tokens: list[PromptPair]) 
 def _require_memory(subject: Subject, plan: Plan, tokens: list[PromptPair]) -> None:
     longest = max(max(len(pair.clean), len(pair.corrupted)) + len(pair.answer) for pair in tokens)
     cells = sum(
-        len(layers) * unit_count(subject.config, patch_site(name)) for name, layers in plan.sites.items()
+        len(layers) * patch_site(name).count_in(subject.config, layers) for name, layers in plan.sites.items()
     )
     cells *= longest + 1 if plan.by_position else 1
     subject.require_memory(

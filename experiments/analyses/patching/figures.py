@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ....metrics.causal.patching.sites import patch_site
+from ....metrics.engine.units import patch_site
 from ...report import plots
 
 _MOST_UNITS = 128  # in a map of layers and units

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ....metrics.causal.patching.sites import patch_site
+from ....metrics.engine.units import patch_site
 from ....metrics.statistics.intervals import MIN_FOR_INTERVAL, ratio_of_means
 from ...report.section import Section
 from ...report.wording import (
@@ -96,7 +96,7 @@ def _largest(rows: pd.DataFrame, count: int) -> pd.DataFrame:
 
 
 @dataclass(frozen=True)
-class Report:
+class PatchingReport:
     plan: Plan
 
     @property

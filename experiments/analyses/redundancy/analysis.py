@@ -1,4 +1,4 @@
-"""What `headwise redundancy` does with an opened model, and the measure `redundancy`."""
+"""What `headwise redundancy` does with an opened model, as `compare` does with each of its own."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -18,9 +18,8 @@ from ...runs.result import Result
 from ...runs.stages import StagedModel, start_analysis
 from ...runs.subject import Subject
 from ..corpus import texts_input, texts_table, tokenise
-from ..measure import Label, Material, Measure, Reading
 from . import report
-from .measure import Sweep, baseline_table, length_contrasts, measure_redundancy
+from .measure import Sweep, baseline_table, measure_redundancy
 
 BASELINES = ("untrained", "shuffled")
 
@@ -54,16 +53,15 @@ def analyse(
         raise HeadwiseError(f"{given.source}: {replace} replacement needs at least two texts")
     corpus, notes = tokenise(given, subject, lengths, bos)
     tokens, lengths = corpus.tokens, corpus.lengths
-    sweep = Sweep(
-        layers, [each for name in sites for each in each_unit_and_all(subject.config, name)], replace
-    )
     check_ablations(subject.config, sites, layers, replace)
+    ablations = [each for name in sites for each in each_unit_and_all(subject.config, name, layers)]
+    sweep = Sweep(layers, ablations, replace)
     # The sweep's arrays also have a place where a text has ended, at under half the cost of a table's row.
     reached, places = sum(map(len, tokens)), len(tokens) * lengths[-1]
     subject.require_memory(
         lengths[-1],
-        rows=len(layers) * len(sweep.ablations) * (reached + (places - reached) * 2 // 5),
-        batch=len(sweep.ablations),
+        rows=len(layers) * len(ablations) * (reached + (places - reached) * 2 // 5),
+        batch=len(ablations),
         twin="untrained" in baselines,
     )
 
@@ -77,47 +75,17 @@ def analyse(
     }
     names = ["effects", "redundancy", "transitions", "units", "texts", *(["baselines"] if baselines else [])]
     inputs = texts_input(given, tokens, corpus.bos)
-    with start_analysis("redundancy", subject, run, options, inputs, names) as (job, staged):
+    with start_analysis("redundancy", subject, run, options, inputs, names) as staged:
         tables = measure_redundancy(staged, corpus, sweep, seed=seed)
         tables["texts"] = texts_table(given, corpus.counts)
         scores = []
         for name in reversed(baselines):
             if name == "untrained":  # takes the trained model's place, so that the two are never both loaded
                 config, dtype = staged.decoder.config, staged.decoder.unembedding.dtype
-                staged = StagedModel(job, config, partial(untrained, config, seed, subject.mesh, dtype=dtype))
+                staged = StagedModel(
+                    staged.job, config, partial(untrained, config, seed, subject.mesh, dtype=dtype)
+                )
             scores.append(baseline_table(name, staged, corpus, sweep, seed=seed))
         if scores:
             tables["baselines"] = pd.concat(scores, ignore_index=True)
-        return job.finish(report, subject.name, tables, notes + report.notes(tables) + given.notes)
-
-
-def _read(model: Decoder, material: Material) -> Reading:
-    """Ablates at the head site, whose number of units does not change with the KV ratio."""
-    corpus, seed = material.corpus, material.seed
-    sweep = Sweep([material.layer], each_unit_and_all(model.config, "head"))
-    tables = measure_redundancy(model, corpus, sweep, seed=seed)
-    reading = Reading(tables={name: tables[name] for name in ("redundancy", "transitions")})
-    contrasts = length_contrasts(tables["effects"], dict(enumerate(corpus.tokens)), corpus.lengths, seed)
-    for (_, effect), (contrast, draws) in contrasts.items():
-        reading.numbers[f"contrast_{effect}"], reading.draws[f"contrast_{effect}"] = contrast, draws.tolist()
-    return reading
-
-
-MEASURE = Measure(
-    "redundancy",
-    _read,
-    lambda config, material: config.check_layer(material.layer),
-    {
-        "contrast_kl": Label(
-            "rise of head redundancy with length",
-            "log ratio",
-            figure="contrast",
-            in_table=True,
-            in_finding=True,
-        ),
-        **dict.fromkeys(("contrast_loss", "contrast_token_loss"), Label()),
-    },
-    report.study_sections,
-    report.study_notes,
-    ablates=True,
-)
+        return staged.finish(report, tables, notes + report.notes(tables) + given.notes)

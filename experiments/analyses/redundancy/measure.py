@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ....metrics.causal.ablations import Ablation, Effects, ablation_sweep, sweep_with_predictions
+from ....metrics.causal.ablations import Ablation, Effects, ablation_sweep, each_unit_and_all
 from ....metrics.statistics.intervals import DRAWS, MIN_FOR_INTERVAL
 from ....metrics.statistics.prefixes import Prefixes, observations, shared_prefixes
 from ....metrics.statistics.redundancy import (
@@ -20,8 +20,11 @@ from ....metrics.statistics.redundancy import (
     redundancy_transition,
     score_support,
 )
+from ....models.decoder import Decoder
 from ...runs.stages import Measured, run_metric
 from ..corpus import Corpus
+from ..measure import Label, Material, Measure, Reading
+from . import report
 
 
 class Sweep(NamedTuple):
@@ -42,9 +45,10 @@ class Sweep(NamedTuple):
         predicts: bool = False,
     ) -> Effects:
         """With `predicts`, each site's additive prediction follows the ablations."""
-        metric = sweep_with_predictions if predicts else ablation_sweep
         options = {"layers": self.layers, "replace": self.replace, "bos": bos, "seed": seed}
-        return Effects(*run_metric(model, stage, metric, texts, self.ablations, **options))
+        return Effects(
+            *run_metric(model, stage, ablation_sweep, texts, self.ablations, predicts=predicts, **options)
+        )
 
     def sites(self) -> dict[str, list[int]]:
         """Returns each site's places on the ablation axis."""
@@ -183,3 +187,35 @@ def length_contrasts(
                 seed=seed,
             )
     return contrasts
+
+
+def _read(model: Decoder, material: Material) -> Reading:
+    """Ablates at the head site, whose number of units does not change with the KV ratio."""
+    corpus, seed = material.corpus, material.seed
+    sweep = Sweep([material.layer], each_unit_and_all(model.config, "head", [material.layer]))
+    tables = measure_redundancy(model, corpus, sweep, seed=seed)
+    reading = Reading(tables={name: tables[name] for name in ("redundancy", "transitions")})
+    contrasts = length_contrasts(tables["effects"], dict(enumerate(corpus.tokens)), corpus.lengths, seed)
+    for (_, effect), (contrast, draws) in contrasts.items():
+        reading.numbers[f"contrast_{effect}"], reading.draws[f"contrast_{effect}"] = contrast, draws.tolist()
+    return reading
+
+
+MEASURE = Measure(
+    "redundancy",
+    _read,
+    lambda config, material: config.check_layer(material.layer),
+    {
+        "contrast_kl": Label(
+            "rise of head redundancy with length",
+            "log ratio",
+            figure="contrast",
+            in_table=True,
+            in_finding=True,
+        ),
+        **dict.fromkeys(("contrast_loss", "contrast_token_loss"), Label()),
+    },
+    report.study_sections,
+    report.study_notes,
+    ablates=True,
+)

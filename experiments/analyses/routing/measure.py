@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ....metrics.reading.choices import chosen_experts, require_experts
+from ....metrics.reading.expert_dynamics import coactivation
 from ....metrics.statistics.intervals import mean_with_interval
 from ....metrics.statistics.prefixes import Prefixes, all_distinct, count_distinct, shared_prefixes
 from ....metrics.statistics.routing import (
@@ -17,9 +18,12 @@ from ....metrics.statistics.routing import (
     uniform_routing,
 )
 from ....models.config import Experts
+from ....models.decoder import Decoder
 from ...runs.stages import Measured, run_metric
 from ..corpus import Corpus
+from ..measure import POSITIVE, SHARE, Label, Material, Measure, Reading
 from ..redundancy.measure import transitions_table
+from . import report
 
 
 def measure_routing(model: Measured, corpus: Corpus, *, seed: int) -> dict[str, pd.DataFrame]:
@@ -92,3 +96,40 @@ def _choices_table(choices: np.ndarray, layers: Sequence[int], corpus: Corpus) -
     keys = {"text": text, "layer": np.array(layers)[layer], "position": position, "token": spelled}
     ranks = {f"expert_{rank + 1}": chosen for rank, chosen in enumerate(choices[text, layer, position].T)}
     return pd.DataFrame(keys | ranks)
+
+
+def _read(model: Decoder, material: Material) -> Reading:
+    experts = model.config.experts
+    if experts is None or not model.config.sparse_layers:
+        return Reading()
+    tables = measure_routing(model, material.corpus, seed=material.seed)
+    active = tables["summary"].query("measure == 'active_top1' and length == length.max()")
+    numbers = {
+        "active_top1": active["mean"].mean(),
+        "active_over_shuffled": (active["mean"] / active.shuffled).mean(),
+    }
+    reading = Reading(numbers, {"routing": tables["summary"], "routing_transitions": tables["transitions"]})
+    if experts.top_k > 1:
+        reading.tables["coactivation"] = pairs = _coactivation_table(tables["choices"], experts.count)
+        numbers["coactivation"] = pairs.groupby(["layer", "expert"]).share.max().mean()
+    return reading
+
+
+def _coactivation_table(choices: pd.DataFrame, count: int) -> pd.DataFrame:
+    expert, other = np.nonzero(~np.eye(count, dtype=bool))
+    parts = []
+    for layer, rows in choices.groupby("layer"):
+        shares = coactivation(rows.filter(like="expert_").to_numpy(), count)[expert, other]
+        parts.append(pd.DataFrame({"layer": layer, "expert": expert, "other": other, "share": shares}))
+    return pd.concat(parts, ignore_index=True)
+
+
+_LABELS = {
+    "active_top1": Label("first-choice experts in a text", "count", POSITIVE),
+    "active_over_shuffled": Label("experts in a text, over shuffled tokens'", "ratio", POSITIVE),
+    "coactivation": Label("strongest co-activation", "share", SHARE),
+    # These two are from `track` alone, since they set a checkpoint against the last one.
+    "saturation_top1": Label("router saturation, first choices", "share", SHARE),
+    "saturation_topk": Label("router saturation, all choices", "share", SHARE),
+}
+MEASURE = Measure("routing", _read, labels=_LABELS, sections=report.study_sections)

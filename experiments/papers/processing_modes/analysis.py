@@ -26,10 +26,10 @@ from ...runs.options import LoadingOptions, RunOptions
 from ...runs.result import Result, stacked
 from ...runs.subject import Origin
 from . import report
+from .battery import ANALYSES, Battery
 from .claims import claims_table
 from .differences import contrasts_table, cost_differences
 from .entries import Entry, add_contrasts, architecture, having
-from .protocol import ANALYSES, Protocol
 
 # Each of these is a command's table, stacked over the models.
 _STACKED = {
@@ -45,13 +45,13 @@ TABLES = ("claims", "models", "contrasts", "differences", *_STACKED)
 
 
 def compare_models(
-    models: Sequence[ModelName], loading: LoadingOptions, protocol: Protocol, run: RunOptions
+    models: Sequence[ModelName], loading: LoadingOptions, battery: Battery, run: RunOptions
 ) -> Result:
-    names, given, stimuli = list(dict.fromkeys(map(_plain, models))), protocol.texts, protocol.pairs.stimuli
+    names, given, stimuli = list(dict.fromkeys(map(_plain, models))), battery.texts, battery.pairs.stimuli
     if isinstance(loading.mesh, str):
         parse_mesh(loading.mesh)
     # Without the models, so that one folder can take more of them, or fewer.
-    options = {name: getattr(protocol, name) for name in ("layers", "lengths", "prefix_space", "bos")}
+    options = {name: getattr(battery, name) for name in ("layers", "lengths", "prefix_space", "bos")}
     inputs = texts_input(given, [], None) | {"stimuli": (stimuli.source, stimuli_content(stimuli))}
     # The digest gives each list a default folder of its own.
     title = f"{counted(len(names), 'model')}, list {digest(sorted(names))[:6]}"
@@ -64,7 +64,7 @@ def compare_models(
         entries = [Entry(name, f"models/{slug(name)}-{digest(name)[:6]}") for name in names]
         for entry in entries:
             with _noting_failure(entry):
-                _analyse(entry, loading, protocol, run, job)
+                _analyse(entry, loading, battery, run, job)
             gc.collect()  # the weights must be gone before the next ones load
         if not any(entry.results for entry in entries):
             raise HeadwiseError(f"no model could be analysed; {entries[0].name}: {entries[0].errors[0]}")
@@ -77,8 +77,8 @@ def compare_models(
         notes = [f"{entry.name} failed: {error}." for entry in entries for error in entry.errors]
         job.record["bos_token"] = "; ".join(f"{each.name}: {each.bos}" for each in entries if each.bos)
         notes += _caveats_by_model(entries)
-        notes += [*stimuli.notes, protocol.pairs.example()]
-        notes += report.notes(tables, packaged=protocol.is_packaged)
+        notes += [*stimuli.notes, battery.pairs.example()]
+        notes += report.notes(tables, packaged=battery.is_packaged)
         notes += given.notes + stimuli.reading
         analysed = sum(bool(each.results) for each in entries)
         return job.finish(report, counted(analysed, "model"), tables, notes)
@@ -142,7 +142,7 @@ def _noting_failure(entry: Entry) -> Iterator[None]:
             entry.errors.append(message)
 
 
-def _analyse(entry: Entry, loading: LoadingOptions, protocol: Protocol, run: RunOptions, job: Job) -> None:
+def _analyse(entry: Entry, loading: LoadingOptions, battery: Battery, run: RunOptions, job: Job) -> None:
     """Fills in `entry`. The analyses share one `Subject`, so the weights load once at most."""
     model, _, revision = (entry.name, "", "") if os.path.exists(entry.name) else entry.name.partition("@")
     inspection = inspect_checkpoint(model, revision or None, loading.code)
@@ -157,10 +157,10 @@ def _analyse(entry: Entry, loading: LoadingOptions, protocol: Protocol, run: Run
             subject.tokenizer = subject.tokenizer.afresh()  # each run's notes are on its own input
             inner = replace(run, out=job.folder and job.folder.path / entry.folder / name, overwrite=False)
             with _noting_failure(entry):
-                entry.results[name] = analysis(subject, protocol, inner)
+                entry.results[name] = analysis(subject, battery, inner)
     if "redundancy" in entry.results:  # the contrasts need to know which texts open alike
-        entry.tokens = open_texts(protocol.texts, subject.tokenizer, protocol.bos).tokens
-        entry.tokenizer_notes = subject.tokenizer.notes(bos=protocol.bos)
+        entry.tokens = open_texts(battery.texts, subject.tokenizer, battery.bos).tokens
+        entry.tokenizer_notes = subject.tokenizer.notes(bos=battery.bos)
 
 
 def _models_table(entries: Sequence[Entry]) -> pd.DataFrame:

@@ -43,10 +43,12 @@ def compare(
     A model that fails is listed in the table `models`, and the others finish.
     """
     from .analysis import compare_models
-    from .protocol import read_protocol
+    from .battery import Battery, read_inputs, spelled
 
     if isinstance(models, str | os.PathLike) or not (models := list(models)):
         raise HeadwiseError("give a list of one model or more")
-    return compare_models(
-        models, loading, read_protocol(texts, stimuli, layers, lengths, prefix_space, bos), run
-    )
+    given, pairs = read_inputs(texts, stimuli)
+    is_packaged = texts.texts is None or stimuli.stimuli is None
+    lengths = None if lengths is None else spelled(lengths, "length")
+    battery = Battery(given, pairs, is_packaged, spelled(layers, "layer"), lengths, prefix_space, bos)
+    return compare_models(models, loading, battery, run)

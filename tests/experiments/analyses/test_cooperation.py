@@ -82,7 +82,7 @@ def test_the_order_of_the_texts_changes_no_figure(full, tiny_folder):
 
 
 def test_it_resumes_without_computing_and_refuses_other_options(full, tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("headwise.metrics.engine.sweep.run_ablated_block", None)
+    monkeypatch.setattr("headwise.metrics.engine.sweep.run_compared_block", None)
     monkeypatch.setattr("headwise.experiments.runs.job.write_report", lambda *_: None)
     out = shutil.copytree(full.folder, tmp_path / "out")
     again = cooperation(tiny_folder, TEXTS[:20], **OPTIONS, orders="1", out=out)

@@ -5,7 +5,7 @@ import pytest
 from tiny import TEXTS, byte_level_tokenizer, random_model
 
 from headwise.experiments import cooperation, curvature, redundancy, routing
-from headwise.experiments.analyses.cooperation.measure import Plan, measure_cooperation
+from headwise.experiments.analyses.cooperation.measure import CooperationPlan, measure_cooperation
 from headwise.experiments.analyses.corpus import Corpus
 from headwise.experiments.analyses.curvature.measure import measure_curvature
 from headwise.experiments.analyses.redundancy.measure import Sweep, measure_redundancy
@@ -17,7 +17,9 @@ pytestmark = pytest.mark.slow
 
 CASES = {
     "cooperation": (
-        lambda model, corpus: measure_cooperation(model, corpus, Plan([0], ["head"], ["mean"]), seed=0),
+        lambda model, corpus: measure_cooperation(
+            model, corpus, CooperationPlan([0], ["head"], ["mean"]), seed=0
+        ),
         lambda *given, **options: cooperation(*given, lengths="1-4", replace="mean", **options),
     ),
     "redundancy": (

@@ -14,7 +14,7 @@ def test_help_does_not_import_jax():
     assert "--layers" in process.stdout
     imported = {line.split("|")[-1].strip() for line in process.stderr.splitlines()}
     assert "typer" in imported
-    assert not imported & {"jax", "numpy", "pandas"}
+    assert not imported & {"jax", "numpy", "pandas", "matplotlib"}
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from scipy import stats
 from tiny import TEXTS, byte_level_tokenizer, checkpoint_folder, variant
 
 from headwise.experiments import compare
+from headwise.experiments.papers.processing_modes.battery import ANALYSES
 from headwise.experiments.papers.processing_modes.claims import verdict
 from headwise.experiments.papers.processing_modes.entries import Entry
 from headwise.experiments.papers.processing_modes.evidence import EVERY, Evidence, pruning
@@ -125,9 +126,7 @@ def test_the_transition_claim_holds_by_the_ratio_only_for_a_step_to_compensating
     late, holds, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("headwise.experiments.papers.processing_modes.entries.TINY", 0)
-    monkeypatch.setattr(
-        "headwise.experiments.papers.processing_modes.analysis.garden_path", lambda *_, **__: 1 / 0
-    )
+    monkeypatch.delitem(ANALYSES, "garden-path")
     model = planted_model("add", late)
     folder = save_model(model, tmp_path / "model", tokenizer=Tokenizer(byte_level_tokenizer(), model.config))
     claims = compare([folder], lengths="1-9")["claims"].set_index(["claim", "protocol"]).sort_index()
@@ -194,7 +193,7 @@ def test_it_loads_each_model_once_and_holds_one_at_a_time(options, result, loade
 
 
 def test_it_resumes_and_loads_no_model_that_is_finished(options, result, loaded, tmp_path, monkeypatch):
-    monkeypatch.setattr("headwise.metrics.engine.sweep.run_ablated_block", None)
+    monkeypatch.setattr("headwise.metrics.engine.sweep.run_compared_block", None)
     out = shutil.copytree(result.folder, tmp_path / "out")
     again = compare(**options | {"out": out})
     for name, table in result.tables.items():
@@ -216,7 +215,7 @@ def test_weights_that_are_loaded_already_do_not_count_against_free_memory_again(
 
 
 def test_a_folder_takes_another_list_of_models_and_redoes_none(options, result, tmp_path, monkeypatch):
-    monkeypatch.setattr("headwise.metrics.engine.sweep.run_ablated_block", None)
+    monkeypatch.setattr("headwise.metrics.engine.sweep.run_compared_block", None)
     monkeypatch.setattr("headwise.experiments.runs.job.write_report", lambda *_: None)
     out, dense = shutil.copytree(result.folder, tmp_path / "out"), options["models"][2]
     fewer = compare(**options | {"models": [dense, f"{dense}/"], "out": out})
@@ -232,9 +231,7 @@ def test_a_folder_takes_another_list_of_models_and_redoes_none(options, result, 
 
 
 def test_kv_sharing_is_judged_by_the_paired_contrast_and_only_on_enough_texts(options, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "headwise.experiments.papers.processing_modes.analysis.garden_path", lambda *_, **__: 1 / 0
-    )
+    monkeypatch.delitem(ANALYSES, "garden-path")
     folders = []
     for kv_heads in (1, 2):
         model = variant("llama", layers=1, heads=8, kv_heads=kv_heads)
@@ -272,9 +269,7 @@ def test_the_rule_for_a_verdict(checks, expected):
 
 
 def test_a_failure_that_nothing_foresaw_stops_only_its_analysis(options, monkeypatch):
-    monkeypatch.setattr(
-        "headwise.experiments.papers.processing_modes.analysis.redundancy", lambda *_, **__: {}["x"]
-    )
+    monkeypatch.setitem(ANALYSES, "redundancy", lambda *_: {}["x"])
     models = compare(options["models"][2:], stimuli=options["stimuli"])["models"]
     assert (models.analyses[0], models.error[0]) == ("cooperation, garden-path", "KeyError: 'x'")
 

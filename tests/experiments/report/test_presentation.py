@@ -107,7 +107,7 @@ def test_the_short_table_gives_its_units(result):
 
 def test_the_terminal_breaks_long_headings_into_lines():
     table = pd.DataFrame({"layer": [0, 11], "loss added (bits per token)": ["0.5", "1.25"]})
-    assert str(Result("A finding.", {}, table, ["A note."], {}, table=table)).splitlines() == [
+    assert str(Result("A finding.", {}, ["A note."], {}, table=table)).splitlines() == [
         "A finding.",
         "",
         "       loss added",

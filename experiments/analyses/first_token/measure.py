@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Array
 
 from ....metrics.engine.batching import map_packs
-from ....metrics.engine.custom_models import check_model
-from ....metrics.engine.packing import Pack, Packing
+from ....metrics.engine.custom_models import checked_packing
+from ....metrics.engine.packing import Pack
 from ....metrics.engine.passes import captures
 from ....models.decoder import Decoder
 from ...report.section import Section
@@ -22,8 +22,8 @@ def _read(model: Decoder, material: Material) -> Reading:
         by_layer = [each["pattern"][..., 0].mean(1) for each in captures(model, packs, ("pattern",))]
         return jnp.mean(jnp.stack(by_layer), axis=0)
 
-    check_model(model, ("pattern",))
-    by_text = map_packs(compute, Packing(material.corpus.tokens, material.corpus.bos), model, None, None)
+    packing = checked_packing(model, material.corpus.tokens, material.corpus.bos, ("pattern",))
+    by_text = map_packs(compute, packing, model, None, None)
     return Reading({"first_token_attention": float(np.mean([weights[1:] for _, weights in by_text]))})
 
 

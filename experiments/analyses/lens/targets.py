@@ -1,4 +1,4 @@
-"""`headwise lens` on an opened model: checks that the job suits it, and runs the measure."""
+"""What the lens reads: each next token of texts, or the answers of pairs."""
 
 from typing import NamedTuple
 
@@ -10,15 +10,10 @@ from ....models.errors import HeadwiseError
 from ...inputs import Texts
 from ...inputs.prompt_pairs import PromptPairs
 from ...report.wording import counted
-from ...runs.options import RunOptions
-from ...runs.result import Result
-from ...runs.stages import start_analysis
 from ...runs.subject import Subject
 from ..corpus import texts_input, texts_table
 from ..openings import open_texts
 from ..prompts import at_first_difference, encode_pairs, pairs_input, pairs_table, scored_note, usable_pairs
-from . import report
-from .measure import measure_lens
 
 
 class Targets(NamedTuple):
@@ -28,23 +23,6 @@ class Targets(NamedTuple):
     identity: dict[str, tuple[str, object]]
     table: pd.DataFrame
     notes: list[str]
-
-
-def analyse(subject: Subject, read: Targets, run: RunOptions, max_length: int | None, bos: bool) -> Result:
-    """Pairs have no `max_length`."""
-    unit = "pair" if max_length is None else "text"
-    lengths, config = [len(text.tokens) for text in read.texts], subject.config
-    subject.require_memory(
-        max(lengths), rows=(2 * sum(lengths) + len(lengths) * config.heads) * config.layers
-    )
-
-    options = {"max_length": max_length, "bos": bos}
-    names = ["lens", "layers", "attribution", "contributions", f"{unit}s"]
-    with start_analysis("lens", subject, run, options, read.identity, names) as (job, staged):
-        tables = measure_lens(staged, read.texts, subject.tokenizer, unit)
-        read.table.insert(2, "attributed", tables.pop("totals").total)
-        tables[f"{unit}s"] = read.table
-        return job.finish(report, subject.name, tables, read.notes + report.notes(tables))
 
 
 def of_texts(given: Texts, subject: Subject, bos: bool, max_length: int) -> Targets:
@@ -57,14 +35,9 @@ def of_texts(given: Texts, subject: Subject, bos: bool, max_length: int) -> Targ
             raise HeadwiseError(f"{given.source}, row {row}: without BOS a text needs two tokens or more")
     texts = [Targeted(ids[:-1], ids[1:], [NO_FOIL] * (len(ids) - 1)) for ids in rows]
     cut = sum(len(ids) > room for ids in whole)
-    notes = (
-        [f"Only the first {room} tokens of {counted(cut, 'longer text')} are read (--max-length)."]
-        if cut
-        else []
-    )
-    return Targets(
-        texts, texts_input(given, rows, None), texts_table(given, list(map(len, whole))), notes + given.notes
-    )
+    notes = [f"Only the first {room} tokens of {counted(cut, 'longer text')} are read (--max-length)."]
+    table = texts_table(given, list(map(len, whole)))
+    return Targets(texts, texts_input(given, rows, None), table, (notes if cut else []) + given.notes)
 
 
 def of_pairs(given: PromptPairs, subject: Subject, bos: bool, answer_space: bool) -> Targets:

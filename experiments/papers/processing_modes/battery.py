@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...analyses.cooperation import analysis as cooperation
-from ...analyses.cooperation.measure import Plan
+from ...analyses.cooperation.measure import CooperationPlan
 from ...analyses.garden_path import analysis as garden_path
 from ...analyses.garden_path.pairs import Pairs
 from ...analyses.options import StimulusOptions, TextOptions
@@ -19,26 +19,19 @@ from ...runs.subject import Subject
 from .entries import SITES
 
 
-class Protocol(NamedTuple):
+class Battery(NamedTuple):
     """What every model is measured on."""
 
     texts: Texts
     pairs: Pairs
+    is_packaged: bool  # the texts or the stimuli
     layers: str
     lengths: str | None
     prefix_space: bool
     bos: bool
-    is_packaged: bool  # the texts or the stimuli
 
 
-def read_protocol(
-    texts: TextOptions,
-    stimuli: StimulusOptions,
-    layers: Numbers,
-    lengths: Numbers | None,
-    prefix_space: bool,
-    bos: bool,
-) -> Protocol:
+def read_inputs(texts: TextOptions, stimuli: StimulusOptions) -> tuple[Texts, Pairs]:
     """`sheet` or `encoding` is for the texts, or for the stimuli if only those are in such a file."""
     is_file = isinstance(texts.texts, str | os.PathLike)
     is_workbook = is_file and str(texts.texts).lower().endswith(".xlsx")
@@ -47,13 +40,10 @@ def read_protocol(
             stimuli = replace(stimuli, **{name: None})
         else:
             texts = replace(texts, **{name: None})
-    given, pairs = texts.read(None), Pairs(stimuli.read(None))
-    lengths = None if lengths is None else _spelled(lengths, "length")
-    is_packaged = texts.texts is None or stimuli.stimuli is None
-    return Protocol(given, pairs, _spelled(layers, "layer"), lengths, prefix_space, bos, is_packaged)
+    return texts.read(None), Pairs(stimuli.read(None))
 
 
-def _spelled(numbers: Numbers, noun: str) -> str:
+def spelled(numbers: Numbers, noun: str) -> str:
     """Checks a list's form. Whether it is in range depends on the model."""
     if isinstance(numbers, str) and numbers.strip().lower() == "all":
         return numbers
@@ -61,17 +51,17 @@ def _spelled(numbers: Numbers, noun: str) -> str:
     return format_numbers(parse_numbers(numbers, noun, allowed, "no model has it"))
 
 
-def _redundancy(subject: Subject, protocol: Protocol, run: RunOptions) -> Result:
-    removals, layers = redundancy.Removals(SITES), subject.layers(protocol.layers)
-    return redundancy.analyse(subject, protocol.texts, run, removals, layers, protocol.lengths, protocol.bos)
+def _redundancy(subject: Subject, battery: Battery, run: RunOptions) -> Result:
+    removals, layers = redundancy.Removals(SITES), subject.layers(battery.layers)
+    return redundancy.analyse(subject, battery.texts, run, removals, layers, battery.lengths, battery.bos)
 
 
-def _cooperation(subject: Subject, protocol: Protocol, run: RunOptions) -> Result:
+def _cooperation(subject: Subject, battery: Battery, run: RunOptions) -> Result:
     """Uses both replacements, or zeroing alone where the texts allow no mean."""
 
     def replacing_by(*replacements: str) -> Result:
-        plan = Plan(subject.layers(protocol.layers), ["head"], list(replacements), orders=0)
-        return cooperation.analyse(subject, protocol.texts, run, plan, protocol.lengths, protocol.bos)
+        plan = CooperationPlan(subject.layers(battery.layers), ["head"], list(replacements), orders=0)
+        return cooperation.analyse(subject, battery.texts, run, plan, battery.lengths, battery.bos)
 
     try:
         return replacing_by("mean", "zero")
@@ -79,12 +69,12 @@ def _cooperation(subject: Subject, protocol: Protocol, run: RunOptions) -> Resul
         return replacing_by("zero")
 
 
-def _routing(subject: Subject, protocol: Protocol, run: RunOptions) -> Result:
-    return routing.analyse(subject, protocol.texts, run, protocol.lengths, protocol.bos)
+def _routing(subject: Subject, battery: Battery, run: RunOptions) -> Result:
+    return routing.analyse(subject, battery.texts, run, battery.lengths, battery.bos)
 
 
-def _garden_path(subject: Subject, protocol: Protocol, run: RunOptions) -> Result:
-    return garden_path.analyse(subject, protocol.pairs, run, [0], protocol.prefix_space, protocol.bos)
+def _garden_path(subject: Subject, battery: Battery, run: RunOptions) -> Result:
+    return garden_path.analyse(subject, battery.pairs, run, [0], battery.prefix_space, battery.bos)
 
 
 # By the name of each one's command, and of its folder within a model's.

@@ -1,0 +1,29 @@
+"""The edits that switch heads off during generation."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from ....models.config import ModelConfig
+from ....models.errors import HeadwiseError
+from ....models.sites import Edit
+from ...inputs.lists import parse_heads
+
+
+def with_heads_zeroed(edits: Mapping[str, Edit], asked: str | None, config: ModelConfig) -> dict[str, Edit]:
+    marks: dict[str, np.ndarray] = {}
+    for layer, head in [] if asked is None else parse_heads(asked):
+        if layer >= config.layers or head >= config.heads:
+            raise HeadwiseError(
+                f"there is no head {layer}.{head}: the model has layers 0-{config.layers - 1}, with heads "
+                f"0-{config.heads - 1}"
+            )
+        marks.setdefault(f"{layer}.head_output", np.zeros(config.heads, bool))[head] = True
+    return {**edits, **{site: partial(_zeroed, heads, edits.get(site)) for site, heads in marks.items()}}
+
+
+def _zeroed(heads: np.ndarray, earlier: Edit | None, value: Array) -> Array:
+    return jnp.where(heads[None, None, :, None], 0, value if earlier is None else earlier(value))
