@@ -15,9 +15,8 @@ from headwise.experiments import redundancy, study, train
 from headwise.experiments.training.data.tasks import Recall
 from headwise.experiments.training.settings import DataSettings
 from headwise.models.custom import model_digest
-from headwise.models.own_code import Own
 from headwise.weights import load_model, load_tokenizer, save_model
-from headwise.weights.files.supplied_code import read_code
+from headwise.weights.files.supplied_code import as_own, read_code
 
 STORED = Path(__file__).parent / "stored"
 
@@ -65,7 +64,7 @@ def test_stored_fingerprints_are_those_of_the_same_code_today():
     stored = STORED / "training-format-2"
     code, record = read_code(stored / "ideas.py"), (stored / "run/run.json").read_text()
     for name in ("alibi", "momentum", "SquaredReLU"):
-        assert f'"{Own(code[name])!r}"' in record
+        assert f'"{as_own(code[name])!r}"' in record
 
 
 @pytest.mark.slow

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
-import tokenizers
 from jax.sharding import Mesh
 
 from ..models.config import ModelConfig
@@ -27,8 +26,7 @@ from .files.hub import Source, locate
 from .files.migrations import migrate_bos
 from .files.supplied_code import Code, read_code, supplied_parts
 from .files.tensor_files import listed_dtype, open_tensors, stored_dtype, weight_files, weight_paths
-from .tokenizers.files import read_backend, read_settings, tokenizer_files
-from .tokenizers.settings import apply_settings
+from .tokenizers.files import TokenizerFiles, tokenizer_files
 from .tokenizers.special_tokens import family_eos, named_token
 from .tokenizers.tokenizer import Tokenizer
 
@@ -81,8 +79,8 @@ class Checkpoint:
         if not all(type(each) is int for each in more):
             raise HeadwiseError(f"{self.source.name}: eos_token_id in {_GENERATION_FILE} must hold token ids")
         with suppress(HeadwiseError):  # a model loads without its tokenizer
-            if (settings := read_settings(self.tokenizer_source)).get("eos_token"):
-                more.append(named_token(self._backend, settings, "eos_token"))
+            if (files := self._tokenizer_files).settings.get("eos_token"):
+                more.append(named_token(files.backend, files.settings, "eos_token"))
         known = (each for each in more if each is not None and 0 <= each < config.vocab_size)
         tokens = tuple(dict.fromkeys([*config.eos_tokens, *known]))
         return tokens or (
@@ -140,20 +138,18 @@ class Checkpoint:
         return above if tokenizer_files(above) else source
 
     @cached_property
-    def _backend(self) -> tokenizers.Tokenizer:
-        return read_backend(self.tokenizer_source, self.family)
+    def _tokenizer_files(self) -> TokenizerFiles:
+        return TokenizerFiles(self.tokenizer_source, self.family)
 
     def tokenizer(self) -> Tokenizer:
+        files = self._tokenizer_files
         if self.family != OWN_FAMILY:
-            source = self.tokenizer_source
-            notes = (
-                [] if source is self.source else ["The tokenizer is that of the folder above the model's."]
-            )
-            return _with_settings(self._backend, source, self.config, notes)
+            above = ["The tokenizer is that of the folder above the model's."]
+            return files.tokenizer(self.config, [] if files.source is self.source else above)
         with _blaming(self.source.name):
             orbax_store.check_tokenizer(self._content, self.source.folder)
-        bos, notes = migrate_bos(self._content, self._backend)
-        return Tokenizer(self._backend, self._plain_config, bos=bos, notes=notes)
+        bos, notes = migrate_bos(self._content, files.backend)
+        return Tokenizer(files.backend, self._plain_config, bos=bos, notes=notes)
 
     def model(self, mesh: Mesh | None = None, *, over_data: bool = False) -> Decoder:
         config = self.config
@@ -168,24 +164,11 @@ class Checkpoint:
             return assemble(FAMILIES[self.family], config, tensors, mesh, over_data=over_data)
 
 
-def _with_settings(
-    backend: tokenizers.Tokenizer, source: Source, config: ModelConfig, notes: list[str]
-) -> Tokenizer:
-    settings = read_settings(source)
-    notes = notes + apply_settings(backend, settings)
-    if source.unreached and not source.has("tokenizer_config.json"):
-        notes.append(
-            f"No tokenizer_config.json is in the cache, and {source.unreached}; if the model has one, its "
-            "settings are not followed."
-        )
-    return Tokenizer(backend, config, named_bos=named_token(backend, settings, "bos_token"), notes=notes)
-
-
 def borrowed_tokenizer(name: ModelName, config: ModelConfig) -> Tokenizer:
     """The tokenizer of the model or the folder `name`, for the model that `config` describes."""
     source, note = locate(name), f"The tokenizer is that of {os.fspath(name)}."
     family = source.optional_json("config.json").get("model_type")
-    return _with_settings(read_backend(source, str(family)), source, config, [note])
+    return TokenizerFiles(source, str(family)).tokenizer(config, [note])
 
 
 def open_checkpoint(model: ModelName, revision: str | None = None, code: Code = None) -> Checkpoint:

@@ -164,7 +164,7 @@ def disassemble(family: Family, model: Decoder) -> Iterator[tuple[str, np.ndarra
     for entry in _entries(family, model.config, {name: each.shape for name, each in left.items()}):
         if entry.parts[0] in left:
             values = [np.asarray(left.pop(part)[...]) for part in entry.parts]
-            yield from zip(entry.names, entry.join(values), strict=True)
+            yield from zip(entry.names, map(np.ascontiguousarray, entry.join(values)), strict=True)
 
 
 def _refuse(fault: str, names: set[str]) -> None:

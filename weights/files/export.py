@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from safetensors.numpy import save_file
 
 from ...models.decoder import Decoder
 from ..families.tensor_map import disassemble
 from ..families.translation import family_of, write_config
 from ..tokenizers.tokenizer import Tokenizer
+from .tensor_files import in_parts
 
 SHARD_BYTES = 2 * 10**9  # one shard is in memory beside the model
 
@@ -22,21 +22,13 @@ def _write_json(path: Path, content: dict[str, Any]) -> None:
 def write_hugging_face(model: Decoder, folder: Path, tokenizer: Tokenizer | None, family: str | None) -> None:
     published = write_config(model.config, family)
     shards: list[list[str]] = []
-    shard: dict[str, np.ndarray] = {}
     total = 0
-
-    def flush() -> None:
-        save_file(shard, folder / f"{len(shards)}", metadata={"format": "pt"})
-        (folder / f"{len(shards)}").chmod(folder.stat().st_mode & 0o666)  # it is written for its owner alone
+    for shard in in_parts(disassemble(family_of(published), model), SHARD_BYTES):
+        file = folder / f"{len(shards)}"
+        save_file(shard, file, metadata={"format": "pt"})
+        file.chmod(folder.stat().st_mode & 0o666)  # it is written for its owner alone
         shards.append(list(shard))
-        shard.clear()
-
-    for name, tensor in disassemble(family_of(published), model):
-        if shard and sum(each.nbytes for each in shard.values()) + tensor.nbytes > SHARD_BYTES:
-            flush()
-        shard[name] = np.ascontiguousarray(tensor)
-        total += tensor.nbytes
-    flush()
+        total += sum(each.nbytes for each in shard.values())
 
     count = len(shards)
     files = [f"model-{index + 1:05d}-of-{count:05d}.safetensors" for index in range(count)]

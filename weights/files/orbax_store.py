@@ -24,6 +24,7 @@ from .hosts import on_first
 from .hub import file_digest
 from .interrupts import held_signals
 from .supplied_code import check_outputs, describe_parts
+from .tensor_files import in_parts
 
 # A new setting of the config needs no new format: if absent it has its default, and if unknown it is refused.
 FORMAT, FORMAT_VERSION = "headwise_model_format", 4
@@ -55,20 +56,13 @@ def _checkpointer() -> Iterator[Any]:
 
 def write_arrays(arrays: Mapping[str, jax.Array], folder: Path, name: str) -> dict[str, str]:
     """Writes Orbax checkpoints `name/0`, `name/1` and so on. Returns each file's SHA-256."""
-    parts: list[list[str]] = [[]]
-    for key, array in arrays.items():
-        if parts[-1] and sum(arrays[each].nbytes for each in parts[-1]) + array.nbytes > PART_BYTES:
-            parts.append([])
-        parts[-1].append(key)
     on_first((folder / name).mkdir)
     # Several processes each write their own shards.
     stored = np.asarray if jax.process_count() == 1 else lambda array: array
-    for index, keys in enumerate(parts):
+    for index, part in enumerate(in_parts(arrays.items(), PART_BYTES)):
         with _checkpointer() as checkpointer:
             try:
-                checkpointer.save(
-                    folder.resolve() / name / str(index), {key: stored(arrays[key]) for key in keys}
-                )
+                checkpointer.save(folder.resolve() / name / str(index), jax.tree.map(stored, part))
             except Exception:
                 # The other arrays' writes cannot be awaited, and would make a removed draft again.
                 time.sleep(_SECONDS_FOR_STRAY_WRITES)

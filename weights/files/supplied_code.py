@@ -21,6 +21,7 @@ from ...models.devices.placement import fetch
 from ...models.errors import HeadwiseError
 from ...models.own_code import Own, blaming
 from ...models.own_parts import own_parts
+from .fingerprints import fingerprinted
 
 # A Python file, a module, functions and classes by name, or a list of them.
 Code = str | os.PathLike[str] | ModuleType | Mapping[str, Any] | Sequence[Any] | None
@@ -49,7 +50,7 @@ def read_code(code: Code) -> Definitions:
 
 
 def as_own(value: Any) -> Own:
-    return value if isinstance(value, Own) else Own(value)
+    return value if isinstance(value, Own) else fingerprinted(value)
 
 
 def named(name: str, value: Any) -> Own:

@@ -3,10 +3,11 @@
 import fnmatch
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, about bfloat16)
 import numpy as np
@@ -97,3 +98,14 @@ def _open_safetensors(path: Path) -> Tensors:
         return file.get_tensor(name)
 
     return {name: partial(read, name) for name in file.keys()}  # noqa: SIM118  (not a dict)
+
+
+def in_parts(arrays: Iterable[tuple[str, Any]], most_bytes: int) -> Iterator[dict[str, Any]]:
+    """Groups named arrays for writing. Each part is emptied before the next is gathered, to spare memory."""
+    part: dict[str, Any] = {}
+    for name, array in arrays:
+        if part and sum(each.nbytes for each in part.values()) + array.nbytes > most_bytes:
+            yield part
+            part.clear()
+        part[name] = array
+    yield part

@@ -1,13 +1,18 @@
 """Reads a model's tokenizer: `tokenizer.json`, or a byte-level BPE's `vocab.json` and `merges.txt`."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
+from ...models.config import ModelConfig
 from ...models.errors import HeadwiseError
 from ..files.hub import Source
-from .special_tokens import spelling_of
+from .settings import apply_settings
+from .special_tokens import named_token, spelling_of
+from .tokenizer import Tokenizer
 
 # Qwen cuts text into words by this pattern. All other such tokenizers use GPT-2's, the library's default.
 _QWEN_WORDS = (
@@ -30,32 +35,52 @@ def tokenizer_files(source: Source) -> list[str]:
     return []
 
 
-def read_settings(source: Source) -> dict[str, Any]:
-    """`tokenizer_config.json`, with what older folders keep in `special_tokens_map.json`."""
-    settings = source.optional_json("tokenizer_config.json")
-    if "added_tokens_decoder" in settings:
-        return settings
-    return settings | source.optional_json("special_tokens_map.json")
+@dataclass(frozen=True)
+class TokenizerFiles:
+    """Reads each file once, when it is first needed. `family` is the model's type."""
 
+    source: Source
+    family: str
 
-def read_backend(source: Source, family: str) -> tokenizers.Tokenizer:
-    paths = [str(source.path(file)) for file in tokenizer_files(source)]
-    if not paths:
-        missing = source.missing("the tokenizer (tokenizer.json, or vocab.json with merges.txt)")
-        raise HeadwiseError(f"{missing}; put it there, or name a model that has it with --tokenizer")
-    settings = read_settings(source)
-    listed = {} if "added_tokens_decoder" in settings else source.optional_json("added_tokens.json")
-    try:
-        if len(paths) == 1:
-            backend = tokenizers.Tokenizer.from_file(paths[0])
-        else:
-            backend = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(paths[0], paths[1]))
-            _finish_byte_level(backend, settings, family)
-            settings = {"eos_token": "<|endoftext|>"} | settings  # as transformers has it for such files
-        _add_tokens(backend, settings, listed)
-    except Exception as error:  # tokenizers raises no narrower type
-        raise HeadwiseError(f"{paths[0]} is not a tokenizer ({error})") from None
-    return backend
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """`tokenizer_config.json`, with what older folders keep in `special_tokens_map.json`."""
+        settings = self.source.optional_json("tokenizer_config.json")
+        if "added_tokens_decoder" in settings:
+            return settings
+        return settings | self.source.optional_json("special_tokens_map.json")
+
+    @cached_property
+    def backend(self) -> tokenizers.Tokenizer:
+        source = self.source
+        paths = [str(source.path(file)) for file in tokenizer_files(source)]
+        if not paths:
+            missing = source.missing("the tokenizer (tokenizer.json, or vocab.json with merges.txt)")
+            raise HeadwiseError(f"{missing}; put it there, or name a model that has it with --tokenizer")
+        settings = self.settings
+        listed = {} if "added_tokens_decoder" in settings else source.optional_json("added_tokens.json")
+        try:
+            if len(paths) == 1:
+                backend = tokenizers.Tokenizer.from_file(paths[0])
+            else:
+                backend = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(paths[0], paths[1]))
+                _finish_byte_level(backend, settings, self.family)
+                settings = {"eos_token": "<|endoftext|>"} | settings  # as transformers has it for such files
+            _add_tokens(backend, settings, listed)
+        except Exception as error:  # tokenizers raises no narrower type
+            raise HeadwiseError(f"{paths[0]} is not a tokenizer ({error})") from None
+        return backend
+
+    def tokenizer(self, config: ModelConfig, notes: list[str]) -> Tokenizer:
+        """Returns the tokenizer that follows the settings, for the model that `config` describes."""
+        notes = notes + apply_settings(self.backend, self.settings)
+        if self.source.unreached and not self.source.has("tokenizer_config.json"):
+            notes.append(
+                f"No tokenizer_config.json is in the cache, and {self.source.unreached}; if the model has "
+                "one, its settings are not followed."
+            )
+        named = named_token(self.backend, self.settings, "bos_token")
+        return Tokenizer(self.backend, config, named_bos=named, notes=notes)
 
 
 def _add_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any], listed: dict[str, int]) -> None:

@@ -1,16 +1,20 @@
 """Stored tokens, cut into sequences and split for training, validation and testing."""
 
+import os
 from abc import abstractmethod
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ....metrics.statistics.transition import MIN_TEXTS
 from ....models.errors import HeadwiseError
+from ....weights.checkpoint import model_files
 from ....weights.tokenizers.special_tokens import document_separator
 from ....weights.tokenizers.tokenizer import Tokenizer
+from ..settings import DataSettings
 from .base import Data, Samples, Split
 
 SPLIT_PARTS = 20  # a held-out split is at most one part in so many, unless `test_share` says otherwise
@@ -47,22 +51,21 @@ class _Rows:
 class Sequences(Data):
     """Each epoch shuffles the sequences."""
 
-    _count: int  # of held-out sequences in an evaluation
-    _test_share: float | None  # of the training data, if none is held out
+    def __init__(self, settings: DataSettings, base: Path, tokenizer: Tokenizer | None) -> None:
+        self._count, self._test_share, self._tokenizer = settings.samples, settings.test_share, tokenizer
+        self._tokenizer_path = base / os.path.expanduser(settings.tokenizer) if settings.tokenizer else None
+        if tokenizer is not None:
+            config = tokenizer.config
+            self.vocab_size, self.bos = config.vocab_size, tokenizer.bos
+            separator = document_separator(tokenizer.backend, config) if config.eos_tokens else None
+            self.eos = self.bos if separator is None else separator
 
     @abstractmethod
     def read_tokens(self, name: str) -> list[np.ndarray]:
         """Returns the `training` or the `held-out` tokens, as streams or as rows of `length`."""
 
-    def take_vocabulary(self, tokenizer: Tokenizer) -> None:
-        self.vocab_size, self.bos = tokenizer.config.vocab_size, tokenizer.bos
-        stops = tokenizer.config.eos_tokens
-        separator = document_separator(tokenizer.backend, tokenizer.config) if stops else None
-        self.eos = self.bos if separator is None else separator
-        if stops and self.eos != stops[0]:
-            self.corrections += (f"documents now end in {tokenizer.describe(self.eos)}",)
-        if tokenizer.overruling_bos is not None:
-            self.corrections += (f"the model's BOS is now {tokenizer.describe(self.bos)}",)
+    def files(self) -> list[Path]:
+        return [path, *model_files(path)] if (path := self._tokenizer_path) else []
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process opens the files for itself."""

@@ -15,9 +15,10 @@ import tokenizers
 from ....metrics.engine.batching import Progress
 from ....models.config import ModelConfig
 from ....models.errors import HeadwiseError
-from ....weights.checkpoint import load_tokenizer, model_files
+from ....weights.checkpoint import load_tokenizer
 from ....weights.files.hosts import on_first
 from ....weights.files.hub import file_digest
+from ....weights.tokenizers.special_tokens import special_ids
 from ....weights.tokenizers.tokenizer import Tokenizer
 from ...inputs.streams import TextFile, file_notes, text_files
 from ...runs.folder import RunFolder
@@ -50,10 +51,9 @@ def given_tokenizer(name: str) -> Tokenizer:
     if not os.path.isfile(name):
         return load_tokenizer(name)
     backend = _read_tokenizer(name)
-    if not any(token.special for token in backend.get_added_tokens_decoder().values()):
+    if not special_ids(backend):
         backend.add_special_tokens([SEPARATOR])
-    bos = min(number for number, token in backend.get_added_tokens_decoder().items() if token.special)
-    return _bare(backend, max(backend.get_vocab().values()) + 1, bos)
+    return _bare(backend, max(backend.get_vocab().values()) + 1, min(special_ids(backend)))
 
 
 def _named(paths: Sequence[str], base: Path) -> str:
@@ -83,6 +83,7 @@ def _passages(file: TextFile) -> np.ndarray:
 
 
 def _special_tokens_in(files: Sequence[TextFile], tokenizer: Tokenizer | None) -> list[str]:
+    """They are part of a run's identity, and so are sought before the text is tokenised."""
     added = tokenizer.backend.get_added_tokens_decoder().values() if tokenizer else ()
     special = [token.content for token in added if token.special] if tokenizer else [SEPARATOR]
     pattern = re.compile("|".join(map(re.escape, special)))
@@ -97,7 +98,7 @@ class Text(Sequences):
     stored_in = "data"  # the folder, within the run's, for its tokens and a fresh tokenizer
 
     def __init__(self, settings: DataSettings, base: Path, tokenizer: Tokenizer | None) -> None:
-        self._tokenizer_path = base / os.path.expanduser(settings.tokenizer) if settings.tokenizer else None
+        super().__init__(settings, base, tokenizer)
         training, held_out = (text_files(each, base) for each in (settings.files, settings.held_out))
         if both := set(map(Path.resolve, training)) & set(map(Path.resolve, held_out)):
             raise HeadwiseError(
@@ -109,13 +110,11 @@ class Text(Sequences):
         }
         self.name = _named(settings.files or settings.held_out, base)
         self._scored_name = _named(settings.held_out or settings.files, base)
-        self.can_train, self._test_share = bool(training), settings.test_share
-        self.length, self._count, self._tokenizer = settings.length, settings.samples, tokenizer
-        self.vocab_size = settings.vocab_size or _DEFAULT_VOCAB
-        if tokenizer is not None:
-            self.take_vocabulary(tokenizer)
-        elif self.vocab_size <= 256:
-            raise HeadwiseError(f"data: vocab_size must exceed 256 to hold every byte, not {self.vocab_size}")
+        self.can_train, self.length = bool(training), settings.length
+        if tokenizer is None:
+            self.vocab_size = size = settings.vocab_size or _DEFAULT_VOCAB
+            if size <= 256:
+                raise HeadwiseError(f"data: vocab_size must exceed 256 to hold every byte, not {size}")
         self._token_files: dict[str, Path] = {}
         files = [file for each in self._files.values() for file in each]
         # Without held_out, the test split is at the end of the last file.
@@ -128,8 +127,6 @@ class Text(Sequences):
         elif tokenizer is None and not held_out:
             self.tokenizer_end = before_test_split(files, self._test_share or 1 / SPLIT_PARTS, self.length)
         self._special_tokens = _special_tokens_in(files, tokenizer)
-        if self._special_tokens:
-            self.corrections += ("special tokens in the text are now read as those tokens",)
 
     @property
     def scored_name(self) -> str:
@@ -148,9 +145,7 @@ class Text(Sequences):
         return self._tokenizer.backend
 
     def files(self) -> list[Path]:
-        tokenizer = self._tokenizer_path
-        given = [] if tokenizer is None else [tokenizer, *model_files(tokenizer)]
-        return [*given, *(file.path for files in self._files.values() for file in files)]
+        return super().files() + [file.path for files in self._files.values() for file in files]
 
     def prepare(self, job: Job, config: ModelConfig) -> None:
         folder = job.storage()

@@ -1,7 +1,6 @@
 """Opens a file of token ids: NumPy's `.npy`, Megatron's or llm.c's `.bin`, or ids with no header."""
 
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,13 +15,8 @@ _LLM_C_TYPES, _LLM_C_HEADER = {20240520: "uint16", 20240801: "uint32"}, 1024
 _CHECKED_IDS = 2**22
 
 
-class TokenFile(NamedTuple):
-    ids: np.ndarray  # read in place
-    is_described: bool  # by Megatron's index or llm.c's header, and otherwise than by `token_type`
-
-
-def open_token_file(path: Path, token_type: str) -> TokenFile:
-    """`token_type` is for a file that does not state its own."""
+def open_token_file(path: Path, token_type: str) -> np.ndarray:
+    """Returns the ids, which are read in place. `token_type` is for a file that does not state its own."""
     if path.suffix.lower() not in (".npy", ".bin"):
         raise HeadwiseError(
             f"data: {path.name} is not a .npy or .bin file of token ids; give text as data.files"
@@ -34,24 +28,23 @@ def open_token_file(path: Path, token_type: str) -> TokenFile:
         raise HeadwiseError(f"data: {path.name} cannot be read as token ids ({cause})") from None
 
 
-def _open(path: Path, token_type: str) -> TokenFile:
+def _open(path: Path, token_type: str) -> np.ndarray:
     start, size = _first_bytes(path), path.stat().st_size
     if start.startswith(_NUMPY_MAGIC):
-        return TokenFile(np.lib.format.open_memmap(path, "r"), False)
+        return np.lib.format.open_memmap(path, "r")
     if start.startswith(_ZIP_MAGIC):
         raise ValueError("it is an archive, as torch.save and numpy.savez write; save them with numpy.save")
     if stated := _LLM_C_TYPES.get(int.from_bytes(start[:4], "little")):
         count = int.from_bytes(start[8:12], "little")
         if size != _LLM_C_HEADER + count * np.dtype(stated).itemsize:
             raise ValueError(f"its llm.c header states {count:,} ids of {stated}, but it has {size:,} bytes")
-        return TokenFile(np.memmap(path, stated, "r", _LLM_C_HEADER), True)
+        return np.memmap(path, stated, "r", _LLM_C_HEADER)
     # Of a link, the index may lie beside either end.
     index = next(filter(Path.is_file, (each.with_suffix(".idx") for each in (path, path.resolve()))), None)
     if index and (start := _first_bytes(index)).startswith(_MEGATRON_MAGIC):
         if (stated := _MEGATRON_TYPES.get(start[-1])) is None or len(start) == len(_MEGATRON_MAGIC):
             raise ValueError(f"{index.name} names no integer type of Megatron's")
-        ids = np.memmap(path, stated, "r")
-        return TokenFile(ids, ids.itemsize != np.dtype(token_type).itemsize)
+        return np.memmap(path, stated, "r")
     if size % np.dtype(token_type).itemsize:
         raise ValueError(f"{size:,} bytes are no whole number of {token_type}; check data.token_type")
     ids = np.memmap(path, token_type, "r")
@@ -60,7 +53,7 @@ def _open(path: Path, token_type: str) -> TokenFile:
             f"they are {misfit} than {token_type}; set data.token_type to the type that they were written "
             "in, or save them with numpy.save, which records it"
         )
-    return TokenFile(ids, False)
+    return ids
 
 
 def _first_bytes(path: Path) -> bytes:

@@ -9,7 +9,6 @@ import numpy as np
 import tokenizers
 
 from ....models.errors import HeadwiseError
-from ....weights.checkpoint import model_files
 from ....weights.tokenizers.tokenizer import Tokenizer
 from ..settings import DataSettings
 from .base import as_texts, numbered_words, word_tokenizer
@@ -26,6 +25,8 @@ class Tokens(Sequences):
     """An array with one axis is a stream, which is cut into sequences. One with two has a sequence a row."""
 
     def __init__(self, settings: DataSettings, base: Path, tokenizer: Tokenizer | None) -> None:
+        super().__init__(settings, base, tokenizer)
+
         def located(source: Any) -> Source:
             return (
                 source if isinstance(source, np.ndarray) else (base / os.path.expanduser(source)).absolute()
@@ -35,15 +36,11 @@ class Tokens(Sequences):
             "training": list(map(located, settings.tokens)),
             "held-out": list(map(located, settings.held_out)),
         }
-        self._type, self._tokenizer, self._count = settings.token_type, tokenizer, settings.samples
-        self._test_share = settings.test_share
-        self._tokenizer_path = base / os.path.expanduser(settings.tokenizer) if settings.tokenizer else None
+        self._type = settings.token_type
         self.name = "the tokens of " + ", ".join(dict.fromkeys(map(_name, self._sources["training"])))
         sources = [source for each in self._sources.values() for source in each]
         arrays = list(map(self._open, sources))
         self._digests, highest = zip(*map(_scan, sources, arrays), strict=True)
-        if any(open_token_file(each, self._type).is_described for each in sources if isinstance(each, Path)):
-            self.corrections += ("token files are now read as their index or header says",)
 
         lengths = {array.shape[1] for array in arrays if array.ndim == 2}
         if "length" in settings.model_fields_set or not lengths:
@@ -54,9 +51,8 @@ class Tokens(Sequences):
                 f"not {' and '.join(map(str, sorted(lengths)))}"
             )
         self.length = lengths.pop()
-        self.vocab_size = settings.vocab_size or min(max(*highest, 1) + 1, _MOST_TOKENS)
-        if tokenizer is not None:
-            self.take_vocabulary(tokenizer)
+        if tokenizer is None:
+            self.vocab_size = settings.vocab_size or min(max(*highest, 1) + 1, _MOST_TOKENS)
         for source, token in zip(sources, highest, strict=True):
             if token >= self.vocab_size:
                 raise HeadwiseError(
@@ -73,7 +69,7 @@ class Tokens(Sequences):
             )
 
     def _open(self, source: Source) -> np.ndarray:
-        array = open_token_file(source, self._type).ids if isinstance(source, Path) else source
+        array = open_token_file(source, self._type) if isinstance(source, Path) else source
         if array.dtype.kind not in "iu" or array.ndim not in (1, 2) or not array.size:
             raise HeadwiseError(
                 f"data: {_name(source)} must hold integer ids, as a stream or with a sequence a row, not "
@@ -92,11 +88,8 @@ class Tokens(Sequences):
         return self._tokenizer.backend if self._tokenizer else word_tokenizer(numbered_words(self.vocab_size))
 
     def files(self) -> list[Path]:
-        tokenizer = self._tokenizer_path
-        given = [] if tokenizer is None else [tokenizer, *model_files(tokenizer)]
-        return given + [
-            each for sources in self._sources.values() for each in sources if isinstance(each, Path)
-        ]
+        sources = (each for sources in self._sources.values() for each in sources)
+        return super().files() + [each for each in sources if isinstance(each, Path)]
 
     def samples(self) -> dict[str, str]:
         if self._tokenizer:
