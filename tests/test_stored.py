@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from fake_trainer import no_report
 from tiny import KEPT, TOKENS, expected
 
 from headwise.experiments import redundancy, study, train
@@ -21,6 +22,12 @@ from headwise.weights.files.supplied_code import as_own, read_code
 STORED = Path(__file__).parent / "stored"
 
 
+@pytest.fixture(autouse=True)
+def _unreported():
+    with no_report():
+        yield
+
+
 def test_a_model_of_format_1_gives_the_logits_of_transformers():
     folder = STORED / "model-format-1"
     logits = jax.jit(lambda model: model(TOKENS).logits)(load_model(folder))
@@ -29,10 +36,10 @@ def test_a_model_of_format_1_gives_the_logits_of_transformers():
 
 
 @pytest.mark.slow
-def test_a_config_and_a_checkpoint_of_format_1_resume_to_the_uninterrupted_curve(tmp_path, monkeypatch):
+def test_a_config_and_a_checkpoint_of_format_1_resume_to_the_uninterrupted_curve(tmp_path):
     stored = shutil.copytree(STORED / "training-format-1", tmp_path / "stored")
-    monkeypatch.setattr("headwise.experiments.training.command.first_weights", lambda *_, **__: None)
-    found = train(stored / "config.toml", out=stored / "run")["metrics"]
+    found = train(stored / "config.toml", out=stored / "run", callback=(rows := []).append)["metrics"]
+    assert [row["step"] for row in rows] == [6, 8]
     pd.testing.assert_frame_equal(found, pd.read_csv(stored / "uninterrupted.csv"), atol=1e-4)
 
 

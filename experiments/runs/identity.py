@@ -21,7 +21,6 @@ Key = tuple[str, ...]  # the path to a value in nested tables
 
 # Two runs that agree in these are the same run.
 IDENTITY = ("command", "options", "model_revision", "input_hashes", "seed")
-CORRECTIONS = "corrections"
 UNUSED = "unused_keys"  # in a record: the keys of a config that do nothing in its run, and are not compared
 
 

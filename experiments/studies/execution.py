@@ -18,20 +18,14 @@ from ...models.own_code import blaming
 from ..runs.folder import RunFolder
 from ..runs.job import Job
 from .scheduling import Schedule
-from .trials import Outcome, Trial, Work
+from .trials import Outcome, Trial, Watcher, Work
 from .workers import Pool, Send, pickled
 
 MakeWork = Callable[[RunFolder], Work]
 Log = Callable[[Trial, dict[str, float]], None]
 
 
-@dataclass(frozen=True)
-class _Watcher:
-    advance: Callable[[float], None]
-    log: Log
-
-
-def _attempt(work: Work, trials: Sequence[Trial], watcher: _Watcher, measured: bool) -> str:
+def _attempt(work: Work, trials: Sequence[Trial], watcher: Watcher, measured: bool) -> str:
     """Computes trials of one arm. Returns any error that need not stop the other arms."""
     try:
         with blaming(f"arm {trials[0].arm}"):
@@ -46,7 +40,7 @@ def _attempt(work: Work, trials: Sequence[Trial], watcher: _Watcher, measured: b
 
 def _in_a_worker(make: MakeWork, folder: RunFolder, task: tuple[Trial, bool], send: Send) -> None:
     folder.catch_up()
-    watcher = _Watcher(send, lambda trial, row: send((trial, row)))
+    watcher = Watcher(send, lambda trial, row: send((trial, row)))
     if crash := _attempt(make(folder), [task[0]], watcher, task[1]):
         send(crash)
 
@@ -115,7 +109,7 @@ class Executor:
             size = even_split(len(of_arm), self.schedule.together)
             for start in range(0, len(of_arm), size):
                 group = of_arm[start : start + size]
-                watcher = _Watcher(partial(self._show, group), self.log)
+                watcher = Watcher(partial(self._show, group), self.log)
                 if crash := _attempt(self._work, group, watcher, measured):
                     self._crashes[group[0].arm] = crash
                     break

@@ -2,15 +2,15 @@
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import pandas as pd
 
-from ..measures.measure import Reading
+from ..analyses.measure import Reading
 
-# Raised whenever a measure's method is corrected, so that stored outcomes are measured again.
+# Raised whenever a run's own evaluation is corrected, so that it is made again from the saved model.
 MEASURES_VERSION = 4
 
 
@@ -60,12 +60,9 @@ class Outcome:
         return Outcome(stored["validation_loss"], reading.numbers, reading.tables, reading.draws, version)
 
 
-class Watcher(Protocol):
-    def advance(self, share: float, /) -> None:
-        """Takes the share that is done of the trials being computed."""
-
-    def log(self, trial: Trial, row: dict[str, float], /) -> None:
-        """Takes a row of a learning curve."""
+class Watcher(NamedTuple):
+    advance: Callable[[float], None]  # takes the share that is done of the trials being computed
+    log: Callable[[Trial, dict[str, float]], None]  # takes a row of a learning curve
 
 
 class Work(Protocol):

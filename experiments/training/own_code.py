@@ -8,7 +8,7 @@ import optax
 from ...models.errors import HeadwiseError
 from ...models.own_parts import MODULES
 from ...weights.files.supplied_code import Definitions, as_own, named
-from ..measures.built_in import MEASURES
+from ..analyses import MEASURE_NAMES
 from .settings import TASKS
 
 # By table and key: the names that headwise itself has there.
@@ -35,7 +35,7 @@ def with_own_code(content: Mapping[str, Any], code: Definitions) -> dict[str, An
         content["model"] = model | {"edits": edits}
     if isinstance(measures := content.get("measures"), list):
         content["measures"] = [
-            name_or_code(each, "measures", [*MEASURES, "speed"], code) for each in measures
+            name_or_code(each, "measures", [*MEASURE_NAMES, "speed"], code) for each in measures
         ]
     if isinstance(content.get("arms"), dict):
         content["arms"] = _of_levels(content["arms"], code)

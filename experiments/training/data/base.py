@@ -12,9 +12,9 @@ from jaxtyping import Bool, Float, Int
 from ....models.config import ModelConfig
 from ....weights.tokenizers.tokenizer import Tokenizer
 from ...analyses.corpus import DEFAULT_LONGEST, TEXTS_FILE, Corpus
+from ...analyses.measure import Material, Measure
 from ...inputs.minimal_pairs import MinimalPairs, read_minimal_pairs
 from ...inputs.stimuli import Stimuli, read_stimuli
-from ...measures.measure import Material, Measure
 from ...runs.job import Job
 
 # The learning rate is chosen on one split, and results come from the other.
@@ -66,8 +66,6 @@ class Data(ABC):
     can_train = True  # if not, there is only held-out text
     loss_is_on_scored = False  # if not, it is on every token
     has_answers = False  # whether a model that has learned the task gets the scored tokens right
-    # Why the same config gave other tokens in an earlier release, for the refusal of that run's folder.
-    corrections: tuple[str, ...] = ()
     leak: str | None = None  # what of the held-out data reaches training without `strict_split`
 
     @property
@@ -132,12 +130,11 @@ class Data(ABC):
         self._note_leak(job)
 
     def _note_leak(self, job: Job) -> None:
-        note = (
-            f"In this run {self.leak}, since data.strict_split is false, as it is in runs that release 0.2.0 "
-            "or an earlier one began. A new run keeps them apart."
-        )
-        if self.leak and note not in job.notes:
-            job.notes.append(note)
+        if self.leak:
+            job.notes.append(
+                f"In this run {self.leak}, since data.strict_split is false, as it is in runs that release "
+                "0.2.0 or an earlier one began. A new run keeps them apart."
+            )
 
     def files(self) -> list[Path]:
         """Returns the user's files that it reads."""

@@ -13,6 +13,8 @@ from headwise.experiments.runs.parts import Parts
 from headwise.models import HeadwiseError
 from headwise.weights import load_model, load_tokenizer
 
+pytestmark = pytest.mark.usefixtures("unreported")
+
 STORED = Path(__file__).parents[2] / "stored"
 
 

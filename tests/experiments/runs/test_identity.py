@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from fake_trainer import fake_study
 
-from headwise.experiments import redundancy, study, train
+from headwise.experiments import redundancy, train
 from headwise.experiments.inputs.configs import FORMAT_DEFAULTS
 from headwise.experiments.runs import stages
 from headwise.experiments.runs.job import Job
@@ -24,9 +25,8 @@ ARMS = {"seeds": 1, "arms": {"a": {}, "b": {"model": {"ffn_width": 8}}}}
 
 
 @pytest.fixture(autouse=True)
-def _in_an_empty_folder_without_reports(tmp_path, monkeypatch):
+def _in_an_empty_folder_without_reports(tmp_path, monkeypatch, unreported):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("headwise.experiments.runs.job.write_report", lambda *_: None)
 
 
 @pytest.fixture(params=["train", "study"])
@@ -37,7 +37,7 @@ def run(request):
         config = CONFIG | {"seed": seed, "training": CONFIG["training"] | training}
         if request.param == "train":
             return train(config, out=out, overwrite=overwrite)
-        return study(config=config | ARMS, out=out, overwrite=overwrite)
+        return fake_study(config | ARMS, out=out, overwrite=overwrite)
 
     return call
 

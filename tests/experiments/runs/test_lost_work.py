@@ -95,6 +95,7 @@ def test_the_advice_to_overwrite_says_that_it_costs_the_weights(trained):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unreported")
 def test_compare_overwrites_its_own_runs_and_no_training_run_among_them(original, tiny_folder, tmp_path):
     kept = shutil.copytree(original, tmp_path / "models/mine/training")
     before = contents(kept)
@@ -129,7 +130,7 @@ def test_a_file_put_into_a_stopped_run_is_kept(tiny_folder, tmp_path, monkeypatc
 
 
 @pytest.mark.slow
-def test_a_table_that_the_user_has_edited_is_kept(tiny_folder, tmp_path):
+def test_a_table_that_the_user_has_edited_is_kept(tiny_folder, tmp_path, unreported):
     surprisal(tiny_folder, TEXTS[:2], out=tmp_path)
     (tmp_path / "words.csv").write_text("mine")
     with pytest.raises(HeadwiseError, match=r"words\.csv was changed"):

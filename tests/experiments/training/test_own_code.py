@@ -9,14 +9,14 @@ import optax
 import own_ideas
 import pandas as pd
 import pytest
-from command_line import assert_refused, headwise, in_this_process
+from command_line import assert_refused, in_this_process
+from fake_trainer import no_report
 from flax import nnx
 from own_ideas import CosineRouter, FlaxFFN, ScaledAttention, alibi, echo, embedding_norm, momentum
 from plain_interventions import check_random_variants
 from tensorboardX.proto.event_pb2 import Event
 
 from headwise.experiments import convert, heads, train
-from headwise.experiments.training import loop
 from headwise.models import HeadwiseError, KVCache
 from headwise.models.decoder import parameter_values, with_parameters
 from headwise.models.own_parts import with_parts
@@ -34,15 +34,14 @@ CUSTOM = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _without_reports(monkeypatch):
-    monkeypatch.setattr("headwise.experiments.runs.job.write_report", lambda *_: None)
+pytestmark = pytest.mark.usefixtures("unreported")
 
 
 @pytest.fixture(scope="module")
 def custom(tmp_path_factory):
     folder, rows = tmp_path_factory.mktemp("custom"), []
-    return train(CUSTOM, out=folder / "run", tensorboard=folder / "logs", callback=rows.append), rows
+    with no_report():
+        return train(CUSTOM, out=folder / "run", tensorboard=folder / "logs", callback=rows.append), rows
 
 
 @pytest.mark.slow
@@ -72,11 +71,13 @@ def test_every_row_goes_to_the_callback_and_to_tensorboard(custom):
 
 
 @pytest.mark.slow
-def test_the_state_of_the_users_optimiser_resumes_to_the_same_curve(custom, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(loop.Training, "end", None)
-        with pytest.raises(TypeError):
-            train(CUSTOM, out=tmp_path)
+def test_the_state_of_the_users_optimiser_resumes_to_the_same_curve(custom, tmp_path):
+    def stop_at_the_end(row):
+        if row["step"] == 100:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        train(CUSTOM, out=tmp_path, callback=stop_at_the_end)
     resumed = train(CUSTOM, out=tmp_path, callback=(rows := []).append)
     assert [row["step"] for row in rows] == [70, 80, 90, 100]
     pd.testing.assert_frame_equal(resumed["metrics"], custom[0]["metrics"])
@@ -155,7 +156,7 @@ def test_the_command_line_takes_names_from_the_file_that_the_user_gives(tmp_path
     assert_refused(
         in_this_process("train", "a.toml", cwd=tmp_path), "give the file that defines it with --code"
     )
-    process = headwise("train", "a.toml", "--code", own_ideas.__file__, "--out", "run", cwd=tmp_path)
+    process = in_this_process("train", "a.toml", "--code", own_ideas.__file__, "--out", "run", cwd=tmp_path)
     assert process.returncode == 0, process.stderr
     assert pd.read_csv(tmp_path / "run/metrics.csv").embedding_norm.notna().all()
     assert len(heads(tmp_path / "run/model", code=[alibi])["heads"]) == 4

@@ -14,8 +14,7 @@ STREAM = np.random.default_rng(0).integers(1, 300, 8 * 100)
 
 
 @pytest.mark.slow
-def test_stored_tokens_give_the_same_run_in_every_form(tmp_path, monkeypatch):
-    monkeypatch.setattr("headwise.experiments.runs.job.write_report", lambda *_: None)
+def test_stored_tokens_give_the_same_run_in_every_form(tmp_path, unreported):
     np.save(tmp_path / "rows.npy", STREAM.reshape(-1, 8))
     STREAM.astype("<u2").tofile(tmp_path / "stream.bin")
     forms = [STREAM, tmp_path / "rows.npy", str(tmp_path / "stream.bin"), [STREAM[:80], STREAM[80:]]]

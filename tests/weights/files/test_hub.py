@@ -2,19 +2,46 @@
 
 import hashlib
 import json
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from command_line import assert_refused, headwise
+from command_line import assert_refused, headwise, in_this_process
+from fake_trainer import no_report
+from huggingface_hub import constants, hf_api
 
 pytestmark = pytest.mark.slow
 
 COMMITS = {"main": "a" * 40, "step10": "b" * 40}
 
 
+def follow(env, monkeypatch):
+    """The hub's client reads its environment once, when it is imported. No other host can be reached."""
+    endpoint, look_up = env["HF_ENDPOINT"], socket.getaddrinfo
+
+    def loopback_only(host, *more, **options):
+        if host != "127.0.0.1":
+            pytest.fail(f"{host} is not the stand-in hub")
+        return look_up(host, *more, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
+    settings = {
+        "ENDPOINT": endpoint,
+        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": env["HF_HUB_CACHE"],
+        "HF_TOKEN_PATH": f"{env['HF_HOME']}/token",
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+
+
 @pytest.fixture
-def hub(tiny_folder, tmp_path):
+def hub(tiny_folder, tmp_path, monkeypatch):
+    """`hub.run` runs a command in this process. `hub.start` gives it one, whose whole stderr is seen."""
     files = {path.name: path.read_bytes() for path in tiny_folder.iterdir()}
     files |= {"pytorch_model.bin": b"unwanted", "modeling.py": b"unwanted"}
 
@@ -68,10 +95,13 @@ def hub(tiny_folder, tmp_path):
     server.failures = {}  # by request, the statuses that it gets before it succeeds
     env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
     env |= {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    server.run = lambda *arguments: headwise(*arguments, env=env, cwd=tmp_path)
+    server.start = lambda *arguments: headwise(*arguments, env=env, cwd=tmp_path)
+    server.run = lambda *arguments: in_this_process(*arguments, cwd=tmp_path)
+    follow(env, monkeypatch)
     server.stop = lambda: (server.shutdown(), server.server_close())
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    yield server
+    with no_report():
+        yield server
     server.stop()
 
 
@@ -98,7 +128,7 @@ def test_only_the_needed_files_are_fetched_and_they_serve_offline(hub, tmp_path)
     offline = hub.run(*job)
     assert offline.returncode == 0
     assert "No tokenizer_config.json is in the cache" in offline.stdout
-    assert_refused(hub.run("redundancy", "lab/tiny"), "is not in the cache, and the hub cannot be reached")
+    assert_refused(hub.start("redundancy", "lab/tiny"), "is not in the cache, and the hub cannot be reached")
     assert_refused(hub.run("inspect", "lab/other"), "the hub cannot be reached")
 
 
@@ -112,7 +142,8 @@ def test_only_the_needed_files_are_fetched_and_they_serve_offline(hub, tmp_path)
     ],
 )
 def test_a_model_that_cannot_be_had_gets_one_line(hub, arguments, message):
-    assert_refused(hub.run("inspect", *arguments), message)
+    run = hub.start if "gated" in message else hub.run
+    assert_refused(run("inspect", *arguments), message)
 
 
 SCORE = ("surprisal", "lab/tiny", "--texts", "a.txt", "--out", "out", "--overwrite")
@@ -125,7 +156,7 @@ def one_text(tmp_path):
 
 def test_a_rate_limit_is_waited_out_or_named(hub, one_text):
     hub.failures = {"api": [429] * 99}
-    assert_refused(hub.run("inspect", "lab/tiny"), "the hub is limiting requests (HTTP 429")
+    assert_refused(hub.start("inspect", "lab/tiny"), "the hub is limiting requests (HTTP 429")
     hub.failures = {request: [429] for request in ("api", "HEAD model.safetensors", "GET model.safetensors")}
     assert hub.run(*SCORE).returncode == 0
     assert not any(hub.failures.values())
@@ -134,7 +165,7 @@ def test_a_rate_limit_is_waited_out_or_named(hub, one_text):
 def test_forbidden_weights_are_not_an_unknown_model(hub, one_text):
     hub.failures = {"HEAD model.safetensors": [403] * 99}
     assert_refused(
-        hub.run(*SCORE), "lab/tiny exists, but the hub refuses its file model.safetensors (HTTP 403)"
+        hub.start(*SCORE), "lab/tiny exists, but the hub refuses its file model.safetensors (HTTP 403)"
     )
 
 
