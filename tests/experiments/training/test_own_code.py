@@ -74,9 +74,9 @@ def test_every_row_goes_to_the_callback_and_to_tensorboard(custom):
 def test_the_state_of_the_users_optimiser_resumes_to_the_same_curve(custom, tmp_path):
     def stop_at_the_end(row):
         if row["step"] == 100:
-            raise InterruptedError
+            raise ZeroDivisionError
 
-    with pytest.raises(InterruptedError):
+    with pytest.raises(ZeroDivisionError):
         train(CUSTOM, out=tmp_path, callback=stop_at_the_end)
     resumed = train(CUSTOM, out=tmp_path, callback=(rows := []).append)
     assert [row["step"] for row in rows] == [70, 80, 90, 100]
