@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any, Self
+from typing import Self
 
 import jax
 
@@ -39,10 +39,12 @@ def _attempt(work: Work, trials: Sequence[Trial], watcher: Watcher, measured: bo
 
 
 def _in_a_worker(make: MakeWork, folder: RunFolder, task: tuple[Trial, bool], send: Send) -> None:
+    """Sends the share that is done, a trial with a row of its curve, or the text of an error."""
     folder.catch_up()
     watcher = Watcher(send, lambda trial, row: send((trial, row)))
     if crash := _attempt(make(folder), [task[0]], watcher, task[1]):
         send(crash)
+    send(1.0)
 
 
 @dataclass
@@ -143,13 +145,11 @@ class Executor:
             running[worker], self._last_arm[worker] = trial, trial.arm
             return trial, measured
 
-        def receive(worker: int, message: Any) -> None:
+        for worker, message in pool.run(next_task):
             if isinstance(message, tuple):
                 self.log(*message)
             elif isinstance(message, str):
                 self._crashes[running[worker].arm] = message
             else:
                 self._show([running[worker]], message)
-
-        pool.run(next_task, receive, lambda worker: self._show([running[worker]], 1))
         self.job.storage().catch_up()

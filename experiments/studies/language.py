@@ -1,6 +1,5 @@
 """A checked study of language models: each arm's recipe, and the question that it is to settle."""
 
-from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
@@ -18,8 +17,7 @@ from ..training.data.sources import open_data
 from ..training.data.text import Text
 from ..training.recipe import Recipe, Setup
 from ..training.settings import UNRECORDED_DATA
-from ..training.unused import refuse_unused
-from .arms import Arm, comparisons, expand_arms
+from .arms import Arm, Comparison, comparisons, expand_arms
 from .controls import check_control
 from .definition import StudyConfig
 from .runner import Grid
@@ -46,11 +44,15 @@ class LanguageStudy(Setup[StudyConfig]):
         """By name. The first is the baseline."""
         return {arm.name: arm for arm in expand_arms(self.plan)}
 
+    @cached_property
+    def comparisons(self) -> list[Comparison]:
+        return comparisons(list(self.arms.values()))
+
     def read_recipes(self) -> dict[str, Recipe]:
-        arms, opened = self.arms.values(), {}
         parse_choice(self.plan.budget, "budget", Budget._fields)
         recipes: dict[str, Recipe] = {}
-        for arm in arms:
+        opened: dict[str, Data] = {}
+        for arm in self.arms.values():
             baseline = next(iter(recipes.values()), None)
             with naming(f"arm {arm.name}"):
                 if baseline and arm.same_loss_as:
@@ -64,7 +66,7 @@ class LanguageStudy(Setup[StudyConfig]):
                 )
             if arm.same_loss_as and recipes[arm.same_loss_as].data is not recipes[arm.name].data:
                 raise HeadwiseError(f"arm {arm.name}: {arm.same_loss_as} has other data than the baseline")
-        if not comparisons(list(arms)):
+        if not self.comparisons:
             raise HeadwiseError("no arm is compared with another; give one an 'against'")
         return recipes
 
@@ -96,19 +98,8 @@ class LanguageStudy(Setup[StudyConfig]):
             data.stored_in = f"data/{digest(tokens)[:12]}"
         return opened.setdefault(digest([tokens, repr(arm.plan.data.recorded())]), data)
 
-    def refuse_unused_keys(self, tables: Collection[str]) -> None:
-        """Refuses a key in one of the `tables` that does nothing in any of the arms that have it."""
-        for key in dict.fromkeys(key for each in self.recipes.values() for key in each.unused):
-            table, _, name = key.partition(".")
-            having = {arm: each for arm, each in self.recipes.items() if name in each.plan.given(table)}
-            if table in tables and having and all(key in each.unused for each in having.values()):
-                arm, recipe = next(iter(having.items()))
-                with naming(self.name), naming(f"arm {arm}"):
-                    refuse_unused({table: [name]}, {key: recipe.unused[key]})
-
-    def recorded(self) -> tuple[dict[str, Any], dict[str, tuple[str, object]]]:
-        options = self.plan.model_dump(exclude=_UNRECORDED)
-        return options | {"model": self.recorded_model(), "order": list(self.arms)}, {}
+    def recorded(self, model: dict[str, Any]) -> tuple[dict[str, Any], dict[str, tuple[str, object]]]:
+        return self.plan.model_dump(exclude=_UNRECORDED) | {"model": model, "order": list(self.arms)}, {}
 
     def record(self, run: RunOptions) -> Record:
         record = super().record(run)

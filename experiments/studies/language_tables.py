@@ -13,7 +13,7 @@ from ..report.wording import counted, listed, number
 from ..runs.job import Job
 from ..training.recipe import Recipe
 from ..training.run import model_folder
-from .arms import Arm, comparisons
+from .arms import Arm
 from .language import LanguageStudy
 from .looks import at_this_look
 from .runner import Runs
@@ -87,12 +87,7 @@ def language_tables(study: LanguageStudy, runs: Runs, job: Job) -> tuple[dict[st
         )
     asked = study.question._replace(objection=partial(_objection, study, unlearned))
     tabulate = partial(
-        summary_tables,
-        runs,
-        table,
-        comparisons(list(study.arms.values())),
-        asked,
-        has_training_noise=study.has_training_noise,
+        summary_tables, runs, table, study.comparisons, asked, has_training_noise=study.has_training_noise
     )
     tables = at_this_look(job.storage(), "language", table.seed.nunique(), tabulate)
     rateless = [
@@ -160,11 +155,11 @@ def _tokens_to(target: float, curve: pd.DataFrame | None) -> float:
 
 def _learned(study: LanguageStudy, runs: pd.DataFrame) -> tuple[list[bool], list[str]]:
     """Returns whether each run has learned its task, and a note that says what that takes if one has not."""
-    bars = {name: each.competence() for name, each in study.recipes.items()}
-    learned = [
-        bars[arm].is_met(*scores) for arm, *scores in zip(runs.arm, runs.loss, runs.accuracy, strict=True)
-    ]
-    missed = dict.fromkeys(str(bars[arm]) for arm, has in zip(runs.arm, learned, strict=True) if not has)
+    recipes = [study.recipes[arm] for arm in runs.arm]
+    learned = list(map(Recipe.has_learned, recipes, runs.loss, runs.accuracy))
+    missed = dict.fromkeys(
+        each.what_learning_takes() for each, has in zip(recipes, learned, strict=True) if not has
+    )
     return learned, [f"To have learned its task, a run needs {' or '.join(missed)}."] if missed else []
 
 

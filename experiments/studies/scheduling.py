@@ -31,13 +31,10 @@ class Schedule(NamedTuple):
     together: int = 1  # runs in one compiled step
 
 
-def check_parallel(parallel: int | None) -> None:
-    if parallel is not None and (type(parallel) is not int or parallel < 1):
-        raise HeadwiseError(f"parallel must be a whole number from 1, not {parallel!r:.40}")
-
-
 def choose_schedule(parallel: int | None, load: Load, *, on_mesh: bool) -> Schedule:
     """`parallel` is the user's choice. `on_mesh` says that the user has split each run over devices."""
+    if parallel is not None and (type(parallel) is not int or parallel < 1):
+        raise HeadwiseError(f"parallel must be a whole number from 1, not {parallel!r:.40}")
     if on_mesh or jax.process_count() > 1:
         if parallel not in (None, 1):
             raise HeadwiseError(

@@ -23,13 +23,12 @@ from ..training.logs import Logs
 from ..training.memory import training_bytes
 from ..training.run import model_folder
 from . import report
-from .arms import comparisons
 from .definition import StudyConfig
 from .execution import Executor
 from .language import LanguageStudy
 from .language_tables import TABLES, language_tables, runs_table
 from .runner import Runs, run_arms
-from .scheduling import Load, Schedule, check_parallel, choose_schedule
+from .scheduling import Load, Schedule, choose_schedule
 from .summary import seeds_for_study
 from .trainer import Trainer
 from .trials import Trial, name_key
@@ -62,7 +61,6 @@ class Definition(NamedTuple):
 def run_study(
     definition: Definition, options: TrainingOptions, parallel: int | None, trainer: type[Trainer] = Trainer
 ) -> Result:
-    check_parallel(parallel)
     logs, addition = Logs(options.tensorboard, options.callback), definition.addition
     study, record, run = LanguageStudy.open(
         definition.keys, definition.title, definition.content, definition.base, options
@@ -120,10 +118,9 @@ def _make_runs(
     plan, grid, notes = study.plan, study.grid, []
 
     def seeds_in_all(first_stage: Runs) -> int:
-        if not (plan.half_width and study.has_training_noise):
-            return grid.seeds
+        assert plan.half_width is not None
         table, half_width = runs_table(study, first_stage), study.in_primary_unit(plan.half_width)
-        needed = seeds_for_study(table, comparisons(list(study.arms.values())), study.question, half_width)
+        needed = seeds_for_study(table, study.comparisons, study.question, half_width)
         notes.append(_precision_note(study, half_width, needed))
         return max(min(needed, plan.max_seeds), plan.seeds)
 
@@ -136,7 +133,9 @@ def _make_runs(
     work, modules = partial(LanguageWork, study, trainer), set(_own_modules(plan.model_dump()))
     try:
         with Executor(work, schedule, job, grid.size, log, modules).running(label) as execute:
-            runs = run_arms(grid, execute, seeds_in_all if plan.half_width else None)
+            runs = run_arms(
+                grid, execute, seeds_in_all if plan.half_width and study.has_training_noise else None
+            )
     finally:
         _free_names(list(grid.rates), job.storage())
     if not runs.crash:  # or a search may be unfinished

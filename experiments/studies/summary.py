@@ -190,7 +190,7 @@ def summary_tables(
 
 
 def _moved(table: pd.DataFrame, **before: str) -> pd.DataFrame:
-    """Keeps the columns that release 0.1.0 had in their places."""
+    """Puts each named column before the other."""
     for name, other in before.items():
         table.insert(table.columns.tolist().index(other), name, table.pop(name))
     return table

@@ -101,17 +101,6 @@ def _starting_processes() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _blaming_a_killed_worker() -> Iterator[None]:
-    try:
-        yield
-    except loky.BrokenProcessPool as error:
-        raise HeadwiseError(
-            "a worker process was killed, as when memory runs out; the same command, with a lower --parallel "
-            "if that was the cause, resumes the study"
-        ) from error
-
-
 class _Worker(NamedTuple):
     executor: Any
     line: Connection
@@ -133,29 +122,33 @@ class Pool:
                 )
             self._workers.append(_Worker(executor, ours))
 
-    @_blaming_a_killed_worker()
-    def run(
-        self,
-        next_task: Callable[[int], Any],
-        receive: Callable[[int, Any], None],
-        done: Callable[[int], None],
-    ) -> None:
-        """Keeps each worker on `next_task(its number)` until that gives None and all have finished."""
-        while True:
-            for number, worker in enumerate(self._workers):
-                if number not in self._running.values() and (task := next_task(number)) is not None:
-                    with _starting_processes():  # its first task starts a worker
-                        self._running[worker.executor.submit(_call, task)] = number
-            if not self._running:
-                return
-            finished = wait(self._running, _SECONDS_BETWEEN_MESSAGES, FIRST_COMPLETED).done
-            for number, worker in enumerate(self._workers):
-                while worker.line.poll():
-                    receive(number, worker.line.recv())
-            for future in finished:
-                number = self._running.pop(future)
-                future.result()
-                done(number)
+    def run(self, next_task: Callable[[int], Any]) -> Iterator[tuple[int, Any]]:
+        """Keeps each worker on `next_task(its number)` until that gives None and all have finished.
+
+        Yields each message that a task sends, after its worker's number.
+        """
+        try:
+            while self._hand_out(next_task):
+                finished = wait(self._running, _SECONDS_BETWEEN_MESSAGES, FIRST_COMPLETED).done
+                for number, worker in enumerate(self._workers):
+                    while worker.line.poll():
+                        yield number, worker.line.recv()
+                for future in finished:
+                    del self._running[future]
+                    future.result()
+        except loky.BrokenProcessPool as error:
+            raise HeadwiseError(
+                "a worker process was killed, as when memory runs out; the same command, with a lower "
+                "--parallel if that was the cause, resumes the study"
+            ) from error
+
+    def _hand_out(self, next_task: Callable[[int], Any]) -> bool:
+        """Returns whether any worker is busy."""
+        for number, worker in enumerate(self._workers):
+            if number not in self._running.values() and (task := next_task(number)) is not None:
+                with _starting_processes():  # its first task starts a worker
+                    self._running[worker.executor.submit(_call, task)] = number
+        return bool(self._running)
 
     def close(self) -> None:
         """Workers that are still busy save their checkpoints first."""

@@ -1,9 +1,7 @@
 """A MODEL whose KV heads are fitted on the training data before training starts."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
@@ -19,7 +17,6 @@ from ..runs.identity import digest
 from ..runs.job import Job
 from ..runs.memory import require_memory
 from ..runs.subject import Subject
-from .architecture import TrainedModel
 from .checkpoints import read_trained, write_trained
 from .data.base import Data
 from .initialisation import trained_weights
@@ -34,6 +31,12 @@ class FittedStart:
     config: ModelConfig  # with the fewer KV heads
     data: Data
     max_tokens: int
+
+    def __post_init__(self) -> None:
+        if not self.data.can_train:
+            raise HeadwiseError(
+                "data: KV heads are fitted on the training text, so give files beside held_out"
+            )
 
     @cached_property
     def _windows(self) -> np.ndarray:
@@ -81,17 +84,6 @@ class FittedStart:
 
     def load(self, folder: RunFolder, settings: TrainingSettings, mesh: Mesh | None) -> Decoder:
         return read_trained(folder.path / self._name, self.config, settings, mesh)
-
-
-def fitted_start(
-    table: Mapping[str, Any], config: ModelConfig, data: Data, start: Subject | None
-) -> FittedStart | None:
-    """Returns the fit that a checked `[model]` table asks for, if any."""
-    if not (start and is_merged(config, start)) or (asked := TrainedModel.of(table)).kv_method != "fitted":
-        return None
-    if not data.can_train:
-        raise HeadwiseError("data: KV heads are fitted on the training text, so give files beside held_out")
-    return FittedStart(start, config, data, asked.calibration_tokens)
 
 
 def is_merged(config: ModelConfig, start: Subject | None) -> bool:

@@ -19,7 +19,7 @@ from ...weights.files.hosts import on_first
 from ...weights.files.interrupts import HeldSignal, held_signals
 from .checkpoints import Checkpoints
 from .initialisation import trained_weights
-from .run import Diverged, TrainingRun, falls_on
+from .run import TrainingRun, falls_on
 from .step import State, language_step
 
 _STEPS_BETWEEN_CHECKS = 20  # reading a loss makes the host wait for the device
@@ -54,8 +54,7 @@ def naming_the_checkpoint(checkpoints: Checkpoints) -> Iterator[None]:
     except (HeadwiseError, OSError) as error:
         if (latest := checkpoints.latest()) is None or f"checkpoint {latest}" in str(error):
             raise
-        kind = Diverged if isinstance(error, Diverged) else HeadwiseError
-        raise kind(f"{error}. The last good checkpoint is {latest}") from error
+        raise HeadwiseError(f"{error}. The last good checkpoint is {latest}") from error
     except BaseException as error:
         if not isinstance(error, Exception) and (latest := checkpoints.latest()):  # an interrupt
             error.add_note(f"the last checkpoint is {latest}")

@@ -1,9 +1,11 @@
 """A checked config: the recipe of each model that it trains, and what those share."""
 
-from abc import ABC, abstractmethod
-from contextlib import nullcontext
+import math
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from jax.sharding import Mesh
 
@@ -17,27 +19,28 @@ from ..analyses.calibration import AVERAGING_NOTE
 from ..analyses.catalogue import chosen_measures
 from ..analyses.measure import Material
 from ..inputs.configs import naming, validated
+from ..report.wording import number
 from ..runs.folder import RunFolder
 from ..runs.identity import UNUSED, with_stored_defaults
 from ..runs.job import Job, describe_run
 from ..runs.options import RunOptions
 from ..runs.record import Record
 from ..runs.subject import Subject, config_origin
-from .architecture import TrainedModel, open_start
+from .architecture import TrainedModel, open_start, read_architecture
 from .command import TrainingOptions
-from .competence import Competence
 from .data.base import Data, checked_material
 from .data.sources import open_data
-from .fitted_start import fitted_start, is_merged
+from .fitted_start import FittedStart, is_merged
 from .initialisation import fresh_model, trained_weights
 from .memory import require_training_memory, training_mesh
 from .own_checks import check_own_code, require_causal
 from .own_code import with_own_code
 from .parametrisation import parametrised
 from .settings import TrainConfig
-from .unused import unused_keys
+from .unused import refuse_unused, unused_keys
 
 Config = TypeVar("Config", bound=TrainConfig)
+_BELOW_FREQUENCIES = 0.95
 
 
 class Recipe:
@@ -58,7 +61,13 @@ class Recipe:
             )
         check_own_code(config, self.settings, data.length)
         self.config = parametrised(config, self.settings)
-        self.fitted = fitted_start(plan.model, self.config, data, start)
+        self.fitted = None
+        if (
+            start
+            and is_merged(config, start)
+            and (asked := TrainedModel.of(plan.model)).kv_method == "fitted"
+        ):
+            self.fitted = FittedStart(start, self.config, data, asked.calibration_tokens)
         self.unused = unused_keys(plan, self.config, start)  # the keys that would do nothing, with reasons
 
     @property
@@ -66,8 +75,22 @@ class Recipe:
         """The MODEL as it was before any merge, if the settings distil."""
         return self.start if self.settings.distil else None
 
-    def competence(self) -> Competence:
-        return Competence.of(self.data, self.plan.data.target_accuracy)
+    @cached_property
+    def _loss_to_beat(self) -> float:
+        return _BELOW_FREQUENCIES * self.data.frequency_loss()
+
+    def has_learned(self, loss: float, accuracy: float) -> bool:
+        """A model that has not says nothing about its architecture. One that diverged has a loss of NaN."""
+        if self.data.has_answers:
+            return math.isfinite(loss) and not accuracy < self.plan.data.target_accuracy
+        return loss < self._loss_to_beat
+
+    def what_learning_takes(self) -> str:
+        if self.data.has_answers:
+            target = self.plan.data.target_accuracy
+            return f"an accuracy of {target:.0%} on the scored tokens (data.target_accuracy)"
+        loss = number(self._loss_to_beat)
+        return f"a loss below {loss} bits, which is 5% better than knowing how common each token is"
 
     def merge_heads(self, job: Job) -> list[str]:
         """Makes any fit that its runs start from. Returns notes on how heads are merged."""
@@ -88,10 +111,13 @@ class Recipe:
         return placed(model, mesh, over_data=self.settings.shard_state)
 
 
-class Setup(ABC, Generic[Config]):
-    """The constructor checks the config `name`, whose paths count from `base`, and does no long work."""
+class Setup(Generic[Config]):
+    """A config of `train`, or with a subclass of a study. Its paths count from `base`.
 
-    command: ClassVar[str]
+    The constructor checks it, and does no long work.
+    """
+
+    command = "train"
 
     def __init__(
         self, name: str, plan: Config, base: Path, seed: int, mesh: MeshSpec = None, code: Code = None
@@ -125,14 +151,17 @@ class Setup(ABC, Generic[Config]):
 
         return *with_stored_defaults(prepare, content, run.out, run.overwrite), run
 
-    @abstractmethod
     def read_recipes(self) -> dict[str, Recipe]:
         """Returns the recipes by arm. A config without arms has one, whose name is empty."""
+        if "speed" in self.plan.measures:
+            raise HeadwiseError("measures: speed compares architectures, so only a study has it")
+        config = read_architecture(self.plan.model, self.data, self.start)
+        return {"": Recipe(self.plan, config, self.data, self.start)}
 
     def material(self, arm: str = "") -> Material:
         """Returns what the arm's models are measured on, or refuses a measure that cannot run on them."""
         recipe = self.recipes[arm]
-        with naming(f"arm {arm}") if arm else nullcontext():
+        with _naming_the_arm(arm):
             return checked_material(
                 self.measures, recipe.data, recipe.config, self.plan.ablate_layer, self.seed
             )
@@ -153,14 +182,22 @@ class Setup(ABC, Generic[Config]):
             if recipe.fitted:
                 recipe.fitted.require_memory()
 
-    @abstractmethod
-    def recorded(self) -> tuple[dict[str, Any], dict[str, tuple[str, object]]]:
-        """Returns the options of the run's record, and any inputs beside the data."""
+    def refuse_unused_keys(self, tables: Collection[str]) -> None:
+        """Refuses a key in one of the `tables` that does nothing in any of the recipes that have it."""
+        for key in dict.fromkeys(key for each in self.recipes.values() for key in each.unused):
+            table, _, name = key.partition(".")
+            having = {arm: each for arm, each in self.recipes.items() if name in each.plan.given(table)}
+            if table in tables and having and all(key in each.unused for each in having.values()):
+                arm, recipe = next(iter(having.items()))
+                with naming(self.name), _naming_the_arm(arm):
+                    refuse_unused({table: [name]}, {key: recipe.unused[key]})
 
-    def recorded_model(self) -> dict[str, Any]:
-        """Returns the keys that the config gives, and the way in which a trained model's heads merge."""
-        table = {key: value for key, value in self.plan.model.items() if key != "from"}
-        return {"kv_method": TrainedModel().kv_method} | table if self.start else table
+    def recorded(self, model: dict[str, Any]) -> tuple[dict[str, Any], dict[str, tuple[str, object]]]:
+        """Returns the options of the run's record, and any inputs beside the data."""
+        plan, pairs = self.plan, self.pairs
+        options = {"architecture": model, "data": plan.data.recorded(), "training": plan.training.recorded()}
+        options |= {"measures": plan.measures, "ablate_layer": plan.ablate_layer}
+        return options, {"minimal pairs": (pairs.source, pairs.content())} if pairs else {}
 
     def record(self, run: RunOptions) -> Record:
         """Checks the memory, and describes the run. It fetches the weights of any starting model."""
@@ -168,7 +205,10 @@ class Setup(ABC, Generic[Config]):
         if has_own_head := bool(self.start and self.start.keep_stored_head()):  # another architecture
             self.recipes = self.read_recipes()
             self.require_memory()
-        options, inputs = self.recorded()
+        model = {key: value for key, value in self.plan.model.items() if key != "from"}  # without defaults
+        options, inputs = self.recorded(
+            {"kv_method": TrainedModel().kv_method} | model if self.start else model
+        )
         options |= {"output_head": "as stored" if has_own_head else None}
         inputs = {"text": (self.data.name, self.data_identity)} | inputs
         origin = config_origin(self.name, self.start, self.mesh)
@@ -188,3 +228,7 @@ class Setup(ABC, Generic[Config]):
             return []
         name = self.start.name
         return [f"{name} is marked as tied, but its stored output head differs; the head is kept, untied."]
+
+
+def _naming_the_arm(arm: str) -> AbstractContextManager[None]:
+    return naming(f"arm {arm}") if arm else nullcontext()

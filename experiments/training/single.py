@@ -2,7 +2,6 @@
 
 from contextlib import closing
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,13 +9,11 @@ import pandas as pd
 from ...metrics.statistics.intervals import mean_with_interval
 from ...models.budget import count_budget
 from ...models.decoder import Decoder
-from ...models.errors import HeadwiseError
 from ...weights.files.hosts import on_first
-from ..inputs.configs import ConfigSource, naming, read_config
+from ..inputs.configs import ConfigSource, read_config
 from ..runs.job import start_job
 from ..runs.result import Result
 from . import report
-from .architecture import read_architecture
 from .checkpoints import read_trained
 from .command import TrainingOptions
 from .curves import Row, curve_table
@@ -24,40 +21,17 @@ from .data.base import Data
 from .evaluation import evaluate_model
 from .logs import Logs
 from .loop import naming_the_checkpoint, train_runs
-from .recipe import Recipe, Setup
+from .recipe import Setup
 from .run import TrainingRun
 from .settings import TrainConfig
-from .unused import refuse_unused
-
-
-class SingleModel(Setup[TrainConfig]):
-    command = "train"
-
-    def read_recipes(self) -> dict[str, Recipe]:
-        if "speed" in self.plan.measures:
-            raise HeadwiseError("measures: speed compares architectures, so only a study has it")
-        config = read_architecture(self.plan.model, self.data, self.start)
-        return {"": Recipe(self.plan, config, self.data, self.start)}
-
-    def recorded(self) -> tuple[dict[str, Any], dict[str, tuple[str, object]]]:
-        plan, pairs = self.plan, self.pairs
-        options = {
-            "architecture": self.recorded_model(),
-            "data": plan.data.recorded(),
-            "training": plan.training.recorded(),
-            "measures": plan.measures,
-            "ablate_layer": plan.ablate_layer,
-        }
-        return options, {"minimal pairs": (pairs.source, pairs.content())} if pairs else {}
 
 
 def train_one(config: ConfigSource, options: TrainingOptions) -> Result:
     name, content, base = read_config(config)
     logs = Logs(options.tensorboard, options.callback)
-    setup, record, run = SingleModel.open(TrainConfig, name, content, base, options)
+    setup, record, run = Setup.open(TrainConfig, name, content, base, options)
     (recipe,) = setup.recipes.values()
-    with naming(name):
-        refuse_unused(content, recipe.unused)
+    setup.refuse_unused_keys(["model", "data", "training"])
     names = ["metrics", "summary", "load"] if recipe.config.sparse_layers else ["metrics", "summary"]
     with start_job(record, run, tables=names, reads=[config, *setup.files()]) as job, closing(logs):
         folder, settings, seed = job.storage(), recipe.settings, run.seed
@@ -81,10 +55,9 @@ def train_one(config: ConfigSource, options: TrainingOptions) -> Result:
         tables = {"metrics": curve} | _final_tables(model, recipe.data, settings.batch, seed)
         notes = [f"The trained model is {saved}.", *setup.head_notes(), *merging, *report.notes(tables)]
         notes += setup.pairs.notes if setup.pairs else []
-        if settings.steps and setup.start is None:
-            competence, last = recipe.competence(), curve.iloc[-1]
-            if not competence.is_met(last.loss, last.accuracy):
-                notes.append(f"The model has not learned its task, which takes {competence}.")
+        last = curve.iloc[-1]
+        if settings.steps and setup.start is None and not recipe.has_learned(last.loss, last.accuracy):
+            notes.append(f"The model has not learned its task, which takes {recipe.what_learning_takes()}.")
         return job.finish(report, recipe.data.name, tables, notes)
 
 

@@ -20,7 +20,7 @@ from ...studies.trials import Outcome
 from ...training.settings import TrainingSettings
 from ...training.step import State, Values, compile_step, first_state, schedule
 from .constructions import one_head
-from .settings import ClassifierDesign, ClassifierSettings
+from .settings import NONLINEAR, TASKS, WIDER, ClassifierArm, ClassifierSettings
 
 POINTS, NOISE, EDGE = 8, 0.2, 2.0
 _HELD_OUT, _CENTRES = 4096, 256
@@ -112,18 +112,21 @@ def _loss(margins: np.ndarray) -> float:
 
 
 def train_classifier(
-    design: ClassifierDesign, task: str, plan: ClassifierSettings, seed: int, rate: float, *, boundary: bool
+    arm: ClassifierArm, plan: ClassifierSettings, seed: int, rate: float, *, boundary: bool
 ) -> Outcome:
-    shape = (plan.width, plan.width * 5 // 4 if design.wider else plan.width, design.residual_layers or 1)
+    task = arm.part if arm.part in TASKS else "curved"
+    shape = (plan.width, plan.width * 5 // 4 if arm.kind == WIDER else plan.width, arm.layers or 1)
+    # What arms of one shape differ in, as data, so that they share a compilation.
+    switches = np.array([arm.strength, arm.kind == NONLINEAR, arm.layers > 0], "f")
     settings = TrainingSettings(steps=plan.steps, batch=plan.batch, weight_decay=1e-4)
     state, step = first_state(_first_values(shape, seed), settings), _step(shape, settings)
     rng = np.random.default_rng([0, seed])
     for step_rate in schedule(settings, rate):
-        batch = (*_draw(rng, plan.batch, task), design.switches)
+        batch = (*_draw(rng, plan.batch, task), switches)
         state, _ = step(state, tuple(each[None] for each in batch), step_rate)
 
     def logits(points: np.ndarray) -> np.ndarray:
-        return np.asarray(_logits(shape, state.values, points, design.switches), float)
+        return np.asarray(_logits(shape, state.values, points, switches), float)
 
     held_out = [_draw(np.random.default_rng([split]), _HELD_OUT, task) for split in (1, 2)]
     validation, test = margins = np.array(
@@ -132,10 +135,10 @@ def train_classifier(
     if not np.isfinite(margins).all():
         return Outcome()  # it diverged
     points = held_out[1][0][:_CENTRES]
-    jets, values = _jets(shape, state.values, points, design.switches)
+    jets, values = _jets(shape, state.values, points, switches)
     variance = np.asarray(values).var(0).sum()
     curvature, proxy = (pd.Series(np.asarray(each), dtype=float).dropna() for each in _geometry(jets, values))
-    gated = design.strength is not None
+    gated = not arm.kind.startswith("ungated")
     measures = {
         "loss": _loss(test),
         "accuracy": (test > 0).mean(),

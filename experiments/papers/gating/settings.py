@@ -1,10 +1,8 @@
 """The table `[classifiers]`, which adds the gating paper's classifiers to a study, and their arms."""
 
 from collections.abc import Iterator, Mapping
-from itertools import product
 from typing import Annotated, NamedTuple
 
-import numpy as np
 import pandas as pd
 from pydantic import Field
 
@@ -30,55 +28,37 @@ class WithClassifiers(StudyConfig):
     classifiers: ClassifierSettings | None = None
 
 
-class ClassifierDesign(NamedTuple):
-    strength: float | None  # None: there is no gate
-    wider: bool = False  # by as many parameters as a gate has
-    nonlinear: bool = False  # SiLU where the gate would be
-    residual_layers: int = 0  # 0: one layer, and no residual stream
-
-    @property
-    def switches(self) -> np.ndarray:
-        """What arms of one shape differ in, as data, so that they share a compilation."""
-        return np.array([self.strength or 0, self.nonlinear, self.residual_layers > 0], "f")
-
-
 TASKS = ("curved", "linear")
-CONTROLS = {
-    "ungated-wider": ClassifierDesign(None, wider=True),
-    "ungated-nonlinear": ClassifierDesign(None, nonlinear=True),
-}
+# Without a gate: wider by as many parameters as one has; and with SiLU where it would be.
+WIDER, NONLINEAR = CONTROLS = ("ungated-wider", "ungated-nonlinear")
 
 
 class ClassifierArm(NamedTuple):
     part: str  # a task, or "depth" for the residual stacks
     kind: str  # "alpha" for a gate of some strength, a control's name, or for a stack "gated" or "ungated"
-    design: ClassifierDesign
+    strength: float = 0.0
+    layers: int = 0  # of a stack. Other arms have one layer, and no residual stream
 
     @property
     def name(self) -> str:
         """Such as `curved/alpha-0.5`, `linear/ungated-wider` or `depth/gated-4`."""
-        level = self.design.strength if self.kind == "alpha" else self.design.residual_layers or None
+        level = self.strength if self.kind == "alpha" else self.layers or None
         return f"{self.part}/{self.kind}" + ("" if level is None else f"-{level:g}")
 
 
 def classifier_arms(plan: ClassifierSettings) -> dict[str, ClassifierArm]:
-    designs = [
-        *(("alpha", ClassifierDesign(each)) for each in sorted({0.0, 1.0, *plan.strengths})),
-        *CONTROLS.items(),
-    ]
-    arms = [ClassifierArm(task, kind, design) for kind, design in designs for task in TASKS]
-    for depth, (kind, strength) in product(sorted(set(plan.depths)), (("ungated", None), ("gated", 1.0))):
-        arms.append(ClassifierArm("depth", kind, ClassifierDesign(strength, residual_layers=depth)))
+    strengths = sorted({0.0, 1.0, *plan.strengths})
+    arms = [ClassifierArm(task, "alpha", strength) for strength in strengths for task in TASKS]
+    arms += [ClassifierArm(task, control) for control in CONTROLS for task in TASKS]
+    for depth in sorted(set(plan.depths)):
+        arms += [ClassifierArm("depth", "ungated", 0.0, depth), ClassifierArm("depth", "gated", 1.0, depth)]
     return {arm.name: arm for arm in arms}
 
 
 def arm_rows(table: pd.DataFrame, arms: Mapping[str, ClassifierArm], part: str, kind: str) -> pd.DataFrame:
     """Returns the rows of the arms of one part and kind, with their `strength` and `layers`."""
-    rows = table[table.arm.isin([name for name, arm in arms.items() if (arm.part, arm.kind) == (part, kind)])]
-    designs = [arms[name].design for name in rows.arm]
-    return rows.assign(
-        strength=[each.strength or 0 for each in designs], layers=[each.residual_layers for each in designs]
-    )
+    described = pd.DataFrame(arms.values(), list(arms)).query("part == @part and kind == @kind")
+    return table.join(described[["strength", "layers"]], on="arm", how="inner")
 
 
 def compared(arms: Mapping[str, ClassifierArm]) -> Iterator[tuple[str, str]]:

@@ -57,9 +57,9 @@ class _Classifiers:
             parts.remember(trial.key, partial(self._train, trial))
 
     def _train(self, trial: Trial) -> dict[str, Any]:
-        part, _, design = classifier_arms(self.plan)[trial.arm]
-        task, pictured = (part, trial.seed == self.seed) if part in TASKS else ("curved", False)
-        return train_classifier(design, task, self.plan, trial.seed, trial.rate, boundary=pictured).to_json()
+        arm = classifier_arms(self.plan)[trial.arm]
+        pictured = arm.part in TASKS and trial.seed == self.seed
+        return train_classifier(arm, self.plan, trial.seed, trial.rate, boundary=pictured).to_json()
 
 
 def _run(study: WithClassifiers, seed: int, parallel: int | None, job: Job) -> Findings:
@@ -70,9 +70,8 @@ def _run(study: WithClassifiers, seed: int, parallel: int | None, job: Job) -> F
     grid = Grid(dict.fromkeys(arms, plan.learning_rates), seed, plan.seeds, study.extend_search)
     load = Load(len(arms), grid.size, grid.size * plan.steps, flops=0, run_bytes=0)
     schedule = choose_schedule(parallel, load, on_mesh=False) if backend().is_cpu else Schedule()
-    with Executor(partial(_Classifiers, plan, seed), schedule, job, grid.size).running(
-        "classifiers"
-    ) as execute:
+    executor = Executor(partial(_Classifiers, plan, seed), schedule, job, grid.size)
+    with executor.running("classifiers") as execute:
         runs = run_arms(grid, execute)
     if runs.crash:
         raise HeadwiseError(runs.crash)

@@ -122,16 +122,15 @@ def test_a_study_that_is_stopped_or_killed_leaves_no_worker_and_resumes_to_the_s
 
 
 def test_a_worker_that_is_killed_while_idle_gives_one_line():
-    pool, pids, tasks = Pool(1, pickled(lambda _, send: send(os.getpid()), ()), {}), [], iter([1, None, 2])
-    watch = (lambda _: next(tasks, None), lambda _, pid: pids.append(pid), lambda _: None)
+    pool, tasks = Pool(1, pickled(lambda _, send: send(os.getpid()), ()), {}), iter([1, None, 2])
     try:
-        pool.run(*watch)
-        worker = psutil.Process(pids[0])
+        ((_, pid),) = pool.run(lambda _: next(tasks, None))
+        worker = psutil.Process(pid)
         worker.kill()
         while worker.is_running():  # until the pool has noticed
             time.sleep(0.01)
         with pytest.raises(HeadwiseError, match="a worker process was killed"):
-            pool.run(*watch)
+            list(pool.run(lambda _: next(tasks, None)))
     finally:
         pool.close()
 
@@ -149,8 +148,8 @@ def tasks():
             child.send_signal(signal.SIGINT)
         time.sleep(0.02)
     yield 2
-pool, waiting, results = Pool(2, pickled(lambda task, send: send(task), ()), {}), tasks(), []
-pool.run(lambda _: next(waiting, None), lambda _, task: results.append(task), lambda _: None)
+pool, waiting = Pool(2, pickled(lambda task, send: send(task), ()), {}), tasks()
+results = [task for _, task in pool.run(lambda _: next(waiting, None))]
 pool.close()
 print(sorted(results), os.environ.get("PYTHONSAFEPATH"))
 """
