@@ -1,3 +1,4 @@
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from headwise.metrics.statistics.paired import over_seeds
 from headwise.models import HeadwiseError, count_budget
 
 
+@cache
 def budgets(name, preset):
     plan = WithClassifiers.model_validate(overlaid(packaged(name, preset), {"data": {"task": "induction"}}))
     language = LanguageStudy(name, plan, Path(), 0)
@@ -24,7 +26,7 @@ def budgets(name, preset):
     }
 
 
-@pytest.mark.parametrize("preset", ["quick", "cpu", "full"])
+@pytest.mark.parametrize("preset", ["quick", "cpu", pytest.param("full", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", STUDIES)
 def test_every_preset_is_valid_and_its_adjusted_arms_match(name, preset):
     language, found = budgets(name, preset)

@@ -43,6 +43,7 @@ def trained(config, out):
     return result, [(row["arm"], row["seed"], row["peak_rate"]) for row in rows if row["step"] == 0]
 
 
+@pytest.mark.slow
 def test_more_seeds_arms_and_measures_train_only_what_is_new_and_give_a_fresh_studys_tables(copy, tmp_path):
     grown = SMALL | {
         "seeds": 3,

@@ -24,7 +24,7 @@ from headwise.models.devices.backend import compiling_for
 
 pytestmark = pytest.mark.slow
 
-CONFIG = """
+SHARED = """
 seeds = 3
 learning_rates = [0.01, 1e30]
 extend_search = 0
@@ -34,33 +34,38 @@ data = { task = "echo", samples = 16 }
 training = { steps = 60, evaluate_every = 30, checkpoint_every = 20 }
 
 [arms]
-sparse = { model.experts = { count = 3, top_k = 2, width = 8 } }
-custom = { model = { attention = "ScaledAttention", edits.scores = "alibi" } }
 """
+SPARSE = "model.experts = { count = 3, top_k = 2, width = 8 }"
+CUSTOM = 'model = { attention = "ScaledAttention", edits.scores = "alibi" }'
+# Each new process traces every architecture anew, so a study that starts any has only one.
+ARMS = {
+    "both": {"sparse": SPARSE, "custom": CUSTOM},
+    "custom": {"twin": f"{CUSTOM}, draws = 1", "custom": CUSTOM},
+    "sparse": {"sparse": SPARSE, "twin": f"{SPARSE}, draws = 1"},
+}
 TABLES = ("runs", "search", "curves")
 OPTIONS = ("--code", own_ideas.__file__, "--parallel", "2", "--out", "out")
 
 
 @pytest.fixture(scope="module")
-def config(tmp_path_factory):
-    (path := tmp_path_factory.mktemp("config") / "a.toml").write_text(CONFIG)
-    return path
+def configs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("configs")
+    for name, arms in ARMS.items():
+        lines = [f"{arm} = {{ {changes} }}" for arm, changes in arms.items()]
+        (folder / f"{name}.toml").write_text(SHARED + "\n".join(lines))
+    return {name: folder / f"{name}.toml" for name in ARMS}
 
 
-@pytest.fixture(scope="module")
-def one_by_one(config):
+def finished(config, parallel, callback=None):
+    out = config.with_name(f"{config.stem}-{parallel}")
     with no_report():
-        return study(config=config, code=own_ideas, parallel=1, out=config.parent / "one")
+        return study(config=config, code=own_ideas, parallel=parallel, out=out, callback=callback)
 
 
 @pytest.fixture(scope="module")
-def in_workers(config):
+def in_workers(configs):
     rows = []
-    with no_report():
-        result = study(
-            config=config, code=own_ideas, parallel=2, out=config.parent / "two", callback=rows.append
-        )
-    return result, rows
+    return finished(configs["custom"], 2, rows.append), rows
 
 
 def assert_same(folder, other):
@@ -70,9 +75,9 @@ def assert_same(folder, other):
         )
 
 
-def test_workers_give_the_tables_of_one_process_and_leave_the_same_files(one_by_one, in_workers):
+def test_workers_give_the_tables_of_one_process_and_leave_the_same_files(configs, in_workers):
     result, rows = in_workers
-    assert_same(result.folder, one_by_one.folder)
+    assert_same(result.folder, finished(configs["custom"], 1).folder)
     logged = (
         pd.DataFrame(rows)
         .query("peak_rate == 0.01")
@@ -88,20 +93,21 @@ def test_workers_give_the_tables_of_one_process_and_leave_the_same_files(one_by_
     assert not (result.folder / "checkpoints").exists()
 
 
-def test_runs_in_one_compiled_step_give_the_same_tables_although_one_diverges(config, one_by_one, tmp_path):
-    assert study_as_on_an_accelerator(config, tmp_path) == [(2, 1)] * 4
-    assert_same(tmp_path, one_by_one.folder)
+def test_runs_in_one_compiled_step_give_the_same_tables_although_one_diverges(configs, tmp_path):
+    assert study_as_on_an_accelerator(configs["both"], tmp_path) == [(2, 1)] * 4
+    assert_same(tmp_path, finished(configs["both"], 1).folder)
 
 
-def test_runs_in_one_step_are_spread_over_the_devices(config, one_by_one, tmp_path):
+def test_runs_in_one_step_are_spread_over_the_devices(configs, tmp_path):
     code = "import sys, shared_steps; print(shared_steps.study_as_on_an_accelerator(*sys.argv[1:]))"
-    assert on_devices(2, code, config, tmp_path).strip() == str([(2, 2)] * 4)
-    assert_same(tmp_path, one_by_one.folder)
+    assert on_devices(2, code, configs["sparse"], tmp_path).strip() == str([(2, 2)] * 4)
+    assert_same(tmp_path, finished(configs["sparse"], 1).folder)
 
 
 def test_a_study_that_is_stopped_or_killed_leaves_no_worker_and_resumes_to_the_same_tables(
-    config, in_workers, tmp_path
+    configs, in_workers, tmp_path
 ):
+    config = configs["custom"]
     for number, stage in ((signal.SIGTERM, "seed-0"), (signal.SIGKILL, "seed-[12]")):
         with subprocess.Popen(
             [COMMAND, "study", "--config", config, *OPTIONS], cwd=tmp_path, stderr=subprocess.PIPE, text=True

@@ -1,5 +1,7 @@
 """CompleteP, and the first weights."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -22,23 +24,23 @@ def first_model(settings, seed=0, **sizes):
     return fresh_model(parametrised(read_architecture(sizes, TASK, None), settings), settings, seed, None)
 
 
+@partial(jax.jit, static_argnums=0)
+def activations(config, values):
+    output = with_parameters(config, values)(TASK.held_out("test").tokens[:16], capture=SITES)
+    return [*output.captured.values(), output.logits]
+
+
 def changes(width, parametrisation, seed=0):
     """The coordinate check: the mean size of what five steps add to each activation."""
     settings = TrainingSettings(parametrisation=parametrisation, base_layers=1)
     model = first_model(settings, seed, width=width, heads=width // 16, layers=1)
-
-    @jax.jit
-    def activations(values):
-        output = with_parameters(model.config, values)(TASK.held_out("test").tokens[:16], capture=SITES)
-        return [*output.captured.values(), output.logits]
-
-    before, state = activations(parameter_values(model)), first_state(parameter_values(model), settings)
+    before = activations(model.config, parameter_values(model))
+    state = first_state(parameter_values(model), settings)
     for step in range(5):
         batch = TASK.training_batch(seed, step, 16)[None]
         state, _ = language_step(model.config, settings, 0)(state, batch, np.float32(0.003))
-    return np.array(
-        [np.abs(now - was).mean() for was, now in zip(before, activations(state.values), strict=True)]
-    )
+    after = activations(model.config, state.values)
+    return np.array([np.abs(np.subtract(now, was)).mean() for was, now in zip(before, after, strict=True)])
 
 
 def test_under_completep_activations_keep_their_size_from_width_32_to_256():
