@@ -15,6 +15,7 @@ from tiny import KEPT, TOKENS, expected
 from headwise.experiments import redundancy, study, train
 from headwise.experiments.training.data.tasks import Recall
 from headwise.experiments.training.settings import DataSettings
+from headwise.models import HeadwiseError
 from headwise.models.custom import model_digest
 from headwise.weights import load_model, load_tokenizer, save_model
 from headwise.weights.files.supplied_code import as_own, read_code
@@ -95,8 +96,9 @@ def test_a_run_folder_of_format_1_is_computed_again_to_the_same_effects(tmp_path
     assert found["redundancy"].additive_null.notna().any()  # which the stored part lacks
 
 
-def test_a_model_of_format_3_gives_the_logits_of_transformers():
-    logits = jax.jit(lambda model: model(TOKENS).logits)(load_model(STORED / "model-format-3"))
+@pytest.mark.parametrize("format", [3, 4])
+def test_a_model_with_latent_attention_gives_the_logits_of_transformers(format):
+    logits = jax.jit(lambda model: model(TOKENS).logits)(load_model(STORED / f"model-format-{format}"))
     np.testing.assert_allclose(logits[KEPT], expected("deepseek-v2-lite")["logits"], atol=1e-4)
 
 
@@ -114,7 +116,7 @@ def test_a_loaded_model_has_the_revision_that_the_releases_recorded_for_it():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
 def test_a_study_that_a_release_began_trains_only_what_is_left(release, tmp_path):
     """Each was killed when one arm was finished, and the other's first seed had a checkpoint."""
     stored = shutil.copytree(STORED / f"study-of-{release}", tmp_path / "stored")
@@ -126,3 +128,12 @@ def test_a_study_that_a_release_began_trains_only_what_is_left(release, tmp_path
     then = pd.read_csv(stored / "uninterrupted.csv")
     columns = ["arm", "seed", "loss", "accuracy", "first_token_attention", "model"]
     pd.testing.assert_frame_equal(found[columns], then[columns], atol=1e-5)
+
+
+def test_a_run_on_code_that_began_under_another_python_is_told_so(tmp_path):
+    stored = shutil.copytree(STORED / "training-format-2", tmp_path / "stored")
+    record = json.loads((stored / "run/run.json").read_text())
+    record["versions"]["python"], record["options"]["training"]["optimiser"] = "3.9.1", "momentum (code 0)"
+    (stored / "run/run.json").write_text(json.dumps(record))
+    with pytest.raises(HeadwiseError, match=r"it began under Python 3\.9, where the same code"):
+        train(stored / "config.toml", code=stored / "ideas.py", out=stored / "run")

@@ -18,5 +18,5 @@ def with_checksum(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_damaged(record: Mapping[str, Any]) -> bool:
-    """A record of release 0.1.0 has no checksum, and passes."""
+    """A record without a checksum passes, since a user who edits it deletes that."""
     return KEY in record and record[KEY] != _checksum(record)
