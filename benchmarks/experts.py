@@ -10,7 +10,7 @@ from flax import nnx
 from transformers import OlmoeConfig
 from transformers.models.olmoe.modeling_olmoe import OlmoeSparseMoeBlock
 
-from headwise.experiments.cli.allocator import keep_freed_memory
+from headwise.experiments.runs.allocator import keep_freed_memory
 from headwise.models import Decoder, Experts, ModelConfig
 from headwise.models.devices.backend import backend, with_kernels
 from headwise.models.ffn.experts import MixtureOfExperts

@@ -77,7 +77,7 @@ def _measure_ceiling() -> dict[str, float]:
     import numpy as np
     import torch
 
-    from headwise.experiments.cli.allocator import keep_freed_memory
+    from headwise.experiments.runs.allocator import keep_freed_memory
 
     keep_freed_memory()
     dot = jax.jit(lambda a: jax.numpy.dot(a, a, precision="highest"))

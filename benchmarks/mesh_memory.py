@@ -14,7 +14,7 @@ import numpy as np
 
 from headwise.experiments import inspect_model
 from headwise.metrics.engine.batching import sweep_batch
-from headwise.metrics.engine.stage import Edit, run_block
+from headwise.metrics.engine.stage import ArrayEdit, run_block
 from headwise.metrics.engine.vocabulary import compare, summarise
 from headwise.models import Decoder
 from headwise.models.decoder import parameters, with_parameters
@@ -55,7 +55,7 @@ def analyse(folder: Path, spec: str) -> None:
     slots = np.zeros((packs, SLOTS), np.int32)
     block, layout = model.blocks[0], Layout(slots, slots)
     edits = {
-        site: [Edit(np.zeros((1, size, 1, units), bool), target=np.zeros((1, 1, 1, 1), np.float32))]
+        site: [ArrayEdit(np.zeros((1, size, 1, units), bool), target=np.zeros((1, 1, 1, 1), np.float32))]
         for site, units in [("head_output", config.heads), ("attention_output", config.width)]
     }
     calls = [

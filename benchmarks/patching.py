@@ -17,7 +17,7 @@ from statistics import median
 import numpy as np
 import pandas as pd
 
-from headwise.experiments.cli.allocator import keep_freed_memory
+from headwise.experiments.runs.allocator import keep_freed_memory
 
 from .measure import GPT2, HEADWISE, describe_machine, run, run_module, target, timed
 

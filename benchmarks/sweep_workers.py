@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from headwise.experiments.cli.allocator import keep_freed_memory
+from headwise.experiments.runs.allocator import keep_freed_memory
 
 from .measure import GPT2
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from flax import nnx
 
-from headwise.experiments.cli.allocator import keep_freed_memory
+from headwise.experiments.runs.allocator import keep_freed_memory
 from headwise.experiments.training.settings import TrainingSettings
 from headwise.experiments.training.step import first_state, language_step
 from headwise.models import Decoder, ModelConfig, count_parameters

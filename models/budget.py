@@ -9,7 +9,7 @@ from .decoder import Decoder, parameters
 from .errors import HeadwiseError
 from .ffn.routing import CHOICE_BIAS
 from .layers import is_matrix
-from .mixers.mixer import State, mixer_named
+from .mixers.mixer import DecodingState, mixer_named
 from .sites import unit_shape
 
 TOLERANCE = 0.01
@@ -39,7 +39,7 @@ def count_budget(config: ModelConfig, length: int | None = None) -> Budget:
     for layer, own in enumerate(config.each_layer):
         mixer = mixer_named(own.mixer)
         mixing += mixer.mixing_flops(own, length or config.context)
-        for site in (mixer.decoding_state(own) or State()).by_token:
+        for site in (mixer.decoding_state(own) or DecodingState()).by_token:
             cache += math.prod(unit_shape(config, site, layer))
     flops = 2 * (weights - idle + ends) + round(mixing)
     return Budget(total, total - idle, weights, weights - idle, flops, cache)

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array
@@ -31,12 +32,12 @@ def _checking(shape: tuple[int, ...] | None) -> Iterator[None]:
         _site_shape.reset(token)
 
 
-def with_checked_indices(site: str, edit: Callable[..., Any], value: Array, *more: Any) -> Any:
-    """Returns `edit(value, *more)`, or refuses an index in it that is known and out of range."""
+def checked_edit(site: str, edit: Callable[..., Any], value: Array, *more: Any) -> Array:
+    """Returns `edit(value, *more)`. Refuses another shape, and an index that is known and out of range."""
     _watch(type(value.at))
     try:
         with _checking(value.shape):
-            return edit(value, *more)
+            edited = edit(value, *more)
     except IndexError as error:
         if "out of bounds" not in str(error):
             raise
@@ -44,6 +45,9 @@ def with_checked_indices(site: str, edit: Callable[..., Any], value: Array, *mor
             f"in the edit of {site!r}, {str(error).partition(' (')[0]}; the site has shape {value.shape}, "
             "and indices count from 0"
         ) from error
+    if (shape := getattr(edited, "shape", None)) != value.shape:
+        raise HeadwiseError(f"the edit of {site!r} must return shape {value.shape}, not {shape}")
+    return jnp.asarray(edited).astype(value.dtype)
 
 
 def unchecked(edit: Callable[[Array], Array]) -> Callable[[Array], Array]:

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from .config import ModelConfig
 from .errors import HeadwiseError
-from .indices import with_checked_indices
+from .indices import checked_edit
 from .layout import Layout
 from .own_code import Own, blaming
 from .sites import Tap, expand_site
@@ -88,10 +88,7 @@ def editing(edits: SiteEdits, layout: Layout | None, tap: Tap) -> Tap:
 
     def edited_tap(site: str, value: Array) -> Array:
         for edit in (own for name, own in edits if name == site):
-            edited = with_checked_indices(site, edit, value, *([layout] if _takes_layout(edit) else []))
-            if (shape := getattr(edited, "shape", None)) != value.shape:
-                raise HeadwiseError(f"the edit of {site!r} must return shape {value.shape}, not {shape}")
-            value = edited.astype(value.dtype)
+            value = checked_edit(site, edit, value, *([layout] if _takes_layout(edit) else []))
         return tap(site, value)
 
     return edited_tap if edits else tap

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from .config import MIXERS, LayerConfig, ModelConfig
 from .devices.backend import Kernels
 from .errors import HeadwiseError
-from .indices import with_checked_indices
+from .indices import checked_edit
 from .mixers.mixer import Site, Tap, mixer_named
 
 Edit = Callable[[Array], Array]
@@ -128,10 +128,7 @@ class Probe:
 
     def __call__(self, site: str, value: Array) -> Array:
         for function in self._edits.get(site, ()):
-            edited = with_checked_indices(site, function, value)
-            if (shape := getattr(edited, "shape", None)) != value.shape:
-                raise HeadwiseError(f"the edit of {site!r} must return shape {value.shape}, not {shape}")
-            value = jnp.asarray(edited).astype(value.dtype)
+            value = checked_edit(site, function, value)
         if site in self._wanted:
             self._seen[site] = value
         return value

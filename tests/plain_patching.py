@@ -1,6 +1,6 @@
 """Patching the slow and obvious way: whole prompts, one at a time, through plain calls of the model."""
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,7 @@ class PlainPair:
         further = list(pair.answer[:-1]) if metric != "kl" else []
         clean, corrupted = ([*([] if bos is None else [bos]), *each, *further] for each in pair[:2])
         self.own, self.donor = (corrupted, clean) if direction == "restore" else (clean, corrupted)
+        self._unpatched = cache(lambda tokens, capture=(): run(model, tokens, capture=capture))
         self.further, self.clean = len(further), clean
         self.moved = len(self.own) - len(self.donor)
         self.patched = list(range(len(self.own)))
@@ -62,11 +63,11 @@ class PlainPair:
             return logits[last, self.pair.answer[0]] - logits[last, self.pair.foil[0]]
         if self.metric == "log-prob":
             return sum(log_probs[last + at, token] for at, token in enumerate(self.pair.answer))
-        clean = log_softmax(run(self.model, self.clean)[0][len(self.clean) - 1]) / np.log(2)
+        clean = log_softmax(self._unpatched(tuple(self.clean))[0][len(self.clean) - 1]) / np.log(2)
         return np.sum(2**clean * (clean - log_probs[last]))
 
     def intact(self, tokens):
-        return self.score(run(self.model, tokens)[0], tokens)
+        return self.score(self._unpatched(tuple(tokens))[0], tokens)
 
     def slots(self, position):
         """The slots that a position stands for, or None if it has no counterpart."""
@@ -83,7 +84,7 @@ class PlainPair:
         layers = config.sparse_layers if site in ("expert", "routing") else range(config.layers)
         kinds = (tap, "experts", "expert_output") if site == "expert" else (tap,)
         names = [f"{each}.{kind}" for each in layers for kind in kinds]
-        own, donor = (run(self.model, tokens, capture=names)[1] for tokens in (self.own, self.donor))
+        own, donor = (self._unpatched(tuple(tokens), tuple(names))[1] for tokens in (self.own, self.donor))
         replaced = {
             f"{each}.{tap}": (np.zeros(own[f"{each}.{tap}"].shape, bool), own[f"{each}.{tap}"].copy())
             for each in layers

@@ -1,7 +1,6 @@
 """The ablation sweep: the effect of removing each unit, in every layer asked for, at every length."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from ..engine.interventions import Intervention
 from ..engine.packing import Pack, Tokens, stacked
 from ..engine.planning import Reducer, Sweep
 from ..engine.replacements import Setting, check_replacement
-from ..engine.scores import Score
+from ..engine.scores import Scorer
 from ..engine.sweep import run_sweep
 from ..engine.units import UNITS
 from ..engine.variants import Variants
@@ -130,14 +129,11 @@ def ablation_sweep(
     return _effects(alike_exactly(effects, texts, only_copies=replace == "resample").swapaxes(0, 1), bos)
 
 
-sweep_with_predictions = partial(ablation_sweep, predicts=True)
-
-
 def divergences(model: Decoder) -> Reducer:
     """Gives the KL after each token, and the rise in that token's own surprisal."""
 
-    def start(final: Array, packs: Sequence[Pack], _: np.ndarray) -> Score:
-        return Score.of(
+    def start(final: Array, packs: Sequence[Pack], _: np.ndarray) -> Scorer:
+        return Scorer.of(
             "kl", model.unembed, final, stacked(packs, "tokens"), None, stacked(packs, "previous")
         )
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from ..engine.batching import batches, even_split, padded
 from ..engine.planning import Joint, Streams
-from ..engine.scores import Score
+from ..engine.scores import Scorer
 from ..engine.vocabulary import half_variance
 
 
@@ -40,7 +40,7 @@ def _kl(effects: Float[Array, "pack 2 row slot"], rows: int) -> Float[Array, "pa
 
 @jax.jit
 def _compared(
-    score: Score, final: Float[Array, "row slot embedding"], effects: Float[Array, "pack 2 2 slot"]
+    score: Scorer, final: Float[Array, "row slot embedding"], effects: Float[Array, "pack 2 2 slot"]
 ) -> Float[Array, "pack 4 slot"]:
     """The rows of `final` and `effects` are, for each pack, all units removed and then the prediction."""
     whole, predicted = final.reshape(-1, 2, *final.shape[1:]).swapaxes(0, 1)

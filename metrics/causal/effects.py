@@ -18,7 +18,7 @@ from ..engine.interventions import Variant, as_numbers, position_mask
 from ..engine.packing import Pack, Tokens, stacked
 from ..engine.planning import Reduce, Reducer, Sweep
 from ..engine.replacements import Setting
-from ..engine.scores import Score
+from ..engine.scores import Scorer
 from ..engine.stage import at_slots
 from ..engine.sweep import run_sweep
 from ..engine.variants import Variants
@@ -122,7 +122,7 @@ def _built_in(model: Decoder, metric: str, data: dict[str, np.ndarray]) -> Reduc
         following = np.roll(stacked(packs, "tokens"), -1, axis=1)
         by_slot = [data[name][stacked(packs, "texts")] for name in needs] or [following]
         tokens = (np.take_along_axis(each, read, axis=1) for each in by_slot)
-        return Score.of(metric if needs else "kl", model.unembed, final, *tokens)
+        return Scorer.of(metric if needs else "kl", model.unembed, final, *tokens)
 
     return Reducer(start, measures=1 if needs else 2, finite=True)
 

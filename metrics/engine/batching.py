@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from jaxtyping import Array, Shaped
@@ -123,22 +123,19 @@ def padded(batch: list[T], size: int) -> list[T]:
     return batch + batch[-1:] * (size - len(batch))
 
 
-class PackBatch(NamedTuple):
-    packs: list[Pack]
-    padded: list[Pack]
-    key: str  # names its result in a cache
-
-
-def pack_batches(packing: Packing, model: Decoder, *, size: int | None = None) -> Iterator[PackBatch]:
-    """Yields the packs in batches, of one shape in each band."""
+def pack_batches(
+    packing: Packing, model: Decoder, *, size: int | None = None
+) -> Iterator[tuple[list[Pack], list[Pack], str]]:
+    """Yields the packs in batches: each as it is, padded to its band's one shape, and with its cache key."""
     for band in packing.bands:
         rows = size or rows_per_call(model, len(band), len(packing[band.start].tokens))
         for indices in batches(band, rows):
             packs = [packing[index] for index in indices]
-            key = f"{indices[0]}-{rows}-{packs[-1].checksum}"
-            if len(packing.bands) > 1:
-                key += f"-band-{band.start}"
-            yield PackBatch(packs, padded(packs, rows), key)
+            yield (
+                packs,
+                padded(packs, rows),
+                f"{indices[0]}-{rows}-{len(packs[0].tokens)}-{packs[-1].checksum}",
+            )
 
 
 def collect(
@@ -189,7 +186,7 @@ def map_packs(
     `side_by_side` lets a CPU run two calls at once, for which `compute` may be called from another thread.
     NaN and infinity are refused, in the `finite` part of the values' last axis.
     """
-    calls = ((each.packs, each.key, partial(compute, each.padded)) for each in pack_batches(packing, model))
+    calls = ((packs, key, partial(compute, filled)) for packs, filled, key in pack_batches(packing, model))
     if side_by_side and has_room_for_two(model.config, packing.width):
         calls = in_two_lanes(calls)
     done = 0

@@ -119,10 +119,10 @@ def split_by_length(
     return list(map(band, joined))
 
 
-Plan = tuple[float, int, list[list[int]]]  # the cost, the size of a pack, and the texts of each pack
+Band = tuple[float, int, list[list[int]]]  # the cost, the size of a pack, and the texts of each pack
 
 
-def cheapest_plan(sizes: Sequence[int], fill: Callable[[int], list[list[int]]]) -> Plan:
+def cheapest_plan(sizes: Sequence[int], fill: Callable[[int], list[list[int]]]) -> Band:
     """`fill` gives the texts of each pack, for a size."""
     plans = ((size, fill(size)) for size in sizes)
     return min(
@@ -130,12 +130,12 @@ def cheapest_plan(sizes: Sequence[int], fill: Callable[[int], list[list[int]]]) 
     )
 
 
-def plans_by_band(lengths: dict[int, int], plan: Callable[[dict[int, int]], Plan]) -> list[Plan]:
+def plans_by_band(lengths: dict[int, int], plan: Callable[[dict[int, int]], Band]) -> list[Band]:
     bands = split_by_length(lengths, lambda band: plan(band)[0] + COMPILATION_COST, shortest_limit=SIZES[-1])
     return list(map(plan, bands))
 
 
-def _cheapest_packs(lengths: dict[int, int], size: int | None = None) -> Plan:
+def _cheapest_packs(lengths: dict[int, int], size: int | None = None) -> Band:
     sizes = candidate_sizes(max(lengths.values())) if size is None else [size]
     return cheapest_plan(sizes, partial(_fill_packs, lengths))
 
@@ -157,7 +157,7 @@ class Packing:
         plans = plans_by_band(lengths, _cheapest_packs) if size is None else [_cheapest_packs(lengths, size)]
         self._follow(plans, shared=int(bos is not None))
 
-    def _follow(self, plans: Sequence[Plan], *, shared: int) -> None:
+    def _follow(self, plans: Sequence[Band], *, shared: int) -> None:
         """Takes a plan for each band. Each pack has `shared` slots in front of its texts."""
         self.bands: list[range] = []
         self._groups: list[list[int]] = []

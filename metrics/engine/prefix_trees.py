@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from ...models.layout import Layout
-from .packing import Pack, Packing, Plan, Tokens, candidate_sizes, cheapest_plan, common_length, plans_by_band
+from .packing import Band, Pack, Packing, Tokens, candidate_sizes, cheapest_plan, common_length, plans_by_band
 
 Path = tuple[int, ...]  # a text's tokens, BOS included
 
@@ -70,7 +70,7 @@ class TreePacking(Packing):
             self._texts_of.setdefault(path, []).append(text)
         self._paths = sorted(self._texts_of)
 
-        def plan(band: dict[int, int]) -> Plan:
+        def plan(band: dict[int, int]) -> Band:
             paths = {number: self._paths[number] for number in band}
             return cheapest_plan(candidate_sizes(max(band.values())), partial(_fill_trees, paths))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 
 import jax
 import jax.numpy as jnp
@@ -43,14 +43,9 @@ class Setting:
         self.flat_model, self.shortcuts = FlatModel.of(model), check_model(model)
         self.packing = Packing(texts, bos, shares_bos=self.shortcuts.bos and not own_bos)
         self.lengths = np.array([len(text) for text in texts]) + (bos is not None)  # as the model reads them
-        self.shape = cache(self._shape)
+        self.reach = int(min(np.sort(self.lengths)[-2:]))  # how many positions at least two texts have
 
-    @cached_property
-    def reach(self) -> int:
-        """How many positions at least two texts have."""
-        return int(np.sort(self.lengths)[-2])
-
-    def _shape(self, site: str, layer: int) -> tuple[int, ...]:
+    def shape(self, site: str, layer: int) -> tuple[int, ...]:
         """Of a site's value at one position."""
         keys = (int(self.lengths.max()),) if "key" in site_axes(site) else ()
         return (*unit_shape(self.model.config, site, layer), *keys)
@@ -204,15 +199,10 @@ class Resampled(Replacement):
 
     limited = True
 
-    @cached_property
-    def _cycle(self) -> np.ndarray:
-        return np.random.default_rng(self.setting.seed).permutation(
-            canonical_order(self.setting.packing.texts)
-        )
-
-    @cached_property
-    def _places(self) -> np.ndarray:
-        return np.argsort(self._cycle)
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self._cycle = np.random.default_rng(setting.seed).permutation(canonical_order(setting.packing.texts))
+        self._places = np.argsort(self._cycle)
 
     def _donors(self, text: int) -> Iterator[tuple[int, slice]]:
         """Yields the texts that give `text` its values, each with the positions that it fills."""

@@ -14,7 +14,7 @@ from .vocabulary import Intact, compare, mean_under, summarise
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Score:
+class Scorer:
     """A metric, bound to the intact run of one batch of packs.
 
     `logit-diff` and `log-prob` are one measure each. `kl` is two: the KL, and the rise in a target's loss.
@@ -28,9 +28,9 @@ class Score:
     previous: Any = None  # as in `compare`
 
     @staticmethod
-    def of(metric: str, unembed: Unembed, final: Array, *tokens: Any) -> "Score":
+    def of(metric: str, unembed: Unembed, final: Array, *tokens: Any) -> "Scorer":
         intact = None if metric == "logit-diff" else summarise(final, unembed)
-        return Score(metric, unembed, intact, *jax.device_put(tokens))
+        return Scorer(metric, unembed, intact, *jax.device_put(tokens))
 
     def __call__(self, final: Array, slots: Any = None) -> Float[Array, "pack measure variant computed"]:
         """`final` is [row, computed, embedding]: the variants' states at `slots`, or at all."""
@@ -58,7 +58,7 @@ class Score:
 
 
 @jax.jit
-def _scored(score: Score, final: Array, slots: Any) -> Float[Array, "pack measure variant computed"]:
+def _scored(score: Scorer, final: Array, slots: Any) -> Float[Array, "pack measure variant computed"]:
     unembed, intact, targets = score.unembed, score.intact, score.targets
     if intact is None:
         by_pack = final.reshape(len(targets), -1, *final.shape[1:])

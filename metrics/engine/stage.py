@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, Shaped
 
 from ...models.block import Block
@@ -26,14 +25,14 @@ Captured = dict[str, Array]
 KEYS_AND_VALUES = ("k", "v")
 
 
-class Edit(NamedTuple):
+class ArrayEdit(NamedTuple):
     """Turns a site's value into value + mask · change. With a `target`, the change is target − value.
 
     Each array is [pack, variant, computed slot, unit, ...]. Any axis may have size 1, and the last ones may
     be left out. A key axis counts positions, not slots.
     """
 
-    mask: Shaped[ArrayLike, "..."]
+    mask: Any = None  # None: 1 everywhere
     change: Any = None
     target: Any = None
     # If given, `change` has parts in place of units, and this says whose each is. They are summed.
@@ -41,7 +40,7 @@ class Edit(NamedTuple):
 
     def weighted(self) -> Array:
         """mask · change."""
-        mask = jnp.asarray(self.mask, self.change.dtype)
+        mask = jnp.asarray(1 if self.mask is None else self.mask, self.change.dtype)
         if self.owners is None:
             return _with_axes(mask, self.change.ndim) * self.change
         return contract("pvtc,ptcs->pvts", jnp.take_along_axis(mask, self.owners, 3), self.change[:, 0])
@@ -50,8 +49,8 @@ class Edit(NamedTuple):
 class Tails(NamedTuple):
     """Rows that hold only some of their pack's slots, and attend to the intact run's others."""
 
-    slots: Int[ArrayLike, "#pack #variant computed"]
-    intact: Captured  # the keys and values of all the pack's slots
+    intact: Captured  # the keys and values: of all the pack's slots, or without `slots` of its first ones
+    slots: Int[Array, "pack variant computed"] | None = None  # None: those after the first ones
 
 
 def at_slots(
@@ -67,9 +66,8 @@ def _with_axes(values: Array, count: int) -> Array:
 
 def _to_rows(values: Array, packs: int, rows: int) -> Array:
     """Joins the axes of packs and variants, either of which may have size 1."""
-    return jnp.broadcast_to(values, (packs, rows // packs, *values.shape[2:])).reshape(
-        rows, *values.shape[2:]
-    )
+    rest = values.shape[2:]
+    return jnp.broadcast_to(values, (packs, rows // packs, *rest)).reshape(rows, *rest)
 
 
 def _position_second(site: str, value: Array) -> Array:
@@ -79,7 +77,7 @@ def _position_second(site: str, value: Array) -> Array:
 
 @partial(jax.jit, static_argnames=("site", "keys"))
 def as_edited(value: Array, site: str, layout: Layout, keys: int) -> Shaped[Array, "pack slot unit ..."]:
-    """A captured value with the axes of an `Edit`. A key axis gets so many `keys`."""
+    """A captured value with the axes of an `ArrayEdit`. A key axis gets so many `keys`."""
     value = _position_second(site, value)
     if "key" not in site_axes(site):
         return value
@@ -87,12 +85,13 @@ def as_edited(value: Array, site: str, layout: Layout, keys: int) -> Shaped[Arra
     return jnp.take_along_axis(value, key_slots[:, :, None, jnp.arange(keys) % value.shape[-1]], axis=-1)
 
 
-def _edited(site: str, value: Array, edit: Edit, layout: Layout, packs: int, experts: Any) -> Array:
+def _edited(site: str, value: Array, edit: ArrayEdit, layout: Layout, packs: int, experts: Any) -> Array:
     """`experts` are the tokens' choices in this layer, if it has made them."""
-    axes, value, mask = site_axes(site), _position_second(site, value), jnp.asarray(edit.mask)
-    if mask.ndim > 3 and edit.owners is None and "choice" not in axes and value.shape[2] != mask.shape[3]:
+    axes, value = site_axes(site), _position_second(site, value)
+    units = jnp.shape(edit.mask)[3:] if edit.mask is not None and edit.owners is None else ()
+    if units and "choice" not in axes and value.shape[2] != units[0]:
         raise HeadwiseError(
-            f"a custom module's {site} has {value.shape[2]} units, and the config says {mask.shape[3]}"
+            f"a custom module's {site} has {value.shape[2]} units, and the config says {units[0]}"
         )
 
     def aligned(part: Array) -> Array:
@@ -107,8 +106,10 @@ def _edited(site: str, value: Array, edit: Edit, layout: Layout, packs: int, exp
 
     if edit.target is None:
         edited = value + aligned(edit.weighted())
+    elif edit.mask is None:  # the compiler can then leave out what the value came from
+        edited = jnp.broadcast_to(aligned(edit.target), value.shape)
     else:  # in a form that is exact at masks of 0 and 1, also beside an infinite value
-        mask, target = aligned(mask), aligned(edit.target)
+        mask, target = aligned(edit.mask), aligned(edit.target)
         edited = (1 - mask) * value + mask * target
         edited = jnp.where(jnp.isfinite(edited), edited, jnp.where(mask != 0, target, value))
     if "key" in axes:  # an edit never lets a token see a later one, or another text
@@ -123,7 +124,9 @@ def _run(block: Stage, x: Array, layout: Layout, tails: Tails | None, tap: Calla
         layout = jax.tree.map(lambda each: _to_rows(each[:, None], packs, rows), layout)
     if tails is None:
         return block(x, layout, partial(tap, layout))
-    slots, keys = _to_rows(jnp.asarray(tails.slots), packs, rows), (layout.positions, layout.segments)
+    keys = layout.positions, layout.segments
+    last = jnp.arange(layout.positions.shape[1])[None, -x.shape[1] :]
+    slots = last if tails.slots is None else tails.slots.reshape(rows, -1)
     positions, segments = (jnp.take_along_axis(each, slots, axis=1) for each in keys)
     layout = Layout(positions, segments, (*keys, slots))
 
@@ -132,14 +135,16 @@ def _run(block: Stage, x: Array, layout: Layout, tails: Tails | None, tap: Calla
         if site not in tails.intact:
             return value
         intact = _to_rows(tails.intact[site][:, None], packs, rows)
+        if tails.slots is None:
+            return jnp.concatenate([intact, value], axis=1)
         return intact.at[jnp.arange(rows)[:, None], slots].set(value, unique_indices=True)
 
     return block(x, layout, among_all)
 
 
-def _ffn_is_unchanged(block: object, edits: Mapping[str, object]) -> bool:
-    """Whether the FFN runs beside the mixer, and only the mixer is edited."""
-    if not (isinstance(block, Block) and block.config.parallel_residual):
+def _is_beside(site: str, block: object, edits: Mapping[str, object]) -> bool:
+    """Whether `site` is the output of an FFN that runs beside the mixer, and only the mixer is edited."""
+    if not (site == "ffn_output" and isinstance(block, Block) and block.config.parallel_residual):
         return False
     return edits.keys() <= {*block.attention.SITES, "head_output", "attention_output"}
 
@@ -152,7 +157,7 @@ def run_block(
     capture: tuple[str, ...] = (),
     kernels: Kernels | None = None,
     *,
-    edits: Mapping[str, Sequence[Edit]] | None = None,
+    edits: Mapping[str, Sequence[ArrayEdit]] | None = None,
     tails: Tails | None = None,
     variants: int = 0,
     in_order: bool = False,
@@ -160,21 +165,19 @@ def run_block(
 ) -> tuple[Float[Array, "row computed width"], Captured]:
     """One stage's output, and its values at the sites in `capture`. The default kernels are the fastest.
 
-    `layout` is that of the packs. With `variants`, `x` has a row for each pack, of all its slots or of the
-    `tails` alone, and so many rows start from each. Two shortcuts need a block that is `in_order`: all that
-    comes before the first edit is computed once for each pack, and the FFN only for the last `read` slots.
+    `layout` is that of the packs. With `variants`, `x` has a row for each pack, from which so many rows start
+    and take their `tails.slots`. Two shortcuts need a block that is `in_order`: all that comes before the
+    first edit is computed once for each pack, and the FFN only for the last `read` slots.
     """
     edits, packs, upstream, seen = edits or {}, len(layout.positions), {}, {}
     block = with_kernels(block, kernels_for([*capture, *edits], kernels or backend().fast_kernels))
-    is_whole = x.shape[1] == layout.positions.shape[1]
+    slots = tails.slots if tails else None
 
     def for_variants(value: Array) -> Array:
-        return _to_rows(at_slots(value, tails.slots if tails and is_whole else None), packs, packs * variants)
+        return _to_rows(at_slots(value, slots), packs, packs * variants)
 
     def tap(layout: Layout, site: str, value: Array) -> Array:
-        is_intact = not seen.keys() & edits.keys() or (
-            site == "ffn_output" and _ffn_is_unchanged(block, edits)
-        )
+        is_intact = edits.keys().isdisjoint(seen) or _is_beside(site, block, edits)
         if site in upstream and site_axes(site) and is_intact:
             value = _position_second(site, for_variants(_position_second(site, upstream[site])))
         for edit in edits.get(site, ()):
@@ -184,7 +187,7 @@ def run_block(
 
     if variants and in_order:
         # The stage is traced twice, and the compiler keeps of each trace only the part that is used.
-        _run(block, x, layout, None if is_whole else tails, lambda _, *each: upstream.setdefault(*each))
+        _run(block, x, layout, tails if slots is None else None, lambda _, *each: upstream.setdefault(*each))
     x = _run(block, split_batch(for_variants(x)) if variants else x, layout, tails, tap)
     if skipped := edits.keys() - seen.keys():
         raise HeadwiseError(f"the site {min(skipped)!r} is listed for a layer whose modules never tap it")

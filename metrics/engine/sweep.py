@@ -13,10 +13,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ...models.errors import HeadwiseError
-from ...models.layout import Layout
 from .batching import Progress, batches, collect, padded
 from .caching import ByRow, Cache
-from .packing import Pack, stacked
+from .packing import Pack
 from .passes import EMBEDDING, last_output, model_input, run_layers, stages
 from .planning import Group, Reduce, Streams, Sweep, plan_calls
 from .stage import KEYS_AND_VALUES, Captured, Stage, Tails, run_compared_block
@@ -87,11 +86,6 @@ def _gathered(
 
 
 @jax.jit
-def _intact_states_at(final: Array, slots: Int[Array, "pack read"]) -> Float[Array, "pack read embedding"]:
-    return jnp.take_along_axis(final, slots[..., None], axis=1)
-
-
-@jax.jit
 def _states_at(
     intact: Float[Array, "pack read embedding"], final: Array, places: Int[Array, "pack variant read"]
 ) -> Float[Array, "row read embedding"]:
@@ -112,6 +106,7 @@ class _PackSweep:
         self._model, self._groups, self._reducer, self._at = variants.setting.flat_model, groups, reducer, at
         self._edits = PackEdits(variants, self._padded)
         self._in_order = variants.setting.shortcuts.in_order
+        self._tokens, self._layout = model_input(self._padded)
         self._width = len(packs[0].tokens)
         # The slots that are measured. With `at`, one for each text, repeated to fill `reads`.
         self._read = np.array(
@@ -124,23 +119,17 @@ class _PackSweep:
         )
 
     @cached_property
-    def _input(self) -> tuple[Array, Layout]:
-        return model_input(self._padded)
-
-    @cached_property
     def _intact(self) -> tuple[dict[int, Array], dict[int, Captured], Array, Reduce]:
         """The inputs of the groups' layers; keys and values, if needed; the final states; the reducer."""
         starts = {group.layer for group in self._groups} | {self._model.config.layers}
         capture = KEYS_AND_VALUES if any(group.computed < self._width for group in self._groups) else ()
-        x, layout = self._input
-        inputs, keys_and_values = {EMBEDDING: x}, {}
-        for layer, x, captured in run_layers(
-            self._model, x, lambda _, stage, x: run_compared_block(stage, x, layout, capture)
-        ):
+        x, inputs, keys_and_values = self._tokens, {EMBEDDING: self._tokens}, {}
+        for layer, stage in enumerate(stages(self._model), EMBEDDING):
+            x, captured = run_compared_block(stage, x, self._layout, capture)
             if layer + 1 in starts:
                 inputs[layer + 1] = x
             keys_and_values[layer] = captured if layer >= min(starts) else {}
-        final = x if self._at is None else _intact_states_at(x, self._read)
+        final = x if self._at is None else jnp.take_along_axis(x, self._read[..., None], axis=1)
         return inputs, keys_and_values, final, self._reducer.start(final, self._padded, self._read)
 
     def run(self, group: Group) -> list[Float[Array, "pack ... slot"]]:
@@ -151,8 +140,7 @@ class _PackSweep:
         parts, streams, kept = [], [], []
         for batch in (padded(each, group.batch) for each in batches(group.variants, group.batch)):
             slots = self._edits.slots(batch, group.computed)
-            step = partial(self._step, group, batch, slots, jax.device_put(slots))
-            x = inputs[group.layer]
+            step, x = self._stepping(group, batch, slots), inputs[group.layer]
             x = last_output(run_layers(self._model, x, step, group.layer, readout), x)
             if needed.intersection(batch):
                 streams.append(x)
@@ -166,20 +154,19 @@ class _PackSweep:
         return parts
 
     def _readout(self, x: Array) -> Array:
-        return run_compared_block(stages(self._model)[-1], x, self._input[1])[0]
+        return run_compared_block(stages(self._model)[-1], x, self._layout)[0]
 
-    def _step(
-        self, group: Group, batch: list[int], slots: Any, on_device: Any, layer: int, stage: Stage, x: Array
-    ) -> tuple[Array, Captured]:
-        """One stage of a batch of variants, whose `slots` are also `on_device`."""
-        options: dict[str, Any] = (
-            {"variants": len(batch), "in_order": self._in_order} if layer == group.layer else {}
-        )
-        if edits := self._edits.edits(batch, layer, slots):
-            options["edits"] = edits
-        if slots is not None:
-            options["tails"] = Tails(on_device, self._intact[1][layer])
-        return run_compared_block(stage, x, self._input[1], **options)
+    def _stepping(self, group: Group, batch: list[int], slots: np.ndarray | None) -> Callable[..., Any]:
+        """The step of the layer loop for one batch of variants."""
+        on_device, keys_and_values = jax.device_put(slots), self._intact[1]
+
+        def step(layer: int, stage: Stage, x: Array) -> tuple[Array, Captured]:
+            edits, variants = self._edits.edits(batch, layer, slots), len(batch) * (layer == group.layer)
+            tails = None if slots is None else Tails(keys_and_values[layer], on_device)
+            options = {"edits": edits, "tails": tails, "variants": variants, "in_order": self._in_order}
+            return run_compared_block(stage, x, self._layout, **options)
+
+        return step
 
     def _reduce(self, final: Array, slots: np.ndarray | None) -> Array:
         _, _, intact, reduce = self._intact
@@ -194,9 +181,7 @@ class _PackSweep:
 
     def store(self, group: Group, columns: np.ndarray, results: np.ndarray, joint_results: list) -> None:
         """Writes the `columns` that `run` gave into the arrays that `run_sweep` returns."""
-        texts, positions, segments = (
-            stacked(self.packs, field) for field in ("texts", "positions", "segments")
-        )
+        texts, positions, segments = self._edits.texts, self._edits.positions, self._edits.segments
         count, measures = len(self.packs), self._reducer.measures
         for batch in batches(group.variants, group.batch) if self._each_alone else ():
             part, columns = np.split(columns[:count], [measures * group.batch], axis=1)
@@ -204,18 +189,16 @@ class _PackSweep:
             slots = (self._read[:, None] if slots is None else slots)[:count]
             pack, row, slot = np.broadcast_arrays(np.arange(count)[:, None, None], np.c_[batch], slots)
             real = segments[pack, slot] >= 0
-            values = part.reshape(count, measures, group.batch, -1)[:, :, : len(batch)].swapaxes(0, 1)[
-                :, real
-            ]
+            by_measure = part.reshape(count, measures, group.batch, -1).swapaxes(0, 1)
+            values = by_measure[:, :, : len(batch)][:, real]
             if self._reducer.finite and (broken := row[real][~np.isfinite(values).all(0)]).size:
                 raise HeadwiseError(
                     f"variant {broken[0]}, from layer {max(group.layer, 0)} on, gave NaN or infinity; "
                     "check the model's weights, and any values that were put in"
                 )
             pack, slot = pack[real], slot[real]
-            results[:, texts[pack, slot], row[real], positions[pack, slot] if self._at is None else 0] = (
-                values
-            )
+            position = positions[pack, slot] if self._at is None else 0
+            results[:, texts[pack, slot], row[real], position] = values
         for index in group.joints:
             part, columns = np.split(columns, [self._joints[index].size], axis=1)
             for pack, of_pack in zip(self.packs, part, strict=False):

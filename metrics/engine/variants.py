@@ -16,7 +16,7 @@ from .custom_models import require_sites
 from .interventions import Intervention, OtherRun, Variant, layers_of, position_mask, site_layers, unit_mask
 from .packing import Pack, stacked
 from .replacements import Given, Mean, Replacement, Setting, replacement_for
-from .stage import Edit
+from .stage import ArrayEdit
 
 
 class Change(NamedTuple):
@@ -152,7 +152,7 @@ class PackEdits:
 
     def __init__(self, variants: Variants, packs: Sequence[Pack]) -> None:
         self._variants = variants
-        self._texts, self._positions, self._segments = (
+        self.texts, self.positions, self.segments = (
             stacked(packs, field) for field in ("texts", "positions", "segments")
         )
         self._values = values = cache(lambda replacement: replacement.for_packs(packs))
@@ -164,13 +164,13 @@ class PackEdits:
 
         None if that is all of them.
         """
-        if count == self._texts.shape[1]:
+        if count == self.texts.shape[1]:
             return None
-        firsts = np.stack([self._variants.first_positions(variant)[self._texts] for variant in batch], axis=1)
-        unchanged = (self._positions[:, None] < firsts) | (self._segments[:, None] < 0)
+        firsts = np.stack([self._variants.first_positions(variant)[self.texts] for variant in batch], axis=1)
+        unchanged = (self.positions[:, None] < firsts) | (self.segments[:, None] < 0)
         return np.argsort(unchanged, kind="stable")[..., :count].astype(np.int32)
 
-    def edits(self, batch: Sequence[int], layer: int, slots: np.ndarray | None) -> dict[str, list[Edit]]:
+    def edits(self, batch: Sequence[int], layer: int, slots: np.ndarray | None) -> dict[str, list[ArrayEdit]]:
         """One layer's edits: none, or some for each site of the layer that the sweep ever changes."""
         changes = [
             (row, change)
@@ -188,10 +188,10 @@ class PackEdits:
 
     def _edit(
         self, site: str, layer: int, changes: list[tuple[int, Change]], rows: int, slots: np.ndarray | None
-    ) -> list[Edit]:
+    ) -> list[ArrayEdit]:
         """An edit that puts values in; and then, if the sweep ever adds here, one that adds."""
         use, shape = self._variants.sites[site], self._variants.setting.shape(site, layer)
-        packs, computed = len(self._texts), self._texts.shape[1] if slots is None else slots.shape[-1]
+        packs, computed = len(self.texts), self.texts.shape[1] if slots is None else slots.shape[-1]
 
         def zeros(by_position: bool, *rest: int, dtype: type = np.float32) -> np.ndarray:
             return np.zeros((packs, rows, computed, *rest) if by_position else (1, rows, 1, *rest), dtype)
@@ -216,10 +216,10 @@ class PackEdits:
             value = zeros(only.varies_by_position(site), *shape)[:, :1]
         for row, change in changes:
             region = (
-                change.units[None, None] if change.units.ndim == 1 else of_row(change.units[self._texts], row)
+                change.units[None, None] if change.units.ndim == 1 else of_row(change.units[self.texts], row)
             )
             if change.positions is not None:
-                region = region & of_row(change.positions[self._texts, self._positions], row)[..., None]
+                region = region & of_row(change.positions[self.texts, self.positions], row)[..., None]
             entries = region.reshape(*region.shape, *[1] * (len(shape) - 1))
             if shift is not None and not change.add:
                 np.copyto(shift[:, row], 0, where=entries)
@@ -231,4 +231,4 @@ class PackEdits:
                     shift[:, row] += np.where(entries, new, 0)
                 else:
                     np.copyto(value[:, row], new, where=entries)
-        return [Edit(mask, target=value), *([] if shift is None else [Edit(np.ones((1, 1, 1), bool), shift)])]
+        return [ArrayEdit(mask, target=value), *([] if shift is None else [ArrayEdit(change=shift)])]

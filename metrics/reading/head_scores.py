@@ -12,13 +12,13 @@ from jaxtyping import Array, Float, Int
 
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
-from ...models.devices.placement import fetch
 from ...models.errors import HeadwiseError
-from ..engine.batching import Progress, map_packs, pack_batches, require_finite
+from ..engine.batching import Progress, map_packs
 from ..engine.caching import Cache, for_job
 from ..engine.custom_models import checked_packing
 from ..engine.packing import Pack, Tokens, stacked
-from ..engine.passes import captures
+from ..engine.passes import captures, model_input
+from ..engine.stage import as_edited
 from ..engine.units import UNITS
 
 SINK = 0.3  # a sink's mean attention to the first token is above this (Gu et al. 2024)
@@ -102,9 +102,8 @@ def _by_query(
     scores = [
         *(jnp.where(target, pattern, 0).sum(-1) for target in targets),
         (entr(pattern).sum(-1) + entr(on_sink)) / jnp.log(2),
+        on_sink,
     ]
-    if has_sinks:
-        scores.append(on_sink)
     return jnp.stack(scores, axis=1).transpose(0, 3, 1, 2)
 
 
@@ -131,9 +130,7 @@ def repeat_scores(
     cache = for_job(cache, model, sequences, "repeat scores")
     scores = np.empty((3, len(runs), model.config.layers, heads), np.float32)
     for sequence, values in map_packs(partial(_scores, model, run), packing, model, cache, progress):
-        for score, offset in enumerate(
-            (run - 1, run, 1)
-        ):  # the mean of the pattern's diagonal at that offset
+        for score, offset in enumerate((run - 1, run, 1)):  # the mean of the pattern's diagonal there
             scores[score, sequence] = values[offset:, score].mean(0)
     return RepeatScores(*scores)
 
@@ -155,11 +152,10 @@ def text_scores(
     scores = np.full((5, len(texts), config.layers, heads), np.nan, np.float32)
     for text, values in map_packs(partial(_scores, model, 0), packing, model, cache, progress):
         if len(values) > 1:
-            scores[:2, text] = values[1:, 3:5].mean(0)
+            scores[[0, 1, 4], text] = values[1:, 3:].mean(0)
             seen, sees_first = _seen(config, len(values))
             scores[2, text] = np.log2(seen).mean(1, keepdims=True)
             scores[3, text] = (sees_first / seen).mean(1, keepdims=True)
-            scores[4, text] = values[1:, 5].mean(0) if config.attention_sinks else 0
     return TextScores(*scores)
 
 
@@ -215,14 +211,13 @@ def attention_patterns(
 ) -> Float[np.ndarray, "text layer head position key"]:
     """Every head's attention on a few texts, BOS included. It is 0 past a text's end. No `cache` is used."""
     heads, packing = _heads(model.config), checked_packing(model, texts, bos, _SITES)
-    longest, done = max(map(len, texts)) + (bos is not None), 0
+    longest = max(map(len, texts)) + (bos is not None)
+
+    def compute(packs: Sequence[Pack]) -> Float[Array, "pack slot layer head key"]:
+        layout, layers = model_input(packs)[1], captures(model, packs, _SITES)
+        return jnp.stack([as_edited(each["pattern"], "pattern", layout, longest) for each in layers], 2)
+
     patterns = np.zeros((len(texts), model.config.layers, heads, longest, longest), np.float32)
-    for packs, padded, _ in pack_batches(packing, model):
-        for layer, captured in enumerate(captures(model, padded, _SITES)):
-            for pack, pattern in zip(packs, fetch(captured["pattern"]), strict=False):
-                for text, slots in pack.slots.items():
-                    patterns[text, layer, :, : len(slots), : len(slots)] = pattern[:, slots[:, None], slots]
-        done += sum(len(pack.slots) for pack in packs)
-        if progress is not None:
-            progress(done / len(texts))
-    return require_finite(patterns)
+    for text, values in map_packs(compute, packing, model, None, progress):
+        patterns[text, ..., : len(values), :] = np.moveaxis(values, 0, 2)
+    return np.tril(patterns)

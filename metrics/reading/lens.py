@@ -93,9 +93,8 @@ def _mean_logit(unembed: Unembed, final: Array, output: Array) -> Float[Array, "
     """The mean of the logits of `final`, under the model's own output distribution."""
     if unembed.cap is None:
         return (final * output).sum(-1)
-    return mean_under(output, unembed, lambda chunk, p: (p * chunk.logits(final)).sum(-1, keepdims=True))[
-        ..., 0
-    ]
+    mean = mean_under(output, unembed, lambda chunk, p: (p * chunk.logits(final)).sum(-1, keepdims=True))
+    return mean[..., 0]
 
 
 @jax.jit

@@ -66,7 +66,7 @@ def _advance(
     Also gives, for each text and site, its mean and variance over the `counted` slots, and the measures.
     """
     whole = jnp.stack([earlier[site] for site in SITES], axis=1)
-    last = Tails(jnp.full((1, 1, 1), x.shape[1] - 1), {site: earlier[site] for site in KEYS_AND_VALUES})
+    last = Tails({site: earlier[site][:, :-1] for site in KEYS_AND_VALUES})
 
     def sites(token: Float[Array, "text width"]) -> Float[Array, "text site width"]:
         seen = run_block(block, token[:, None], layout, SITES, Kernels(), tails=last)[1]
@@ -123,8 +123,7 @@ def slice_curvature(
             slots = max(band.values()) + len(front)
             size = rows_per_call(model, len(band), slots + STREAMS * planes)
             for start, places in zip(count(0, size), batches(list(band), size)):
-                key = f"{start}-{size}" if len(bands) == 1 else f"{start}-{size}-band-{slots}"
-                yield places, key, partial(compute, padded(places, size), slots)
+                yield places, f"{start}-{size}-{slots}", partial(compute, padded(places, size), slots)
 
     def compute(places: list[int], slots: int) -> list[Array]:
         rows = [[*front, *texts[order[place]]] for place in places]

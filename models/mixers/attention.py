@@ -12,7 +12,7 @@ from ..layers import Initialiser, Linear, Norm, contract, soft_cap
 from ..layout import Layout
 from .fused_attention import fused_attention
 from .latent import LATENT_SITES, Compression
-from .mixer import Mixer, Shortcuts, Site, State, Tap
+from .mixer import DecodingState, Mixer, Shortcuts, Site, Tap
 from .rotary import rotate
 
 
@@ -53,8 +53,8 @@ class Attention(Mixer):
         return sizes
 
     @staticmethod
-    def decoding_state(layer: LayerConfig) -> State:
-        return State(by_token=("shared_key", "kv_latent") if layer.latent else ("k", "v"))
+    def decoding_state(layer: LayerConfig) -> DecodingState:
+        return DecodingState(by_token=("shared_key", "kv_latent") if layer.latent else ("k", "v"))
 
     @staticmethod
     def mixing_flops(layer: LayerConfig, length: int) -> float:

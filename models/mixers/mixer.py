@@ -39,7 +39,7 @@ class Shortcuts(NamedTuple):
     lanes: bool = False  # two calls at once, traced in two threads
 
 
-class State(NamedTuple):
+class DecodingState(NamedTuple):
     """What decoding holds of the earlier tokens."""
 
     # Sites that are kept for every token. With a cache, their taps return the values of all its slots.
@@ -75,7 +75,7 @@ class Mixer(nnx.Module):
         return {}
 
     @staticmethod
-    def decoding_state(layer: LayerConfig) -> State | None:
+    def decoding_state(layer: LayerConfig) -> DecodingState | None:
         """None if the mixer cannot decode from a cache."""
         return None
 

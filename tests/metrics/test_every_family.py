@@ -21,37 +21,56 @@ from headwise.metrics import (
 )
 from headwise.weights.families import FAMILIES
 
-pytestmark = pytest.mark.slow
-
 TEXT, OTHER = [0, 5, 9, 200, 31, 7, 60], [0, 5, 44, 17, 31, 7, 60]  # with BOS
 close = partial(np.testing.assert_allclose, atol=3e-5, rtol=1e-3)
 
 
 @jax.jit
-def _call(model, tokens, kept, heads, shift):
+def _call(model, tokens, kept, heads, shift, kept_last):
     last = f"{model.config.layers - 1}.residual_post"
     edit = {
         "0.head_output": lambda own: jnp.where(kept[:, None, :, None], own, heads),
+        f"{model.config.layers - 1}.head_output": lambda own: jnp.where(kept_last[:, None, :, None], own, 0),
         last: lambda x: x + shift,
     }
     output = model(tokens, edit=edit, capture=["0.head_output", last])
     return output.logits, *output.captured.values()
 
 
-def plain(model, tokens, heads=0, shift=0):
-    """Log-probabilities, heads and last streams, in rows: intact, each head replaced, all replaced."""
+def plain(model, tokens, heads=0, shift=0, in_last=False):
+    """Log-probabilities, heads and last streams, in rows: intact, each head replaced, all replaced.
+
+    Those are the first layer's heads; or `in_last`, the last layer's, which are zeroed.
+    """
     config, count = model.config, model.config.heads
     kept = np.vstack([np.ones(count, bool), ~np.eye(count, dtype=bool), np.zeros(count, bool)])
     shape = (len(kept), len(tokens))
     heads = np.broadcast_to(np.float32(heads), (*shape, count, config.value_size))
     shift = np.broadcast_to(np.float32(shift), (*shape, config.width))
-    logits, *captured = map(np.float64, _call(model, np.broadcast_to(tokens, shape), kept, heads, shift))
+    arrays = (kept | in_last, heads, shift, kept | (not in_last))
+    logits, *captured = map(np.float64, _call(model, np.broadcast_to(tokens, shape), *arrays))
     return log_softmax(logits, -1), *captured
 
 
+def model_of(family):
+    return random_model(next(case for case, each in CASES.items() if each["model_type"] == family))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_sweep_of_packed_texts_equals_plain_calls(family):
+    model, texts = model_of(family), [TEXT[1:], OTHER[1:4]]
+    assert model.config.layers > 1
+    log_p, ablations = plain(model, TEXT, in_last=True)[0], each_unit_and_all(model.config, "head")
+    effects = ablation_sweep(model, texts, ablations, layers=[model.config.layers - 1], bos=0)
+    kl = (np.exp(log_p[0]) * (log_p[0] - log_p[1:])).sum(-1)[:, 1:] / np.log(2)
+    assert kl.max() > 1e-3
+    close(effects.kl[0, 0], kl)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_sweeps_cooperation_patches_surprisals_and_generation_equal_plain_calls(family):
-    model = random_model(next(case for case, each in CASES.items() if each["model_type"] == family))
+    model = model_of(family)
     texts, (log_p, heads, streams) = [TEXT[1:], OTHER[1:4]], plain(model, TEXT)
     p, bits = np.exp(log_p[0]), -log_p[:, range(len(TEXT) - 1), TEXT[1:]] / np.log(2)
 

@@ -45,8 +45,8 @@ def test_captured_values_fit_together_as_their_names_say():
 
 def test_zeroing_value_head_0_equals_ablating_query_heads_0_to_2():
     model = random_model("llama")
-    values = model(SHORT, edit={"0.v": lambda v: v.at[:, :, 0].set(0)})
-    heads = model(SHORT, edit={"0.head_output": lambda heads: heads.at[:, :, :3].set(0)})
+    edits = [{"0.v": lambda v: v.at[:, :, 0].set(0)}, {"0.head_output": lambda x: x.at[:, :, :3].set(0)}]
+    values, heads = jax.jit(lambda model: [model(SHORT, edit=edit) for edit in edits])(model)
     np.testing.assert_allclose(values.logits, heads.logits, atol=1e-6)
 
 

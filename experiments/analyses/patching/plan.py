@@ -6,24 +6,15 @@ from numbers import Integral
 from ....metrics.causal.patching.estimates import check_estimate
 from ....metrics.causal.patching.pairs import DIRECTIONS, METRICS
 from ....metrics.causal.patching.paths import LOGITS, Receiver, Receivers, check_receivers, sending_layers
-from ....metrics.engine.units import PATCH_SITES, patch_site
+from ....metrics.engine.units import PATCH_SITES, UNITS, patch_site
 from ....models.config import ModelConfig
 from ....models.errors import HeadwiseError
 from ...inputs.lists import Names, format_numbers, parse_choice, parse_heads
 
 METHODS = ("exact", "attribution", "integrated")
 # The names that the table of sites and other libraries have.
-_OTHER_NAMES = {
-    "head-output": "head",
-    "z": "head",
-    "query": "q",
-    "key": "k",
-    "value": "v",
-    "residual-pre": "residual",
-    "ffn-hidden": "neuron",
-    "expert-output": "expert",
-    "router-logits": "routing",
-}
+_OTHER_NAMES = {UNITS[name].site.replace("_", "-"): name for name in PATCH_SITES}
+_OTHER_NAMES |= {"z": "head", "query": "q", "key": "k", "value": "v"}
 
 
 @dataclass(frozen=True)

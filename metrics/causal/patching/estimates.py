@@ -16,7 +16,7 @@ from ...engine.batching import Progress, collect
 from ...engine.caching import Cache
 from ...engine.passes import run_layers
 from ...engine.stage import Stage, run_compared_block
-from .intact import IntactLayer, run_intact
+from .intact import IntactLayer, gradient_of, run_intact
 from .job import Patching
 from .pairs import Aligned, PromptPair, Shape
 
@@ -67,9 +67,8 @@ def estimated_patches(
         model, pairs, site, layers, bos=bos, direction=direction, metric=metric, is_integrated=bool(steps)
     )
     longest = max(len(pair.patched) for pair in job.pairs) if by_position else 1
-    effects = np.zeros(
-        (len(pairs), len(layers), job.units.count_in(model.config, layers), longest), np.float32
-    )
+    count = job.units.count_in(model.config, layers)
+    effects = np.zeros((len(pairs), len(layers), count, longest), np.float32)
     totals = np.zeros((len(pairs), 3), np.float32)
     calls = (
         (batch.numbers, batch.key, partial(_estimates, job, batch.pairs, shape, layers, by_position, steps))
@@ -77,7 +76,7 @@ def estimated_patches(
         for batch in job.batches(shape, band, 1, passes=2)
     )
     done = 0
-    for numbers, values in collect(calls, job.cache(cache, layers, by_position, repr(steps))):
+    for numbers, values in collect(calls, job.cache(cache, layers, by_position, repr(steps)), np.hstack):
         values = values[: len(numbers)]
         of_tail = values[:, 3:].reshape(len(numbers), *effects.shape[1:3], -1)[..., -longest:]
         totals[numbers], effects[numbers, ..., -of_tail.shape[-1] :] = values[:, :3], of_tail
@@ -96,8 +95,8 @@ def _estimates(
     layers: list[int],
     by_position: bool,
     steps: int | None,
-) -> Float[Array, "pair value"]:
-    """A row has the two intact scores, the estimate for the embeddings, and then those for the units."""
+) -> list[Float[Array, "pair value"]]:
+    """The two intact scores; and the estimate for the embeddings, and then those for the units."""
     model, run = job.flat_model, run_intact(job, pairs, shape, layers)
     units = (job.units.count_in(model.config, layers),) if job.units.unit else ()
     nodes, weights = np.polynomial.legendre.leggauss(steps) if steps else ([-1.0], [2.0])
@@ -106,11 +105,8 @@ def _estimates(
         inputs = [*(layer.input for layer in run.layers), run.last_stream]
         if steps:  # with the embeddings moved towards the donor's
             x = inputs[0] + float(node + 1) / 2 * run.embedding_change
-            inputs = [
-                x,
-                *(each for _, each, _ in run_layers(model, x, run.run_tails, 0, model.config.layers)),
-            ]
-        gradient, by_layer = run.score.gradient(inputs.pop()), {}
+            inputs = [x, *(x for _, x, _ in run_layers(model, x, run.run_tails, 0, model.config.layers))]
+        gradient, by_layer = gradient_of(run.metric, inputs.pop()), {}
         for layer in reversed(range(model.config.layers)):
             intact = run.layers[layer]._replace(input=inputs.pop())
             gradient, by_layer[layer] = _pull_back(
@@ -119,7 +115,7 @@ def _estimates(
         products = [by_layer[layer] for layer in layers]
         total = _added(total, float(weight) / 2, gradient, run.embedding_change, products, shape, by_position)
     assert total is not None
-    return _joined(run.scores, total)
+    return [run.scores, total]
 
 
 @partial(jax.jit, static_argnames=("site", "units"))
@@ -151,10 +147,5 @@ def _added(
     last = shape.tail - shape.read if by_position else 0  # the slots from there on count as one position
     units = jnp.concatenate([by_slot[..., :last], by_slot[..., last:].sum(-1, keepdims=True)], axis=-1)
     embeddings = (gradient * embedding_change).sum((1, 2))[:, None]
-    values = weight * _joined(embeddings, units.reshape(len(units), -1))
+    values = weight * jnp.hstack([embeddings, units.reshape(len(units), -1)])
     return values if total is None else total + values
-
-
-@jax.jit
-def _joined(first: Array, second: Array) -> Array:
-    return jnp.concatenate([first, second], axis=1)

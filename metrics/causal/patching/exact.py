@@ -15,9 +15,10 @@ from ....models.decoder import Decoder
 from ....models.errors import HeadwiseError
 from ...engine.batching import Progress, batches, collect, padded
 from ...engine.caching import Cache
+from ...engine.custom_models import require_sites
 from ...engine.passes import last_output, run_layers
-from ...engine.stage import Edit, Stage
-from .intact import IntactRun, run_intact
+from ...engine.stage import ArrayEdit, Stage
+from .intact import IntactRun, run_intact, score_of
 from .job import Patched, Patching
 from .pairs import PromptPair, Shape
 from .paths import Receivers, along_paths, check_receivers, sending_layers
@@ -56,15 +57,12 @@ def exact_patches(
 
     With `into`, a patch acts only along its paths to those receivers.
     """
-    other_taps = []
     if into is not None:
         check_receivers(model.config, site, into)
-        other_taps = ["head_output", *(() if isinstance(into, str) else (each[0] for each in into))]
+        require_sites(model, ["head_output", *(() if isinstance(into, str) else (each[0] for each in into))])
     table = _as_table([Patch(*each) for each in patches])
     layers = np.unique(table[:, 0]).tolist()
-    job = Patching(
-        model, pairs, site, layers, bos=bos, direction=direction, metric=metric, other_taps=other_taps
-    )
+    job = Patching(model, pairs, site, layers, bos=bos, direction=direction, metric=metric)
     counts = {layer: job.units.count_in(model.config, [layer]) for layer in layers}
     for layer, unit, _ in table:
         if not 0 <= unit < counts[layer]:
@@ -107,7 +105,7 @@ def _calls(
         # Where layers have unequal numbers of patches, small calls pad less.
         usual = counts[0] if len(set(counts)) == 1 else max(sum(counts) // len(counts) // 2, 1)
         for numbers, pairs, size, name in job.batches(shape, band, usual):
-            intact = once(partial(run_intact, job, pairs, shape, by_layer, keeps_heads=into is not None))
+            intact = once(partial(run_intact, job, pairs, shape, by_layer))
             yield _Call(numbers, [], len(numbers)), name, lambda intact=intact: intact().scores
             for layer, wanted in by_layer.items():
                 for patches in batches(wanted, size):
@@ -127,9 +125,8 @@ def _effects(
     run, model, layer, in_order = intact(), job.flat_model, int(patches[0, 0]), job.shortcuts.in_order
     mask = ((patches[:, 2:] == _EVERYWHERE) | (patches[:, 2:] == shape.positions))[None]
     if job.units.unit:
-        mask = mask[..., None] & (
-            patches[:, 1, None, None] == np.arange(job.units.count_in(model.config, [layer]))
-        )
+        units = np.arange(job.units.count_in(model.config, [layer]))
+        mask = mask[..., None] & (patches[:, 1, None, None] == units)
     patch = run.layers[layer].patch
     assert patch is not None
     patch = patch._replace(mask=jax.device_put(mask))
@@ -144,15 +141,13 @@ def _effects(
         x = last_output(run_layers(model, x, step, layer + 1, model.config.layers), x)
     else:
         x = along_paths(model, run, x, layer, into)
-    return _over_intact(run.score(x), run.scores, patch)
+    return _over_intact(score_of(run.metric, x), run.scores, patch)
 
 
 @jax.jit
-def _over_intact(patched: Array, scores: Array, patch: Edit) -> Array:
+def _over_intact(patched: Array, scores: Array, patch: ArrayEdit) -> Array:
     """A patch that changes no value has no effect, whatever the rounding."""
     # Summed over what the mask does not tell apart, so that no variant gets a copy of the whole change.
-    sizes = (
-        jnp.abs(patch.change).reshape(*patch.change.shape[: jnp.ndim(patch.mask)], -1).sum(-1, keepdims=True)
-    )
+    sizes = jnp.abs(patch.change).sum(range(patch.mask.ndim, patch.change.ndim), keepdims=True)
     is_changed = patch._replace(change=sizes).weighted().reshape(*patched.shape, -1).any(-1)
     return jnp.where(is_changed, patched - scores[:, :1], 0)

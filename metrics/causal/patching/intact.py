@@ -1,4 +1,4 @@
-"""Runs both prompts of each pair as they are, and keeps what the patched runs need of that."""
+"""Runs both prompts of each pair as they are, and keeps what the patched runs need, their metric included."""
 
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -12,18 +12,20 @@ from jaxtyping import Array, Float
 from ....models.config import LayerConfig
 from ....models.layout import Layout
 from ....models.mixers.rotary import frequencies, turn
-from ...engine.stage import KEYS_AND_VALUES, Captured, Edit, Stage, Tails, as_edited, run_compared_block
+from ...engine.scores import Scorer
+from ...engine.stage import KEYS_AND_VALUES, ArrayEdit, Captured, Stage, Tails, as_edited, run_compared_block
 from ...engine.units import Units
 from .job import Patching
 from .pairs import Aligned, PairBatch, Shape, lay_out
-from .scores import PairScore
+
+PairMetric = tuple[Scorer, Any, Float[Array, "pair read"]]  # with the readout, and the slots that count
 
 
 class IntactLayer(NamedTuple):
     input: Float[Array, "pair tail width"]  # of the prompt that is patched
     tails: Tails | None  # if the common prefix has slots of its own
-    # The donor's values minus the patched run's own, and 0 at tokens that are not patched. It needs a mask.
-    patch: Edit | None
+    # The donor's values minus the patched run's own, and 0 at tokens that are not patched.
+    patch: ArrayEdit | None
     heads: Float[Array, "pair 1 tail head size"] | None  # their outputs, at which a path freezes them
 
 
@@ -32,7 +34,7 @@ class IntactRun(NamedTuple):
     layers: list[IntactLayer]
     embedding_change: Float[Array, "pair tail width"]
     last_stream: Float[Array, "pair tail width"]  # of the prompt that is patched
-    score: PairScore
+    metric: PairMetric
     scores: Float[Array, "pair 2"]  # of the prompt that is patched, and of the donor
 
     def run_tails(self, layer: int, block: Stage, x: Array, **options: Any) -> tuple[Array, Captured]:
@@ -40,42 +42,47 @@ class IntactRun(NamedTuple):
         return run_compared_block(block, x, self.layout, tails=self.layers[layer].tails, **options)
 
 
-def run_intact(
-    job: Patching,
-    pairs: Sequence[Aligned],
-    shape: Shape,
-    layers: Collection[int],
-    *,
-    keeps_heads: bool = False,
-) -> IntactRun:
+@jax.jit
+def score_of(metric: PairMetric, x: Float[Array, "row slot width"]) -> Float[Array, "pair variant"]:
+    """From the last residual stream, summed over an answer's tokens."""
+    score, readout, is_read = metric
+    return (score(readout(x[:, -is_read.shape[1] :]))[:, 0] * is_read[:, None]).sum(-1)
+
+
+@jax.jit
+def gradient_of(metric: PairMetric, x: Float[Array, "pair tail width"]) -> Float[Array, "pair tail width"]:
+    score, readout, is_read = metric
+    final, to_stream = jax.vjp(lambda x: readout(x[:, -is_read.shape[1] :]), x)
+    return to_stream(score.slope(final) * is_read[..., None])[0]
+
+
+def run_intact(job: Patching, pairs: Sequence[Aligned], shape: Shape, layers: Collection[int]) -> IntactRun:
     """Keeps the patch in `layers`."""
     model, batch, units = job.flat_model, lay_out(pairs, shape), job.units
     embedded = run_compared_block(model.embedding, batch.tokens, batch.layout)[0]
     kept, x = [], embedded
     for layer, block in enumerate(model.blocks):
         turning = _turning(model.config.layer(layer), pairs) if units.site in ("q", "k") else None
-        present = units if units.is_in(model.config, layer) else None
-        x, intact = _intact_block(block, x, batch, turning, present, keeps_heads)
+        x, intact = _intact_block(
+            block, x, batch, turning, units if units.is_in(model.config, layer) else None
+        )
         kept.append(intact if layer in layers else intact._replace(patch=None))
-    layout, change, last_stream, read, finals = _at_the_ends(batch, model.readout, embedded, x)
-    score = PairScore.of(job, batch, finals[job.direction == "restore"])
-    return IntactRun(layout, kept, change, last_stream, score, score(read))
+    layout, change, last_stream, both, finals = _at_the_ends(batch, model.readout, embedded, x)
+    score = Scorer.of(
+        job.metric, job.model.unembed, finals[job.direction == "restore"], batch.answers, batch.foils
+    )
+    metric = (score, model.readout, batch.is_read)
+    return IntactRun(layout, kept, change, last_stream, metric, score_of(metric, both))
 
 
 @jax.jit
 def _at_the_ends(batch: PairBatch, readout: Any, embedded: Array, last_stream: Array) -> tuple:
-    """Last come, for both prompts, the streams that predict the answer, as rows, and their final states."""
-    (prefix, tail, count), (_, own, donor) = batch.shape, batch.parts(embedded)
+    """Last come both prompts' streams, as two variants, and the final states that predict the answer."""
+    (prefix, tail, read), (_, own, donor) = batch.shape, batch.parts(embedded)
     layout = jax.tree.map(lambda each: each[:, : prefix + tail], batch.layout)
     change, streams = jnp.where(batch.is_patched[..., None], donor - own, 0), batch.parts(last_stream)[1:]
-    read = [each[:, -count:] for each in streams]
-    return (
-        layout,
-        change,
-        streams[0],
-        jnp.stack(read, 1).reshape(-1, *read[0].shape[1:]),
-        [*map(readout, read)],
-    )
+    both = jnp.stack(streams, axis=1).reshape(-1, *own.shape[1:])
+    return layout, change, streams[0], both, [readout(each[:, -read:]) for each in streams]
 
 
 def _turning(layer: LayerConfig, pairs: Sequence[Aligned]) -> np.ndarray | None:
@@ -88,22 +95,20 @@ def _turning(layer: LayerConfig, pairs: Sequence[Aligned]) -> np.ndarray | None:
     return np.array([np.cos(angles), np.sin(angles)], np.float32)
 
 
-@partial(jax.jit, static_argnames=("units", "keeps_heads"))
+@partial(jax.jit, static_argnames="units")
 def _intact_block(
-    block: Stage, x: Array, batch: PairBatch, turning: Array | None, units: Units | None, keeps_heads: bool
+    block: Stage, x: Array, batch: PairBatch, turning: Array | None, units: Units | None
 ) -> tuple[Array, IntactLayer]:
-    prefix, tail, _ = batch.shape
     capture = (*KEYS_AND_VALUES, "head_output", "experts", "ffn_output", *([units.site] if units else []))
     output, seen = run_compared_block(block, x, batch.layout, capture)
     tails = patch = None
-    if prefix:
-        intact = {site: seen[site][:, : prefix + tail] for site in KEYS_AND_VALUES}
-        tails = Tails(prefix + jnp.arange(tail)[None, None], intact)
+    if batch.shape.prefix:
+        tails = Tails({site: batch.parts(seen[site])[0] for site in KEYS_AND_VALUES})
     if units is not None:
         change, owners = _change(block, x, batch, units.site, seen, turning)
         is_patched = jnp.expand_dims(batch.is_patched, range(2, change.ndim))
-        patch = Edit(False, jnp.where(is_patched, change, 0)[:, None], owners=owners)
-    heads = batch.parts(seen["head_output"])[1][:, None] if keeps_heads else None
+        patch = ArrayEdit(change=jnp.where(is_patched, change, 0)[:, None], owners=owners)
+    heads = batch.parts(seen["head_output"])[1][:, None] if "head_output" in seen else None
     return output, IntactLayer(batch.parts(x)[1], tails, patch, heads)
 
 
@@ -116,7 +121,7 @@ def _change(
         chosen = jnp.concatenate(batch.parts(seen["experts"])[1:], axis=2)
         return jnp.concatenate([-own, donor], axis=2), chosen[:, None]
     if site == "router_logits":  # the patched tail's FFN under the donor's routing
-        routing = Edit(True, target=jnp.concatenate([prefix, donor, donor], axis=1)[:, None])
+        routing = ArrayEdit(target=jnp.concatenate([prefix, donor, donor], axis=1)[:, None])
         rerouted = run_compared_block(block, x, batch.layout, ("ffn_output",), edits={site: [routing]})[1]
         return batch.parts(rerouted["ffn_output"] - seen["ffn_output"])[1], None
     return (donor if turning is None else turn(donor, turning[0], turning[1])) - own, None

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +32,7 @@ class Patched(NamedTuple):
     corrupted: Float[np.ndarray, " pair"]
 
 
-class Batch(NamedTuple):
+class PairCall(NamedTuple):
     numbers: list[int]
     pairs: list[Aligned]  # padded to the size of a call
     variants: int  # in a call
@@ -52,7 +53,6 @@ class Patching:
         direction: str,
         metric: str,
         is_integrated: bool = False,
-        other_taps: Sequence[str] = (),
     ) -> None:
         if direction not in DIRECTIONS or metric not in METRICS:
             raise HeadwiseError(
@@ -77,17 +77,15 @@ class Patching:
                 )
         # The prompts may choose other experts, so such a patch is made where the experts have been summed.
         self.added_at = "ffn_output" if site in ("expert", "routing") else self.units.site
-        taps = [self.added_at, *["experts"] * (site == "expert"), self.units.site, *other_taps]
+        taps = [self.added_at, *["experts"] * (site == "expert"), self.units.site]
         self.flat_model, self.shortcuts = FlatModel.of(model), check_model(model, taps)
-
-    def bands(self, runs: int) -> list[tuple[Shape, list[int]]]:
-        return bands(self.pairs, self.shortcuts.prefixes and self.shortcuts.tails, runs)
+        self.bands = partial(bands, self.pairs, self.shortcuts.prefixes and self.shortcuts.tails)
 
     def cache(self, cache: Cache | None, *options: object) -> Cache | None:
         texts = [tokens for pair in self.pairs for tokens in pair[:4]]
         return for_job(cache, self.model, texts, repr((self.units, self.metric, self.direction)), *options)
 
-    def batches(self, shape: Shape, band: list[int], variants: int, *, passes: int = 1) -> Iterator[Batch]:
+    def batches(self, shape: Shape, band: list[int], variants: int, *, passes: int = 1) -> Iterator[PairCall]:
         """Cuts a band into calls that run each pair with about so many `variants`, each `passes` times."""
         config, devices = self.model.config, shards(self.model.unembedding, "batch")
         computed = passes * (shape.tail + shape.prefix // 4)  # each tail copies its prefix's keys and values
@@ -97,7 +95,7 @@ class Patching:
         )
         for numbers in batches(band, size):
             key = f"{zlib.crc32(repr((numbers, shape)).encode()):08x}-{numbers[0]}"
-            yield Batch(numbers, [self.pairs[each] for each in padded(numbers, size)], variants, key)
+            yield PairCall(numbers, [self.pairs[each] for each in padded(numbers, size)], variants, key)
 
     def result(self, effects: np.ndarray, scores: Float[np.ndarray, "pair 2"]) -> Patched:
         """`scores` are those of the prompt that is patched, and of the donor."""

@@ -11,7 +11,7 @@ from ....models.errors import HeadwiseError
 from ....models.sites import layer_sites, unit_shape
 from ...engine.flat import FlatModel
 from ...engine.passes import last_output, run_layers
-from ...engine.stage import Captured, Edit, Stage
+from ...engine.stage import ArrayEdit, Captured, Stage
 from .intact import IntactRun
 
 LOGITS = "logits"
@@ -67,7 +67,7 @@ def along_paths(model: FlatModel, run: IntactRun, x: Array, sender: int, into: R
             marked.setdefault(layer, {}).setdefault(site, heads)[..., head] = True
 
     def with_heads_frozen(layer: int, block: Stage, x: Array) -> tuple[Array, Captured]:
-        frozen = {"head_output": [Edit(True, target=run.layers[layer].heads)]}
+        frozen = {"head_output": [ArrayEdit(target=run.layers[layer].heads)]}
         return run.run_tails(layer, block, x, edits=frozen, capture=tuple(sorted(marked.get(layer, ()))))
 
     frozen_run = run_layers(
@@ -83,7 +83,7 @@ def along_paths(model: FlatModel, run: IntactRun, x: Array, sender: int, into: R
 
     def with_receivers_patched(layer: int, block: Stage, x: Array) -> tuple[Array, Captured]:
         edits = {
-            site: [Edit(marked[layer][site], target=value.reshape(pairs, -1, *value.shape[1:]))]
+            site: [ArrayEdit(marked[layer][site], target=value.reshape(pairs, -1, *value.shape[1:]))]
             for site, value in received.get(layer, {}).items()
         }
         return run.run_tails(layer, block, x, edits=edits, variants=variants * (layer == first))

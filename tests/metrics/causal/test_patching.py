@@ -145,9 +145,9 @@ def test_small_calls_bands_and_a_cache_change_no_effect(monkeypatch):
     assert shares == sorted(shares)
     assert shares[-1] == 1
 
-    monkeypatch.setattr("headwise.metrics.causal.patching.exact.run_intact", None)
+    doubled = {key: 2 * part for key, part in cache.items()}  # so that a part computed again would show
     np.testing.assert_array_equal(
-        exact_patches(model, pairs, "head", patches, bos=0, cache=cache)[0], together[0]
+        exact_patches(model, pairs, "head", patches, bos=0, cache=doubled)[0], 2 * together[0]
     )
 
 

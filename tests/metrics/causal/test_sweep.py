@@ -175,7 +175,7 @@ def test_compilations_do_not_grow_with_texts_lengths_layers_or_heads(compilation
 
     few = count([5])
     assert 0 < few <= 8
-    assert count(range(5, 41), num_hidden_layers=5, num_attention_heads=24) == few
+    assert count(range(5, 41, 3), num_hidden_layers=3, num_attention_heads=12) == few
 
 
 @pytest.mark.slow

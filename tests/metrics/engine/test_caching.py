@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from tiny import random_model
+from tiny import random_model, variant
 
 from headwise.metrics import (
     Ablation,
@@ -17,10 +17,9 @@ from headwise.metrics import (
     token_surprisals,
 )
 
-MODEL = random_model("olmoe")
+MODEL, MIXTURE = random_model("llama"), variant("olmoe", layers=1)
 TEXTS = [[5, 9, 200, 31], [7, 8, 3, 90], [11, 4]]
 OTHER_JOBS = [
-    {"model": jax.tree.map(lambda leaf: -leaf, MODEL)},
     {"texts": [[5, 9, 200, 32], [7, 8, 3, 90], [11, 4]]},
     {"texts": [[5, 9, 200, 31], [7, 8, 3], [90, 11, 4]]},  # the same tokens, cut elsewhere
     {"bos": 1},
@@ -31,9 +30,12 @@ METRICS = {
         [{"ablations": [Ablation("channels", 0)]}, {"replace": "zero"}, {"seed": 2}],
     ),
     token_surprisals: ({}, [{"word_initial": np.arange(320) % 2 == 0}, {"window": 2}]),
-    coalition_sweep: ({"layers": [0]}, [{"site": "expert"}, {"replace": "zero"}, {"orders": 0}, {"seed": 1}]),
+    coalition_sweep: (
+        {"model": MIXTURE, "layers": [0]},
+        [{"site": "expert"}, {"replace": "zero"}, {"orders": 0}, {"seed": 1}],
+    ),
     text_scores: ({}, []),
-    chosen_experts: ({}, []),
+    chosen_experts: ({"model": MIXTURE}, []),
     slice_curvature: ({"planes": 1, "layers": [0]}, [{"seed": 1}, {"layers": [1]}]),
 }
 
@@ -43,15 +45,16 @@ METRICS = {
 def test_jobs_that_share_a_cache_each_get_their_own_numbers(metric):
     options, changes = METRICS[metric]
     job, cache = {"model": MODEL, "texts": TEXTS, "bos": 0} | options, {}
-    for change in ({}, *OTHER_JOBS, *changes):
+    other_model = {"model": jax.tree.map(lambda leaf: -leaf, job["model"])}
+    for change in ({}, other_model, *OTHER_JOBS, *changes):
         np.testing.assert_equal(metric(**job | change, cache=cache), metric(**job | change))
 
 
-def test_the_same_job_computes_nothing_again(monkeypatch):
-    cache = {}
-    first = token_surprisals(MODEL, TEXTS, bos=0, cache=cache)
-    monkeypatch.setattr("headwise.metrics.reading.surprisal.final_states", None)
-    np.testing.assert_equal(token_surprisals(random_model("olmoe"), TEXTS, bos=0, cache=cache), first)
+def test_the_same_job_computes_nothing_again():
+    first = token_surprisals(MODEL, TEXTS, bos=0, cache=(cache := {}))
+    doubled = {key: 2 * part for key, part in cache.items()}  # so that a part computed again would show
+    again = token_surprisals(random_model("llama"), TEXTS, bos=0, cache=doubled)
+    np.testing.assert_equal(again, jax.tree.map(lambda each: 2 * each, first))
 
 
 def test_a_metric_sees_the_values_that_its_variables_have_now():

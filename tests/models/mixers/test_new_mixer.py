@@ -88,6 +88,7 @@ def test_the_cache_and_the_budget_hold_what_each_mixer_declares(model):
     assert budget.flops == 2 * (budget.weights + 40 * 16) + 4 * (16 + 12) * 5 + 3 * 16
 
 
+@pytest.mark.slow
 def test_generation_from_the_cache_equals_calls_on_the_whole_text(model):
     for prompt, new in zip(TEXTS, generate_tokens(model, TEXTS, bos=0, max_new_tokens=6), strict=True):
         assert run(model, [0, *prompt, *new])[0][len(prompt) :][:6].argmax(-1).tolist() == new
@@ -150,7 +151,7 @@ def test_training_starts_from_the_plain_loss_and_moves_the_mixers_weights(model)
     state = first_state(jax.tree.map(jnp.asarray, first), settings)
     state, figures = language_step(model.config, settings, 0)(state, tokens[None], np.float32(0.01))
     loss = bits(with_parameters(model.config, jax.tree.map(jnp.asarray, first)), TEXTS[0]).mean()
-    assert np.isclose(np.ravel(figures)[0], [loss, loss * np.log(2)], rtol=1e-4).any()
+    assert np.ravel(figures)[0] == pytest.approx(loss, rel=1e-4)
     for name in ("values", "gate", "output"):
         name = f"blocks.1.attention.{name}.weight"
         assert np.abs(state.values[name] - first[name]).max() > 1e-4

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ..layers import Linear
-from .mixer import Mixer, Site, State
+from .mixer import DecodingState, Mixer, Site
 
 
 class RunningMean(Mixer):
@@ -20,7 +20,7 @@ class RunningMean(Mixer):
 
     @staticmethod
     def decoding_state(layer):
-        return State(carried={"mean": (layer.heads, layer.value_size)})
+        return DecodingState(carried={"mean": (layer.heads, layer.value_size)})
 
     @staticmethod
     def mixing_flops(layer, length):
