@@ -27,7 +27,7 @@ from headwise.metrics.engine import batching
 from headwise.metrics.engine.flat import FlatModel
 from headwise.metrics.engine.packing import Packing
 from headwise.metrics.engine.passes import final_states, model_input
-from headwise.metrics.engine.stage import Edit, run_block
+from headwise.metrics.engine.stage import ArrayEdit, run_block
 from headwise.metrics.engine.vocabulary import compare, summarise
 from headwise.models import HeadwiseError
 from headwise.models.decoder import parameter_values
@@ -49,7 +49,7 @@ def sweep(model):
     pack = Packing(TEXTS, 0)[0]
     tokens, layout = model_input([pack])
     x = run_block(model.embedding, tokens, layout)[0]
-    cut = Edit(np.eye(model.config.heads, dtype=bool)[None, :2, None], target=np.zeros((1, 1, 1), "f"))
+    cut = ArrayEdit(np.eye(model.config.heads, dtype=bool)[None, :2, None], target=np.zeros((1, 1, 1), "f"))
     edits = {"head_output": [cut]}
     ablated = run_block(model.blocks[0], x, layout, edits=edits, variants=2, in_order=True)[0]
     final = model.readout(run_block(model.blocks[1], ablated, layout)[0])
