@@ -139,10 +139,7 @@ def sections(result: Result) -> list[Section]:
     shared += "." if tables["arms"].held_out_tokens.nunique() == 1 else " or more."
     if is_trained(tables):
         shared += " Arms share their seeds, and every setting that the study does not vary."
-    parts = [
-        arms.between("loss", "Loss", shared),
-        *arm_sections.results_and_sizes(tables, table(tables)),
-    ]
+    parts = [arms.between("loss", "Loss", shared), *arm_sections.results_and_sizes(tables, table(tables))]
     if tables["arms"].kv_ratio.nunique() > 1 or "kv_rank" in tables["arms"]:
         parts.append(arm_sections.cache(tables))
     if "controls" in tables:
@@ -169,5 +166,5 @@ def sections(result: Result) -> list[Section]:
         first = arms.between(primary, described(primary).title.capitalize(), text)
     others = [part for part in parts if part is not first]
     if several_seeds:  # the first comparison explains the verdicts of all
-        first = replace(first, text=f"{first.text.strip()} {how_compared}".strip())
+        first = replace(first, text=f"{first.text} {how_compared}".strip())
     return [first, *others]

@@ -77,10 +77,8 @@ class LanguageWork:
                 evaluations.remember(trial.key, Outcome().to_json, stale=True)
                 continue
             if (evaluations.recall(trial.key) or {}).get("version") != MEASURES_VERSION:
-                stored = (
-                    self._evaluate(arm, model).to_json() | {"rows": curves.recall(trial.key) or []} | more
-                )
-                evaluations.remember(trial.key, stored.copy, stale=True)
+                stored = self._evaluate(arm, model).to_json() | {"rows": curves.recall(trial.key) or []}
+                evaluations.remember(trial.key, (stored | more).copy, stale=True)
             read_measures(measures, lambda same=model: same, material, readings, trial.key)
 
     def _is_saved(self, trial: Trial) -> bool:
@@ -108,15 +106,13 @@ class LanguageWork:
         return with_noise(model, row["noise"], trial.seed), {"match": row}
 
     def _evaluate(self, arm: str, model: Decoder) -> Outcome:
-        test = self.trainer.score(arm, model, "test")
-        validation = (
-            self.trainer.score(arm, model, "validation") if self.study.recipes[arm].settings.steps else test
-        )
-        draws = mean_draws(test.losses, self.study.seed)
+        validation = test = self.trainer.score(arm, model, "test")
+        if self.study.recipes[arm].settings.steps:
+            validation = self.trainer.score(arm, model, "validation")
+        losses = mean_draws(test.losses, self.study.seed)
+        draws = {"loss": losses.tolist(), "perplexity": (2**losses).tolist()}
         measures = {"loss": test.loss, "perplexity": 2**test.loss, "accuracy": test.accuracy}
         if model.config.sparse_layers:
             relative = test.load * test.load.shape[1]
             measures |= {"lowest_load": relative.min().item(), "highest_load": relative.max().item()}
-        return Outcome(
-            validation.loss, measures, draws={"loss": draws.tolist(), "perplexity": (2**draws).tolist()}
-        )
+        return Outcome(validation.loss, measures, draws=draws)

@@ -62,12 +62,10 @@ class Recipe:
         check_own_code(config, self.settings, data.length)
         self.config = parametrised(config, self.settings)
         self.fitted = None
-        if (
-            start
-            and is_merged(config, start)
-            and (asked := TrainedModel.of(plan.model)).kv_method == "fitted"
-        ):
-            self.fitted = FittedStart(start, self.config, data, asked.calibration_tokens)
+        if start and is_merged(config, start):
+            asked = TrainedModel.of(plan.model)
+            if asked.kv_method == "fitted":
+                self.fitted = FittedStart(start, self.config, data, asked.calibration_tokens)
         self.unused = unused_keys(plan, self.config, start)  # the keys that would do nothing, with reasons
 
     @property
@@ -206,9 +204,8 @@ class Setup(Generic[Config]):
             self.recipes = self.read_recipes()
             self.require_memory()
         model = {key: value for key, value in self.plan.model.items() if key != "from"}  # without defaults
-        options, inputs = self.recorded(
-            {"kv_method": TrainedModel().kv_method} | model if self.start else model
-        )
+        method = {"kv_method": TrainedModel().kv_method} if self.start else {}  # in case its default changes
+        options, inputs = self.recorded(method | model)
         options |= {"output_head": "as stored" if has_own_head else None}
         inputs = {"text": (self.data.name, self.data_identity)} | inputs
         origin = config_origin(self.name, self.start, self.mesh)

@@ -1,6 +1,7 @@
 """A study gives the same tables however its runs are scheduled, and whenever it is stopped."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -95,6 +96,26 @@ def test_workers_give_the_tables_of_one_process_and_leave_the_same_files(configs
 
 def test_runs_in_one_compiled_step_give_the_same_tables_although_one_diverges(configs, tmp_path):
     assert study_as_on_an_accelerator(configs["both"], tmp_path) == [(2, 1)] * 4
+    assert_same(tmp_path, finished(configs["both"], 1).folder)
+
+
+def test_runs_in_one_step_save_at_ctrl_c_and_resume_from_checkpoints_that_differ(
+    configs, tmp_path, unreported
+):
+    def interrupt(row):
+        if (row["seed"], row["step"]) == (2, 30):
+            signal.raise_signal(signal.SIGINT)
+
+    rows, options = [], {"config": configs["both"], "code": own_ideas, "out": tmp_path}
+    with compiling_for("gpu"):
+        with pytest.raises(KeyboardInterrupt):
+            study(**options, callback=interrupt)
+        first, second = sorted(tmp_path.glob("checkpoints/sparse/*/step-31"))  # after the next step
+        shutil.rmtree(first)
+        study(**options, callback=rows.append)
+    assert second.parent.name.startswith("seed-2")
+    steps = [(row["seed"], row["step"]) for row in rows if row["arm"] == "sparse"]
+    assert steps == [(1, 0), (1, 30), (1, 60), (2, 60)]
     assert_same(tmp_path, finished(configs["both"], 1).folder)
 
 

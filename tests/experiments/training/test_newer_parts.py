@@ -1,12 +1,16 @@
+from dataclasses import MISSING, fields
+
 import jax
 import numpy as np
 import pytest
 from tiny import TOKENS, captured, random_model
 
 from headwise.experiments import train
-from headwise.experiments.training.settings import TrainingSettings
+from headwise.experiments.training.architecture import read_architecture
+from headwise.experiments.training.data.tasks import Copying
+from headwise.experiments.training.settings import DataSettings, TrainingSettings
 from headwise.experiments.training.step import first_state, language_step
-from headwise.models import HeadwiseError, count_budget
+from headwise.models import HeadwiseError, ModelConfig, count_budget
 from headwise.models.decoder import parameter_values
 from headwise.weights import load_model
 
@@ -67,3 +71,11 @@ def test_a_choice_bias_falls_for_busy_experts_and_rises_for_idle_ones():
 def test_a_latent_table_that_gives_no_one_size_is_refused(latent, message):
     with pytest.raises(HeadwiseError, match=message):
         train({"model": {"latent": latent}, "data": DATA})
+
+
+def test_every_setting_of_a_model_is_a_key_and_false_stands_for_none():
+    defaults = {each.name: each.default for each in fields(ModelConfig) if each.default is not MISSING}
+    del defaults["bos_token"], defaults["eos_tokens"]  # which come from the data
+    table = {name: False if value is None else value for name, value in defaults.items()}
+    config = read_architecture(table, Copying(DataSettings(**DATA)), None)
+    assert {name: getattr(config, name) for name in defaults} == defaults
