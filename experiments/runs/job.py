@@ -24,7 +24,6 @@ from .files import write_csv
 from .folder import RunFolder, open_run_folder
 from .identity import IDENTITY, default_folder, digest
 from .memory import mesh_sizes
-from .options import Out as Out
 from .options import RunOptions
 from .parts import Parts
 from .progress import progress_bar

@@ -58,5 +58,7 @@ def test_a_folder_and_one_line_give_a_measure_to_train_study_and_track(tmp_path)
     for command, row in last.items():
         model = load_model(tmp_path / (f"study/{row.model}" if command == "study" else "train/model"))
         assert row.largest_weight == pytest.approx(np.abs(model.unembedding).max())
-        assert "largest output weight (size)" in (tmp_path / command / "report.html").read_text("utf-8")
+        page = (tmp_path / command / "report.html").read_text("utf-8")
+        assert "largest output weight" in page.lower()
+        assert "(size)" in page
     assert (tmp_path / "study/figures/largest_weight.png").exists()

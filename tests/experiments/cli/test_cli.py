@@ -70,7 +70,7 @@ def test_a_run_killed_while_computing_and_again_while_writing_resumes_to_the_sam
 ):
     (tmp_path / "texts.txt").write_text("\n".join(f"{n} {text}" for n in range(4) for text in TEXTS), "utf-8")
     job = ["redundancy", str(tiny_folder), "--texts", "texts.txt", "--site", "head", "--replace", "resample"]
-    whole = headwise(*job, cwd=tmp_path)
+    whole = in_this_process(*job, cwd=tmp_path)
     (default,) = (tmp_path / "runs").iterdir()
     assert f"Report: runs/{default.name}/report.html" in whole.stdout
 
@@ -80,7 +80,7 @@ def test_a_run_killed_while_computing_and_again_while_writing_resumes_to_the_sam
             process.kill()
         assert not (tmp_path / "killed" / "report.html").exists()
     kept = {path: path.stat().st_mtime_ns for path in tmp_path.glob("killed/.headwise-parts/*.npy")}
-    assert headwise(*job, "--out", "killed", cwd=tmp_path).returncode == 0
+    assert in_this_process(*job, "--out", "killed", cwd=tmp_path).returncode == 0
     assert kept == {path: path.stat().st_mtime_ns for path in tmp_path.glob("killed/.headwise-parts/*.npy")}
     for table in ("effects.csv", "redundancy.csv", "transitions.csv"):
         assert (tmp_path / "killed" / table).read_bytes() == (default / table).read_bytes()

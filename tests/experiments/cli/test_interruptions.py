@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from command_line import COMMAND, assert_refused, headwise, in_this_process
+from command_line import COMMAND, assert_refused, in_this_process
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +47,7 @@ def messages(process):
 def uninterrupted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("whole")
     (folder / "a.toml").write_text(CONFIG)
-    assert headwise("train", "a.toml", "--out", "run", cwd=folder).returncode == 0
+    assert in_this_process("train", "a.toml", "--out", "run", cwd=folder).returncode == 0
     return folder
 
 
@@ -67,7 +67,7 @@ def test_a_signal_saves_a_checkpoint_from_which_the_run_ends_the_same(
     (line,) = messages(stopped)
     assert stopped.returncode == 128 + number
     assert f"{cause}; the last checkpoint is run/checkpoints/step-{step};" in line
-    assert headwise(*job, cwd=tmp_path).returncode == 0
+    assert in_this_process(*job, cwd=tmp_path).returncode == 0
     for table in ("run/metrics.csv", "run/summary.csv"):
         assert (tmp_path / table).read_bytes() == (uninterrupted / table).read_bytes()
 

@@ -1,3 +1,4 @@
+import gc
 import shutil
 import weakref
 
@@ -31,6 +32,14 @@ PAIRS = pd.DataFrame(
         "control": [f"As we ate, the {n} *fell*." for n in "abcdef"],
     }
 )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """`compare` collects garbage after each model, and would walk all that earlier tests have left."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +102,7 @@ def test_differences_are_paired_on_the_models_own_tables(result):
 def test_claims_that_these_models_cannot_test_say_so(result):
     verdicts = result["claims"].drop_duplicates("claim").set_index("claim")
     assert len(verdicts) == 9
-    assert verdicts.loc["kv-sharing"].tolist() == [
+    assert verdicts.loc["kv-sharing", ["verdict", "reason"]].tolist() == [
         "not testable with these models",
         "it needs a dense model at 8:1 and one at 4:1; a model that failed does not count",
     ]

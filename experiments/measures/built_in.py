@@ -1,2 +1,0 @@
-from ..analyses.catalogue import MEASURES as MEASURES
-from ..analyses.catalogue import chosen_measures as chosen_measures
