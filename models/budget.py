@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .config import ModelConfig
 from .decoder import Decoder, parameters
-from .errors import HeadwiseError
+from .errors import HeadwiseError, parse_choice
 from .ffn.routing import CHOICE_BIAS
 from .layers import is_matrix
 from .mixers.mixer import DecodingState, mixer_named
@@ -58,8 +58,7 @@ def match_budget(
     Of the sizes that are, it takes a multiple of 16, 8 or 4 if it can, since those run faster.
     """
     adjustable = ADJUSTABLE if config.experts else ADJUSTABLE[:-1]
-    if measure not in Budget._fields:
-        raise HeadwiseError(f"unknown budget {measure!r}; choose from {', '.join(Budget._fields)}")
+    parse_choice(measure, "budget", Budget._fields)
     if adjust not in adjustable:
         raise HeadwiseError(f"cannot adjust {adjust!r} in this model; choose from {', '.join(adjustable)}")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from .config_parts import Experts, Latent, Rotary, Settings
-from .errors import HeadwiseError
+from .errors import HeadwiseError, parse_choice
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 MIXERS = ["attention"]  # each has a file of its name in `mixers/`
@@ -109,8 +109,8 @@ class ModelConfig(Settings):
             raise HeadwiseError(
                 f"mixers needs a name for each of {self.layers} layers, not {len(self.mixers)}"
             )
-        if unknown := set(self.mixers) - set(MIXERS):
-            raise HeadwiseError(f"unknown mixer {min(unknown)!r:.60}; choose from {', '.join(MIXERS)}")
+        for name in self.mixers:
+            parse_choice(name, "mixer", MIXERS)
         if set(self.mixers) == {"attention"}:  # one architecture has one config
             object.__setattr__(self, "mixers", ())
 

@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +14,7 @@ from jax.sharding import Mesh
 from ..models.config import ModelConfig
 from ..models.decoder import Decoder, count_parameters
 from ..models.devices.mesh import MeshSpec, make_mesh
-from ..models.errors import HeadwiseError
+from ..models.errors import HeadwiseError, naming
 from ..models.own_parts import with_parts
 from .families import FAMILIES
 from .families.tensor_map import VALUE_HEAD, assemble, stored_config
@@ -37,14 +36,6 @@ STEP_NAME = re.compile(r"(?:step|checkpoint|ckpt|iter)[-_]?(\d{1,12})(k?)", re.I
 _GENERATION_FILE = "generation_config.json"
 
 
-@contextmanager
-def _blaming(culprit: str) -> Iterator[None]:
-    try:
-        yield
-    except HeadwiseError as error:
-        raise HeadwiseError(f"{culprit}: {error}") from None
-
-
 class Checkpoint:
     """A Hugging Face model, on the hub or in a folder, or a folder that `save_model` wrote."""
 
@@ -53,7 +44,7 @@ class Checkpoint:
         own = source.commit is None and source.has(orbax_store.RECORD)
         self._config_file = orbax_store.RECORD if own else "config.json"
         self._content = content = source.json(self._config_file)
-        with _blaming(f"{source.name}: {self._config_file}"):
+        with naming(f"{source.name}: {self._config_file}"):
             self.family = OWN_FAMILY if own else family_of(content).model_type
             self._plain_config = orbax_store.read_record(content) if own else read_config(content)
         beside = {} if own else {file: source.optional_json(file) for file in QUANTISATION_FILES}
@@ -69,7 +60,7 @@ class Checkpoint:
         if orbax_store.CUSTOM not in self._content:
             return self._plain_config
         code = read_code(self._code)
-        with _blaming(self.source.name):
+        with naming(self.source.name):
             return with_parts(self._plain_config, supplied_parts(self._content[orbax_store.CUSTOM], code))
 
     def _stop_tokens(self) -> tuple[int, ...]:
@@ -146,7 +137,7 @@ class Checkpoint:
         if self.family != OWN_FAMILY:
             above = ["The tokenizer is that of the folder above the model's."]
             return files.tokenizer(self.config, [] if files.source is self.source else above)
-        with _blaming(self.source.name):
+        with naming(self.source.name):
             orbax_store.check_tokenizer(self._content, self.source.folder)
         bos, notes = migrate_bos(self._content, files.backend)
         return Tokenizer(files.backend, self._plain_config, bos=bos, notes=notes)
@@ -156,7 +147,7 @@ class Checkpoint:
         tensors = None if self.family == OWN_FAMILY else open_tensors(self.source)
         if any(map(VALUE_HEAD.search, tensors or ())):
             self.notes = ["The files also hold a value head (v_head). It changes no logit, and is left out."]
-        with _blaming(self.source.name):
+        with naming(self.source.name):
             if tensors is None:
                 return orbax_store.read_orbax(
                     self._content, config, self.source.folder, mesh, over_data=over_data

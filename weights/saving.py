@@ -13,7 +13,7 @@ import jax
 
 from ..models.custom import require_stock
 from ..models.decoder import Decoder
-from ..models.errors import HeadwiseError
+from ..models.errors import HeadwiseError, parse_choice
 from .files.export import write_hugging_face
 from .files.hosts import held_by_first, on_first
 from .files.orbax_store import TOKENIZER, write_orbax
@@ -33,8 +33,7 @@ def refuse_url(destination: str | os.PathLike[str]) -> None:
 
 def check_destination(destination: str | os.PathLike[str], format: str) -> Path:
     refuse_url(destination)
-    if format not in FORMATS:
-        raise HeadwiseError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
+    parse_choice(format, "format", FORMATS)
     if format == "safetensors" and jax.process_count() > 1:
         raise HeadwiseError("safetensors are written by a single process; save as orbax, and convert that")
     path = Path(destination).expanduser().resolve()

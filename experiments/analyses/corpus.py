@@ -37,6 +37,7 @@ def own_samples(model: object, name: str) -> Path | None:
 
 
 def load_texts(options: TextOptions, model: object) -> Texts:
+    """Without `texts` it reads the model's own held-out samples, or else the packaged texts."""
     source = own_samples(model, TEXTS_FILE) if options.texts is None else options.texts
     if source is not None:
         return source if isinstance(source, Texts) else read_texts(source, **options.reading())

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from ...models.errors import HeadwiseError
+from ...models.errors import HeadwiseError, naming
 from ...weights.tokenizers.tokenizer import Encoding, Tokenizer
 from ..inputs import Texts
-from ..inputs.configs import naming
 
 
 class Opened:

@@ -8,7 +8,7 @@ from ..runs.commands import Option, input_file
 
 if TYPE_CHECKING:
     from ..inputs import Texts
-    from ..inputs.prompt_pairs import PairSource, PromptPairs
+    from ..inputs.prompt_pairs import PairSource
     from ..inputs.stimuli import Stimuli
     from ..runs.options import PathName
 
@@ -77,12 +77,6 @@ class TextOptions(FileOptions):
     def reading(self) -> dict[str, Any]:
         return {"column": self.column, "sheet": self.sheet, "encoding": self.encoding}
 
-    def read(self, model: object) -> "Texts":
-        """Without `texts` it reads the model's own held-out samples, or else the packaged texts."""
-        from .corpus import load_texts
-
-        return load_texts(self, model)
-
 
 @dataclass(frozen=True, kw_only=True)
 class DesignOptions(FileOptions):
@@ -119,12 +113,6 @@ class StimulusOptions(DesignOptions):
         input_file("Sentence pairs in a table, or a SyntaxGym suite.", "105 packaged, model-written pairs"),
     ] = None
 
-    def read(self, model: object) -> "Stimuli":
-        """Without `stimuli` it reads the model's own held-out ones, or else the packaged ones."""
-        from .corpus import load_stimuli
-
-        return load_stimuli(self, model)
-
 
 def _column(content: str, usual: str) -> Option:
     return Option(f"In a file of pairs: the column with {content}.", "NAME", usual)
@@ -151,9 +139,3 @@ class PairOptions(DesignOptions):
         Names | None, Option("Use only the pairs that have one of these names in the column type.", "LIST")
     ] = None
     answer_space: Annotated[bool, Option("Put a space before an answer that has none.")] = True
-
-    def read(self, model: object) -> "PromptPairs":
-        """Without `pairs` it reads the model's own held-out stimuli, or else the packaged pairs."""
-        from .prompts import load_pairs
-
-        return load_pairs(self, model)

@@ -10,9 +10,8 @@ from typing import Any
 import pandas as pd
 
 from ...metrics.causal.patching.pairs import PromptPair
-from ...models.errors import HeadwiseError
+from ...models.errors import HeadwiseError, naming
 from ...weights.tokenizers.tokenizer import Tokenizer
-from ..inputs.configs import naming
 from ..inputs.prompt_pairs import PairColumns, PromptPairs, TextPair, left_out_note, read_pairs
 from .corpus import STIMULI_FILE, own_samples, with_user_columns
 from .openings import Opened

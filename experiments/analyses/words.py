@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
 from ...metrics.reading.surprisal import Surprisals, token_surprisals
-from ...models.decoder import Decoder
 from ...weights.tokenizers.tokenizer import Encoding, Tokenizer
 from ..inputs import Texts
 from ..inputs.stimuli.records import word_spans
@@ -128,10 +126,8 @@ class Spelled:
             distinct = list(dict.fromkeys(tokens for opening, tokens in keys if opening == bos))
             stage = f"scoring, kind {index + 1}" if index else "scoring"
             options = {"bos": bos, "word_initial": initial, "window": window}
-            joined = run_metric(model, stage, _joined_surprisals, distinct, **options)
-            rows = np.split(joined, np.cumsum([2 * len(tokens) + 2 for tokens in distinct])[:-1])
-            for tokens, row in zip(distinct, rows, strict=True):
-                scored[bos, tokens] = Surprisals(row[1 : len(row) // 2], row[len(row) // 2 :], row[0])
+            found = run_metric(model, stage, token_surprisals, distinct, **options)
+            scored |= {(bos, tokens): Surprisals(*each) for tokens, each in zip(distinct, found, strict=True)}
         scores = [scored[key] for key in keys]
         return scores, [text.surprisals(each, initial) for text, each in zip(self.texts, scores, strict=True)]
 
@@ -145,9 +141,3 @@ class Spelled:
             "plain space, as at a tab, a line break, punctuation that is scored apart, or in text without "
             "spaces.",
         ]
-
-
-def _joined_surprisals(model: Decoder, texts: Sequence[Sequence[int]], **options: Any) -> np.ndarray:
-    """Returns `token_surprisals` end to end, since a stage's result is one array."""
-    scores = token_surprisals(model, texts, **options)
-    return np.concatenate([np.hstack([each.unmarked, each.tokens, each.boundary]) for each in scores])

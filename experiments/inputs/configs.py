@@ -3,8 +3,7 @@
 import difflib
 import os
 import tomllib
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
@@ -40,15 +39,6 @@ class Section(pydantic.BaseModel):
 
 
 S = TypeVar("S", bound=Section)
-
-
-@contextmanager
-def naming(part: str) -> Iterator[None]:
-    """Puts the name of a config, or of a `part` of it, in front of any refusal."""
-    try:
-        yield
-    except HeadwiseError as error:
-        raise HeadwiseError(f"{part}: {error}") from None
 
 
 def refuse_unknown(given: Mapping[str, Any], known: Collection[str]) -> None:

@@ -4,7 +4,7 @@ import operator
 import re
 from collections.abc import Iterable, Sequence
 
-from ...models.errors import HeadwiseError
+from ...models.errors import HeadwiseError, parse_choice
 
 Numbers = str | int | Iterable[int]
 Names = str | Iterable[str]
@@ -51,12 +51,6 @@ def parse_names(
     for name in names:
         parse_choice(name, noun, allowed)
     return [name for name in allowed if name in names]
-
-
-def parse_choice(value: str, noun: str, allowed: Sequence[str]) -> str:
-    if value not in allowed:
-        raise HeadwiseError(f"unknown {noun} {value!r:.60}; choose from {', '.join(allowed)}")
-    return value
 
 
 def format_numbers(numbers: Sequence[int]) -> str:

@@ -6,10 +6,9 @@ from importlib.resources import as_file, files
 from pathlib import Path
 from typing import Any
 
-from ...models.errors import HeadwiseError
+from ...models.errors import HeadwiseError, parse_choice
 from ...weights.files.supplied_code import read_code
 from ..inputs.configs import FORMAT, read_config
-from ..inputs.lists import parse_choice
 from ..studies.definition import overlaid
 from ..studies.study import Definition
 from ..training.command import TrainingOptions

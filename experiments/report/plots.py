@@ -52,6 +52,10 @@ def log_ticks(axis: Axis, low: float, high: float) -> None:
 
 
 def length_axis(axes: Axes, lengths: pd.Series) -> None:
+    """Labels the axis too, unless another panel lies below."""
+    axes.set_xlabel(
+        LENGTH if (place := axes.get_subplotspec()) and place.is_last_row() else axes.get_xlabel()
+    )
     low, high = int(lengths.min()), int(lengths.max())
     axes.set_xscale("log")
     axes.set_xlim(low / 1.1, high * 1.1)
@@ -237,6 +241,13 @@ def zero_line(axes: Axes, *, across: bool = False) -> None:
 
 def whole_ticks(axis: Axis) -> None:
     axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def layer_axis(axes: Axes, ylabel: str) -> None:
+    """Finishes a panel of a signed number against the layer."""
+    zero_line(axes)
+    whole_ticks(axes.xaxis)
+    axes.set(xlabel="layer", ylabel=ylabel)
 
 
 def against_nulls(axes: Axes, by_length: pd.DataFrame, **style: Any) -> None:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from ...metrics.statistics.intervals import MIN_FOR_INTERVAL
 from ...metrics.statistics.transition import MIN_TEXTS
-from .wording import counted, listed, with_interval
+from .wording import counted, intervals, listed
 
 _ROUNDING = 1.001  # an interval that ends this near to 1 shows no direction
 # Each `course`, as what a score does.
@@ -50,7 +50,7 @@ def course(row: Any) -> str:
         return f"gradual {'rise' if row.direction == 'up' else 'fall'}"
     if row.verdict == "step":
         return f"step {row.direction}"
-    is_small = getattr(row, "within_factor", None) in (True,)  # a stored reading may lack it
+    is_small = row.within_factor in (True,)  # it may be empty
     if row.ratio_low > _ROUNDING or row.ratio_high < 1 / _ROUNDING:
         change = "rise" if row.ratio_low > 1 else "fall"
         return f"small {change}" if is_small else f"{change} without a clear transition"
@@ -59,13 +59,12 @@ def course(row: Any) -> str:
 
 def course_columns(transitions: pd.DataFrame) -> dict[str, list[str]]:
     """Returns the columns that show a reader how each row changes with length, and by how much."""
-    rows: list[Any] = list(transitions.itertuples())
-    places = [with_interval(row.length, row.length_low, row.length_high) for row in rows]
-    courses = [
-        f"{course(row)} at {at} tokens" if at else course(row) for row, at in zip(rows, places, strict=True)
-    ]
-    sizes = [with_interval(row.ratio, row.ratio_low, row.ratio_high) for row in rows]
-    return {"as inputs grow": courses, "size of the change (factor)": sizes}
+    rows = zip(transitions.itertuples(), intervals(transitions, "length", "length"), strict=True)
+    courses = [f"{course(row)} at {at} tokens" if at else course(row) for row, at in rows]
+    return {
+        "as inputs grow": courses,
+        "size of the change (factor)": intervals(transitions, "ratio", "ratio"),
+    }
 
 
 def course_rule(factor: float) -> str:

@@ -29,8 +29,10 @@ def with_interval(value: Any, low: Any, high: Any) -> str:
     return f"{number(value)} [{number(low)}, {number(high)}]"
 
 
-def intervals(rows: pd.DataFrame, column: str) -> list[str]:
-    return list(map(with_interval, rows[column], rows.ci_low, rows.ci_high))
+def intervals(rows: pd.DataFrame, column: str, ends: str = "ci", scale: int = 1) -> list[str]:
+    """Each row's value with its interval, which is in the columns `ends`_low and `ends`_high."""
+    names = (column, f"{ends}_low", f"{ends}_high")
+    return list(map(with_interval, *(scale * rows[name].astype(float) for name in names)))
 
 
 def p_value(value: Any) -> str:

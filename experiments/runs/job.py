@@ -5,7 +5,7 @@ import os
 import platform
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -70,9 +70,9 @@ class Job:
         stage += f" {digest(config.eos_tokens)[:6]}" if config else ""
         return self.folder.parts(re.sub(r"\W+", "-", stage)) if self.folder else None
 
-    def stage(self, name: str) -> AbstractContextManager[Progress | None]:
+    def stage(self, name: str) -> AbstractContextManager[Progress]:
         """Shows a progress bar, if one was asked for, and gives the function that advances it."""
-        return progress_bar(name) if self.show_progress else nullcontext()
+        return progress_bar(name, self.show_progress)
 
     def finish(
         self, report: Report, subject: str, tables: dict[str, pd.DataFrame], notes: list[str]

@@ -7,7 +7,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from ...models.errors import HeadwiseError
+from ...models.errors import HeadwiseError, parse_choice
 from .commands import Option, input_file
 
 if TYPE_CHECKING:
@@ -67,7 +67,6 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         from ...weights.saving import refuse_url
-        from ..inputs.lists import parse_choice
 
         parse_choice(self.precision, "precision", PRECISIONS)
         if isinstance(self.out, str | os.PathLike):
@@ -109,4 +108,7 @@ class ModelOptions(LoadingOptions):
     revision: Revision = None
 
     def open(self) -> "Subject":
-        return self.subject(self.model, self.revision)
+        """`compare` gives its analyses a model that it has opened."""
+        from .subject import Subject
+
+        return self.model if isinstance(self.model, Subject) else self.subject(self.model, self.revision)

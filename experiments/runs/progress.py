@@ -11,10 +11,10 @@ _SECONDS_BETWEEN_LINES = 15
 
 
 @contextmanager
-def progress_bar(name: str) -> Iterator[Callable[[float], None]]:
+def progress_bar(name: str, is_shown: bool) -> Iterator[Callable[[float], None]]:
     """Yields a function that takes the share of the work that is done."""
-    console = Console(stderr=True)
-    if console.is_terminal:
+    console = Console(stderr=True, quiet=not is_shown)
+    if is_shown and console.is_terminal:
         with Progress(console=console) as bar:
             task = bar.add_task(name, total=1)
             yield lambda share: bar.update(task, completed=max(share, bar.tasks[0].completed))

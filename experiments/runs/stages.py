@@ -1,11 +1,14 @@
 """How a measure reaches a model's weights: at once, or within a job that stores what is finished."""
 
+import io
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -62,26 +65,27 @@ def start_analysis(
         yield StagedModel(job, subject.config, load, stores_results=subject.is_shared)
 
 
-def run_metric(
-    model: Measured, stage: str, metric: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> np.ndarray:
-    """Returns `metric(decoder, *args, **kwargs)` as one array; a tuple of arrays is stacked.
+def run_metric(model: Measured, stage: str, metric: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Returns `metric(decoder, *args, **kwargs)`: arrays, whose tuples may come back as lists.
 
     Within a job the metric also gets `cache` and `progress`. `stage` names its bar and its stored parts,
     whose keys leave out the arguments; so each call within a job needs a name of its own.
     """
     if isinstance(model, Decoder):
-        return np.asarray(metric(model, *args, **kwargs))
+        return metric(model, *args, **kwargs)
     if stage in model.job.measured:
         raise ValueError(f"the stage {stage!r} has already run in this job; give each call its own name")
     model.job.measured.add(stage)
     parts = model.job.parts(stage, model.config)
     results = parts if model.stores_results else None
     if results and (stored := results.get("result")) is not None:
-        return stored
+        arrays = np.load(io.BytesIO(stored.tobytes()))
+        return jax.tree.map(lambda at: arrays[f"arr_{at}"], json.loads(str(arrays["nesting"])))
     decoder = model.decoder
     with model.job.stage(stage) as advance:
-        result = np.asarray(metric(decoder, *args, **kwargs, cache=parts, progress=advance))
+        result = metric(decoder, *args, **kwargs, cache=parts, progress=advance)
     if results:
-        results["result"] = result
+        leaves, nesting = jax.tree.flatten(result)
+        np.savez(content := io.BytesIO(), *leaves, nesting=json.dumps(nesting.unflatten(range(len(leaves)))))
+        results["result"] = np.frombuffer(content.getvalue(), np.uint8)
     return result

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.errors import HeadwiseError
-from ..inputs.configs import merged, naming, validated
+from ...models.errors import HeadwiseError, naming
+from ..inputs.configs import merged, validated
 from ..training.settings import TrainConfig
 from .definition import ArmSettings, Level, StudyConfig, overlaid
 

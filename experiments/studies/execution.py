@@ -75,8 +75,7 @@ class Executor:
                 if self._workers:
                     self._workers.close()
                     self.job.storage().catch_up()
-            if self._advance is not None:
-                self._advance(1)
+            self._advance(1)
 
     def __call__(self, trials: Sequence[Trial], *, measured: bool) -> dict[Trial, Outcome]:
         outcomes = self._work.stored(trials, measured=measured)
@@ -102,8 +101,7 @@ class Executor:
 
     def _show(self, trials: Sequence[Trial], share: float) -> None:
         self._shares |= {trial: max(share, self._shares[trial]) for trial in trials}
-        if self._advance is not None:
-            self._advance(0.99 * sum(self._shares.values()) / max(self.size, len(self._shares)))
+        self._advance(0.99 * sum(self._shares.values()) / max(self.size, len(self._shares)))
 
     def _here(self, trials: Sequence[Trial], measured: bool) -> None:
         for _, grouped in groupby(trials, lambda trial: trial.arm):

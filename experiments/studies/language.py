@@ -4,10 +4,8 @@ from functools import cached_property
 from typing import Any
 
 from ...models.budget import Budget, count_budget, match_budget
-from ...models.errors import HeadwiseError
+from ...models.errors import HeadwiseError, naming, parse_choice
 from ..analyses.measure import Measure
-from ..inputs.configs import naming
-from ..inputs.lists import parse_choice
 from ..runs.identity import digest
 from ..runs.options import RunOptions
 from ..runs.record import Record

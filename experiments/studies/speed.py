@@ -105,15 +105,14 @@ def measure_speed(
 
 
 def with_speeds(
-    arms: pd.DataFrame, recipes: Sequence[Recipe], mesh: Mesh | None, progress: Progress | None
+    arms: pd.DataFrame, recipes: Sequence[Recipe], mesh: Mesh | None, progress: Progress
 ) -> pd.DataFrame:
     """Timed after all training, anew on each resumption, so that arms meet the same conditions."""
     ceiling = max(matmul_ceiling(recipes[0].settings) for _ in range(_PASSES)) * (mesh.size if mesh else 1)
     rows = []
     for recipe in [*recipes] * _PASSES:
         rows.append(measure_speed(recipe.config, recipe.settings, recipe.data.length, ceiling, mesh))
-        if progress is not None:
-            progress(len(rows) / len(arms) / _PASSES)
+        progress(len(rows) / len(arms) / _PASSES)
     passes = pd.DataFrame(rows).groupby(np.arange(len(rows)) % len(arms))
     best = passes.max().assign(decode_ms_per_token=passes.decode_ms_per_token.min())
     arms = pd.concat([arms, best], axis=1).assign(

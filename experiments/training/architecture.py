@@ -11,14 +11,14 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import AfterValidator, BeforeValidator, Field, create_model
 
 from ...models.config import Latent, ModelConfig
-from ...models.errors import HeadwiseError
+from ...models.errors import HeadwiseError, naming
 from ...models.own_code import Own
 from ...models.own_parts import EDITS, MODULES, with_parts
 from ...weights.families.translation import MAX_LAYERS, validate_config
 from ...weights.files.supplied_code import Code
 from ...weights.merging.pooling import regrouped
 from ...weights.merging.windows import DEFAULT_TOKENS
-from ..inputs.configs import Section, naming, refuse_unknown, validated
+from ..inputs.configs import Section, refuse_unknown, validated
 from ..report.wording import listed
 from ..runs.subject import Subject
 from .data.base import Data

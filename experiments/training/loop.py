@@ -26,7 +26,7 @@ _STEPS_BETWEEN_CHECKS = 20  # reading a loss makes the host wait for the device
 _SECONDS_BETWEEN_CHECKPOINTS = 120
 
 
-def train_runs(runs: Sequence[TrainingRun], progress: Progress | None) -> None:
+def train_runs(runs: Sequence[TrainingRun], progress: Progress) -> None:
     """Trains each run from its last checkpoint, until it has its `model`, which is saved, or has `diverged`.
 
     The runs differ only in their seeds and their rates. Each ends as it would alone, but for rounding. On
@@ -61,7 +61,7 @@ def naming_the_checkpoint(checkpoints: Checkpoints) -> Iterator[None]:
         raise
 
 
-def _take_steps(runs: Sequence[TrainingRun], signal: HeldSignal, progress: Progress | None) -> None:
+def _take_steps(runs: Sequence[TrainingRun], signal: HeldSignal, progress: Progress) -> None:
     """Trains to the end, or until a signal arrives.
 
     A run that diverges stays in the step, where its NaNs reach no other, and is no longer looked at.
@@ -98,8 +98,7 @@ def _take_steps(runs: Sequence[TrainingRun], signal: HeldSignal, progress: Progr
             break
         if saves:
             last_saved = time.monotonic()
-        if progress is not None:
-            progress(step / settings.steps)
+        progress(step / settings.steps)
 
 
 def _is_long_after(last_saved: float) -> bool:

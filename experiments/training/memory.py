@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from ...models.budget import count_budget
 from ...models.config import ModelConfig
 from ...models.devices.mesh import MeshSpec, make_mesh
-from ..runs.memory import mesh_sizes, require_memory, shard_parameters
+from ..runs.memory import mesh_sizes, shard_parameters
 from .settings import TrainingSettings
 
 
@@ -38,16 +38,3 @@ def training_bytes(
         state += 4 * shard_parameters(teacher, sizes, over_data=settings.shard_state)
         logits += 2 * config.vocab_size
     return weights, state + 4 * tokens * (layers + logits) // sizes["model"]  # a micro-batch
-
-
-def require_training_memory(
-    config: ModelConfig, settings: TrainingSettings, length: int, mesh: Mesh | None
-) -> None:
-    weights, working = training_bytes(config, settings, length, mesh)
-    require_memory(
-        weights=weights,
-        working=working,
-        rows=0,
-        mesh=mesh,
-        advice="use a smaller model, a smaller batch with more accumulation, or rematerialise",
-    )

@@ -12,17 +12,18 @@ from jax.sharding import Mesh
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder, placed
 from ...models.devices.mesh import MeshSpec
-from ...models.errors import HeadwiseError
+from ...models.errors import HeadwiseError, naming
 from ...weights.files.supplied_code import Code, read_code
 from ...weights.merging.pooling import with_kv_heads
 from ..analyses.calibration import AVERAGING_NOTE
 from ..analyses.catalogue import chosen_measures
 from ..analyses.measure import Material
-from ..inputs.configs import naming, validated
+from ..inputs.configs import validated
 from ..report.wording import number
 from ..runs.folder import RunFolder
 from ..runs.identity import UNUSED, with_stored_defaults
 from ..runs.job import Job, describe_run
+from ..runs.memory import require_memory
 from ..runs.options import RunOptions
 from ..runs.record import Record
 from ..runs.subject import Subject, config_origin
@@ -32,12 +33,12 @@ from .data.base import Data, checked_material
 from .data.sources import open_data
 from .fitted_start import FittedStart, is_merged
 from .initialisation import fresh_model, trained_weights
-from .memory import require_training_memory, training_mesh
+from .memory import training_bytes, training_mesh
 from .own_checks import check_own_code, require_causal
 from .own_code import with_own_code
 from .parametrisation import parametrised
 from .settings import TrainConfig
-from .unused import refuse_unused, unused_keys
+from .unused import unused_keys
 
 Config = TypeVar("Config", bound=TrainConfig)
 _BELOW_FREQUENCIES = 0.95
@@ -176,7 +177,9 @@ class Setup(Generic[Config]):
 
     def require_memory(self) -> None:
         for recipe in self.recipes.values():
-            require_training_memory(recipe.config, recipe.settings, recipe.data.length, self.mesh)
+            weights, working = training_bytes(recipe.config, recipe.settings, recipe.data.length, self.mesh)
+            advice = "use a smaller model, a smaller batch with more accumulation, or rematerialise"
+            require_memory(weights=weights, working=working, rows=0, mesh=self.mesh, advice=advice)
             if recipe.fitted:
                 recipe.fitted.require_memory()
 
@@ -188,7 +191,10 @@ class Setup(Generic[Config]):
             if table in tables and having and all(key in each.unused for each in having.values()):
                 arm, recipe = next(iter(having.items()))
                 with naming(self.name), _naming_the_arm(arm):
-                    refuse_unused({table: [name]}, {key: recipe.unused[key]})
+                    reason = recipe.unused[key]
+                    raise HeadwiseError(
+                        f"{key} would do nothing, since {reason}; change that, or leave {name} out"
+                    )
 
     def recorded(self, model: dict[str, Any]) -> tuple[dict[str, Any], dict[str, tuple[str, object]]]:
         """Returns the options of the run's record, and any inputs beside the data."""

@@ -4,11 +4,7 @@ Those of a part that the run plainly lacks, such as a router's losses in a dense
 and let one `[training]` table serve several models.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
 from ...models.config import ModelConfig
-from ...models.errors import HeadwiseError
 from ..runs.subject import Subject
 from .fitted_start import is_merged
 from .settings import TrainConfig
@@ -37,10 +33,3 @@ def unused_keys(plan: TrainConfig, config: ModelConfig, start: Subject | None) -
     for keys, (is_met, reason) in needs.items():
         unused = unused if is_met else dict.fromkeys(keys.split(), reason) | unused
     return unused
-
-
-def refuse_unused(content: Mapping[str, Any], unused: Mapping[str, str]) -> None:
-    for key, reason in unused.items():
-        table, _, name = key.rpartition(".")
-        if name in (content.get(table, {}) if table else content):
-            raise HeadwiseError(f"{key} would do nothing, since {reason}; change that, or leave {name} out")

@@ -10,14 +10,14 @@ from jaxtyping import Array, Bool, Float
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
 from ...models.devices.placement import fetch
-from ...models.errors import HeadwiseError
+from ...models.errors import HeadwiseError, parse_choice
 from ...models.sites import layer_sites, site_kind
 from ..engine.batching import Progress
 from ..engine.caching import Cache, for_job
 from ..engine.interventions import Intervention
 from ..engine.packing import Pack, Tokens, stacked
 from ..engine.planning import Reducer, Sweep
-from ..engine.replacements import Setting, check_replacement
+from ..engine.replacements import REPLACEMENTS, Setting
 from ..engine.scores import Scorer
 from ..engine.sweep import run_sweep
 from ..engine.units import UNITS
@@ -45,8 +45,7 @@ class Effects(NamedTuple):
 
 def unit_count(config: ModelConfig, site: str, layers: Sequence[int] = ()) -> int:
     """In each of `layers`, or of all that have the site. Channels and neurons have a block for each head."""
-    if site not in SITES:
-        raise HeadwiseError(f"unknown ablation site {site!r}; choose from {', '.join(SITES)}")
+    parse_choice(site, "ablation site", SITES)
     if site == "expert" and not config.sparse_layers:
         raise HeadwiseError("this model has no experts to ablate; its FFN is the site ffn")
     layers = list(layers) or UNITS[site].layers_in(config) or [0]
@@ -61,7 +60,7 @@ def each_unit_and_all(config: ModelConfig, site: str, layers: Sequence[int] = ()
 
 def check_ablations(config: ModelConfig, sites: Sequence[str], layers: Sequence[int], replace: str) -> None:
     """Refuses layers that the model lacks, sites that those layers lack, and a replacement that cannot be."""
-    check_replacement(replace)
+    parse_choice(replace, "replacement", REPLACEMENTS)
     for layer in layers:
         config.check_layer(layer)
         for site in (each for each in SITES if each in sites and not UNITS[each].is_in(config, layer)):

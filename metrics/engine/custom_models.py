@@ -14,8 +14,8 @@ from ...models.devices.placement import fetch
 from ...models.errors import HeadwiseError
 from ...models.mixers.mixer import Shortcuts, mixer_named
 from ...models.sites import kernels_for, layer_sites
-from .packing import Packing, Tokens
-from .passes import check_texts, final_states, model_input
+from .packing import Packing
+from .passes import final_states, model_input
 
 _TOLERANCE = 0.02  # of the final state's size: above the rounding of the lowest precision
 # By model structure, the code that JAX's compiled functions were traced from.
@@ -49,14 +49,6 @@ def check_model(model: Decoder, sites: Sequence[str] = ()) -> Shortcuts:
     if not shortcuts.packed:
         _require_separate_texts(model)
     return shortcuts
-
-
-def checked_packing(
-    model: Decoder, texts: Sequence[Tokens], bos: int | None, sites: Sequence[str] = ()
-) -> Packing:
-    """The texts in packs that the model allows, after `check_texts` and `check_model`."""
-    check_texts(model, texts, bos)
-    return Packing(texts, bos, shares_bos=check_model(model, sites).bos)
 
 
 def require_sites(model: Decoder, sites: Sequence[str]) -> None:

@@ -6,7 +6,6 @@ weights are cast to float32 at a time.
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -82,11 +81,6 @@ def run_packs(
     """The layer loop of the intact model."""
     tokens, layout = model_input(packs)
     return run_layers(model, tokens, lambda _, stage, x: run_block(stage, x, layout, capture, kernels))
-
-
-def captures(model: Decoder, packs: Sequence[Pack], sites: tuple[str, ...]) -> Iterator[Captured]:
-    """Yields each block's values at `sites`."""
-    return (captured for *_, captured in islice(run_packs(model, packs, sites), 1, model.config.layers + 1))
 
 
 def final_states(model: Decoder, packs: Sequence[Pack]) -> Float[Array, "pack slot embedding"]:

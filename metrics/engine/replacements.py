@@ -12,7 +12,7 @@ from jaxtyping import Array, Int, Shaped
 from ...models.decoder import Decoder, check_length
 from ...models.devices.backend import backend
 from ...models.devices.placement import fetch
-from ...models.errors import HeadwiseError
+from ...models.errors import HeadwiseError, parse_choice
 from ...models.sites import site_axes, unit_shape
 from .batching import pack_batches
 from .custom_models import check_model
@@ -283,19 +283,13 @@ class FromRun(Replacement):
         return replace(pack, tokens=tokens)
 
 
-def check_replacement(name: str) -> None:
-    if name not in REPLACEMENTS:
-        raise HeadwiseError(f"unknown replacement {name!r}; choose from {', '.join(REPLACEMENTS)}")
-
-
 def replacement_for(value: object, setting: Setting) -> Replacement:
     """What computes an intervention's `value`."""
     if isinstance(value, OtherRun):
         return FromRun(setting, value)
     if not isinstance(value, str):
         return Given(setting, as_numbers(value, "a value that is no OtherRun and no replacement's name"))
-    check_replacement(value)
-    if value == "zero":
+    if parse_choice(value, "replacement", REPLACEMENTS) == "zero":
         return Given(setting, 0)
     if len(setting.lengths) < 2:
         raise HeadwiseError(f"{value} replacement needs at least two texts")

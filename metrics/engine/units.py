@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from ...models.config import ModelConfig
-from ...models.errors import HeadwiseError
+from ...models.errors import HeadwiseError, parse_choice
 from ...models.sites import layer_sites, unit_shape
 
 
@@ -63,6 +63,4 @@ def patch_site(name: str) -> Units:
     """The later sub-blocks of an hourglass are numbered, as in `neuron-1`."""
     if match := re.fullmatch(r"(ffn-output|neuron)-(\d+)", name):
         return UNITS[match[1]]._replace(site=f"{UNITS[match[1]].site}_{match[2]}")
-    if name not in PATCH_SITES:
-        raise HeadwiseError(f"unknown site {name!r:.60}; choose from {', '.join(PATCH_SITES)}")
-    return UNITS[name]
+    return UNITS[parse_choice(name, "site", PATCH_SITES)]

@@ -10,13 +10,11 @@ from jaxtyping import Array, Float, Int
 from ...models.config import Experts, ModelConfig
 from ...models.decoder import Decoder
 from ...models.errors import HeadwiseError
-from ..engine.batching import Progress, map_packs
+from ..engine.batching import Progress
 from ..engine.caching import Cache, for_job
-from ..engine.custom_models import checked_packing
-from ..engine.packing import Pack, Tokens
-from ..engine.passes import captures
-
-_SITES = ("experts", "expert_weights")
+from ..engine.packing import Tokens
+from ..engine.reading import read_sites
+from ..engine.stage import Captured
 
 
 def require_experts(config: ModelConfig, name: str = "the model") -> Experts:
@@ -26,10 +24,8 @@ def require_experts(config: ModelConfig, name: str = "the model") -> Experts:
 
 
 @jax.jit
-def _stacked(layers: list[dict[str, Array]]) -> Int[Array, "pack slot layer k"]:
-    return jnp.stack(
-        [jnp.where(jnp.isfinite(each["expert_weights"]), each["experts"], -1) for each in layers], axis=2
-    )
+def _chosen(seen: Captured, *_: object) -> Int[Array, "pack slot k"]:
+    return jnp.where(jnp.isfinite(seen["expert_weights"]), seen["experts"], -1)
 
 
 def chosen_experts(
@@ -44,16 +40,12 @@ def chosen_experts(
 
     BOS is left out, and positions past a text's end hold −1.
     """
-    experts = require_experts(model.config)
-    packing = checked_packing(model, texts, bos, _SITES)
-    cache = for_job(cache, model, texts, "experts", bos)
-
-    def compute(packs: Sequence[Pack]) -> Array:
-        return _stacked([each for each in captures(model, packs, _SITES) if each])
-
+    experts, cache = require_experts(model.config), for_job(cache, model, texts, "experts", bos)
     shape = (len(texts), len(model.config.sparse_layers), max(map(len, texts)), experts.top_k)
     choices = np.full(shape, -1, np.int32)
-    for text, values in map_packs(compute, packing, model, cache, progress):
+    for text, values in read_sites(
+        model, texts, bos, ("experts", "expert_weights"), _chosen, cache, progress
+    ):
         if (values < 0).any():
             raise HeadwiseError("a router gave NaN or infinity; check the model's weights")
         choices[text, :, : len(texts[text])] = values[bos is not None :].swapaxes(0, 1)
@@ -68,19 +60,14 @@ def strongest_neuron_blocks(
     Each FFN's neurons are cut into `blocks` of one size, and a token goes to the block whose activations
     have the largest norm.
     """
-    packing = checked_packing(model, texts, bos, ("ffn_hidden",))
 
-    def strongest(hidden: Float[Array, "pack slot ffn"]) -> Float[Array, "pack slot"]:
+    def strongest(seen: Captured, *_: object) -> Float[Array, "pack slot"]:
+        hidden = seen["ffn_hidden"]
         whole = hidden[..., : hidden.shape[-1] // blocks * blocks]
         sizes = jnp.square(whole).reshape(*hidden.shape[:2], blocks, -1).sum(-1)
         return jnp.where(jnp.isfinite(sizes).all(-1), sizes.argmax(-1), jnp.nan)
 
-    def compute(packs: Sequence[Pack]) -> Array:
-        return jnp.stack(
-            [strongest(each["ffn_hidden"]) for each in captures(model, packs, ("ffn_hidden",))], 2
-        )
-
     choices = np.full((len(texts), model.config.layers, max(map(len, texts)), 1), -1, np.int32)
-    for text, values in map_packs(compute, packing, model, None, None):
+    for text, values in read_sites(model, texts, bos, ("ffn_hidden",), strongest):
         choices[text, :, : len(texts[text]), 0] = values[bos is not None :].T
     return choices

@@ -13,12 +13,12 @@ from jaxtyping import Array, Float, Int
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
 from ...models.errors import HeadwiseError
-from ..engine.batching import Progress, map_packs
+from ...models.layout import Layout
+from ..engine.batching import Progress
 from ..engine.caching import Cache, for_job
-from ..engine.custom_models import checked_packing
-from ..engine.packing import Pack, Tokens, stacked
-from ..engine.passes import captures, model_input
-from ..engine.stage import as_edited
+from ..engine.packing import Tokens
+from ..engine.reading import read_sites
+from ..engine.stage import Captured, as_edited
 from ..engine.units import UNITS
 
 SINK = 0.3  # a sink's mean attention to the first token is above this (Gu et al. 2024)
@@ -90,13 +90,12 @@ def random_runs(config: ModelConfig, seed: int) -> Int[np.ndarray, "sequence run
     return np.array([rng.choice(ids, run, replace=False) for _ in range(SEQUENCES)])
 
 
-@partial(jax.jit, static_argnums=3)
+@partial(jax.jit, static_argnums=1)
 def _by_query(
-    pattern: Float[Array, "pack head slot key"], positions: Int[Array, "pack slot"], run: int, has_sinks: bool
-) -> Float[Array, "pack slot score head"]:
+    run: int, has_sinks: bool, seen: Captured, _: Array, layout: Layout
+) -> Float[Array, "pack slot head score"]:
     """Attention to the tokens `run` − 1, `run` and 1 back, and to the first; its entropy; that to a sink."""
-    keys = positions[:, None, None]
-    back = positions[:, None, :, None] - keys
+    pattern, keys, back = seen["pattern"], layout.positions[:, None, None], layout.distances[:, None]
     targets = [back == run - 1, back == run, back == 1, keys == 0]
     on_sink = jnp.maximum(1 - pattern.sum(-1), 0) if has_sinks else jnp.zeros(pattern.shape[:-1])
     scores = [
@@ -104,20 +103,7 @@ def _by_query(
         (entr(pattern).sum(-1) + entr(on_sink)) / jnp.log(2),
         on_sink,
     ]
-    return jnp.stack(scores, axis=1).transpose(0, 3, 1, 2)
-
-
-_by_layer = jax.jit(partial(jnp.stack, axis=3))
-
-
-def _scores(model: Decoder, run: int, packs: Sequence[Pack]) -> Float[Array, "pack slot score layer head"]:
-    positions = stacked(packs, "positions")
-    return _by_layer(
-        [
-            _by_query(each["pattern"], positions, run, model.config.attention_sinks)
-            for each in captures(model, packs, _SITES)
-        ]
-    )
+    return jnp.stack(scores, axis=-1).swapaxes(1, 2)
 
 
 def repeat_scores(
@@ -126,12 +112,12 @@ def repeat_scores(
     """Each head's induction, duplicate-token and previous-token score, on `random_runs` without BOS."""
     heads, runs = _heads(model.config), random_runs(model.config, seed)
     sequences, run = list(np.tile(runs, 2)), runs.shape[1]
-    packing = checked_packing(model, sequences, None, _SITES)
+    read = partial(_by_query, run, model.config.attention_sinks)
     cache = for_job(cache, model, sequences, "repeat scores")
     scores = np.empty((3, len(runs), model.config.layers, heads), np.float32)
-    for sequence, values in map_packs(partial(_scores, model, run), packing, model, cache, progress):
+    for sequence, values in read_sites(model, sequences, None, _SITES, read, cache, progress):
         for score, offset in enumerate((run - 1, run, 1)):  # the mean of the pattern's diagonal there
-            scores[score, sequence] = values[offset:, score].mean(0)
+            scores[score, sequence] = values[offset:, ..., score].mean(0)
     return RepeatScores(*scores)
 
 
@@ -147,25 +133,27 @@ def text_scores(
 
     Position 0 itself can attend to nothing else, so it is left out of the means.
     """
-    heads, packing = _heads(model.config), checked_packing(model, texts, bos, _SITES)
+    heads, read = _heads(model.config), partial(_by_query, 0, model.config.attention_sinks)
     config, cache = model.config, for_job(cache, model, texts, "text scores", bos)
     scores = np.full((5, len(texts), config.layers, heads), np.nan, np.float32)
-    for text, values in map_packs(partial(_scores, model, 0), packing, model, cache, progress):
+    for text, values in read_sites(model, texts, bos, _SITES, read, cache, progress):
         if len(values) > 1:
-            scores[[0, 1, 4], text] = values[1:, 3:].mean(0)
+            scores[[0, 1, 4], text] = np.moveaxis(values[1:, ..., 3:].mean(0), -1, 0)
             seen, sees_first = _seen(config, len(values))
             scores[2, text] = np.log2(seen).mean(1, keepdims=True)
             scores[3, text] = (sees_first / seen).mean(1, keepdims=True)
     return TextScores(*scores)
 
 
-@partial(jax.jit, static_argnums=3)
+@jax.jit
 def _on_followers(
-    pattern: Float[Array, "pack head slot key"], tokens: Array, positions: Array, first: int
+    first: int, seen: Captured, tokens: Array, layout: Layout
 ) -> Float[Array, "pack slot head"]:
     """Attention to the tokens that follow a copy of the query's. A text starts at position `first`."""
-    follows = (tokens[:, :, None] == jnp.roll(tokens, 1, axis=1)[:, None]) & (positions[:, None] > first)
-    return jnp.where(follows[:, None], pattern, 0).sum(-1).swapaxes(1, 2)
+    follows = (tokens[:, :, None] == jnp.roll(tokens, 1, axis=1)[:, None]) & (
+        layout.positions[:, None] > first
+    )
+    return jnp.where(follows[:, None], seen["pattern"], 0).sum(-1).swapaxes(1, 2)
 
 
 def text_induction(
@@ -181,17 +169,10 @@ def text_induction(
     The means are over the tokens at which copying is right: each earlier copy was followed by the token
     that comes next. A text that has none is NaN.
     """
-    heads, packing = _heads(model.config), checked_packing(model, texts, bos, _SITES)
-    config, first = model.config, int(bos is not None)
-
-    def compute(packs: Sequence[Pack]) -> Array:
-        tokens, positions = stacked(packs, "tokens"), stacked(packs, "positions")
-        layers = captures(model, packs, _SITES)
-        return jnp.stack([_on_followers(each["pattern"], tokens, positions, first) for each in layers], 2)
-
+    heads, config, first = _heads(model.config), model.config, int(bos is not None)
     scores = np.full((2, len(texts), config.layers, heads), np.nan, np.float32)
     cache = for_job(cache, model, texts, "text induction", bos)
-    for text, values in map_packs(compute, packing, model, cache, progress):
+    for text, values in read_sites(model, texts, bos, _SITES, partial(_on_followers, first), cache, progress):
         now, following = np.asarray(texts[text][:-1]), np.asarray(texts[text][1:])
         copies = np.tril(now[:, None] == now, -1)
         misled = copies & (following[:, None] != following)
@@ -210,14 +191,12 @@ def attention_patterns(
     progress: Progress | None = None,
 ) -> Float[np.ndarray, "text layer head position key"]:
     """Every head's attention on a few texts, BOS included. It is 0 past a text's end. No `cache` is used."""
-    heads, packing = _heads(model.config), checked_packing(model, texts, bos, _SITES)
-    longest = max(map(len, texts)) + (bos is not None)
+    heads, longest = _heads(model.config), max(map(len, texts)) + (bos is not None)
 
-    def compute(packs: Sequence[Pack]) -> Float[Array, "pack slot layer head key"]:
-        layout, layers = model_input(packs)[1], captures(model, packs, _SITES)
-        return jnp.stack([as_edited(each["pattern"], "pattern", layout, longest) for each in layers], 2)
+    def by_position(seen: Captured, _: Array, layout: Layout) -> Float[Array, "pack slot head key"]:
+        return as_edited(seen["pattern"], "pattern", layout, longest)
 
     patterns = np.zeros((len(texts), model.config.layers, heads, longest, longest), np.float32)
-    for text, values in map_packs(compute, packing, model, None, progress):
+    for text, values in read_sites(model, texts, bos, _SITES, by_position, None, progress):
         patterns[text, ..., : len(values), :] = np.moveaxis(values, 0, 2)
     return np.tril(patterns)

@@ -2,10 +2,11 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from ....models.errors import HeadwiseError
+from ....models.errors import HeadwiseError, parse_choice
 from ...runs.commands import FILES, Option, command
 from ...runs.options import MODEL, Code, PathName, Revision
 from ..options import FITTED_TOKENS, KvHeads, KvMethod, MaxTokens, TextOptions
@@ -53,16 +54,15 @@ def convert(
     from ....weights.checkpoint import OWN_FAMILY, open_checkpoint
     from ....weights.families.translation import write_config
     from ....weights.files.export import SHARD_BYTES
-    from ....weights.merging.model import fitting_bytes
-    from ....weights.merging.pooling import regrouped
+    from ....weights.merging.model import fit_kv_heads, fitting_bytes
+    from ....weights.merging.pooling import regrouped, with_kv_heads
     from ....weights.merging.windows import check_max_tokens
     from ....weights.saving import check_destination, whole_folder, write_model
     from ....weights.tokenizers.files import tokenizer_files
-    from ...inputs.lists import parse_choice
     from ...runs.memory import require_host_memory
-    from ..calibration import KV_METHODS, write_merge_record
-    from ..corpus import MINIMAL_PAIRS_FILE, STIMULI_FILE, TEXTS_FILE, own_samples
-    from .merge import Fit, with_heads_changed
+    from ...runs.progress import progress_bar
+    from ..calibration import KV_METHODS, calibration_tokens, fit_record, merge_record, write_merge_record
+    from ..corpus import MINIMAL_PAIRS_FILE, STIMULI_FILE, TEXTS_FILE, load_texts, own_samples
 
     if jax.process_count() > 1:
         raise HeadwiseError("convert runs in a single process")
@@ -75,7 +75,7 @@ def convert(
             "--texts, the options for reading it, and --max-tokens go with --kv-method fitted"
         )
     check_max_tokens(max_tokens)
-    given = texts.read(model) if is_fitted else None
+    given = load_texts(texts, model) if is_fitted else None
     path = check_destination(destination, format)
     checkpoint = open_checkpoint(model, revision, code)
     config = checkpoint.config if kv_heads is None else regrouped(checkpoint.config, kv_heads)
@@ -85,9 +85,11 @@ def convert(
     # Where the hub was not reached, a tokenizer that is not in the cache may still exist.
     unreached = checkpoint.source.unreached
     tokenizer = checkpoint.tokenizer() if unreached or tokenizer_files(checkpoint.tokenizer_source) else None
-    fit = None
-    if given is not None and config.kv_heads < checkpoint.config.kv_heads:
-        fit = Fit(given, tokenizer or checkpoint.tokenizer(), max_tokens)
+    former, fit = checkpoint.config.kv_heads, None
+    if given and config.kv_heads < former:  # texts that the model cannot read are refused before it loads
+        tokenizer = tokenizer or checkpoint.tokenizer()
+        tokens = calibration_tokens(given.texts, tokenizer, max_tokens)
+        fit = partial(fit_kv_heads, texts=tokens, bos=tokenizer.bos, max_tokens=max_tokens)
 
     def require_memory() -> None:
         weights = count_parameters(checkpoint.config if fit else config) * checkpoint.dtype.itemsize
@@ -101,12 +103,19 @@ def convert(
     require_memory()  # the weights' type is now certain
     with jax.default_device(host_device()):
         decoder = checkpoint.model()
-    decoder, record = with_heads_changed(decoder, config.kv_heads, fit, progress)
+        if not fit and config.kv_heads != former:
+            decoder = with_kv_heads(decoder, config.kv_heads)
+    record = merge_record(former, config.kv_heads) if config.kv_heads < former else None
+    if fit and given:
+        with progress_bar("fitting", progress) as advance:
+            fitted = fit(decoder, config.kv_heads, progress=advance)
+        decoder, record = fitted.model, fit_record(former, fitted, given.source)
+        record["notes"] += given.notes
     with whole_folder(path) as draft:
         write_model(decoder, draft, tokenizer, format, family)
         if record:
             write_merge_record(record, draft)
-        is_unchanged = config.kv_heads == checkpoint.config.kv_heads  # an earlier merge's record still holds
+        is_unchanged = config.kv_heads == former  # an earlier merge's record still holds
         for name in (TEXTS_FILE, STIMULI_FILE, MINIMAL_PAIRS_FILE, *([MERGE_FILE] if is_unchanged else [])):
             if sample := own_samples(model, name):
                 shutil.copyfile(sample, draft / name)

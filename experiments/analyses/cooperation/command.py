@@ -1,10 +1,18 @@
 """`headwise cooperation`, and the function of that name."""
 
-from typing import Annotated
+from numbers import Integral
+from typing import Annotated, Any
 
+from ....models.errors import HeadwiseError
 from ...runs.commands import LOOK, Option, Result, command
 from ...runs.options import ModelOptions, RunOptions
 from ..options import REPLACE_HELP, Bos, Layers, Lengths, Names, Sites, TextOptions
+
+_RESULTS_IN_A_ROW = 5  # so many of the sweep's results take the memory of one row of a table
+
+
+class NoSecondText(HeadwiseError):
+    """A replacement that draws on other texts has none to draw on."""
 
 
 @command(LOOK)
@@ -39,12 +47,65 @@ def cooperation(
     may name several. The tables are `effects`, `cooperation`, `layers`, `transitions` and `texts`; with
     orders, `shapley` and `damage`; and with `interactions`, `pairs`.
     """
-    from .analysis import analyse, parse_orders, parse_removals
-    from .measure import CooperationPlan
+    from ....metrics.causal.ablations import unit_count
+    from ....metrics.causal.coalitions import coalition_count
+    from ...inputs.lists import format_numbers, parse_names
+    from ...report.wording import counted
+    from ...runs.stages import start_analysis
+    from ..corpus import load_texts, texts_input, texts_table, tokenise
+    from ..redundancy.measure import parse_sites
+    from . import report
+    from .measure import REPLACEMENTS, CooperationPlan, measure_cooperation
 
-    sites, replacements = parse_removals(site, replace)
-    given, subject = texts.read(model.model), model.open()
+    sites, replacements = parse_sites(site), parse_names(replace, "replacement", REPLACEMENTS)
+    if not replacements:
+        raise HeadwiseError("choose at least one replacement, such as mean")
+    given, subject = load_texts(texts, model.model), model.open()
     plan = CooperationPlan(
-        subject.layers(layers), sites, replacements, parse_orders(orders), bool(interactions)
+        subject.layers(layers), sites, replacements, _parse_orders(orders), bool(interactions)
     )
-    return analyse(subject, given, run, plan, lengths, bos)
+    config = subject.config
+    if len(given.texts) < 2 and (needing := [name for name in replacements if name != "zero"]):
+        raise NoSecondText(
+            f"{given.source}: {needing[0]} replacement needs at least two texts; with one, use --replace zero"
+        )
+    plan.check(config)
+    corpus, notes = tokenise(given, subject, lengths, bos)
+    if replacements != ["zero"] and (second := sorted(corpus.counts)[-2]) < corpus.lengths[0]:
+        raise NoSecondText(
+            f"{given.source}: mean and resample replacement need two texts that reach a length, and the "
+            f"second longest has {counted(second, 'token')}; use shorter --lengths, or --replace zero"
+        )
+    longest, units = corpus.lengths[-1], max(unit_count(config, name, plan.layers) for name in sites)
+    coalitions = coalition_count(units, plan.orders, plan.interactions)
+    cells = len(corpus.tokens) * len(plan.layers) * longest
+    subject.require_memory(
+        longest,
+        rows=cells * (len(sites) * len(replacements) + coalitions // _RESULTS_IN_A_ROW),
+        more=4 * 2 * (units + 1) * (longest + 1) * config.width,  # each single unit's residual stream, twice
+        batch=coalitions,
+        advice="use a smaller model, shorter lengths, or fewer texts, layers or orders",
+    )
+
+    options = {
+        "layers": format_numbers(plan.layers),
+        "lengths": format_numbers(corpus.lengths),
+        "site": ",".join(sites),
+        "replace": ",".join(replacements),
+        "orders": plan.orders,
+        "interactions": plan.interactions,
+        "bos": bos,
+    }
+    inputs, names = texts_input(given, corpus.tokens, corpus.bos), [*plan.tables(), "texts"]
+    with start_analysis("cooperation", subject, run, options, inputs, names) as staged:
+        tables = measure_cooperation(staged, corpus, plan, seed=run.seed)
+        tables["texts"] = texts_table(given, corpus.counts)
+        return staged.finish(report, tables, notes + report.notes(tables) + given.notes)
+
+
+def _parse_orders(orders: object) -> Any:
+    """Returns a count as an `int`, however it was given. `check_coalitions` refuses what is neither."""
+    if isinstance(orders, str):
+        orders = orders.strip().lower()
+        return int(orders) if orders.isdecimal() and len(orders) < 10 else orders
+    return int(orders) if isinstance(orders, Integral) else orders

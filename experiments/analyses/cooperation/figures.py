@@ -95,8 +95,6 @@ def ratios(scores: pd.DataFrame) -> Figure:
         lower[0].set_ylabel("share of damage\nthat does not add")
     for axes in grid.flat:
         plots.length_axis(axes, scores["length"])
-    for axes in grid[-1]:
-        axes.set_xlabel(plots.LENGTH)
     plots.legend(figure, {}, scores.layer.unique().tolist())
     return figure
 

@@ -90,20 +90,15 @@ def _by_layer(
     model: Measured, corpus: Corpus, plan: CooperationPlan, replace: str, site: str, seed: int
 ) -> list[CoalitionEffects]:
     """Returns each layer's effects at the corpus's lengths, with the texts in the order of resampling."""
-
-    def as_one_array(decoder: Decoder, **options: Any) -> np.ndarray:
-        *effects, shapley, damage, pairs = coalition_sweep(decoder, corpus.in_order(), **options)
-        return np.concatenate([np.stack(effects, axis=2), shapley, damage, pairs], axis=2)
-
     options = {"layers": plan.layers, "bos": corpus.bos, "site": site, "replace": replace, "seed": seed}
     options |= {"orders": plan.orders, "interactions": plan.interactions}
-    measured = run_metric(model, f"{site}, {replace} replacement", as_one_array, **options)
-    units = unit_count(model.config, site, plan.layers)
-    ends = np.cumsum([len(_EFFECTS), units, units + 1] if plan.orders else [len(_EFFECTS), 0, 0])
-    by_layer = (
-        np.split(each, ends, axis=1) for each in measured[..., np.array(corpus.lengths) - 1].swapaxes(0, 1)
+    measured = run_metric(
+        model, f"{site}, {replace} replacement", coalition_sweep, corpus.in_order(), **options
     )
-    return [CoalitionEffects(*effects.swapaxes(0, 1), *rest) for effects, *rest in by_layer]
+    at = np.array(corpus.lengths) - 1
+    return [
+        CoalitionEffects(*(each[:, place][..., at] for each in measured)) for place in range(len(plan.layers))
+    ]
 
 
 def _layer_tables(

@@ -18,7 +18,7 @@ from ...report.verdicts import (
     tally,
     verdict_notes,
 )
-from ...report.wording import counted, intervals, layer_list, sentence, with_interval
+from ...report.wording import counted, intervals, layer_list, sentence
 from ...runs.result import Result, Tables
 from ..measure import Arms
 from . import figures
@@ -83,11 +83,10 @@ def _behaviour(by_length: pd.Series, pooled: str, test: Any) -> str:
 def table(tables: Tables) -> pd.DataFrame:
     """Returns each layer's figures over all lengths together, and its spare units at the longest."""
     scores, pooled, transitions = tables["cooperation"], tables["layers"], tables["transitions"]
-    shares = map(with_interval, pooled.nonadditive_share, pooled.share_low, pooled.share_high)
     columns = {
         "verdict": pooled.verdict.map(NAMES),
         "damage ratio": intervals(pooled, "ratio"),
-        "share of damage that does not add": list(shares),
+        "share of damage that does not add": intervals(pooled, "nonadditive_share", "share"),
         "lengths (tokens)": pooled.lengths,
     }
     if "damage" in tables:
@@ -235,8 +234,8 @@ def sections(result: Result) -> list[Section]:
 
 
 def _transitions(transitions: pd.DataFrame) -> pd.DataFrame:
-    contrast = map(with_interval, transitions.contrast, transitions.contrast_low, transitions.contrast_high)
-    columns: dict[str, Any] = course_columns(transitions) | {"long against short (log ratio)": list(contrast)}
+    columns: dict[str, Any] = course_columns(transitions)
+    columns["long against short (log ratio)"] = intervals(transitions, "contrast", "contrast")
     if transitions.before.notna().any():
         for side in ("before", "after"):
             columns[f"{side} the step"] = transitions[side].map(NAMES).fillna("")

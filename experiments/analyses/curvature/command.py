@@ -31,7 +31,7 @@ def curvature(
     from ...inputs.lists import format_numbers
     from ...report.wording import counted
     from ...runs.stages import start_analysis
-    from ..corpus import copy_notes, cut_texts, texts_input, texts_table
+    from ..corpus import copy_notes, cut_texts, load_texts, texts_input, texts_table
     from ..openings import open_texts
     from . import report
     from .measure import measure_curvature
@@ -41,7 +41,7 @@ def curvature(
             f"--planes must be 1 to {_MOST_PLANES:,} and --max-length 1 or more, not {planes} and "
             f"{max_length}"
         )
-    given, subject = texts.read(model.model), model.open()
+    given, subject = load_texts(texts, model.model), model.open()
     layers = subject.layers(layers)
     config, room = subject.config, min(max_length, subject.config.context - bos)
     corpus = cut_texts(open_texts(given, subject.tokenizer, bos), room)

@@ -1,15 +1,8 @@
 """The measure `first_token`."""
 
-from collections.abc import Sequence
-
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
-from ....metrics.engine.batching import map_packs
-from ....metrics.engine.custom_models import checked_packing
-from ....metrics.engine.packing import Pack
-from ....metrics.engine.passes import captures
+from ....metrics.engine.reading import read_sites
 from ....models.decoder import Decoder
 from ...report.section import Section
 from ..measure import SHARE, Arms, Label, Material, Measure, Reading
@@ -17,13 +10,8 @@ from ..measure import SHARE, Arms, Label, Material, Measure, Reading
 
 def _read(model: Decoder, material: Material) -> Reading:
     """The weight that a text's tokens give to BOS, averaged over layers, heads and tokens."""
-
-    def compute(packs: Sequence[Pack]) -> Array:
-        by_layer = [each["pattern"][..., 0].mean(1) for each in captures(model, packs, ("pattern",))]
-        return jnp.mean(jnp.stack(by_layer), axis=0)
-
-    packing = checked_packing(model, material.corpus.tokens, material.corpus.bos, ("pattern",))
-    by_text = map_packs(compute, packing, model, None, None)
+    texts, bos = material.corpus.tokens, material.corpus.bos
+    by_text = read_sites(model, texts, bos, ("pattern",), lambda seen, *_: seen["pattern"][..., 0].mean(1))
     return Reading({"first_token_attention": float(np.mean([weights[1:] for _, weights in by_text]))})
 
 

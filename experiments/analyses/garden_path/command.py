@@ -1,10 +1,13 @@
 """`headwise garden-path`, and the function of that name."""
 
+from dataclasses import astuple
 from typing import Annotated
 
 from ...runs.commands import SCORE, Option, Result, command, input_file
 from ...runs.options import ModelOptions, PathName, RunOptions
 from ..options import Bos, Numbers, PrefixSpace, StimulusOptions
+
+_TABLES = ("items", "summary", "costs", "regions", "words", "curves")
 
 
 @command(SCORE)
@@ -38,12 +41,51 @@ def garden_path(
     `words` and `curves`, and where they apply `ablation`, `fixation`, `contrasts`, `accuracy`,
     `judgements`, `human` and `human_items`.
     """
-    from .analysis import analyse
+    from ...inputs.lists import format_numbers
+    from ...inputs.stimuli.reading import PACKAGED
+    from ...runs.stages import start_analysis
+    from ..corpus import load_stimuli
+    from . import report
+    from .costs import contrast_notes
     from .human import read_human
-    from .pairs import Pairs
+    from .measure import measure_garden_path, spell
+    from .pairs import Pairs, stimuli_content
 
-    pairs = Pairs(stimuli.read(model.model))
+    pairs = Pairs(given := load_stimuli(stimuli, model.model))
     people = None if human is None else read_human(human, pairs)
     subject, is_none = model.open(), str(ablate_layers).strip().lower() == "none"
-    layers = [] if ablate_layers is None or is_none else subject.layers(ablate_layers)
-    return analyse(subject, pairs, run, layers, prefix_space, bos, people)
+    config, layers = subject.config, [] if ablate_layers is None or is_none else subject.layers(ablate_layers)
+    notes, reading = [*given.notes, *pairs.notes(), *contrast_notes(given, pairs)], given.reading
+    inputs: dict[str, tuple[str, object]] = {}
+    if people:
+        notes += people.unmatched
+        reading += people.given.notes
+        inputs["human"] = (people.given.source, list(map(astuple, people.given.rows)))
+    spelled = spell(given, subject.tokenizer, config.context, prefix_space=prefix_space, bos=bos)
+    longest = max(map(len, spelled.tokens))
+    subject.require_memory(
+        longest, rows=len(spelled.tokens) * longest * (2 + (len(layers) + len(config.sparse_layers)) // 2)
+    )
+
+    options = {
+        "prefix_space": prefix_space,
+        "bos": bos,
+        "ablate_layers": format_numbers(layers),
+        "cost": given.comparison,
+    }
+    inputs["stimuli"] = (given.source, [stimuli_content(given), spelled.tokens, spelled.bos])
+    optional = {
+        "ablation": layers,
+        "fixation": config.sparse_layers,
+        "contrasts": given.contrasts,
+        **dict.fromkeys(("accuracy", "judgements"), given.predictions),
+        **dict.fromkeys(("human", "human_items"), people),
+    }
+    names = [*_TABLES, *(name for name in optional if optional[name])]
+    with start_analysis("garden-path", subject, run, options, inputs, names) as staged:
+        effects = people.effects if people else None
+        tables = measure_garden_path(staged, spelled, pairs, layers=layers, human=effects, seed=run.seed)
+        if given.source == PACKAGED:
+            notes.append("The packaged stimuli are model-written, and not normed on people.")
+        notes += spelled.all_notes(tables["words"])
+        return staged.finish(report, tables, notes + report.notes(tables) + reading)

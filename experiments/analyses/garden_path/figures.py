@@ -94,9 +94,8 @@ def fixation(table: pd.DataFrame) -> Figure:
         for shift, (window, style) in zip((-0.12, 0.12), styles.items(), strict=True):
             rows = table[(table.measure == measure) & (table.window == window)]
             plots.interval_points(axes, rows.layer + shift, rows, "difference", **style)
-        plots.zero_line(axes)
-        plots.whole_ticks(axes.xaxis)
-        axes.set(title=measure, xlabel="layer", ylabel=f"garden path − control ({unit})")
+        plots.layer_axis(axes, f"garden path − control ({unit})")
+        axes.set_title(measure)
     plots.legend(figure, {WINDOWS[window]: style for window, style in styles.items()})
     return figure
 

@@ -6,7 +6,10 @@ import pandas as pd
 from ....metrics.reading.choices import chosen_experts, require_experts, strongest_neuron_blocks
 from ....models.config import ModelConfig
 from ....models.decoder import Decoder
-from ...inputs.configs import naming
+from ....models.errors import HeadwiseError, naming
+from ....weights.tokenizers.tokenizer import Tokenizer
+from ...inputs import Texts
+from ...inputs.stimuli import Stimuli
 from ...report.section import Section
 from ...runs.stages import Measured, run_metric
 from ..measure import Arms, Label, Material, Measure, Reading
@@ -16,9 +19,22 @@ from .costs import accuracy_tables, contrasts_table, cost_tables, curves_table, 
 from .fixation import fixation_table
 from .human import human_tables
 from .pairs import POOLED, Pairs
-from .spelling import spell
 
 _NEURON_BLOCKS = 8  # in a dense model, which stand in for experts
+
+
+def spell(stimuli: Stimuli, tokenizer: Tokenizer, context: int, *, prefix_space: bool, bos: bool) -> Spelled:
+    """Tokenises the stimuli, and refuses a sentence that the model's context cannot hold."""
+    texts, rows = zip(*((each.text, each.row) for each in stimuli.sentences), strict=True)
+    given, spans = Texts(stimuli.source, texts, rows, {}), [each.spans for each in stimuli.sentences]
+    spelled = Spelled(given, tokenizer, prefix_space=prefix_space, bos=bos, spans=spans)
+    for row, tokens in zip(rows, spelled.tokens, strict=True):
+        if len(tokens) > (room := context - bos):
+            raise HeadwiseError(
+                f"{stimuli.source}, row {row}: the sentence has {len(tokens)} tokens, and the model's "
+                f"context holds {room}; shorten it"
+            )
+    return spelled
 
 
 def measure_garden_path(

@@ -138,3 +138,15 @@ def by_type(keys: pd.DataFrame, values: np.ndarray) -> Iterator[tuple[Any, np.nd
     for name in sorted(keys["type"].unique()):
         yield name, values[((keys["type"] == name) & (keys.repeats == "")).to_numpy()]
     yield POOLED, pooled(keys, values)
+
+
+def stimuli_content(stimuli: Stimuli) -> list[object]:
+    """Returns all that the tables depend on. Row numbers are left out, so a title row changes nothing."""
+    return [
+        [
+            [s.item, s.type, s.condition, s.text, repr(s.critical), dict(s.columns), repr(s.regions), *s.cuts]
+            for s in stimuli.sentences
+        ],
+        list(map(repr, (*stimuli.pairs, *stimuli.contrasts))),
+        [each.formula for each in stimuli.predictions],
+    ]

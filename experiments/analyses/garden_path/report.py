@@ -7,7 +7,7 @@ import pandas as pd
 from ....metrics.statistics.intervals import MIN_FOR_INTERVAL
 from ...report.passages import SHADING, passages
 from ...report.section import Section
-from ...report.wording import counted, holm_tests, intervals, number, p_value, with_interval
+from ...report.wording import counted, holm_tests, intervals, number, p_value
 from ...runs.result import Result, Tables
 from . import figures
 
@@ -124,11 +124,7 @@ def _accuracy(tables: Tables) -> Section:
         "part": rows.whole.map({True: "whole formula", False: "clause"}),
         "correct": rows.correct,
         "of": rows.n,
-        "accuracy (%)": list(
-            map(
-                with_interval, *(100 * rows[name].astype(float) for name in ("accuracy", "ci_low", "ci_high"))
-            )
-        ),
+        "accuracy (%)": intervals(rows, "accuracy", scale=100),
         "formula": rows.clause,
     }
     return Section(
@@ -152,11 +148,10 @@ def _contrasts(tables: Tables) -> Section:
 
 def _ablation(tables: Tables) -> Section:
     rows = tables["ablation"]
-    removed = map(with_interval, *(100 * rows[name] for name in ("removed", "removed_low", "removed_high")))
     columns = {
         "removed": rows.site.map(figures.CUTS),
         "replaced by": rows["replace"],
-        "share of the cost that goes (%)": list(removed),
+        "share of the cost that goes (%)": intervals(rows, "removed", "removed", 100),
         "cost when intact (bits)": rows.cost_intact.map(number),
         "cost when ablated (bits)": rows.cost.map(number),
         "rise in loss (bits per token)": rows.loss_change.map(number),

@@ -39,7 +39,7 @@ def heads(
     from ...inputs import read_texts
     from ...report.wording import counted
     from ...runs.stages import start_analysis
-    from ..corpus import TEXTS_FILE, copy_notes, cut_texts, own_samples, texts_input, texts_table
+    from ..corpus import TEXTS_FILE, copy_notes, cut_texts, load_texts, own_samples, texts_input, texts_table
     from ..openings import open_texts
     from .measure import measure_heads
     from .report import HeadsReport
@@ -47,7 +47,7 @@ def heads(
 
     if not isinstance(max_length, Integral) or max_length < 1:
         raise HeadwiseError(f"--max-length must be 1 or more, and a whole number; not {max_length!r:.40}")
-    given, subject = texts.read(model.model), model.open()
+    given, subject = load_texts(texts, model.model), model.open()
     config, opened = subject.config, open_texts(given, subject.tokenizer, bos)
     repeated, room = random_runs(config, run.seed).shape[1], min(int(max_length), config.context - bos)
     corpus = cut_texts(opened, room)

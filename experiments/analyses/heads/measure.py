@@ -47,7 +47,7 @@ def measure_heads(
         _, means[name], low, high = mean_with_interval(values.reshape(len(values), -1), seed)
         if not name.startswith("uniform"):
             bounds |= {f"{name}_low": low, f"{name}_high": high}
-    layer, head = np.indices(on_texts.shape[2:]).reshape(2, -1)
+    layer, head = np.indices(on_texts[0].shape[1:]).reshape(2, -1)
     uniform = uniform_sink_share(model.config, [len(text) + (corpus.bos is not None) for text in texts])
     sink = favours(means["first_token"] + means.get("learned_sink", 0), uniform[layer], SINK)
     return {"heads": pd.DataFrame({"layer": layer, "head": head, **means, "sink": sink, **bounds})}

@@ -10,9 +10,7 @@ from ....models.config import Experts, ModelConfig, Rotary
 from ....models.devices.backend import planning_for
 from ....models.devices.mesh import check_fit, parse_mesh
 from ....models.errors import HeadwiseError
-from ....weights.checkpoint import Checkpoint, ModelName
-from ....weights.files.hub import locate
-from ....weights.files.supplied_code import Code
+from ....weights.checkpoint import Checkpoint
 from ...inputs.lists import format_numbers
 from ...runs.memory import RUNTIME_BYTES, gigabytes, shard_parameters, working_bytes
 from ..corpus import DEFAULT_LONGEST
@@ -120,41 +118,22 @@ def _experts(config: ModelConfig) -> str | None:
 
 
 def inspect_checkpoint(
-    model: ModelName,
-    revision: str | None,
-    code: Code,
-    mesh: str | Mapping[str, int] | None = None,
-    device_memory: float | None = None,
+    checkpoint: Checkpoint, mesh: str | Mapping[str, int] | None, device_memory: float | None
 ) -> Inspection:
-    checkpoint = Checkpoint(locate(model, revision), code)
     config, dtype = checkpoint.config, checkpoint.dtype
     if checkpoint.source.commit is None:
         with suppress(HeadwiseError):  # a config alone is enough
             config = checkpoint.stored_config()
     budget = count_budget(config)
-    total, active = budget.parameters, budget.active_parameters
-    weights = total * dtype.itemsize
+    weights, each = budget.parameters * dtype.itemsize, None
     need = weights + working_bytes(config, dtype, DEFAULT_LONGEST) + RUNTIME_BYTES
-    each = None
     if mesh is not None or device_memory is not None:
-        check_fit(
-            sizes := parse_mesh("data=1" if mesh is None else mesh), [config], math.prod(sizes.values())
-        )
+        sizes = parse_mesh("data=1" if mesh is None else mesh)
+        check_fit(sizes, [config], math.prod(sizes.values()))
         # A GPU's calls have the same size as a TPU's.
         with planning_for("tpu", round(device_memory * 1e9)) if device_memory else nullcontext():
             working = working_bytes(config, dtype, DEFAULT_LONGEST, mesh=sizes, batch=2 * (config.heads + 1))
             each = shard_parameters(config, sizes) * dtype.itemsize + working
-    is_known = checkpoint.known_dtype is not None
-    return Inspection(
-        checkpoint.family,
-        config,
-        dtype.name,
-        total,
-        active,
-        weights,
-        need,
-        each,
-        is_known,
-        checkpoint.quantisation,
-        checkpoint.loading_obstacle,
-    )
+    counts = (budget.parameters, budget.active_parameters, weights, need, each)
+    of_files = (checkpoint.known_dtype is not None, checkpoint.quantisation, checkpoint.loading_obstacle)
+    return Inspection(checkpoint.family, config, dtype.name, *counts, *of_files)

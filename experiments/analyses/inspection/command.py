@@ -28,8 +28,10 @@ def inspect_model(
     No weights are downloaded. With `mesh`, whose devices need not be present, it also gives the need of each
     device. With `device_memory`, that is for a GPU or TPU, whose calls are larger than a CPU's.
     """
+    from ....weights.checkpoint import Checkpoint
+    from ....weights.files.hub import locate
     from .analysis import inspect_checkpoint
 
     if device_memory is not None and not 0.1 <= device_memory <= 10_000:
         raise HeadwiseError(f"a device's memory is given in GB, such as 16 or 80, not {device_memory:g}")
-    return inspect_checkpoint(model, revision, code, mesh, device_memory)
+    return inspect_checkpoint(Checkpoint(locate(model, revision), code), mesh, device_memory)

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from ....models.errors import HeadwiseError
+from ....models.errors import HeadwiseError, parse_choice
 from ...runs.commands import TEST, Option, Result, command
 from ...runs.options import ModelOptions, RunOptions
 from ..options import FITTED_TOKENS, KvHeads, KvMethod, Layers, MaxLength, MaxTokens, TextOptions
@@ -36,10 +36,10 @@ def kv_profile(
     from ....weights.merging.model import fitting_bytes
     from ....weights.merging.pooling import fewer_kv_heads
     from ....weights.merging.windows import check_max_tokens, cut_windows, token_count, window_notes
-    from ...inputs.lists import format_numbers, parse_choice
+    from ...inputs.lists import format_numbers
     from ...runs.stages import start_analysis
     from ..calibration import AVERAGING_NOTE, KV_METHODS, calibration_tokens
-    from ..corpus import texts_input, texts_table
+    from ..corpus import load_texts, texts_input, texts_table
     from ..openings import open_texts
     from . import report
     from .measure import measure_kv_profile
@@ -50,7 +50,7 @@ def kv_profile(
         raise HeadwiseError("--max-tokens goes with --kv-method fitted")
     if scored < 1 or max_length < 1:
         raise HeadwiseError(f"--scored and --max-length must be 1 or more, not {scored} and {max_length}")
-    given, subject = texts.read(model.model), model.open()
+    given, subject = load_texts(texts, model.model), model.open()
     config, layers = subject.config, subject.layers(layers)
     built = model.model if isinstance(model.model, Decoder) else Decoder(config, rngs=None)
     require_stock(built, "a merged layer")

@@ -62,8 +62,6 @@ def _by_layer(tables: Tables) -> Figure:
     axes, styles = grid[0, 0], {name: plots.series_style(place) for place, name in enumerate(CHOICES)}
     for name, style in styles.items():
         plots.interval_band(axes, _rows(tables, name), "layer", "added_loss", **style)
-    plots.zero_line(axes)
-    plots.whole_ticks(axes.xaxis)
-    axes.set(xlabel="layer", ylabel="added loss (bits per token)")
+    plots.layer_axis(axes, "added loss (bits per token)")
     plots.legend(figure, styles)
     return figure

@@ -26,6 +26,8 @@ def lens(
     The tables are `lens`, `layers`, `attribution`, `contributions`, and `texts` or `pairs`.
     """
     from ...runs.stages import start_analysis
+    from ..corpus import load_texts
+    from ..prompts import load_pairs
     from . import report
     from .measure import measure_lens
     from .targets import of_pairs, of_texts
@@ -35,12 +37,12 @@ def lens(
     if pairs.pairs is None:
         if replace(pairs, sheet=None, encoding=None, answer_ids=pairs.answer_ids or None) != PairOptions():
             raise HeadwiseError("the options on pairs and their columns, such as --types, need --pairs")
-        given, subject = texts.read(model.model), model.open()
+        given, subject = load_texts(texts, model.model), model.open()
         unit, read = "text", of_texts(given, subject, bos, max_length)
     elif texts.texts is not None or texts.column is not None:
         raise HeadwiseError("give --texts, with any --column, or --pairs; not both")
     else:
-        if not (given := pairs.read(model.model)).pairs[0].answer:
+        if not (given := load_pairs(pairs, model.model)).pairs[0].answer:
             raise HeadwiseError(
                 f"{given.source}: there is no column 'answer' with text in it; add one, or give --answer"
             )

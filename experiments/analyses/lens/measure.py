@@ -1,7 +1,6 @@
 """The logit lens and direct attribution, as tables."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,7 +10,6 @@ from ....metrics.engine.passes import EMBEDDING
 from ....metrics.reading.attribution import Part, attributed_parts, direct_attribution
 from ....metrics.reading.lens import Lens, Targeted, logit_lens
 from ....metrics.statistics.intervals import ratio_of_means
-from ....models.decoder import Decoder
 from ....weights.tokenizers.tokenizer import Tokenizer
 from ...runs.stages import Measured, run_metric
 
@@ -26,7 +24,7 @@ def measure_lens(
     """
     lengths, layers = [len(text.tokens) for text in texts], np.arange(EMBEDDING, model.config.layers)
     is_first = ~pd.Series([repr(text) for text in texts]).duplicated().to_numpy()
-    values = run_metric(model, "lens", _joined_lens, texts)
+    values = np.concatenate(run_metric(model, "lens", logit_lens, texts), axis=1)
     places = pd.DataFrame(
         {
             unit: np.arange(len(texts)).repeat(lengths),
@@ -36,7 +34,7 @@ def measure_lens(
         }
     )
     lens = places.merge(pd.DataFrame({"layer": layers}), how="cross")
-    lens = lens.assign(**dict(zip(Lens._fields, values.reshape(-1, values.shape[-1]).T, strict=True)))
+    lens = lens.assign(**dict(zip(Lens._fields, values.reshape(len(values), -1), strict=True)))
     lens = lens.assign(
         rank=lens["rank"].astype(int), top_token=_spelled(lens.top_token.to_numpy(int), tokenizer)
     )
@@ -65,13 +63,6 @@ def measure_lens(
         "contributions": contributions.assign(attribution=by_part[:, :-1].ravel()),
         "totals": pd.DataFrame({"total": by_part[:, -1]}),
     }
-
-
-def _joined_lens(
-    model: Decoder, texts: Sequence[Targeted], **options: Any
-) -> Float[np.ndarray, "token layer 6"]:
-    """Returns `logit_lens` end to end, since a stage's result is one array."""
-    return np.concatenate([np.stack(each, axis=-1) for each in logit_lens(model, texts, **options)])
 
 
 def _spelled(ids: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:

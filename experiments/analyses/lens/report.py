@@ -169,8 +169,6 @@ def _attribution(parts: pd.DataFrame) -> Figure:
         if (sums := parts[parts.part == name].groupby("layer").attribution.sum()).any():
             styles[label] = plots.series_style(at)
             axes.plot(sums.index, sums, markersize=3, **styles[label])
-    plots.zero_line(axes)
-    plots.whole_ticks(axes.xaxis)
-    axes.set(xlabel="layer", ylabel="sum in the layer (logits)")
+    plots.layer_axis(axes, "sum in the layer (logits)")
     plots.legend(figure, styles)
     return figure

@@ -9,9 +9,8 @@ from ....metrics.reading.sentences import sentence_surprisals
 from ....metrics.statistics.intervals import mean_draws, share_interval
 from ....models.config import ModelConfig
 from ....models.decoder import Decoder
-from ....models.errors import HeadwiseError
+from ....models.errors import HeadwiseError, naming
 from ....weights.tokenizers.tokenizer import Tokenizer
-from ...inputs.configs import naming
 from ...inputs.minimal_pairs import POOLED, UNNAMED, MinimalPairs
 from ...report.section import Section
 from ...report.wording import counted, number
@@ -148,11 +147,8 @@ MEASURE = Measure("minimal_pairs", _read, _encoded, _LABELS, _sections)
 
 def measure_on(pairs: MinimalPairs) -> Measure:
     """Returns the measure on the user's own pairs, in place of those that suit the model's data."""
-    content = pairs.content()
-    if len({pair[:2] for pair in pairs.pairs}) < len(content):  # a stored reading may have counted the copies
-        content.append("copies count once")
     return Measure(
-        f"minimal_pairs-{digest(content)[:16]}",
+        f"minimal_pairs-{digest(pairs.content())[:16]}",
         lambda model, material: _read(model, material._replace(minimal_pairs=lambda: pairs)),
         lambda config, material: _encoded(config, material._replace(minimal_pairs=lambda: pairs)),
     )

@@ -11,7 +11,15 @@ from ...runs.result import Result
 from ...runs.stages import start_analysis
 from ...runs.subject import Subject
 from ..options import PairOptions
-from ..prompts import at_first_difference, encode_pairs, pairs_input, pairs_table, scored_note, usable_pairs
+from ..prompts import (
+    at_first_difference,
+    encode_pairs,
+    load_pairs,
+    pairs_input,
+    pairs_table,
+    scored_note,
+    usable_pairs,
+)
 from .command import PatchOptions
 from .measure import measure_patching
 from .plan import Plan, check_choices, parse_receivers, parse_sites, sites_with_layers
@@ -24,8 +32,8 @@ def analyse(
 ) -> Result:
     method, direction, metric = asked.method, asked.direction, asked.metric
     names, receivers = parse_sites(asked.site), parse_receivers(asked.into)
-    check_choices(method, direction, metric, asked.check, asked.steps, receivers is not None)
-    given = pairs.read(model.model)
+    check_choices(asked)
+    given = load_pairs(pairs, model.model)
     for name in ("corrupted",) if metric == "kl" else ("corrupted", "answer"):
         if not getattr(given.pairs[0], name):
             other = ", or use --metric kl" if name == "answer" else ""
@@ -39,16 +47,7 @@ def analyse(
     metric, given = _possible_metric(metric, given, contrasted)
     tokens = contrasted if metric == "logit-diff" else tokens
     plan = Plan(
-        sites,
-        method,
-        direction,
-        metric,
-        asked.by_position,
-        receivers,
-        asked.check,
-        asked.steps,
-        bos_id,
-        run.seed,
+        **vars(replace(asked, metric=metric)), sites=sites, receivers=receivers, bos=bos_id, seed=run.seed
     )
     if metric == "kl":
         tokens = [PromptPair(*pair[:2], [], []) for pair in tokens]

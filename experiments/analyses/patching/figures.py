@@ -31,9 +31,7 @@ def by_layer(rows: pd.DataFrame, column: str, label: str) -> Figure:
     axes, prefix = grid[0, 0], "" if column == "restored" else "effect_"
     low, high = rows[f"{prefix}ci_low"], rows[f"{prefix}ci_high"]
     plots.band(axes, rows.layer, rows[column], low, high, color=plots.colour(0))
-    plots.zero_line(axes)
-    plots.whole_ticks(axes.xaxis)
-    axes.set(xlabel="layer", ylabel=label)
+    plots.layer_axis(axes, label)
     return figure
 
 

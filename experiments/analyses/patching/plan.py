@@ -8,8 +8,9 @@ from ....metrics.causal.patching.pairs import DIRECTIONS, METRICS
 from ....metrics.causal.patching.paths import LOGITS, Receiver, Receivers, check_receivers, sending_layers
 from ....metrics.engine.units import PATCH_SITES, UNITS, patch_site
 from ....models.config import ModelConfig
-from ....models.errors import HeadwiseError
-from ...inputs.lists import Names, format_numbers, parse_choice, parse_heads
+from ....models.errors import HeadwiseError, parse_choice
+from ...inputs.lists import Names, format_numbers, parse_heads
+from .command import PatchOptions
 
 METHODS = ("exact", "attribution", "integrated")
 # The names that the table of sites and other libraries have.
@@ -17,16 +18,12 @@ _OTHER_NAMES = {UNITS[name].site.replace("_", "-"): name for name in PATCH_SITES
 _OTHER_NAMES |= {"z": "head", "query": "q", "key": "k", "value": "v"}
 
 
-@dataclass(frozen=True)
-class Plan:
+@dataclass(frozen=True, kw_only=True)
+class Plan(PatchOptions):
+    """The options, with what they mean in one model."""
+
     sites: dict[str, list[int]]  # each with its layers
-    method: str
-    direction: str
-    metric: str
-    by_position: bool
-    into: Receivers | None
-    check: int
-    steps: int
+    receivers: Receivers | None
     bos: int | None
     seed: int
 
@@ -39,22 +36,22 @@ class Plan:
             "direction": self.direction,
             "metric": self.metric,
             "by_position": self.by_position,
-            "into": self.into and receivers_text(self.into),
+            "into": self.receivers and receivers_text(self.receivers),
             "check": None if self.method == "exact" else self.check,
             "steps": self.steps if self.method == "integrated" else None,
             "bos": self.bos is not None,
         }
 
 
-def check_choices(method: str, direction: str, metric: str, check: int, steps: int, is_path: bool) -> None:
-    parse_choice(method, "method", METHODS)
-    parse_choice(direction, "direction", DIRECTIONS)
-    parse_choice(metric, "metric", METRICS)
+def check_choices(asked: PatchOptions) -> None:
+    method, check, steps = parse_choice(asked.method, "method", METHODS), asked.check, asked.steps
+    parse_choice(asked.direction, "direction", DIRECTIONS)
+    parse_choice(asked.metric, "metric", METRICS)
     if not isinstance(check, Integral) or not isinstance(steps, Integral) or check < 0:
         raise HeadwiseError(f"--check and --steps must be whole numbers from 0, not {check} and {steps}")
     if method != "exact":
-        check_estimate(direction, metric, steps if method == "integrated" else None)
-        if is_path:
+        check_estimate(asked.direction, asked.metric, steps if method == "integrated" else None)
+        if asked.into is not None:
             raise HeadwiseError("path patching (--into) needs --method exact")
 
 

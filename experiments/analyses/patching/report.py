@@ -140,7 +140,7 @@ class PatchingReport:
         plan, ranked = self.plan, rows.sort_values("restored", ascending=False, kind="stable")
         top, bottom = ranked.iloc[0], ranked.iloc[-1]
         patched = f"{_site_words(top.site)} of {layer_list(sorted(set(rows.layer)))}"
-        path = f", along the paths into {receivers_text(plan.into)}" if plan.into else ""
+        path = f", along the paths into {receivers_text(plan.receivers)}" if plan.receivers else ""
         method = "" if plan.method == "exact" else f", as estimated by {_ESTIMATES[plan.method]}"
         among = "" if top.pairs == pairs else f", in the {counted(top.pairs, 'pair')} with that position"
         sentences = [
@@ -171,9 +171,7 @@ class PatchingReport:
             f"effect ({self._unit})": rows.effect.map(number),
         }
         if "checked" in rows:
-            columns["exact share"] = list(
-                map(with_interval, rows.exact_restored, rows.exact_ci_low, rows.exact_ci_high)
-            )
+            columns["exact share"] = intervals(rows, "exact_restored", "exact_ci")
         headings = {"site": "patched", "unit": "number"}
         return rows[names].astype(object).fillna("").rename(columns=headings).assign(**columns)
 
@@ -244,8 +242,10 @@ class PatchingReport:
             f"scored by {_METRICS[plan.metric][0]}. A share of 1 moves that score all the way to the "
             f"{source} run's, and a share of 0 not at all."
         )
-        if plan.into:
-            text += f" Only the paths into {receivers_text(plan.into)} that pass no other head are patched."
+        if plan.receivers:
+            text += (
+                f" Only the paths into {receivers_text(plan.receivers)} that pass no other head are patched."
+            )
         if plan.by_position:
             text += " Tokens are those of the longest prompt; “a → b” means that a is replaced by b."
         sections = [

@@ -1,7 +1,9 @@
 """`headwise redundancy`, and the function of that name."""
 
+from functools import partial
 from typing import Annotated
 
+from ....models.errors import HeadwiseError, parse_choice
 from ...runs.commands import LOOK, Option, Result, command
 from ...runs.options import ModelOptions, RunOptions
 from ..options import REPLACE_HELP, Bos, Layers, Lengths, Names, Sites, TextOptions
@@ -37,8 +39,61 @@ def redundancy(
     The tables are `effects`, `redundancy`, `transitions`, `units`, `texts` and, if any were asked
     for, `baselines`.
     """
-    from .analysis import analyse, parse_removals
+    import pandas as pd
 
-    removals = parse_removals(site, replace, baselines, model.model)
-    given, subject = texts.read(model.model), model.open()
-    return analyse(subject, given, run, removals, subject.layers(layers), lengths, bos)
+    from ....metrics.causal.ablations import check_ablations, each_unit_and_all
+    from ....metrics.engine.replacements import REPLACEMENTS
+    from ....models.custom import require_stock
+    from ....models.decoder import Decoder, untrained
+    from ...inputs.lists import format_numbers, parse_names
+    from ...runs.stages import StagedModel, start_analysis
+    from ..corpus import load_texts, texts_input, texts_table, tokenise
+    from . import report
+    from .measure import Sweep, baseline_table, measure_redundancy, parse_sites
+
+    sites, replace = parse_sites(site), parse_choice(replace, "replacement", REPLACEMENTS)
+    baselines = parse_names(baselines or (), "baseline", ("untrained", "shuffled"))
+    if "untrained" in baselines and isinstance(model.model, Decoder):
+        require_stock(model.model, "an untrained baseline, which is built from the config,")
+    given, subject = load_texts(texts, model.model), model.open()
+    layers = subject.layers(layers)
+    if replace != "zero" and len(given.texts) < 2:
+        raise HeadwiseError(f"{given.source}: {replace} replacement needs at least two texts")
+    corpus, notes = tokenise(given, subject, lengths, bos)
+    tokens, lengths = corpus.tokens, corpus.lengths
+    check_ablations(subject.config, sites, layers, replace)
+    ablations = [each for name in sites for each in each_unit_and_all(subject.config, name, layers)]
+    sweep = Sweep(layers, ablations, replace)
+    # The sweep's arrays also have a place where a text has ended, at under half the cost of a table's row.
+    reached, places = sum(map(len, tokens)), len(tokens) * lengths[-1]
+    subject.require_memory(
+        lengths[-1],
+        rows=len(layers) * len(ablations) * (reached + (places - reached) * 2 // 5),
+        batch=len(ablations),
+        twin="untrained" in baselines,
+    )
+
+    options = {
+        "layers": format_numbers(layers),
+        "lengths": format_numbers(lengths),
+        "site": ",".join(sites),
+        "replace": replace,
+        "bos": bos,
+        "baselines": ",".join(baselines),
+    }
+    names = ["effects", "redundancy", "transitions", "units", "texts", *(["baselines"] if baselines else [])]
+    inputs = texts_input(given, tokens, corpus.bos)
+    with start_analysis("redundancy", subject, run, options, inputs, names) as staged:
+        tables = measure_redundancy(staged, corpus, sweep, seed=run.seed)
+        tables["texts"] = texts_table(given, corpus.counts)
+        scores = []
+        for name in reversed(baselines):
+            if name == "untrained":  # takes the trained model's place, so that the two are never both loaded
+                config, dtype = staged.decoder.config, staged.decoder.unembedding.dtype
+                staged = StagedModel(
+                    staged.job, config, partial(untrained, config, run.seed, subject.mesh, dtype=dtype)
+                )
+            scores.append(baseline_table(name, staged, corpus, sweep, seed=run.seed))
+        if scores:
+            tables["baselines"] = pd.concat(scores, ignore_index=True)
+        return staged.finish(report, tables, notes + report.notes(tables) + given.notes)

@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ....metrics.causal.ablations import Ablation, Effects, ablation_sweep, each_unit_and_all
+from ....metrics.causal.ablations import (
+    ATTENTION_SITES,
+    SITES,
+    Ablation,
+    Effects,
+    ablation_sweep,
+    each_unit_and_all,
+)
 from ....metrics.statistics.intervals import DRAWS, MIN_FOR_INTERVAL
 from ....metrics.statistics.prefixes import Prefixes, observations, shared_prefixes
 from ....metrics.statistics.redundancy import (
@@ -21,10 +28,18 @@ from ....metrics.statistics.redundancy import (
     score_support,
 )
 from ....models.decoder import Decoder
+from ....models.errors import HeadwiseError
+from ...inputs.lists import Names, parse_names
 from ...runs.stages import Measured, run_metric
 from ..corpus import Corpus
 from ..measure import Label, Material, Measure, Reading
 from . import report
+
+
+def parse_sites(asked: Names) -> list[str]:
+    if not (sites := parse_names(asked, "site", SITES, all_means=ATTENTION_SITES)):
+        raise HeadwiseError(f"choose at least one site from {', '.join(SITES)}")
+    return sites
 
 
 class Sweep(NamedTuple):

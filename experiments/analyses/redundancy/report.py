@@ -22,16 +22,10 @@ from ...report.verdicts import (
 )
 from ...report.wording import counted, intervals, layer_list, listed, number
 from ...runs.result import Result, Tables
+from ..cooperation.terms import UNITS
 from ..measure import Arms
 
 EFFECTS = {"kl": "KL", "loss": "mean loss", "token_loss": "last-token loss"}
-_UNITS = {
-    "head": "head",
-    "kv-group": "KV group",
-    "channels": "run of channels",
-    "ffn": "block of neurons",
-    "expert": "expert",
-}
 SITES = {
     "head": "heads",
     "kv-group": "KV groups",
@@ -205,8 +199,6 @@ def _finish_curves(figure: Figure, scores: pd.DataFrame, label: str, styles: dic
         row[0].set_ylabel(label)
         for axes in row:
             plots.length_axis(axes, scores["length"])
-    for axes in figure.axes[-columns:]:
-        axes.set_xlabel(plots.LENGTH)
     plots.legend(figure, styles, scores.layer.unique().tolist())
 
 
@@ -255,7 +247,7 @@ def _heat_maps(table: pd.DataFrame, across: str, value: str, label: str) -> Figu
     figure, cells = effect_panels(table, height=min(1.5 + 0.1 * table.layer.nunique(), 3.2))
     for axes, site, _, rows in cells:
         plots.heat_map(axes, rows.pivot(index="layer", columns=across, values=value), label)
-        axes.set(xlabel=plots.LENGTH if across == "length" else _UNITS[site], ylabel="layer")
+        axes.set(xlabel=plots.LENGTH if across == "length" else UNITS[site], ylabel="layer")
     return figure
 
 
@@ -293,10 +285,5 @@ def study_sections(arms: Arms) -> list[Section]:
 
 
 def study_notes(tables: Tables) -> list[str]:
-    if "distinct_prefixes" not in tables["redundancy"]:
-        return []
-    scores, has_one_seed = (
-        tables["redundancy"].dropna(subset="distinct_prefixes"),
-        tables["runs"].seed.nunique() == 1,
-    )
+    scores, has_one_seed = tables["redundancy"], tables["runs"].seed.nunique() == 1
     return shared_opening_notes(scores) + (contrast_interval_notes(scores) if has_one_seed else [])

@@ -120,8 +120,6 @@ def _curves(summary: pd.DataFrame) -> Figure:
         right.set_ylabel("ratio to shuffled")
         for axes in (left, right):
             plots.length_axis(axes, rows["length"])
-    for axes in grid[-1]:
-        axes.set_xlabel(plots.LENGTH)
     plots.legend(figure, plots.NULLS, summary.layer.unique().tolist())
     return figure
 
@@ -185,6 +183,6 @@ def _by_arm(arms: Arms) -> Figure:
     right.axhline(1, color=plots.GREY, linestyle="--", linewidth=0.9)
     for axes, text in ((left, "experts used"), (right, "ratio to shuffled")):
         plots.length_axis(axes, rows["length"])
-        axes.set(xlabel=plots.LENGTH, ylabel=text)
+        axes.set_ylabel(text)
     plots.legend(figure, {arm: styles[arm] for arm in rows.arm.unique()} | plots.NULLS)
     return figure

@@ -50,7 +50,7 @@ def surprisal(
     from ...inputs.word_rows import read_word_rows
     from ...report.wording import counted
     from ...runs.stages import start_analysis
-    from ..corpus import texts_input
+    from ..corpus import load_texts, texts_input
     from ..words import Spelled
     from . import report
     from .measure import measure_surprisal, rows_table
@@ -66,7 +66,7 @@ def surprisal(
         raise HeadwiseError(
             "--position and --allow-gaps need --group, which names the column that labels a text"
         )
-    given, subject = by_row.texts if by_row else texts.read(model.model), model.open()
+    given, subject = by_row.texts if by_row else load_texts(texts, model.model), model.open()
     window = check_window(window, subject.config.context, bos)
     spelled = Spelled(
         given, subject.tokenizer, prefix_space=prefix_space, bos=bos, spans=by_row.spans if by_row else None

@@ -6,13 +6,12 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from ....models.errors import HeadwiseError
+from ....models.errors import HeadwiseError, parse_choice
 from ....weights.checkpoint import open_checkpoint
 from ....weights.files.supplied_code import Code
 from ....weights.merging.pooling import fewer_kv_heads
 from ...analyses.calibration import KV_METHODS
 from ...inputs.configs import merged
-from ...inputs.lists import parse_choice
 from ..command import Pooling
 
 _CLAIMED_RATIO = 4  # it is said to hide what higher ratios keep, so those are compared with it too

@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -15,8 +14,8 @@ from ....models.devices.mesh import parse_mesh
 from ....models.errors import HeadwiseError
 from ....weights.checkpoint import ModelName, model_files
 from ...analyses.corpus import texts_input
-from ...analyses.garden_path.analysis import stimuli_content
-from ...analyses.inspection.analysis import inspect_checkpoint
+from ...analyses.garden_path.pairs import stimuli_content
+from ...analyses.inspection.command import inspect_model
 from ...analyses.openings import open_texts
 from ...report.verdicts import contrast_interval_notes, shared_opening_notes, verdict_notes
 from ...report.wording import counted, listed
@@ -26,7 +25,7 @@ from ...runs.options import LoadingOptions, RunOptions
 from ...runs.result import Result, stacked
 from ...runs.subject import Origin
 from . import report
-from .battery import ANALYSES, Battery
+from .battery import Battery, analyses
 from .claims import claims_table
 from .differences import contrasts_table, cost_differences
 from .entries import Entry, add_contrasts, architecture, having
@@ -59,7 +58,7 @@ def compare_models(
         "compare", Origin(title, "in each model's own run.json", None, []), run, options, inputs
     )
     reads = [file for name in names for file in model_files(name)]
-    inner_runs = [f"models/*/{name}" for name in ANALYSES]
+    inner_runs = list(dict.fromkeys(f"models/*/{command}" for command, _ in _STACKED.values()))
     with start_job(record, run, tables=TABLES, reads=reads, inner_runs=inner_runs) as job:
         entries = [Entry(name, f"models/{slug(name)}-{digest(name)[:6]}") for name in names]
         for entry in entries:
@@ -145,19 +144,20 @@ def _noting_failure(entry: Entry) -> Iterator[None]:
 def _analyse(entry: Entry, loading: LoadingOptions, battery: Battery, run: RunOptions, job: Job) -> None:
     """Fills in `entry`. The analyses share one `Subject`, so the weights load once at most."""
     model, _, revision = (entry.name, "", "") if os.path.exists(entry.name) else entry.name.partition("@")
-    inspection = inspect_checkpoint(model, revision or None, loading.code)
+    inspection = inspect_model(model, revision=revision or None, code=loading.code)
     entry.config, entry.parameters = inspection.config, inspection.parameters
     entry.active_parameters = inspection.active_parameters
     subject = loading.subject(model, revision or None)
     subject.is_shared = True
-    for name, analysis in ANALYSES.items():
-        if {"routing": entry.sparse, "cooperation": entry.config.heads > 1}.get(name, True):
-            if job.show_progress:
-                print(f"{entry.name}: {name}", file=sys.stderr)
-            subject.tokenizer = subject.tokenizer.afresh()  # each run's notes are on its own input
-            inner = replace(run, out=job.folder and job.folder.path / entry.folder / name, overwrite=False)
-            with _noting_failure(entry):
-                entry.results[name] = analysis(subject, battery, inner)
+    for name, analysis in analyses(subject, battery).items():
+        if job.show_progress:
+            print(f"{entry.name}: {name}", file=sys.stderr)
+        subject.tokenizer = subject.tokenizer.afresh()  # each run's notes are on its own input
+        out = job.folder and job.folder.path / entry.folder / name
+        with _noting_failure(entry):
+            entry.results[name] = analysis(
+                seed=run.seed, precision=run.precision, out=out, progress=run.progress
+            )
     if "redundancy" in entry.results:  # the contrasts need to know which texts open alike
         entry.tokens = open_texts(battery.texts, subject.tokenizer, battery.bos).tokens
         entry.tokenizer_notes = subject.tokenizer.notes(bos=battery.bos)

@@ -1,19 +1,20 @@
 """What `compare` measures in every model, and on which input."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
-from ...analyses.cooperation import analysis as cooperation
-from ...analyses.cooperation.measure import CooperationPlan
-from ...analyses.garden_path import analysis as garden_path
+from ...analyses.cooperation.command import NoSecondText, cooperation
+from ...analyses.corpus import load_stimuli, load_texts
+from ...analyses.garden_path.command import garden_path
 from ...analyses.garden_path.pairs import Pairs
 from ...analyses.options import StimulusOptions, TextOptions
-from ...analyses.redundancy import analysis as redundancy
-from ...analyses.routing import analysis as routing
+from ...analyses.redundancy.command import redundancy
+from ...analyses.routing.command import routing
 from ...inputs import Texts
 from ...inputs.lists import Numbers, format_numbers, parse_numbers
-from ...runs.options import RunOptions
 from ...runs.result import Result
 from ...runs.subject import Subject
 from .entries import SITES
@@ -40,7 +41,7 @@ def read_inputs(texts: TextOptions, stimuli: StimulusOptions) -> tuple[Texts, Pa
             stimuli = replace(stimuli, **{name: None})
         else:
             texts = replace(texts, **{name: None})
-    return texts.read(None), Pairs(stimuli.read(None))
+    return load_texts(texts, None), Pairs(load_stimuli(stimuli, None))
 
 
 def spelled(numbers: Numbers, noun: str) -> str:
@@ -51,36 +52,21 @@ def spelled(numbers: Numbers, noun: str) -> str:
     return format_numbers(parse_numbers(numbers, noun, allowed, "no model has it"))
 
 
-def _redundancy(subject: Subject, battery: Battery, run: RunOptions) -> Result:
-    removals, layers = redundancy.Removals(SITES), subject.layers(battery.layers)
-    return redundancy.analyse(subject, battery.texts, run, removals, layers, battery.lengths, battery.bos)
+def analyses(subject: Subject, battery: Battery) -> dict[str, Callable[..., Result]]:
+    """Returns those that suit the model, by their commands' names. Each takes the options of a run."""
+    by_length = {"texts": battery.texts, "lengths": battery.lengths, "bos": battery.bos}
+    by_word = {"stimuli": battery.pairs.stimuli, "prefix_space": battery.prefix_space, "bos": battery.bos}
 
+    def with_any_mean(**run: Any) -> Result:
+        replacing = partial(cooperation, subject, layers=battery.layers, orders=0, **by_length, **run)
+        try:
+            return replacing(replace="mean,zero")
+        except NoSecondText:
+            return replacing(replace="zero")
 
-def _cooperation(subject: Subject, battery: Battery, run: RunOptions) -> Result:
-    """Uses both replacements, or zeroing alone where the texts allow no mean."""
-
-    def replacing_by(*replacements: str) -> Result:
-        plan = CooperationPlan(subject.layers(battery.layers), ["head"], list(replacements), orders=0)
-        return cooperation.analyse(subject, battery.texts, run, plan, battery.lengths, battery.bos)
-
-    try:
-        return replacing_by("mean", "zero")
-    except cooperation.NoSecondText:
-        return replacing_by("zero")
-
-
-def _routing(subject: Subject, battery: Battery, run: RunOptions) -> Result:
-    return routing.analyse(subject, battery.texts, run, battery.lengths, battery.bos)
-
-
-def _garden_path(subject: Subject, battery: Battery, run: RunOptions) -> Result:
-    return garden_path.analyse(subject, battery.pairs, run, [0], battery.prefix_space, battery.bos)
-
-
-# By the name of each one's command, and of its folder within a model's.
-ANALYSES = {
-    "redundancy": _redundancy,
-    "cooperation": _cooperation,
-    "routing": _routing,
-    "garden-path": _garden_path,
-}
+    return {
+        "redundancy": partial(redundancy, subject, layers=battery.layers, site=SITES, **by_length),
+        **({"cooperation": with_any_mean} if subject.config.heads > 1 else {}),
+        **({"routing": partial(routing, subject, **by_length)} if subject.config.sparse_layers else {}),
+        "garden-path": partial(garden_path, subject, ablate_layers=0, **by_word),
+    }

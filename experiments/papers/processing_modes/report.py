@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -157,36 +158,36 @@ def model_styles(tables: Tables) -> dict[str, dict[str, Any]]:
     }
 
 
+def _by_length(
+    grid: np.ndarray, panels: dict[str, pd.DataFrame], column: str, ylabel: str, tables: Tables
+) -> None:
+    """Draws each of the `panels` under its title, with a line for each model."""
+    styles = model_styles(tables)
+    for axes, (title, rows) in zip(grid.flat, panels.items(), strict=True):
+        for name, line in rows.query("layer == layer.min()").groupby("model"):
+            style = styles[str(name)] | {"alpha": 0.1, "markevery": 0.12, "markersize": 4}
+            plots.interval_band(axes, line, "length", column, **style)
+        plots.log_y([axes])
+        plots.length_axis(axes, rows["length"])
+        axes.set(title=title, ylabel=ylabel if axes in grid[:, 0] else "")
+    plots.legend(grid[0, 0].figure, {style["label"]: style for style in styles.values()}, columns=3)
+
+
 def _redundancy(tables: Tables) -> Figure:
-    scores, styles = tables["redundancy"].query("layer == layer.min()"), model_styles(tables)
-    figure, grid = plots.panels(scores.site.nunique(), len(EFFECTS))
-    for row, site in zip(grid, scores.site.unique(), strict=True):
-        for axes, (effect, title) in zip(row, EFFECTS.items(), strict=True):
-            for name, line in scores[(scores.site == site) & (scores.effect == effect)].groupby("model"):
-                style = styles[str(name)] | {"alpha": 0.1, "markevery": 0.12, "markersize": 4}
-                plots.interval_band(axes, line, "length", "score", **style)
-            plots.log_y([axes])
-            plots.length_axis(axes, scores["length"])
-            axes.set(title=f"{SITES[site]}, by {title}", xlabel=plots.LENGTH)
-        row[0].set_ylabel("R (all units / one unit)")
-    plots.legend(figure, {style["label"]: style for style in styles.values()}, columns=3)
+    groups = tables["redundancy"].groupby(["site", "effect"], sort=False)
+    panels = {f"{SITES[str(site)]}, by {EFFECTS[str(effect)]}": rows for (site, effect), rows in groups}
+    figure, grid = plots.panels(len(panels) // len(EFFECTS), len(EFFECTS))
+    _by_length(grid, panels, "score", "R (all units / one unit)", tables)
     return figure
 
 
 def _cooperation(tables: Tables) -> Figure:
-    scores, styles = tables["cooperation"].query("layer == layer.min()"), model_styles(tables)
-    figure, grid = plots.panels(1, scores["replace"].nunique())
-    for axes, (replace, rows) in zip(grid[0], scores.groupby("replace", sort=False), strict=True):
+    groups = tables["cooperation"].groupby("replace", sort=False)
+    figure, grid = plots.panels(1, len(groups))
+    for axes in grid.flat:
         additive_band(axes)
-        for name, line in rows.groupby("model"):
-            style = styles[str(name)] | {"alpha": 0.1, "markevery": 0.12, "markersize": 4}
-            plots.interval_band(axes, line, "length", "ratio", **style)
-        plots.log_y([axes])
-        plots.length_axis(axes, scores["length"])
-        axes.set(
-            title=f"heads replaced by {REPLACEMENTS[str(replace)]}", xlabel=plots.LENGTH, ylabel=RATIO_LABEL
-        )
-    plots.legend(figure, {style["label"]: style for style in styles.values()}, columns=3)
+    panels = {f"heads replaced by {REPLACEMENTS[str(name)]}": rows for name, rows in groups}
+    _by_length(grid, panels, "ratio", RATIO_LABEL, tables)
     return figure
 
 
@@ -197,7 +198,7 @@ def _routing(tables: Tables) -> Figure:
         mean, style = of_model.groupby("length")[["mean", "shuffled", "uniform"]].mean(), styles[str(name)]
         plots.against_nulls(grid[0, 0], mean, markersize=3, **style)
     plots.length_axis(grid[0, 0], rows["length"])
-    grid[0, 0].set(xlabel=plots.LENGTH, ylabel="experts used")
+    grid[0, 0].set_ylabel("experts used")
     plots.legend(
         figure, {styles[name]["label"]: styles[name] for name in rows.model.unique()} | plots.NULLS, columns=2
     )

@@ -12,7 +12,7 @@ import pandas as pd
 
 from ....models.decoder import Decoder
 from ....models.devices.placement import fetch
-from ....models.errors import HeadwiseError
+from ....models.errors import HeadwiseError, naming
 from ....models.own_code import Own
 from ....weights.checkpoint import ModelName
 from ....weights.files.supplied_code import Definitions, read_code
@@ -21,6 +21,7 @@ from ...analyses.corpus import (
     MINIMAL_PAIRS_FILE,
     SCORED_FILE,
     STIMULI_FILE,
+    load_texts,
     own_samples,
     texts_input,
     tokenise,
@@ -28,7 +29,6 @@ from ...analyses.corpus import (
 from ...analyses.measure import Material, Measure, Reading
 from ...analyses.options import TextOptions
 from ...analyses.readings import read_measures
-from ...inputs.configs import naming
 from ...inputs.lists import format_numbers
 from ...inputs.minimal_pairs import read_minimal_pairs
 from ...inputs.stimuli import read_stimuli
@@ -58,7 +58,7 @@ def analyse(
     last = subjects[-1]
     for step, subject in zip(steps, subjects, strict=True):
         _require_alike(step, subject, last)
-    given = texts.read(steps[-1].model)
+    given = load_texts(texts, steps[-1].model)
     corpus, _ = tokenise(given, last, asked.lengths, True)
     last.require_memory(corpus.lengths[-1], rows=len(steps) * last.config.layers * last.config.heads)
     shortest = min(map(len, corpus.tokens))
@@ -102,8 +102,7 @@ def analyse(
                         f"{twin.name} and {step.name} hold the same weights, so one of them is not the "
                         "checkpoint that its name says; list the checkpoints without it"
                     )
-                if advance is not None:
-                    advance(len(readings) / len(steps))
+                advance(len(readings) / len(steps))
         tables = _tables(readings)
         if experts:
             tables["saturation"] = by_layer = saturation_table(tables.pop("choices"), experts.count)

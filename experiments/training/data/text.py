@@ -192,9 +192,7 @@ class Text(Sequences):
             stream.write(learned)
         return path
 
-    def _store_tokens(
-        self, folder: RunFolder, name: str, tokenizer: Tokenizer, advance: Progress | None
-    ) -> Path:
+    def _store_tokens(self, folder: RunFolder, name: str, tokenizer: Tokenizer, advance: Progress) -> Path:
         files, stored = self._files[name], self._stored(f"{name}.tokens")
         if not folder.is_intact(stored):
             total, done = sum(file.path.stat().st_size for file in files), 0
@@ -206,6 +204,5 @@ class Text(Sequences):
                         ids = [*encoding.ids, self.eos] if ended else encoding.ids
                         stream.write(np.array(ids, self._dtype).tobytes())
                     done += sum(len(text) for text, _ in block)
-                    if advance is not None:
-                        advance(min(done / total, 0.99))
+                    advance(min(done / total, 0.99))
         return folder.path / stored

@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from ....models.decoder import Decoder
 from ....models.devices.placement import shards
-from ....models.errors import HeadwiseError
+from ....models.errors import HeadwiseError, parse_choice
 from ....models.mixers.rotary import outgrown_rotation
 from ...engine.batching import batches, padded, pairs_per_call, require_finite, sweep_batch
 from ...engine.caching import Cache, for_job
@@ -54,12 +54,9 @@ class Patching:
         metric: str,
         is_integrated: bool = False,
     ) -> None:
-        if direction not in DIRECTIONS or metric not in METRICS:
-            raise HeadwiseError(
-                f"the direction is one of {', '.join(DIRECTIONS)} and the metric one of "
-                f"{', '.join(METRICS)}; not {direction!r} and {metric!r}"
-            )
-        self.model, self.metric, self.direction, self.units = model, metric, direction, patch_site(site)
+        self.model, self.units = model, patch_site(site)
+        self.direction = parse_choice(direction, "direction", DIRECTIONS)
+        self.metric = parse_choice(metric, "metric", METRICS)
         if missing := set(layers) - set(self.units.layers_in(model.config)):
             raise HeadwiseError(f"the model has no site {site} in a layer {min(missing)}")
         pairs = [PromptPair(*pair[: 2 if metric == "kl" else None]) for pair in pairs]

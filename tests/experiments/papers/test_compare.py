@@ -12,7 +12,6 @@ from scipy import stats
 from tiny import TEXTS, byte_level_tokenizer, checkpoint_folder, variant
 
 from headwise.experiments import compare
-from headwise.experiments.papers.processing_modes.battery import ANALYSES
 from headwise.experiments.papers.processing_modes.claims import verdict
 from headwise.experiments.papers.processing_modes.entries import Entry
 from headwise.experiments.papers.processing_modes.evidence import EVERY, Evidence, pruning
@@ -132,13 +131,13 @@ def test_architectures_are_compared_only_at_like_size(sizes, expected):
 
 @pytest.mark.parametrize(("late", "holds"), [("any two", True), ("all needed", False), ("add", False)])
 def test_the_transition_claim_holds_by_the_ratio_only_for_a_step_to_compensating(
-    late, holds, tmp_path, monkeypatch
+    late, holds, options, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("headwise.experiments.papers.processing_modes.entries.TINY", 0)
-    monkeypatch.delitem(ANALYSES, "garden-path")
     model = planted_model("add", late)
     folder = save_model(model, tmp_path / "model", tokenizer=Tokenizer(byte_level_tokenizer(), model.config))
-    claims = compare([folder], lengths="1-9")["claims"].set_index(["claim", "protocol"]).sort_index()
+    claims = compare([folder], stimuli=options["stimuli"], lengths="1-9")["claims"]
+    claims = claims.set_index(["claim", "protocol"]).sort_index()
     row = claims.loc["mha-transition", "cooperation, zero"]
     assert row.holds == holds
     assert row.illustration == ""
@@ -239,14 +238,15 @@ def test_a_folder_takes_another_list_of_models_and_redoes_none(options, result, 
     assert [path.name for path in (out / "models").iterdir()] == ["notes.txt"]
 
 
-def test_kv_sharing_is_judged_by_the_paired_contrast_and_only_on_enough_texts(options, tmp_path, monkeypatch):
-    monkeypatch.delitem(ANALYSES, "garden-path")
+def test_kv_sharing_is_judged_by_the_paired_contrast_and_only_on_enough_texts(options, tmp_path):
     folders = []
     for kv_heads in (1, 2):
         model = variant("llama", layers=1, heads=8, kv_heads=kv_heads)
         tokenizer = Tokenizer(byte_level_tokenizer(), model.config)
         folders.append(save_model(model, tmp_path / str(kv_heads), tokenizer=tokenizer, format="safetensors"))
-    few, alike, enough = (compare(folders, DISTINCT[:count], lengths="1-9") for count in (8, 16, 17))
+    few, alike, enough = (
+        compare(folders, DISTINCT[:count], options["stimuli"], lengths="1-9") for count in (8, 16, 17)
+    )
     assert few["claims"].query("claim == 'kv-sharing'").holds.isna().all()
     assert alike["claims"].query("claim == 'kv-sharing'").holds.isna().all()
     rows = enough["claims"].query("claim == 'kv-sharing'")
@@ -278,7 +278,9 @@ def test_the_rule_for_a_verdict(checks, expected):
 
 
 def test_a_failure_that_nothing_foresaw_stops_only_its_analysis(options, monkeypatch):
-    monkeypatch.setitem(ANALYSES, "redundancy", lambda *_: {}["x"])
+    monkeypatch.setattr(
+        "headwise.experiments.papers.processing_modes.battery.redundancy", lambda *_, **__: {}["x"]
+    )
     models = compare(options["models"][2:], stimuli=options["stimuli"])["models"]
     assert (models.analyses[0], models.error[0]) == ("cooperation, garden-path", "KeyError: 'x'")
 
