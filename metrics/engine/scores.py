@@ -38,6 +38,7 @@ class Scorer:
 
     def slope(self, final: Float[Array, "pack slot embedding"]) -> Float[Array, "pack slot embedding"]:
         """The gradient of each slot's first measure with respect to its final state."""
+        size = final.shape[-1]
 
         def of_logit(tokens: Array) -> Array:
             return jax.grad(lambda final: self.unembed.logit_of(final, tokens).sum())(final)
@@ -46,8 +47,8 @@ class Scorer:
             if self.unembed.cap is None:  # only a cap makes the logits' gradients vary with the state
                 return under.centre
             return mean_under(
-                under.final, self.unembed, lambda chunk, p: jax.vjp(chunk.logits, final)[1](p)[0]
-            )
+                under.final, self.unembed, size, lambda chunk, p: jax.vjp(chunk.logits, final)[1](p)[0]
+            )[0]
 
         if self.intact is None:
             return of_logit(self.targets) - of_logit(self.foils)

@@ -52,24 +52,40 @@ class Intact(NamedTuple):
     centre: Float[Array, "pack slot embedding"]  # the mean unembedding under it; of no use with a cap
 
 
-@jax.jit
-def summarise(final: Float[Array, "pack slot embedding"], unembed: Unembed) -> Intact:
+def mean_under(
+    final: Float[Array, "pack slot embedding"],
+    unembed: Unembed,
+    size: int,
+    weighted_sum: Callable[[Unembed, Float[Array, "pack slot chunk"]], Float[Array, "pack slot size"]],
+) -> tuple[Float[Array, "pack slot size"], Float[Array, "chunks pack slot chunk"]]:
+    """A mean over the vocabulary under the distributions of `final`, and their log probabilities.
+
+    `weighted_sum` takes a chunk and a weight for each of its tokens. A compiled caller that uses only the
+    mean never holds the distributions whole.
+    """
     chunks = Chunks(unembed)
 
     def step(carry: tuple[Array, Array, Array], index: Array) -> tuple[tuple[Array, Array, Array], Array]:
-        top, total, centre = carry
+        top, total, summed = carry
         chunk = chunks.unembed(index)
         logits = jnp.where(chunks.is_new(index)[None, None], chunk.logits(final), -jnp.inf)
         new_top = jnp.maximum(top, logits.max(-1, keepdims=True))
         weights, decay = jnp.exp(logits - new_top), jnp.exp(top - new_top)
         total = decay * total + weights.sum(-1, keepdims=True)
-        return (new_top, total, decay * centre + contract("psv,ve->pse", weights, chunk.weights)), logits
+        return (new_top, total, decay * summed + weighted_sum(chunk, weights)), logits
 
     zeros = jnp.zeros_like(final[..., :1])
-    start = (zeros - jnp.inf, zeros, jnp.zeros_like(final))
-    (top, total, centre), logits = jax.lax.scan(step, start, chunks.indices)
-    log_probs = logits - top[None] - jnp.log(total)[None]
-    return Intact(final, log_probs, jnp.exp(log_probs).sum(-1).sum(0), centre / total)
+    start = (zeros - jnp.inf, zeros, jnp.zeros_like(final[..., :size]))
+    (top, total, summed), logits = jax.lax.scan(step, start, chunks.indices)
+    return summed / total, logits - top[None] - jnp.log(total)[None]
+
+
+@jax.jit
+def summarise(final: Float[Array, "pack slot embedding"], unembed: Unembed) -> Intact:
+    centre, log_probs = mean_under(
+        final, unembed, final.shape[-1], lambda chunk, p: contract("psv,ve->pse", p, chunk.weights)
+    )
+    return Intact(final, log_probs, jnp.exp(log_probs).sum(-1).sum(0), centre)
 
 
 @jax.jit
@@ -133,27 +149,3 @@ def half_variance(
 
     mean, square = jax.lax.map(of_chunk, chunks.indices).sum(0)
     return jnp.maximum(square - jnp.square(mean), 0) / (2 * jnp.log(2))
-
-
-def mean_under(
-    final: Float[Array, "pack slot embedding"],
-    unembed: Unembed,
-    weighted_sum: Callable[[Unembed, Float[Array, "pack slot chunk"]], Float[Array, "pack slot size"]],
-) -> Float[Array, "pack slot size"]:
-    """A mean over the vocabulary, under the distributions of `final`, which are never held whole.
-
-    `weighted_sum` takes a chunk and a weight for each of its tokens.
-    """
-    chunks = Chunks(unembed)
-
-    def of_chunk(index: Array) -> tuple[Array, Array]:
-        chunk = chunks.unembed(index)
-        logits = jnp.where(chunks.is_new(index)[None, None], chunk.logits(final), -jnp.inf)
-        return jax.nn.logsumexp(logits, -1, keepdims=True), weighted_sum(chunk, jax.nn.softmax(logits))
-
-    def step(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], None]:
-        (log_total, mean), (log_mass, in_chunk) = carry, of_chunk(index)
-        share = jax.nn.sigmoid(log_mass - log_total)
-        return (jnp.logaddexp(log_total, log_mass), mean + share * (in_chunk - mean)), None
-
-    return jax.lax.scan(step, of_chunk(chunks.indices[0]), chunks.indices[1:])[0][1]

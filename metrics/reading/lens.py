@@ -93,7 +93,7 @@ def _mean_logit(unembed: Unembed, final: Array, output: Array) -> Float[Array, "
     """The mean of the logits of `final`, under the model's own output distribution."""
     if unembed.cap is None:
         return (final * output).sum(-1)
-    mean = mean_under(output, unembed, lambda chunk, p: (p * chunk.logits(final)).sum(-1, keepdims=True))
+    mean, _ = mean_under(output, unembed, 1, lambda chunk, p: (p * chunk.logits(final)).sum(-1)[..., None])
     return mean[..., 0]
 
 
@@ -116,9 +116,8 @@ def _read(
         logits = jnp.where(chunks.is_new(index)[None, None], chunks.unembed(index).logits(final), -jnp.inf)
         new_top = jnp.maximum(top, logits.max(-1))
         total = total * jnp.exp(top - new_top) + jnp.exp(logits - new_top[..., None]).sum(-1)
-        above += ((logits > target[..., None]) & (tokens[None, None] != targets[..., None])).sum(
-            -1, dtype=above.dtype
-        )
+        is_above = (logits > target[..., None]) & (tokens[None, None] != targets[..., None])
+        above += is_above.sum(-1, dtype=above.dtype)
         return (new_top, jnp.where(new_top > top, tokens[logits.argmax(-1)], best), total, above), None
 
     start = (jnp.full_like(target, -jnp.inf), 0 * targets, jnp.zeros_like(target), 0 * targets)
