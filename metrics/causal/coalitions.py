@@ -148,9 +148,8 @@ class SampledOrders:
     def values(self, kl: Values) -> tuple[np.ndarray, np.ndarray]:
         """The Shapley values and the damage curve."""
         texts, orders, units = self._steps.shape
-        path = (
-            np.zeros((texts, orders, units + 1, kl.shape[-1])) + 0 * kl[:, None, :1]
-        )  # NaN past a text's end
+        path = np.zeros((texts, orders, units + 1, kl.shape[-1]))
+        path += 0 * kl[:, None, :1]  # NaN past a text's end
         path[:, :, 1] = kl[np.arange(texts)[:, None], self._steps.argmin(-1)]
         path[:, :, 2:units] = kl[:, units + 1 :].reshape(texts, orders, units - 2, kl.shape[-1])
         path[:, :, units] = kl[:, None, units]

@@ -87,7 +87,7 @@ def intervention_sweep(
 def _at_every_position(variants: Variants, reducer: Reducer, progress: Progress | None) -> np.ndarray:
     """Before a variant's first change, the metric is that of the intact model."""
     count = len(variants.changes)
-    if not any(use.some_positions for use in variants.sites.values()):
+    if not variants.some_positions:
         return run_sweep(Sweep(variants, reducer), progress=progress)[0]
     variants.changes.append([])
     results = run_sweep(Sweep(variants, reducer), progress=progress)[0]
@@ -152,11 +152,8 @@ def _own(model: Decoder, metric: Metric, data: dict[str, np.ndarray], reads: str
                 raise HeadwiseError(f"a metric must return one number for its two {given}, not {value!r:.60}")
             return jnp.asarray(value, state.dtype)
 
+        states, at_once = final.reshape(places.size, -1), max(_LOGITS_AT_ONCE // model.config.vocab_size, 1)
         with jax.default_matmul_precision(matmul_precision()):
-            states, at_once = (
-                final.reshape(places.size, -1),
-                max(_LOGITS_AT_ONCE // model.config.vocab_size, 1),
-            )
             return jax.lax.map(at_one_slot, (states, places.ravel()), batch_size=at_once).reshape(shape)
 
     def start(final: Array, packs: Sequence[Pack], read: np.ndarray) -> Reduce:

@@ -1,9 +1,9 @@
 """Cuts a job into calls of one shape that suit the devices, and collects their results."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -73,16 +73,12 @@ def packs_per_call(config: ModelConfig, slots: int, weight_bytes: int) -> int:
 
 def pairs_per_call(config: ModelConfig, slots: int, tail: int) -> int:
     """Likewise for patching, which keeps each layer's keys and values, and the change in its `tail`."""
-    changes = (
-        max(
-            layer.ffn_width,
-            layer.heads * slots,
-            2 * config.width * (layer.experts.top_k if layer.experts else 0),
-        )
-        for layer in config.each_layer
-    )
-    tokens = tokens_per_call(config, slots)
-    kept = 4 * sum(2 * config.width * slots + change * tail for change in changes)
+
+    def kept_bytes(layer: LayerConfig) -> int:
+        by_experts = 2 * config.width * layer.experts.top_k if layer.experts else 0
+        return 4 * (2 * config.width * slots + max(layer.ffn_width, layer.heads * slots, by_experts) * tail)
+
+    tokens, kept = tokens_per_call(config, slots), sum(map(kept_bytes, config.each_layer))
     return min(tokens // slots, 2 * tokens * token_bytes(config, slots) // kept)
 
 
@@ -131,11 +127,8 @@ def pack_batches(
         rows = size or rows_per_call(model, len(band), len(packing[band.start].tokens))
         for indices in batches(band, rows):
             packs = [packing[index] for index in indices]
-            yield (
-                packs,
-                padded(packs, rows),
-                f"{indices[0]}-{rows}-{len(packs[0].tokens)}-{packs[-1].checksum}",
-            )
+            key = f"{indices[0]}-{rows}-{len(packs[0].tokens)}-{packs[-1].checksum}"
+            yield packs, padded(packs, rows), key
 
 
 def collect(
@@ -145,23 +138,19 @@ def collect(
 
     Results are fetched a call late, so that the devices never wait for the host. `join` makes each one array.
     """
-    started: deque[tuple[T, str | None, Any]] = deque()
 
-    def finish() -> tuple[T, np.ndarray]:
-        label, key, result = started.popleft()
+    def begun() -> Iterator[Any]:
+        for label, key, start in calls:
+            kept = None if cache is None else cache.get(key)
+            yield (label, key, start()) if kept is None else (label, None, kept)
+        yield None  # so that the last call has one that follows it
+
+    for (label, key, result), _ in pairwise(begun()):
         if key is not None:
             result = join(fetch(result))
             if cache is not None:
                 cache[key] = result
-        return label, result
-
-    for label, key, start in calls:
-        kept = None if cache is None else cache.get(key)
-        started.append((label, key, start()) if kept is None else (label, None, kept))
-        if len(started) > 1:
-            yield finish()
-    if started:
-        yield finish()
+        yield label, result
 
 
 def require_finite(values: np.ndarray) -> np.ndarray:

@@ -126,15 +126,11 @@ def _is_list(value: Any) -> bool:
 
 def position_mask(positions: Any, lengths: Sequence[int]) -> Bool[np.ndarray, "text position"]:
     """Marks `positions` in texts of these `lengths`. They are the same for all, or a list for each."""
-    if (
-        _is_list(positions)
-        and len(positions)
-        and all(_is_list(each) or isinstance(each, slice) for each in positions)
-    ):
-        if len(positions) != len(lengths):
-            raise HeadwiseError(f"there are {len(positions)} lists of positions for {len(lengths)} texts")
-    else:
+    is_by_text = _is_list(positions) and all(_is_list(each) or isinstance(each, slice) for each in positions)
+    if not (is_by_text and len(positions)):
         positions = [positions] * len(lengths)
+    elif len(positions) != len(lengths):
+        raise HeadwiseError(f"there are {len(positions)} lists of positions for {len(lengths)} texts")
     mask = np.zeros((len(lengths), max(lengths)), bool)
     for text, (chosen, length) in enumerate(zip(positions, lengths, strict=True)):
         mask[text, :length] = _chosen(chosen, length, "position", f" of text {text}")

@@ -72,7 +72,7 @@ def plan_calls(job: Sweep, band: range) -> tuple[int, list[Group]]:
     needed = dict.fromkeys(range(len(variants.changes)), slots)
     # A shared BOS has no one text.
     whole_rows = not variants.setting.shortcuts.tails or packing.bos is not None or bool(job.joints)
-    if not whole_rows and any(use.some_positions for use in variants.sites.values()):
+    if not whole_rows and variants.some_positions:
         texts = [list(packing[index].slots) for index in band]
         in_order, starts = np.concatenate(texts), np.cumsum([0, *map(len, texts[:-1])])
         for variant in needed:

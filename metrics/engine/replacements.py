@@ -134,9 +134,8 @@ class Given(Replacement):
             value = self._by_site[site]
             if not self.varies_by_position(site):
                 return value
-            return value[
-                stacked(packs, "texts") % value.shape[0], stacked(packs, "positions") % value.shape[1]
-            ]
+            texts, positions = stacked(packs, "texts"), stacked(packs, "positions")
+            return value[texts % value.shape[0], positions % value.shape[1]]
 
         return values
 

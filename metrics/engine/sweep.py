@@ -109,14 +109,11 @@ class _PackSweep:
         self._tokens, self._layout = model_input(self._padded)
         self._width = len(packs[0].tokens)
         # The slots that are measured. With `at`, one for each text, repeated to fill `reads`.
-        self._read = np.array(
-            [
-                range(self._width)
-                if at is None
-                else np.resize([slots[at[text]] for text, slots in pack.slots.items()], reads)
-                for pack in self._padded
-            ]
-        )
+        if at is None:
+            self._read = np.tile(np.arange(self._width), (size, 1))
+        else:
+            places = ([slots[at[text]] for text, slots in pack.slots.items()] for pack in self._padded)
+            self._read = np.array([np.resize(each, reads) for each in places])
 
     @cached_property
     def _intact(self) -> tuple[dict[int, Array], dict[int, Captured], Array, Reduce]:

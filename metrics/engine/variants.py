@@ -35,7 +35,6 @@ class SiteUse(NamedTuple):
 
     replacements: list[Replacement]
     adds: bool
-    some_positions: bool
     mask_varies_by_slot: bool  # because it holds only some positions, or other units in each text
     values_vary_by_position: bool
 
@@ -60,7 +59,6 @@ class Variants:
             site: SiteUse(
                 replacements=list(dict.fromkeys(each.replacement for each in changes if not each.add)),
                 adds=any(each.add for each in changes),
-                some_positions=any(each.positions is not None for each in changes),
                 mask_varies_by_slot=any(
                     each.positions is not None or each.units.ndim > 1 for each in changes
                 ),
@@ -68,6 +66,7 @@ class Variants:
             )
             for site, changes in by_site.items()
         }
+        self.some_positions = any(each.positions is not None for changes in self.changes for each in changes)
         require_sites(setting.model, list(self.sites))
 
     def _check(self, intervention: Intervention) -> Iterator[Change]:
@@ -202,10 +201,8 @@ class PackEdits:
             return values[np.arange(packs)[:, None], slots[:, row]]
 
         dense = use.mask_varies_by_slot or use.values_vary_by_position
-        mask, shift = (
-            zeros(use.mask_varies_by_slot, shape[0], dtype=bool),
-            zeros(dense, *shape) if use.adds else None,
-        )
+        mask = zeros(use.mask_varies_by_slot, shape[0], dtype=bool)
+        shift = zeros(dense, *shape) if use.adds else None
         # Variants that all put in the same values share one copy of them.
         one_value = len(use.replacements) == 1 and (slots is None or not use.values_vary_by_position)
         if not one_value:

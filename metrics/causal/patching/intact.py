@@ -63,9 +63,8 @@ def run_intact(job: Patching, pairs: Sequence[Aligned], shape: Shape, layers: Co
     kept, x = [], embedded
     for layer, block in enumerate(model.blocks):
         turning = _turning(model.config.layer(layer), pairs) if units.site in ("q", "k") else None
-        x, intact = _intact_block(
-            block, x, batch, turning, units if units.is_in(model.config, layer) else None
-        )
+        present = units if units.is_in(model.config, layer) else None
+        x, intact = _intact_block(block, x, batch, turning, present)
         kept.append(intact if layer in layers else intact._replace(patch=None))
     layout, change, last_stream, both, finals = _at_the_ends(batch, model.readout, embedded, x)
     score = Scorer.of(

@@ -70,16 +70,12 @@ def along_paths(model: FlatModel, run: IntactRun, x: Array, sender: int, into: R
         frozen = {"head_output": [ArrayEdit(target=run.layers[layer].heads)]}
         return run.run_tails(layer, block, x, edits=frozen, capture=tuple(sorted(marked.get(layer, ()))))
 
-    frozen_run = run_layers(
-        model, x, with_heads_frozen, sender + 1, max(marked, default=config.layers - 1) + 1
-    )
+    stop = max(marked, default=config.layers - 1) + 1
+    frozen_run = run_layers(model, x, with_heads_frozen, sender + 1, stop)
     if isinstance(into, str):
         return last_output(frozen_run, x)
-    received, first, variants = (
-        {layer: captured for layer, _, captured in frozen_run},
-        min(marked),
-        len(x) // pairs,
-    )
+    received = {layer: captured for layer, _, captured in frozen_run}
+    first, variants = min(marked), len(x) // pairs
 
     def with_receivers_patched(layer: int, block: Stage, x: Array) -> tuple[Array, Captured]:
         edits = {
