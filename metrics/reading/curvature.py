@@ -5,6 +5,7 @@ directional, so no Hessian of the input is ever formed.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -95,41 +96,27 @@ def random_planes(dimension: int, count: int, *, seed: int = 0) -> Float[np.ndar
     return np.linalg.qr(np.random.default_rng(seed).normal(size=(count, dimension, 2))).Q.swapaxes(1, 2)
 
 
-def _metric(fn: Map, point: Array, _: None) -> Array:
+def _metric(fn: Map, _: None, point: Array) -> Array:
     jacobian = jax.jacfwd(fn)(point)
     return contract("oi,oj->ij", jacobian, jacobian)
 
 
-def _sectional(fn: Map, point: Array, planes: Array) -> Array:
+def _sectional(fn: Map, planes: Array, point: Array) -> Array:
     tangents = jax.jacfwd(fn)(point).T if len(point) > 2 else None
     return jax.vmap(
         lambda plane: jet_curvature(push_jet(fn, point, Jet.of_plane(plane)), fn(point), tangents)
     )(planes)
 
 
-def _proxy(fn: Map, point: Array, planes: Array) -> Array:
+def _proxy(fn: Map, planes: Array, point: Array) -> Array:
     return jax.vmap(lambda plane: jet_proxy(push_jet(fn, point, Jet.of_plane(plane))))(planes).mean()
 
 
-def _over_points(
-    measure: Callable, fn: Map, points: Array, planes: Array | None, root: Array | None
-) -> Array:
-    def whitened(point: Array) -> Array:
-        value = jnp.asarray(fn(point)).reshape(-1)
-        return (
-            value
-            if root is None
-            else contract("o,op->p", value, root)
-            if root.ndim == 2
-            else value * root.astype(value.dtype)
-        )
-
-    by_point = jax.lax.map(
-        lambda point: measure(whitened, point, planes),
-        points.reshape(-1, points.shape[-1]),
-        batch_size=_POINTS_PER_CALL,
-    )
-    return by_point.reshape((*points.shape[:-1], *by_point.shape[1:]))
+def _whitened(fn: Map, root: Array | None, point: Array) -> Float[Array, " output"]:
+    value = jnp.asarray(fn(point)).reshape(-1)
+    if root is None:
+        return value
+    return contract("o,op->p", value, root) if root.ndim == 2 else value * root.astype(value.dtype)
 
 
 def _points(point: ArrayLike) -> Array:
@@ -162,9 +149,15 @@ def _measure(
     if precision is not None:
         one = jax.ShapeDtypeStruct(points.shape[-1:], points.dtype)
         root = _root(precision, jax.eval_shape(lambda point: jnp.asarray(fn(point)), one).size)
+
     # Compiled anew for each call, since what `fn` closes over, such as a model's weights, may have changed.
-    compiled = jax.jit(lambda *arrays: _over_points(measure, fn, *arrays))
-    return compiled(points, None if planes is None else jnp.asarray(planes, points.dtype), root)
+    @jax.jit
+    def over_points(points: Array, planes: Array | None, root: Array | None) -> Array:
+        at_point = partial(measure, partial(_whitened, fn, root), planes)
+        by_point = jax.lax.map(at_point, points.reshape(-1, points.shape[-1]), batch_size=_POINTS_PER_CALL)
+        return by_point.reshape((*points.shape[:-1], *by_point.shape[1:]))
+
+    return over_points(points, None if planes is None else jnp.asarray(planes, points.dtype), root)
 
 
 def fisher_rao_metric(

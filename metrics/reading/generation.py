@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 
 import jax
 import jax.numpy as jnp
@@ -88,13 +89,10 @@ def generate_tokens(
     run = partial(_compiled, count=max_new_tokens, sampling=sampling)
     if edit:  # compiled anew, since JAX would not notice a change in the values that the functions read
         run = jax.jit(partial(_continued, count=max_new_tokens, sampling=sampling, edit=edit))
-    continuations = []
-    for row in fetch(run(model, tokens, mask, jax.random.key(seed))).tolist():
-        continuations.append(
-            row[: next((at for at, each in enumerate(row) if each in config.eos_tokens), None)]
-        )
-        if _NOT_FINITE in continuations[-1]:
-            raise HeadwiseError("the model gave NaN or infinity; check its weights, and any edits")
+    new = fetch(run(model, tokens, mask, jax.random.key(seed))).tolist()
+    continuations = [list(takewhile(lambda token: token not in config.eos_tokens, row)) for row in new]
+    if any(_NOT_FINITE in row for row in continuations):
+        raise HeadwiseError("the model gave NaN or infinity; check its weights, and any edits")
     return continuations
 
 
@@ -135,15 +133,13 @@ def _continued(
         logits = model.unembed.logits(output.captured["final"][:, -1])  # the other positions' are not formed
         chosen = sampling.choose(logits, jax.random.fold_in(key, step))
         assert output.cache is not None
-        return jnp.where(jnp.isfinite(logits).all(-1), chosen, _NOT_FINITE).astype(
-            prompts.dtype
-        ), output.cache
+        chosen = jnp.where(jnp.isfinite(logits).all(-1), chosen, _NOT_FINITE)
+        return chosen.astype(prompts.dtype), output.cache
 
     def goes_on(state: tuple[Array, Array, KVCache]) -> Array:
         step, new, _ = state
-        has_ended = (
-            jnp.isin(new, jnp.array(model.config.eos_tokens, new.dtype)) & (jnp.arange(count) < step)[None]
-        )
+        is_eos = jnp.isin(new, jnp.array(model.config.eos_tokens, new.dtype))
+        has_ended = is_eos & (jnp.arange(count) < step)[None]
         return (step < count) & ~has_ended.any(1).all()
 
     def add_token(state: tuple[Array, Array, KVCache]) -> tuple[Array, Array, KVCache]:

@@ -150,9 +150,8 @@ def _on_followers(
     first: int, seen: Captured, tokens: Array, layout: Layout
 ) -> Float[Array, "pack slot head"]:
     """Attention to the tokens that follow a copy of the query's. A text starts at position `first`."""
-    follows = (tokens[:, :, None] == jnp.roll(tokens, 1, axis=1)[:, None]) & (
-        layout.positions[:, None] > first
-    )
+    is_after_copy = tokens[:, :, None] == jnp.roll(tokens, 1, axis=1)[:, None]
+    follows = is_after_copy & (layout.positions[:, None] > first)
     return jnp.where(follows[:, None], seen["pattern"], 0).sum(-1).swapaxes(1, 2)
 
 

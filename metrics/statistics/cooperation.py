@@ -58,10 +58,8 @@ def cooperation_ratio(
 
     whole, predicted, unpredicted = means
     no_effect, no_prediction = np.maximum(whole, predicted) < _NO_EFFECT, predicted < _NO_EFFECT
-    ratio, share = (
-        whole / np.where(no_prediction, np.nan, predicted),
-        unpredicted / np.where(no_effect, np.nan, whole + predicted),
-    )
+    ratio = whole / np.where(no_prediction, np.nan, predicted)
+    share = unpredicted / np.where(no_effect, np.nan, whole + predicted)
     low, high = np.where(no_prediction, np.nan, ratio_bounds)
     # A share that is only rounding error may be 0 in most texts, which leaves its logarithm without bounds.
     is_rounding = (share < _NO_EFFECT) & ~np.isnan(low)

@@ -111,11 +111,9 @@ def _studentised_reach(values: Float[np.ndarray, "text column"], seed: int) -> F
     for block in np.array_split(values - values.mean(0), -(-values.shape[1] * DRAWS // _BLOCK), axis=1):
         shift, squares = bootstrap_means(np.stack([block, block**2], axis=1), seed).swapaxes(0, 1)
         variance = squares - shift**2
+        variance[variance < 1e-12 * squares] = 0  # equal values, but for rounding
         with np.errstate(all="ignore"):
-            spread = np.sqrt(
-                np.where(variance < 1e-12 * squares, 0, variance)
-            )  # equal values, but for rounding
-            t = np.where(shift == 0, 0, np.abs(shift) / spread)
+            t = np.where(shift == 0, 0, np.abs(shift) / np.sqrt(variance))
             reach.append(np.quantile(t, 0.95, axis=0, method="higher") * block.std(0))
     return np.where(np.isfinite(joined := np.concatenate(reach)), joined, np.nan)
 

@@ -26,7 +26,7 @@ def shared_prefixes(texts: Sequence[Any], lengths: Sequence[int]) -> Prefixes:
     rows = [tuple(text) for text in texts]
     if not rows:
         return np.empty((0, len(lengths)), np.int32)
-    order = np.array(sorted(range(len(rows)), key=rows.__getitem__))
+    order = np.array(canonical_order(rows))
     in_common = np.array([0, *(common_length(rows[a], rows[b]) for a, b in pairwise(order))])
     prefixes = np.empty((len(rows), len(lengths)), np.int32)
     for column, length in enumerate(lengths):
