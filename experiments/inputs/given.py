@@ -1,7 +1,7 @@
 """Pairs that are given in Python, as a table."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from ...models.errors import HeadwiseError
 from .decoding import check_characters
@@ -12,18 +12,15 @@ _GIVEN = "the given pairs"
 
 def given_table(source: Any, parts: Sequence[str], texts: Collection[str | None]) -> Table:
     """Takes a DataFrame, or a list of dicts, or of tuples of `parts`. The columns `texts` must hold text."""
-    rows = source.to_dict("records") if hasattr(source, "columns") else source
-    if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable) or not (rows := list(rows)):
+    given = source.to_dict("records") if hasattr(source, "columns") else source
+    if isinstance(given, Mapping | bytes) or not isinstance(given, Iterable) or not (given := list(given)):
         raise HeadwiseError(f"{_GIVEN}: pass a path, a DataFrame, or a list of ({', '.join(parts)})")
-    rows = cast(
-        list[Any],
-        [
-            dict(zip(parts, row, strict=False))
-            if isinstance(row, tuple | list) and len(row) <= len(parts)
-            else row
-            for row in rows
-        ],
-    )
+
+    def by_name(row: Any) -> Any:
+        is_positional = isinstance(row, tuple | list) and len(row) <= len(parts)
+        return dict(zip(parts, row, strict=False)) if is_positional else row
+
+    rows = list(map(by_name, given))
     for number, row in enumerate(rows, 1):
         if not isinstance(row, Mapping) or row.keys() != rows[0].keys():
             raise HeadwiseError(

@@ -146,12 +146,8 @@ def _of_table(
     place = (
         f"column {quoted(names[0])}, labelled by {quoted(label)}" if label else f"columns {quoted(*names)}"
     )
-    return MinimalPairs(
-        table.source,
-        tuple(pairs),
-        place + (f"; paradigms from {quoted(kind)}" if kind else ""),
-        tuple(remarks),
-    )
+    place += f"; paradigms from {quoted(kind)}" if kind else ""
+    return MinimalPairs(table.source, tuple(pairs), place, tuple(remarks))
 
 
 def _layout(table: Table, good: str | None, bad: str | None) -> tuple[list[str], str | None, list[bool]]:

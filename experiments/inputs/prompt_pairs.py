@@ -83,18 +83,17 @@ def read_pairs(
 ) -> PromptPairs:
     """Reads a file or a list of pairs; None gives the packaged ones. `design` is for `read_stimuli`."""
     design = {name: value for name, value in design.items() if value is not None}
-    is_a_name = isinstance(source, str | os.PathLike) and not os.path.isfile(source)
-    if not isinstance(source, str | os.PathLike) or (
-        is_a_name and str(source) in (INDIRECT_OBJECT, GARDEN_PATH)
-    ):
+    is_path = isinstance(source, str | os.PathLike)
+    packaged = str(source) if is_path and not os.path.isfile(source) else None
+    if not is_path or packaged in (INDIRECT_OBJECT, GARDEN_PATH):
         refuse_file_options("a file of pairs (--pairs)", sheet=sheet, encoding=encoding)
-    if source is None or (is_a_name and str(source) == INDIRECT_OBJECT):
+    if source is None or packaged == INDIRECT_OBJECT:
         content = replace(read_table(_PATH, expect=_COLUMNS), source=PACKAGED_PAIRS)
     elif isinstance(source, Stimuli):
         content = source
-    elif not isinstance(source, str | os.PathLike):
+    elif not is_path:
         content = given_table(source, _COLUMNS, columns.names[: 2 if columns.answer_ids else 4])
-    elif is_a_name and str(source) == GARDEN_PATH:
+    elif packaged == GARDEN_PATH:
         content, design = read_stimuli(None, **design), {}
     else:
         content = _read(read_file(source, sheet=sheet, encoding=encoding), columns, design)

@@ -205,9 +205,8 @@ def _join(words: Sequence[str]) -> tuple[str, list[Span]]:
     """Returns the text, and where each word lies in it."""
     unspaced, parts, spans, end = are_unspaced(words), [], [], 0
     for before, word in zip(["", *words], words, strict=False):
-        space = (
-            " " if before and word.strip(PUNCTUATION) and (not unspaced or keeps_space(before, word)) else ""
-        )
+        is_apart = before and word.strip(PUNCTUATION) and (not unspaced or keeps_space(before, word))
+        space = " " if is_apart else ""
         parts.append(space + word)
         spans.append((end + len(space), end := end + len(space) + len(word)))
     return "".join(parts), spans

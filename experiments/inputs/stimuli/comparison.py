@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ....models.errors import HeadwiseError
 from ..cells import match_name, quoted, span
 from .factors import Columns, parse_contrast
-from .formulas import Clause, Prediction, Region
+from .formulas import Clause, Region
 
 
 class Comparison(NamedTuple):
@@ -23,7 +23,7 @@ class Comparison(NamedTuple):
 
 def choose_comparison(
     source: str,
-    predictions: Sequence[Prediction],
+    clauses: Sequence[Clause],
     conditions: Columns,
     region_names: Mapping[str, str],
     last_region: int,
@@ -31,8 +31,7 @@ def choose_comparison(
     region: str | int | None,
     notes: list[str],
 ) -> Comparison:
-    """The options `contrast` and `region` choose, and the first prediction that can fills in the rest."""
-    clauses = [clause for prediction in predictions for clause in prediction.clauses]
+    """The options `contrast` and `region` choose, and the first clause that can fills in the rest."""
     candidates = ((clause, _of_clause(clause, last_region)) for clause in clauses)
     clause, predicted = next((each for each in candidates if each[1]), (None, None))
     sides, regions = predicted or (None, None)
@@ -74,7 +73,7 @@ def _of_clause(clause: Clause, last_region: int) -> Comparison | None:
         for sign, term in terms:
             if isinstance(term, Region):
                 is_lesser = (side * sign > 0) == (clause.operator == "<")
-                numbers = range(1, max(last_region, 1) + 1) if term.number is None else [term.number]
+                numbers = range(1, last_region + 1) if term.number is None else [term.number]
                 by_side[is_lesser].setdefault(term.condition, set()).update(numbers)
     if not all(by_side):
         return None

@@ -120,9 +120,8 @@ class _Parser:
         self.at += 1
         if token["number"]:
             return ((1, float(token["number"])),)
-        return (
-            (1, Region(None if token["region"] == "*" else int(token["region"]), token["condition"].strip())),
-        )
+        number = None if token["region"] == "*" else int(token["region"])
+        return ((1, Region(number, token["condition"].strip())),)
 
     def terms(self, node: Sum | Clause | Junction, *, negated: bool = False) -> Sum:
         if not isinstance(node, tuple):

@@ -38,19 +38,17 @@ class Suite(NamedTuple):
 def suite_stimuli(suite: Suite, layout: str, contrast: str | None, region: str | int | None) -> Stimuli:
     notes: list[str] = []
     conditions = {"condition": [entry.condition for entry in suite.entries]}
-    last = max(number for entry in suite.entries for number in (0, *entry.contents))
+    numbered = {number for entry in suite.entries for number in entry.contents}
+    clauses = [clause for prediction in suite.predictions for clause in prediction.clauses]
     comparison = choose_comparison(
-        suite.source, suite.predictions, conditions, suite.region_names, last, contrast, region, notes
+        suite.source, clauses, conditions, suite.region_names, max([1, *numbered]), contrast, region, notes
     )
-    read = list(
-        dict.fromkeys(each for one in suite.predictions for clause in one.clauses for each in clause.regions)
-    )
+    read = list(dict.fromkeys(each for clause in clauses for each in clause.regions))
     _check_predictions(suite, read)
     sentences = [_sentence(suite, entry, comparison, read) for entry in suite.entries]
     design = Design(conditions, [suite.kind] * len(sentences), "condition", *comparison.sides)
     pairs = pair_sentences(f"{suite.source}, {suite.place}", sentences, design, notes, of_a_suite=True)
     contrasts = factorial_contrasts(sentences, design, notes) if len(set(comparison.regions)) == 1 else ()
-    numbered = {number for entry in suite.entries for number in entry.contents}
     if short := [entry for entry in suite.entries if entry.contents.keys() != numbered]:
         notes.append(
             f"Sentences that lack a region which others have: {len(short):,}, such as item "

@@ -36,9 +36,8 @@ def json_suite(file: File, notes: list[str]) -> Suite:
         )
     predictions = []
     # The first published suites have their formulas in `meta`.
-    given = _field(suite, "predictions", list, source, []) or _field(
-        meta, "string_predictions", list, source, []
-    )
+    given = _field(suite, "predictions", list, source, [])
+    given = given or _field(meta, "string_predictions", list, source, [])
     for number, entry in enumerate(given, 1):
         where = f"{source}, prediction {number}"
         formula = entry if isinstance(entry, str) else _field(entry, "formula", str, where)
@@ -62,11 +61,8 @@ def table_suite(table: Table) -> Suite:
     ):
         _add_region(sentences.setdefault(key, (row, {}))[1], number, words, f"{table.source}, row {row}")
     name = find_column(table, ("region_name",))
-    names = (
-        {number: each for number, each in zip(numbers, table.column(name), strict=True) if each}
-        if name
-        else {}
-    )
+    named = zip(numbers, table.column(name), strict=True) if name else ()
+    names = {number: each for number, each in named if each}
     return Suite(table.source, "row", UNTYPED, [Entry(*key, *rest) for key, rest in sentences.items()], names)
 
 
