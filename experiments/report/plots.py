@@ -36,6 +36,12 @@ def panels(
     return figure, figure.subplots(rows, columns, squeeze=False, **options)
 
 
+def row(count: int, **options: Any) -> tuple[Figure, list[Axes]]:
+    """Returns a figure of `panels` that stand side by side."""
+    figure, grid = panels(1, count, **options)
+    return figure, list(grid[0])
+
+
 def folded(label: str, width: int = 30) -> str:
     """Breaks a label into lines that fit beside a panel."""
     return textwrap.fill(label, width, max_lines=3, placeholder="…")
@@ -65,11 +71,11 @@ def length_axis(axes: Axes, lengths: pd.Series) -> None:
     axes.xaxis.set_minor_locator(NullLocator())
 
 
-def log_y(row: Sequence[Axes]) -> None:
+def log_y(cells: Sequence[Axes]) -> None:
     """Gives axes that share y a log scale, unless they have nothing positive to show."""
-    if any((np.asarray(line.get_ydata(), float) > 0).any() for axes in row for line in axes.lines):
-        row[0].set_yscale("log")
-        log_ticks(row[0].yaxis, *row[0].get_ylim())
+    if any((np.asarray(line.get_ydata(), float) > 0).any() for axes in cells for line in axes.lines):
+        cells[0].set_yscale("log")
+        log_ticks(cells[0].yaxis, *cells[0].get_ylim())
 
 
 def layer_colours(layers: Sequence[int]) -> dict[int, Any]:

@@ -43,8 +43,8 @@ def measure(tables: Tables, name: str) -> Figure:
     means, differences = (
         tables[each][tables[each].measure == name].head(_MOST_ROWS) for each in ("summary", "differences")
     )
-    figure, grid = plots.panels(1, 2, height=0.9 + 0.25 * max(len(means), len(differences)))
-    (left, right), runs, style = grid[0], tables["runs"], plots.series_style(0)
+    figure, (left, right) = plots.row(2, height=0.9 + 0.25 * max(len(means), len(differences)))
+    runs, style = tables["runs"], plots.series_style(0)
     for place, arm in enumerate(means.arm):
         plots.single_values(left, place, runs[runs.arm == arm][name])
     for axes, rows, column, labels in (
@@ -143,8 +143,8 @@ def cache(tables: Tables) -> Figure:
     """Draws loss against the KV cache, with a line from the baseline through each group of arms."""
     losses = tables["summary"].query("measure == 'loss'")
     arms = without_controls(tables["arms"]).head(_MOST_ROWS)[["arm", "group", "kv_cache"]].merge(losses)
-    figure, grid = plots.panels(1, 1, height=2.8)
-    axes, styles = grid[0, 0], arm_styles(tables)
+    figure, (axes,) = plots.row(1, height=2.8)
+    styles = arm_styles(tables)
     is_latent = tables["arms"].set_index("arm").reindex(columns=["kv_rank"]).kv_rank.notna()
     sharing = arms[~arms.arm.map(is_latent)]
     for group in [group for group in sharing.group.unique() if group] or [""]:
@@ -164,14 +164,14 @@ def frontier(tables: Tables) -> Figure:
     arms, styles = tables["arms"], arm_styles(tables)
     loss = frontier_loss(arms)
     losses = tables["summary"][tables["summary"].measure == loss].set_index("arm").reindex(arms.arm)
-    figure, grid = plots.panels(1, 3, height=3.2, sharey=True)
-    for axes, (speed, text) in zip(grid[0], SPEEDS.items(), strict=True):
+    figure, cells = plots.row(3, height=3.2, sharey=True)
+    for axes, (speed, text) in zip(cells, SPEEDS.items(), strict=True):
         best = arms[arms[f"frontier_{speed.split('_')[0]}"]].sort_values(speed)
         axes.plot(best[speed], best[loss], color=plots.GREY, linewidth=1)
         for place, (arm, at) in enumerate(zip(arms.arm, arms[speed], strict=True)):
             plots.interval_points(axes, [at], losses.iloc[[place]], "mean", **styles[arm])
         axes.set_xlabel(text)
         axes.locator_params("x", nbins=4)
-    grid[0, 0].set_ylabel(f"held-out loss (bits per {'token' if loss == 'loss' else 'byte'})")
+    cells[0].set_ylabel(f"held-out loss (bits per {'token' if loss == 'loss' else 'byte'})")
     plots.legend(figure, {arm: style | {"linestyle": ""} for arm, style in list(styles.items())[:_MOST_ROWS]})
     return figure

@@ -73,8 +73,8 @@ def sections(result: Result) -> list[Section]:
 
 
 def _curves(result: Result) -> Figure:
-    figure, grid = plots.panels(1, 2)
-    (left, right), rows = grid[0], result["metrics"]
+    figure, (left, right) = plots.row(2)
+    rows = result["metrics"]
     styles = {
         "held out": {"color": plots.colour(0)},
         "training": {"color": plots.colour(1), "linestyle": "--"},

@@ -24,9 +24,9 @@ def _shown_types(table: pd.DataFrame) -> list[str]:
 
 def costs(tables: Tables) -> Figure:
     types, items, tests = _shown_types(tables["summary"]), tables["items"], tables["costs"]
-    figure, grid = plots.panels(1, 3, height=0.9 + 0.35 * len(types), sharex=True, sharey=True)
+    figure, cells = plots.row(3, height=0.9 + 0.35 * len(types), sharex=True, sharey=True)
     styles = {"surprisal": plots.series_style(0), "surprisal_corrected": plots.series_style(1)}
-    for region, (axes, column) in enumerate(zip(grid[0], _COSTS, strict=True)):
+    for region, (axes, column) in enumerate(zip(cells, _COSTS, strict=True)):
         for place, name in enumerate(types):
             plots.single_values(axes, place, items[items["type"] == name][column])
         for shift, (measure, style) in enumerate(styles.items()):
@@ -35,8 +35,8 @@ def costs(tables: Tables) -> Figure:
             plots.interval_points(axes, at, rows, "cost", across=True, **style)
         plots.zero_line(axes, across=True)
         axes.set(title=_REGIONS[region], xlabel="cost (bits)")
-    grid[0, 0].set_yticks(range(len(types)), [name[:30] for name in types])
-    grid[0, 0].set_ylim(len(types) - 0.4, -0.6)
+    cells[0].set_yticks(range(len(types)), [name[:30] for name in types])
+    cells[0].set_ylim(len(types) - 0.4, -0.6)
     plots.legend(
         figure,
         dict(zip(("mean", "corrected for word boundaries"), styles.values(), strict=True))
@@ -65,8 +65,7 @@ def curves(table: pd.DataFrame, role_names: dict[str, str]) -> Figure:
 
 
 def ablation(table: pd.DataFrame) -> Figure:
-    figure, grid = plots.panels(1, 2, height=3)
-    left, right = grid[0]
+    figure, (left, right) = plots.row(2, height=3)
     layers, styles = table.layer.unique().tolist(), {}
     colours = {site: plots.colour(place) for place, site in enumerate(CUTS)}
     cuts = table.sort_values("site", key=lambda site: site.map(list(colours).index), kind="stable").groupby(
@@ -88,9 +87,9 @@ def ablation(table: pd.DataFrame) -> Figure:
 
 
 def fixation(table: pd.DataFrame) -> Figure:
-    figure, grid = plots.panels(1, 2)
+    figure, cells = plots.row(2)
     styles = {"critical": plots.series_style(0), "sentence": plots.series_style(1)}
-    for axes, measure, unit in zip(grid[0], ("entropy", "persistence"), ("bits", "tokens"), strict=True):
+    for axes, measure, unit in zip(cells, ("entropy", "persistence"), ("bits", "tokens"), strict=True):
         for shift, (window, style) in zip((-0.12, 0.12), styles.items(), strict=True):
             rows = table[(table.measure == measure) & (table.window == window)]
             plots.interval_points(axes, rows.layer + shift, rows, "difference", **style)

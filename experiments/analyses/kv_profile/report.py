@@ -58,8 +58,8 @@ def sections(result: Result) -> list[Section]:
 
 
 def _by_layer(tables: Tables) -> Figure:
-    figure, grid = plots.panels(1, 1, height=3)
-    axes, styles = grid[0, 0], {name: plots.series_style(place) for place, name in enumerate(CHOICES)}
+    figure, (axes,) = plots.row(1, height=3)
+    styles = {name: plots.series_style(place) for place, name in enumerate(CHOICES)}
     for name, style in styles.items():
         plots.interval_band(axes, _rows(tables, name), "layer", "added_loss", **style)
     plots.layer_axis(axes, "added loss (bits per token)")

@@ -159,12 +159,12 @@ def _by_position(rows: pd.DataFrame) -> Figure:
 
 def _attribution(parts: pd.DataFrame) -> Figure:
     mapped = [name for name in ("head", "expert") if (parts.part == name).any()]
-    figure, grid = plots.panels(1, len(mapped) + 1, height=3.2)
-    for axes, name in zip(grid[0], mapped, strict=False):
+    figure, cells = plots.row(len(mapped) + 1, height=3.2)
+    for axes, name in zip(cells, mapped, strict=False):
         table = parts[parts.part == name].pivot(index="layer", columns="unit", values="attribution")
         plots.signed_map(axes, table, "logits")
         axes.set(xlabel=name, ylabel="layer")
-    axes, styles = grid[0, -1], {}
+    axes, styles = cells[-1], {}
     for at, (name, label) in enumerate(_PARTS.items()):
         if (sums := parts[parts.part == name].groupby("layer").attribution.sum()).any():
             styles[label] = plots.series_style(at)

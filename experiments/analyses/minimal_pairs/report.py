@@ -86,8 +86,8 @@ def _figure(summary: pd.DataFrame) -> Figure:
     rows = pd.concat(
         [summary.tail(1), summary.iloc[:-1].sort_values("accuracy", kind="stable").head(_MOST_DRAWN)]
     )
-    figure, grid = plots.panels(1, 1, height=0.5 + 0.2 * len(rows), width=7.5)
-    axes, at = grid[0, 0], range(len(rows))
+    figure, (axes,) = plots.row(1, height=0.5 + 0.2 * len(rows), width=7.5)
+    at = range(len(rows))
     percent = (100 * rows[name] for name in ("accuracy", "ci_low", "ci_high"))
     plots.points(axes, at, *percent, across=True, **plots.series_style(0))
     axes.axvline(50, color=plots.GREY, linewidth=0.7, zorder=0)

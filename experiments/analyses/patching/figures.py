@@ -20,15 +20,15 @@ def of_site(rows: pd.DataFrame, column: str, label: str) -> Figure:
         return by_layer(rows, column, label)
     if rows.unit.nunique() > _MOST_UNITS:
         return _many_units(rows, column, label, noun)
-    figure, grid = plots.panels(1, 1, height=3.4)
-    plots.signed_map(grid[0, 0], rows.pivot(index="layer", columns="unit", values=column), label)
-    grid[0, 0].set(xlabel=noun, ylabel="layer")
+    figure, (axes,) = plots.row(1, height=3.4)
+    plots.signed_map(axes, rows.pivot(index="layer", columns="unit", values=column), label)
+    axes.set(xlabel=noun, ylabel="layer")
     return figure
 
 
 def by_layer(rows: pd.DataFrame, column: str, label: str) -> Figure:
-    figure, grid = plots.panels(1, 1, height=2.8)
-    axes, prefix = grid[0, 0], "" if column == "restored" else "effect_"
+    figure, (axes,) = plots.row(1, height=2.8)
+    prefix = "" if column == "restored" else "effect_"
     low, high = rows[f"{prefix}ci_low"], rows[f"{prefix}ci_high"]
     plots.band(axes, rows.layer, rows[column], low, high, color=plots.colour(0))
     plots.layer_axis(axes, label)
@@ -47,8 +47,7 @@ def _by_position(rows: pd.DataFrame, column: str, label: str, noun: str) -> Figu
 
 
 def _many_units(rows: pd.DataFrame, column: str, label: str, noun: str) -> Figure:
-    figure, grid = plots.panels(1, 1, height=3.2)
-    axes = grid[0, 0]
+    figure, (axes,) = plots.row(1, height=3.2)
     spread = 0.7 * (rows.unit.astype(float) / rows.unit.max() - 0.5)
     axes.scatter(rows.layer + spread, rows[column], s=5, color=plots.colour(0), linewidths=0, rasterized=True)
     for at in rows[column].abs().nlargest(5).index:

@@ -40,8 +40,7 @@ _CUTS = {
     "ffn": "those neurons of the FFN",
     "expert": "their weighted outputs, and leaves the routing as it is",
 }
-_BASELINES = {"untrained": "--", "shuffled": ":"}
-_BASELINE_NAMES = {"untrained": "untrained model", "shuffled": "shuffled tokens"}
+_BASELINES = {"untrained": ("untrained model", "--"), "shuffled": ("shuffled tokens", ":")}
 
 
 def finding(model: str, tables: Tables) -> str:
@@ -216,10 +215,8 @@ def _score_figure(result: Result) -> Figure:
         if baselines is not None:
             controls = baselines[(baselines.site == site) & (baselines.effect == effect)]
             for name, control in controls.groupby("baseline"):
-                styles[_BASELINE_NAMES[str(name)]] = style = {
-                    "linestyle": _BASELINES[str(name)],
-                    "linewidth": 1.2,
-                }
+                label, dashes = _BASELINES[str(name)]
+                styles[label] = style = null | {"linestyle": dashes}
                 plots.layer_bands(axes, control, "score", alpha=0.07, marker="", **style)
         count = result["units"].query("site == @site").unit.nunique() - 1
         if effect == "kl" and count > 1 and site != "expert":  # a token uses only some of the experts

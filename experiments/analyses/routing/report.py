@@ -127,8 +127,8 @@ def _curves(summary: pd.DataFrame) -> Figure:
 def load_figure(load: pd.DataFrame) -> Figure:
     titles = {"share_top1": "first choices", "share_topk": "all choices"}
     titles = {column: title for column, title in titles.items() if column in load}
-    figure, grid = plots.panels(1, len(titles), height=min(1.8 + 0.1 * load.layer.nunique(), 4))
-    for axes, (column, title) in zip(grid[0], titles.items(), strict=True):
+    figure, cells = plots.row(len(titles), height=min(1.8 + 0.1 * load.layer.nunique(), 4))
+    for axes, (column, title) in zip(cells, titles.items(), strict=True):
         shares = load.pivot(index="layer", columns="expert", values=column)
         plots.heat_map(axes, shares * shares.shape[1], "load (× even share)")
         axes.set(title=title, xlabel="expert", ylabel="layer")
@@ -172,8 +172,7 @@ def study_sections(arms: Arms) -> list[Section]:
 
 def _by_arm(arms: Arms) -> Figure:
     rows, styles = arms.tables["routing"].query("measure == 'active_top1'"), arms.styles()
-    figure, grid = plots.panels(1, 2)
-    left, right = grid[0]
+    figure, (left, right) = plots.row(2)
     for arm, of_arm in rows.groupby("arm", sort=False):
         style = styles[str(arm)] | {"markersize": 3}
         by_seed = of_arm.groupby(["length", "seed"])[["mean", "shuffled", "uniform"]].mean()

@@ -122,8 +122,7 @@ def sections(result: Result) -> list[Section]:
 
 
 def _figure(result: Result) -> Figure:
-    figure, grid = plots.panels(1, 2)
-    left, right = grid[0]
+    figure, (left, right) = plots.row(2)
     rows, words = result["positions"], _words(result.tables)
     plots.interval_band(left, rows, "position", "surprisal", color=plots.colour(0))
     left.set(xlabel="position (words)", ylabel="mean surprisal (bits)")

@@ -153,19 +153,19 @@ def _boundaries(table: pd.DataFrame) -> Figure:
 
 
 def _depth(constructions: pd.DataFrame, summary: pd.DataFrame, arms: dict[str, ClassifierArm]) -> Figure:
-    figure, grid = plots.panels(1, 3)
+    figure, (built, *trained) = plots.row(3)
     stack = constructions[constructions.surface == "stack"]
-    grid[0, 0].plot(stack.layers, stack.curvature, "o-", color=plots.GREY, markersize=3)
-    grid[0, 0].set(title="constructed", ylabel="curvature (1 / output²)")
+    built.plot(stack.layers, stack.curvature, "o-", color=plots.GREY, markersize=3)
+    built.set(title="constructed", ylabel="curvature (1 / output²)")
     styles = {kind: plots.series_style(place) for place, kind in enumerate(("gated", "ungated"))}
-    for axes, measure in zip(grid[0, 1:], ("scale_free", "proxy"), strict=True):
+    for axes, measure in zip(trained, ("scale_free", "proxy"), strict=True):
         for kind, style in styles.items():
             rows = arm_rows(summary[summary.measure == measure], arms, "depth", kind)
             plots.interval_band(axes, rows, "layers", "mean", **style)
         axes.set(title="trained", ylabel=_MEASURES[measure], xlabel="layers")
         plots.whole_ticks(axes.xaxis)
-    plots.log_y([grid[0, 0]])
-    plots.length_axis(grid[0, 0], stack.layers)
-    grid[0, 0].set_xlabel("layers")
+    plots.log_y([built])
+    plots.length_axis(built, stack.layers)
+    built.set_xlabel("layers")
     plots.legend(figure, styles)
     return figure

@@ -193,12 +193,12 @@ def _cooperation(tables: Tables) -> Figure:
 
 def _routing(tables: Tables) -> Figure:
     rows, styles = tables["routing"].query("measure == 'active_top1'"), model_styles(tables)
-    figure, grid = plots.panels(1, 1)
+    figure, (axes,) = plots.row(1)
     for name, of_model in rows.groupby("model"):
         mean, style = of_model.groupby("length")[["mean", "shuffled", "uniform"]].mean(), styles[str(name)]
-        plots.against_nulls(grid[0, 0], mean, markersize=3, **style)
-    plots.length_axis(grid[0, 0], rows["length"])
-    grid[0, 0].set_ylabel("experts used")
+        plots.against_nulls(axes, mean, markersize=3, **style)
+    plots.length_axis(axes, rows["length"])
+    axes.set_ylabel("experts used")
     plots.legend(
         figure, {styles[name]["label"]: styles[name] for name in rows.model.unique()} | plots.NULLS, columns=2
     )
@@ -207,10 +207,10 @@ def _routing(tables: Tables) -> Figure:
 
 def _costs(tables: Tables) -> Figure:
     rows, styles = tables["costs"].query("type == 'all'"), model_styles(tables)
-    figure, grid = plots.panels(1, 1, height=0.6 + 0.3 * len(rows), width=7.5)
+    figure, (axes,) = plots.row(1, height=0.6 + 0.3 * len(rows), width=7.5)
     for place, name in enumerate(rows.model):
-        plots.interval_points(grid[0, 0], [place], rows.iloc[[place]], "cost", across=True, **styles[name])
-    plots.zero_line(grid[0, 0], across=True)
-    grid[0, 0].set_yticks(range(len(rows)), [styles[name]["label"] for name in rows.model])
-    grid[0, 0].set(xlabel="cost (bits)", ylim=(len(rows) - 0.5, -0.5))
+        plots.interval_points(axes, [place], rows.iloc[[place]], "cost", across=True, **styles[name])
+    plots.zero_line(axes, across=True)
+    axes.set_yticks(range(len(rows)), [styles[name]["label"] for name in rows.model])
+    axes.set(xlabel="cost (bits)", ylim=(len(rows) - 0.5, -0.5))
     return figure

@@ -94,28 +94,23 @@ def sections(result: Result) -> list[Section]:
 def _induction(heads: pd.DataFrame) -> Figure:
     named = heads.assign(name=heads.layer.astype(str) + "." + heads["head"].astype(str))
     table = named.pivot(index="name", columns="step", values="induction")
-    figure, grid = plots.panels(1, 1)
-    plots.heat_map(
-        grid[0, 0],
-        table.loc[table.max(axis=1).nlargest(12).index],
-        "induction score",
-        log=False,
-        limits=(0, table.to_numpy().max()),
-    )
-    grid[0, 0].set(xlabel="training step", ylabel="head")
-    grid[0, 0].tick_params("x", labelrotation=45)
+    highest = table.loc[table.max(axis=1).nlargest(12).index]
+    figure, (axes,) = plots.row(1)
+    plots.heat_map(axes, highest, "induction score", log=False, limits=(0, table.to_numpy().max()))
+    axes.set(xlabel="training step", ylabel="head")
+    axes.tick_params("x", labelrotation=45)
     return figure
 
 
 def _saturation(rows: pd.DataFrame) -> Figure:
-    figure, grid = plots.panels(1, 2, sharey=True)
-    for axes, kind, name in zip(grid[0], ("top1", "topk"), ("first choices", "all choices"), strict=True):
+    figure, cells = plots.row(2, sharey=True)
+    for axes, kind, name in zip(cells, ("top1", "topk"), ("first choices", "all choices"), strict=True):
         for colour, line in plots.by_layer(rows):
             axes.plot(line.step, line[f"saturation_{kind}"], marker=".", color=colour)
         axes.axhline(rows[f"chance_{kind}"].iloc[0], color=plots.GREY, linestyle=":")
         axes.set(title=name, ylim=(0, 1.03))
         plots.step_axis(axes, rows.step)
-    grid[0, 0].set_ylabel("choices as in the end (share)")
+    cells[0].set_ylabel("choices as in the end (share)")
     plots.legend(figure, {}, rows.layer.unique().tolist())
     return figure
 
@@ -123,8 +118,8 @@ def _saturation(rows: pd.DataFrame) -> Figure:
 def _coactivation(rows: pd.DataFrame) -> Figure:
     rows = rows[rows.step == rows.step.max()]
     layers = sorted({rows.layer.min(), rows.layer.max()})
-    figure, grid = plots.panels(1, len(layers), height=3.2)
-    for axes, layer in zip(grid[0], layers, strict=True):
+    figure, cells = plots.row(len(layers), height=3.2)
+    for axes, layer in zip(cells, layers, strict=True):
         table = rows[rows.layer == layer].pivot(index="expert", columns="other", values="share")
         plots.heat_map(axes, table, "co-activation (share)", log=False, limits=(0, 1))
         axes.set(title=f"layer {layer}", xlabel="other expert", ylabel="expert")
