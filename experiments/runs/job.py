@@ -52,10 +52,10 @@ class Job:
     notes: list[str] = field(default_factory=list)  # on how the model was read
     measured: set[str] = field(default_factory=set)  # the stages that have run a metric
 
-    def describe_tokenizer(self, tokenizer: Tokenizer, *, bos: bool = True) -> None:
+    def describe_tokenizer(self, tokenizer: Tokenizer) -> None:
         """Names the BOS token in the record and the report, and passes on the tokenizer's notes."""
-        self.record["bos_token"] = openings(tokenizer, bos)
-        self.notes.extend(tokenizer.notes(bos=bos))
+        self.record["bos_token"] = openings(tokenizer)
+        self.notes.extend(tokenizer.notes(bos=True))
 
     def storage(self) -> RunFolder:
         """Returns the folder of a job that always has one."""

@@ -20,7 +20,6 @@ from ...weights.files.supplied_code import Code
 from ...weights.tokenizers.tokenizer import Tokenizer
 from ..inputs.lists import Numbers, parse_numbers
 from .memory import mesh_sizes, require_memory, shard_parameters, working_bytes
-from .record import FROM_SCRATCH
 
 
 class Origin(NamedTuple):
@@ -139,8 +138,3 @@ class Subject:
             self.dtype = self._source.dtype
             self._check_memory()
         return self._source.model(mesh, over_data=over_data)
-
-
-def config_origin(name: str, start: Subject | None, mesh: Mesh | None) -> Origin:
-    """Returns the origin of a run of the config `name`, whose models may `start` from a MODEL."""
-    return start.origin._replace(name=name, mesh=mesh) if start else Origin(name, FROM_SCRATCH, mesh, [])

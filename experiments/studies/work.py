@@ -11,8 +11,9 @@ from ...weights.files.hosts import on_first
 from ..analyses.readings import read_measures, stored_reading
 from ..runs.folder import RunFolder
 from ..runs.parts import Parts
+from ..training.checkpoints import Checkpoints
 from ..training.curves import curve_table
-from ..training.run import checkpoints_of, model_folder
+from ..training.run import model_folder
 from .controls import matching_noise, with_noise
 from .language import LanguageStudy
 from .scoring import PER_BYTE
@@ -65,7 +66,7 @@ class LanguageWork:
         for trial, result in trained.items():
             if result:
                 curves.remember(trial.key, result.rows.copy, stale=True)
-            checkpoints_of(self.folder, trial.path).remove()
+            Checkpoints(self.folder, trial.path).remove()
         for trial in trials:
             if trial.sources:
                 model, more = self._control(trial)

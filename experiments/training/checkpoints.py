@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import jax
@@ -103,10 +103,10 @@ def _is_complete(record: dict[str, Any]) -> bool:
 
 
 class Checkpoints:
-    """One training run's checkpoints, in the folder `name`. One is removed only when the next is whole."""
+    """The checkpoints of the run at `path` among a folder's. One is removed only when the next is whole."""
 
-    def __init__(self, folder: RunFolder, name: str) -> None:
-        self.folder, self._name = folder, name
+    def __init__(self, folder: RunFolder, path: str) -> None:
+        self.folder, self._name = folder, str(PurePosixPath("checkpoints", path))
 
     def _steps(self) -> list[int]:
         pattern = re.compile(rf"{re.escape(self._name)}/step-(\d+)/")

@@ -1,20 +1,12 @@
-"""The devices and the memory that training needs."""
+"""The memory that training needs."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from jax.sharding import Mesh
 
-from ...models.budget import count_budget
 from ...models.config import ModelConfig
-from ...models.devices.mesh import MeshSpec, make_mesh
 from ..runs.memory import mesh_sizes, shard_parameters
 from .settings import TrainingSettings
-
-
-def training_mesh(spec: MeshSpec, configs: Sequence[ModelConfig]) -> Mesh | None:
-    """Returns the mesh that `spec` names, or one that fits the weights, their gradient and two moments."""
-    return make_mesh(spec, configs, 16 * max(count_budget(config).parameters for config in configs))
 
 
 def training_bytes(

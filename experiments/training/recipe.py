@@ -1,6 +1,7 @@
 """A checked config: the recipe of each model that it trains, and what those share."""
 
 import math
+import os
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
@@ -9,31 +10,34 @@ from typing import Any, Generic, Self, TypeVar
 
 from jax.sharding import Mesh
 
+from ...models.budget import count_budget
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder, placed
-from ...models.devices.mesh import MeshSpec
+from ...models.devices.mesh import MeshSpec, make_mesh
 from ...models.errors import HeadwiseError, naming
 from ...weights.files.supplied_code import Code, read_code
 from ...weights.merging.pooling import with_kv_heads
 from ..analyses.calibration import AVERAGING_NOTE
 from ..analyses.catalogue import chosen_measures
+from ..analyses.corpus import DEFAULT_LONGEST, Corpus
 from ..analyses.measure import Material
 from ..inputs.configs import validated
+from ..inputs.minimal_pairs import read_minimal_pairs
 from ..report.wording import number
 from ..runs.folder import RunFolder
 from ..runs.identity import UNUSED, with_stored_defaults
 from ..runs.job import Job, describe_run
 from ..runs.memory import require_memory
 from ..runs.options import RunOptions
-from ..runs.record import Record
-from ..runs.subject import Subject, config_origin
+from ..runs.record import FROM_SCRATCH, Record
+from ..runs.subject import Origin, Subject
 from .architecture import TrainedModel, open_start, read_architecture
 from .command import TrainingOptions
-from .data.base import Data, checked_material
+from .data.base import PROBED_TEXTS, Data
 from .data.sources import open_data
 from .fitted_start import FittedStart, is_merged
 from .initialisation import fresh_model, trained_weights
-from .memory import training_bytes, training_mesh
+from .memory import training_bytes
 from .own_checks import check_own_code, require_causal
 from .own_code import with_own_code
 from .parametrisation import parametrised
@@ -127,12 +131,15 @@ class Setup(Generic[Config]):
             self.data = open_data(plan.data, base, self.start, plan.training.steps)
             self.data_identity = self.data.identity()
             self.recipes = self.read_recipes()
-            self.pairs = plan.read_minimal_pairs(base)
+            pairs = plan.minimal_pairs
+            self.pairs = read_minimal_pairs(base / os.path.expanduser(pairs)) if pairs else None
             self.measures = chosen_measures(plan.measures, plan.ablate_layer, self.pairs)
             for arm, recipe in self.recipes.items():
                 if recipe.data.is_ready:
                     self.material(arm)
-        self.mesh = training_mesh(mesh, [each.config for each in self.recipes.values()])
+        configs = [each.config for each in self.recipes.values()]
+        # Unless a mesh is named, it is one that fits the weights, their gradient and two moments.
+        self.mesh = make_mesh(mesh, configs, 16 * max(count_budget(each).parameters for each in configs))
 
     @classmethod
     def open(
@@ -159,11 +166,17 @@ class Setup(Generic[Config]):
 
     def material(self, arm: str = "") -> Material:
         """Returns what the arm's models are measured on, or refuses a measure that cannot run on them."""
-        recipe = self.recipes[arm]
+        data, config, layer = self.recipes[arm].data, self.recipes[arm].config, self.plan.ablate_layer
         with _naming_the_arm(arm):
-            return checked_material(
-                self.measures, recipe.data, recipe.config, self.plan.ablate_layer, self.seed
-            )
+            lengths = list(range(1, min(DEFAULT_LONGEST, data.length, config.context - 1) + 1))
+            texts = data.openings(PROBED_TEXTS, len(lengths)).tolist()
+            counts, order = list(map(len, texts)), list(range(len(texts)))
+            corpus = Corpus(data.tokenizer(config), texts, counts, data.bos, lengths, order)
+            sequences = data.held_out("test").tokens
+            material = Material(corpus, sequences, data.stimuli, layer, self.seed, data.minimal_pairs)
+            for measure in self.measures:
+                measure.check(config, material)
+        return material
 
     @property
     def all_data(self) -> list[Data]:
@@ -214,7 +227,9 @@ class Setup(Generic[Config]):
         options, inputs = self.recorded(method | model)
         options |= {"output_head": "as stored" if has_own_head else None}
         inputs = {"text": (self.data.name, self.data_identity)} | inputs
-        origin = config_origin(self.name, self.start, self.mesh)
+        origin = Origin(self.name, FROM_SCRATCH, self.mesh, [])
+        if self.start:
+            origin = self.start.origin._replace(name=self.name, mesh=self.mesh)
         unused = set.intersection(*(set(each.unused) for each in self.recipes.values()))
         return describe_run(self.command, origin, run, options, inputs) | {UNUSED: sorted(unused)}
 

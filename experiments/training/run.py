@@ -36,10 +36,6 @@ def model_folder(path: str) -> str:
     return f"models/{path}" if path else "model"
 
 
-def checkpoints_of(folder: RunFolder, path: str) -> Checkpoints:
-    return Checkpoints(folder, str(PurePosixPath("checkpoints", path)))
-
-
 @dataclass(eq=False)
 class TrainingRun:
     recipe: Recipe
@@ -53,7 +49,7 @@ class TrainingRun:
     path: str = ""  # among the folder's runs, if there are several
 
     def __post_init__(self) -> None:
-        self.checkpoints = checkpoints_of(self.folder, self.path)
+        self.checkpoints = Checkpoints(self.folder, self.path)
         # The `step` reached, the `rows` of the curve, and the `figures` of the steps since the last row.
         self.log: dict[str, Any] = {"step": 0, "rows": [], "figures": []}
         self.state: Callable[[], State]  # gives the weights and the optimiser's state at that step

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Collection
 from dataclasses import fields
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -13,7 +12,6 @@ from ...models.config import ModelConfig
 from ...models.errors import HeadwiseError
 from ...models.own_code import Own
 from ..inputs.configs import Section
-from ..inputs.minimal_pairs import MinimalPairs, read_minimal_pairs
 
 Count = Annotated[int, Field(ge=1, le=10**8)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -185,9 +183,3 @@ class TrainConfig(SectionOfTables):
         if isinstance(section := getattr(self, table), dict):
             return section
         return {name: getattr(section, name) for name in section.model_fields_set}
-
-    def read_minimal_pairs(self, base: Path) -> MinimalPairs | None:
-        """Reads the file or folder that the config names, from `base`."""
-        return (
-            read_minimal_pairs(base / os.path.expanduser(self.minimal_pairs)) if self.minimal_pairs else None
-        )

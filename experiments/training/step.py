@@ -56,18 +56,15 @@ def optimiser_at(
             raise HeadwiseError(f"it must return an Optax optimiser, not {optimiser!r:.40}")
         return optax.chain(clip, optimiser)
 
-    def hidden(values: Any) -> Any:
-        return {name: is_hidden(name, each.ndim) for name, each in values.items()}
-
-    def matrices(values: Any) -> Any:
-        return {name: is_matrix(name, each.ndim) for name, each in values.items()}
+    def where(is_chosen: Callable[[str, int], bool]) -> Callable[[Any], Any]:
+        return lambda values: {name: is_chosen(name, each.ndim) for name, each in values.items()}
 
     return optax.chain(
         clip,
         optax.scale_by_adam(settings.beta1, settings.beta2, _EPSILON / (scale.width * scale.depth)),
         # The decay comes after this, which is CompleteP's rate over w with a decay of w times the base's.
-        optax.masked(optax.scale(1 / scale.width), hidden),
-        optax.add_decayed_weights(settings.weight_decay, matrices),
+        optax.masked(optax.scale(1 / scale.width), where(is_hidden)),
+        optax.add_decayed_weights(settings.weight_decay, where(is_matrix)),
         optax.scale_by_learning_rate(rate),
     )
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -11,8 +12,7 @@ from jaxtyping import Bool, Float, Int
 
 from ....models.config import ModelConfig
 from ....weights.tokenizers.tokenizer import Tokenizer
-from ...analyses.corpus import DEFAULT_LONGEST, TEXTS_FILE, Corpus
-from ...analyses.measure import Material, Measure
+from ...analyses.corpus import TEXTS_FILE
 from ...inputs.minimal_pairs import MinimalPairs, read_minimal_pairs
 from ...inputs.stimuli import Stimuli, read_stimuli
 from ...runs.job import Job
@@ -68,7 +68,7 @@ class Data(ABC):
     has_answers = False  # whether a model that has learned the task gets the scored tokens right
     leak: str | None = None  # what of the held-out data reaches training without `strict_split`
 
-    @property
+    @cached_property
     def scored_name(self) -> str:
         """The name of the data if nothing is trained on it."""
         return self.name
@@ -144,12 +144,6 @@ class Data(ABC):
         """Returns the beginnings of held-out texts, for measures by length."""
         return self.held_out("test").tokens[:count, :length]
 
-    def corpus(self, config: ModelConfig, count: int, length: int) -> Corpus:
-        """Returns the `openings` as a measure takes them, for every length up to `length`."""
-        tokens = self.openings(count, length).tolist()
-        lengths, order = list(range(1, length + 1)), list(range(len(tokens)))
-        return Corpus(self.tokenizer(config), tokens, list(map(len, tokens)), self.bos, lengths, order)
-
     def classes(self) -> Int[np.ndarray, " vocab"]:
         """Returns each token's class. A prediction is right if it is in the class of the true token."""
         return np.arange(self.vocab_size)
@@ -161,14 +155,3 @@ class Data(ABC):
     def samples(self) -> dict[str, str]:
         """Returns files of held-out samples for the model's folder, which commands read by default."""
         return {}
-
-
-def checked_material(
-    measures: Sequence[Measure], data: Data, config: ModelConfig, layer: int, seed: int
-) -> Material:
-    """Returns what the measures take, or refuses one that cannot run. `layer` is the one to ablate."""
-    corpus = data.corpus(config, PROBED_TEXTS, min(DEFAULT_LONGEST, data.length, config.context - 1))
-    material = Material(corpus, data.held_out("test").tokens, data.stimuli, layer, seed, data.minimal_pairs)
-    for measure in measures:
-        measure.check(config, material)
-    return material

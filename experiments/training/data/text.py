@@ -109,7 +109,7 @@ class Text(Sequences):
             for use, paths in (("training", training), ("held-out", held_out))
         }
         self.name = _named(settings.files or settings.held_out, base)
-        self._scored_name = _named(settings.held_out or settings.files, base)
+        self.scored_name = _named(settings.held_out or settings.files, base)
         self.can_train, self.length = bool(training), settings.length
         if tokenizer is None:
             self.vocab_size = size = settings.vocab_size or _DEFAULT_VOCAB
@@ -127,10 +127,6 @@ class Text(Sequences):
         elif tokenizer is None and not held_out:
             self.tokenizer_end = before_test_split(files, self._test_share or 1 / SPLIT_PARTS, self.length)
         self._special_tokens = _special_tokens_in(files, tokenizer)
-
-    @property
-    def scored_name(self) -> str:
-        return self._scored_name
 
     def identity(self) -> object:
         given = self._tokenizer and self._tokenizer.backend.to_str()
