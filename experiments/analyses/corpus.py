@@ -27,6 +27,7 @@ DEFAULT_LONGEST = 32
 TEXTS_FILE, STIMULI_FILE = "held-out-texts.txt", "held-out-stimuli.csv"
 MINIMAL_PAIRS_FILE = "held-out-minimal-pairs.csv"
 SCORED_FILE = "held-out-scored.json"  # of a model that was trained on some tokens alone
+SAMPLE_FILES = (TEXTS_FILE, STIMULI_FILE, MINIMAL_PAIRS_FILE, SCORED_FILE)
 
 
 def own_samples(model: object, name: str) -> Path | None:

@@ -62,7 +62,7 @@ def convert(
     from ...runs.memory import require_host_memory
     from ...runs.progress import progress_bar
     from ..calibration import KV_METHODS, calibration_tokens, fit_record, merge_record, write_merge_record
-    from ..corpus import MINIMAL_PAIRS_FILE, STIMULI_FILE, TEXTS_FILE, load_texts, own_samples
+    from ..corpus import SAMPLE_FILES, load_texts, own_samples
 
     if jax.process_count() > 1:
         raise HeadwiseError("convert runs in a single process")
@@ -116,7 +116,7 @@ def convert(
         if record:
             write_merge_record(record, draft)
         is_unchanged = config.kv_heads == former  # an earlier merge's record still holds
-        for name in (TEXTS_FILE, STIMULI_FILE, MINIMAL_PAIRS_FILE, *([MERGE_FILE] if is_unchanged else [])):
+        for name in (*SAMPLE_FILES, *([MERGE_FILE] if is_unchanged else [])):
             if sample := own_samples(model, name):
                 shutil.copyfile(sample, draft / name)
     return path

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -45,6 +46,15 @@ def test_averaging_says_that_fitting_exists_and_repeating_does_not(tiny_folder, 
         in in_this_process("convert", tiny_folder, "a", "--kv-heads", 1, cwd=tmp_path).stdout
     )
     assert not (convert(tiny_folder, tmp_path / "b", kv_heads=6) / "kv-merge.json").exists()
+
+
+def test_convert_copies_every_file_of_held_out_samples(tiny_folder, tmp_path):
+    source = shutil.copytree(tiny_folder, tmp_path / "trained")
+    names = [f"held-out-{each}" for each in ("texts.txt", "stimuli.csv", "minimal-pairs.csv", "scored.json")]
+    for name in names:
+        (source / name).write_text(name)
+    copy = convert(source, tmp_path / "copy", format="safetensors")
+    assert [(copy / name).read_text() for name in names] == names
 
 
 @pytest.mark.parametrize(
