@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -92,6 +91,7 @@ class Spelled:
         self.notes: list[str] = []
         self.given, self._tokenizer = texts, tokenizer
         self._opened = open_texts(texts, tokenizer, bos, space_in_front(tokenizer, prefix_space, self.notes))
+        self.tokens = self._opened.tokens
         self.texts = [
             Spelling.align(text, self._opened.encodings[at], spans[at] if spans else None)
             for at, text in enumerate(texts.texts)
@@ -111,10 +111,6 @@ class Spelled:
     def openings(self) -> object:
         """For a run's record: the token in front of all texts, or else that of each."""
         return self.bos if len(set(self._opened.openings)) == 1 else self._opened.openings
-
-    @cached_property
-    def tokens(self) -> list[list[int]]:
-        return [text.tokens for text in self.texts]
 
     def score(
         self, model: Measured, window: int | None = None

@@ -37,11 +37,6 @@ def verdict_phrase(transitions: pd.DataFrame) -> str:
     )
 
 
-def verdict_name(row: Any) -> str:
-    """Returns the verdict and direction in a row of a transitions table, such as "step up"."""
-    return " ".join(part for part in (row.verdict, row.direction) if isinstance(part, str))
-
-
 def course(row: Any) -> str:
     """Says in a few words how a row of a transitions table changes with length."""
     if pd.isna(row.verdict):

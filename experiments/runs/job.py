@@ -55,7 +55,7 @@ class Job:
     def describe_tokenizer(self, tokenizer: Tokenizer) -> None:
         """Names the BOS token in the record and the report, and passes on the tokenizer's notes."""
         self.record["bos_token"] = openings(tokenizer)
-        self.notes.extend(tokenizer.notes(bos=True))
+        self.notes.extend(tokenizer.notes())
 
     def storage(self) -> RunFolder:
         """Returns the folder of a job that always has one."""

@@ -74,3 +74,12 @@ class Result:
 def stacked(tables: Mapping[Any, pd.DataFrame], keys: Sequence[str]) -> pd.DataFrame:
     """Returns the tables end to end, with each one's key in front as the columns `keys`."""
     return pd.concat(tables, names=[*keys, None]).reset_index(list(keys)).reset_index(drop=True)
+
+
+def stacked_by_name(by_key: Mapping[Any, Tables], keys: Sequence[str]) -> dict[str, pd.DataFrame]:
+    """Returns the tables of each name, `stacked` over the keys that have one."""
+    names = dict.fromkeys(name for tables in by_key.values() for name in tables)
+    return {
+        name: stacked({key: tables[name] for key, tables in by_key.items() if name in tables}, keys)
+        for name in names
+    }

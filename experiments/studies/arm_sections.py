@@ -32,10 +32,8 @@ class MeasuredArms:
         self.ratio_by_length = partial(figures.ratio_by_length, tables)
 
     def between(self, name: str, heading: str, text: str = "") -> Section:
-        figure, table = (
-            figures.measure(self.tables, name),
-            differences_table(self.tables["differences"], name),
-        )
+        figure = figures.measure(self.tables, name)
+        table = differences_table(self.tables["differences"], name)
         return Section(heading, f"{text} {self.paired}".strip(), figure, figure_name(name), table)
 
     def means(self, headings: Mapping[str, str]) -> pd.DataFrame:

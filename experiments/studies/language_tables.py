@@ -109,12 +109,10 @@ def language_tables(study: LanguageStudy, runs: Runs, job: Job) -> tuple[dict[st
 
 
 def _control_notes(controls: pd.DataFrame) -> list[str]:
-    is_better = controls.target_loss < controls.loss
+    is_better = (controls.target_loss < controls.loss) & (controls.noise == 0)
     causes = {
-        "the arm to be matched has a lower loss than the baseline, so there is no noise": is_better
-        & (controls.noise == 0),
-        "no noise was found that gives the same loss, so it has the nearest": ~is_better
-        | (controls.noise > 0),
+        "the arm to be matched has a lower loss than the baseline, so there is no noise": is_better,
+        "no noise was found that gives the same loss, so it has the nearest": ~is_better,
     }
     notes = []
     for cause, rows in causes.items():

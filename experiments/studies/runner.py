@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ...models.errors import HeadwiseError
-from ..runs.result import stacked
+from ..runs.result import stacked_by_name
 from .trials import Outcome, Trial
 
 _STEPS_BEYOND_AN_EDGE = (1.5, 4)  # the least and the most that a new rate differs by, as a factor
@@ -29,9 +29,8 @@ class Grid(NamedTuple):
     @property
     def size(self) -> int:
         """The number of runs, if no search is extended and no seed is added."""
-        return sum(len(set(rates)) + self.seeds - 1 for rates in self.rates.values()) + self.seeds * len(
-            self.controls
-        )
+        trained = sum(len(set(rates)) + self.seeds - 1 for rates in self.rates.values())
+        return trained + self.seeds * len(self.controls)
 
 
 class Runs(NamedTuple):
@@ -54,11 +53,8 @@ class Runs(NamedTuple):
 
     def stacked(self) -> dict[str, pd.DataFrame]:
         """Returns the runs' own tables, each with `arm` and `seed` in front."""
-        parts: dict[str, dict[tuple[str, int], pd.DataFrame]] = {}
-        for trial, outcome in self.chosen.items():
-            for name, table in outcome.tables.items():
-                parts.setdefault(name, {})[trial.arm, trial.seed] = table
-        return {name: stacked(tables, ["arm", "seed"]) for name, tables in parts.items()}
+        by_run = {(trial.arm, trial.seed): outcome.tables for trial, outcome in self.chosen.items()}
+        return stacked_by_name(by_run, ["arm", "seed"])
 
 
 def run_arms(grid: Grid, execute: Execute, seeds_in_all: Callable[[Runs], int] | None = None) -> Runs:

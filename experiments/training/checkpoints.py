@@ -92,9 +92,8 @@ def read_checkpoint(
             "" if "upgrade" in cause else "; restore it, or delete that folder to train again from the start"
         )
         raise HeadwiseError(f"the checkpoint {path}: {cause}{advice}") from None
-    return State(
-        state.values, jax.tree.map(lambda each: restored.get(id(each), each), state.optimiser)
-    ), record["log"]
+    optimiser = jax.tree.map(lambda each: restored.get(id(each), each), state.optimiser)
+    return State(state.values, optimiser), record["log"]
 
 
 def _is_complete(record: dict[str, Any]) -> bool:

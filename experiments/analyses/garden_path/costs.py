@@ -1,7 +1,6 @@
 """The tables of surprisal and cost: by word, region, item and type."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,11 +20,6 @@ _CURVE = range(-3, 4)
 ByWord = Sequence[np.ndarray]  # for each sentence, [measure, word]
 
 
-def _test(values: np.ndarray, seed: int) -> dict[str, Any]:
-    test = paired_test(values, seed=seed)._asdict()
-    return {"cost" if name == "mean" else name: value for name, value in test.items()}
-
-
 def cost_tables(pairs: Pairs, by_word: ByWord, seed: int) -> dict[str, pd.DataFrame]:
     costs = np.stack([pairs.costs(by_word, region) for region in REGIONS], axis=1)
     items = pairs.keys[["item", "type"]].assign(cost=costs[:, 0, 0], cost_corrected=costs[:, 0, 1])
@@ -38,11 +32,12 @@ def cost_tables(pairs: Pairs, by_word: ByWord, seed: int) -> dict[str, pd.DataFr
     items["control_critical"] = [pairs.words(control, 0) for _, control in pairs.members]
 
     tests = pd.DataFrame(
-        {"type": name, "region": region, "measure": measure} | _test(of_type[:, region, column], seed)
+        {"type": name, "region": region, "measure": measure}
+        | paired_test(of_type[:, region, column], seed=seed)._asdict()
         for name, of_type in by_type(pairs.keys, costs)
         for region in REGIONS
         for column, measure in enumerate(MEASURES)
-    )
+    ).rename(columns={"mean": "cost"})
     plain, corrected = (tests[(tests.region == 0) & (tests.measure == measure)] for measure in MEASURES)
     summary = plain.drop(columns=["region", "measure"]).assign(
         cost_corrected=corrected.cost.to_numpy(),
@@ -122,11 +117,12 @@ def contrasts_table(stimuli: Stimuli, by_word: ByWord, seed: int) -> pd.DataFram
         return rows.assign(repeats=repeated_items(rows, members, stimuli.sentences))
 
     return pd.DataFrame(
-        {"contrast": contrast, "type": name, "measure": measure} | _test(of_type[:, column], seed)
+        {"contrast": contrast, "type": name, "measure": measure}
+        | paired_test(of_type[:, column], seed=seed)._asdict()
         for contrast, rows in keys.groupby("contrast", sort=False)
         for name, of_type in by_type(with_repeats(rows), values[rows.index])
         for column, measure in enumerate(MEASURES)
-    ).rename(columns={"cost": "effect"})
+    ).rename(columns={"mean": "effect"})
 
 
 def contrast_notes(stimuli: Stimuli, pairs: Pairs) -> list[str]:

@@ -44,10 +44,8 @@ def notes(tables: Tables) -> list[str]:
         remarks.append(f"The two sentences score the same in {counted(ties, 'pair')}; a tie counts as wrong.")
     if copies := len(tables["items"]) - len(items):
         remarks.append(f"Copies of other pairs, which are in items.csv but count once: {copies:,}.")
-    shorter, longer = (
-        (items.good_tokens < items.bad_tokens).sum(),
-        (items.good_tokens > items.bad_tokens).sum(),
-    )
+    shorter = (items.good_tokens < items.bad_tokens).sum()
+    longer = (items.good_tokens > items.bad_tokens).sum()
     if shorter or longer:
         remarks.append(
             f"The good sentence has fewer tokens in {counted(shorter, 'pair')}, and more in {longer:,}. "

@@ -248,11 +248,10 @@ class PatchingReport:
             )
         if plan.by_position:
             text += " Tokens are those of the longest prompt; “a → b” means that a is replaced by b."
-        sections = [
-            Section(_site_words(site)[0].upper() + _site_words(site)[1:], text, figure, f"patching-{site}")
-            for site in plan.sites
-            for figure in [figures.of_site(_shown(tables, site), column, label)]
-        ]
+        sections = []
+        for site in plan.sites:
+            words, figure = _site_words(site), figures.of_site(_shown(tables, site), column, label)
+            sections.append(Section(words[0].upper() + words[1:], text, figure, f"patching-{site}"))
         text = "Intervals are 95%, over the pairs, by Fieller's method. The top values may be overestimates."
         sections.append(Section("The largest effects", text, table=result.table))
         if "checks" in tables and column == "restored":

@@ -1,6 +1,6 @@
 """The gating study's classifiers and constructions. Its language models are a study like any other."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -110,19 +110,16 @@ def _correlations_table(runs: pd.DataFrame, arms: Mapping[str, ClassifierArm]) -
 
 
 def _constructions_table() -> pd.DataFrame:
-    cases = [
-        ("flat", 1, constructions.flat, [0.3, -0.7], 0),
-        ("sphere", 1, constructions.sphere, [0.6, 0.9], 1),
-    ]
-    cases += [
-        ("stack", depth, lambda depth=depth: constructions.stack(depth), [0.0, 0.0], depth**2)
-        for depth in _CONSTRUCTED_DEPTHS
-    ]
+    def at(surface: Callable[[jax.Array], jax.Array], *point: float) -> float:
+        return float(gaussian_curvature(surface, np.array(point)))
+
     with jax.enable_x64(), jax.default_device(host_device()):
         rows = [
-            (name, depth, float(gaussian_curvature(build(), np.array(point))), exact)
-            for name, depth, build, point, exact in cases
+            ("flat", 1, at(constructions.flat(), 0.3, -0.7), 0),
+            ("sphere", 1, at(constructions.sphere(), 0.6, 0.9), 1),
         ]
+        for depth in _CONSTRUCTED_DEPTHS:
+            rows.append(("stack", depth, at(constructions.stack(depth), 0.0, 0.0), depth**2))
     return pd.DataFrame(rows, columns=["surface", "layers", "curvature", "closed_form"])
 
 

@@ -148,17 +148,8 @@ def claims_table(entries: Sequence[Entry], seed: int) -> pd.DataFrame:
                 reason += "; a tiny model does not count"
         if outcome == NOT_TESTABLE and any(each.errors for each in entries):
             reason += "; a model that failed does not count"
+        stated = {"claim": claim.claim, "statement": claim.statement, "published": claim.published}
         for each in gathered or [Evidence("", [], "")]:
-            rows.append(
-                (*claim[:3], outcome, reason, each.protocol, each.model, *each[2:], each.only_illustrates)
-            )
-    columns = [
-        *Claim._fields[:3],
-        "verdict",
-        "reason",
-        "protocol",
-        "model",
-        *Evidence._fields[2:],
-        "illustration",
-    ]
-    return pd.DataFrame(rows, columns=columns).astype({"holds": "boolean"})
+            judged = {"verdict": outcome, "reason": reason, "protocol": each.protocol, "model": each.model}
+            rows.append(stated | judged | each._asdict() | {"illustration": each.only_illustrates})
+    return pd.DataFrame(rows).drop(columns="models").astype({"holds": "boolean"})

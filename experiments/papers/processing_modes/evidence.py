@@ -14,7 +14,7 @@ from ....metrics.statistics.paired import paired_test
 from ....metrics.statistics.prefixes import shared_prefixes
 from ....metrics.statistics.transition import short_and_long_means
 from ...analyses.cooperation.measure import by_text_and_length
-from ...report.verdicts import course, verdict_name
+from ...report.verdicts import course
 from ...report.wording import with_interval
 from .differences import COSTS, cost_difference
 from .entries import PROTOCOLS, RATIO_PROTOCOLS, Entry, having
@@ -80,11 +80,10 @@ def _transitions(entry: Entry) -> Iterator[tuple[Evidence, Any]]:
     """Yields, for each protocol, how R or the cooperation ratio changes with length, and its verdict."""
     for protocol, row in _verdicts(entry).items():
         value, draws = entry.contrasts[protocol]
-        detail = row.reason if pd.isna(row.verdict) else verdict_name(row)
+        detail = row.reason if pd.isna(row.verdict) else f"{row.verdict} {row.direction}"
         if row.verdict == "none":
-            detail = (
-                f"{course(row)}, by a factor of {with_interval(row.ratio, row.ratio_low, row.ratio_high)}"
-            )
+            factor = with_interval(row.ratio, row.ratio_low, row.ratio_high)
+            detail = f"{course(row)}, by a factor of {factor}"
         if row.verdict == "step":
             detail += f" at {row.length} tokens"
             if protocol in RATIO_PROTOCOLS:

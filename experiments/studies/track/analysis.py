@@ -35,7 +35,7 @@ from ...inputs.stimuli import read_stimuli
 from ...runs.identity import digest
 from ...runs.job import Job, describe_run, openings, start_job
 from ...runs.options import LoadingOptions, RunOptions
-from ...runs.result import Result, stacked
+from ...runs.result import Result, stacked_by_name
 from ...runs.subject import Origin, Subject
 from ...training.own_code import name_or_code
 from . import report
@@ -103,7 +103,9 @@ def analyse(
                         "checkpoint that its name says; list the checkpoints without it"
                     )
                 advance(len(readings) / len(steps))
-        tables = _tables(readings)
+        rows = [{"step": step.number, "model": step.name} | each.numbers for step, each in readings.items()]
+        by_step = {step.number: each.tables for step, each in readings.items()}
+        tables = {"track": pd.DataFrame(rows)} | stacked_by_name(by_step, ["step"])
         if experts:
             tables["saturation"] = by_layer = saturation_table(tables.pop("choices"), experts.count)
             means = by_layer.groupby("step")[["saturation_top1", "saturation_topk"]].mean()
@@ -149,12 +151,3 @@ def _digest(model: Decoder) -> str:
     """Of the weights' values alone: two copies may be stored in different types or files."""
     values = (np.ascontiguousarray(fetch(leaf), np.float32).data for leaf in jax.tree.leaves(model))
     return digest([hashlib.sha256(each).hexdigest() for each in values])
-
-
-def _tables(readings: dict[Step, Reading]) -> dict[str, pd.DataFrame]:
-    rows, parts = [], {}
-    for step, reading in readings.items():
-        rows.append({"step": step.number, "model": step.name} | reading.numbers)
-        for name, table in reading.tables.items():
-            parts.setdefault(name, {})[step.number] = table
-    return {"track": pd.DataFrame(rows)} | {name: stacked(tables, ["step"]) for name, tables in parts.items()}
