@@ -2,13 +2,14 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 from ...models.config import ModelConfig
 from ..files.tensor_files import Tensors
 from . import llama, usual
 from .family import Family, Stored
 from .keys import Settings
-from .rope import rope_by_layer_type, with_window_rotary, write_rope_by_layer_type
+from .rope import read_by_layer_type, write_rope_by_layer_type
 
 _DEFAULTS = {
     **{key: value for key, value in llama.DEFAULTS.items() if key != "hidden_act"},
@@ -41,9 +42,8 @@ def _read(settings: Settings, full_every: int) -> ModelConfig:
 
 
 def _read_gemma3(settings: Settings) -> ModelConfig:
-    full, sliding = rope_by_layer_type(settings, settings["rope_local_base_freq"])
-    config = _read({**settings, **full}, settings["sliding_window_pattern"])
-    return with_window_rotary(replace(config, qk_norm="head"), {**settings, **sliding})
+    read = partial(_read, full_every=settings["sliding_window_pattern"])
+    return replace(read_by_layer_type(read, settings, settings["rope_local_base_freq"]), qk_norm="head")
 
 
 def _write(config: ModelConfig) -> Settings:

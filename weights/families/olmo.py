@@ -12,7 +12,7 @@ from . import llama, usual
 from .family import Family, Stored
 from .keys import Settings
 from .mixture import EXPERT_TENSORS
-from .rope import rope_by_layer_type, with_window_rotary, write_rope_by_layer_type
+from .rope import read_by_layer_type, write_rope_by_layer_type
 
 _OLMO3_THETA = 500_000.0
 _DEFAULTS = {**llama.DEFAULTS, "vocab_size": 50304, "rms_norm_eps": 1e-5, "attention_bias": False}
@@ -25,9 +25,7 @@ def _read_olmo3(settings: Settings) -> ModelConfig:
             "releases of transformers disagree on whether this rope_theta holds in the layers with a window; "
             "give rope_parameters for full_attention and sliding_attention"
         )
-    full, sliding = rope_by_layer_type(settings, _OLMO3_THETA)
-    config = _read({**settings, **full}, lambda layer: (layer + 1) % 4 > 0)
-    return with_window_rotary(config, {**settings, **sliding})
+    return read_by_layer_type(lambda full: _read(full, lambda at: (at + 1) % 4 > 0), settings, _OLMO3_THETA)
 
 
 OLMO2 = Family(

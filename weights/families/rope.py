@@ -1,7 +1,9 @@
 """Rotary settings, in the old spelling (`rope_theta`, `rope_scaling`) and the new (`rope_parameters`)."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ...models.config import ModelConfig, Rotary
@@ -37,27 +39,23 @@ def read_rope(settings: Settings) -> Rotary:
     original = settings["original_max_position_embeddings"] or rope.get(
         "original_max_position_embeddings", context
     )
-    match rope_type(rope):
+    kind = rope_type(rope)
+    stretched = partial(replace, plain, scaling=kind, original_context=original)
+    match kind:
         case "default":
             return plain
         case "linear":
             return replace(plain, scaling="linear", factor=rope["factor"])
         case "llama3":
-            return replace(
-                plain,
-                scaling="llama3",
+            return stretched(
                 factor=rope["factor"],
-                original_context=original,
                 slow_turns=rope["low_freq_factor"],
                 fast_turns=rope["high_freq_factor"],
             )
         case "yarn":
             factor = rope.get("factor") or context / original
-            return replace(
-                plain,
-                scaling="yarn",
+            return stretched(
                 factor=factor,
-                original_context=original,
                 slow_turns=rope.get("beta_slow") or 1.0,
                 fast_turns=rope.get("beta_fast") or 32.0,
                 round_bands=rope.get("truncate", True),
@@ -65,19 +63,14 @@ def read_rope(settings: Settings) -> Rotary:
             )
         case "longrope":
             factor = rope.get("factor") or context / original
-            return replace(
-                plain,
-                scaling="longrope",
-                original_context=original,
+            return stretched(
                 short_factors=tuple(rope["short_factor"]),
                 long_factors=tuple(rope["long_factor"]),
                 amplitude=rope.get("attention_factor") or _longrope_amplitude(factor, original),
             )
-        case other:
-            raise HeadwiseError(
-                f"the rope type {other!r} is not supported; these are: default, linear, llama3, yarn, "
-                "longrope"
-            )
+    raise HeadwiseError(
+        f"the rope type {kind!r} is not supported; these are: default, linear, llama3, yarn, longrope"
+    )
 
 
 def _longrope_amplitude(factor: float, original_context: int) -> float:
@@ -96,8 +89,10 @@ def _yarn_amplitude(rope: Settings, factor: float) -> float:
     return 1 + growth
 
 
-def rope_by_layer_type(settings: Settings, sliding_theta: float) -> tuple[Settings, Settings]:
-    """The rope settings of the layers with full attention, and of those with a window.
+def read_by_layer_type(
+    read: Callable[[Settings], ModelConfig], settings: Settings, sliding_theta: float
+) -> ModelConfig:
+    """`read(settings)`, where the layers with full attention and those with a window each have their rope.
 
     In the old spelling, the scaling and `rope_theta` are those of the former.
     """
@@ -106,14 +101,9 @@ def rope_by_layer_type(settings: Settings, sliding_theta: float) -> tuple[Settin
         raise HeadwiseError(f"this family's rope_parameters must be given for {' and '.join(LAYER_TYPES)}")
     full, sliding = (by_type.get(kind) or {} for kind in LAYER_TYPES)
     full = {**full, **(settings["rope_scaling"] or {})}
-    return (
-        {"rope_scaling": None, "rope_parameters": full},
-        {"rope_scaling": None, "rope_parameters": {"rope_theta": sliding_theta} | sliding},
-    )
-
-
-def with_window_rotary(config: ModelConfig, settings: Settings) -> ModelConfig:
-    rotary = read_rope(settings)
+    settings = {**settings, "rope_scaling": None}
+    config = read(settings | {"rope_parameters": full})
+    rotary = read_rope(settings | {"rope_parameters": {"rope_theta": sliding_theta} | sliding})
     return replace(config, window_rotary=rotary) if config.window and rotary != config.rotary else config
 
 
