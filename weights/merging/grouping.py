@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from .channels import Channels
 from .heads import Heads
 from .moments import Survey
-from .solver import adjoint, trace
+from .solver import adjoint, ratio, trace
 
 # The share of a head's output variance that is taken to be lost for each unit of variance in its scores.
 _KEY_WEIGHT = 0.3
@@ -30,10 +30,8 @@ def importance(heads: Heads, seen: Survey) -> Float[np.ndarray, " head"]:
 
 def pair_costs(heads: Heads, seen: Survey) -> Float[np.ndarray, "kv_head kv_head"]:
     """Estimates the error in the layer's output if two KV heads alone were merged."""
-    count, weight = (
-        heads.block.config.kv_heads,
-        importance(heads, seen).reshape(heads.block.config.kv_heads, -1),
-    )
+    count = heads.config.kv_heads
+    weight = importance(heads, seen).reshape(count, -1)
     costs = np.zeros((count, count))
     for channels, summed in seen.covariance.items():
         blocks, size, covariance = channels.blocks, channels.size, summed / seen.tokens
@@ -41,8 +39,7 @@ def pair_costs(heads: Heads, seen: Survey) -> Float[np.ndarray, "kv_head kv_head
         if channels.part == "keys":
             scale = _KEY_WEIGHT * weight
         else:
-            own = np.einsum("bghst,bgtgs->gh", reading, covariance).real
-            scale = np.divide(weight, own, out=np.zeros_like(own), where=own > 0)
+            scale = ratio(weight, np.einsum("bghst,bgtgs->gh", reading, covariance).real)
         strengths, axes = np.linalg.eigh(np.einsum("gh,bghst->bgst", scale, reading))
         roots = adjoint(axes * np.sqrt(strengths.clip(0))[..., None, :])
         weighted = np.einsum("bgrs,bgsht,bhut->bgrhu", roots, covariance, roots.conj(), optimize=True)

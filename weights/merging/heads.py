@@ -1,7 +1,5 @@
 """One layer's attention weights on the host, head by head."""
 
-from dataclasses import dataclass
-
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -15,17 +13,13 @@ from .channels import Part
 _WRITER = {"keys": "k", "values": "v"}
 
 
-@dataclass
 class Heads:
     """A float32 copy of a block's attention weights, which can be changed and then made into a block."""
 
-    block: Block
-    values: dict[str, np.ndarray]
-
-    @staticmethod
-    def of(block: Block) -> "Heads":
+    def __init__(self, block: Block) -> None:
+        self.block, self.config = block, block.config
         stored = fetch(parameter_values(block.attention))
-        return Heads(block, {name: value.astype(np.float32) for name, value in stored.items()})
+        self.values: dict[str, np.ndarray] = {name: each.astype(np.float32) for name, each in stored.items()}
 
     def as_block(self) -> Block:
         block, stored = nnx.clone(self.block), parameter_values(self.block.attention)
@@ -37,7 +31,7 @@ class Heads:
         for name, value in self.values.items():
             if name == "output.weight":
                 self.values[name] = value.reshape(len(value), len(order), -1)[:, order].reshape(value.shape)
-            elif name != "output.bias" and ("_norm" not in name or self.block.config.qk_norm == "projection"):
+            elif name != "output.bias" and ("_norm" not in name or self.config.qk_norm == "projection"):
                 self.values[name] = value.reshape(len(order), -1)[order].reshape(value.shape)
 
     def writers(self, part: Part) -> Float[np.ndarray, "kv_head input head_size"]:
@@ -52,7 +46,7 @@ class Heads:
         if part == "keys":
             return self._projection("q")
         output = self.values["output.weight"].astype(float)
-        return output.reshape(len(output), self.block.config.heads, -1).swapaxes(0, 1)
+        return output.reshape(len(output), self.config.heads, -1).swapaxes(0, 1)
 
     def set_readers(self, part: Part, heads: np.ndarray) -> None:
         if part == "keys":
@@ -63,17 +57,17 @@ class Heads:
     def average_key_norm(self, kv_heads: int) -> None:
         """Gives the heads of each group the same gains, if they have gains of their own."""
         for name, value in self.values.items():
-            if name.startswith("k_norm") and self.block.config.qk_norm == "projection":
-                groups = value.reshape(kv_heads, -1, self.block.config.head_size)
+            if name.startswith("k_norm") and self.config.qk_norm == "projection":
+                groups = value.reshape(kv_heads, -1, self.config.head_size)
                 groups[:] = groups.mean(1, keepdims=True)
 
     def _projection(self, name: str) -> np.ndarray:
         columns = [self.values[key] for key in (f"{name}.weight", f"{name}.bias") if key in self.values]
         matrix = np.column_stack(columns).astype(float)
-        return matrix.reshape(-1, self.block.config.head_size, matrix.shape[1]).swapaxes(1, 2)
+        return matrix.reshape(-1, self.config.head_size, matrix.shape[1]).swapaxes(1, 2)
 
     def _set_projection(self, name: str, heads: np.ndarray) -> None:
-        matrix, width = heads.swapaxes(1, 2).reshape(-1, heads.shape[1]), self.block.config.width
+        matrix, width = heads.swapaxes(1, 2).reshape(-1, heads.shape[1]), self.config.width
         self.values[f"{name}.weight"][:] = matrix[:, :width]
         if f"{name}.bias" in self.values:
             self.values[f"{name}.bias"][:] = matrix[:, width]

@@ -11,7 +11,7 @@ from .channels import Channels, Part, channel_sets
 from .grouping import cheapest_groups, importance, pair_costs, readings
 from .heads import Heads
 from .moments import Regression, Survey, regression, spreads, survey
-from .solver import adjoint, shared_head, with_floor
+from .solver import adjoint, ratio, shared_head, with_floor
 from .streams import Streams, summed
 from .windows import token_count
 
@@ -28,7 +28,7 @@ class Grouped(NamedTuple):
 
 
 def grouped(block: Block, streams: Streams, kv_heads: int) -> Grouped:
-    heads, seen = Heads.of(block), summed(survey(block, *batch) for batch in streams)
+    heads, seen = Heads(block), summed(survey(block, *batch) for batch in streams)
     groups = np.arange(block.config.kv_heads).reshape(kv_heads, -1)
     if kv_heads > 1:
         groups = cheapest_groups(pair_costs(heads, seen), kv_heads)
@@ -62,14 +62,13 @@ class _Basis(NamedTuple):
         return _Basis(axes, strengths * kept, rows[..., :inputs] * kept[..., None])
 
     def to_coordinates(self) -> np.ndarray:
-        inverse = np.divide(1, self.strengths, out=np.zeros_like(self.strengths), where=self.strengths > 0)
-        matrix = inverse[..., None] * adjoint(self.axes)
+        matrix = ratio(1, self.strengths)[..., None] * adjoint(self.axes)
         return matrix.astype(np.complex64 if np.iscomplexobj(matrix) else np.float32)
 
 
 def shared(layer: Grouped, streams: Streams, parts: Collection[Part]) -> Heads:
     """Returns the layer with `parts` merged, and each head's own map folded into its readers."""
-    heads, count = Heads.of(layer.block), len(layer.groups)
+    heads, count = Heads(layer.block), len(layer.groups)
     sets = [each for each in channel_sets(layer.block.config) if each.part in parts]
     bases = {each: _Basis.of(heads, each, count) for each in sets if not each.signs_only}
     maps = {channels: basis.to_coordinates() for channels, basis in bases.items()}

@@ -1,7 +1,6 @@
 """Merges a whole model's KV heads, a layer at a time."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,6 @@ from ...models.custom import require_stock
 from ...models.decoder import Decoder, count_parameters, parameter_values, with_parameters
 from .channels import PARTS, limits
 from .layer import corrected, grouped, shared
-from .moments import output_of
 from .pooling import pooled_values, regrouped, with_kv_heads
 from .streams import embedded
 from .windows import DEFAULT_TOKENS, LONGEST_WINDOW, cut_windows, token_count, window_notes
@@ -52,7 +50,7 @@ def fit_kv_heads(
         for number, block in enumerate(model.blocks):
             layer = grouped(block, streams, kv_heads)
             merged = corrected(shared(layer, streams, PARTS), streams, block, intact, advances_intact=True)
-            streams.advance(partial(output_of, merged))
+            streams.advance(merged)
             former[number] = former[number].reshape(old.kv_heads, -1)[layer.groups.ravel()].ravel()
             named = {f"blocks.{number}.{name}": each for name, each in parameter_values(merged).items()}
             values |= pooled_values(named, old, kv_heads)

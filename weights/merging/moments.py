@@ -92,10 +92,7 @@ def spreads(
         attend = partial(_einsum, "wghqp,wpgbc->wqgbhc", pattern)
         attended = attend(values.real) + 1j * attend(values.imag) if channels.is_complex else attend(values)
         if channels.part == "values" and block.config.output_bias:  # the bias takes up their mean
-            attended = (
-                attended
-                - mask[:, :, None, None, None, None] * attended.sum((0, 1), keepdims=True) / mask.sum()
-            )
+            attended -= mask[:, :, None, None, None, None] * attended.sum((0, 1), keepdims=True) / mask.sum()
         sums[channels] = _einsum("wqgbhc,wqgbhd->gbhcd", attended, attended.conj())
         if channels.part == "keys":
             weighted = _einsum("wghp,wpgbc->wpgbhc", pattern.sum(3).astype(values.dtype), values)

@@ -1,7 +1,6 @@
 """Models in which only one layer's keys, values or both are merged."""
 
 from collections.abc import Collection, Iterator, Sequence
-from functools import partial
 
 from flax import nnx
 
@@ -10,7 +9,6 @@ from ...models.decoder import Decoder
 from .channels import PARTS, Part
 from .heads import Heads
 from .layer import corrected, grouped, shared
-from .moments import output_of
 from .streams import embedded
 from .windows import Windows
 
@@ -40,11 +38,11 @@ def fitted_alone(
                     for parts in CHOICES.values()
                 )
                 yield layer, [_with_block(model, layer, each) for each in blocks]
-            streams.advance(partial(output_of, block))
+            streams.advance(block)
 
 
 def _averaged(block: Block, kv_heads: int, parts: Collection[Part]) -> Block:
-    heads = Heads.of(block)
+    heads = Heads(block)
     for part in parts:
         writers = heads.writers(part)
         means = writers.reshape(kv_heads, -1, *writers.shape[1:]).mean(1)

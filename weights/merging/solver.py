@@ -22,6 +22,11 @@ def trace(matrices: np.ndarray) -> np.ndarray:
     return np.trace(matrices, axis1=-2, axis2=-1).real[..., None, None]
 
 
+def ratio(top: np.ndarray | float, bottom: np.ndarray) -> np.ndarray:
+    """0 wherever `bottom` is not positive."""
+    return np.divide(top, bottom, out=np.zeros_like(bottom), where=bottom > 0)
+
+
 def with_floor(matrices: np.ndarray, share: float) -> np.ndarray:
     """Adds `share` of the mean eigenvalue to each. A matrix of zeros becomes the identity."""
     size, total = matrices.shape[-1], trace(matrices)
@@ -72,9 +77,6 @@ def _conjugate_gradients(
 
     def dot(left: np.ndarray, right: np.ndarray) -> np.ndarray:
         return np.real(left.conj() * right).sum((-2, -1), keepdims=True)
-
-    def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
-        return np.divide(top, bottom, out=np.zeros_like(top), where=bottom > 0)
 
     residual = target - apply(guess)
     direction = precondition(residual)

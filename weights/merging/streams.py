@@ -1,6 +1,6 @@
 """The residual stream of the calibration windows at one layer, kept on disk so that it takes no memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +10,13 @@ from typing import TypeVar
 import jax
 import numpy as np
 
+from ...models.block import Block
 from ...models.decoder import Decoder
 from ...models.devices.placement import fetch
 from ...models.errors import HeadwiseError
 from ...models.layout import Layout
 from ...models.sites import untapped
+from .moments import output_of
 from .windows import Windows
 
 T = TypeVar("T")
@@ -32,10 +34,10 @@ class Streams:
     def write(self, number: int, stream: jax.Array) -> None:
         np.save(self._file(number), fetch(stream))
 
-    def advance(self, step: Callable[[np.ndarray, np.ndarray], jax.Array]) -> None:
-        """Replaces each batch by `step(stream, mask)`."""
+    def advance(self, block: Block) -> None:
+        """Replaces each batch by the block's output."""
         for number, batch in enumerate(self):
-            self.write(number, step(*batch))
+            self.write(number, output_of(block, *batch))
 
     def _file(self, number: int) -> Path:
         return self.folder / f"{number}.npy"
