@@ -73,10 +73,6 @@ def make_mesh(spec: MeshSpec, configs: Sequence[ModelConfig], weight_bytes: int)
     shape = (sizes["data"], sizes["model"])
     if (size := math.prod(shape)) == 1:
         return None
-    # Only a whole slice has a topology worth following.
-    grid = (
-        mesh_utils.create_device_mesh(shape, allow_split_physical_axes=True)
-        if size == len(devices)
-        else np.reshape(np.array(devices[:size]), shape)
-    )
-    return Mesh(grid, AXES)
+    if size < len(devices):  # only a whole slice has a topology worth following
+        return Mesh(np.reshape(np.array(devices[:size]), shape), AXES)
+    return Mesh(mesh_utils.create_device_mesh(shape, allow_split_physical_axes=True), AXES)

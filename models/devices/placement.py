@@ -27,25 +27,6 @@ MESH_AXES = {
 Axes = tuple[str | None, ...]
 
 
-def logical_axes(model: nnx.Module) -> dict[str, tuple[nnx.Param, Axes]]:
-    """Each parameter by dotted name, with the axes that its module's `AXES` table declares, or none.
-
-    The table's keys are parameters, or linear maps, whose bias has only the first axis.
-    """
-    nodes = list(nnx.iter_graph(model))
-    declared: dict[tuple, Axes] = {
-        (*path, attribute): axes
-        for path, node in nodes
-        if isinstance(node, nnx.Module)
-        for attribute, axes in getattr(node, "AXES", {}).items()
-    }
-    return {
-        ".".join(map(str, path)): (node, declared.get(path, declared.get(path[:-1], ()))[: node.ndim])
-        for path, node in nodes
-        if isinstance(node, nnx.Param)
-    }
-
-
 def partition(
     logical: Axes,
     shape: Sequence[int],
@@ -82,11 +63,23 @@ def partition(
 
 
 def partitions(model: Any, mesh: Mapping[str, int], *, over_data: bool = False) -> dict[str, PartitionSpec]:
-    """How each of a decoder's parameters is split over a mesh of these sizes."""
+    """How each of a decoder's parameters is split over a mesh of these sizes, by its module's `AXES` table.
+
+    The table's keys are parameters, or linear maps, whose bias has only the first axis.
+    """
+    nodes = list(nnx.iter_graph(model))
+    declared: dict[tuple, Axes] = {
+        (*path, attribute): axes
+        for path, node in nodes
+        if isinstance(node, nnx.Module)
+        for attribute, axes in getattr(node, "AXES", {}).items()
+    }
     specs = {}
-    for name, (parameter, axes) in logical_axes(model).items():
-        layer = model.config.layer(int(name.split(".")[1])) if name.startswith("blocks.") else None
-        specs[name] = partition(axes, parameter.shape, layer, mesh, over_data=over_data)
+    for path, node in nodes:
+        if isinstance(node, nnx.Param):
+            axes = declared.get(path, declared.get(path[:-1], ()))[: node.ndim]
+            layer = model.config.layer(path[1]) if path[0] == "blocks" else None
+            specs[".".join(map(str, path))] = partition(axes, node.shape, layer, mesh, over_data=over_data)
     return specs
 
 
@@ -131,12 +124,9 @@ def batch_spec(count: int, mesh: Mesh | AbstractMesh) -> PartitionSpec:
 
 def split_batch(x: Array) -> Array:
     """In compiled code, splits the first axis over the data axis, and keeps the others whole."""
-    mesh = mesh_of(x)
-    return (
-        x
-        if mesh is None
-        else jax.lax.with_sharding_constraint(x, NamedSharding(mesh, batch_spec(len(x), mesh)))
-    )
+    if (mesh := mesh_of(x)) is None:
+        return x
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, batch_spec(len(x), mesh)))
 
 
 def fetch(values: Any) -> Any:

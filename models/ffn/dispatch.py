@@ -79,26 +79,23 @@ def dispatch(
 ) -> Float[Array, "token width"]:
     """For each token, the outputs of its `chosen` experts, weighted by `shares` and summed."""
     count, mesh = len(weights[0]), mesh_of(weights[0])
-    run = {
-        "loop": partial(_looped, gating, count),
-        "tiled": partial(_tiled, gating),
-        "grouped": partial(_grouped, gating),
-    }[kernels.experts]
+    looped = partial(_looped, count)
+    run = {"loop": looped, "tiled": _tiled, "grouped": _grouped}[kernels.experts]
     if mesh is None:
-        return run(weights, x, chosen, shares)
+        return run(gating, weights, x, chosen, shares)
     specs = tuple(
         partition(axes, each.shape, None, mesh.shape)
         for axes, each in zip(EXPERT_AXES.values(), weights, strict=False)
     )
     if kernels.experts == "tiled" and specs[0][0] and mesh.shape["model"] > 1:
-        run = partial(_looped, gating, count)  # tiles cannot skip the choices of other devices
+        run = looped  # tiles cannot skip the choices of other devices
 
     def on_device(weights: Weights, x: Array, chosen: Array, shares: Array) -> Array:
         """A device has some experts, or a slice of every expert, and adds its part to the sum."""
         if axis := specs[0][0]:
             chosen = chosen - jax.lax.axis_index(axis) * len(weights[0])
             chosen = jnp.where(chosen < 0, count, chosen)
-        y = run(weights, x, chosen, shares)
+        y = run(gating, weights, x, chosen, shares)
         return jax.lax.psum(y, "model") if "model" in specs[0] else y
 
     rows = batch_spec(len(x), mesh)
@@ -165,7 +162,7 @@ def _tiled(gating: Gating, weights: Weights, x: Array, chosen: Array, shares: Ar
     return (y.reshape(tiles * size, -1)[place.reshape(chosen.shape)] * shares[..., None]).sum(1)
 
 
-def _looped(gating: Gating, among: int, weights: Weights, x: Array, chosen: Array, shares: Array) -> Array:
+def _looped(among: int, gating: Gating, weights: Weights, x: Array, chosen: Array, shares: Array) -> Array:
     """A loop over `weights`, which are some of `among` experts. A choice beyond them is skipped.
 
     Compiled code needs fixed shapes, and small matmuls are slow. So each expert makes one pass over

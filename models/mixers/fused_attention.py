@@ -10,10 +10,6 @@ from ..devices.placement import MESH_AXES, batch_spec, mesh_of, shards
 _LOW_PRECISIONS = ("default", "bfloat16", "BF16_BF16_F32")
 
 
-def may_fuse(kernels: Kernels) -> bool:
-    return kernels.attention is not None and matmul_precision() in _LOW_PRECISIONS
-
-
 def fused_attention(
     q: Float[Array, "batch query head size"],
     k: Float[Array, "batch key kv_head size"],
@@ -24,7 +20,7 @@ def fused_attention(
 ) -> Float[Array, "batch query head size"] | None:
     """The heads' outputs; or None if `kernels`, the precision or the shapes rule such a kernel out."""
     implementation, length = kernels.attention, q.shape[1]
-    if not may_fuse(kernels) or k.shape[1] != length:
+    if implementation is None or matmul_precision() not in _LOW_PRECISIONS or k.shape[1] != length:
         return None
     extra = (0, length % 2)  # cuDNN differentiates only even lengths
     mask = jnp.pad(visible, ((0, 0), extra, extra)) | jnp.eye(length + extra[1], dtype=bool)[None]

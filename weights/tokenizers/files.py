@@ -27,11 +27,7 @@ def tokenizer_files(source: Source) -> list[str]:
     if source.has("tokenizer.json"):
         return ["tokenizer.json"]
     if source.has("vocab.json") and source.has("merges.txt"):
-        return [
-            "vocab.json",
-            "merges.txt",
-            *(["tokenizer_config.json"] * source.has("tokenizer_config.json")),
-        ]
+        return list(filter(source.has, ("vocab.json", "merges.txt", "tokenizer_config.json")))
     return []
 
 
@@ -110,7 +106,5 @@ def _finish_byte_level(backend: tokenizers.Tokenizer, settings: dict, family: st
     backend.pre_tokenizer, backend.decoder = to_bytes, decoders.ByteLevel()
     if qwen:
         words = pre_tokenizers.Split(tokenizers.Regex(_QWEN_WORDS), "isolated")
-        backend.normalizer, backend.pre_tokenizer = (
-            normalizers.NFC(),
-            pre_tokenizers.Sequence([words, to_bytes]),
-        )
+        backend.normalizer = normalizers.NFC()
+        backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])

@@ -49,6 +49,7 @@ class Tokenizer:
         self._chosen_bos = None if bos is None else self._id_of(bos)
         self._added_bos, self._named_bos, self._notes = added_bos(backend), named_bos, list(notes)
         self._special = {each: backend.id_to_token(each) or "" for each in special_ids(backend)}
+        self._special_spellings = tuple(self._special.values())
         self.special_tokens_met: set[int] = set()  # in the texts so far
         self.openings_met: set[int] = set()  # likewise: see `split_opening`
         # Some published files ask for truncation or padding, or have offsets trimmed of spaces.
@@ -196,10 +197,6 @@ class Tokenizer:
         unknown = getattr(self.backend.model, "unk_token", None)  # it stands for a word
         return not (self._adds_bos or text.startswith(unknown or ()))
 
-    @cached_property
-    def _special_spellings(self) -> tuple[str, ...]:
-        return tuple(self._special.values())
-
     def split_opening(self, text: str, encoding: Encoding) -> tuple[int, Encoding]:
         """Returns the token at position 0, and the rest: a text's own if it `starts_itself`, or the BOS."""
         if encoding.ids[:1] and encoding.ids[0] in self._special and self.starts_itself(text):
@@ -222,9 +219,7 @@ class Tokenizer:
                 raise HeadwiseError(f"the model's tokenizer cannot encode the texts ({error})") from None
             encodings += [Encoding(each.ids, each.offsets) for each in batch]
         for text, encoding in zip(texts, encodings, strict=True):
-            special = filter(
-                self._special.__contains__, set(encoding.ids)
-            )  # an unknown character may give one too
+            special = self._special.keys() & encoding.ids  # an unknown character may give one too
             self.special_tokens_met.update(each for each in special if self._special[each] in text)
         largest = max((max(each.ids, default=0) for each in encodings), default=0)
         if largest >= self.config.vocab_size:
