@@ -11,16 +11,21 @@ from jaxtyping import Array, Bool, Int
 from .config import ModelConfig
 from .errors import HeadwiseError
 from .layout import Layout
-from .mixers.mixer import Tap, mixer_named
+from .mixers.mixer import DecodingState, Tap, mixer_named
 from .mixers.rotary import outgrown_rotation
 from .sites import unit_shape
 
 
-def state_shapes(config: ModelConfig, layer: int, batch: int, slots: int) -> dict[str, tuple[int, ...]]:
-    """The arrays of one layer's cache. A site has its slots next to last, as attention reads them."""
+def _declared_state(config: ModelConfig, layer: int) -> DecodingState:
     own = config.layer(layer)
     if (state := mixer_named(own.mixer).decoding_state(own)) is None:
         raise HeadwiseError(f"the mixer {own.mixer} declares no state, so it cannot decode from a cache")
+    return state
+
+
+def state_shapes(config: ModelConfig, layer: int, batch: int, slots: int) -> dict[str, tuple[int, ...]]:
+    """The arrays of one layer's cache. A site has its slots next to last, as attention reads them."""
+    state = _declared_state(config, layer)
     by_token = {site: unit_shape(config, site, layer) for site in state.by_token}
     shapes = {site: (batch, *shape[:-1], slots, shape[-1]) for site, shape in by_token.items()}
     return shapes | {name: (batch, *shape) for name, shape in state.carried.items()}
@@ -58,7 +63,7 @@ class Extension:
             raise HeadwiseError(f"the cache's {slots} slots have no room for {count} more tokens")
         self._start, self._end = cache.filled, cache.filled + count
         self._mask = jax.lax.dynamic_update_slice_in_dim(cache.mask, mask, cache.filled, axis=1)
-        self._layers = tuple(map(dict, cache.layers))
+        self._config, self._layers = config, tuple(map(dict, cache.layers))
         # A compiled call cannot refuse. It gives NaN where it would overwrite the cache's end in silence,
         # or read keys that longrope turned for a shorter text.
         self._is_valid = jnp.broadcast_to(self._end <= slots, (batch,))
@@ -73,7 +78,7 @@ class Extension:
         self.layout = Layout(positions[:, new], segments[:, new], (positions, segments, new[None]))
 
     def at(self, layer: int, tap: Tap) -> Tap:
-        state = self._layers[layer]
+        state, by_token = self._layers[layer], _declared_state(self._config, layer).by_token
 
         def checked(name: str, new: Array) -> Array:
             is_valid = jnp.expand_dims(self._is_valid, range(1, new.ndim))
@@ -85,7 +90,7 @@ class Extension:
                 return checked(name, state[name]).astype(value.dtype)
             if when == "after":
                 state[name] = checked(name, value)
-            elif site in state:
+            elif site in by_token:
                 new = jnp.moveaxis(checked(site, value), 1, -2)
                 state[site] = jax.lax.dynamic_update_slice_in_dim(state[site], new, self._start, new.ndim - 2)
                 return jnp.moveaxis(state[site], -2, 1)

@@ -31,9 +31,11 @@ from headwise.metrics import (
     token_surprisals,
 )
 from headwise.models import Decoder, HeadwiseError, KVCache, ModelConfig, count_budget, mixers, site_names
+from headwise.models.cache import Extension
 from headwise.models.config import MIXERS
 from headwise.models.decoder import parameter_values, with_parameters
 from headwise.models.mixers.mixer import Mixer, mixer_named
+from headwise.models.sites import untapped
 
 TEXTS = [[5, 9, 20, 31, 7], [5, 9, 3], [8, 2]]
 
@@ -173,6 +175,13 @@ def test_training_starts_from_the_plain_loss_and_moves_the_mixers_weights(model)
 def test_what_has_no_meaning_for_a_layer_is_refused(model, measure, message):
     with pytest.raises(HeadwiseError, match=message):
         measure(model)
+
+
+def test_a_site_may_have_the_name_of_a_carried_array(model):
+    cache = KVCache.empty(model.config, batch=1, slots=7)
+    extension, means = Extension(cache, jnp.ones((1, 2), bool), model.config), jnp.ones((1, 2, 4, 4))
+    assert extension.at(1, untapped)("mean", means) is means
+    assert not any(each.any() for each in extension.cache().layers[1].values())
 
 
 def test_a_mixer_that_declares_no_state_cannot_decode(model, monkeypatch):
