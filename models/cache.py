@@ -64,6 +64,7 @@ class Extension:
         self._start, self._end = cache.filled, cache.filled + count
         self._mask = jax.lax.dynamic_update_slice_in_dim(cache.mask, mask, cache.filled, axis=1)
         self._config, self._layers = config, tuple(map(dict, cache.layers))
+        self._taps: list[set[str]] = [set() for _ in cache.layers]  # those that each layer has called
         # A compiled call cannot refuse. It gives NaN where it would overwrite the cache's end in silence,
         # or read keys that longrope turned for a shorter text.
         self._is_valid = jnp.broadcast_to(self._end <= slots, (batch,))
@@ -86,6 +87,7 @@ class Extension:
 
         def extend(site: str, value: Array) -> Array:
             value, (when, _, name) = tap(site, value), site.rpartition(".")
+            self._taps[layer].add(site)
             if when == "before":
                 return checked(name, state[name]).astype(value.dtype)
             if when == "after":
@@ -99,4 +101,11 @@ class Extension:
         return extend
 
     def cache(self) -> KVCache:
+        for layer, taps in enumerate(self._taps):
+            for name in _declared_state(self._config, layer).carried:
+                if not taps >= {f"before.{name}", f"after.{name}"}:
+                    raise HeadwiseError(
+                        f"layer {layer}'s mixer carries {name!r}, so it must read that from "
+                        f"tap('before.{name}', zeros) and hand it on to tap('after.{name}', new)"
+                    )
         return KVCache(self._layers, self._mask, self._end)

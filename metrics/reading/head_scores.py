@@ -77,6 +77,7 @@ def uniform_sink_share(config: ModelConfig, lengths: Sequence[int]) -> Float[np.
 
 def random_runs(config: ModelConfig, seed: int) -> Int[np.ndarray, "sequence run"]:
     """Runs of distinct random tokens. A model with a short context or few tokens gets shorter ones."""
+    _heads(config)  # refuses a model that has no head scores
     ids = np.arange(config.vocab_size)[_IDS.start : _IDS.stop]
     if len(ids) < 10 * _LONGEST_RUN:
         ids = np.setdiff1d(np.arange(config.vocab_size), [config.bos_token or 0, *config.eos_tokens])

@@ -16,6 +16,8 @@ from ...models.errors import HeadwiseError
 def regrouped(config: ModelConfig, kv_heads: int) -> ModelConfig:
     if config.latent and kv_heads != config.kv_heads:
         raise HeadwiseError("this model has latent attention, which has no KV heads to merge")
+    if config.mixers and kv_heads != config.kv_heads:
+        raise HeadwiseError("KV heads can be merged or repeated only if every layer's mixer is attention")
     allowed = [
         count
         for count in range(1, config.heads + 1)
@@ -33,6 +35,8 @@ def fewer_kv_heads(config: ModelConfig, name: object, verb: str) -> list[int]:
     """The counts to which the model `name` can be merged, in rising order. Refuses one that has none."""
     if config.latent:
         raise HeadwiseError(f"{name} has latent attention, which has no KV heads to {verb}")
+    if config.mixers:
+        raise HeadwiseError(f"{name} has layers that are not attention, and have no KV heads to {verb}")
     if config.kv_heads == 1:
         raise HeadwiseError(f"{name} has one KV head, so there is nothing to {verb}")
     return [count for count in range(1, config.kv_heads) if config.kv_heads % count == 0]

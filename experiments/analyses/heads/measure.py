@@ -63,7 +63,7 @@ def _read(model: Decoder, material: Material) -> Reading:
 
 
 def _check(config: ModelConfig, material: Material) -> None:
-    random_runs(config, material.seed)  # refuses a context or a vocabulary that is too small
+    random_runs(config, material.seed)  # refuses a model that cannot be scored
 
 
 _OF_ATTENTION = "share of attention"

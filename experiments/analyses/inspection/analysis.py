@@ -40,6 +40,7 @@ class Inspection:
             "family": self.family,
             "layers": config.layers,
             "width": config.width,
+            "mixers": ", ".join(config.mixers),
             "attention": _attention(config),
             "head size": f"{config.head_size}" + (f", values {config.value_size}" if config.latent else ""),
             "KV ratio": not config.latent and f"{config.kv_ratio}:1",
