@@ -5,18 +5,27 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...models.errors import HeadwiseError
+from ...models.errors import HeadwiseError, parse_choice
 from ...weights.merging.model import FittedModel
+from ...weights.merging.windows import DEFAULT_TOKENS, check_max_tokens
 from ...weights.tokenizers.tokenizer import Tokenizer
 from .conversion import MERGE_FILE
 
-KV_METHODS = ("mean", "fitted")
 AVERAGING_NOTE = (
     "The KV heads were averaged, which does much damage. --kv-method fitted, or kv_method in a config, "
     "fits them on text in place of that, and loses far less."
 )
 _PLACES = 32
 _CHARACTERS_A_TOKEN = 16  # more than tokens have
+
+
+def is_fit(kv_method: str, max_tokens: int) -> bool:
+    """Checks the two options of a merge, and returns whether it is fitted."""
+    is_fitted = parse_choice(kv_method, "KV method", ("mean", "fitted")) == "fitted"
+    if not is_fitted and max_tokens != DEFAULT_TOKENS:
+        raise HeadwiseError("--max-tokens goes with --kv-method fitted")
+    check_max_tokens(max_tokens)
+    return is_fitted
 
 
 def calibration_tokens(texts: Sequence[str], tokenizer: Tokenizer, max_tokens: int) -> list[list[int]]:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from importlib.resources import as_file, files
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from ...metrics.statistics.transition import MIN_TEXTS
 from ...models.errors import HeadwiseError
 from ...weights.tokenizers.tokenizer import Tokenizer
 from ..inputs import Texts, read_texts
-from ..inputs.files import refuse_file_options
+from ..inputs.files import DATA, refuse_file_options
 from ..inputs.lists import Numbers, parse_numbers
 from ..inputs.stimuli import Stimuli, read_stimuli
 from ..report.wording import counted
@@ -43,8 +42,7 @@ def load_texts(options: TextOptions, model: object) -> Texts:
     if source is not None:
         return source if isinstance(source, Texts) else read_texts(source, **options.reading())
     refuse_file_options("a file of texts (--texts)", **options.reading())
-    with as_file(files("headwise.experiments") / "data" / "texts.txt") as path:
-        return replace(read_texts(path), source="the packaged, model-written texts", place="")
+    return replace(read_texts(DATA / "texts.txt"), source="the packaged, model-written texts", place="")
 
 
 def load_stimuli(options: StimulusOptions, model: object) -> Stimuli:

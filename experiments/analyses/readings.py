@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from ...models.decoder import Decoder
-from ..runs.identity import digest
+from ...weights.files.checksums import digest
 from ..runs.parts import Parts
 from .catalogue import is_built_in
 from .measure import Material, Measure, Reading

@@ -7,6 +7,7 @@ from pathlib import Path
 from ...models.errors import HeadwiseError
 from . import limits
 
+DATA = Path(__file__).parents[1] / "data"  # the packaged texts, stimuli and studies
 DELIMITED_SUFFIXES = (".csv", ".tsv", ".tab")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (*DELIMITED_SUFFIXES, *JSON_SUFFIXES, ".xlsx", ".parquet")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ...models.errors import HeadwiseError
 from .cells import ITEM_NAMES, filled, find_column, labels, named_column, need_column, quoted
-from .files import TABLE_SUFFIXES, read_file, refuse_file_options
+from .files import DATA, TABLE_SUFFIXES, read_file, refuse_file_options
 from .given import given_table
 from .headers import header_key
 from .remarks import are_single_words, excerpt, spelling_notes, what_was_read
@@ -17,7 +17,6 @@ from .texts import TEXT_NAMES
 
 POOLED, UNNAMED = "all", "unnamed"  # the paradigm of the pooled row, and of pairs that have none
 PACKAGED = "the packaged, model-written minimal pairs"  # their `source`
-_PATH = Path(__file__).parents[1] / "data" / "minimal-pairs.csv"
 _GOOD = ("sentence_good", "good_sentence", "good", "grammatical", "acceptable")
 _BAD = ("sentence_bad", "bad_sentence", "bad", "ungrammatical", "unacceptable")
 _PARADIGM = ("paradigm", "UID", "phenomenon", "linguistics_term", "type", "construction")
@@ -71,7 +70,7 @@ def read_minimal_pairs(
         refuse_file_options("a file of pairs (--pairs)", good_line=good_line, sheet=sheet, encoding=encoding)
         if source is None:
             refuse_file_options("a file of pairs (--pairs)", good=good, bad=bad)
-            table = replace(read_table(_PATH, expect=_GOOD), source=PACKAGED)
+            table = replace(read_table(DATA / "minimal-pairs.csv", expect=_GOOD), source=PACKAGED)
         else:
             table = given_table(source, ("good", "bad", "paradigm"), (*_GOOD, *_BAD, good, bad))
         return replace(_of_table(table, good, bad, paradigm, UNNAMED), place="")

@@ -5,12 +5,11 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...models.errors import HeadwiseError
 from .cells import TYPE_NAMES, filled, find_column, labels, match_name, named_column, quoted
-from .files import File, read_file, refuse_file_options
+from .files import DATA, File, read_file, refuse_file_options
 from .given import given_table
 from .headers import NotText
 from .lists import Names
@@ -25,7 +24,6 @@ PACKAGED_PAIRS = "the packaged, model-written pairs"  # their `source`
 INDIRECT_OBJECT, GARDEN_PATH = "indirect-object", "garden-path"
 _COLUMNS = ("clean", "corrupted", "answer", "foil")
 _OPTIONS = "--clean, --corrupted, --answer and --foil"
-_PATH = Path(__file__).parents[1] / "data" / "pairs.csv"
 
 PairSource = str | os.PathLike[str] | Stimuli | Iterable[Sequence[str] | Mapping[str, str]] | None
 
@@ -88,7 +86,7 @@ def read_pairs(
     if not is_path or packaged in (INDIRECT_OBJECT, GARDEN_PATH):
         refuse_file_options("a file of pairs (--pairs)", sheet=sheet, encoding=encoding)
     if source is None or packaged == INDIRECT_OBJECT:
-        content = replace(read_table(_PATH, expect=_COLUMNS), source=PACKAGED_PAIRS)
+        content = replace(read_table(DATA / "pairs.csv", expect=_COLUMNS), source=PACKAGED_PAIRS)
     elif isinstance(source, Stimuli):
         content = source
     elif not is_path:

@@ -2,13 +2,13 @@
 
 import os
 from dataclasses import replace
-from importlib.resources import as_file, files
 from pathlib import Path
 from typing import Any
 
 from ...models.errors import HeadwiseError, parse_choice
 from ...weights.files.supplied_code import read_code
 from ..inputs.configs import FORMAT, read_config
+from ..inputs.files import DATA
 from ..studies.definition import overlaid
 from ..studies.study import Definition
 from ..training.command import TrainingOptions
@@ -23,8 +23,7 @@ PRESETS = ("quick", "cpu", "full", "verdict")  # a study need not have all
 
 def packaged(name: str, preset: str, *, has_texts: bool = False) -> dict[str, Any]:
     """A preset's table `on_task` holds what suits only its own task, and not the user's text."""
-    with as_file(files("headwise.experiments") / "data" / "studies" / f"{name}.toml") as path:
-        content = read_config(path)[1]
+    content = read_config(DATA / "studies" / f"{name}.toml")[1]
     del content[FORMAT]  # a packaged study always has today's defaults
     presets = content.pop("presets")
     chosen = presets[parse_choice(preset, "preset", [each for each in PRESETS if each in presets])]

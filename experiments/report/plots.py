@@ -1,7 +1,8 @@
 """The pieces that figures share."""
 
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import matplotlib
@@ -27,6 +28,8 @@ _MOST_TOKENS = 48  # in a map: the last so many
 _NAMED_LAYERS = 6  # more get a colour bar
 _PLAIN = "{x:g}"
 
+Facets = tuple[Figure, list[tuple[Axes, Any, Any, pd.DataFrame]]]
+
 
 def panels(
     rows: int, columns: int, *, height: float = 2.5, width: float | None = None, **options: Any
@@ -40,6 +43,17 @@ def row(count: int, **options: Any) -> tuple[Figure, list[Axes]]:
     """Returns a figure of `panels` that stand side by side."""
     figure, grid = panels(1, count, **options)
     return figure, list(grid[0])
+
+
+def facets(table: pd.DataFrame, down: str, across: str, title: Callable[..., str], **options: Any) -> Facets:
+    """Returns a panel for each two values of the columns `down` and `across`, which `title` gets by name."""
+    keys = table[down].unique(), table[across].unique()
+    figure, grid = panels(*map(len, keys), **options)
+    cells = []
+    for axes, (first, second) in zip(grid.flat, product(*keys), strict=True):
+        axes.set_title(title(**{down: first, across: second}))
+        cells.append((axes, first, second, table[(table[down] == first) & (table[across] == second)]))
+    return figure, cells
 
 
 def folded(label: str, width: int = 30) -> str:
@@ -141,11 +155,12 @@ def heat_map(
     *,
     log: bool = True,
     limits: tuple[float, float] | None = None,
+    palette: str | None = None,
 ) -> None:
     """Draws the table as a heat map with a colour bar. What is empty is grey."""
     values = table.to_numpy(float)
     values = np.where(values > 0, values, np.nan) if log else values
-    colours = matplotlib.colormaps.get_cmap(matplotlib.rcParams["image.cmap"]).with_extremes(bad="#dddddd")
+    colours = matplotlib.colormaps[palette or matplotlib.rcParams["image.cmap"]].with_extremes(bad="#dddddd")
     if np.isnan(values).all():
         axes.imshow(values, cmap=colours, aspect="auto", vmin=0, vmax=1)
     else:
@@ -159,13 +174,9 @@ def heat_map(
 
 
 def signed_map(axes: Axes, table: pd.DataFrame, label: str) -> None:
-    """Draws the table in red above 0 and in blue below it, with a colour bar. What is empty is grey."""
-    values = table.to_numpy(float)
-    reach = np.abs(np.nan_to_num(values)).max() or 1
-    colours = matplotlib.colormaps["RdBu_r"].with_extremes(bad="#dddddd")
-    image = axes.imshow(values, cmap=colours, vmin=-reach, vmax=reach, aspect="auto", interpolation="nearest")
-    axes.figure.colorbar(image, ax=axes, label=folded(label, 26), aspect=12)
-    label_cells(axes, table)
+    """Draws a `heat_map` that is red above 0 and blue below it."""
+    reach = np.abs(np.nan_to_num(table.to_numpy(float))).max() or 1
+    heat_map(axes, table, label, log=False, limits=(-reach, reach), palette="RdBu_r")
 
 
 def token_map(

@@ -1,7 +1,5 @@
 """What makes two runs the same, and how a stored run is found and resumed with the defaults that it had."""
 
-import hashlib
-import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -9,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ...models.errors import HeadwiseError
+from ...weights.files.checksums import digest
 from ...weights.files.hosts import on_first
 from ..inputs.configs import FORMAT, FORMAT_DEFAULTS, FORMAT_VERSION, flat, merged, nested
 from . import growth
@@ -22,10 +21,6 @@ Key = tuple[str, ...]  # the path to a value in nested tables
 # Two runs that agree in these are the same run.
 IDENTITY = ("command", "options", "model_revision", "input_hashes", "seed")
 UNUSED = "unused_keys"  # in a record: the keys of a config that do nothing in its run, and are not compared
-
-
-def digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def _differences(was: Any, now: Any, key: Key) -> Iterator[tuple[Key, Any, Any]]:

@@ -17,12 +17,13 @@ import pandas as pd
 from ...metrics.engine.batching import Progress
 from ...models.config import ModelConfig
 from ...models.errors import HeadwiseError
+from ...weights.files.checksums import digest
 from ...weights.files.hosts import is_first, on_first
 from ...weights.tokenizers.tokenizer import Tokenizer
 from ..report.section import Section
 from .files import write_csv
 from .folder import RunFolder, open_run_folder
-from .identity import IDENTITY, default_folder, digest
+from .identity import IDENTITY, default_folder
 from .memory import mesh_sizes
 from .options import RunOptions
 from .parts import Parts

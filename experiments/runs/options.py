@@ -91,13 +91,6 @@ class LoadingOptions:
     code: Code = None
     mesh: Mesh = None
 
-    def subject(self, model: "PathName | Decoder", revision: str | None) -> "Subject":
-        """Opens a model's config and tokenizer, and chooses its mesh. No weights load."""
-        from .subject import Subject
-
-        tokens = {"bos_token": self.bos_token, "literal": self.literal}
-        return Subject(model, revision, self.tokenizer, self.mesh, self.code, **tokens)
-
 
 @dataclass(frozen=True)
 class ModelOptions(LoadingOptions):
@@ -108,7 +101,7 @@ class ModelOptions(LoadingOptions):
     revision: Revision = None
 
     def open(self) -> "Subject":
-        """`compare` gives its analyses a model that it has opened."""
+        """Opens the config and the tokenizer, but no weights. `compare` passes a model that it has opened."""
         from .subject import Subject
 
-        return self.model if isinstance(self.model, Subject) else self.subject(self.model, self.revision)
+        return self.model if isinstance(self.model, Subject) else Subject(self.model, self.revision, self)

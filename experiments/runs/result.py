@@ -22,10 +22,6 @@ class _Figures(dict[str, Figure]):
         raise KeyError(f"no figure {name!r}; this result has {', '.join(self) or 'none'}")
 
 
-def _no_sections(result: "Result") -> Sequence[Section]:
-    return ()
-
-
 @dataclass(frozen=True)
 class Result:
     """A finding, with its tables and figures. A notebook shows it as a short report.
@@ -40,7 +36,7 @@ class Result:
     folder: Path | None = None
     # The short table that the command prints, with headings in plain words.
     table: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
-    sections: Callable[["Result"], Sequence[Section]] = field(default=_no_sections, repr=False, compare=False)
+    sections: Callable[["Result"], Sequence[Section]] = field(default=lambda _: (), repr=False, compare=False)
 
     @cached_property
     def figures(self) -> dict[str, Figure]:

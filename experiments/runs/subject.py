@@ -12,14 +12,14 @@ from jax.sharding import Mesh
 from ...metrics.engine.custom_models import refuse_own_call
 from ...models.custom import model_digest
 from ...models.decoder import Decoder, count_parameters, placed
-from ...models.devices.mesh import MeshSpec, make_mesh
+from ...models.devices.mesh import make_mesh
 from ...models.devices.placement import mesh_of
 from ...models.errors import HeadwiseError
 from ...weights.checkpoint import ModelName, borrowed_tokenizer, model_files, open_checkpoint
-from ...weights.files.supplied_code import Code
 from ...weights.tokenizers.tokenizer import Tokenizer
 from ..inputs.lists import Numbers, parse_numbers
 from .memory import mesh_sizes, require_memory, shard_parameters, working_bytes
+from .options import LoadingOptions
 
 
 class Origin(NamedTuple):
@@ -34,17 +34,8 @@ class Origin(NamedTuple):
 class Subject:
     """A model's config, tokenizer and mesh."""
 
-    def __init__(
-        self,
-        model: ModelName | Decoder,
-        revision: str | None,
-        tokenizer: Tokenizer | ModelName | None,  # None is the model's own
-        mesh: MeshSpec,
-        code: Code = None,
-        *,
-        bos_token: int | str | None = None,
-        literal: bool = False,
-    ) -> None:
+    def __init__(self, model: ModelName | Decoder, revision: str | None, loading: LoadingOptions) -> None:
+        tokenizer, mesh = loading.tokenizer, loading.mesh
         if isinstance(model, Decoder):
             if tokenizer is None or revision is not None:
                 raise HeadwiseError(
@@ -54,7 +45,7 @@ class Subject:
             self.name, self._source = "the given model", model
             self.dtype: np.dtype = model.unembedding.dtype
         elif isinstance(model, str | os.PathLike):
-            self.name, self._source = os.fspath(model), open_checkpoint(model, revision, code)
+            self.name, self._source = os.fspath(model), open_checkpoint(model, revision, loading.code)
             self.dtype = self._source.dtype
             tokenizer = tokenizer or self._source.tokenizer()
         else:
@@ -64,7 +55,7 @@ class Subject:
         self.config = self._source.config
         if not isinstance(tokenizer, Tokenizer):
             tokenizer = borrowed_tokenizer(tokenizer, self.config)
-        self.tokenizer = tokenizer.afresh(bos=bos_token, literal=literal)
+        self.tokenizer = tokenizer.afresh(bos=loading.bos_token, literal=loading.literal)
         self.has_own_head = False  # although it is marked as tied; see `keep_stored_head`
         self._check_memory: Callable[[], None] = lambda: None
         self.is_shared = False  # by several analyses; it then keeps the weights once they are loaded

@@ -5,8 +5,8 @@ from typing import Any
 
 from ...models.budget import Budget, count_budget, match_budget
 from ...models.errors import HeadwiseError, naming, parse_choice
+from ...weights.files.checksums import digest
 from ..analyses.measure import Measure
-from ..runs.identity import digest
 from ..runs.options import RunOptions
 from ..runs.record import Record
 from ..training.architecture import read_architecture

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from ...models.decoder import Decoder
+from ...weights.files.checksums import digest
 from ..analyses.measure import Material, Measure, Reading
-from ..runs.identity import digest
 from ..training.data.base import Samples
 from ..training.data.text import Text
 from ..training.evaluation import evaluate_model

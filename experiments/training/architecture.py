@@ -20,6 +20,7 @@ from ...weights.merging.pooling import regrouped
 from ...weights.merging.windows import DEFAULT_TOKENS
 from ..inputs.configs import Section, refuse_unknown, validated
 from ..report.wording import listed
+from ..runs.options import LoadingOptions
 from ..runs.subject import Subject
 from .data.base import Data
 
@@ -95,7 +96,7 @@ def open_start(table: Mapping[str, Any], base: Path, code: Code = None) -> Subje
         return None
     if not all(isinstance(table.get(key, ""), str) for key in ("from", "revision")):
         raise HeadwiseError("model: from and revision must be strings")
-    return Subject(beside(base, table["from"]), table.get("revision"), None, None, code)
+    return Subject(beside(base, table["from"]), table.get("revision"), LoadingOptions(code=code))
 
 
 def read_architecture(table: Mapping[str, Any], data: Data, start: Subject | None) -> ModelConfig:

@@ -9,11 +9,11 @@ from jax.sharding import Mesh
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder, count_parameters
 from ...models.errors import HeadwiseError
+from ...weights.files.checksums import digest
 from ...weights.files.hosts import on_first
 from ...weights.merging.model import fit_kv_heads, fitting_bytes
 from ..analyses.calibration import fit_record, write_merge_record
 from ..runs.folder import RunFolder
-from ..runs.identity import digest
 from ..runs.job import Job
 from ..runs.memory import require_memory
 from ..runs.subject import Subject

@@ -1,5 +1,7 @@
 """The words and figures of a training run."""
 
+from typing import Any
+
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -75,7 +77,7 @@ def sections(result: Result) -> list[Section]:
 def _curves(result: Result) -> Figure:
     figure, (left, right) = plots.row(2)
     rows = result["metrics"]
-    styles = {
+    styles: dict[str, dict[str, Any]] = {
         "held out": {"color": plots.colour(0)},
         "training": {"color": plots.colour(1), "linestyle": "--"},
     }

@@ -138,3 +138,16 @@ def routing_transition(
     return ratio_transition(
         parts[..., at], lengths, prefixes[:, at], usable=at > 0, factor=STEP_FACTOR, seed=seed
     )
+
+
+def saturation(chosen: Int[np.ndarray, "token k"], final: Int[np.ndarray, "token k"]) -> float:
+    """The share of a checkpoint's choices that the final model makes too (Muennighoff et al., 2024)."""
+    return (chosen[:, :, None] == final[:, None, :]).any(-1).mean().item()
+
+
+def coactivation(chosen: Int[np.ndarray, "token k"], experts: int) -> Float[np.ndarray, "expert other"]:
+    """Of the tokens that go to an expert, the share that also go to the other. NaN for an unused expert."""
+    used = np.zeros((len(chosen), experts))
+    np.put_along_axis(used, chosen, 1, axis=1)
+    tokens = used.sum(0)
+    return used.T @ used / np.where(tokens > 0, tokens, np.nan)[:, None]

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from ....models.errors import HeadwiseError, parse_choice
+from ....models.errors import HeadwiseError
 from ...runs.commands import FILES, Option, command
 from ...runs.options import MODEL, Code, PathName, Revision
 from ..options import FITTED_TOKENS, KvHeads, KvMethod, MaxTokens, TextOptions
@@ -56,25 +56,20 @@ def convert(
     from ....weights.files.export import SHARD_BYTES
     from ....weights.merging.model import fit_kv_heads, fitting_bytes
     from ....weights.merging.pooling import regrouped, with_kv_heads
-    from ....weights.merging.windows import check_max_tokens
     from ....weights.saving import check_destination, whole_folder, write_model
     from ....weights.tokenizers.files import tokenizer_files
     from ...runs.memory import require_host_memory
     from ...runs.progress import progress_bar
-    from ..calibration import KV_METHODS, calibration_tokens, fit_record, merge_record, write_merge_record
+    from ..calibration import calibration_tokens, fit_record, is_fit, merge_record, write_merge_record
     from ..corpus import SAMPLE_FILES, load_texts, own_samples
 
     if jax.process_count() > 1:
         raise HeadwiseError("convert runs in a single process")
-    is_fitted = parse_choice(kv_method, "KV method", KV_METHODS) == "fitted"
+    is_fitted = is_fit(kv_method, max_tokens)
     if is_fitted and kv_heads is None:
         raise HeadwiseError("--kv-method fitted needs the number of KV heads; give it with --kv-heads")
-    has_texts = any(each is not None for each in vars(texts).values())
-    if not is_fitted and (has_texts or max_tokens != FITTED_TOKENS):
-        raise HeadwiseError(
-            "--texts, the options for reading it, and --max-tokens go with --kv-method fitted"
-        )
-    check_max_tokens(max_tokens)
+    if not is_fitted and any(each is not None for each in vars(texts).values()):
+        raise HeadwiseError("--texts and the options for reading it go with --kv-method fitted")
     given = load_texts(texts, model) if is_fitted else None
     path = check_destination(destination, format)
     checkpoint = open_checkpoint(model, revision, code)

@@ -1,5 +1,7 @@
 """The figures of a cooperation run."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -24,23 +26,12 @@ _LOOKS = {
     "undecided": ("#EEEEEE", "?"),
 }
 
-Panel = tuple[Axes, str, pd.DataFrame]  # with its site, and the rows to draw
-
 
 def _title(site: object, replace: object) -> str:
     return f"{UNITS[str(site)]}s replaced by {REPLACEMENTS[str(replace)]}"
 
 
-def _panels(table: pd.DataFrame, height: float) -> tuple[Figure, list[Panel]]:
-    """Returns a panel for each site (rows) and replacement (columns)."""
-    sites, replacements = table.site.unique(), table["replace"].unique()
-    figure, grid = plots.panels(len(sites), len(replacements), height=height)
-    cells = []
-    for row, site in zip(grid, sites, strict=True):
-        for axes, replace in zip(row, replacements, strict=True):
-            axes.set_title(_title(site, replace))
-            cells.append((axes, site, table[(table.site == site) & (table["replace"] == replace)]))
-    return figure, cells
+site_panels = partial(plots.facets, down="site", across="replace", title=_title)
 
 
 def _map_height(table: pd.DataFrame) -> float:
@@ -48,9 +39,9 @@ def _map_height(table: pd.DataFrame) -> float:
 
 
 def verdict_maps(scores: pd.DataFrame) -> Figure:
-    figure, cells = _panels(scores, _map_height(scores))
+    figure, cells = site_panels(scores, height=_map_height(scores))
     names, colours = list(_LOOKS), ListedColormap([colour for colour, _ in _LOOKS.values()])
-    for axes, _, rows in cells:
+    for axes, _, _, rows in cells:
         table = rows.pivot(index="layer", columns="length", values="verdict")
         places = table.map(names.index).to_numpy(float)
         axes.imshow(
@@ -100,8 +91,8 @@ def ratios(scores: pd.DataFrame) -> Figure:
 
 
 def damage(curves: pd.DataFrame, length: int) -> Figure:
-    figure, cells = _panels(curves[curves["length"] == length], 2.5)
-    for axes, site, rows in cells:
+    figure, cells = site_panels(curves[curves["length"] == length])
+    for axes, site, _, rows in cells:
         axes.axhline(SPARE_DAMAGE, color=plots.GREY, linewidth=0.7)
         for colour, line in plots.by_layer(rows):
             axes.plot(line.removed, line.share, "o-", color=colour, markersize=2.5)
@@ -112,8 +103,8 @@ def damage(curves: pd.DataFrame, length: int) -> Figure:
 
 
 def shapley(values: pd.DataFrame) -> Figure:
-    figure, cells = _panels(values, _map_height(values) + 0.4)
-    for axes, site, rows in cells:
+    figure, cells = site_panels(values, height=_map_height(values) + 0.4)
+    for axes, site, _, rows in cells:
         table = rows.groupby(["layer", "unit"]).shapley.mean().unstack()
         totals = table.sum(axis=1)
         plots.signed_map(axes, table.div(totals.where(totals > 0), axis=0), "share of the layer's damage")

@@ -3,10 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from ....metrics.causal.ablations import BIAS, Ablation
+from ....metrics.causal.ablations import BIAS, Ablation, Effects, ablation_sweep
 from ....metrics.statistics.intervals import ratio_of_means
-from ...runs.stages import Measured
-from ..redundancy.measure import Sweep
+from ...runs.stages import Measured, run_metric
 from ..words import Spelled
 from .pairs import Pairs, pooled
 
@@ -19,8 +18,11 @@ def ablation_table(
     for replace in ("zero", "mean"):
         has_bias = replace == "zero" and model.config.output_bias
         sites = ["head", "channels", BIAS] if has_bias else ["head", "channels"]
-        sweep = Sweep(layers, list(map(Ablation, sites)), replace)
-        changes = sweep.run(model, f"ablating, {replace}", spelled.tokens, spelled.bos).token_loss
+        stage, ablations = f"ablating, {replace}", list(map(Ablation, sites))
+        options = {"layers": layers, "replace": replace, "bos": spelled.bos}
+        changes = Effects(
+            *run_metric(model, stage, ablation_sweep, spelled.tokens, ablations, **options)
+        ).token_loss
         by_word = [text.sums(change) for text, change in zip(spelled.texts, changes, strict=True)]
         ablated = intact[:, None, None] + pairs.costs(by_word, 0)
         for column, layer in enumerate(layers):

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from ....models.errors import HeadwiseError, parse_choice
+from ....models.errors import HeadwiseError
 from ...runs.commands import TEST, Option, Result, command
 from ...runs.options import ModelOptions, RunOptions
 from ..options import FITTED_TOKENS, KvHeads, KvMethod, Layers, MaxLength, MaxTokens, TextOptions
@@ -35,19 +35,16 @@ def kv_profile(
     from ....weights.merging.channels import limits
     from ....weights.merging.model import fitting_bytes
     from ....weights.merging.pooling import fewer_kv_heads
-    from ....weights.merging.windows import check_max_tokens, cut_windows, token_count, window_notes
+    from ....weights.merging.windows import cut_windows, token_count, window_notes
     from ...inputs.lists import format_numbers
     from ...runs.stages import start_analysis
-    from ..calibration import AVERAGING_NOTE, KV_METHODS, calibration_tokens
+    from ..calibration import AVERAGING_NOTE, calibration_tokens, is_fit
     from ..corpus import load_texts, texts_input, texts_table
     from ..openings import open_texts
     from . import report
     from .measure import measure_kv_profile
 
-    is_fitted = parse_choice(kv_method, "KV method", KV_METHODS) == "fitted"
-    check_max_tokens(max_tokens)
-    if not is_fitted and max_tokens != FITTED_TOKENS:
-        raise HeadwiseError("--max-tokens goes with --kv-method fitted")
+    is_fitted = is_fit(kv_method, max_tokens)
     if scored < 1 or max_length < 1:
         raise HeadwiseError(f"--scored and --max-length must be 1 or more, not {scored} and {max_length}")
     given, subject = load_texts(texts, model.model), model.open()

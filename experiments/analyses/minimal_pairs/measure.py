@@ -10,11 +10,11 @@ from ....metrics.statistics.intervals import mean_draws, share_interval
 from ....models.config import ModelConfig
 from ....models.decoder import Decoder
 from ....models.errors import HeadwiseError, naming
+from ....weights.files.checksums import digest
 from ....weights.tokenizers.tokenizer import Tokenizer
 from ...inputs.minimal_pairs import POOLED, UNNAMED, MinimalPairs
 from ...report.section import Section
 from ...report.wording import counted, number
-from ...runs.identity import digest
 from ...runs.stages import Measured, run_metric
 from ..corpus import with_user_columns
 from ..measure import SHARE, Arms, Label, Material, Measure, Reading

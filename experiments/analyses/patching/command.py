@@ -1,8 +1,9 @@
 """`headwise patch`, and the function of that name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
+from ....models.errors import HeadwiseError
 from ...runs.commands import LOOK, Option, Result, command
 from ...runs.options import ModelOptions, RunOptions
 from ..options import Bos, Layers, Names, PairOptions
@@ -74,6 +75,58 @@ def patch(
     `pairs` is a file, a DataFrame, or a list of (clean, corrupted, answer, foil). The tables are `patching`,
     `effects` and `pairs`; `checks` for an estimate; and `aligned` if a pair's prompts differ in length.
     """
-    from .analysis import analyse
+    from ....metrics.causal.patching.pairs import PromptPair, align, refusal
+    from ...runs.stages import start_analysis
+    from .. import prompts
+    from .measure import measure_patching, require_memory
+    from .plan import Plan, check_choices, parse_receivers, parse_sites, possible_metric, sites_with_layers
+    from .report import PatchingReport
 
-    return analyse(model, pairs, run, asked, bos)
+    method, direction, metric = asked.method, asked.direction, asked.metric
+    names, receivers = parse_sites(asked.site), parse_receivers(asked.into)
+    check_choices(asked)
+    given = prompts.load_pairs(pairs, model.model)
+    for name in ("corrupted",) if metric == "kl" else ("corrupted", "answer"):
+        if not getattr(given.pairs[0], name):
+            other = ", or use --metric kl" if name == "answer" else ""
+            raise HeadwiseError(
+                f"{given.source}: there is no column {name!r} with text in it; give --{name}{other}"
+            )
+    subject = model.open()
+    sites = sites_with_layers(subject.config, names, subject.layers(asked.layers), receivers)
+    tokens, bos_id = prompts.encode_pairs(given, subject.tokenizer, pairs.answer_space, bos)
+    contrasted = list(map(prompts.at_first_difference, tokens))
+    metric, given = possible_metric(metric, given, contrasted)
+    tokens = contrasted if metric == "logit-diff" else tokens
+    plan = Plan(
+        **vars(replace(asked, metric=metric)), sites=sites, receivers=receivers, bos=bos_id, seed=run.seed
+    )
+    if metric == "kl":
+        tokens = [PromptPair(*pair[:2], [], []) for pair in tokens]
+
+    def first_refusal(pair: PromptPair) -> str | None:
+        strictest = "pattern" if "pattern" in sites else names[0]
+        return refusal(
+            align(pair, bos_id, direction), strictest, metric, is_integrated=method == "integrated"
+        )
+
+    given, tokens = prompts.usable_pairs(
+        given, tokens, subject.config.context - (bos_id is not None), first_refusal
+    )
+    require_memory(subject, plan, tokens)
+
+    optional = {
+        "checks": method != "exact" and asked.check,
+        "aligned": any(len(pair.clean) != len(pair.corrupted) for pair in tokens),
+    }
+    table_names = ["patching", "effects", "pairs", *(name for name in optional if optional[name])]
+    inputs = prompts.pairs_input(given, tokens, bos_id)
+    with start_analysis("patch", subject, run, plan.options(), inputs, table_names) as staged:
+        tables = measure_patching(staged, tokens, subject.tokenizer, plan)
+        tables["pairs"] = prompts.pairs_table(given, tokens, subject.tokenizer, **tables["pairs"])
+        report = PatchingReport(plan)
+        example, *notes = report.notes(tables)
+        if metric != "kl":
+            first = tokens[0] if metric == "logit-diff" else tokens[0]._replace(foil=[])
+            example += f" {prompts.scored_note(first, subject.tokenizer)}"
+        return staged.finish(report, tables, [*given.notes, example, *notes, *given.reading])

@@ -13,8 +13,23 @@ from ....metrics.causal.patching.pairs import PromptPair, align
 from ....metrics.engine.units import patch_site
 from ....weights.tokenizers.tokenizer import Tokenizer
 from ...runs.stages import Measured, run_metric
+from ...runs.subject import Subject
 from .plan import Plan
-from .tables import Positions, checks_table, effects_table, summary, well_covered, with_checks
+from .tables import MOST_EFFECTS, Positions, checks_table, effects_table, summary, well_covered, with_checks
+
+
+def require_memory(subject: Subject, plan: Plan, tokens: list[PromptPair]) -> None:
+    longest = max(max(len(pair.clean), len(pair.corrupted)) + len(pair.answer) for pair in tokens)
+    cells = sum(
+        len(layers) * patch_site(name).count_in(subject.config, layers) for name, layers in plan.sites.items()
+    )
+    cells *= longest + 1 if plan.by_position else 1
+    subject.require_memory(
+        2 * longest,
+        rows=2 * cells + min(cells * len(tokens), MOST_EFFECTS * len(plan.sites)) + cells * len(tokens) // 8,
+        distributions=False,
+        advice="use fewer pairs, sites or layers, or patch all positions at once",
+    )
 
 
 def measure_patching(

@@ -1,15 +1,16 @@
 """The options of a patching run, checked and put into the terms of the metrics."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 
 from ....metrics.causal.patching.estimates import check_estimate
-from ....metrics.causal.patching.pairs import DIRECTIONS, METRICS
+from ....metrics.causal.patching.pairs import DIRECTIONS, METRICS, PromptPair
 from ....metrics.causal.patching.paths import LOGITS, Receiver, Receivers, check_receivers, sending_layers
 from ....metrics.engine.units import PATCH_SITES, UNITS, patch_site
 from ....models.config import ModelConfig
 from ....models.errors import HeadwiseError, parse_choice
 from ...inputs.lists import Names, format_numbers, parse_heads
+from ...inputs.prompt_pairs import PromptPairs
 from .command import PatchOptions
 
 METHODS = ("exact", "attribution", "integrated")
@@ -99,3 +100,16 @@ def sites_with_layers(
         depth = config.ffn_depth if name in ("ffn-output", "neuron") else 1
         sites |= {f"{name}-{at}" if at else name: wanted for at in range(depth)}
     return sites
+
+
+def possible_metric(metric: str, given: PromptPairs, tokens: list[PromptPair]) -> tuple[str, PromptPairs]:
+    """Returns the metric to use, and the pairs with a note if that is not the one asked for."""
+    if metric != "logit-diff":
+        return metric, given
+    if not given.pairs[0].foil:
+        cause = "There is no column 'foil', and --foil names none"
+    elif given.may_leave_out and any(len(pair.answer) + len(pair.foil) > 2 for pair in tokens):
+        cause = "This tokenizer splits some answers"
+    else:
+        return metric, given
+    return "log-prob", replace(given, notes=(*given.notes, f"{cause}, so the metric is log-prob."))

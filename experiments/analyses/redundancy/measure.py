@@ -49,22 +49,6 @@ class Sweep(NamedTuple):
     ablations: list[Ablation]
     replace: str = "zero"
 
-    def run(
-        self,
-        model: Measured,
-        stage: str,
-        texts: list[list[int]],
-        bos: int | None,
-        seed: int = 0,
-        *,
-        predicts: bool = False,
-    ) -> Effects:
-        """With `predicts`, each site's additive prediction follows the ablations."""
-        options = {"layers": self.layers, "replace": self.replace, "bos": bos, "seed": seed}
-        return Effects(
-            *run_metric(model, stage, ablation_sweep, texts, self.ablations, predicts=predicts, **options)
-        )
-
     def sites(self) -> dict[str, list[int]]:
         """Returns each site's places on the ablation axis."""
         names = dict.fromkeys(each.site for each in self.ablations)
@@ -94,7 +78,8 @@ def baseline_table(name: str, model: Measured, corpus: Corpus, sweep: Sweep, *, 
 
 
 def _effects(model: Measured, stage: str, corpus: Corpus, sweep: Sweep, seed: int) -> Effects:
-    effects = sweep.run(model, stage, corpus.in_order(), corpus.bos, seed, predicts=True)
+    options = sweep._asdict() | {"bos": corpus.bos, "seed": seed, "predicts": True}
+    effects = run_metric(model, stage, ablation_sweep, corpus.in_order(), **options)
     return Effects(*(each[np.argsort(corpus.order)] for each in effects))
 
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ....metrics.statistics.intervals import MIN_FOR_INTERVAL
@@ -176,18 +175,8 @@ def sections(result: Result) -> list[Section]:
     ]
 
 
-def effect_panels(
-    table: pd.DataFrame, **options: Any
-) -> tuple[Figure, list[tuple[Axes, str, str, pd.DataFrame]]]:
-    """Returns a panel for each effect (rows) and site (columns), with the table's rows for it."""
-    sites = table.site.unique().tolist()
-    figure, grid = plots.panels(len(EFFECTS), len(sites), **options)
-    cells = []
-    for row, effect in zip(grid, EFFECTS, strict=True):
-        for axes, site in zip(row, sites, strict=True):
-            axes.set_title(f"{SITES[site]}, by {EFFECTS[effect]}")
-            cells.append((axes, site, effect, table[(table.site == site) & (table.effect == effect)]))
-    return figure, cells
+def panel_title(effect: str, site: str) -> str:
+    return f"{SITES[site]}, by {EFFECTS[effect]}"
 
 
 def _finish_curves(figure: Figure, scores: pd.DataFrame, label: str, styles: dict[str, Any]) -> None:
@@ -203,10 +192,10 @@ def _finish_curves(figure: Figure, scores: pd.DataFrame, label: str, styles: dic
 
 def _score_figure(result: Result) -> Figure:
     scores, baselines = result["redundancy"], result.tables.get("baselines")
-    figure, cells = effect_panels(scores, sharey="row")
+    figure, cells = plots.facets(scores, "effect", "site", panel_title, sharey="row")
     null: dict[str, Any] = {"linestyle": "-.", "linewidth": 1.2}
     styles: dict[str, Any] = {"R if effects added": null} if scores.additive_null.notna().any() else {}
-    for axes, site, effect, rows in cells:
+    for axes, effect, site, rows in cells:
         plots.layer_bands(axes, rows, "score")
         for colour, line in plots.by_layer(rows):
             axes.plot(
@@ -229,7 +218,7 @@ def _score_figure(result: Result) -> Figure:
 
 
 def _parts_figure(scores: pd.DataFrame) -> Figure:
-    figure, cells = effect_panels(scores, sharey="row", height=2.1)
+    figure, cells = plots.facets(scores, "effect", "site", panel_title, sharey="row", height=2.1)
     for axes, _, _, rows in cells:
         for colour, line in plots.by_layer(rows):
             axes.plot(line["length"], line.numerator, ".-", color=colour, markersize=3)
@@ -241,8 +230,10 @@ def _parts_figure(scores: pd.DataFrame) -> Figure:
 
 
 def _heat_maps(table: pd.DataFrame, across: str, value: str, label: str) -> Figure:
-    figure, cells = effect_panels(table, height=min(1.5 + 0.1 * table.layer.nunique(), 3.2))
-    for axes, site, _, rows in cells:
+    figure, cells = plots.facets(
+        table, "effect", "site", panel_title, height=min(1.5 + 0.1 * table.layer.nunique(), 3.2)
+    )
+    for axes, _, site, rows in cells:
         plots.heat_map(axes, rows.pivot(index="layer", columns=across, values=value), label)
         axes.set(xlabel=plots.LENGTH if across == "length" else UNITS[site], ylabel="layer")
     return figure

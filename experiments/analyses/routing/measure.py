@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 
 from ....metrics.reading.choices import chosen_experts, require_experts
-from ....metrics.reading.expert_dynamics import coactivation
 from ....metrics.statistics.intervals import mean_with_interval
 from ....metrics.statistics.prefixes import Prefixes, all_distinct, count_distinct, shared_prefixes
 from ....metrics.statistics.routing import (
     Routing,
+    coactivation,
     routing_measures,
     routing_transition,
     shuffled_routing,

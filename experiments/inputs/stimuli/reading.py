@@ -3,10 +3,9 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from ....models.errors import HeadwiseError
-from ..files import File, read_file, refuse_file_options
+from ..files import DATA, File, read_file, refuse_file_options
 from ..tables import check_sheet, read_table
 from .layouts import HEADER_NAMES, table_stimuli
 from .records import Stimuli
@@ -14,7 +13,6 @@ from .regions import suite_stimuli
 from .suites import REGION_NUMBER, is_suite, json_suite, table_suite
 
 PACKAGED = "the packaged, model-written stimuli"  # their `source`
-_PATH = Path(__file__).parents[2] / "data" / "stimuli.csv"
 
 
 def read_stimuli(
@@ -35,7 +33,7 @@ def read_stimuli(
     """
     if source is None:
         refuse_file_options("a file of stimuli", sheet=sheet, encoding=encoding)
-        source = replace(read_file(_PATH), name=PACKAGED)
+        source = replace(read_file(DATA / "stimuli.csv"), name=PACKAGED)
     file = source if isinstance(source, File) else read_file(source, sheet=sheet, encoding=encoding)
     if is_suite(file):
         check_sheet(file)

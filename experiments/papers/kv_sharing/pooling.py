@@ -2,31 +2,29 @@
 
 import os
 from dataclasses import replace
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from ....models.errors import HeadwiseError, parse_choice
+from ....models.errors import HeadwiseError
 from ....weights.checkpoint import open_checkpoint
 from ....weights.files.supplied_code import Code
 from ....weights.merging.pooling import fewer_kv_heads
-from ...analyses.calibration import KV_METHODS
+from ...analyses.calibration import is_fit
 from ...inputs.configs import merged
+from ...inputs.files import DATA
 from ..command import Pooling
 
 _CLAIMED_RATIO = 4  # it is said to hide what higher ratios keep, so those are compared with it too
 
 
 def _check(options: Pooling) -> None:
-    parse_choice(options.kv_method, "KV method", KV_METHODS)
     if options.pool is None and replace(options, revision=options.revision or None) != Pooling():
         raise HeadwiseError(
             "--kv-method, --max-tokens, --distil, --uptrain and --revision go with --pool MODEL"
         )
     if options.distil and not options.uptrain:
         raise HeadwiseError("--distil is a way of uptraining; give the number of steps with --uptrain")
-    if options.max_tokens != Pooling.max_tokens and options.kv_method != "fitted":
-        raise HeadwiseError("--max-tokens goes with --kv-method fitted")
+    is_fit(options.kv_method, options.max_tokens)
 
 
 def with_pooling(content: dict[str, Any], options: Pooling, code: Code) -> dict[str, Any]:
@@ -61,7 +59,7 @@ def _texts(data: dict[str, Any], options: Pooling) -> dict[str, Any]:
         return {}
     if options.uptrain:
         raise HeadwiseError("--uptrain needs text to train on; give it with --texts")
-    packaged = str(files("headwise.experiments") / "data" / "texts.txt")
+    packaged = str(DATA / "texts.txt")
     if options.kv_method != "fitted":
         return {"held_out": data.get("held_out", packaged)}
     return {"files": packaged} | ({} if "held_out" in data else {"test_share": 0.5})

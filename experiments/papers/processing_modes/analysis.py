@@ -13,17 +13,18 @@ import pandas as pd
 from ....models.devices.mesh import parse_mesh
 from ....models.errors import HeadwiseError
 from ....weights.checkpoint import ModelName, model_files
+from ....weights.files.checksums import digest
 from ...analyses.corpus import texts_input
 from ...analyses.garden_path.pairs import stimuli_content
 from ...analyses.inspection.command import inspect_model
 from ...analyses.openings import open_texts
 from ...report.verdicts import contrast_interval_notes, shared_opening_notes, verdict_notes
 from ...report.wording import counted, listed
-from ...runs.identity import DifferentRun, digest, slug
+from ...runs.identity import DifferentRun, slug
 from ...runs.job import Job, describe_run, start_job
 from ...runs.options import LoadingOptions, RunOptions
 from ...runs.result import Result, stacked
-from ...runs.subject import Origin
+from ...runs.subject import Origin, Subject
 from . import report
 from .battery import Battery, analyses
 from .claims import claims_table
@@ -147,7 +148,7 @@ def _analyse(entry: Entry, loading: LoadingOptions, battery: Battery, run: RunOp
     inspection = inspect_model(model, revision=revision or None, code=loading.code)
     entry.config, entry.parameters = inspection.config, inspection.parameters
     entry.active_parameters = inspection.active_parameters
-    subject = loading.subject(model, revision or None)
+    subject = Subject(model, revision or None, loading)
     subject.is_shared = True
     for name, analysis in analyses(subject, battery).items():
         if job.show_progress:

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ...analyses.cooperation.figures import RATIO_LABEL, additive_band
-from ...analyses.cooperation.terms import REPLACEMENTS
-from ...analyses.redundancy.report import EFFECTS, SITES
+from ...analyses.cooperation.figures import RATIO_LABEL, additive_band, site_panels
+from ...analyses.redundancy.report import panel_title
 from ...report import plots
 from ...report.section import Section
 from ...report.wording import TINY, holm_tests, intervals, listed, number
@@ -158,37 +156,30 @@ def model_styles(tables: Tables) -> dict[str, dict[str, Any]]:
     }
 
 
-def _by_length(
-    grid: np.ndarray, panels: dict[str, pd.DataFrame], column: str, ylabel: str, tables: Tables
-) -> None:
-    """Draws each of the `panels` under its title, with a line for each model."""
-    styles = model_styles(tables)
-    for axes, (title, rows) in zip(grid.flat, panels.items(), strict=True):
+def _by_length(facets: plots.Facets, column: str, ylabel: str, tables: Tables) -> Figure:
+    """Draws a line for each model in each panel."""
+    (figure, cells), styles = facets, model_styles(tables)
+    for axes, _, across, rows in cells:
         for name, line in rows.query("layer == layer.min()").groupby("model"):
             style = styles[str(name)] | {"alpha": 0.1, "markevery": 0.12, "markersize": 4}
             plots.interval_band(axes, line, "length", column, **style)
         plots.log_y([axes])
         plots.length_axis(axes, rows["length"])
-        axes.set(title=title, ylabel=ylabel if axes in grid[:, 0] else "")
-    plots.legend(grid[0, 0].figure, {style["label"]: style for style in styles.values()}, columns=3)
+        axes.set_ylabel(ylabel if across == cells[0][2] else "")
+    plots.legend(figure, {style["label"]: style for style in styles.values()}, columns=3)
+    return figure
 
 
 def _redundancy(tables: Tables) -> Figure:
-    groups = tables["redundancy"].groupby(["site", "effect"], sort=False)
-    panels = {f"{SITES[str(site)]}, by {EFFECTS[str(effect)]}": rows for (site, effect), rows in groups}
-    figure, grid = plots.panels(len(panels) // len(EFFECTS), len(EFFECTS))
-    _by_length(grid, panels, "score", "R (all units / one unit)", tables)
-    return figure
+    facets = plots.facets(tables["redundancy"], "site", "effect", panel_title)
+    return _by_length(facets, "score", "R (all units / one unit)", tables)
 
 
 def _cooperation(tables: Tables) -> Figure:
-    groups = tables["cooperation"].groupby("replace", sort=False)
-    figure, grid = plots.panels(1, len(groups))
-    for axes in grid.flat:
+    facets = site_panels(tables["cooperation"])
+    for axes in facets[0].axes:
         additive_band(axes)
-    panels = {f"heads replaced by {REPLACEMENTS[str(name)]}": rows for name, rows in groups}
-    _by_length(grid, panels, "ratio", RATIO_LABEL, tables)
-    return figure
+    return _by_length(facets, "ratio", RATIO_LABEL, tables)
 
 
 def _routing(tables: Tables) -> Figure:

@@ -15,6 +15,7 @@ from ....models.devices.placement import fetch
 from ....models.errors import HeadwiseError, naming
 from ....models.own_code import Own
 from ....weights.checkpoint import ModelName
+from ....weights.files.checksums import digest
 from ....weights.files.supplied_code import Definitions, read_code
 from ...analyses.catalogue import MEASURES, chosen_measures
 from ...analyses.corpus import (
@@ -29,17 +30,15 @@ from ...analyses.corpus import (
 from ...analyses.measure import Material, Measure, Reading
 from ...analyses.options import TextOptions
 from ...analyses.readings import read_measures
-from ...inputs.lists import format_numbers
-from ...inputs.minimal_pairs import read_minimal_pairs
+from ...inputs.lists import Numbers, format_numbers
+from ...inputs.minimal_pairs import MinimalPairSource, read_minimal_pairs
 from ...inputs.stimuli import read_stimuli
-from ...runs.identity import digest
 from ...runs.job import Job, describe_run, openings, start_job
 from ...runs.options import LoadingOptions, RunOptions
 from ...runs.result import Result, stacked_by_name
 from ...runs.subject import Origin, Subject
 from ...training.own_code import name_or_code
 from . import report
-from .command import MeasureOptions
 from .measure import CHOICES, LOSS, saturation_table, scored_loss
 from .steps import Step, find_steps
 
@@ -49,24 +48,27 @@ def analyse(
     loading: LoadingOptions,
     texts: TextOptions,
     run: RunOptions,
-    asked: MeasureOptions,
+    measures: str | Sequence[Any],
+    lengths: Numbers | None,
+    ablate_layer: int,
+    minimal_pairs: MinimalPairSource,
 ) -> Result:
-    definitions, ablate_layer = read_code(loading.code), asked.ablate_layer
-    entries, loading = _entries(asked.measures, definitions), replace(loading, code=definitions)
+    definitions = read_code(loading.code)
+    entries, loading = _entries(measures, definitions), replace(loading, code=definitions)
     steps, notes = find_steps(models)
-    subjects = [loading.subject(step.model, step.revision) for step in steps]
+    subjects = [Subject(step.model, step.revision, loading) for step in steps]
     last = subjects[-1]
     for step, subject in zip(steps, subjects, strict=True):
         _require_alike(step, subject, last)
     given = load_texts(texts, steps[-1].model)
-    corpus, _ = tokenise(given, last, asked.lengths, True)
+    corpus, _ = tokenise(given, last, lengths, True)
     last.require_memory(corpus.lengths[-1], rows=len(steps) * last.config.layers * last.config.heads)
     shortest = min(map(len, corpus.tokens))
     stimuli = partial(read_stimuli, own_samples(steps[-1].model, STIMULI_FILE))
     sequences = np.array([text[:shortest] for text in corpus.tokens])
     own_pairs = partial(read_minimal_pairs, own_samples(steps[-1].model, MINIMAL_PAIRS_FILE))
     material = Material(corpus, sequences, stimuli, ablate_layer, run.seed, own_pairs)
-    pairs = None if asked.minimal_pairs is None else read_minimal_pairs(asked.minimal_pairs)
+    pairs = None if minimal_pairs is None else read_minimal_pairs(minimal_pairs)
     chosen = chosen_measures(entries, ablate_layer, pairs)
     for measure in chosen:
         measure.check(last.config, material)

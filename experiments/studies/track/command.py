@@ -1,7 +1,6 @@
 """`headwise track`, and the function of that name."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 from ...analyses import MEASURE_NAMES
@@ -11,24 +10,6 @@ from ...runs.options import LoadingOptions, PathName, RunOptions
 
 if TYPE_CHECKING:
     from ...inputs.minimal_pairs import MinimalPairSource
-
-
-@dataclass(frozen=True, kw_only=True)
-class MeasureOptions:
-    measures: Annotated[
-        str | Sequence[str | Callable[..., Any]],
-        Option(
-            f"What to measure beside the loss: {', '.join(MEASURE_NAMES)}, or functions from --code.", "LIST"
-        ),
-    ] = "heads,routing"
-    lengths: Lengths = None
-    ablate_layer: Annotated[int, Option("The layer whose heads cooperation and redundancy remove.", "N")] = 0
-    minimal_pairs: Annotated[
-        "MinimalPairSource",
-        input_file(
-            "Good and bad sentences for the measure minimal_pairs.", "the model's own, or packaged ones"
-        ),
-    ] = None
 
 
 @command(TEST)
@@ -43,7 +24,20 @@ def track(
     ],
     *,
     texts: TextOptions,
-    asked: MeasureOptions,
+    measures: Annotated[
+        str | Sequence[str | Callable[..., Any]],
+        Option(
+            f"What to measure beside the loss: {', '.join(MEASURE_NAMES)}, or functions from --code.", "LIST"
+        ),
+    ] = "heads,routing",
+    lengths: Lengths = None,
+    ablate_layer: Annotated[int, Option("The layer whose heads cooperation and redundancy remove.", "N")] = 0,
+    minimal_pairs: Annotated[
+        "MinimalPairSource",
+        input_file(
+            "Good and bad sentences for the measure minimal_pairs.", "the model's own, or packaged ones"
+        ),
+    ] = None,
     loading: LoadingOptions,
     run: RunOptions,
 ) -> Result:
@@ -54,4 +48,4 @@ def track(
     """
     from .analysis import analyse
 
-    return analyse(models, loading, texts, run, asked)
+    return analyse(models, loading, texts, run, measures, lengths, ablate_layer, minimal_pairs)

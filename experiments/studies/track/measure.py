@@ -9,8 +9,8 @@ import pandas as pd
 
 from ....metrics.engine.batching import require_finite
 from ....metrics.reading.choices import chosen_experts
-from ....metrics.reading.expert_dynamics import saturation
 from ....metrics.reading.surprisal import token_surprisals
+from ....metrics.statistics.routing import saturation
 from ....models.decoder import Decoder
 from ....models.devices.placement import fetch
 from ....models.errors import HeadwiseError

@@ -1,15 +1,14 @@
 """A probabilistic grammar with temporary ambiguity, whose true next-word probabilities are known."""
 
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 
 from ...analyses.corpus import MINIMAL_PAIRS_FILE, STIMULI_FILE
+from ...inputs.files import File
 from ...inputs.minimal_pairs import MinimalPairs, read_minimal_pairs
 from ...inputs.stimuli import Stimuli, read_stimuli
 from ..settings import DataSettings
@@ -173,9 +172,7 @@ class Grammar(Task):
         return np.append(-1, np.repeat(np.arange(len(self._sizes)), self._sizes))
 
     def stimuli(self) -> Stimuli:
-        with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, STIMULI_FILE)).write_text(self.samples()[STIMULI_FILE], "utf-8")
-            return read_stimuli(path)
+        return read_stimuli(File(STIMULI_FILE, ".csv", self.samples()[STIMULI_FILE].encode()))
 
     def minimal_pairs(self) -> MinimalPairs:
         return replace(read_minimal_pairs(_agreement_pairs()), source="the grammar task")

@@ -1,6 +1,7 @@
 import pytest
 
-from headwise.experiments.inputs.stimuli import HumanEffect, read_human_effects, read_stimuli
+from headwise.experiments.inputs.stimuli import read_human_effects, read_stimuli
+from headwise.experiments.inputs.stimuli.human import HumanEffect
 from headwise.models.errors import HeadwiseError
 
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from headwise.experiments.inputs.stimuli import Pair, read_stimuli
+from headwise.experiments.inputs.stimuli import read_stimuli
+from headwise.experiments.inputs.stimuli.records import Pair
 from headwise.models.errors import HeadwiseError
 
 WIDE = [

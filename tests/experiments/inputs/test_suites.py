@@ -3,7 +3,8 @@ import math
 
 import pytest
 
-from headwise.experiments.inputs.stimuli import Pair, judge, read_stimuli
+from headwise.experiments.inputs.stimuli import judge, read_stimuli
+from headwise.experiments.inputs.stimuli.records import Pair
 from headwise.models.errors import HeadwiseError
 
 CONDITIONS = {

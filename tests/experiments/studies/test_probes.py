@@ -6,8 +6,8 @@ import pytest
 from tiny import variant
 
 from headwise.experiments import garden_path, study
+from headwise.experiments.analyses.endings.measure import ending_accuracy
 from headwise.metrics.reading.choices import strongest_neuron_blocks
-from headwise.metrics.reading.endings import ending_accuracy
 
 pytestmark = pytest.mark.slow
 
