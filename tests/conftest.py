@@ -14,6 +14,8 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 # Tiny models spend their time compiling. This holds for the commands that tests start, too.
 jax.config.update("jax_disable_most_optimizations", True)
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+# What a command sets. Importing JAX has set 1, which the commands that tests start would inherit and keep.
+os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 
 
 def pytest_addoption(parser):

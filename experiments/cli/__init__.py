@@ -56,8 +56,9 @@ def main() -> None:
 
 
 def _quieten_libraries() -> None:
-    """Silences the hub client's retries and Orbax's tracebacks, so that a refusal is one line."""
+    """Silences the hub client's retries, XLA's log and Orbax's tracebacks, so that a refusal is one line."""
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # on some CPUs, XLA calls all cached code unfit
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.getLogger("matplotlib").setLevel(logging.ERROR)

@@ -193,7 +193,7 @@ class _Reader:
     def _definition(self, value: FunctionType | type) -> tuple:
         is_installed = is_library(value.__module__)
         if not is_installed:
-            self.modules.add(value.__module__)
+            self.modules.add(value.__module__ or "")  # code from `exec` may have none
         if is_installed and value is not self._given:
             name = value.__module__.partition(".")[0], value.__qualname__
             if isinstance(value, type):

@@ -24,6 +24,15 @@ def test_the_library_does_not_import_pytorch(tiny_folder):
     assert subprocess.run([sys.executable, "-c", code, tiny_folder]).returncode == 0
 
 
+@pytest.mark.slow
+def test_a_command_is_as_quiet_with_cached_code_as_without(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
+    first, second = (headwise("generate", tiny_folder, "the", env=cache) for _ in range(2))
+    assert any(tmp_path.iterdir())
+    assert (second.returncode, second.stdout, second.stderr) == (0, first.stdout, first.stderr)
+
+
 def test_inspect_needs_the_config_alone(tiny_folder, tmp_path):
     shutil.copy(tiny_folder / "config.json", tmp_path)
     text = str(inspect_model(tmp_path))

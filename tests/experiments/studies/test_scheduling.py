@@ -100,8 +100,11 @@ def test_runs_in_one_compiled_step_give_the_same_tables_although_one_diverges(co
 
 
 def test_runs_in_one_step_save_at_ctrl_c_and_resume_from_checkpoints_that_differ(
-    configs, tmp_path, unreported
+    configs, tmp_path, unreported, request
 ):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupt(row):
         if (row["seed"], row["step"]) == (2, 30):
             signal.raise_signal(signal.SIGINT)

@@ -67,7 +67,7 @@ def test_texts_in_several_bands_are_measured_as_they_are_in_one(monkeypatch):
 
     together = measures()
     assert len(Packing(texts, 0).bands) == 1
-    for name in ("engine.packing.COMPILATION_COST", "slices._COMPILATION_COST"):
+    for name in ("engine.packing.COMPILATION_COST", "reading.slices._COMPILATION_COST"):
         monkeypatch.setattr(f"headwise.metrics.{name}", -1000)
     assert len(Packing(texts, 0).bands) == 2
     for apart, expected in zip(measures(), together, strict=True):
