@@ -14,7 +14,7 @@ test: .venv/.installed-test
 
 test-slow: .venv/.installed-test
 	$(TESTS) -m 'slow and not hub and not published' --quick-compile
-	$(TESTS) -m 'hub and not published'
+	$(TESTS) -m 'hub and not published' --dist worksteal
 
 lint: .venv/.installed-lint
 	.venv/bin/ruff check

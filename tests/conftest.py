@@ -14,6 +14,9 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 # Tiny models spend their time compiling. This holds for the commands that tests start, too.
 jax.config.update("jax_disable_most_optimizations", True)
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+# Noting each operation's Python stack in the compiled code, for profilers, takes a seventh of their time.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
 # What a command sets. Importing JAX has set 1, which the commands that tests start would inherit and keep.
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 
