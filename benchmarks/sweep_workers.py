@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from headwise.experiments.runs.allocator import keep_freed_memory
+from headwise.experiments.cli import keep_freed_memory  # where every release has it
 
 from .measure import GPT2
 
