@@ -68,11 +68,13 @@ def _stored_runs(record: Record, out: Any) -> dict[Path, Record]:
 
 
 def default_folder(record: Record) -> Path:
-    """Names the folder after the run's identity. A run that began under another name keeps its folder."""
+    """Names the folder after the run's identity, unless it continues others: then it takes the fullest."""
     suffix = digest([record[name] for name in IDENTITY])[:8]
     path = Path("runs", f"{record['command']}-{slug(record['model'])}-{suffix}")
     stored = {} if path.exists() else _stored_runs(record, True)
-    return next((each for each in stored if _continues(stored[each], record, True)), path)
+    runs = {each: run for each, run in stored.items() if _continues(run, record, True)}
+    contained = {each: sum(growth.contains(runs[each], run) for run in runs.values()) for each in runs}
+    return max(runs, key=contained.__getitem__, default=path)
 
 
 def _changed_defaults(earlier: Record, record: Record) -> dict[str, Any]:

@@ -28,8 +28,8 @@ KEYS_AND_VALUES = ("k", "v")
 class ArrayEdit(NamedTuple):
     """Turns a site's value into value + mask · change. With a `target`, the change is target − value.
 
-    Each array is [pack, variant, computed slot, unit, ...]. Any axis may have size 1, and the last ones may
-    be left out. A key axis counts positions, not slots.
+    Each array is [pack, variant, computed slot, unit, ...]. Any axis but a mask's units may have size 1, and
+    the last ones may be left out. A key axis counts positions, not slots.
     """
 
     mask: Any = None  # None: 1 everywhere

@@ -198,13 +198,11 @@ class _Reader:
             name = value.__module__.partition(".")[0], value.__qualname__
             if isinstance(value, type):
                 return name
+            if "<locals>" not in value.__qualname__:
+                return name, getattr(value, "__wrapped__", None)
             # What a library's closure was made from, such as the rate of an optimiser.
-            made_from = {
-                key: each for key, each in _inputs(value).items() if key in value.__code__.co_freevars
-            }
-            return name, (
-                made_from if "<locals>" in value.__qualname__ else getattr(value, "__wrapped__", None)
-            )
+            free = value.__code__.co_freevars
+            return name, {key: each for key, each in _inputs(value).items() if key in free}
         if isinstance(value, type):
             members = {
                 key: each

@@ -187,6 +187,17 @@ def test_a_default_folder_is_taken_only_by_a_study_that_adds_to_it(copy, monkeyp
     assert fake_study(SMALL | {"seeds": 3, "arms": {"plain": {}, "b": {}}}).folder != first
 
 
+@pytest.mark.parametrize("names", [("00000000", "ffffffff"), ("ffffffff", "00000000")])
+def test_of_two_default_folders_with_earlier_names_a_study_takes_the_fuller(tmp_path, monkeypatch, names):
+    monkeypatch.chdir(tmp_path)
+    folders = [fake_study(SMALL | {"seeds": seeds}).folder for seeds in (3, 2)]
+    fuller, _ = (
+        each.rename(each.with_name(each.name[:-8] + name)) for each, name in zip(folders, names, strict=True)
+    )
+    result, new = trained(SMALL | {"seeds": 3}, True)
+    assert (result.folder, new) == (fuller, [])
+
+
 def test_a_study_of_the_release_grows_with_the_settings_that_it_began_with(tmp_path):
     config = SMALL | {
         "data": {"task": "recall", "length": 8},
