@@ -9,6 +9,8 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
+from importlib.resources import files
+from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,6 +53,16 @@ def timed(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
+
+
+def long_sentences(count: int) -> list[str]:
+    """Those of `corpus/long_sentences.txt` under HEADWISE_TEST_DATA, or else the packaged texts."""
+    public = Path(os.environ.get("HEADWISE_TEST_DATA", ""), "corpus", "long_sentences.txt")
+    source = public if public.exists() else files("headwise.experiments") / "data" / "texts.txt"
+    print(f"The texts are those of {source.name}.")
+    lines = list(islice(cycle(source.read_text("utf-8").splitlines()), count))
+    # Copies would be scored only once.
+    return lines if public.exists() else [f"{number}. {line}" for number, line in enumerate(lines)]
 
 
 def describe_machine(*packages: str) -> str:

@@ -1,7 +1,7 @@
 """Runs each expert on its own tokens alone, dropping none, on one device or on a mesh."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from ..config import Activation
 from ..devices.backend import Kernels, matmul_precision
+from ..devices.branches import update_by_branch
 from ..devices.placement import batch_spec, mesh_of, partition
 from ..devices.weight_slices import slice_rows
 from ..layers import ACTIVATIONS, contract
@@ -23,10 +24,13 @@ EXPERT_AXES = {
     "gate_bias": ("experts", "ffn"),
     "up_bias": ("experts", "ffn"),
 }
-# Multiples of an expert's mean load: close together where most loads fall.
-_LOADS = (0.25, 0.5, 0.75, 1, 1.125, 1.25, 1.5, 2, 3, 4, 8, 16)
-# Each size is compiled. Where an expert's matrix is this small, that costs more than padding does.
-_TINY_EXPERT, _TINY_LOADS = 2**12, (1.5, 4)
+# The multiples of the mean load to which an expert's tokens are padded, each with the least size of matrix
+# that has it. Every one is compiled, which for a small expert costs more than the padding that it saves.
+_LOADS = {
+    0: (1.5, 4),
+    2**12: (0.25, 0.5, 0.75, 1, 1.125, 1.25, 2, 3, 8, 16),
+    2**18: (0.375, 0.625, 0.875, 1.75, 2.375, 3.5, 6),
+}
 # The tokens that a GPU runs through an expert in the time that it takes to copy one. Estimated, not measured.
 _COPY_COST = 64
 WEIGHTS_AT_ONCE = 2**28  # that tiles copy
@@ -34,8 +38,8 @@ _RAGGED_ROWS = 128  # a TPU tiles any other multiple poorly
 
 
 def _padded_sizes(tokens: int, mean_load: float, expert_size: int) -> list[int]:
-    loads = _TINY_LOADS if expert_size < _TINY_EXPERT else _LOADS
-    return sorted({0, tokens, *(min(16 * math.ceil(load * mean_load / 16), tokens) for load in loads)})
+    loads = [load for least, more in _LOADS.items() if expert_size >= least for load in more]
+    return sorted({tokens, *(min(16 * math.ceil(load * mean_load / 16), tokens) for load in loads)})
 
 
 class Gating(NamedTuple):
@@ -45,26 +49,15 @@ class Gating(NamedTuple):
     limit: float | None = None
     slope: float = 1.0
 
-    def __call__(self, gate: Array, up: Array) -> Array:
+    def __call__(self, projections: Sequence[Array], biases: Sequence[Array]) -> Array:
+        """Each holds the gate's and then the up projection's. `biases` may be empty."""
+        gate, up = projections
+        if biases:
+            gate, up = gate + biases[0].astype(gate.dtype), up + biases[1].astype(up.dtype)
         if self.limit is None:
             return ACTIVATIONS[self.activation](gate) * up
         gate = jnp.minimum(gate, self.limit)
         return gate * jax.nn.sigmoid(self.slope * gate) * (jnp.clip(up, -self.limit, self.limit) + 1)
-
-
-def _expert(
-    gating: Gating,
-    weights: Weights,
-    x: Float[Array, "*row width"],
-    linear: Callable[[Array, Array], Array],
-    by_row: Callable[[Array], Array],
-) -> Float[Array, "*row width"]:
-    """`linear` applies each row's matrix of a stack, and `by_row` picks each row's bias."""
-    gate, up, down, *biases = weights
-    hidden = [linear(x, gate), linear(x, up)]
-    for at, bias in enumerate(biases):
-        hidden[at] += by_row(bias).astype(x.dtype)
-    return linear(gating(*hidden), down)
 
 
 # Compiled here, or a model that is called outside `jit` would compile the loop anew on each call.
@@ -120,9 +113,10 @@ def _grouped(gating: Gating, weights: Weights, x: Array, chosen: Array, shares: 
         )
         return jnp.where(ours, y, 0)
 
-    rows = order // chosen.shape[1]
-    y = _expert(gating, weights, x[rows], linear, lambda bias: bias[chosen.ravel()[order]])
-    return jnp.zeros_like(x).at[rows].add(y * shares.ravel()[order, None])
+    rows, (gate, up, down, *biases) = order // chosen.shape[1], weights
+    own, experts = x[rows], chosen.ravel()[order]
+    hidden = gating([linear(own, gate), linear(own, up)], [each[experts] for each in biases])
+    return jnp.zeros_like(x).at[rows].add(linear(hidden, down) * shares.ravel()[order, None])
 
 
 def _tiled(gating: Gating, weights: Weights, x: Array, chosen: Array, shares: Array) -> Array:
@@ -150,13 +144,9 @@ def _tiled(gating: Gating, weights: Weights, x: Array, chosen: Array, shares: Ar
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]  (a gradient would keep every copy)
     def step(of_tiles: tuple[Array, Array]) -> Array:
         tokens, owners = of_tiles
-        return _expert(
-            gating,
-            weights,
-            x[tokens],
-            lambda rows, each: contract("tri,toi->tro", rows, each[owners]),
-            lambda bias: bias[owners, None],
-        )
+        gate, up, down, *biases = (each[owners] for each in weights)
+        own, linear = x[tokens], partial(contract, "tri,toi->tro")
+        return linear(gating([linear(own, gate), linear(own, up)], [each[:, None] for each in biases]), down)
 
     y = jax.lax.map(step, (tokens.reshape(steps, -1, size), owners.reshape(steps, -1)))
     return (y.reshape(tiles * size, -1)[place.reshape(chosen.shape)] * shares[..., None]).sum(1)
@@ -170,30 +160,23 @@ def _looped(among: int, gating: Gating, weights: Weights, x: Array, chosen: Arra
     """
     tokens, count = x.shape[0], weights[0].shape[0]
     token = jnp.broadcast_to(jnp.arange(tokens)[:, None], chosen.shape)
-    # By expert and token. An edit may choose one expert twice; its shares then add.
-    share = jnp.zeros((count, tokens), x.dtype).at[chosen, token].add(shares)
     used = jnp.zeros((count, tokens), bool).at[chosen, token].set(True)
-    # Each expert's tokens, in front; what follows them is out of range, so reads give 0 and writes vanish.
+    # Each expert's tokens, in front; what follows them is out of range, so what it gives is dropped.
     place = jnp.cumsum(used, axis=1)[chosen, token] - 1
     queue = jnp.full((count, tokens), tokens).at[chosen, place].set(token)
+    share = jnp.zeros((count, tokens), x.dtype).at[chosen, place].add(shares)  # an edit may choose one twice
     sizes = _padded_sizes(tokens, chosen.size / among, weights[0].size // count)
-    branch = (used.sum(1)[:, None] > jnp.array([sizes])).sum(1)
-
-    def run(size: int, total: Array, expert: Weights, queue: Array, share: Array) -> Array:
-        if size == 0:
-            return total
-        rows = queue[:size]
-        y = _expert(
-            gating,
-            expert,
-            x.at[rows].get(mode="fill", fill_value=0),
-            partial(contract, "ri,oi->ro"),
-            lambda bias: bias[None],
-        )
-        return total.at[rows].add(y * share.at[rows].get(mode="fill", fill_value=0)[:, None], mode="drop")
+    branch = (used.sum(1)[:, None] > jnp.array([[0, *sizes]])).sum(1)
 
     # Scanning over the weights gives the cheapest gradient, but would cast bfloat16 ones all at once.
     narrow = any(each.dtype == jnp.bfloat16 for each in weights)
+
+    def run(size: int, total: Array, operands: tuple[Array, ...]) -> Array:
+        x, queue, share, gate_and_up, down, *biases = operands
+        rows = queue[:size]
+        projections = contract("ri,oi->ro", x.at[rows].get(mode="clip"), gate_and_up)
+        hidden = gating(jnp.split(projections, 2, axis=1), [each[None] for each in biases])
+        return total.at[rows].add(contract("ri,oi->ro", hidden * share[:size, None], down), mode="drop")
 
     # Without the checkpoint, a gradient would store every branch's intermediates for every expert.
     @partial(jax.checkpoint, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
@@ -201,9 +184,9 @@ def _looped(among: int, gating: Gating, weights: Weights, x: Array, chosen: Arra
         expert, branch, queue, share = of_expert
         if narrow:
             expert = tuple(slice_rows(each, expert, 1)[0] for each in weights)
-        return jax.lax.switch(
-            branch, [partial(run, size) for size in sizes], total, expert, queue, share
-        ), None
+        # The slice is a copy anyway, and one wide matmul keeps the cores busier than two.
+        operands = (x, queue, share, jnp.concatenate(expert[:2]), *expert[2:])
+        return update_by_branch([partial(run, size) for size in sizes], branch, total, operands), None
 
     return jax.lax.scan(
         step, jnp.zeros_like(x), (jnp.arange(count) if narrow else weights, branch, queue, share)

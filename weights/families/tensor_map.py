@@ -13,12 +13,12 @@ from ...models.decoder import Decoder, parameters
 from ...models.devices.placement import putting
 from ...models.errors import HeadwiseError
 from ...models.layers import is_matrix
-from ..files.tensor_files import Tensors
+from ..files.tensor_files import Tensors, aligned_empty
 from .family import Family
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-_ALIGNMENT, _COLUMNS_IN_CACHE = 64, 64
+_COLUMNS_IN_CACHE = 64
 # Causal masks and rotary frequencies, which old files hold although they follow from the config.
 _BUFFER = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$")
 VALUE_HEAD = re.compile(r"^v_head\.")  # which TRL trains beside a model, and which no logit reads
@@ -51,7 +51,7 @@ class _Entry:
             if value.shape != expected:
                 raise HeadwiseError(f"tensor {name} has shape {value.shape}; the config implies {expected}")
         if self.by_expert:
-            return [np.stack(values)]
+            return [np.stack(values, out=aligned_empty(shapes[self.parts[0]], np.result_type(*values)))]
         value = values[0].transpose(self._as_stored(tuple(range(len(shape)))))
         grouped = value.reshape(*shape[:axis], self.groups, -1, *shape[axis + 1 :])
         pieces = np.split(grouped, np.cumsum(sizes[:-1], dtype=int) // self.groups, axis=axis + 1)
@@ -150,11 +150,10 @@ def _contiguous(value: np.ndarray) -> np.ndarray:
     """Copies a transposed or sliced tensor to aligned memory, which a CPU device then takes as it is."""
     if value.flags.c_contiguous:
         return value
-    memory = np.empty(value.nbytes + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    copy = memory[start : start + value.nbytes].view(value.dtype).reshape(value.shape)
-    for column in range(0, value.shape[-1], _COLUMNS_IN_CACHE):
-        copy[..., column : column + _COLUMNS_IN_CACHE] = value[..., column : column + _COLUMNS_IN_CACHE]
+    copy = aligned_empty(value.shape, value.dtype)
+    step = value.shape[-1] if value.strides[-1] == value.itemsize else _COLUMNS_IN_CACHE
+    for column in range(0, value.shape[-1], step):
+        copy[..., column : column + step] = value[..., column : column + step]
     return copy
 
 

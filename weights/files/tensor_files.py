@@ -1,17 +1,20 @@
 """Reads the tensors of a Hugging Face folder one at a time, so that loading needs no second copy."""
 
 import fnmatch
+import json
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, about bfloat16)
+import ml_dtypes  # noqa: F401  (teaches NumPy about bfloat16)
 import numpy as np
 import safetensors
+from numpy.typing import DTypeLike
 
 from ...models.errors import HeadwiseError
 from .hub import Source
@@ -22,6 +25,8 @@ Tensors = dict[str, Callable[[], np.ndarray]]
 PACKED_SUFFIXES = ("_blocks", "_scales")  # of MXFP4 tensors, which are bytes
 _SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_ALIGNMENT, _PIECE = 64, 2**22  # bytes
+_READERS = 4
 
 
 def weight_files(source: Source) -> list[str]:
@@ -83,21 +88,50 @@ def listed_dtype(source: Source, parameters: int, stated: object) -> str | None:
     return None
 
 
+def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    """An array that a CPU device takes as it is, without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def _fill(memory: np.ndarray, path: Path, offset: int) -> None:
+    """Reads bytes of a file in several threads. Most of the time goes to the first touch of each page."""
+
+    def read(start: int) -> None:
+        with path.open("rb") as file:
+            file.seek(offset + start)
+            if file.readinto((piece := memory[start : start + _PIECE]).data) < len(piece):
+                raise HeadwiseError(f"{path} was cut short while it was being read")
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        list(pool.map(read, range(0, len(memory), _PIECE)))
+
+
 def _open_safetensors(path: Path) -> Tensors:
+    """The library checks the file. Its own reader would fill each tensor's memory three times over.
+
+    The file is not mapped: pages that a mapping has touched count as the process's memory.
+    """
     try:
-        # Not mapped: pages that a mapping has touched count as the process's memory.
-        file = safetensors.safe_open(path, "numpy", backend="pread")
+        names = safetensors.safe_open(path, "numpy", backend="pread").keys()
     except (safetensors.SafetensorError, OSError) as error:
         raise HeadwiseError(f"{path} is truncated or damaged ({error}); fetch it again") from None
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
 
     def read(name: str) -> np.ndarray:
-        dtype = file.get_slice(name).get_dtype()
+        dtype = header[name]["dtype"]
         if dtype not in _DTYPES and not (dtype == "U8" and name.endswith(PACKED_SUFFIXES)):
             kind = f"{dtype}, which is FP8" if dtype.startswith("F8") else dtype
             raise HeadwiseError(f"{path}: {name} has type {kind}; only 16- and 32-bit floats are supported")
-        return file.get_tensor(name)
+        tensor = aligned_empty(header[name]["shape"], _DTYPES.get(dtype, "uint8"))
+        _fill(tensor.reshape(-1).view(np.uint8), path, start + header[name]["data_offsets"][0])
+        return tensor
 
-    return {name: partial(read, name) for name in file.keys()}  # noqa: SIM118  (not a dict)
+    return {name: partial(read, name) for name in names}
 
 
 def in_parts(arrays: Iterable[tuple[str, Any]], most_bytes: int) -> Iterator[dict[str, Any]]:
