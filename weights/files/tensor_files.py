@@ -3,6 +3,7 @@
 import fnmatch
 import json
 import math
+import mmap
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,8 +26,7 @@ Tensors = dict[str, Callable[[], np.ndarray]]
 PACKED_SUFFIXES = ("_blocks", "_scales")  # of MXFP4 tensors, which are bytes
 _SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_ALIGNMENT, _PIECE = 64, 2**22  # bytes
-_READERS = 4
+_READERS, _PIECE_BYTES = 4, 2**22
 
 
 def weight_files(source: Source) -> list[str]:
@@ -89,11 +89,12 @@ def listed_dtype(source: Source, parameters: int, stated: object) -> str | None:
 
 
 def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
-    """An array that a CPU device takes as it is, without a copy."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)
+    """An array on pages of its own: a CPU device takes it without a copy, and it leaves no gap once freed."""
+    count = math.prod(shape)
+    memory = mmap.mmap(-1, max(count * np.dtype(dtype).itemsize, 1), access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # only Linux has large pages, which fill several times as fast
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, dtype, count).reshape(shape)
 
 
 def _fill(memory: np.ndarray, path: Path, offset: int) -> None:
@@ -102,11 +103,11 @@ def _fill(memory: np.ndarray, path: Path, offset: int) -> None:
     def read(start: int) -> None:
         with path.open("rb") as file:
             file.seek(offset + start)
-            if file.readinto((piece := memory[start : start + _PIECE]).data) < len(piece):
+            if file.readinto((piece := memory[start : start + _PIECE_BYTES]).data) < len(piece):
                 raise HeadwiseError(f"{path} was cut short while it was being read")
 
     with ThreadPoolExecutor(_READERS) as pool:
-        list(pool.map(read, range(0, len(memory), _PIECE)))
+        list(pool.map(read, range(0, len(memory), _PIECE_BYTES)))
 
 
 def _open_safetensors(path: Path) -> Tensors:
