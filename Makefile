@@ -1,7 +1,7 @@
-# Each target sets up the environment that it needs. Only parity and bench install PyTorch.
+# Each target sets up the environment that it needs. Only the parity and bench targets install PyTorch.
 PYTHON ?= python3
 
-.PHONY: demo test test-slow lint parity bench test-docs test-tpu-compile test-accelerator bench-accelerator offline-bundle clean
+.PHONY: demo test test-slow lint parity parity-large bench test-docs test-tpu-compile test-accelerator bench-accelerator offline-bundle clean
 
 demo: .venv/.installed
 	.venv/bin/headwise patch openai-community/gpt2
@@ -23,8 +23,11 @@ lint: .venv/.installed-lint
 
 PARITY = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 .venv-torch/bin/pytest --numprocesses 2 --dist worksteal --durations 10
 parity: .venv-torch/.installed-parity
-	$(PARITY) tests/parity
+	$(PARITY) tests/parity -m 'not large'
 	$(PARITY) tests/experiments -m published
+
+parity-large: .venv-torch/.installed-parity
+	.venv-torch/bin/pytest tests/parity -m large --capture no
 
 # One benchmark alone: make bench BENCH=sweep. real_size runs only when named.
 BENCH ?= sweep cooperation patching release scaling mixed_lengths experts mixture surprisal minimal_pairs training study curvature mesh_memory

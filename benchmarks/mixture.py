@@ -1,4 +1,4 @@
-"""`headwise surprisal` on a pretrained mixture of experts against transformers in float32, as whole processes.
+"""`headwise surprisal` on a pretrained mixture against transformers in float32, as whole processes.
 
 The 40 sentences are the first of `corpus/long_sentences.txt` under HEADWISE_TEST_DATA, or else of the
 packaged texts. The model takes 2.7 GB to download, and transformers needs 9 GB of memory.

@@ -1,12 +1,14 @@
 """Words, which as a rule are runs of non-space characters, and the tokens that spell them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
+from ...metrics.reading.choices import surprisals_and_experts
 from ...metrics.reading.surprisal import Surprisals, token_surprisals
 from ...weights.tokenizers.tokenizer import Encoding, Tokenizer
 from ..inputs import Texts
@@ -116,16 +118,30 @@ class Spelled:
         self, model: Measured, window: int | None = None
     ) -> tuple[list[Surprisals], Sequence[Float[np.ndarray, "2 word"]]]:
         """Returns each text's token surprisals, and both surprisals of its words."""
+        scores = [Surprisals(*each) for each in self._run(model, "scoring", token_surprisals, window=window)]
+        return scores, self._by_word(scores)
+
+    def score_and_route(
+        self, model: Measured
+    ) -> tuple[Sequence[Float[np.ndarray, "2 word"]], Sequence[Int[np.ndarray, "layer token k"]]]:
+        """Returns both surprisals of each text's words, and its tokens' experts."""
+        scores, choices = zip(*self._run(model, "scoring and routing", surprisals_and_experts), strict=True)
+        return self._by_word([Surprisals(*each) for each in scores]), choices
+
+    def _run(self, model: Measured, stage: str, metric: Callable[..., Any], **options: Any) -> list[Any]:
+        """Returns what `metric` gives for each text. Copies run once, and each opening on its own."""
         initial, texts = self._tokenizer.word_initial, list(map(tuple, self.tokens))
         keys, scored = list(zip(self._opened.openings, texts, strict=True)), {}
         for index, bos in enumerate(dict.fromkeys(self._opened.openings)):
             distinct = list(dict.fromkeys(tokens for opening, tokens in keys if opening == bos))
-            stage = f"scoring, kind {index + 1}" if index else "scoring"
-            options = {"bos": bos, "word_initial": initial, "window": window}
-            found = run_metric(model, stage, token_surprisals, distinct, **options)
-            scored |= {(bos, tokens): Surprisals(*each) for tokens, each in zip(distinct, found, strict=True)}
-        scores = [scored[key] for key in keys]
-        return scores, [text.surprisals(each, initial) for text, each in zip(self.texts, scores, strict=True)]
+            name = f"{stage}, kind {index + 1}" if index else stage
+            found = run_metric(model, name, metric, distinct, bos=bos, word_initial=initial, **options)
+            scored |= {(bos, tokens): each for tokens, each in zip(distinct, found, strict=True)}
+        return [scored[key] for key in keys]
+
+    def _by_word(self, scores: Sequence[Surprisals]) -> list[Float[np.ndarray, "2 word"]]:
+        initial = self._tokenizer.word_initial
+        return [text.surprisals(each, initial) for text, each in zip(self.texts, scores, strict=True)]
 
     def all_notes(self, words: pd.DataFrame) -> list[str]:
         """Returns the notes on the spelling, and on what the table of `words` leaves empty."""

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
 from ...models.config import ModelConfig
+from ...models.custom import departure
 from ...models.decoder import Decoder
 from ...models.devices.placement import fetch
 from ...models.errors import HeadwiseError, parse_choice
@@ -98,7 +99,11 @@ def ablation_sweep(
     if not len(layers) or not len(ablations):
         raise HeadwiseError("a sweep needs at least one layer and one ablation")
     distinct_layers = list(dict.fromkeys(layers))
-    asked = [tuple(_cut(config, *each, layer) for layer in distinct_layers) for each in ablations]
+    same = _same_cuts(model, ablations, replace)
+    asked = [
+        tuple(_cut(config, *same.get(each, each), layer) for layer in distinct_layers)
+        for each in map(Ablation._make, ablations)
+    ]
     check_ablations(config, [site for site, _ in ablations], layers, replace)
     cuts = list(dict.fromkeys(asked))
     variants = [
@@ -146,6 +151,15 @@ def _effects(measured: Float[np.ndarray, "2 text layer ablation length"], bos: i
     loss = np.full_like(kl, np.nan)
     loss[..., first:] = np.cumsum(token_loss[..., first:], axis=-1) / np.arange(1, kl.shape[-1] - first + 1)
     return Effects(kl, loss, token_loss)
+
+
+def _same_cuts(model: Decoder, ablations: Sequence[Ablation], replace: str) -> dict[Ablation, Ablation]:
+    """Only a linear map lies between all heads and all channels, so one run can serve both."""
+    heads, channels = Ablation("head"), Ablation("channels")
+    if heads not in ablations or channels not in ablations or departure(model):
+        return {}
+    has_bias = any(block.attention.output.bias is not None for block in model.blocks)
+    return {channels: heads} if replace == "mean" or (replace == "zero" and not has_bias) else {}
 
 
 def _cut(config: ModelConfig, site: str, unit: int | str, layer: int) -> tuple[str, tuple[int, ...]]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from ...models.config import Experts, ModelConfig
 from ...models.decoder import Decoder
@@ -15,6 +15,9 @@ from ..engine.caching import Cache, for_job
 from ..engine.packing import Tokens
 from ..engine.reading import read_sites
 from ..engine.stage import Captured
+from .surprisal import Surprisals, score_and_read
+
+_SITES = ("experts", "expert_weights")
 
 
 def require_experts(config: ModelConfig, name: str = "the model") -> Experts:
@@ -43,13 +46,30 @@ def chosen_experts(
     experts, cache = require_experts(model.config), for_job(cache, model, texts, "experts", bos)
     shape = (len(texts), len(model.config.sparse_layers), max(map(len, texts)), experts.top_k)
     choices = np.full(shape, -1, np.int32)
-    for text, values in read_sites(
-        model, texts, bos, ("experts", "expert_weights"), _chosen, cache, progress
-    ):
-        if (values < 0).any():
-            raise HeadwiseError("a router gave NaN or infinity; check the model's weights")
-        choices[text, :, : len(texts[text])] = values[bos is not None :].swapaxes(0, 1)
+    for text, values in read_sites(model, texts, bos, _SITES, _chosen, cache, progress):
+        choices[text, :, : len(texts[text])] = _by_layer(values)[:, bos is not None :]
     return choices
+
+
+def surprisals_and_experts(
+    model: Decoder,
+    texts: Sequence[Tokens],
+    *,
+    bos: int | None,
+    word_initial: Bool[np.ndarray, " vocab"] | None = None,
+    cache: Cache | None = None,
+    progress: Progress | None = None,
+) -> list[tuple[Surprisals, Int[np.ndarray, "layer position k"]]]:
+    """Each text's `token_surprisals` and `chosen_experts`, from one pass."""
+    top_k = require_experts(model.config).top_k
+    scored = score_and_read(model, texts, bos, word_initial, None, cache, progress, _SITES, _chosen)
+    return [(surprisals, _by_layer(read.reshape(len(read), -1, top_k))) for surprisals, read in scored]
+
+
+def _by_layer(chosen: Shaped[np.ndarray, "position layer k"]) -> Int[np.ndarray, "layer position k"]:
+    if (chosen < 0).any():
+        raise HeadwiseError("a router gave NaN or infinity; check the model's weights")
+    return chosen.swapaxes(0, 1).astype(np.int32)
 
 
 def strongest_neuron_blocks(

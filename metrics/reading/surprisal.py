@@ -1,12 +1,12 @@
 """The surprisal of each token, and the probability of a word boundary after it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from ...models.decoder import Decoder
 from ...models.ends import Unembed
@@ -16,7 +16,8 @@ from ..engine.batching import Progress, map_packs
 from ..engine.caching import Cache, for_job
 from ..engine.custom_models import check_model
 from ..engine.packing import Pack, Packing, Tokens, stacked
-from ..engine.passes import check_texts, final_states
+from ..engine.passes import check_texts, run_packs
+from ..engine.stage import Captured
 from ..engine.vocabulary import Chunks
 
 
@@ -64,10 +65,12 @@ def _score(
     tokens: Int[Array, "pack slot"],
     previous: Int[Array, "pack slot"],
     classes: Bool[Array, "vocab 3"],
-) -> Float[Array, "pack slot 3"]:
-    """Each slot's surprisal, and that of classes 1 and 2 after it. Class 0 is the whole vocabulary."""
+    readings: list[Shaped[Array, "pack slot value"]],
+) -> Float[Array, "pack slot values"]:
+    """Each slot's surprisal, that of classes 1 and 2 after it, and its `readings`. Class 0 is all tokens."""
     surprisal, masses = target_surprisals(final, unembed, tokens, previous, classes)
-    return jnp.concatenate([surprisal[..., None], masses[..., :1] - masses[..., 1:]], axis=-1) / jnp.log(2)
+    nats = jnp.concatenate([surprisal[..., None], masses[..., :1] - masses[..., 1:]], axis=-1)
+    return jnp.concatenate([nats / jnp.log(2), *(each.astype(nats.dtype) for each in readings)], axis=-1)
 
 
 def check_window(window: int | None, context: int, bos: bool) -> int:
@@ -94,6 +97,22 @@ def token_surprisals(
     A longer text than `window` is read in windows that each start half a window after the last,
     and each have a BOS. A token is scored in the first window that holds it.
     """
+    scored = score_and_read(model, texts, bos, word_initial, window, cache, progress)
+    return [surprisals for surprisals, _ in scored]
+
+
+def score_and_read(
+    model: Decoder,
+    texts: Sequence[Tokens],
+    bos: int | None,
+    word_initial: Bool[np.ndarray, " vocab"] | None,
+    window: int | None,
+    cache: Cache | None,
+    progress: Progress | None,
+    sites: tuple[str, ...] = (),
+    read: Callable[[Captured], Shaped[Array, "pack slot value"]] | None = None,
+) -> list[tuple[Surprisals, Float[np.ndarray, "token values"]]]:
+    """As `token_surprisals`. In the same pass it can `read` the `sites`, of one layer after another."""
     config = model.config
     window = check_window(window, config.context, bos is not None)
     stride = window // 2
@@ -104,17 +123,20 @@ def token_surprisals(
     ]
     pieces = [texts[text][start : start + window] for text, start in places]
     check_texts(model, pieces, bos)
-    shortcuts = check_model(model)
+    shortcuts = check_model(model, sites)
     initial = np.zeros(config.vocab_size, bool) if word_initial is None else np.asarray(word_initial)
     eos = np.isin(np.arange(config.vocab_size), config.eos_tokens)
     classes = jax.device_put(np.stack([np.ones_like(eos), initial | eos, ~initial], axis=1))
-    cache = for_job(cache, model, texts, "surprisal", bos, window, initial)
+    cache = for_job(cache, model, texts, "surprisal", bos, window, initial, *sites)
 
     def compute(packs: Sequence[Pack]) -> Array:
         tokens, previous = stacked(packs, "tokens"), stacked(packs, "previous")
-        return _score(final_states(model, packs), model.unembed, tokens, previous, classes)
+        final, readings = None, []
+        for _, final, seen in run_packs(model, packs, sites):  # noqa: B007  (the last output is scored)
+            readings += [read(seen)] if read and seen else []
+        return _score(final, model.unembed, tokens, previous, classes, readings)
 
-    by_text = [np.full((len(tokens) + 1, 3), np.nan) for tokens in texts]
+    by_text: dict[int, np.ndarray] = {}
     packing = Packing(pieces, bos, shares_bos=shortcuts.bos)
     # A class of tokens may be empty, and its surprisal infinite.
     by_piece = map_packs(
@@ -123,9 +145,12 @@ def token_surprisals(
     for piece, scores in by_piece:
         text, start = places[piece]
         # Row i is the distribution before the piece's token i, so a token and its boundary share one.
-        rows = np.full((len(pieces[piece]) + 1, 3), np.nan)
+        rows = np.full((len(pieces[piece]) + 1, scores.shape[1]), np.nan)
         rows[-len(scores) :, 1:], rows[-len(scores) : -1, 0] = scores[:, 1:], scores[1:, 0]
         first = window - stride if start else 0
         stop = len(rows) if start + window >= len(texts[text]) else window
+        if text not in by_text:
+            by_text[text] = np.full((len(texts[text]) + 1, scores.shape[1]), np.nan)
         by_text[text][start + first : start + stop] = rows[first:stop]
-    return [Surprisals(each[:-1, 0], each[:, 1], each[0, 2]) for each in by_text]
+    in_order = (by_text[text] for text in range(len(texts)))
+    return [(Surprisals(each[:-1, 0], each[:, 1], each[0, 2]), each[1:, 3:]) for each in in_order]

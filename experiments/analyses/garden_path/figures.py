@@ -12,7 +12,7 @@ from ...runs.result import Tables
 _REGIONS = ("critical region", "spill-over word 1", "spill-over word 2")
 _COSTS = ("cost", "spillover_1", "spillover_2")
 CUTS = {"head": "heads", "channels": "attention output", "bias": "bias alone"}
-WINDOWS = {"critical": "identical tokens", "sentence": "whole sentence"}
+WINDOWS = {"critical": "identical tokens", "same_length": "same length", "sentence": "whole sentence"}
 _MOST_TYPES = 23  # the tables hold all
 
 
@@ -87,15 +87,19 @@ def ablation(table: pd.DataFrame) -> Figure:
 
 
 def fixation(table: pd.DataFrame) -> Figure:
-    figure, cells = plots.row(2)
-    styles = {"critical": plots.series_style(0), "sentence": plots.series_style(1)}
+    figure, cells = plots.wrapped(2, 1, "", "")
+    styles = {window: plots.series_style(place) for place, window in enumerate(WINDOWS)}
+    chance: dict[str, Any] = {"color": styles["sentence"]["color"], "linestyle": ":", "linewidth": 1.2}
     for axes, measure, unit in zip(cells, ("entropy", "persistence"), ("bits", "tokens"), strict=True):
-        for shift, (window, style) in zip((-0.12, 0.12), styles.items(), strict=True):
+        for shift, (window, style) in zip((-0.22, 0, 0.22), styles.items(), strict=True):
             rows = table[(table.measure == measure) & (table.window == window)]
             plots.interval_points(axes, rows.layer + shift, rows, "difference", **style)
-        plots.layer_axis(axes, f"garden path − control ({unit})")
-        axes.set_title(measure)
-    plots.legend(figure, {WINDOWS[window]: style for window, style in styles.items()})
+        rows = table[(table.measure == measure) & (table.window == "sentence")]
+        axes.plot(np.add.outer(rows.layer.to_numpy(), [-0.5, 0.5]).ravel(), rows.chance.repeat(2), **chance)
+        plots.layer_axis(axes, unit)
+        axes.set_title(f"{measure}, garden path − control")
+    named = {WINDOWS[window]: style for window, style in styles.items()}
+    plots.legend(figure, named | {"whole sentence, by chance": chance}, columns=2)
     return figure
 
 

@@ -1,9 +1,11 @@
 """The garden-path measure: scores the sentences, and makes every table that applies."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
-from ....metrics.reading.choices import chosen_experts, require_experts, strongest_neuron_blocks
+from ....metrics.reading.choices import require_experts, strongest_neuron_blocks
 from ....models.config import ModelConfig
 from ....models.decoder import Decoder
 from ....models.errors import HeadwiseError, naming
@@ -11,7 +13,7 @@ from ....weights.tokenizers.tokenizer import Tokenizer
 from ...inputs import Texts
 from ...inputs.stimuli import Stimuli
 from ...report.section import Section
-from ...runs.stages import Measured, run_metric
+from ...runs.stages import Measured
 from ..measure import Arms, Label, Material, Measure, Reading
 from ..words import Spelled
 from .ablation import ablation_table
@@ -37,6 +39,11 @@ def spell(stimuli: Stimuli, tokenizer: Tokenizer, context: int, *, prefix_space:
     return spelled
 
 
+def _score(model: Measured, spelled: Spelled) -> tuple[Sequence[np.ndarray], Sequence[np.ndarray]]:
+    """Returns each sentence's surprisals by word, and in a mixture its tokens' experts."""
+    return spelled.score_and_route(model) if model.config.sparse_layers else (spelled.score(model)[1], [])
+
+
 def measure_garden_path(
     model: Measured, spelled: Spelled, pairs: Pairs, *, layers: list[int], human: np.ndarray | None, seed: int
 ) -> dict[str, pd.DataFrame]:
@@ -44,14 +51,13 @@ def measure_garden_path(
 
     `layers` are those to ablate, and `human` holds human effects by pair and region.
     """
-    _, by_word = spelled.score(model)
+    by_word, choices = _score(model, spelled)
     tables = cost_tables(pairs, by_word, seed) | sentence_tables(pairs, spelled.texts, by_word)
     tables["curves"] = curves_table(pairs, by_word, seed)
     if layers:
         intact = tables["items"].cost.to_numpy()
         tables["ablation"] = ablation_table(model, spelled, pairs, intact, layers)
     if model.config.sparse_layers:
-        choices = run_metric(model, "routing", chosen_experts, spelled.tokens, bos=spelled.bos)
         tables["fixation"] = fixation_table(
             choices, model.config.sparse_layers, require_experts(model.config).count, pairs, spelled, seed
         )
@@ -74,17 +80,17 @@ def _spelled(config: ModelConfig, material: Material) -> Spelled:
 def _read(model: Decoder, material: Material) -> Reading:
     """Fixation is garden path minus control, on the critical tokens, averaged over the layers."""
     config, pairs, spelled = model.config, Pairs(material.stimuli()), _spelled(model.config, material)
-    summary = cost_tables(pairs, spelled.score(model)[1], material.seed)["summary"]
+    by_word, choices = _score(model, spelled)
+    summary = cost_tables(pairs, by_word, material.seed)["summary"]
     numbers = {
         "reanalysis_cost" + ("" if kind == POOLED else f"_{kind}"): cost
         for kind, cost in zip(summary["type"], summary.cost, strict=True)
     }
     if config.experts and config.sparse_layers:
         layers, count = config.sparse_layers, config.experts.count
-        choices = chosen_experts(model, spelled.tokens, bos=spelled.bos)
     else:
         layers, count = range(config.layers), min(_NEURON_BLOCKS, config.ffn_width)
-        choices = strongest_neuron_blocks(model, spelled.tokens, count, bos=spelled.bos)
+        choices = list(strongest_neuron_blocks(model, spelled.tokens, count, bos=spelled.bos))
     fixation = fixation_table(choices, layers, count, pairs, spelled, material.seed)
     for measure, rows in fixation[fixation.window == "critical"].groupby("measure"):
         numbers[f"fixation_{measure}"] = rows.difference.mean()

@@ -7,7 +7,7 @@ import pandas as pd
 from ....metrics.statistics.intervals import MIN_FOR_INTERVAL
 from ...report.passages import SHADING, passages
 from ...report.section import Section
-from ...report.wording import counted, holm_tests, intervals, number, p_value
+from ...report.wording import counted, holm_tests, intervals, listed, number, p_value
 from ...runs.result import Result, Tables
 from . import figures
 
@@ -48,7 +48,34 @@ def finding(model: str, tables: Tables) -> str:
     if _is_suite(tables):
         whole = tables["accuracy"].query("whole").iloc[0]
         sentence += f" The suite's first prediction holds for {whole.correct} of {counted(whole.n, 'item')}."
-    return sentence
+    return sentence + (_routing(tables["fixation"], first) if "fixation" in tables else "")
+
+
+def _routing(fixation: pd.DataFrame, where: str) -> str:
+    """Says in how many layers routing differs, with the windows that length cannot explain first."""
+    tested = fixation[fixation.n >= MIN_FOR_INTERVAL]
+    if tested.empty:
+        return " There are too few items to say what its routing does."
+
+    def layers(measure: str, window: str, less: str, more: str) -> str:
+        shown = tested[(tested.measure == measure) & (tested.window == window) & (tested.p_holm < 0.05)]
+        counts = {less: (shown.difference < 0).sum(), more: (shown.difference > 0).sum()}
+        parts = [f"{way} in {count}" for way, count in counts.items() if count] or ["shown to differ in 0"]
+        return f"{listed(parts)} of {counted(fixation.layer.nunique(), 'layer')}"
+
+    text = (
+        f" At the same length, the entropy of its routing in {where} is "
+        f"{layers('entropy', 'same_length', 'lower', 'higher')}, and persistence is "
+        f"{layers('persistence', 'same_length', 'shorter', 'longer')}."
+    )
+    if (tested.window == "critical").any():
+        text += f" On identical tokens the entropy is {layers('entropy', 'critical', 'lower', 'higher')}."
+    whole = tested.query("measure == 'entropy' and window == 'sentence'")
+    return text + (
+        f" Over whole sentences it is {layers('entropy', 'sentence', 'lower', 'higher')}: the mean "
+        f"difference is {number(whole.difference.mean())} bits, and their lengths alone predict "
+        f"{number(whole.chance.mean())}."
+    )
 
 
 def _tests(rows: pd.DataFrame, value: str) -> dict[str, Any]:
@@ -177,14 +204,17 @@ def _fixation(tables: Tables) -> Section:
         "Expert fixation",
         "Fixation would be a lower entropy of the tokens' first-choice experts in a garden path. "
         f"{(rows.p_holm < 0.05).sum()} of {counted(rows.p.count(), 'test')} pass 0.05 after Holm's "
-        "correction. The main comparison is on identical tokens: the critical region and its spill-over. "
-        "Whole sentences differ in length and in words, which moves both measures by itself.",
+        "correction. A shorter sentence has a lower entropy even if its tokens are routed at random: “by "
+        "chance” is the difference that shuffled tokens give at the sentences' lengths. Two comparisons are "
+        "free of that. For the same length, the longer sentence's surplus tokens are not counted, from where "
+        "the two first differ. Identical tokens are the critical region and its spill-over.",
         figures.fixation(rows),
         "fixation",
         rows[["layer"]].assign(
             measure=rows.measure.map({"entropy": "entropy (bits)", "persistence": "persistence (tokens)"}),
             over=rows.window.map(figures.WINDOWS),
             **holm_tests(rows),
+            **{"by chance": rows.chance.map(number)},
             items=rows.n,
         ),
     )

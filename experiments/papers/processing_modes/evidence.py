@@ -14,8 +14,9 @@ from ....metrics.statistics.paired import paired_test
 from ....metrics.statistics.prefixes import shared_prefixes
 from ....metrics.statistics.transition import short_and_long_means
 from ...analyses.cooperation.measure import by_text_and_length
+from ...analyses.garden_path.figures import WINDOWS
 from ...report.verdicts import course
-from ...report.wording import with_interval
+from ...report.wording import number, with_interval
 from .differences import COSTS, cost_difference
 from .entries import PROTOCOLS, RATIO_PROTOCOLS, Entry, having
 
@@ -175,11 +176,14 @@ def fixation(measure: str, entries: Sequence[Entry], seed: int) -> Iterator[Evid
         for window, rows in table[table.measure == measure].groupby("window"):
             lower = rows[rows.difference < 0]
             row = (lower if len(lower) else rows).nsmallest(1, "p").iloc[0]
-            protocol = "identical tokens" if window == "critical" else "whole sentence"
             holds = bool(row.difference < 0 and row.p_holm < 0.05)
             detail = f"layer {row.layer}: p = {row.p:.2g}, Holm {row.p_holm:.2g}"
+            if row.chance:
+                detail += f"; the lengths alone predict {number(row.chance)}"
             estimate = row.difference, row.ci_low, row.ci_high
-            yield Evidence(protocol, [entry], f"difference in {measure}", *estimate, holds, detail)
+            yield Evidence(
+                WINDOWS[str(window)], [entry], f"difference in {measure}", *estimate, holds, detail
+            )
 
 
 def moe_cost(entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:

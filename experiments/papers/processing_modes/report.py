@@ -40,9 +40,9 @@ def finding(models: str, tables: Tables) -> str:
 def notes(tables: Tables, *, packaged: bool) -> list[str]:
     models = tables["models"]
     remarks = [
-        "These models differ in tokenizer, size and training data as well as in architecture, so no "
-        "difference here shows what the architecture causes, and a length in tokens is not the same text "
-        "in each. “headwise study kv-sharing” and “headwise study experts” vary one thing at a time."
+        "Models differ in tokenizer, size, training data and instruction tuning as well as in architecture, "
+        "so no difference here shows what the architecture causes, and a length in tokens is not the same "
+        "text in each. “headwise study kv-sharing” and “headwise study experts” vary one thing at a time."
     ]
     if tiny := models[(models.parameters < TINY).fillna(False)].model.tolist():
         remarks.append(

@@ -13,7 +13,13 @@ from scipy import stats
 from tiny import captured, checkpoint_folder, distributions
 
 from headwise.experiments import garden_path, surprisal
+from headwise.experiments.analyses.corpus import load_stimuli
 from headwise.experiments.analyses.garden_path.ablation import _share_removed
+from headwise.experiments.analyses.garden_path.fixation import fixation_table
+from headwise.experiments.analyses.garden_path.measure import spell
+from headwise.experiments.analyses.garden_path.pairs import Pairs
+from headwise.experiments.analyses.garden_path.report import _routing
+from headwise.experiments.analyses.options import StimulusOptions
 from headwise.experiments.report.wording import number
 from headwise.models import HeadwiseError
 from headwise.weights import load_model, load_tokenizer
@@ -191,35 +197,98 @@ def test_human_effects_are_correlated_within_type(biased, stimuli, result, tmp_p
 
 
 @pytest.mark.slow
-def test_fixation_equals_a_plain_loop_over_identical_tokens(stimuli, tmp_path):
+def entropy_and_persistence(first):
+    return [
+        stats.entropy(list(Counter(first).values()), base=2),
+        len(first) / len(list(itertools.groupby(first))),
+    ]
+
+
+def test_fixation_equals_a_plain_loop_in_each_window(stimuli, tmp_path):
     folder = checkpoint_folder(tmp_path / "model", "olmoe", tokenizer=True, bos_token_id=0)
     result = garden_path(folder, stimuli, out=tmp_path / "out")
     table = result["fixation"]
     model, tokenizer = load_model(folder), load_tokenizer(folder)
 
-    def measures(sentence, window):
+    def windows(sentence):
+        """The first choices in each window. A control's cue is what it has more than its garden path."""
         text = sentence.replace("*", "")
         tokens = tokenizer.encode(text)
         first = captured(model, np.pad(tokens, (0, 32 - len(tokens)))[None], "1.experts")[0, :, 0].tolist()
-        ends = (text.split(" fell")[0], text.removesuffix(" floor.")) if window == "critical" else ("", text)
-        first = first[slice(*(len(tokenizer.encode(each)) for each in ends))]
-        return [
-            stats.entropy(list(Counter(first).values()), base=2),
-            len(first) / len(list(itertools.groupby(first))),
-        ]
-
-    for window in ("critical", "sentence"):
-        differences = [
-            np.subtract(measures(row.garden_path, window), measures(row.control, window))
-            for row in PAIRS.itertuples()
-        ]
-        np.testing.assert_allclose(
-            table[(table.layer == 1) & (table.window == window)].difference,
-            np.mean(differences, 0),
-            atol=1e-4,
+        before_cue = text.split(" the ")[0].removesuffix(",").removesuffix(" that")
+        cue, noun, critical, last = (
+            len(tokenizer.encode(each))
+            for each in (
+                before_cue,
+                text.split(" the ")[0],
+                text.split(" fell")[0],
+                text.removesuffix(" floor."),
+            )
         )
+        return {
+            "critical": first[critical:last],
+            "same_length": first[1:cue] + first[noun : len(tokens)],
+            "sentence": first[1 : len(tokens)],
+        }
+
+    chosen = [(windows(row.garden_path), windows(row.control)) for row in PAIRS.itertuples()]
+    rows = table[table.layer == 1].set_index("window")
+    for window in ("critical", "same_length", "sentence"):
+        differences = [
+            np.subtract(*(entropy_and_persistence(each[window]) for each in pair)) for pair in chosen
+        ]
+        np.testing.assert_allclose(rows.difference[window], np.mean(differences, 0), atol=1e-4)
+    assert not rows.chance[["critical", "same_length"]].any()
     assert table.p_holm.min() == pytest.approx(min(table.p.min() * table.p.count(), 1))
     assert_displays_well(result)
+
+
+@pytest.fixture(scope="module")
+def fixation_of(biased, tmp_path_factory):
+    """Gives the table of two layers of 64 experts, from a function of a sentence's role and length."""
+    rows = [
+        {"garden_path": f"{a} {b} *fell*", "control": f"{a} {b} that was *fell*"}
+        for a, b in itertools.product(NOUNS, NOUNS)
+    ]
+    path = saved(pd.DataFrame(rows), tmp_path_factory.mktemp("long") / "pairs.csv")
+    pairs = Pairs(load_stimuli(StimulusOptions(stimuli=path), None))
+    spelled = spell(pairs.stimuli, load_tokenizer(biased), 128, prefix_space=False, bos=True)
+    garden_paths = {first for first, _ in pairs.members}
+
+    def table(route):
+        choices = [route(at in garden_paths, len(each))[..., None] for at, each in enumerate(spelled.tokens)]
+        return fixation_table(choices, [0, 1], 64, pairs, spelled, 0)
+
+    return table, np.array([[len(spelled.tokens[each]) for each in pair] for pair in pairs.members])
+
+
+@pytest.mark.slow
+def test_random_routing_fixates_only_over_whole_sentences_and_as_much_as_chance_predicts(fixation_of):
+    (table_of, lengths), rng = fixation_of, np.random.default_rng(0)
+    table = table_of(lambda _, length: rng.integers(64, size=(2, length)))
+    by_length = {
+        length: stats.entropy(rng.multinomial(length, np.ones(64) / 64, 5000), base=2, axis=1).mean()
+        for length in np.unique(lengths)
+    }
+    wanted = np.mean([by_length[short] - by_length[long] for short, long in lengths])
+    whole = table.query("measure == 'entropy' and window == 'sentence'")
+    assert wanted < -0.2
+    np.testing.assert_allclose(whole.chance, wanted, atol=0.02)
+    headline = _routing(table, "a garden path")
+    assert "the entropy of its routing in a garden path is shown to differ in 0 of 2 layers" in headline
+    assert "Over whole sentences it is lower in 2 of 2 layers" in headline
+
+
+@pytest.mark.slow
+def test_a_layer_that_fixates_is_found_at_the_same_length(fixation_of):
+    rng = np.random.default_rng(0)
+    table = fixation_of[0](
+        lambda fixates, length: rng.integers([[64], [2 if fixates else 64]], size=(2, length))
+    )
+    shown = table.query("window == 'same_length' and p_holm < 0.05")
+    assert shown.layer.tolist() == [1, 1]
+    headline = _routing(table, "a garden path")
+    assert "is lower in 1 of 2 layers, and persistence is longer in 1 of 2 layers" in headline
 
 
 @pytest.mark.slow

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 from cases import VOCAB
-from tiny import distributions, random_model
+from tiny import captured, distributions, random_model
 
 from headwise.metrics import token_surprisals
+from headwise.metrics.reading.choices import surprisals_and_experts
 from headwise.models import HeadwiseError
 
 RNG = np.random.default_rng(0)
@@ -53,3 +54,16 @@ def test_a_token_is_scored_in_the_first_window_that_holds_it(model, bos, window,
 def test_an_impossible_window_is_refused(model, window):
     with pytest.raises(HeadwiseError, match=f"the window must hold 2 to .* not {window}"):
         token_surprisals(model, [[1]], bos=0, window=window)
+
+
+@pytest.mark.parametrize("bos", [5, pytest.param(None, marks=pytest.mark.slow)])
+def test_one_pass_gives_a_mixtures_surprisals_and_experts(bos):
+    model, front = random_model("olmoe"), [bos] * (bos is not None)
+    texts = [np.random.default_rng(length).integers(VOCAB, size=length).tolist() for length in (9, 1, 20)]
+    for text, (found, experts) in zip(texts, surprisals_and_experts(model, texts, bos=bos), strict=True):
+        tokens = np.pad(front + text, (0, 20 - len(text)))
+        own = slice(len(front), len(front + text))
+        wanted = [captured(model, tokens[None], f"{at}.experts")[0, own] for at in model.config.sparse_layers]
+        np.testing.assert_array_equal(experts, wanted)
+        bits = -np.log2(distributions(model, tokens)[range(len(tokens) - 1), tokens[1:]])
+        np.testing.assert_allclose(found.tokens[1 - len(front) :], bits[: own.stop - 1], atol=1e-4)
