@@ -21,6 +21,7 @@ from .packing import Pack, Packing
 
 T = TypeVar("T")
 Progress = Callable[[float], None]  # called with the share of the work that is done
+_MOST_INTACT_BYTES = 2**30
 
 
 def token_bytes(config: ModelConfig, slots: int) -> int:
@@ -63,11 +64,14 @@ def packs_per_call(config: ModelConfig, slots: int, weight_bytes: int) -> int:
     """The most packs that a sweep runs at once on each device, which holds `weight_bytes` of the model.
 
     Their intact run, which is each token's distribution and its input to each layer, may take a quarter of
-    the memory that a call does. Beside large weights, it is one pack.
+    the memory that a call does. Beside weights that fill an accelerator, it is one pack. A CPU may take
+    a quarter as much as the weights, up to a limit, since every call reads them all, however few its tokens.
     """
     if weight_bytes > WEIGHTS_SHARE * (device_bytes() or math.inf):
         return 1
     room = tokens_per_call(config, slots) * token_bytes(config, slots) // 4
+    if not device_bytes():
+        room = max(room, min(weight_bytes // 4, _MOST_INTACT_BYTES))
     return max(room // (4 * (3 * config.vocab_size + config.layers * config.width)) // slots, 1)
 
 
