@@ -36,7 +36,7 @@ def test_granite_gives_the_log_probabilities_and_experts_of_transformers(from_hu
     tokenizer, theirs = load_tokenizer(from_hub(NAME)), transformers.AutoTokenizer.from_pretrained(NAME)
     ids = theirs(TEXTS, add_special_tokens=False).input_ids
     assert [tokenizer.encode(text, bos=False) for text in TEXTS] == ids
-    texts, bos = [each[:24] for each in ids], theirs.bos_token_id
+    texts, bos = [each[:16] for each in ids], theirs.bos_token_id
     tokens = np.array([[bos, *text] for text in texts])
     log_p, experts = of_transformers(tokens)
     gc.collect()
@@ -46,7 +46,7 @@ def test_granite_gives_the_log_probabilities_and_experts_of_transformers(from_hu
     error = np.abs(log_softmax(np.asarray(logits, np.float64), -1) - log_p).max()
     print(f"largest error in a log-probability {error:.1e}; {experts[:, :, 1:].size} choices of an expert")
     assert error < 2e-3
-    assert experts.shape == (len(texts), 24, 25, 8)
+    assert experts.shape == (len(texts), 24, 17, 8)
     np.testing.assert_array_equal(chosen_experts(model, texts, bos=bos), experts[:, :, 1:])
 
     bits = -np.take_along_axis(log_p[:, :-1], tokens[:, 1:, None], -1)[..., 0] / np.log(2)

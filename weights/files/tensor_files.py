@@ -4,13 +4,14 @@ import fnmatch
 import json
 import math
 import mmap
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import ml_dtypes  # noqa: F401  (teaches NumPy about bfloat16)
 import numpy as np
@@ -97,17 +98,26 @@ def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     return np.frombuffer(memory, dtype, count).reshape(shape)
 
 
-def _fill(memory: np.ndarray, path: Path, offset: int) -> None:
+def _version(file: BinaryIO) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
+
+
+def _fill(memory: np.ndarray, path: Path, version: tuple[int, int], offset: int) -> None:
     """Reads bytes of a file in several threads. Most of the time goes to the first touch of each page."""
 
     def read(start: int) -> None:
         with path.open("rb") as file:
             file.seek(offset + start)
-            if file.readinto((piece := memory[start : start + _PIECE_BYTES]).data) < len(piece):
-                raise HeadwiseError(f"{path} was cut short while it was being read")
+            file.readinto(memory[start : start + _PIECE_BYTES].data)
+            if _version(file) != version:
+                raise HeadwiseError(f"{path} changed while it was being read; try again")
 
-    with ThreadPoolExecutor(_READERS) as pool:
-        list(pool.map(read, range(0, len(memory), _PIECE_BYTES)))
+    try:
+        with ThreadPoolExecutor(_READERS) as pool:
+            list(pool.map(read, range(0, len(memory), _PIECE_BYTES)))
+    except OSError as error:
+        raise HeadwiseError(f"{path} could no longer be read: {error.strerror}") from None
 
 
 def _open_safetensors(path: Path) -> Tensors:
@@ -121,7 +131,7 @@ def _open_safetensors(path: Path) -> Tensors:
         raise HeadwiseError(f"{path} is truncated or damaged ({error}); fetch it again") from None
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        start = file.tell()
+        start, version = file.tell(), _version(file)
 
     def read(name: str) -> np.ndarray:
         dtype = header[name]["dtype"]
@@ -129,7 +139,7 @@ def _open_safetensors(path: Path) -> Tensors:
             kind = f"{dtype}, which is FP8" if dtype.startswith("F8") else dtype
             raise HeadwiseError(f"{path}: {name} has type {kind}; only 16- and 32-bit floats are supported")
         tensor = aligned_empty(header[name]["shape"], _DTYPES.get(dtype, "uint8"))
-        _fill(tensor.reshape(-1).view(np.uint8), path, start + header[name]["data_offsets"][0])
+        _fill(tensor.reshape(-1).view(np.uint8), path, version, start + header[name]["data_offsets"][0])
         return tensor
 
     return {name: partial(read, name) for name in names}

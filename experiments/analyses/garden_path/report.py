@@ -72,8 +72,8 @@ def _routing(fixation: pd.DataFrame, where: str) -> str:
         text += f" On identical tokens the entropy is {layers('entropy', 'critical', 'lower', 'higher')}."
     whole = tested.query("measure == 'entropy' and window == 'sentence'")
     return text + (
-        f" Over whole sentences it is {layers('entropy', 'sentence', 'lower', 'higher')}: the mean "
-        f"difference is {number(whole.difference.mean())} bits, and their lengths alone predict "
+        f" Over whole sentences the entropy is {layers('entropy', 'sentence', 'lower', 'higher')}: the "
+        f"mean difference is {number(whole.difference.mean())} bits, and their lengths alone predict "
         f"{number(whole.chance.mean())}."
     )
 
@@ -205,9 +205,10 @@ def _fixation(tables: Tables) -> Section:
         "Fixation would be a lower entropy of the tokens' first-choice experts in a garden path. "
         f"{(rows.p_holm < 0.05).sum()} of {counted(rows.p.count(), 'test')} pass 0.05 after Holm's "
         "correction. A shorter sentence has a lower entropy even if its tokens are routed at random: “by "
-        "chance” is the difference that shuffled tokens give at the sentences' lengths. Two comparisons are "
-        "free of that. For the same length, the longer sentence's surplus tokens are not counted, from where "
-        "the two first differ. Identical tokens are the critical region and its spill-over.",
+        "chance” is the difference between stretches as long as the two, taken anywhere in the stimuli. "
+        "Two comparisons are free of that. For the same length, the tokens that the longer sentence adds are "
+        "not counted, and p also allows for the gap that they leave. Identical tokens are the critical "
+        "region and its spill-over.",
         figures.fixation(rows),
         "fixation",
         rows[["layer"]].assign(

@@ -172,14 +172,14 @@ def moe_routing(entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
 
 def fixation(measure: str, entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
     for entry in (each for each in having(entries, "garden-path") if each.sparse):
-        table = entry.results["garden-path"]["fixation"].dropna(subset="p")
+        table = entry.results["garden-path"]["fixation"].dropna(subset=["p", "ci_low"])
         for window, rows in table[table.measure == measure].groupby("window"):
             lower = rows[rows.difference < 0]
             row = (lower if len(lower) else rows).nsmallest(1, "p").iloc[0]
             holds = bool(row.difference < 0 and row.p_holm < 0.05)
             detail = f"layer {row.layer}: p = {row.p:.2g}, Holm {row.p_holm:.2g}"
             if row.chance:
-                detail += f"; the lengths alone predict {number(row.chance)}"
+                detail += f"; chance alone predicts {number(row.chance)}"
             estimate = row.difference, row.ci_low, row.ci_high
             yield Evidence(
                 WINDOWS[str(window)], [entry], f"difference in {measure}", *estimate, holds, detail

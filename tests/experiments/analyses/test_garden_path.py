@@ -15,7 +15,7 @@ from tiny import captured, checkpoint_folder, distributions
 from headwise.experiments import garden_path, surprisal
 from headwise.experiments.analyses.corpus import load_stimuli
 from headwise.experiments.analyses.garden_path.ablation import _share_removed
-from headwise.experiments.analyses.garden_path.fixation import fixation_table
+from headwise.experiments.analyses.garden_path.fixation import _same_length, fixation_table
 from headwise.experiments.analyses.garden_path.measure import spell
 from headwise.experiments.analyses.garden_path.pairs import Pairs
 from headwise.experiments.analyses.garden_path.report import _routing
@@ -196,7 +196,6 @@ def test_human_effects_are_correlated_within_type(biased, stimuli, result, tmp_p
         )
 
 
-@pytest.mark.slow
 def entropy_and_persistence(first):
     return [
         stats.entropy(list(Counter(first).values()), base=2),
@@ -204,6 +203,7 @@ def entropy_and_persistence(first):
     ]
 
 
+@pytest.mark.slow
 def test_fixation_equals_a_plain_loop_in_each_window(stimuli, tmp_path):
     folder = checkpoint_folder(tmp_path / "model", "olmoe", tokenizer=True, bos_token_id=0)
     result = garden_path(folder, stimuli, out=tmp_path / "out")
@@ -238,7 +238,7 @@ def test_fixation_equals_a_plain_loop_in_each_window(stimuli, tmp_path):
             np.subtract(*(entropy_and_persistence(each[window]) for each in pair)) for pair in chosen
         ]
         np.testing.assert_allclose(rows.difference[window], np.mean(differences, 0), atol=1e-4)
-    assert not rows.chance[["critical", "same_length"]].any()
+    assert not rows.chance["critical"].any()
     assert table.p_holm.min() == pytest.approx(min(table.p.min() * table.p.count(), 1))
     assert_displays_well(result)
 
@@ -276,7 +276,25 @@ def test_random_routing_fixates_only_over_whole_sentences_and_as_much_as_chance_
     np.testing.assert_allclose(whole.chance, wanted, atol=0.02)
     headline = _routing(table, "a garden path")
     assert "the entropy of its routing in a garden path is shown to differ in 0 of 2 layers" in headline
-    assert "Over whole sentences it is lower in 2 of 2 layers" in headline
+    assert "Over whole sentences the entropy is lower in 2 of 2 layers" in headline
+
+
+@pytest.mark.slow
+def test_the_gap_in_a_control_is_not_taken_for_fixation_where_neighbours_share_experts(fixation_of):
+    def in_twos(_, length):
+        return rng.permuted(np.tile(np.arange(64), (2, 1)), axis=1).repeat(2, 1)[:, rng.integers(2) :][
+            :, :length
+        ]
+
+    rng = np.random.default_rng(0)
+    rows = fixation_of[0](in_twos).query("window == 'same_length' and measure == 'entropy'")
+    assert (rows.ci_high < 0).all()
+    assert (rows.p_holm > 0.05).all()
+
+
+def test_a_sentence_loses_only_tokens_that_the_other_lacks():
+    kept = _same_length([1, 2, 3, 4, 5], [1, 9, 3, 4, 7, 8, 5])
+    assert [each.tolist() for each in kept] == [[0, 1, 2, 3, 4], [0, 2, 3, 5, 6]]
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 import json
 import sys
+from pathlib import Path
 
 import jax
 import ml_dtypes
@@ -11,6 +12,7 @@ from tiny import KEPT, TOKENS, case_tensors, checkpoint_folder, expected, write_
 
 from headwise.models import HeadwiseError
 from headwise.weights import load_model
+from headwise.weights.files.tensor_files import _open_safetensors
 
 forward = jax.jit(lambda model: model(TOKENS).logits)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -72,6 +74,21 @@ def test_a_missing_unused_or_misshapen_tensor_is_an_error(changes, message, tmp_
     tensors = {name: each for name, each in (case_tensors("llama") | changes).items() if each is not None}
     with pytest.raises(HeadwiseError, match=message):
         load_model(write_folder(tmp_path, CASES["llama"], tensors))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda file: file.write_bytes(file.read_bytes()[:-1]), "changed while"),
+        (Path.unlink, "no longer be read"),
+    ],
+)
+def test_a_file_that_changes_while_it_loads_is_refused(change, message, tmp_path):
+    file = checkpoint_folder(tmp_path, "gpt2") / "model.safetensors"
+    read, *_ = _open_safetensors(file).values()
+    change(file)
+    with pytest.raises(HeadwiseError, match=message):
+        read()
 
 
 @pytest.mark.parametrize("keep", [0, 5, 200, -1])
