@@ -83,7 +83,7 @@ def _differences(
 def _test(by_item: Float[np.ndarray, " item"], chance: float, seed: int) -> dict[str, float]:
     """The p values are against whichever value from 0 to `chance` lies nearest to the mean."""
     test = paired_test(by_item, seed=seed)
-    if null := np.nan_to_num(np.clip(test.mean, *sorted((0, chance)))):
+    if null := np.nan_to_num(np.median([0, test.mean, chance])):
         beyond = paired_test(by_item - null, seed=seed)
         test = test._replace(p=beyond.p, t=beyond.t, p_permutation=beyond.p_permutation)
     return test._asdict()
