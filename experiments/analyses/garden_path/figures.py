@@ -87,7 +87,7 @@ def ablation(table: pd.DataFrame) -> Figure:
 
 
 def fixation(table: pd.DataFrame) -> Figure:
-    figure, cells = plots.wrapped(2, 1, "", "")
+    figure, cells = plots.wrapped(2, 1, "", "", width=min(5.5 + table.layer.nunique() / 6, 9.6))
     styles = {window: plots.series_style(place) for place, window in enumerate(WINDOWS)}
     chance: dict[str, Any] = {"color": styles["sentence"]["color"], "linestyle": ":", "linewidth": 1.2}
     for axes, measure, unit in zip(cells, ("entropy", "persistence"), ("bits", "tokens"), strict=True):

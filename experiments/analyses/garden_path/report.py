@@ -11,6 +11,8 @@ from ...report.wording import counted, holm_tests, intervals, listed, number, p_
 from ...runs.result import Result, Tables
 from . import figures
 
+_MOST_FIXATION_TESTS = 18  # fixation.csv holds all
+
 _TYPES = {
     "MVRR": "the ambiguity between a main verb and a reduced relative clause",
     "NPS": "the ambiguity between a verb's object and the start of a clause",
@@ -60,7 +62,8 @@ def _routing(fixation: pd.DataFrame, where: str) -> str:
     def layers(measure: str, window: str, less: str, more: str) -> str:
         shown = tested[(tested.measure == measure) & (tested.window == window) & (tested.p_holm < 0.05)]
         counts = {less: (shown.difference < 0).sum(), more: (shown.difference > 0).sum()}
-        parts = [f"{way} in {count}" for way, count in counts.items() if count] or ["shown to differ in 0"]
+        parts = [f"{way} in {count}" for way, count in counts.items() if count]
+        parts = parts or ["not shown to differ in any"]
         return f"{listed(parts)} of {counted(fixation.layer.nunique(), 'layer')}"
 
     text = (
@@ -200,6 +203,7 @@ def _ablation(tables: Tables) -> Section:
 
 def _fixation(tables: Tables) -> Section:
     rows = tables["fixation"]
+    top = rows.sort_values("p", kind="stable").head(_MOST_FIXATION_TESTS).sort_index()
     return Section(
         "Expert fixation",
         "Fixation would be a lower entropy of the tokens' first-choice experts in a garden path. "
@@ -207,16 +211,16 @@ def _fixation(tables: Tables) -> Section:
         "correction. A shorter sentence has a lower entropy even if its tokens are routed at random: “by "
         "chance” is the difference between stretches as long as the two, taken anywhere in the stimuli. "
         "Two comparisons are free of that. For the same length, the tokens that the longer sentence adds are "
-        "not counted, and p also allows for the gap that they leave. Identical tokens are the critical "
-        "region and its spill-over.",
+        "not counted, and p also allows for skipping them. Identical tokens are the critical region and "
+        f"its spill-over. The table has the {len(top)} tests with the smallest p.",
         figures.fixation(rows),
         "fixation",
-        rows[["layer"]].assign(
-            measure=rows.measure.map({"entropy": "entropy (bits)", "persistence": "persistence (tokens)"}),
-            over=rows.window.map(figures.WINDOWS),
-            **holm_tests(rows),
-            **{"by chance": rows.chance.map(number)},
-            items=rows.n,
+        top[["layer"]].assign(
+            measure=top.measure.map({"entropy": "entropy (bits)", "persistence": "persistence (tokens)"}),
+            over=top.window.map(figures.WINDOWS),
+            **holm_tests(top),
+            **{"by chance": top.chance.map(number)},
+            items=top.n,
         ),
     )
 

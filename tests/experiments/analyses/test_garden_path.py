@@ -275,7 +275,7 @@ def test_random_routing_fixates_only_over_whole_sentences_and_as_much_as_chance_
     assert wanted < -0.2
     np.testing.assert_allclose(whole.chance, wanted, atol=0.02)
     headline = _routing(table, "a garden path")
-    assert "the entropy of its routing in a garden path is shown to differ in 0 of 2 layers" in headline
+    assert "the entropy of its routing in a garden path is not shown to differ in any of 2 layers" in headline
     assert "Over whole sentences the entropy is lower in 2 of 2 layers" in headline
 
 
