@@ -155,10 +155,12 @@ def test_a_layer_of_bfloat16_experts_is_never_widened_whole():
 def test_a_tpus_experts_multiply_little_more_than_their_own_rows(
     count, top_k, tokens, precision, monkeypatch
 ):
-    rows = []
+    products = []
 
     def counted(subscripts, x, weight):
-        jax.debug.callback(lambda: rows.append(len(x)))  # only in the branches that are taken
+        jax.debug.callback(
+            lambda: products.append(len(x) * weight.size)
+        )  # only in the branches that are taken
         return jnp.einsum(subscripts, x, weight)
 
     monkeypatch.setattr("headwise.models.ffn.dispatch.contract", counted)
@@ -170,4 +172,4 @@ def test_a_tpus_experts_multiply_little_more_than_their_own_rows(
         kernels, x = BACKENDS["tpu"].fast_kernels, jnp.zeros((tokens, 64))
         dispatch(Gating("silu"), kernels, weights, x, chosen, jnp.ones(chosen.shape)).block_until_ready()
     jax.effects_barrier()
-    assert 1 <= sum(rows) / (3 * chosen.size) <= 1.3
+    assert 1 <= sum(products) / (3 * 64 * 64 * chosen.size) <= 1.3
