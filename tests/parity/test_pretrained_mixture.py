@@ -1,4 +1,4 @@
-"""A pretrained mixture against transformers in float64. It needs 15 GB of memory, so CI leaves it out."""
+"""A pretrained mixture against transformers in float64. Those weights take 11 GB, so CI leaves it out."""
 
 import gc
 from pathlib import Path
