@@ -41,20 +41,23 @@ def random_checkpoint(case, folder):
     return shapes
 
 
-def record(case, folder):
-    shapes = random_checkpoint(case, folder)
-    model, experts = load(folder), []
+def watch_routers(model):
+    """Returns a list that gains each router's chosen experts, whenever the model runs."""
+    experts = []
     for module in model.modules():
         if type(module).__name__.endswith("Router"):
             module.register_forward_hook(
-                lambda _, __, outputs: experts.extend(
-                    (np.sort(each.numpy()) if is_unordered(case) else each.numpy())
-                    for each in outputs
-                    if not each.is_floating_point()
-                )
+                lambda _, __, outputs: experts.extend(x.numpy() for x in outputs if not x.is_floating_point())
             )
+    return experts
+
+
+def record(case, folder):
+    shapes = random_checkpoint(case, folder)
+    model = load(folder)
+    experts = watch_routers(model)
     found = {"shapes": json.dumps(shapes, sort_keys=True).encode(), "logits": logits(model, TOKENS)}
-    return found | {"experts": np.array(experts, np.int8)}
+    return found | {"experts": np.array(np.sort(experts) if is_unordered(case) else experts, np.int8)}
 
 
 if __name__ == "__main__":

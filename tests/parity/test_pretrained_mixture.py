@@ -20,12 +20,8 @@ TEXTS = (Path(__file__).parents[1] / "reference" / "texts.txt").read_text().spli
 
 def of_transformers(tokens):
     """Log-probabilities, and the experts by text, layer and position, best first."""
-    model, experts = oracle.load(NAME), []
-    for module in model.modules():
-        if type(module).__name__.endswith("Router"):
-            module.register_forward_hook(
-                lambda _, __, outputs: experts.extend(x.numpy() for x in outputs if not x.is_floating_point())
-            )
+    model = oracle.load(NAME)
+    experts = oracle.watch_routers(model)
     log_p = log_softmax(oracle.logits(model, tokens), -1)
     return log_p, np.reshape(experts, (len(experts), *tokens.shape, -1)).swapaxes(0, 1)
 

@@ -87,10 +87,10 @@ def ablation(table: pd.DataFrame) -> Figure:
 
 
 def fixation(table: pd.DataFrame) -> Figure:
-    figure, cells = plots.wrapped(2, 1, "", "", width=min(5.5 + table.layer.nunique() / 6, 9.6))
+    figure, grid = plots.panels(2, 1, height=2.3, width=min(5.5 + table.layer.nunique() / 6, 9.6))
     styles = {window: plots.series_style(place) for place, window in enumerate(WINDOWS)}
     chance: dict[str, Any] = {"color": styles["sentence"]["color"], "linestyle": ":", "linewidth": 1.2}
-    for axes, measure, unit in zip(cells, ("entropy", "persistence"), ("bits", "tokens"), strict=True):
+    for axes, measure, unit in zip(grid[:, 0], ("entropy", "persistence"), ("bits", "tokens"), strict=True):
         for shift, (window, style) in zip((-0.22, 0, 0.22), styles.items(), strict=True):
             rows = table[(table.measure == measure) & (table.window == window)]
             plots.interval_points(axes, rows.layer + shift, rows, "difference", **style)

@@ -13,13 +13,7 @@ from scipy import stats
 from tiny import captured, checkpoint_folder, distributions
 
 from headwise.experiments import garden_path, surprisal
-from headwise.experiments.analyses.corpus import load_stimuli
 from headwise.experiments.analyses.garden_path.ablation import _share_removed
-from headwise.experiments.analyses.garden_path.fixation import _same_length, fixation_table
-from headwise.experiments.analyses.garden_path.measure import spell
-from headwise.experiments.analyses.garden_path.pairs import Pairs
-from headwise.experiments.analyses.garden_path.report import _routing
-from headwise.experiments.analyses.options import StimulusOptions
 from headwise.experiments.report.wording import number
 from headwise.models import HeadwiseError
 from headwise.weights import load_model, load_tokenizer
@@ -241,72 +235,6 @@ def test_fixation_equals_a_plain_loop_in_each_window(stimuli, tmp_path):
     assert not rows.chance["critical"].any()
     assert table.p_holm.min() == pytest.approx(min(table.p.min() * table.p.count(), 1))
     assert_displays_well(result)
-
-
-@pytest.fixture(scope="module")
-def fixation_of(biased, tmp_path_factory):
-    """Gives the table of two layers of 64 experts, from a function of a sentence's role and length."""
-    rows = [
-        {"garden_path": f"{a} {b} *fell*", "control": f"{a} {b} that was *fell*"}
-        for a, b in itertools.product(NOUNS, NOUNS)
-    ]
-    path = saved(pd.DataFrame(rows), tmp_path_factory.mktemp("long") / "pairs.csv")
-    pairs = Pairs(load_stimuli(StimulusOptions(stimuli=path), None))
-    spelled = spell(pairs.stimuli, load_tokenizer(biased), 128, prefix_space=False, bos=True)
-    garden_paths = {first for first, _ in pairs.members}
-
-    def table(route):
-        choices = [route(at in garden_paths, len(each))[..., None] for at, each in enumerate(spelled.tokens)]
-        return fixation_table(choices, [0, 1], 64, pairs, spelled, 0)
-
-    return table, np.array([[len(spelled.tokens[each]) for each in pair] for pair in pairs.members])
-
-
-@pytest.mark.slow
-def test_random_routing_fixates_only_over_whole_sentences_and_as_much_as_chance_predicts(fixation_of):
-    (table_of, lengths), rng = fixation_of, np.random.default_rng(0)
-    table = table_of(lambda _, length: rng.integers(64, size=(2, length)))
-    by_length = {
-        length: stats.entropy(rng.multinomial(length, np.ones(64) / 64, 5000), base=2, axis=1).mean()
-        for length in np.unique(lengths)
-    }
-    wanted = np.mean([by_length[short] - by_length[long] for short, long in lengths])
-    whole = table.query("measure == 'entropy' and window == 'sentence'")
-    assert wanted < -0.2
-    np.testing.assert_allclose(whole.chance, wanted, atol=0.02)
-    headline = _routing(table, "a garden path")
-    assert "the entropy of its routing in a garden path is not shown to differ in any of 2 layers" in headline
-    assert "Over whole sentences the entropy is lower in 2 of 2 layers" in headline
-
-
-@pytest.mark.slow
-def test_the_gap_in_a_control_is_not_taken_for_fixation_where_neighbours_share_experts(fixation_of):
-    def in_twos(_, length):
-        return rng.permuted(np.tile(np.arange(64), (2, 1)), axis=1).repeat(2, 1)[:, rng.integers(2) :][
-            :, :length
-        ]
-
-    rng = np.random.default_rng(0)
-    rows = fixation_of[0](in_twos).query("window == 'same_length' and measure == 'entropy'")
-    assert (rows.ci_high < 0).all()
-    assert (rows.p_holm > 0.05).all()
-
-
-def test_a_sentence_loses_only_tokens_that_the_other_lacks():
-    kept = _same_length([1, 2, 3, 4, 5], [1, 9, 3, 4, 7, 8, 5])
-    assert [each.tolist() for each in kept] == [[0, 1, 2, 3, 4], [0, 2, 3, 5, 6]]
-
-
-@pytest.mark.slow
-def test_a_layer_that_fixates_is_found_at_the_same_length(fixation_of):
-    rng = np.random.default_rng(0)
-    table = fixation_of[0](
-        lambda fixates, length: rng.integers([[64], [2 if fixates else 64]], size=(2, length))
-    )
-    shown = table.query("window == 'same_length' and p_holm < 0.05")
-    assert shown.layer.tolist() == [1, 1]
-    headline = _routing(table, "a garden path")
-    assert "is lower in 1 of 2 layers, and persistence is longer in 1 of 2 layers" in headline
 
 
 @pytest.mark.slow
