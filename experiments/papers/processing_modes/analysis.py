@@ -92,7 +92,8 @@ def _tables(entries: Sequence[Entry], seed: int) -> dict[str, pd.DataFrame]:
         "differences": cost_differences(entries, seed),
     }
     for name, (command, table) in _STACKED.items():
-        if parts := {each.name: each.results[command][table] for each in having(entries, command)}:
+        found = {each.name: each.results[command].tables for each in having(entries, command)}
+        if parts := {model: its[table] for model, its in found.items() if table in its}:
             tables[name] = stacked(parts, ["model"])
     return tables
 
@@ -150,7 +151,7 @@ def _analyse(entry: Entry, loading: LoadingOptions, battery: Battery, run: RunOp
     entry.active_parameters = inspection.active_parameters
     subject = Subject(model, revision or None, loading)
     subject.is_shared = True
-    for name, analysis in analyses(subject, battery).items():
+    for name, analysis in analyses(subject, battery, is_small=entry.is_small).items():
         if job.show_progress:
             print(f"{entry.name}: {name}", file=sys.stderr)
         subject.tokenizer = subject.tokenizer.afresh()  # each run's notes are on its own input

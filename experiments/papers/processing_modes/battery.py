@@ -52,8 +52,11 @@ def spelled(numbers: Numbers, noun: str) -> str:
     return format_numbers(parse_numbers(numbers, noun, allowed, "no model has it"))
 
 
-def analyses(subject: Subject, battery: Battery) -> dict[str, Callable[..., Result]]:
-    """Returns those that suit the model, by their commands' names. Each takes the options of a run."""
+def analyses(subject: Subject, battery: Battery, *, is_small: bool) -> dict[str, Callable[..., Result]]:
+    """Returns those that suit the model, by their commands' names. Each takes the options of a run.
+
+    Ablating layer 0 takes four fifths of the time of `garden-path`, and only a claim on small models uses it.
+    """
     by_length = {"texts": battery.texts, "lengths": battery.lengths, "bos": battery.bos}
     by_word = {"stimuli": battery.pairs.stimuli, "prefix_space": battery.prefix_space, "bos": battery.bos}
 
@@ -68,5 +71,5 @@ def analyses(subject: Subject, battery: Battery) -> dict[str, Callable[..., Resu
         "redundancy": partial(redundancy, subject, layers=battery.layers, site=SITES, **by_length),
         **({"cooperation": with_any_mean} if subject.config.heads > 1 else {}),
         **({"routing": partial(routing, subject, **by_length)} if subject.config.sparse_layers else {}),
-        "garden-path": partial(garden_path, subject, ablate_layers=0, **by_word),
+        "garden-path": partial(garden_path, subject, ablate_layers=0 if is_small else None, **by_word),
     }

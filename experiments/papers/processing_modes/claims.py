@@ -9,7 +9,7 @@ import pandas as pd
 from ...report.wording import listed
 from . import evidence
 from .entries import Entry, having
-from .evidence import EVERY, SMALL, Evidence
+from .evidence import EVERY, Evidence
 
 
 class Claim(NamedTuple):
@@ -128,9 +128,9 @@ def _lacking_types(entries: Sequence[Entry]) -> list[str]:
     entries = [each for each in having(entries, "redundancy") if not each.is_tiny]
     dense = [each for each in entries if not each.sparse]
     present = {
-        "a small MHA model": any(each.kv_ratio == 1 and each.parameters < SMALL for each in dense),
+        "a small MHA model": any(each.kv_ratio == 1 and each.is_small for each in dense),
         "a GQA model": any(each.kv_ratio > 1 for each in dense),
-        "a dense model of 1B or more": any(each.parameters >= SMALL for each in dense),
+        "a dense model of 1B or more": any(not each.is_small for each in dense),
         "a mixture of experts": len(dense) < len(entries),
     }
     return [name for name in present if not present[name]]

@@ -15,6 +15,7 @@ from ...report.wording import TINY
 from ...runs.result import Result
 
 SITES = ("head", "channels")
+SMALL = 10**9  # parameters
 # The cooperation ratio's protocols, each with its replacement. R's are a site and an effect.
 RATIO_PROTOCOLS = {("head", f"cooperation_{replace}"): replace for replace in ("mean", "zero")}
 PROTOCOLS = [*((site, effect) for site in SITES for effect in ROUNDING), *RATIO_PROTOCOLS]
@@ -48,6 +49,11 @@ class Entry:
     @property
     def is_tiny(self) -> bool:
         return self.parameters < TINY
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the claims about small models are about this one."""
+        return self.parameters < SMALL
 
     @property
     def sparse(self) -> bool:

@@ -21,7 +21,6 @@ from .differences import COSTS, cost_difference
 from .entries import PROTOCOLS, RATIO_PROTOCOLS, Entry, having
 
 EVERY = "every protocol"  # evidence that each of a claim's protocols needs
-SMALL = 10**9  # parameters
 _LIKE_SIZE = 2  # the largest factor between two models, in all their parameters or in the active ones
 _NEAR_FOUR = (3, 6)
 _LATEST_START = 2  # of the fitted lengths, for a step at 4 tokens to be seen
@@ -112,7 +111,7 @@ def _routing_changes(entry: Entry) -> bool | None:
 
 def mha_transition(entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
     for entry in having(entries, "redundancy"):
-        if entry.kv_ratio == 1 and not entry.sparse and entry.parameters < SMALL:
+        if entry.kv_ratio == 1 and not entry.sparse and entry.is_small:
             for evidence, row in _transitions(entry):
                 steps = row.verdict == "step" and row.direction == "up"
                 # The paper's "cooperative" is the ratio's "compensating". R has no such verdict.
@@ -197,7 +196,7 @@ def moe_cost(entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
 
 
 def layer_zero(entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
-    for entry in (each for each in having(entries, "garden-path") if each.parameters < SMALL):
+    for entry in (each for each in having(entries, "garden-path") if each.is_small):
         result = entry.results["garden-path"]
         has_effect = result["summary"].ci_low.iloc[-1] > 0
         for _, row in result["ablation"].query("layer == 0").iterrows():
@@ -224,7 +223,7 @@ def _losses_without_layer_zero(entry: Entry) -> Iterator[tuple[str, pd.DataFrame
 
 
 def pruning(entries: Sequence[Entry], seed: int) -> Iterator[Evidence]:
-    for entry in (each for each in having(entries, "redundancy") if each.parameters < SMALL):
+    for entry in (each for each in having(entries, "redundancy") if each.is_small):
         for protocol, rows in _losses_without_layer_zero(entry):
             rows = rows.dropna(subset="token_loss")
             lengths = sorted(rows["length"].unique())

@@ -290,6 +290,26 @@ def test_texts_that_allow_no_mean_are_compared_by_zeroing(options):
     assert (result["models"].error[0], set(result["cooperation"]["replace"])) == ("", {"zero"})
 
 
+@pytest.mark.parametrize("small", [0, 1])
+def test_garden_paths_are_ablated_only_in_the_models_that_can_judge_that_claim(
+    options, result, small, tmp_path, monkeypatch
+):
+    by_size = result["models"].dropna(subset="parameters").sort_values("parameters")
+    monkeypatch.setattr(
+        "headwise.experiments.papers.processing_modes.entries.SMALL", by_size.parameters.iloc[small]
+    )
+    monkeypatch.setattr("headwise.experiments.runs.job.write_report", lambda *_: None)
+    out = shutil.copytree(result.folder, tmp_path / "out")
+    for folder in by_size.folder[small:]:
+        shutil.rmtree(out / folder / "garden-path")
+    again = compare(**options | {"models": by_size.model.tolist(), "out": out})
+    assert not again["models"].error.any()
+    assert set(again["claims"].query("claim == 'layer-0'").model) - {""} == set(by_size.model[:small])
+    assert [(out / each / "garden-path/ablation.csv").exists() for each in by_size.folder] == [small, False]
+    assert (out / "ablation.csv").exists() == bool(small)
+    np.testing.assert_allclose(again["costs"].cost, result["costs"].cost, atol=1e-4)
+
+
 def test_if_every_model_fails_the_command_refuses(tmp_path):
     process = in_this_process("compare", "no such model", cwd=tmp_path)
     assert (process.returncode, "no model could be analysed" in process.stderr) == (2, True)
