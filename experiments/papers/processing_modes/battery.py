@@ -55,7 +55,7 @@ def spelled(numbers: Numbers, noun: str) -> str:
 def analyses(subject: Subject, battery: Battery, *, is_small: bool) -> dict[str, Callable[..., Result]]:
     """Returns those that suit the model, by their commands' names. Each takes the options of a run.
 
-    Ablating layer 0 takes four fifths of the time of `garden-path`, and only a claim on small models uses it.
+    Ablating layer 0 takes most of the time of `garden-path`, and only a claim on small models uses it.
     """
     by_length = {"texts": battery.texts, "lengths": battery.lengths, "bos": battery.bos}
     by_word = {"stimuli": battery.pairs.stimuli, "prefix_space": battery.prefix_space, "bos": battery.bos}
