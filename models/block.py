@@ -11,7 +11,9 @@ from .ffn.experts import MixtureOfExperts
 from .ffn.feed_forward import FeedForward
 from .layers import Initialiser, Norm
 from .layout import Layout
+from .mixers.attention import Attention
 from .mixers.mixer import mixer_named
+from .mixers.scoring import PAIR_SITES
 from .own_parts import editing, edits_of, module_for
 from .sites import Edit, Tap, untapped
 
@@ -96,3 +98,10 @@ class Block(nnx.Module):
                 return stream + scale * tap_normed(norm(sublayer(x)))
             case _:
                 return stream + scale * sublayer(norm(x))
+
+
+def plain_attention(block: object) -> Attention | None:
+    """The block's mixer, if its pattern is known to follow from its `scoring`, with no code of the user's."""
+    if type(block) is not Block or type(block.attention) is not Attention:
+        return None
+    return None if any(site in PAIR_SITES for site, _ in block.edits) else block.attention

@@ -10,9 +10,9 @@ from flax import nnx
 from jax.core import Tracer
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from .block import Block
+from .block import Block, plain_attention
 from .cache import Extension, KVCache
 from .config import LayerConfig, ModelConfig
 from .devices.backend import Kernels, with_kernels
@@ -22,7 +22,9 @@ from .errors import HeadwiseError
 from .ffn.routing import CHOICE_BIAS
 from .layers import Initialiser
 from .layout import Layout
-from .sites import Edit, Probe, kernels_for
+from .mixers.attention import Attention
+from .mixers.scoring import PAIR_SITES, needs_blocks
+from .sites import Edit, Probe, Tap, kernels_for
 
 Module = TypeVar("Module", bound=nnx.Module)
 
@@ -81,6 +83,7 @@ class Decoder(nnx.Module):
         *,
         mask: ArrayLike | Sequence[Sequence[int]] | None = None,
         capture: str | Iterable[str] = (),
+        positions: ArrayLike | Sequence[int] | None = None,
         edit: Mapping[str, Edit] | None = None,
         cache: KVCache | None = None,
         kernels: Kernels | None = None,
@@ -88,8 +91,9 @@ class Decoder(nnx.Module):
         """Runs `tokens`, int [batch, position].
 
         `mask` is false at padding. `capture` names the sites to return, and `edit` maps sites to
-        functions that replace their values. With a `cache`, the tokens follow those that it holds,
-        and the output has the cache with them added. `kernels` chooses faster ways to compute.
+        functions that replace their values. With `positions`, the logits and the captures have only those
+        of `tokens`' columns. With a `cache`, the tokens follow those that it holds, and the output has the
+        cache with them added. `kernels` chooses faster ways to compute.
         """
         if not isinstance(tokens, Tracer):
             tokens = check_tokens(tokens, self.config)
@@ -106,7 +110,8 @@ class Decoder(nnx.Module):
             )
         check_length(tokens.shape[1], self.config)
 
-        probe = Probe(self.config, [capture] if isinstance(capture, str) else capture, edit or {})
+        kept = None if positions is None else _check_positions(positions, tokens.shape[1])
+        probe = Probe(self.config, [capture] if isinstance(capture, str) else capture, edit or {}, kept)
         extension = None if cache is None else Extension(cache, mask, self.config)
         layout = Layout.from_mask(mask) if extension is None else extension.layout
         if not isinstance(kernels, Kernels | None):
@@ -115,12 +120,37 @@ class Decoder(nnx.Module):
         model = self if kernels == Kernels() else with_kernels(self, kernels)
         x = model.embedding(tokens, layout, probe)
         for layer, block in enumerate(model.blocks):
-            x = block(
-                x, layout, probe.at(layer) if extension is None else extension.at(layer, probe.at(layer))
-            )
+            tap = probe.at(layer) if extension is None else extension.at(layer, probe.at(layer))
+            x = _run_layer(block, x, layout, tap, probe, layer)
         with jax.named_scope("logits"):
-            logits = model.unembed.logits(probe("final", model.readout(x)))
+            logits = model.unembed.logits(probe.at_positions("final", probe("final", model.readout(x))))
         return Output(logits, probe.captured(), None if extension is None else extension.cache())
+
+
+def _run_layer(block: Block, x: Array, layout: Layout, tap: Tap, probe: Probe, layer: int) -> Array:
+    """In a long text, it forms scores and patterns only for the queries that `probe` asks for."""
+    attention, wanted = plain_attention(block), probe.captures(layer, PAIR_SITES)
+    needs_all = probe.edits(layer, PAIR_SITES) or (wanted and probe.positions is None)
+    if attention is None or needs_all or not needs_blocks(x.shape[1], layout.keys.positions.shape[1]):
+        return block(x, layout, tap)
+    seen: dict[str, Array] = {}
+    in_blocks = nnx.with_attributes(block, only=Attention, taps_pairs=False)
+    x = in_blocks(x, layout, lambda site, value: seen.setdefault(site, tap(site, value)))
+    if wanted and probe.positions is not None:
+        rows = attention.scoring(seen, layout).at(probe.positions[None]).pair_sites()
+        for site in wanted:
+            probe.keep(layer, site, rows[site])
+    return x
+
+
+def _check_positions(positions: ArrayLike | Sequence[int], length: int) -> Int[Array, " kept"]:
+    """Returns them counted from the start."""
+    given = jnp.atleast_1d(positions) if isinstance(positions, Tracer) else np.atleast_1d(positions)
+    if given.ndim != 1 or given.size == 0 or not np.issubdtype(given.dtype, np.integer):
+        raise HeadwiseError(f"positions must be a list of whole numbers, such as [-1], not {positions!r:.60}")
+    if isinstance(given, np.ndarray) and (wrong := given[(given < -length) | (given >= length)]).size:
+        raise HeadwiseError(f"position {wrong[0]} is out of range: the tokens have positions 0-{length - 1}")
+    return jnp.where(given < 0, given + length, given)
 
 
 def _mixer_words(layer: LayerConfig) -> str:

@@ -2,8 +2,17 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
+
+
+class Places(NamedTuple):
+    """Some of a row's tokens. A slot counts from the start of the row, and a position from that of a text."""
+
+    slots: Int[Array, "#batch token"]
+    positions: Int[Array, "#batch token"]
+    segments: Int[Array, "#batch token"]
 
 
 class Layout(NamedTuple):
@@ -21,9 +30,24 @@ class Layout(NamedTuple):
         tuple[Int[Array, "#batch slot"], Int[Array, "#batch slot"], Int[Array, "#batch position"]] | None
     ) = None
 
+    @staticmethod
+    def from_mask(mask: Bool[Array, "batch position"]) -> "Layout":
+        """Padding, on either side, takes up no positions and is never seen by the text."""
+        return Layout(jnp.maximum(jnp.cumsum(mask, axis=-1) - 1, 0), jnp.where(mask, 1, -1))
+
     @property
     def keys(self) -> "Layout":
         return self if self.cached is None else Layout(*self.cached[:2])
+
+    @property
+    def places(self) -> Places:
+        slots = jnp.arange(self.positions.shape[1])[None] if self.cached is None else self.cached[2]
+        return Places(slots, self.positions, self.segments)
+
+    def at(self, tokens: Int[Array, "#batch token"]) -> "Layout":
+        """The layout of some of these tokens, which still attend to all the keys."""
+        slots, positions, segments = (jnp.take_along_axis(each, tokens, axis=1) for each in self.places)
+        return type(self)(positions, segments, (self.keys.positions, self.keys.segments, slots))
 
     @property
     def distances(self) -> Int[Array, "#batch position key"]:
@@ -33,22 +57,21 @@ class Layout(NamedTuple):
     @property
     def text_lengths(self) -> Int[Array, "#batch position"]:
         """The length of each token's text. In segment 0, that of the row's longest."""
-        query, key = self.segments[:, :, None], self.keys.segments[:, None, :]
-        in_text = ((query == key) | (query == 0)) & (key >= 0)
-        return jnp.where(in_text, self.keys.positions[:, None, :] + 1, 0).max(-1)
+        ends, segments = self.keys.positions + 1, self.keys.segments
+        by_segment = jax.vmap(lambda *row: jax.ops.segment_max(*row, ends.shape[1] + 1))(ends, segments)
+        by_segment = by_segment.at[:, 0].set(by_segment.max(1))
+        return jnp.where(self.segments < 0, 0, jnp.take_along_axis(by_segment, self.segments, axis=1))
+
+    def visible(self, window: int | Array | None) -> Bool[Array, "#batch position key"]:
+        """[query, key]. Padding sees itself too, so no softmax is ever empty."""
+        return self.sees(self.places, self.keys.places, window)
+
+    def sees(self, queries: Places, keys: Places, window: int | Array | None) -> Bool[Array, "#batch q k"]:
+        """The part of `visible` for some queries and some keys."""
+        query, key = Places(*(a[:, :, None] for a in queries)), Places(*(a[:, None, :] for a in keys))
+        visible = (query.slots >= key.slots) & self._in_one_text(query, key)
+        return visible if window is None else visible & (query.positions - key.positions < window)
 
     @staticmethod
-    def from_mask(mask: Bool[Array, "batch position"]) -> "Layout":
-        """Padding, on either side, takes up no positions and is never seen by the text."""
-        return Layout(jnp.maximum(jnp.cumsum(mask, axis=-1) - 1, 0), jnp.where(mask, 1, -1))
-
-    def visible(self, window: int | None) -> Bool[Array, "#batch position key"]:
-        """[query, key]. Padding sees itself too, so no softmax is ever empty."""
-        keys = self.keys
-        query, key = self.segments[:, :, None], keys.segments[:, None, :]
-        slots = jnp.arange(query.shape[1])[None] if self.cached is None else self.cached[2]
-        causal = slots[:, :, None] >= jnp.arange(key.shape[2])[None, None, :]
-        visible = causal & ((query == key) | (key == 0))
-        if window is not None:
-            visible &= self.distances < window
-        return visible
+    def _in_one_text(query: Places, key: Places) -> Array:
+        return (query.segments == key.segments) | (key.segments == 0)

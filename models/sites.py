@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from .config import MIXERS, LayerConfig, ModelConfig
 from .devices.backend import Kernels
@@ -114,7 +114,14 @@ def expand_site(name: str, config: ModelConfig) -> list[str]:
 class Probe:
     """Carries out the captures and edits of one call. A capture sees the value after any edit."""
 
-    def __init__(self, config: ModelConfig, capture: Iterable[str], edit: Mapping[str, Edit]) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        capture: Iterable[str],
+        edit: Mapping[str, Edit],
+        positions: Int[Array, " kept"] | None = None,
+    ) -> None:
+        self.positions = positions  # those that are captured; None: all
         self._asked = {name: expand_site(name, config) for name in capture}
         self._wanted: Collection[str] = {full for names in self._asked.values() for full in names}
         self._edits: dict[str, list[Edit]] = {}
@@ -130,8 +137,24 @@ class Probe:
         for function in self._edits.get(site, ()):
             value = checked_edit(site, function, value)
         if site in self._wanted:
-            self._seen[site] = value
+            self._seen[site] = self.at_positions(site.rpartition(".")[2], value)
         return value
+
+    def at_positions(self, site: str, value: Array) -> Array:
+        if self.positions is None:
+            return value
+        return jnp.take(value, self.positions, axis=1 + site_axes(site).index("position"))
+
+    def captures(self, layer: int, sites: Iterable[str]) -> list[str]:
+        """Those of `sites` that it captures in this layer."""
+        return [site for site in sites if f"{layer}.{site}" in self._wanted]
+
+    def edits(self, layer: int, sites: Iterable[str]) -> bool:
+        return any(f"{layer}.{site}" in self._edits for site in sites)
+
+    def keep(self, layer: int, site: str, value: Array) -> None:
+        """Captures a value that never passed a tap, and that has only the `positions`."""
+        self._seen[f"{layer}.{site}"] = value
 
     def at(self, layer: int) -> Tap:
         return lambda site, value: self(f"{layer}.{site}", value)

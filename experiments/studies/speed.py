@@ -59,8 +59,8 @@ def matmul_ceiling(settings: TrainingSettings) -> float:
 def _prefill(values: Values, tokens: Array, config: ModelConfig, slots: int) -> tuple[Array, KVCache | None]:
     model = with_parameters(config, values)
     cache = KVCache.empty(config, batch=len(tokens), slots=slots)
-    output = model(tokens, capture="final", cache=cache, kernels=backend().fast_kernels)
-    return model.unembed.logits(output.captured["final"][:, -1]).argmax(-1), output.cache
+    output = model(tokens, positions=[-1], cache=cache, kernels=backend().fast_kernels)
+    return output.logits[:, 0].argmax(-1), output.cache
 
 
 @partial(jax.jit, static_argnames=("config", "count"))

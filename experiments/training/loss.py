@@ -10,10 +10,14 @@ from jaxtyping import Array, Bool, Float, Int
 from ...metrics.engine.passes import run_block, run_layers
 from ...models.config import Experts
 from ...models.decoder import Decoder
-from ...models.devices.backend import Kernels
+from ...models.devices.backend import Kernels, backend
+from ...models.devices.chunks import in_blocks, joined, recomputed
 from ...models.devices.placement import shards
+from ...models.ends import Unembed
 from ...models.ffn.routing import log_scores
 from ...models.layout import Layout
+
+_LOGITS_IN_A_CHUNK = 2**25
 
 
 class Pass(NamedTuple):
@@ -22,7 +26,7 @@ class Pass(NamedTuple):
     balance: Float[Array, ""]  # both are means over the layers with experts, or 0
     z: Float[Array, ""]
     load: Float[Array, "sparse_layer expert"]
-    logits: Float[Array, "batch position vocab"]
+    divergence: Float[Array, "batch position"] | None = None  # from a teacher, in nats
 
 
 def router_losses(
@@ -41,11 +45,41 @@ def router_losses(
 
 
 def teacher_divergence(
-    teacher: Float[Array, "batch position vocab"], student: Float[Array, "batch position vocab"]
-) -> Float[Array, "batch position"]:
+    teacher: Float[Array, "token vocab"], student: Float[Array, "token vocab"]
+) -> Float[Array, " token"]:
     """Returns KL(teacher ‖ student) in nats, from their logits."""
     wanted = jax.nn.log_softmax(teacher)
     return jnp.sum(jnp.exp(wanted) * (wanted - jax.nn.log_softmax(student)), axis=-1)
+
+
+def logit_rows(vocab_size: int, tokens: int) -> int:
+    """For how many of a device's `tokens` the logits exist at once. In chunks, they are computed twice."""
+    chunk = max(_LOGITS_IN_A_CHUNK // vocab_size, backend().attention_block)
+    return tokens if tokens <= 4 * chunk else chunk
+
+
+def _predictions(unembeds: list[Unembed], finals: list[Array], tokens: Array) -> list[Array]:
+    """Each token's loss and the guess at it, by the first model; and the KL from any second one."""
+    logits = [unembed.logits(final) for unembed, final in zip(unembeds, finals, strict=True)]
+    # From the embedding and not the logits, so that the gradient scatters nothing as wide as the vocabulary.
+    nats = jax.nn.logsumexp(logits[0], axis=-1) - unembeds[0].logit_of(finals[0], tokens)
+    return [nats, logits[0].argmax(-1), *(teacher_divergence(each, logits[0]) for each in logits[1:])]
+
+
+def _in_chunks(models: list[Decoder], finals: list[Array], tokens: Array) -> list[Array]:
+    """`_predictions`, for a few positions at a time if their logits are large."""
+    length, rows = tokens.shape[1], len(tokens) // shards(models[0].unembedding, "batch")
+    most = max(logit_rows(models[0].config.vocab_size, rows * length) // rows, 1)
+
+    def of_chunk(chunk: tuple[list[Array], Array]) -> list[Array]:
+        flat = jax.tree.map(lambda each: each.reshape(-1, *each.shape[2:]), chunk)
+        values = _predictions([model.unembed for model in models], *flat)
+        return [each.reshape(chunk[1].shape) for each in values]
+
+    if most >= length:
+        return of_chunk((finals, tokens))
+    chunks = jax.tree.map(partial(in_blocks, most=most), (finals, tokens))
+    return [joined(each, length) for each in jax.lax.map(recomputed(of_chunk), chunks)]
 
 
 def next_token_pass(
@@ -53,6 +87,7 @@ def next_token_pass(
     tokens: Int[Array, "batch position"],
     bos: int,
     *,
+    teacher: Decoder | None = None,
     rematerialise: bool = False,
     counted: Array | None = None,
     kernels: Kernels | None = None,
@@ -70,19 +105,16 @@ def next_token_pass(
     run = partial(run_block, capture=("router_logits", "experts"), kernels=kernels)
     run = jax.checkpoint(run) if rematerialise else run  # pyright: ignore[reportPrivateImportUsage]
     inputs = jnp.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=bos)
-    layers = list(run_layers(model, inputs, lambda _, stage, x: run(stage, x, layout)))
+    models = [model] if teacher is None else [model, teacher]
+    passes = [list(run_layers(each, inputs, lambda _, stage, x: run(stage, x, layout))) for each in models]
     routers = [
         router_losses(seen["router_logits"], seen["experts"], mask, experts)
-        for *_, seen in layers
+        for *_, seen in passes[0]
         if seen and (experts := model.config.experts)
     ]
-    final = layers[-1][1].reshape(tokens.size, -1)
-    logits = model.unembed.logits(final)
-    # From the embedding and not the logits, so that the gradient scatters nothing as wide as the vocabulary.
-    target = model.unembed.logit_of(final, tokens.ravel())
-    nats = (jax.nn.logsumexp(logits, axis=-1) - target).reshape(tokens.shape)
     balance, z, load = map(
         jnp.stack, zip(*routers or [(jnp.zeros(()), jnp.zeros(()), jnp.zeros(0))], strict=True)
     )
-    guesses, logits = logits.argmax(-1).reshape(tokens.shape), logits.reshape(*tokens.shape, -1)
-    return Pass(nats[:count], guesses[:count], balance.mean(), z.mean(), load, logits[:count])
+    finals = [layers[-1][1] for layers in passes]
+    nats, guesses, *divergence = (each[:count] for each in _in_chunks(models, finals, tokens))
+    return Pass(nats, guesses, balance.mean(), z.mean(), load, *divergence)

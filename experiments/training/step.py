@@ -19,7 +19,7 @@ from ...models.errors import HeadwiseError
 from ...models.ffn.routing import CHOICE_BIAS
 from ...models.layers import is_matrix
 from ...models.own_code import Own
-from .loss import next_token_pass, teacher_divergence
+from .loss import next_token_pass
 from .parametrisation import Multipliers, is_hidden, multipliers
 from .settings import TrainingSettings
 
@@ -181,14 +181,14 @@ def _language_step(
             with_parameters(config, values),
             tokens,
             bos,
+            teacher=teacher and with_parameters(teacher, *fixed),
             rematerialise=settings.rematerialise,
             kernels=kernels,
         )
         loss = mean(scored.nats)
         figures = [loss / jnp.log(2), scored.balance, scored.z]
-        if teacher is not None:
-            taught = next_token_pass(with_parameters(teacher, *fixed), tokens, bos, kernels=kernels)
-            divergence = mean(teacher_divergence(taught.logits, scored.logits))
+        if scored.divergence is not None:
+            divergence = mean(scored.divergence)
             loss = (1 - settings.distil) * loss + settings.distil * divergence
             figures.append(divergence / jnp.log(2))
         if config.experts and config.experts.choice_bias:

@@ -22,6 +22,7 @@ from ..engine.scores import Scorer
 from ..engine.stage import at_slots
 from ..engine.sweep import run_sweep
 from ..engine.variants import Variants
+from ..engine.vocabulary import keeps_distributions
 
 # Of the intact run's logits or final state, a variant's, both at one position, and the data of their text.
 Metric = Callable[[Float[Array, " size"], Float[Array, " size"], dict[str, Array]], Float[Array, ""]]
@@ -133,6 +134,9 @@ _logits = jax.jit(Unembed.logits)
 def _own(model: Decoder, metric: Metric, data: dict[str, np.ndarray], reads: str) -> Reducer:
     unembed = model.unembed if reads == "logits" else None
 
+    def keeps_logits(intact: Array) -> bool:
+        return keeps_distributions(intact.shape[1], model.config.vocab_size)
+
     # Compiled anew for each sweep: the values that `metric` closes over may have changed since the last.
     @jax.jit
     def reduce(
@@ -146,7 +150,10 @@ def _own(model: Decoder, metric: Metric, data: dict[str, np.ndarray], reads: str
             state, place = arguments
             of_text = {name: values[texts.ravel()[place]] for name, values in data.items()}
             changed = state if unembed is None else unembed.logits(state)
-            value = metric(intact.reshape(texts.size, -1)[place], changed, of_text)
+            before = intact.reshape(texts.size, -1)[place]
+            if unembed is not None and not keeps_logits(intact):
+                before = unembed.logits(before)
+            value = metric(before, changed, of_text)
             if value is None or isinstance(value, tuple | list | dict) or jnp.shape(value) != ():
                 given = "final states" if unembed is None else "vectors of logits"
                 raise HeadwiseError(f"a metric must return one number for its two {given}, not {value!r:.60}")
@@ -158,7 +165,7 @@ def _own(model: Decoder, metric: Metric, data: dict[str, np.ndarray], reads: str
 
     def start(final: Array, packs: Sequence[Pack], read: np.ndarray) -> Reduce:
         texts = np.take_along_axis(stacked(packs, "texts"), read, axis=1)
-        intact = final if unembed is None else _logits(unembed, final)
+        intact = _logits(unembed, final) if unembed is not None and keeps_logits(final) else final
         return partial(reduce, unembed, intact, *jax.device_put((texts, data)))
 
     return Reducer(start, measures=1, finite=False)

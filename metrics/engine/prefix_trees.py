@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
-from ...models.layout import Layout
+from ...models.layout import Layout, Places
 from .packing import Band, Pack, Packing, Tokens, candidate_sizes, cheapest_plan, common_length, plans_by_band
 
 Path = tuple[int, ...]  # a text's tokens, BOS included
@@ -23,11 +22,9 @@ Path = tuple[int, ...]  # a text's tokens, BOS included
 class TreeLayout(Layout):
     """In place of a segment's number, each slot has the last slot that sees it. Padding has -1."""
 
-    def visible(self, window: int | None) -> Bool[Array, "batch position key"]:
-        slots = jnp.arange(self.positions.shape[1])
-        query, key = slots[None, :, None], slots[None, None, :]
-        visible = (query == key) | ((key < query) & (query <= self.segments[:, None, :]))
-        return visible if window is None else visible & (self.distances < window)
+    @staticmethod
+    def _in_one_text(query: Places, key: Places) -> Array:
+        return (query.slots == key.slots) | (query.slots <= key.segments)
 
 
 @dataclass(frozen=True)

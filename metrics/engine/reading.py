@@ -2,25 +2,40 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import islice
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, Shaped
 
+from ...models.block import plain_attention
 from ...models.decoder import Decoder
+from ...models.devices.backend import backend
+from ...models.devices.chunks import in_blocks, joined
 from ...models.layout import Layout
+from ...models.mixers.attention import SCORING_SITES
+from ...models.mixers.scoring import PAIR_SITES, Scoring, needs_blocks
 from .batching import Progress, map_packs
 from .caching import Cache
 from .custom_models import check_model
 from .packing import Pack, Packing, Tokens
-from .passes import check_texts, model_input, run_packs
-from .stage import Captured
+from .passes import check_texts, model_input, run_layers
+from .stage import Captured, Stage, run_block
 
 # From one layer's sites, and the tokens and the layout of the packs, to what is kept of each token.
+# A long text's pattern comes for a few queries at a time, which are then all that the layout has.
 Read = Callable[[Captured, Int[Array, "pack slot"], Layout], Shaped[Array, "pack slot ..."]]
 _by_layer = jax.jit(partial(jnp.stack, axis=2))
+
+
+def _read_in_blocks(read: Read, scoring: Scoring, tokens: Array) -> Shaped[Array, "pack slot ..."]:
+    def of_block(queries: Int[Array, "1 query"]) -> Array:
+        part = scoring.at(queries)
+        return read(part.pair_sites(), tokens, part.layout)
+
+    slots = tokens.shape[1]
+    size = max(backend().attention_block ** 2 // slots, 16)
+    return joined(jax.lax.map(of_block, in_blocks(jnp.arange(slots)[None], size)), slots)
 
 
 def read_sites(
@@ -34,10 +49,21 @@ def read_sites(
 ) -> Iterator[tuple[int, Shaped[np.ndarray, "position layer ..."]]]:
     """Yields each text's number with what was `read`, BOS included, in the layers that have the `sites`."""
     check_texts(model, texts, bos)
+    read_in_blocks = jax.jit(partial(_read_in_blocks, read))
 
     def compute(packs: Sequence[Pack]) -> Array:
-        given, layers = model_input(packs), islice(run_packs(model, packs, sites), model.config.layers + 1)
-        return _by_layer([read(seen, *given) for *_, seen in layers if seen])
+        tokens, layout = model_input(packs)
+        in_parts = set(sites) <= set(PAIR_SITES) and needs_blocks(tokens.shape[1], tokens.shape[1])
+
+        def step(_: int, stage: Stage, x: Array) -> tuple[Array, Array | None]:
+            attention = plain_attention(stage) if in_parts else None
+            x, seen = run_block(stage, x, layout, SCORING_SITES if attention else sites)
+            if attention:
+                return x, read_in_blocks(attention.scoring(seen, layout), tokens)
+            return x, read(seen, tokens, layout) if seen else None
+
+        layers = run_layers(model, tokens, step, stop=model.config.layers)
+        return _by_layer([kept for *_, kept in layers if kept is not None])
 
     packing = Packing(texts, bos, shares_bos=check_model(model, sites).bos)
     return map_packs(compute, packing, model, cache, progress)

@@ -68,7 +68,6 @@ def _scored(score: Scorer, final: Array, slots: Any) -> Float[Array, "pack measu
     effects = compare(intact, unembed, targets, score.previous, final, slots)
     if score.metric == "kl":
         return effects
-    # The distributions' first entry is that of token 0, from which the normaliser follows.
-    over_first = unembed.logit_of(intact.final, targets) - unembed.logit_of(intact.final, 0 * targets)
-    before = (over_first + intact.log_probs[0, ..., 0]) / jnp.log(2)
+    top, rest = (each[..., 0] for each in intact.normaliser)
+    before = (unembed.logit_of(intact.final, targets) - top - rest) / jnp.log(2)
     return at_slots(before, slots)[:, None] - effects[:, 1:]

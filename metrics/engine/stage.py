@@ -18,6 +18,7 @@ from ...models.devices.placement import split_batch
 from ...models.errors import HeadwiseError
 from ...models.layers import contract
 from ...models.layout import Layout
+from ...models.mixers.scoring import PAIR_SITES
 from ...models.sites import Tap, kernels_for, site_axes
 
 Stage = Callable[[Array, Layout, Tap], Array]
@@ -124,11 +125,9 @@ def _run(block: Stage, x: Array, layout: Layout, tails: Tails | None, tap: Calla
         layout = jax.tree.map(lambda each: _to_rows(each[:, None], packs, rows), layout)
     if tails is None:
         return block(x, layout, partial(tap, layout))
-    keys = layout.positions, layout.segments
     last = jnp.arange(layout.positions.shape[1])[None, -x.shape[1] :]
     slots = last if tails.slots is None else tails.slots.reshape(rows, -1)
-    positions, segments = (jnp.take_along_axis(each, slots, axis=1) for each in keys)
-    layout = Layout(positions, segments, (*keys, slots))
+    layout = layout.at(slots)
 
     def among_all(site: str, value: Array) -> Array:
         value = tap(layout, site, value)
@@ -178,7 +177,9 @@ def run_block(
 
     def tap(layout: Layout, site: str, value: Array) -> Array:
         is_intact = edits.keys().isdisjoint(seen) or _is_beside(site, block, edits)
-        if site in upstream and site_axes(site) and is_intact:
+        # Scores that are replaced count as edited, and must then exist for all pairs of tokens at once.
+        is_shared = site not in PAIR_SITES or not edits.keys().isdisjoint(PAIR_SITES)
+        if site in upstream and site_axes(site) and is_intact and is_shared:
             value = _position_second(site, for_variants(_position_second(site, upstream[site])))
         for edit in edits.get(site, ()):
             value = _edited(site, value, edit, layout, packs, seen.get("experts"))

@@ -42,14 +42,36 @@ class Chunks:
         """Which of a chunk's rows were not in the chunk before."""
         return jnp.tile(self._start(index) + jnp.arange(self._size) >= index * self._size, self._parts)
 
+    def new_logits(self, final: Float[Array, "pack slot embedding"], index: Int[Array, ""]) -> Array:
+        """One chunk's logits, with −∞ for the tokens that were in the chunk before."""
+        return jnp.where(self.is_new(index)[None, None], self.unembed(index).logits(final), -jnp.inf)
+
+
+def keeps_distributions(slots: int, vocab_size: int) -> bool:
+    """Whether a sweep stores the intact distributions of a row of `slots`, or computes them for each use."""
+    return slots * vocab_size <= 2**26
+
+
+class Normaliser(NamedTuple):
+    """The log of a softmax's denominator, in two parts whose sum would be rounded at the logits' size."""
+
+    top: Float[Array, "pack slot 1"]
+    rest: Float[Array, "pack slot 1"]
+
 
 class Intact(NamedTuple):
     """The intact model's next-token distributions, in the form that `compare` needs."""
 
     final: Float[Array, "pack slot embedding"]
-    log_probs: Float[Array, "chunks pack slot chunk"]
-    mass: Float[Array, "pack slot"]  # their sum: 1 but for rounding, which would otherwise enter the KL
+    normaliser: Normaliser
+    stored: Float[Array, "chunks pack slot chunk"] | None  # the log probabilities, if they are kept
+    mass: Float[Array, "pack slot"]  # Σ p: 1 but for rounding, which would otherwise enter the KL
     centre: Float[Array, "pack slot embedding"]  # the mean unembedding under it; of no use with a cap
+
+    def log_probs(self, chunks: Chunks, index: Int[Array, ""]) -> Float[Array, "pack slot chunk"]:
+        if self.stored is not None:
+            return self.stored[index]
+        return chunks.new_logits(self.final, index) - self.normaliser.top - self.normaliser.rest
 
 
 def mean_under(
@@ -57,8 +79,8 @@ def mean_under(
     unembed: Unembed,
     size: int,
     weighted_sum: Callable[[Unembed, Float[Array, "pack slot chunk"]], Float[Array, "pack slot size"]],
-) -> tuple[Float[Array, "pack slot size"], Float[Array, "chunks pack slot chunk"]]:
-    """A mean over the vocabulary under the distributions of `final`, and their log probabilities.
+) -> tuple[Float[Array, "pack slot size"], Normaliser, Float[Array, "chunks pack slot chunk"]]:
+    """A mean over the vocabulary under the distributions of `final`; their normaliser; and their logits.
 
     `weighted_sum` takes a chunk and a weight for each of its tokens. A compiled caller that uses only the
     mean never holds the distributions whole.
@@ -67,8 +89,7 @@ def mean_under(
 
     def step(carry: tuple[Array, Array, Array], index: Array) -> tuple[tuple[Array, Array, Array], Array]:
         top, total, summed = carry
-        chunk = chunks.unembed(index)
-        logits = jnp.where(chunks.is_new(index)[None, None], chunk.logits(final), -jnp.inf)
+        chunk, logits = chunks.unembed(index), chunks.new_logits(final, index)
         new_top = jnp.maximum(top, logits.max(-1, keepdims=True))
         weights, decay = jnp.exp(logits - new_top), jnp.exp(top - new_top)
         total = decay * total + weights.sum(-1, keepdims=True)
@@ -77,15 +98,20 @@ def mean_under(
     zeros = jnp.zeros_like(final[..., :1])
     start = (zeros - jnp.inf, zeros, jnp.zeros_like(final[..., :size]))
     (top, total, summed), logits = jax.lax.scan(step, start, chunks.indices)
-    return summed / total, logits - top[None] - jnp.log(total)[None]
+    return summed / total, Normaliser(top, jnp.log(total)), logits
 
 
 @jax.jit
 def summarise(final: Float[Array, "pack slot embedding"], unembed: Unembed) -> Intact:
-    centre, log_probs = mean_under(
+    centre, normaliser, logits = mean_under(
         final, unembed, final.shape[-1], lambda chunk, p: contract("psv,ve->pse", p, chunk.weights)
     )
-    return Intact(final, log_probs, jnp.exp(log_probs).sum(-1).sum(0), centre)
+    if keeps_distributions(final.shape[1], len(unembed.weights)):
+        log_probs = logits - normaliser.top[None] - normaliser.rest[None]
+        return Intact(final, normaliser, log_probs, jnp.exp(log_probs).sum(-1).sum(0), centre)
+    intact, chunks = Intact(final, normaliser, None, jnp.ones_like(final[..., 0]), centre), Chunks(unembed)
+    masses = jax.lax.map(lambda index: jnp.exp(intact.log_probs(chunks, index)).sum(-1), chunks.indices)
+    return intact._replace(mass=masses.sum(0))
 
 
 @jax.jit
@@ -115,7 +141,7 @@ def compare(
     def of_chunk(index: Array) -> tuple[Array, Array]:
         linear = chunks.unembed(index).uncapped
         rise = unembed.rise(at_slots(linear.logits(intact.final), slots), linear.logits(change))
-        return at_slots(intact.log_probs[index], slots), rise - shift[..., None]
+        return at_slots(intact.log_probs(chunks, index), slots), rise - shift[..., None]
 
     log_mean, mean = log_mean_exp(of_chunk, chunks.indices, mass, is_centred=is_linear)
     normaliser = log_mean + shift  # the change in the log of the softmax's denominator
@@ -143,7 +169,7 @@ def half_variance(
     shift = jnp.sum(change * intact.centre, axis=-1, keepdims=True) if unembed.cap is None else 0
 
     def of_chunk(index: Array) -> Array:
-        linear, p = chunks.unembed(index).uncapped, jnp.exp(intact.log_probs[index])
+        linear, p = chunks.unembed(index).uncapped, jnp.exp(intact.log_probs(chunks, index))
         gap = unembed.rise(linear.logits(second), linear.logits(change)) - shift
         return jnp.stack([(p * gap).sum(-1), (p * jnp.square(gap)).sum(-1)]) / intact.mass[None]
 

@@ -128,9 +128,9 @@ def _continued(
     def advance(step: Array, tokens: Array, mask: Array | None, cache: KVCache) -> tuple[Array, KVCache]:
         edits = later if mask is None else edit
         output = model(
-            tokens, mask=mask, capture="final", edit=edits, cache=cache, kernels=backend().fast_kernels
+            tokens, mask=mask, positions=[-1], edit=edits, cache=cache, kernels=backend().fast_kernels
         )
-        logits = model.unembed.logits(output.captured["final"][:, -1])  # the other positions' are not formed
+        logits = output.logits[:, 0]
         chosen = sampling.choose(logits, jax.random.fold_in(key, step))
         assert output.cache is not None
         chosen = jnp.where(jnp.isfinite(logits).all(-1), chosen, _NOT_FINITE)

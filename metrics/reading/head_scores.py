@@ -1,7 +1,9 @@
 """What each attention head attends to: earlier copies of a token, its neighbour, the first token, or all."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import count, pairwise
 from typing import NamedTuple
 
 import jax
@@ -96,7 +98,7 @@ def _by_query(
     run: int, has_sinks: bool, seen: Captured, _: Array, layout: Layout
 ) -> Float[Array, "pack slot head score"]:
     """Attention to the tokens `run` − 1, `run` and 1 back, and to the first; its entropy; that to a sink."""
-    pattern, keys, back = seen["pattern"], layout.positions[:, None, None], layout.distances[:, None]
+    pattern, keys, back = seen["pattern"], layout.keys.positions[:, None, None], layout.distances[:, None]
     targets = [back == run - 1, back == run, back == 1, keys == 0]
     on_sink = jnp.maximum(1 - pattern.sum(-1), 0) if has_sinks else jnp.zeros(pattern.shape[:-1])
     scores = [
@@ -151,9 +153,15 @@ def _on_followers(
     first: int, seen: Captured, tokens: Array, layout: Layout
 ) -> Float[Array, "pack slot head"]:
     """Attention to the tokens that follow a copy of the query's. A text starts at position `first`."""
-    is_after_copy = tokens[:, :, None] == jnp.roll(tokens, 1, axis=1)[:, None]
-    follows = is_after_copy & (layout.positions[:, None] > first)
+    queries = jnp.take_along_axis(tokens, layout.places.slots, axis=1)
+    is_after_copy = queries[:, :, None] == jnp.roll(tokens, 1, axis=1)[:, None]
+    follows = is_after_copy & (layout.keys.positions[:, None] > first)
     return jnp.where(follows[:, None], seen["pattern"], 0).sum(-1).swapaxes(1, 2)
+
+
+def _earlier_copies(items: Iterable[Hashable]) -> Int[np.ndarray, " item"]:
+    counters: defaultdict[Hashable, Iterator[int]] = defaultdict(count)
+    return np.array([next(counters[item]) for item in items], int)
 
 
 def text_induction(
@@ -173,12 +181,10 @@ def text_induction(
     scores = np.full((2, len(texts), config.layers, heads), np.nan, np.float32)
     cache = for_job(cache, model, texts, "text induction", bos)
     for text, values in read_sites(model, texts, bos, _SITES, partial(_on_followers, first), cache, progress):
-        now, following = np.asarray(texts[text][:-1]), np.asarray(texts[text][1:])
-        copies = np.tril(now[:, None] == now, -1)
-        misled = copies & (following[:, None] != following)
-        if len(at := np.flatnonzero(copies.any(1) & ~misled.any(1))):
+        copies, agreeing = _earlier_copies(texts[text][:-1]), _earlier_copies(pairwise(texts[text]))
+        if len(at := np.flatnonzero((copies > 0) & (copies == agreeing))):
             scores[0, text] = values[first + at].mean(0)
-            scores[1, text] = (copies[at].sum(1) / (first + at + 1)).mean()
+            scores[1, text] = (copies[at] / (first + at + 1)).mean()
     return scores
 
 

@@ -93,7 +93,7 @@ def _mean_logit(unembed: Unembed, final: Array, output: Array) -> Float[Array, "
     """The mean of the logits of `final`, under the model's own output distribution."""
     if unembed.cap is None:
         return (final * output).sum(-1)
-    mean, _ = mean_under(output, unembed, 1, lambda chunk, p: (p * chunk.logits(final)).sum(-1)[..., None])
+    mean, *_ = mean_under(output, unembed, 1, lambda chunk, p: (p * chunk.logits(final)).sum(-1)[..., None])
     return mean[..., 0]
 
 
@@ -112,8 +112,7 @@ def _read(
 
     def step(carry: tuple[Array, ...], index: Array) -> tuple[tuple[Array, ...], None]:
         top, best, total, above = carry
-        tokens = chunks.take(ids, index)
-        logits = jnp.where(chunks.is_new(index)[None, None], chunks.unembed(index).logits(final), -jnp.inf)
+        tokens, logits = chunks.take(ids, index), chunks.new_logits(final, index)
         new_top = jnp.maximum(top, logits.max(-1))
         total = total * jnp.exp(top - new_top) + jnp.exp(logits - new_top[..., None]).sum(-1)
         is_above = (logits > target[..., None]) & (tokens[None, None] != targets[..., None])

@@ -37,6 +37,7 @@ def with_kernels(module: Module, kernels: Kernels) -> Module:
 
 class Backend(NamedTuple):
     vocabulary_chunk: int  # on a CPU, one chunk's logits stay in cache
+    attention_block: int  # queries, and as many keys, whose scores exist at once in a long text
     ceiling_size: int  # of a square matmul that runs at full speed
     is_cpu: bool  # on an accelerator, a branch on a computed value stalls the device
     fast_kernels: Kernels  # for headwise's own passes, which are never put under `vmap` or `jvp`
@@ -49,10 +50,10 @@ class Backend(NamedTuple):
 
 
 BACKENDS = {
-    "cpu": Backend(512, 2048, True, Kernels(outliers_apart=False)),
-    "gpu": Backend(8192, 8192, False, Kernels("cudnn", "tiled", outliers_apart=False)),
+    "cpu": Backend(512, 256, 2048, True, Kernels(outliers_apart=False)),
+    "gpu": Backend(8192, 2048, 8192, False, Kernels("cudnn", "tiled", outliers_apart=False)),
     # A TPU takes branches itself, so the loop over experts never waits for the host.
-    "tpu": Backend(8192, 8192, False, Kernels("xla", "loop", outliers_apart=False)),
+    "tpu": Backend(8192, 2048, 8192, False, Kernels("xla", "loop", outliers_apart=False)),
 }
 
 # `with compiling_for("tpu")` takes that backend's paths, to export for it or to test them elsewhere.

@@ -1,5 +1,6 @@
 """Causal self-attention. MHA, GQA and MQA differ in the number of KV heads; `latent.py` has the third way."""
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 import jax
@@ -8,12 +9,15 @@ from jaxtyping import Array, Float
 
 from ..config import LayerConfig, ModelConfig
 from ..devices.backend import Kernels
-from ..layers import Initialiser, Linear, Norm, contract, soft_cap
+from ..layers import Initialiser, Linear, Norm
 from ..layout import Layout
 from .fused_attention import fused_attention
 from .latent import LATENT_SITES, Compression
 from .mixer import DecodingState, Mixer, Shortcuts, Site, Tap
 from .rotary import rotate
+from .scoring import Scoring, attend_in_blocks, needs_blocks, weighted_values
+
+SCORING_SITES = ("q", "k", "sink_scores")
 
 
 def gate_values(logits: Float[Array, "*shape"], strength: float) -> Float[Array, "*shape"]:
@@ -33,9 +37,9 @@ class Attention(Mixer):
         "q": Site("position head size"),
         "k": Site("position kv_head size"),
         "v": Site("position kv_head value_size"),
+        "sink_scores": Site("position head", lambda config, _: config.attention_sinks),
         "uncapped_scores": Site("head position key", lambda config, _: config.score_cap),
         "scores": Site("head position key"),
-        "sink_scores": Site("position head", lambda config, _: config.attention_sinks),
         "pattern": Site("head position key"),
         "gate": Site("position head gate", lambda config, _: config.attention_gate),
     }
@@ -43,6 +47,8 @@ class Attention(Mixer):
         packed=True, bos=True, prefixes=True, tails=True, in_order=True, lanes=True
     )
     kernels = Kernels()
+    # Outside `jit`, no compiler drops the pattern. A caller whose tap has no use for it turns this off.
+    taps_pairs = True
 
     @staticmethod
     def axis_sizes(config: ModelConfig, layer: LayerConfig) -> dict[str, int]:
@@ -97,48 +103,41 @@ class Attention(Mixer):
             if self.rotary:
                 q, k = (rotate(each, layout, self.rotary, own.rotary_size) for each in (q, k))
             v = self._heads(self.v(x), None)
-        q, k, v = tap("q", q), tap("k", k), tap("v", v)
+        sites, v = {"q": tap("q", q), "k": tap("k", k)}, tap("v", v)
+        if self.sinks is not None:
+            sinks = jnp.broadcast_to(self.sinks[...].astype(q.dtype), q.shape[:3])
+            sites["sink_scores"] = tap("sink_scores", sinks)
 
-        heads = self._attend(q, k, v, layout, tap)
+        heads = self._attend(self.scoring(sites, layout), v, tap)
         if self.gate is not None:
             logits = self.gate(x).reshape(*x.shape[:2], own.heads, -1)
             heads = heads * tap("gate", gate_values(logits, self.config.gate_strength))
         return heads
 
-    def _attend(
-        self, q: Array, k: Array, v: Array, layout: Layout, tap: Tap
-    ) -> Float[Array, "batch position head size"]:
-        # b: batch, g: KV head, q: its query heads' positions end to end, k: key position, s: head size.
-        # With the axes in this order, XLA transposes nothing as large as the pattern.
-        config, (batch, length), visible = self.config, q.shape[:2], layout.visible(self.window)
-        own = self.layer_config
-        by_group = (batch, own.kv_heads, own.heads // own.kv_heads * length, -1)
-        by_head = (batch, own.heads, length, -1)
-        queries = self.scale * q.swapaxes(1, 2).reshape(by_group)
-        raw = contract("bgqs,bgks->bgqk", queries, k.swapaxes(1, 2)).reshape(by_head)
-        capped = soft_cap(tap("uncapped_scores", raw), config.score_cap) if config.score_cap else raw
-        scores = tap("scores", capped)
-        weights = self._softmax(jnp.where(visible[:, None], scores, -jnp.inf), tap)
-        pattern = tap("pattern", weights)
-        # A fused kernel knows no edits, caps or sinks. With one, the compiler drops the pattern above,
-        # unless it was captured.
-        is_plain = scores is raw and pattern is weights and self.sinks is None and not own.latent
-        if is_plain and (heads := fused_attention(q, k, v, visible, self.scale, self.kernels)) is not None:
-            return heads
-        heads = contract("bgqk,bgks->bgqs", pattern.reshape(by_group), v.swapaxes(1, 2))
-        return heads.reshape(by_head).swapaxes(1, 2)
+    def scoring(self, sites: Mapping[str, Array], layout: Layout) -> Scoring:
+        """From the values at `SCORING_SITES`."""
+        q, k, sinks = sites["q"], sites["k"], sites.get("sink_scores")
+        return Scoring(q, k, sinks, layout, self.scale, self.config.score_cap, self.window)
 
-    def _softmax(
-        self, scores: Float[Array, "batch head position key"], tap: Tap
-    ) -> Float[Array, "batch head position key"]:
-        """A sink is one more key, whose value is 0. Its weight is left out, so the rest sum to under 1."""
-        if self.sinks is None:
-            return jax.nn.softmax(scores)
-        batch, heads, length, _ = scores.shape
-        sinks = tap(
-            "sink_scores", jnp.broadcast_to(self.sinks[...].astype(scores.dtype), (batch, length, heads))
-        )
-        return jax.nn.softmax(jnp.concatenate([scores, sinks.swapaxes(1, 2)[..., None]], axis=-1))[..., :-1]
+    def _attend(self, scoring: Scoring, v: Array, tap: Tap) -> Float[Array, "batch position head size"]:
+        if not self.taps_pairs:
+            return attend_in_blocks(scoring, v)
+        edited = []
+
+        def noting_edits(site: str, value: Array) -> Array:
+            edited.append((tapped := tap(site, value)) is not value)
+            return tapped
+
+        # Unless it is edited, captured or used below, the compiler drops this pattern.
+        pattern, (q, k, *_) = scoring.pattern(noting_edits), scoring
+        if not any(edited):
+            if needs_blocks(q.shape[1], k.shape[1]):
+                return attend_in_blocks(scoring, v)
+            if scoring.cap is None and scoring.sinks is None and not self.layer_config.latent:
+                visible = scoring.layout.visible(self.window)
+                if (heads := fused_attention(q, k, v, visible, self.scale, self.kernels)) is not None:
+                    return heads
+        return weighted_values(pattern, v.swapaxes(1, 2)).swapaxes(1, 2)
 
     def _heads(
         self, x: Float[Array, "batch position projection"], norm: Norm | None

@@ -1,0 +1,120 @@
+"""From queries and keys to attention weights: as one matrix, or a block at a time with no such matrix."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from ..devices.backend import backend
+from ..devices.chunks import in_blocks, joined, recomputed
+from ..layers import contract, soft_cap
+from ..layout import Layout, Places
+from .mixer import Tap
+
+PAIR_SITES = ("uncapped_scores", "scores", "pattern")  # with a value for each query and each key
+_FEW_QUERIES = 16  # their scores take about as much memory as the keys do
+
+
+def needs_blocks(queries: int, keys: int) -> bool:
+    return queries > _FEW_QUERIES and queries * keys > (2 * backend().attention_block) ** 2
+
+
+class Scoring(NamedTuple):
+    """All that one layer's attention weights follow from."""
+
+    q: Float[Array, "batch position head size"]
+    k: Float[Array, "batch key kv_head size"]
+    sinks: Float[Array, "batch position head"] | None  # the score of one more key, whose value is 0
+    layout: Layout
+    scale: float | Array
+    cap: float | Array | None
+    window: int | Array | None
+
+    def at(self, queries: Int[Array, "#batch query"]) -> "Scoring":
+        """That of some of the queries alone."""
+        rows = jnp.arange(len(self.q))[:, None], queries
+        sinks = None if self.sinks is None else self.sinks[rows]
+        return self._replace(q=self.q[rows], sinks=sinks, layout=self.layout.at(queries))
+
+    def pattern(self, tap: Tap) -> Float[Array, "batch head position key"]:
+        """It hands the `PAIR_SITES` to `tap`. A sink's weight is left out, so the rest sum to under 1."""
+        scores = _products(self.scale * self.q.swapaxes(1, 2), self.k.swapaxes(1, 2))
+        if self.cap is not None:
+            scores = soft_cap(tap("uncapped_scores", scores), self.cap)
+        scores = jnp.where(self.layout.visible(self.window)[:, None], tap("scores", scores), -jnp.inf)
+        if self.sinks is None:
+            return tap("pattern", jax.nn.softmax(scores))
+        with_sinks = jnp.concatenate([scores, self.sinks.swapaxes(1, 2)[..., None]], axis=-1)
+        return tap("pattern", jax.nn.softmax(with_sinks)[..., :-1])
+
+    def pair_sites(self) -> dict[str, Array]:
+        seen: dict[str, Array] = {}
+        self.pattern(seen.setdefault)
+        return seen
+
+
+# b: batch, g: KV head, q: its query heads' positions end to end, k: key position, s: head size.
+# With the axes in this order, XLA transposes nothing as large as the pattern.
+def _products(q: Float[Array, "b head position s"], k: Float[Array, "b g k s"]) -> Array:
+    return contract("bgqs,bgks->bgqk", q.reshape(*k.shape[:2], -1, q.shape[-1]), k).reshape(*q.shape[:3], -1)
+
+
+def weighted_values(weights: Float[Array, "b head position k"], v: Float[Array, "b g k s"]) -> Array:
+    by_group = weights.reshape(*v.shape[:2], -1, weights.shape[-1])
+    return contract("bgqk,bgks->bgqs", by_group, v).reshape(*weights.shape[:3], -1)
+
+
+class _Sums(NamedTuple):
+    """A softmax over the keys so far (Milakov and Gimelshein 2018). Both sums are divided by exp(top)."""
+
+    top: Float[Array, "batch head query 1"]
+    weights: Float[Array, "batch head query 1"]
+    values: Float[Array, "batch head query size"]
+
+
+@jax.jit
+def attend_in_blocks(
+    scoring: Scoring, v: Float[Array, "batch key kv_head size"]
+) -> Float[Array, "batch position head size"]:
+    """The heads' outputs, in memory that grows with the length and not with its square.
+
+    It skips the blocks that causality or the window hides, and a gradient computes the others again.
+    """
+    q, k, sinks, layout, scale, cap, window = scoring
+    length, side = q.shape[1], backend().attention_block
+    by_query = partial(in_blocks, most=side)
+    by_key = partial(in_blocks, most=side * max(side // length, 1))
+    queries, keys = Places(*map(by_query, layout.places)), Places(*map(by_key, layout.keys.places))
+    # The keys that fill the last block get slots of their own, which lie after every query's.
+    keys = keys._replace(slots=jnp.arange(keys.slots.size).reshape(keys.slots.shape))
+    k, v = (by_key(each.swapaxes(1, 2), axis=2) for each in (k, v))
+
+    @recomputed
+    def add(sums: _Sums, q: Array, query: Places, k: Array, v: Array, key: Places) -> _Sums:
+        visible = layout.sees(query, key, window)[:, None]
+        scores = jnp.where(visible, soft_cap(_products(q, k), cap), -jnp.inf)
+        top = jnp.maximum(sums.top, jax.lax.stop_gradient(scores).max(-1, keepdims=True))
+        weights, decay = jnp.exp(scores - top), jnp.exp(sums.top - top)
+        total = decay * sums.weights + weights.sum(-1, keepdims=True)
+        return _Sums(top, total, decay * sums.values + weighted_values(weights, v))
+
+    @recomputed
+    def over_keys(block: tuple[Array, Array, Places]) -> _Sums:
+        q, sink, query = block
+        is_needed = keys.slots.min((1, 2)) <= query.slots.max()
+        if window is not None:
+            is_needed &= query.positions.min() - keys.positions.max((1, 2)) < window
+
+        def step(sums: _Sums, of_keys: tuple) -> tuple[_Sums, None]:
+            return jax.lax.cond(of_keys[0], add, lambda sums, *_: sums, sums, q, query, *of_keys[1:]), None
+
+        top = jnp.maximum(jax.lax.stop_gradient(sink), jnp.finfo(q.dtype).min)
+        start = _Sums(top, jnp.exp(sink - top), jnp.zeros_like(q, shape=(*q.shape[:-1], v.shape[-1])))
+        return jax.lax.scan(step, start, (is_needed, k, v, keys))[0]
+
+    sinks = jnp.full_like(q[..., 0], -jnp.inf) if sinks is None else sinks
+    blocks = (by_query(each.swapaxes(1, 2), axis=2) for each in (scale * q, sinks[..., None]))
+    sums = jax.lax.map(over_keys, (*blocks, queries))
+    return joined(sums.values / sums.weights, length, axis=2).swapaxes(1, 2)
