@@ -1,6 +1,6 @@
 """Long contexts, as whole processes: the memory of each command on a tiny model, and a real model's speed.
 
-Name `memory` or `speed` to run one part. The text is the packaged prose, as often as it takes.
+Name `memory`, `estimates` or `speed` to run one part. The text is the packaged prose, as often as it takes.
 """
 
 import json
@@ -10,6 +10,7 @@ import tempfile
 from importlib.resources import files
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from flax import nnx
 
@@ -35,37 +36,70 @@ def tiny_model(folder: Path, vocab_size: int) -> Path:
     return folder
 
 
-def training(scratch: Path, vocab_size: int) -> list[object]:
-    (config := scratch / f"{vocab_size}.toml").write_text(
-        f"model = {{ {', '.join(f'{key} = {size}' for key, size in _SIZES.items())} }}\n"
-        f'data = {{ task = "copying", length = {LONG}, vocab_size = {vocab_size}, samples = 2 }}\n'
-        "training = { steps = 1, batch = 1 }\n"
+def training(folder: Path, vocab_size: int, length: int, model: dict[str, int], more: str) -> list[object]:
+    folder.mkdir()
+    np.save(folder / "tokens.npy", np.random.default_rng(0).integers(vocab_size, size=(400, length)))
+    (config := folder / "train.toml").write_text(
+        f"model = {{ {', '.join(f'{key} = {size}' for key, size in model.items())} }}\n"
+        f'data = {{ tokens = "tokens.npy", length = {length}, vocab_size = {vocab_size}, samples = 1 }}\n'
+        f"training = {{ steps = 1, {more} }}\n"
     )
-    return [HEADWISE, "train", config]
+    return ["train", config]
+
+
+def inputs(folder: Path, length: int) -> tuple[Path, Path]:
+    """A text, and a pair of prompts that differ at once, so that no work is shared."""
+    tokenizer, texts, pairs = load_tokenizer(GPT2), folder / f"{length}.txt", folder / f"{length}.csv"
+    texts.write_text(prose(tokenizer, length - 1))
+    rest = prose(tokenizer, length - 4)
+    pair = {"clean": f"Ann {rest}", "corrupted": f"Tom {rest}", "answer": "her", "foil": "him"}
+    pd.DataFrame([pair]).to_csv(pairs, index=False)
+    return texts, pairs
+
+
+def against_estimate(name: str, arguments: list[object], scratch: Path) -> float:
+    """Runs a command, and returns its peak memory."""
+    out = [] if arguments[0] == "generate" else ["--out", scratch / "run", "--overwrite"]
+    done = run_module("with_estimate", *arguments, *out)
+    share = done.gigabytes * 1e9 / int(done.output.split()[-1])
+    target(
+        f"{name}: {done.seconds:.0f} s, {done.gigabytes:.2f} GB. Share of its estimate",
+        share,
+        1,
+        at_most=True,
+    )
+    return done.gigabytes
 
 
 def memory(scratch: Path) -> None:
-    tokenizer, texts, pairs = load_tokenizer(GPT2), scratch / "texts.txt", scratch / "pairs.csv"
-    texts.write_text(prose(tokenizer, LONG - 1))
-    rest = prose(tokenizer, LONG - 3)  # the prompts differ at once, so no work is shared
-    pair = {"clean": f"Ann {rest}", "corrupted": f"Tom {rest}", "answer": "her", "foil": "him"}
-    pd.DataFrame([pair]).to_csv(pairs, index=False)
+    texts, pairs = inputs(scratch, LONG)
     small, large = (tiny_model(scratch / str(size), size) for size in (50_257, LARGE_VOCABULARY))
-    # So long a prompt is more than an argument of a command may hold.
-    generate = (
-        "import pathlib, sys; from headwise.experiments import generate; "
-        "generate(sys.argv[1], pathlib.Path(sys.argv[2]).read_text()[:-100], max_new_tokens=8)"
-    )
+    prompt = " a" * (LONG - 8)  # an argument of a command has no room for so much prose
     jobs = {
-        "surprisal, large vocabulary": [HEADWISE, "surprisal", large, "--texts", texts],
-        "heads": [HEADWISE, "heads", small, "--texts", texts, "--max-length", LONG],
-        "patch": [HEADWISE, "patch", small, "--pairs", pairs, "--layers", 0],
-        "generate": [sys.executable, "-c", generate, small, texts],
-        "train, large vocabulary": training(scratch, LARGE_VOCABULARY),
+        "surprisal, large vocabulary": ["surprisal", large, "--texts", texts],
+        "heads": ["heads", small, "--texts", texts, "--max-length", LONG],
+        "patch": ["patch", small, "--pairs", pairs, "--layers", 0],
+        "generate": ["generate", small, prompt, "--max-new-tokens", 8],
+        "train, large vocabulary": training(scratch / "train", LARGE_VOCABULARY, LONG, _SIZES, "batch = 1"),
     }
-    for number, (name, command) in enumerate(jobs.items()):
-        done = run(command + ["--out", scratch / f"run-{number}"] * (command[0] == HEADWISE))
-        target(f"{name}, {done.seconds:.0f} s, GB", done.gigabytes, MOST_GIGABYTES, at_most=True)
+    most = max(against_estimate(name, arguments, scratch) for name, arguments in jobs.items())
+    target(f"The most GB at {LONG:,} tokens", most, MOST_GIGABYTES, at_most=True)
+
+
+def estimates(scratch: Path) -> None:
+    """Jobs whose memory is mostly their own, and not the libraries'."""
+    model, pairs = tiny_model(scratch / "model", 50_257), inputs(scratch, 3000)[1]
+    sizes, at_patterns = {"width": 256, "layers": 4, "heads": 8}, ["--site", "pattern", "--check", 1]
+    jobs = {
+        "heads of GPT-2": ["heads", GPT2, "--texts", inputs(scratch, 500)[0], "--max-length", 500],
+        "attribution at pattern": ["patch", model, "--pairs", pairs, *at_patterns, "--method", "attribution"],
+        "train": training(scratch / "plain", 2048, 4096, sizes, "batch = 3"),
+        "train, rematerialised": training(
+            scratch / "again", 2048, 512, sizes, "batch = 32, rematerialise = true"
+        ),
+    }
+    for name, arguments in jobs.items():
+        against_estimate(name, arguments, scratch)
 
 
 def speed(scratch: Path) -> None:
@@ -87,7 +121,7 @@ def speed(scratch: Path) -> None:
 
 if __name__ == "__main__":
     print(describe_machine("jax", "torch", "transformers"))
-    for part in (memory, speed):
+    for part in (memory, estimates, speed):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             with tempfile.TemporaryDirectory() as folder:
                 part(Path(folder))

@@ -97,7 +97,7 @@ class Decoder(nnx.Module):
         """
         if not isinstance(tokens, Tracer):
             tokens = check_tokens(tokens, self.config)
-        tokens = jnp.asarray(tokens)
+        tokens, is_padded = jnp.asarray(tokens), mask is not None
         mask = jnp.ones(tokens.shape, bool) if mask is None else jnp.asarray(mask, bool)
         if tokens.ndim == 1:
             raise HeadwiseError(
@@ -113,7 +113,12 @@ class Decoder(nnx.Module):
         kept = None if positions is None else _check_positions(positions, tokens.shape[1])
         probe = Probe(self.config, [capture] if isinstance(capture, str) else capture, edit or {}, kept)
         extension = None if cache is None else Extension(cache, mask, self.config)
-        layout = Layout.from_mask(mask) if extension is None else extension.layout
+        if extension is not None:
+            layout = extension.layout
+        elif is_padded:
+            layout = Layout.from_mask(mask)
+        else:
+            layout = jax.tree.map(lambda row: row.repeat(len(mask), 0), Layout.of_length(mask.shape[1]))
         if not isinstance(kernels, Kernels | None):
             raise HeadwiseError(f"kernels must be a headwise.models.Kernels, not {kernels!r:.60}")
         kernels = kernels_for(probe.sites, kernels or Kernels())

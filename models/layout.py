@@ -35,6 +35,11 @@ class Layout(NamedTuple):
         """Padding, on either side, takes up no positions and is never seen by the text."""
         return Layout(jnp.maximum(jnp.cumsum(mask, axis=-1) - 1, 0), jnp.where(mask, 1, -1))
 
+    @staticmethod
+    def of_length(length: int) -> "Layout":
+        """Each row is one text. A compiler would be slow to work that out from a constant mask."""
+        return Layout(jnp.arange(length)[None], jnp.ones((1, length), int))
+
     @property
     def keys(self) -> "Layout":
         return self if self.cached is None else Layout(*self.cached[:2])

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,8 +13,9 @@ from jax.sharding import Mesh
 
 from ...metrics.engine.batching import packs_per_call, token_bytes, tokens_per_call
 from ...metrics.engine.packing import candidate_sizes
+from ...metrics.engine.vocabulary import keeps_distributions
 from ...models.config import ModelConfig
-from ...models.decoder import Decoder, parameters
+from ...models.decoder import Decoder, count_parameters, parameters
 from ...models.devices.backend import backend, device_bytes
 from ...models.devices.mesh import AXES
 from ...models.devices.placement import partitions
@@ -45,7 +47,7 @@ def working_bytes(
         kept *= packs_per_call(config, slots, shard_parameters(config, mesh) * dtype.itemsize)
     floats = min(max(tokens_per_call(config, slots), slots), batch * kept) * token_bytes(config, slots) // 4
     floats += kept * config.layers * config.width
-    if distributions:
+    if distributions and keeps_distributions(slots, config.vocab_size):
         floats += kept * (3 * config.vocab_size // parts)
     sizes = {name: int(np.prod(each.shape)) for name, each in parameters(Decoder(config, rngs=None)).items()}
     if dtype.itemsize < 4:  # one layer is cast to float32 at a time, and of its experts only one
@@ -82,29 +84,49 @@ def available_bytes() -> int:
     return min(limits)
 
 
-def require_memory(*, weights: int, working: int, rows: int, advice: str, mesh: Mesh | None = None) -> None:
-    """Refuses unless `weights` and `working` bytes fit on each device, and `rows` of tables on the host."""
-    parts, tables = {"weights": weights, "working memory": working}, {"tables": rows * ROW_BYTES}
+class Need(NamedTuple):
+    """One part of a job's memory. A refusal names the largest."""
+
+    size: int = 0
+    cause: str = ""  # the size of the job from which it follows, such as "the longest text has 16,000 tokens"
+    advice: str = ""
+
+
+def for_model(config: ModelConfig, size: int, advice: str = "use a smaller model") -> Need:
+    return Need(size, f"the model has {count_parameters(config):,} parameters", advice)
+
+
+def require_memory(
+    weights: Need, working: Need, *, rows: int = 0, fewer: str = "", mesh: Mesh | None = None
+) -> None:
+    """Refuses unless `weights` and `working` fit on each device, and `rows` of tables on the host.
+
+    `fewer` says how to get fewer rows.
+    """
+    parts = {"weights": weights, "working memory": working}
+    tables = {"tables": Need(rows * ROW_BYTES, f"the tables have about {rows:,} rows", fewer)}
     if memory := device_bytes():
         device = jax.local_devices()[0]
-        require_host_memory(tables, advice)
+        require_host_memory(tables)
         free = memory - device.memory_stats()["bytes_in_use"]
-        _check(parts, free, f"each {device.device_kind}", f"{advice}, or a larger model axis in --mesh")
+        _check(parts, free, f"each {device.device_kind}", ", or a larger model axis in --mesh")
     else:
         copies = 1 if mesh is None else len(mesh.local_devices)
-        require_host_memory({name: copies * size for name, size in parts.items()} | tables, advice)
+        parts = {name: each._replace(size=copies * each.size) for name, each in parts.items()}
+        require_host_memory(parts | tables)
 
 
-def require_host_memory(parts: dict[str, int], advice: str) -> None:
-    _check(parts, available_bytes(), "this machine", advice)
+def require_host_memory(parts: dict[str, Need]) -> None:
+    _check(parts, available_bytes(), "this machine")
 
 
-def _check(parts: dict[str, int], free: int, where: str, advice: str) -> None:
-    if sum(parts.values()) > free:
-        split = ", ".join(f"{name} {gigabytes(size)}" for name, size in parts.items())
+def _check(parts: dict[str, Need], free: int, where: str, more_advice: str = "") -> None:
+    if (total := sum(each.size for each in parts.values())) > free:
+        split = ", ".join(f"{name} {gigabytes(each.size)}" for name, each in parts.items() if each.size)
+        largest = max(parts.values())
         raise HeadwiseError(
-            f"this job needs about {gigabytes(sum(parts.values()))} ({split}), but {where} has "
-            f"{gigabytes(free)} free; {advice}"
+            f"{largest.cause}, so this job needs about {gigabytes(total)} ({split}), but {where} has "
+            f"{gigabytes(free)} free; {largest.advice}{more_advice}"
         )
 
 

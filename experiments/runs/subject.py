@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from ...models.errors import HeadwiseError
 from ...weights.checkpoint import ModelName, borrowed_tokenizer, model_files, open_checkpoint
 from ...weights.tokenizers.tokenizer import Tokenizer
 from ..inputs.lists import Numbers, parse_numbers
-from .memory import mesh_sizes, require_memory, shard_parameters, working_bytes
+from .memory import Need, for_model, mesh_sizes, require_memory, shard_parameters, working_bytes
 from .options import LoadingOptions
 
 
@@ -73,11 +73,14 @@ class Subject:
         more: int = 0,
         batch: int = 2**16,
         twin: bool = False,
-        advice: str = "use a smaller model, shorter lengths or fewer texts",
+        side_by_side: int = 1,
+        shorter: str = "use shorter texts or lengths",
+        fewer: str = "use fewer texts",
     ) -> None:
         """Refuses a job unless passes over `longest` tokens, `rows` of tables and `more` bytes fit.
 
-        With `twin`, the job builds a second model of the same size.
+        With `twin`, the job builds a second model of the same size. A row holds so many of the longest texts
+        `side_by_side`. `shorter` and `fewer` say how to cut the length, and the tables.
         """
         sizes = mesh_sizes(self.mesh)
         loads = twin or not (self._loaded or isinstance(self._source, Decoder))
@@ -85,10 +88,11 @@ class Subject:
         def check() -> None:
             config, dtype = self.config, self.dtype
             weights = shard_parameters(config, sizes) * dtype.itemsize if loads else 0
-            working = working_bytes(
-                config, dtype, longest, distributions=distributions, mesh=sizes, batch=batch
-            )
-            require_memory(weights=weights, working=working + more, rows=rows, advice=advice, mesh=self.mesh)
+            at = partial(working_bytes, config, dtype, distributions=distributions, mesh=sizes, batch=batch)
+            working = for_model(config, at(side_by_side * longest) + more)
+            if working.size > 2 * at(1):
+                working = Need(working.size, f"the longest input has {longest:,} tokens", shorter)
+            require_memory(for_model(config, weights), working, rows=rows, fewer=fewer, mesh=self.mesh)
 
         check()
         self._check_memory = check

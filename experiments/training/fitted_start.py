@@ -15,7 +15,7 @@ from ...weights.merging.model import fit_kv_heads, fitting_bytes
 from ..analyses.calibration import fit_record, write_merge_record
 from ..runs.folder import RunFolder
 from ..runs.job import Job
-from ..runs.memory import require_memory
+from ..runs.memory import for_model, require_memory
 from ..runs.subject import Subject
 from .checkpoints import read_trained, write_trained
 from .data.base import Data
@@ -54,7 +54,7 @@ class FittedStart:
         config = self.start.config
         working = fitting_bytes(config, self.config.kv_heads, np.dtype(np.float32))
         advice = "merge the model with `headwise convert`, and start from that"
-        require_memory(weights=4 * count_parameters(config), working=working, rows=0, advice=advice)
+        require_memory(*(for_model(config, size, advice) for size in (4 * count_parameters(config), working)))
 
     def prepare(self, job: Job) -> list[str]:
         """Fits and stores the model, unless that has been done. Returns notes on the fit."""

@@ -1,7 +1,8 @@
 """The next-token loss, the two losses that keep a router healthy, and the divergence from a teacher."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -82,6 +83,20 @@ def _in_chunks(models: list[Decoder], finals: list[Array], tokens: Array) -> lis
     return [joined(each, length) for each in jax.lax.map(recomputed(of_chunk), chunks)]
 
 
+def _rematerialised(run: Callable[..., Any], always: Bool[Array, ""]) -> Callable[..., Any]:
+    """`run`, whose gradient computes its intermediates again. `always` is true, unknown to the compiler.
+
+    On a CPU, XLA would compute every layer again before any gradient, and so save nothing. It cannot take
+    that work out of a branch, which waits for the gradient of its result.
+    """
+    run = jax.checkpoint(run)  # pyright: ignore[reportPrivateImportUsage]
+
+    def zeros(*arguments: Any) -> Any:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(run, *arguments))
+
+    return partial(jax.lax.cond, always, run, zeros) if backend().is_cpu else run
+
+
 def next_token_pass(
     model: Decoder,
     tokens: Int[Array, "batch position"],
@@ -96,14 +111,14 @@ def next_token_pass(
 
     If the batch was filled up, `counted` is the number of real rows, which alone enter the routers' figures.
     """
-    count, layout = len(tokens), Layout.from_mask(jnp.ones((1, tokens.shape[1]), bool))
+    count, layout = len(tokens), Layout.of_length(tokens.shape[1])
     # Rows that only fill up the mesh's data axis count towards nothing.
     tokens = jnp.pad(tokens, ((0, -count % shards(model.unembedding, "batch")), (0, 0)))
     mask = jnp.broadcast_to(
         jnp.arange(len(tokens))[:, None] < (count if counted is None else counted), tokens.shape
     )
     run = partial(run_block, capture=("router_logits", "experts"), kernels=kernels)
-    run = jax.checkpoint(run) if rematerialise else run  # pyright: ignore[reportPrivateImportUsage]
+    run = _rematerialised(run, always=tokens.min() >= 0) if rematerialise else run
     inputs = jnp.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=bos)
     models = [model] if teacher is None else [model, teacher]
     passes = [list(run_layers(each, inputs, lambda _, stage, x: run(stage, x, layout))) for each in models]

@@ -23,11 +23,11 @@ from ..analyses.corpus import DEFAULT_LONGEST, Corpus
 from ..analyses.measure import Material
 from ..inputs.configs import validated
 from ..inputs.minimal_pairs import read_minimal_pairs
-from ..report.wording import number
+from ..report.wording import counted, number
 from ..runs.folder import RunFolder
 from ..runs.identity import UNUSED, with_stored_defaults
 from ..runs.job import Job, describe_run
-from ..runs.memory import require_memory
+from ..runs.memory import Need, for_model, require_memory
 from ..runs.options import RunOptions
 from ..runs.record import FROM_SCRATCH, Record
 from ..runs.subject import Origin, Subject
@@ -190,9 +190,11 @@ class Setup(Generic[Config]):
 
     def require_memory(self) -> None:
         for recipe in self.recipes.values():
-            weights, working = training_bytes(recipe.config, recipe.settings, recipe.data.length, self.mesh)
-            advice = "use a smaller model, a smaller batch with more accumulation, or rematerialise"
-            require_memory(weights=weights, working=working, rows=0, mesh=self.mesh, advice=advice)
+            config, settings, length = recipe.config, recipe.settings, recipe.data.length
+            state, batch = training_bytes(config, settings, length, self.mesh)
+            cause = f"a micro-batch has {counted(settings.batch, 'sequence')} of {length:,} tokens"
+            advice = "use a shorter data.length, a smaller batch with more accumulation, or rematerialise"
+            require_memory(for_model(config, state), Need(batch, cause, advice), mesh=self.mesh)
             if recipe.fitted:
                 recipe.fitted.require_memory()
 

@@ -15,23 +15,38 @@ from ...models.devices.backend import backend, device_bytes
 from ...models.devices.mesh import WEIGHTS_SHARE
 from ...models.devices.placement import fetch, shards
 from ...models.errors import HeadwiseError
+from ...models.mixers.scoring import PAIR_SITES, needs_blocks
+from ...models.own_parts import own_parts
 from .caching import Cache
 from .lanes import Call, has_room_for_two, in_two_lanes
 from .packing import Pack, Packing
+from .vocabulary import keeps_distributions
 
 T = TypeVar("T")
 Progress = Callable[[float], None]  # called with the share of the work that is done
 _MOST_INTACT_BYTES = 2**30
 
 
+def scored_keys(config: ModelConfig, slots: int) -> int:
+    """For how many keys a token of a row of `slots` has scores at once, in the mean.
+
+    The user's own attention, or an edit of the scores, may need them all.
+    """
+    places = {place.rpartition(".")[2] for place in own_parts(config)}
+    if places & {"attention", *PAIR_SITES} or not needs_blocks(slots, slots):
+        return slots
+    return 2 * backend().attention_block ** 2 // slots
+
+
 def token_bytes(config: ModelConfig, slots: int) -> int:
     """The activations that one token of a row of `slots` needs at once."""
+    keys = scored_keys(config, slots)
 
     def of_layer(layer: LayerConfig) -> int:
         stream, hidden = 8 * max(config.width, layer.heads * layer.head_size), 3 * layer.ffn_width
         if layer.experts:
             hidden += layer.experts.top_k * (2 * config.width + 3 * layer.experts.width)
-        return stream + max(hidden, 3 * backend().vocabulary_chunk) + 3 * layer.heads * slots
+        return stream + max(hidden, 3 * backend().vocabulary_chunk) + 3 * layer.heads * keys
 
     return 4 * max(map(of_layer, set(config.each_layer)))
 
@@ -72,7 +87,8 @@ def packs_per_call(config: ModelConfig, slots: int, weight_bytes: int) -> int:
     room = tokens_per_call(config, slots) * token_bytes(config, slots) // 4
     if not device_bytes():
         room = max(room, min(weight_bytes // 4, _MOST_INTACT_BYTES))
-    return max(room // (4 * (3 * config.vocab_size + config.layers * config.width)) // slots, 1)
+    distributions = 3 * config.vocab_size * keeps_distributions(slots, config.vocab_size)
+    return max(room // (4 * (distributions + config.layers * config.width)) // slots, 1)
 
 
 def pairs_per_call(config: ModelConfig, slots: int, tail: int) -> int:

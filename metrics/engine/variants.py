@@ -12,6 +12,7 @@ from jaxtyping import Bool, Int
 
 from ...models.devices.placement import fetch
 from ...models.errors import HeadwiseError
+from ...models.mixers.scoring import PAIR_SITES, needs_blocks
 from .custom_models import require_sites
 from .interventions import Intervention, OtherRun, Variant, layers_of, position_mask, site_layers, unit_mask
 from .packing import Pack, stacked
@@ -111,13 +112,15 @@ class Variants:
         return self._masks[key]
 
     def edit_bytes(self) -> int:
-        """For each token, what edits take beyond an activation's size: a value for every expert."""
-        use = self.sites.get("expert_output")
+        """For each token, what edits take beyond an activation: a value for every expert, or every key."""
+        use, slots, of_keys = self.sites.get("expert_output"), self.setting.packing.width, 0
+        if self.sites.keys() & PAIR_SITES and needs_blocks(slots, slots):
+            of_keys = 4 * 3 * self.setting.model.config.heads * slots
         if use is None or not (use.values_vary_by_position or use.mask_varies_by_slot):
-            return 0
+            return of_keys
         arrays = use.adds + (use.values_vary_by_position or len(use.replacements) != 1)
         shapes = (self.setting.shape("expert_output", layer) for layer in self.site_layers["expert_output"])
-        return 4 * arrays * max(map(math.prod, shapes))
+        return of_keys + 4 * arrays * max(map(math.prod, shapes))
 
     def first_layer(self, variant: int) -> int:
         """Where a variant's own computation starts. One that changes nothing starts at the readout."""

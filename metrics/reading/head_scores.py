@@ -16,7 +16,7 @@ from ...models.config import ModelConfig
 from ...models.decoder import Decoder
 from ...models.errors import HeadwiseError
 from ...models.layout import Layout
-from ..engine.batching import Progress
+from ..engine.batching import Progress, scored_keys, tokens_per_call
 from ..engine.caching import Cache, for_job
 from ..engine.packing import Tokens
 from ..engine.reading import read_sites
@@ -62,6 +62,12 @@ def _heads(config: ModelConfig) -> int:
             f"head scores need an attention pattern in every layer, and {min(lacking)} has none"
         )
     return UNITS["pattern"].count_in(config, range(config.layers))
+
+
+def reading_bytes(config: ModelConfig, length: int) -> int:
+    """What scoring heads takes beside the pass: copies of the pattern, and each token's scores."""
+    tokens = max(tokens_per_call(config, length), length)
+    return 4 * tokens * config.heads * (3 * scored_keys(config, length) + 3 * 6 * config.layers)
 
 
 def _seen(config: ModelConfig, length: int) -> tuple[Int[np.ndarray, "layer position"], np.ndarray]:

@@ -58,7 +58,7 @@ def convert(
     from ....weights.merging.pooling import regrouped, with_kv_heads
     from ....weights.saving import check_destination, whole_folder, write_model
     from ....weights.tokenizers.files import tokenizer_files
-    from ...runs.memory import require_host_memory
+    from ...runs.memory import for_model, require_host_memory
     from ...runs.progress import progress_bar
     from ..calibration import calibration_tokens, fit_record, is_fit, merge_record, write_merge_record
     from ..corpus import SAMPLE_FILES, load_texts, own_samples
@@ -91,7 +91,8 @@ def convert(
         working = min(weights, 2 * SHARD_BYTES)
         if fit:
             working = max(working, fitting_bytes(checkpoint.config, config.kv_heads, checkpoint.dtype))
-        require_host_memory({"weights": weights, "working memory": working}, "use a smaller model")
+        parts = {"weights": weights, "working memory": working}
+        require_host_memory({name: for_model(checkpoint.config, size) for name, size in parts.items()})
 
     require_memory()
     checkpoint.fetch_weights()

@@ -84,7 +84,7 @@ def cooperation(
         rows=cells * (len(sites) * len(replacements) + coalitions // _RESULTS_IN_A_ROW),
         more=4 * 2 * (units + 1) * (longest + 1) * config.width,  # each single unit's residual stream, twice
         batch=coalitions,
-        advice="use a smaller model, shorter lengths, or fewer texts, layers or orders",
+        fewer="use shorter lengths, or fewer texts, layers or orders",
     )
 
     options = {

@@ -52,7 +52,8 @@ def curvature(
         rows=len(tokens) * planes * len(layers) * len(SITES),
         distributions=False,
         more=keys_and_values,
-        advice="use a smaller model, fewer planes or a lower --max-length",
+        shorter="use a lower --max-length, or fewer planes",
+        fewer="use fewer texts, planes or layers",
     )
     if cut := sum(count > room for count in corpus.counts):
         notes.append(

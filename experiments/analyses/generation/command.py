@@ -69,8 +69,8 @@ def generate(
     edits = with_heads_zeroed(edit or {}, zero_heads, config)
     length = len(tokens) + max_new_tokens
     cache_bytes = 4 * count_budget(config).kv_cache * length
-    advice = "use a smaller model, or fewer tokens"
-    subject.require_memory(length, rows=0, distributions=False, more=cache_bytes, batch=1, advice=advice)
+    advice = "use a shorter prompt, or fewer new tokens"
+    subject.require_memory(length, rows=0, distributions=False, more=cache_bytes, batch=1, shorter=advice)
 
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     with jax.default_matmul_precision(precision):

@@ -35,7 +35,7 @@ def heads(
     also scored for induction on that task's whole sequences. The viewer needs `out`. The tables are `heads`
     and `texts`.
     """
-    from ....metrics.reading.head_scores import random_runs
+    from ....metrics.reading.head_scores import random_runs, reading_bytes
     from ...inputs import read_texts
     from ...report.wording import counted
     from ...runs.stages import start_analysis
@@ -61,11 +61,13 @@ def heads(
     if of_task:  # a task's repeats may come after `max_length`
         whole = open_texts(read_texts(of_task), subject.tokenizer, bos).tokens
         sequences = [text[: config.context - bos] for text in whole]
+    length = max(longest, 2 * repeated, *map(len, sequences))
     subject.require_memory(
-        max(longest, 2 * repeated, *map(len, sequences)),
+        length,
         rows=len(tokens) * config.layers * config.heads // 2,  # seven numbers each, and their copies
         distributions=False,
-        advice="use a smaller model, fewer texts or a lower --max-length",
+        more=reading_bytes(config, length),
+        shorter="use a lower --max-length",
     )
     if cut := sum(count > room for count in corpus.counts):
         notes.append(f"{counted(cut, 'text')} had more than {room} tokens, and only the first {room} count.")

@@ -10,7 +10,10 @@ import pandas as pd
 from ....metrics.causal.patching.estimates import estimated_patches
 from ....metrics.causal.patching.exact import Patch, exact_patches
 from ....metrics.causal.patching.pairs import PromptPair, align
+from ....metrics.engine.batching import token_bytes
 from ....metrics.engine.units import patch_site
+from ....models.config import ModelConfig
+from ....models.own_parts import own_parts
 from ....weights.tokenizers.tokenizer import Tokenizer
 from ...runs.stages import Measured, run_metric
 from ...runs.subject import Subject
@@ -25,11 +28,28 @@ def require_memory(subject: Subject, plan: Plan, tokens: list[PromptPair]) -> No
     )
     cells *= longest + 1 if plan.by_position else 1
     subject.require_memory(
-        2 * longest,
+        longest,
+        side_by_side=2,
+        more=_kept_bytes(subject.config, plan, tokens),
         rows=2 * cells + min(cells * len(tokens), MOST_EFFECTS * len(plan.sites)) + cells * len(tokens) // 8,
         distributions=False,
-        advice="use fewer pairs, sites or layers, or patch all positions at once",
+        shorter="use shorter prompts" + ", or another site than pattern" * ("pattern" in plan.sites),
+        fewer="use fewer pairs, sites or layers, or patch all positions at once",
     )
+
+
+def _kept_bytes(config: ModelConfig, plan: Plan, tokens: list[PromptPair]) -> int:
+    """What one pair takes beside a pass: each layer's change, and for patterns the whole matrices."""
+    pairs = [align(pair, plan.bos, plan.direction) for pair in tokens]
+    prefix = 0 if own_parts(config) else min(pair.prefix for pair in pairs)
+    keys = max(max(pair.lengths) for pair in pairs)
+    tail = keys - prefix
+    floats = tail * config.layers * max(2 * config.width, config.ffn_width * ("neuron" in plan.sites))
+    if plan.method != "exact":  # one layer's intermediates, for its gradient
+        floats += tail * token_bytes(config, keys) // 4
+    if "pattern" in plan.sites:
+        floats += (config.heads + 1) * (4 * (keys + tail) ** 2 + config.layers * tail * keys)
+    return 4 * floats
 
 
 def measure_patching(

@@ -76,7 +76,7 @@ def surprisal(
         min(max(counts), window),
         rows=3 * sum(counts) + (len(by_row.rows) * (1 + len(by_row.columns) // 4) if by_row else 0),
         distributions=False,
-        advice="use a smaller model or a shorter --window",
+        shorter="use a shorter --window",
     )
     if long := sum(count > window for count in counts):
         spelled.notes.append(

@@ -132,4 +132,5 @@ def test_a_plain_call_forms_nothing_for_all_pairs_of_tokens():
     """Outside `jit`, every operation in the trace would run."""
     model, tokens = random_model("phi3-long", max_position_embeddings=4096), np.zeros((1, 3000), int)
     trace = str(jax.make_jaxpr(lambda model: model(tokens, capture="pattern", positions=[5]))(model))
-    assert "1,3000]" in trace and not re.search(r"30\d\d,30\d\d", trace)
+    assert "1,3000]" in trace
+    assert not re.search(r"30\d\d,30\d\d", trace)
