@@ -13,6 +13,7 @@ from .papers.processing_modes.command import compare as compare
 from .analyses.surprisal.command import surprisal as surprisal
 from .analyses.minimal_pairs.command import minimal_pairs as minimal_pairs
 from .analyses.garden_path.command import garden_path as garden_path
+from .analyses.retrieval.command import retrieval as retrieval
 from .papers.command import study as study
 from .training.command import train as train
 from .studies.track.command import track as track

@@ -22,6 +22,8 @@ from .reading.head_scores import repeat_scores as repeat_scores
 from .reading.head_scores import text_scores as text_scores
 from .reading.lens import Targeted as Targeted
 from .reading.lens import logit_lens as logit_lens
+from .reading.recall import Cued as Cued
+from .reading.recall import recall_scores as recall_scores
 from .reading.sentences import sentence_surprisals as sentence_surprisals
 from .reading.slices import slice_curvature as slice_curvature
 from .reading.surprisal import token_surprisals as token_surprisals

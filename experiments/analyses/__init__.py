@@ -6,6 +6,7 @@ MEASURE_NAMES = (
     "redundancy",
     "cooperation",
     "heads",
+    "retrieval",
     "routing",
     "first_token",
     "garden_path",

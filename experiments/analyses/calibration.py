@@ -5,25 +5,30 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from jaxtyping import Int
+
 from ...models.errors import HeadwiseError, parse_choice
 from ...weights.merging.model import FittedModel
+from ...weights.merging.repeats import DEFAULT_REPEATS, check_repeats
 from ...weights.merging.windows import DEFAULT_TOKENS, check_max_tokens
 from ...weights.tokenizers.tokenizer import Tokenizer
 from .conversion import MERGE_FILE
 
 AVERAGING_NOTE = (
-    "The KV heads were averaged, which does much damage. --kv-method fitted, or kv_method in a config, "
-    "fits them on text in place of that, and loses far less."
+    "The KV heads were averaged, which does much damage. The method fitted, for --kv-method or a config's "
+    "kv_method, loses far less."
 )
 _PLACES = 32
 _CHARACTERS_A_TOKEN = 16  # more than tokens have
 
 
-def is_fit(kv_method: str, max_tokens: int) -> bool:
-    """Checks the two options of a merge, and returns whether it is fitted."""
+def is_fit(kv_method: str, max_tokens: int, repeats: float) -> bool:
+    """Checks the options of a merge, and returns whether it is fitted."""
     is_fitted = parse_choice(kv_method, "KV method", ("mean", "fitted")) == "fitted"
-    if not is_fitted and max_tokens != DEFAULT_TOKENS:
-        raise HeadwiseError("--max-tokens goes with --kv-method fitted")
+    if not is_fitted and (max_tokens, repeats) != (DEFAULT_TOKENS, DEFAULT_REPEATS):
+        raise HeadwiseError("--max-tokens and --repeats go with --kv-method fitted")
+    check_repeats(repeats)
     check_max_tokens(max_tokens)
     return is_fitted
 
@@ -39,19 +44,30 @@ def calibration_tokens(texts: Sequence[str], tokenizer: Tokenizer, max_tokens: i
     return [each.ids + line_break for each in tokenizer.encode_all(chosen) if each.ids]
 
 
+def token_stream(texts: Sequence[str], tokenizer: Tokenizer) -> Int[np.ndarray, " token"]:
+    """Returns the texts end to end; or of very many, parts with some hundred thousand tokens."""
+    return np.array([token for text in calibration_tokens(texts, tokenizer, 2**16) for token in text], int)
+
+
+def fitted_on(tokens: int, repeats: float, source: str) -> str:
+    planted = f", with repeated random tokens as about {repeats:.0%} of them" if repeats else ""
+    return f"The KV heads were fitted on {tokens:,} tokens of {source}{planted}."
+
+
 def merge_record(former_kv_heads: int, kv_heads: int) -> dict[str, Any]:
     """Describes a merge by averaging."""
     heads = {"former_kv_heads": former_kv_heads, "kv_heads": kv_heads}
     return heads | {"method": "mean", "notes": [AVERAGING_NOTE]}
 
 
-def fit_record(former_kv_heads: int, fitted: FittedModel, source: str) -> dict[str, Any]:
+def fit_record(former_kv_heads: int, fitted: FittedModel, source: str, repeats: float) -> dict[str, Any]:
     """Describes a fit on the text called `source`."""
     return merge_record(former_kv_heads, fitted.model.config.kv_heads) | {
         "method": "fitted",
-        "notes": [f"The KV heads were fitted on {fitted.tokens:,} tokens of {source}.", *fitted.notes],
+        "notes": [fitted_on(fitted.tokens, repeats, source), *fitted.notes],
         "texts": source,
         "tokens": fitted.tokens,
+        "repeats": repeats,
         "former_heads": fitted.former_heads.tolist(),
     }
 

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from importlib import import_module
+from typing import Any
 
 import numpy as np
 
+from ...metrics.statistics.intervals import mean_draws
 from ...models.decoder import Decoder
 from ...models.errors import HeadwiseError
 from ...models.own_code import Own
@@ -71,19 +73,32 @@ def chosen_measures(
     ]
 
 
+def _by_example(value: Any, measure: str) -> np.ndarray:
+    is_list = isinstance(value, list | tuple) and all(np.ndim(each) == 0 for each in value)
+    if is_list or isinstance(value, int | float) or hasattr(value, "dtype"):
+        array = np.asarray(value)
+        if array.size and array.squeeze().ndim <= 1 and np.can_cast(array.dtype, float):
+            return array.astype(float).ravel()
+    given = f"an array of shape {value.shape}" if getattr(value, "ndim", 0) else f"{value!r:.40}"
+    raise HeadwiseError(
+        f"the measure {measure} must return a number, one number for each example, or a dict of those; "
+        f"not {given}"
+    )
+
+
 def _own_measure(function: Own) -> Measure:
-    """`function(model, texts)` returns a number, which gets the function's name, or numbers by name."""
+    """`function(model, texts)` returns a value, which gets the function's name, or values by name.
+
+    A value is a number; or one for each example, whose mean then has an interval over the examples.
+    """
 
     def read(model: Decoder, material: Material) -> Reading:
         result = function(model, material.sequences.copy())
         by_name = result if isinstance(result, Mapping) else {function.name: result}
-        for value in by_name.values():
-            is_array = hasattr(value, "dtype") and hasattr(value, "shape")
-            if not (isinstance(value, int | float) or (is_array and value.size == 1)):
-                given = f"an array of shape {value.shape}" if is_array else f"{value!r:.40}"
-                raise HeadwiseError(
-                    f"the measure {function.name} must return a number, or a dict of numbers, not {given}"
-                )
-        return Reading({str(name): float(np.asarray(value).item()) for name, value in by_name.items()})
+        values = {str(name): _by_example(value, function.name) for name, value in by_name.items()}
+        with np.errstate(invalid="ignore"):  # a value that is not finite, which leaves no interval
+            draws = {name: mean_draws(each, material.seed) for name, each in values.items() if len(each) > 1}
+            means = {name: each.mean() for name, each in values.items()}
+        return Reading(means, draws={name: each.tolist() for name, each in draws.items()})
 
     return Measure(f"own-{function!r}", read, is_own=True)

@@ -22,6 +22,10 @@ from .openings import Opened, open_texts
 from .options import StimulusOptions, TextOptions
 
 DEFAULT_LONGEST = 32
+SHORT_TEXTS, PROSE = (
+    "texts",
+    "prose",
+)  # the packaged files: passages to score, and pieces to fit on or fill with
 # In the folder of a model that was trained on a synthetic task.
 TEXTS_FILE, STIMULI_FILE = "held-out-texts.txt", "held-out-stimuli.csv"
 MINIMAL_PAIRS_FILE = "held-out-minimal-pairs.csv"
@@ -36,13 +40,17 @@ def own_samples(model: object, name: str) -> Path | None:
     return None
 
 
-def load_texts(options: TextOptions, model: object) -> Texts:
-    """Without `texts` it reads the model's own held-out samples, or else the packaged texts."""
+def load_texts(options: TextOptions, model: object, packaged: str = SHORT_TEXTS) -> Texts:
+    """Without `texts` it reads the model's own held-out samples, or else the `packaged` file."""
     source = own_samples(model, TEXTS_FILE) if options.texts is None else options.texts
     if source is not None:
         return source if isinstance(source, Texts) else read_texts(source, **options.reading())
     refuse_file_options("a file of texts (--texts)", **options.reading())
-    return replace(read_texts(DATA / "texts.txt"), source="the packaged, model-written texts", place="")
+    return packaged_texts(packaged)
+
+
+def packaged_texts(name: str) -> Texts:
+    return replace(read_texts(DATA / f"{name}.txt"), source=f"the packaged, model-written {name}", place="")
 
 
 def load_stimuli(options: StimulusOptions, model: object) -> Stimuli:

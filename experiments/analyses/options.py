@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 Numbers = str | int | Iterable[int]
 Names = str | Iterable[str]
-FITTED_TOKENS = 8192
+FITTED_TOKENS, FITTED_REPEATS = 8192, 0.25
 
 Layers = Annotated[
     Numbers, Option("The layers to measure, counted from 0: such as 0,5,11 or 0-3 or all.", "LIST")
@@ -42,14 +42,14 @@ REPLACE_HELP = (
     "What takes a removed output's place: its mean over the texts, zero, or its value in another text."
 )
 KvHeads = Annotated[int | None, Option("The number of key-value (KV) heads that a layer is to have.", "N")]
-KvMethod = Annotated[
-    str,
-    Option(
-        "How KV heads are merged: by averaging neighbours, or by a fit on text, which loses far less.",
-        "mean|fitted",
-    ),
+KV_METHOD_HELP = (
+    "How KV heads are merged: by a fit on text, or by averaging neighbours, which loses far more."
+)
+KvMethod = Annotated[str, Option(KV_METHOD_HELP, "fitted|mean")]
+MaxTokens = Annotated[int, Option("Fit merged KV heads on at most this many tokens.", "N")]
+Repeats = Annotated[
+    float, Option("The share of those tokens that are random and come twice, which keeps copying.", "SHARE")
 ]
-MaxTokens = Annotated[int, Option("With --kv-method fitted: fit on at most this many tokens.", "N")]
 
 
 @dataclass(frozen=True, kw_only=True)

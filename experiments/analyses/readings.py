@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from ...models.decoder import Decoder
 from ...weights.files.checksums import digest
 from ..runs.parts import Parts
 from .catalogue import is_built_in
 from .measure import Material, Measure, Reading
+
+T = TypeVar("T")
 
 # The columns that tables of runs and of steps have of their own.
 _TAKEN = frozenset(
@@ -57,7 +59,12 @@ def _joined(measures: Sequence[Measure], stored: Sequence[Any]) -> Reading:
     return Reading(
         as_columns([(measure, each.numbers) for measure, each in zip(measures, readings, strict=True)]),
         {name: table for each in readings for name, table in each.tables.items()},
-        {name: draws for each in readings for name, draws in each.draws.items()},
+        as_columns(
+            [
+                (measure, {name: each.draws.get(name, []) for name in each.numbers})
+                for measure, each in zip(measures, readings, strict=True)
+            ]
+        ),
     )
 
 
@@ -65,9 +72,9 @@ def is_taken(name: str) -> bool:
     return name in _TAKEN or is_built_in(name)
 
 
-def as_columns(readings: list[tuple[Measure, Mapping[str, float]]]) -> dict[str, float]:
+def as_columns(readings: list[tuple[Measure, Mapping[str, T]]]) -> dict[str, T]:
     """Joins several measures' numbers. One of the user's whose name is taken gets `own_` in front."""
-    columns: dict[str, float] = {}
+    columns: dict[str, T] = {}
     for measure, numbers in sorted(readings, key=lambda each: each[0].is_own):
         for name, value in numbers.items():
             while measure.is_own and (name in columns or is_taken(name)):

@@ -18,7 +18,7 @@ from .files import read_file
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 # By format: the defaults that have changed since, by dotted key. A config that states a format keeps its own.
-FORMAT_DEFAULTS: dict[int, dict[str, Any]] = {1: {}}
+FORMAT_DEFAULTS: dict[int, dict[str, Any]] = {1: {"model.kv_method": "mean"}, 2: {}}
 FORMAT, FORMAT_VERSION = "format", max(FORMAT_DEFAULTS)
 
 
@@ -76,7 +76,7 @@ def read_config(source: ConfigSource) -> tuple[str, dict[str, Any], Path]:
         )
     if version not in list(FORMAT_DEFAULTS):
         raise HeadwiseError(
-            f"{name}: it has format {version!r:.20}, and this headwise reads format {FORMAT_VERSION}"
+            f"{name}: it has format {version!r:.20}, and this headwise reads formats 1 to {FORMAT_VERSION}"
         )
     return name, content, base
 

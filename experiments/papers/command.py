@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from ..analyses.options import FITTED_TOKENS, KvMethod, MaxTokens
+from ..analyses.options import FITTED_REPEATS, FITTED_TOKENS, KV_METHOD_HELP, MaxTokens, Repeats
 from ..runs.commands import TEST, Option, Result, command, input_file
 from ..runs.options import PathName, Revision
 from ..training.command import TrainingOptions
@@ -69,8 +69,9 @@ class Pooling:
     distil: Annotated[
         bool, Option("With --uptrain: learn the unmerged model's predictions, not the text's tokens.")
     ] = False
-    kv_method: KvMethod = "mean"
+    kv_method: Annotated[str | None, Option(KV_METHOD_HELP, "fitted|mean", "fitted")] = None
     max_tokens: MaxTokens = FITTED_TOKENS
+    repeats: Repeats = FITTED_REPEATS
     revision: Revision = None
 
 

@@ -28,11 +28,12 @@ _OF_TRAINING = {
     "training.distil": 0.0,
     "training.choice_bias_rate": 0.001,
 }
+_OF_A_MERGE = {"kv_method": "mean", "calibration_repeats": 0.0}
 # By command: each option that is newer than some stored runs, or whose default has changed, with the value
 # that those runs had. One whose value was None needs no line.
 EARLIER_VALUES: dict[str, dict[str, Any]] = {
-    "train": _OF_TRAINING | {"architecture.kv_method": "mean", "measures": [], "ablate_layer": 0},
-    "study": _OF_TRAINING | {"model.kv_method": "mean", "extend_search": 0},
+    "train": _OF_TRAINING | flat(_OF_A_MERGE, "architecture.") | {"measures": [], "ablate_layer": 0},
+    "study": _OF_TRAINING | flat(_OF_A_MERGE, "model.") | {"extend_search": 0},
 }
 # In a migrated record: why the same input may give other tokens today. It explains a refusal.
 READ_OTHERWISE = "read_otherwise"

@@ -154,7 +154,7 @@ def summary_tables(
         by_seed = _weighted(values, weights)
         test, unit = over_seeds(by_seed, first), "seed"
         if over_texts and np.isfinite(by_seed[0]):
-            drawn = np.array([draws[arm].get(measure, [np.nan] * DRAWS) for arm in weights]).T
+            drawn = np.array([draws[arm].get(measure) or [np.nan] * DRAWS for arm in weights]).T
             test, unit = _over_texts(by_seed[0], drawn @ list(weights.values())), "text"
         return test, _in_range(test, weights, measure, values, question) | {"unit": unit}
 

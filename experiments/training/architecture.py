@@ -17,6 +17,7 @@ from ...models.own_parts import EDITS, MODULES, with_parts
 from ...weights.families.translation import MAX_LAYERS, validate_config
 from ...weights.files.supplied_code import Code
 from ...weights.merging.pooling import regrouped
+from ...weights.merging.repeats import DEFAULT_REPEATS
 from ...weights.merging.windows import DEFAULT_TOKENS
 from ..inputs.configs import Section, refuse_unknown, validated
 from ..report.wording import listed
@@ -71,8 +72,9 @@ class TrainedModel(Section):
 
     revision: str | None = None
     kv_heads: int | None = None
-    kv_method: Literal["mean", "fitted"] = "mean"
+    kv_method: Literal["mean", "fitted"] = "fitted"
     calibration_tokens: Annotated[int, Field(ge=2)] = DEFAULT_TOKENS
+    calibration_repeats: Annotated[float, Field(ge=0, lt=1)] = DEFAULT_REPEATS
 
     @classmethod
     def of(cls, table: Mapping[str, Any]) -> "TrainedModel":

@@ -8,11 +8,12 @@ from jax.sharding import Mesh
 
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder, count_parameters
-from ...models.errors import HeadwiseError
 from ...weights.files.checksums import digest
 from ...weights.files.hosts import on_first
 from ...weights.merging.model import fit_kv_heads, fitting_bytes
-from ..analyses.calibration import fit_record, write_merge_record
+from ...weights.merging.windows import LONGEST_WINDOW
+from ..analyses.calibration import fit_record, token_stream, write_merge_record
+from ..analyses.corpus import PROSE, packaged_texts
 from ..runs.folder import RunFolder
 from ..runs.job import Job
 from ..runs.memory import for_model, require_memory
@@ -22,29 +23,36 @@ from .data.base import Data
 from .initialisation import trained_weights
 from .settings import TrainingSettings
 
+_SHORTEST_WINDOW = 256  # a fit must also hold at the 200 positions that head scores read
+
 
 @dataclass(frozen=True)
 class FittedStart:
-    """The fit is made once, on one device, and is kept in the run's folder for every seed and rate."""
+    """The fit is made once, on one device, and is kept in the run's folder for every seed and rate.
+
+    Where there is no training data, it is made on the packaged prose.
+    """
 
     start: Subject
     config: ModelConfig  # with the fewer KV heads
     data: Data
     max_tokens: int
-
-    def __post_init__(self) -> None:
-        if not self.data.can_train:
-            raise HeadwiseError(
-                "data: KV heads are fitted on the training text, so give files beside held_out"
-            )
+    repeats: float
 
     @cached_property
     def _windows(self) -> np.ndarray:
-        return self.data.calibration(self.max_tokens, self.config.context)
+        shortest = LONGEST_WINDOW if self.repeats else _SHORTEST_WINDOW  # repeats are to lie far apart too
+        window = min(max(self.data.length, shortest), self.config.context, self.max_tokens)
+        if self.data.can_train:
+            return self.data.calibration(self.max_tokens, window)
+        stream = token_stream(packaged_texts(PROSE).texts, self.start.tokenizer)
+        size = min(window - 1, len(stream))
+        return stream[: len(stream) // size * size].reshape(-1, size)
 
     @property
     def _key(self) -> str:
-        return f"{self.config.kv_heads}-kv-heads-{digest(self._windows.tolist())[:8]}"
+        repeats = f"-{self.repeats:g}-repeats" if self.repeats else ""
+        return f"{self.config.kv_heads}-kv-heads-{digest(self._windows.tolist())[:8]}{repeats}"
 
     @property
     def _name(self) -> str:
@@ -71,9 +79,11 @@ class FittedStart:
                     bos=self.data.bos,
                     max_tokens=self.max_tokens,
                     window=window,
+                    repeats=self.repeats,
                     progress=advance,
                 )
-            record = fit_record(self.start.config.kv_heads, fitted, self.data.name)
+            source = self.data.name if self.data.can_train else packaged_texts(PROSE).source
+            record = fit_record(self.start.config.kv_heads, fitted, source, self.repeats)
             with folder.create_folder(self._name) as draft:
                 write_trained(fitted.model, self.data, draft)
                 on_first(lambda: write_merge_record(record, draft))

@@ -70,7 +70,9 @@ class Recipe:
         if start and is_merged(config, start):
             asked = TrainedModel.of(plan.model)
             if asked.kv_method == "fitted":
-                self.fitted = FittedStart(start, self.config, data, asked.calibration_tokens)
+                self.fitted = FittedStart(
+                    start, self.config, data, asked.calibration_tokens, asked.calibration_repeats
+                )
         self.unused = unused_keys(plan, self.config, start)  # the keys that would do nothing, with reasons
 
     @property
@@ -225,7 +227,8 @@ class Setup(Generic[Config]):
             self.recipes = self.read_recipes()
             self.require_memory()
         model = {key: value for key, value in self.plan.model.items() if key != "from"}  # without defaults
-        method = {"kv_method": TrainedModel().kv_method} if self.start else {}  # in case its default changes
+        # Stored runs began under other defaults for these.
+        method = TrainedModel().model_dump(include={"kv_method", "calibration_repeats"}) if self.start else {}
         options, inputs = self.recorded(method | model)
         options |= {"output_head": "as stored" if has_own_head else None}
         inputs = {"text": (self.data.name, self.data_identity)} | inputs

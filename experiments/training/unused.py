@@ -12,16 +12,15 @@ from .settings import TrainConfig
 
 def unused_keys(plan: TrainConfig, config: ModelConfig, start: Subject | None) -> dict[str, str]:
     """Returns the keys that would change nothing in this run, each with the reason."""
-    training = plan.training
+    training, is_fitted = plan.training, plan.model.get("kv_method") != "mean"
+    unfitted = 'nothing is fitted, which takes model.kv_method = "fitted"'
     needs: dict[str, tuple[object, str]] = {
-        "model.kv_method model.calibration_tokens": (
+        "model.kv_method model.calibration_tokens model.calibration_repeats": (
             is_merged(config, start),
             "no KV heads are merged, which takes a model.kv_heads below that of model.from",
         ),
-        "model.calibration_tokens": (
-            plan.model.get("kv_method") == "fitted",
-            'nothing is fitted, which takes model.kv_method = "fitted"',
-        ),
+        "model.calibration_tokens": (is_fitted, unfitted),
+        "model.calibration_repeats": (is_fitted or plan.model.get("calibration_repeats") == 0, unfitted),
         "model.gate_strength": (config.attention_gate, "there is no model.attention_gate"),
         "data.vocab_size": (plan.data.task != "grammar", "the grammar has its own vocabulary"),
         "training.base_width training.base_layers": (

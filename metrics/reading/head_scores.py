@@ -83,12 +83,18 @@ def uniform_sink_share(config: ModelConfig, lengths: Sequence[int]) -> Float[np.
     return np.mean([((first + int(config.attention_sinks)) / seen).mean(1) for seen, first in by_text], 0)
 
 
+def ordinary_tokens(config: ModelConfig) -> Int[np.ndarray, " token"]:
+    """The ids from which random runs are drawn. Special and rare tokens lie at a vocabulary's two ends."""
+    ids = np.arange(config.vocab_size)[_IDS.start : _IDS.stop]
+    if len(ids) < 10 * _LONGEST_RUN:
+        return np.setdiff1d(np.arange(config.vocab_size), [config.bos_token or 0, *config.eos_tokens])
+    return ids
+
+
 def random_runs(config: ModelConfig, seed: int) -> Int[np.ndarray, "sequence run"]:
     """Runs of distinct random tokens. A model with a short context or few tokens gets shorter ones."""
     _heads(config)  # refuses a model that has no head scores
-    ids = np.arange(config.vocab_size)[_IDS.start : _IDS.stop]
-    if len(ids) < 10 * _LONGEST_RUN:
-        ids = np.setdiff1d(np.arange(config.vocab_size), [config.bos_token or 0, *config.eos_tokens])
+    ids = ordinary_tokens(config)
     run = min(_LONGEST_RUN, config.context // 2, len(ids))
     if run < _SHORTEST_RUN:
         raise HeadwiseError(

@@ -12,6 +12,7 @@ from ...models.decoder import Decoder, count_parameters, parameter_values, with_
 from .channels import PARTS, limits
 from .layer import corrected, grouped, shared
 from .pooling import pooled_values, regrouped, with_kv_heads
+from .repeats import DEFAULT_REPEATS
 from .streams import embedded
 from .windows import DEFAULT_TOKENS, LONGEST_WINDOW, cut_windows, token_count, window_notes
 
@@ -31,17 +32,19 @@ def fit_kv_heads(
     bos: int | None,
     max_tokens: int = DEFAULT_TOKENS,
     window: int = LONGEST_WINDOW,
+    repeats: float = DEFAULT_REPEATS,
     progress: Callable[[float], None] | None = None,
 ) -> FittedModel:
     """Merges KV heads down to `kv_heads`, with a shared head fitted to `texts` for each group of like heads.
 
     `texts` are token ids without BOS, of which at most `max_tokens` are used, in windows of at most
-    `window`. Only attention weights change, and heads get new numbers, since a group's must be neighbours.
+    `window`. The share `repeats` of those are random tokens that come twice, so that copying is kept.
+    Only attention weights change, and heads get new numbers, since a group's must be neighbours.
     More KV heads are copies, as in `with_kv_heads`.
     """
     require_stock(model, "the new model, which is built from the config,")
     old, config = model.config, regrouped(model.config, kv_heads)
-    batches = cut_windows(texts, old, bos, max_tokens, window)
+    batches = cut_windows(texts, old, bos, max_tokens, window, repeats)
     former = np.tile(np.arange(old.heads), (old.layers, 1))
     if kv_heads >= old.kv_heads:
         return FittedModel(with_kv_heads(model, kv_heads), former, 0, [])

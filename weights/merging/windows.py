@@ -9,6 +9,7 @@ from jaxtyping import Bool, Int
 from ...models.config import ModelConfig
 from ...models.decoder import check_tokens
 from ...models.errors import HeadwiseError
+from .repeats import check_repeats, with_repeats
 
 DEFAULT_TOKENS = 8192
 # The fit holds only for positions and distances that it has seen. This is also the most in a batch.
@@ -33,12 +34,14 @@ def cut_windows(
     bos: int | None,
     max_tokens: int,
     window: int = LONGEST_WINDOW,
+    repeats: float = 0.0,
 ) -> list[Windows]:
     """Returns batches of one shape, which hold at most `max_tokens`, from evenly spread places in the texts.
 
     A window starts with BOS, and takes whole texts while they fit. A longer text is cut. Where that would
-    waste much of `max_tokens`, the texts are cut as one stream.
+    waste much of `max_tokens`, the texts are cut as one stream. That share of a window is then `repeats`.
     """
+    check_repeats(repeats)
     check_max_tokens(max_tokens)
     if not len(texts):
         raise HeadwiseError("there are no calibration texts")
@@ -52,7 +55,10 @@ def cut_windows(
     rows = _spread_rows(checked, opening, size, max_tokens // size)
     if sum(map(len, rows)) < _ENOUGH * min(max_tokens, sum(map(len, checked))):
         count = min(-(-max_tokens // size), max_tokens // 2)
-        rows = _spread_rows([np.concatenate(checked)], opening, min(max_tokens // count, size), count)
+        size = min(max_tokens // count, size)
+        rows = _spread_rows([np.concatenate(checked)], opening, size, count)
+    planted = with_repeats([row[len(opening) :] for row in rows], repeats, size - len(opening), config)
+    rows = [np.concatenate([opening, text]) for text in planted]
     size, count = max(map(len, rows)), len(rows)
     batch = min(LONGEST_WINDOW // size, count)
     tokens = np.zeros((-(-count // batch) * batch, size), np.int32)

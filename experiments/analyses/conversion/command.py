@@ -9,14 +9,25 @@ from typing import Annotated
 from ....models.errors import HeadwiseError
 from ...runs.commands import FILES, Option, command
 from ...runs.options import MODEL, Code, PathName, Revision
-from ..options import FITTED_TOKENS, KvHeads, KvMethod, MaxTokens, TextOptions
+from ..options import FITTED_REPEATS, FITTED_TOKENS, KvHeads, KvMethod, MaxTokens, Repeats, TextOptions
 from . import MERGE_FILE
+
+_FIGURES = {
+    "loss": "Loss on {scored_tokens:,} held-out tokens, in bits per token",
+    "copying_near": "Copying accuracy, next to the first run of random tokens",
+    "copying_far": "Copying accuracy, {gap:,} tokens after it",
+}
 
 
 def _show(saved: Path) -> None:
     print(f"Saved {saved}")
-    if (record := saved / MERGE_FILE).exists():
-        for note in json.loads(record.read_text("utf-8"))["notes"]:
+    if (file := saved / MERGE_FILE).exists():
+        record = json.loads(file.read_text("utf-8"))
+        before, after = record.get("before", {}), record.get("after", {})
+        for name, words in _FIGURES.items():
+            if name in before:
+                print(f"{words.format_map(before)}: {before[name]:.3f} before, and {after[name]:.3f} after")
+        for note in record["notes"]:
             print(f"Note: {note}")
     if not (saved / "tokenizer.json").exists():
         print("Note: it has no tokenizer that headwise reads; the analyses need a tokenizer.json there.")
@@ -36,8 +47,9 @@ def convert(
         ),
     ] = "orbax",
     kv_heads: KvHeads = None,
-    kv_method: KvMethod = "mean",
+    kv_method: KvMethod = "fitted",
     max_tokens: MaxTokens = FITTED_TOKENS,
+    repeats: Repeats = FITTED_REPEATS,
     revision: Revision = None,
     code: Code = None,
     progress: bool = False,
@@ -45,7 +57,8 @@ def convert(
     """Save a model in another format, or with fewer or more key-value (KV) heads.
     \f
     It copies the config, the weights, any tokenizer and any held-out samples. `kv_heads` merges the KV
-    heads, or repeats them. A fit is on `texts`. An export keeps the model's family.
+    heads, or repeats them. A fit is on `texts`, but for their end, on which the merge is scored. The
+    figures are in the new folder's `kv-merge.json`. An export keeps the model's family.
     """
     import jax
 
@@ -56,21 +69,24 @@ def convert(
     from ....weights.files.export import SHARD_BYTES
     from ....weights.merging.model import fit_kv_heads, fitting_bytes
     from ....weights.merging.pooling import regrouped, with_kv_heads
+    from ....weights.merging.windows import LONGEST_WINDOW
     from ....weights.saving import check_destination, whole_folder, write_model
     from ....weights.tokenizers.files import tokenizer_files
-    from ...runs.memory import for_model, require_host_memory
+    from ...runs.memory import for_model, require_host_memory, working_bytes
     from ...runs.progress import progress_bar
     from ..calibration import calibration_tokens, fit_record, is_fit, merge_record, write_merge_record
-    from ..corpus import SAMPLE_FILES, load_texts, own_samples
+    from ..corpus import PROSE, SAMPLE_FILES, load_texts, own_samples
+    from .cost import figures, split_off_scored
 
     if jax.process_count() > 1:
         raise HeadwiseError("convert runs in a single process")
-    is_fitted = is_fit(kv_method, max_tokens)
-    if is_fitted and kv_heads is None:
-        raise HeadwiseError("--kv-method fitted needs the number of KV heads; give it with --kv-heads")
-    if not is_fitted and any(each is not None for each in vars(texts).values()):
-        raise HeadwiseError("--texts and the options for reading it go with --kv-method fitted")
-    given = load_texts(texts, model) if is_fitted else None
+    is_fitted, has_texts = (
+        is_fit(kv_method, max_tokens, repeats),
+        any(each is not None for each in vars(texts).values()),
+    )
+    if kv_heads is None and (has_texts or (max_tokens, repeats) != (FITTED_TOKENS, FITTED_REPEATS)):
+        raise HeadwiseError("--texts, --max-tokens and --repeats are for a merge; give --kv-heads")
+    given = None if kv_heads is None else load_texts(texts, model, PROSE)
     path = check_destination(destination, format)
     checkpoint = open_checkpoint(model, revision, code)
     config = checkpoint.config if kv_heads is None else regrouped(checkpoint.config, kv_heads)
@@ -80,15 +96,26 @@ def convert(
     # Where the hub was not reached, a tokenizer that is not in the cache may still exist.
     unreached = checkpoint.source.unreached
     tokenizer = checkpoint.tokenizer() if unreached or tokenizer_files(checkpoint.tokenizer_source) else None
-    former, fit = checkpoint.config.kv_heads, None
+    former, fit, score = checkpoint.config.kv_heads, None, None
     if given and config.kv_heads < former:  # texts that the model cannot read are refused before it loads
-        tokenizer = tokenizer or checkpoint.tokenizer()
-        tokens = calibration_tokens(given.texts, tokenizer, max_tokens)
-        fit = partial(fit_kv_heads, texts=tokens, bos=tokenizer.bos, max_tokens=max_tokens)
+        try:
+            reader = tokenizer or checkpoint.tokenizer()
+            tokens, scored = split_off_scored(calibration_tokens(given.texts, reader, max_tokens))
+        except HeadwiseError as error:
+            if is_fitted or has_texts:
+                raise HeadwiseError(f"{error}. Only --kv-method mean can merge without text") from None
+        else:
+            score = partial(figures, tokenizer=reader, scored=scored)
+            options = {"bos": reader.known_bos, "max_tokens": max_tokens, "repeats": repeats}
+            fit = partial(fit_kv_heads, texts=tokens, **options) if is_fitted else None
 
     def require_memory() -> None:
-        weights = count_parameters(checkpoint.config if fit else config) * checkpoint.dtype.itemsize
+        weights = count_parameters(checkpoint.config if score else config) * checkpoint.dtype.itemsize
         working = min(weights, 2 * SHARD_BYTES)
+        if score:
+            working = max(
+                working, working_bytes(config, checkpoint.dtype, LONGEST_WINDOW, distributions=False)
+            )
         if fit:
             working = max(working, fitting_bytes(checkpoint.config, config.kv_heads, checkpoint.dtype))
         parts = {"weights": weights, "working memory": working}
@@ -98,15 +125,16 @@ def convert(
     checkpoint.fetch_weights()
     require_memory()  # the weights' type is now certain
     with jax.default_device(host_device()):
-        decoder = checkpoint.model()
+        decoder = intact = checkpoint.model()
         if not fit and config.kv_heads != former:
             decoder = with_kv_heads(decoder, config.kv_heads)
     record = merge_record(former, config.kv_heads) if config.kv_heads < former else None
     if fit and given:
         with progress_bar("fitting", progress) as advance:
             fitted = fit(decoder, config.kv_heads, progress=advance)
-        decoder, record = fitted.model, fit_record(former, fitted, given.source)
-        record["notes"] += given.notes
+        decoder, record = fitted.model, fit_record(former, fitted, given.source, repeats)
+    if record and score and given:
+        record |= {"before": score(intact), "after": score(decoder), "notes": record["notes"] + given.notes}
     with whole_folder(path) as draft:
         write_model(decoder, draft, tokenizer, format, family)
         if record:

@@ -5,7 +5,20 @@ from typing import Annotated
 from ....models.errors import HeadwiseError
 from ...runs.commands import TEST, Option, Result, command
 from ...runs.options import ModelOptions, RunOptions
-from ..options import FITTED_TOKENS, KvHeads, KvMethod, Layers, MaxLength, MaxTokens, TextOptions
+from ..options import (
+    FITTED_REPEATS,
+    FITTED_TOKENS,
+    KvHeads,
+    KvMethod,
+    Layers,
+    MaxLength,
+    MaxTokens,
+    Names,
+    Repeats,
+    TextOptions,
+)
+
+_RECALL_LENGTH, _RECALL_DEPTHS, _RECALL_SAMPLES = 256, (0.0, 1.0), 4
 
 
 @command(TEST)
@@ -21,14 +34,19 @@ def kv_profile(
     ] = 32,
     max_length: MaxLength = 64,
     max_tokens: MaxTokens = FITTED_TOKENS,
+    repeats: Repeats = FITTED_REPEATS,
+    measures: Annotated[
+        Names, Option("retrieval adds copying and passkeys to the loss, which is always measured.", "LIST")
+    ] = "loss,retrieval",
     run: RunOptions,
 ) -> Result:
     """Find the layers that lose most when their heads share keys and values.
 
-    Merges the key-value (KV) heads of one layer at a time, and measures the rise in loss.
+    Merges the key-value (KV) heads of one layer at a time, and measures the rise in loss and the fall in
+    recall.
     \f
     `kv_heads` is by default the mildest merge there is. At most half of the texts are scored, on their first
-    `max_length` tokens. The tables are `profile`, `effects` and `texts`.
+    `max_length` tokens. The tables are `profile`, `effects`, `retrieval` and `texts`.
     """
     from ....models.custom import require_stock
     from ....models.decoder import Decoder
@@ -36,15 +54,17 @@ def kv_profile(
     from ....weights.merging.model import fitting_bytes
     from ....weights.merging.pooling import fewer_kv_heads
     from ....weights.merging.windows import cut_windows, token_count, window_notes
-    from ...inputs.lists import format_numbers
+    from ...inputs.lists import format_numbers, parse_names
     from ...runs.stages import start_analysis
-    from ..calibration import AVERAGING_NOTE, calibration_tokens, is_fit
-    from ..corpus import load_texts, texts_input, texts_table
+    from ..calibration import AVERAGING_NOTE, calibration_tokens, fitted_on, is_fit, token_stream
+    from ..corpus import PROSE, TEXTS_FILE, load_texts, own_samples, packaged_texts, texts_input, texts_table
     from ..openings import open_texts
+    from ..retrieval.tasks import Tasks
     from . import report
     from .measure import measure_kv_profile
 
-    is_fitted = is_fit(kv_method, max_tokens)
+    is_fitted = is_fit(kv_method, max_tokens, repeats)
+    has_recall = "retrieval" in parse_names(measures, "measure", ("loss", "retrieval"))
     if scored < 1 or max_length < 1:
         raise HeadwiseError(f"--scored and --max-length must be 1 or more, not {scored} and {max_length}")
     given, subject = load_texts(texts, model.model), model.open()
@@ -64,24 +84,35 @@ def kv_profile(
     opened, room = open_texts(given, subject.tokenizer, True), min(max_length, config.context - 1)
     whole, bos = opened.tokens, opened.bos
     tokens = {row: whole[row][:room] for row in chosen}
-    others = [given.texts[row] for row in distinct if row not in tokens]
+    others, source = [given.texts[row] for row in distinct if row not in tokens], "the texts not scored"
+    if texts.texts is None and not own_samples(model.model, TEXTS_FILE):
+        others, source = (prose := packaged_texts(PROSE)).texts, prose.source
     calibration, notes = None, [AVERAGING_NOTE]
     if is_fitted:
-        fitted_on = calibration_tokens(others, subject.tokenizer, max_tokens)
-        calibration = cut_windows(fitted_on, config, bos, max_tokens)
-        notes = [f"The heads were fitted on {token_count(calibration):,} tokens of the texts not scored."]
+        encoded = calibration_tokens(others, subject.tokenizer, max_tokens)
+        calibration = cut_windows(encoded, config, bos, max_tokens, repeats=repeats)
+        notes = [fitted_on(token_count(calibration), repeats, source)]
         notes += limits(config) + window_notes(calibration, config)
+    suite, length = None, min(_RECALL_LENGTH, config.context)
+    if has_recall:
+        tasks = Tasks(
+            subject.tokenizer, token_stream([given.texts[row] for row in chosen], subject.tokenizer)
+        )
+        if possible := tasks.possible(length):
+            suite = tasks.draw(possible, [length], _RECALL_DEPTHS, _RECALL_SAMPLES, run.seed)
+        else:
+            notes.append("The model's context or vocabulary is too small to measure retrieval.")
     more = fitting_bytes(config, kv_heads, subject.dtype) if is_fitted else 0
     subject.require_memory(room, rows=3 * count * len(layers), distributions=False, more=more)
 
     options = {"kv_heads": kv_heads, "kv_method": kv_method, "layers": format_numbers(layers)}
     options |= {"scored": count, "max_length": room, "max_tokens": max_tokens if is_fitted else None}
+    options |= {"repeats": repeats if is_fitted else None, "retrieval": suite is not None}
+    names = ["profile", "effects", "texts", *["retrieval"] * (suite is not None)]
     inputs = texts_input(given, list(tokens.values()), bos)
-    with start_analysis(
-        "kv-profile", subject, run, options, inputs, ["profile", "effects", "texts"]
-    ) as staged:
+    with start_analysis("kv-profile", subject, run, options, inputs, names) as staged:
         tables = measure_kv_profile(
-            staged, tokens, calibration, bos=bos, kv_heads=kv_heads, layers=layers, seed=run.seed
+            staged, tokens, suite, calibration, bos=bos, kv_heads=kv_heads, layers=layers, seed=run.seed
         )
         is_scored = [row in tokens for row in range(len(whole))]
         tables["texts"] = texts_table(given, list(map(len, whole)), scored=is_scored)

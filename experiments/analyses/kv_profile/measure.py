@@ -1,6 +1,7 @@
-"""The KV profile: the loss that each layer's merged keys, values or both add to each text."""
+"""The KV profile: the loss that each layer's merged keys, values or both add, and the recall that is left."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -8,17 +9,21 @@ from jaxtyping import Float
 
 from ....metrics.engine.batching import Progress
 from ....metrics.engine.caching import Cache
+from ....metrics.reading.recall import recall_scores
 from ....metrics.reading.surprisal import token_surprisals
 from ....metrics.statistics.intervals import studentised_means
 from ....models.decoder import Decoder
 from ....weights.merging.single_layers import CHOICES, averaged_alone, fitted_alone
 from ....weights.merging.windows import Windows
 from ...runs.stages import Measured, run_metric
+from ..retrieval.measure import accuracies, summary
+from ..retrieval.tasks import Suite
 
 
 def measure_kv_profile(
     model: Measured,
     texts: dict[int, list[int]],
+    suite: Suite | None,
     calibration: Sequence[Windows] | None,
     *,
     bos: int | None,
@@ -26,8 +31,17 @@ def measure_kv_profile(
     layers: list[int],
     seed: int,
 ) -> dict[str, pd.DataFrame]:
-    """Returns the tables `effects` and `profile`. Without `calibration`, heads are averaged."""
-    losses = run_metric(model, "merging", _losses, list(texts.values()), calibration, bos, kv_heads, layers)
+    """Returns the tables `effects` and `profile`, and for a `suite` also `retrieval`.
+
+    Without `calibration`, heads are averaged.
+    """
+
+    def score(variant: Decoder) -> list[float]:
+        losses = [each.tokens.mean() for each in token_surprisals(variant, list(texts.values()), bos=bos)]
+        return losses + (recall_scores(variant, suite.texts, bos=bos).right.tolist() if suite else [])
+
+    scores = run_metric(model, "merging", _scores, score, calibration, kv_heads, layers)
+    losses, right = np.split(scores, [len(texts)])
     intact, added = losses[:, :1], losses[:, 1:] - losses[:, :1]
     keys = pd.MultiIndex.from_product([texts, layers, CHOICES], names=["text", "layer", "merged"])
     effects = pd.DataFrame({"intact_loss": intact.repeat(added.shape[1]), "added_loss": added.ravel()}, keys)
@@ -36,25 +50,31 @@ def measure_kv_profile(
         {"kv_heads": kv_heads, "texts": len(texts), "added_loss": mean, "ci_low": low, "ci_high": high},
         pd.MultiIndex.from_product([layers, CHOICES], names=["layer", "merged"]),
     )
-    return {"profile": profile.reset_index(), "effects": effects.reset_index()}
+    tables = {"profile": profile.reset_index(), "effects": effects.reset_index()}
+    return tables | ({"retrieval": _retrieval(suite, right, layers, seed)} if suite else {})
 
 
-def _losses(
+def _retrieval(
+    suite: Suite, right: Float[np.ndarray, "text variant"], layers: list[int], seed: int
+) -> pd.DataFrame:
+    intact, *variants = (accuracies(suite, each) for each in right.T)
+    named = zip(variants, product(layers, CHOICES), strict=True)
+    texts = pd.concat([each.assign(layer=layer, merged=merged) for each, (layer, merged) in named])
+    table = summary(texts, ["layer", "merged", "task"], seed)
+    return table.assign(intact_accuracy=table.task.map(intact.groupby("task").accuracy.mean()))
+
+
+def _scores(
     model: Decoder,
-    texts: list[list[int]],
+    score: Callable[[Decoder], list[float]],
     calibration: Sequence[Windows] | None,
-    bos: int | None,
     kv_heads: int,
     layers: list[int],
     *,
     cache: Cache | None = None,
     progress: Progress | None = None,
 ) -> Float[np.ndarray, "text variant"]:
-    """Returns each text's bits per token: in the intact model, and then in each layer's variants."""
-
-    def score(variant: Decoder) -> list[float]:
-        return [each.tokens.mean() for each in token_surprisals(variant, texts, bos=bos)]
-
+    """Returns each text's `score`: in the intact model, and then in each layer's variants."""
     by_layer = {layer: None if cache is None else cache.get(str(layer)) for layer in layers}
     left = [layer for layer in layers if by_layer[layer] is None]
     merges = averaged_alone(model, kv_heads, left)

@@ -1,5 +1,7 @@
 """The words and the figure of a KV profile."""
 
+from typing import Any
+
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -8,6 +10,7 @@ from ...report import plots
 from ...report.section import Section
 from ...report.wording import counted, intervals, number, with_interval
 from ...runs.result import Result, Tables
+from ..retrieval.tasks import TITLES
 
 
 def _rows(tables: Tables, merged: str) -> pd.DataFrame:
@@ -15,6 +18,20 @@ def _rows(tables: Tables, merged: str) -> pd.DataFrame:
 
 
 def finding(model: str, tables: Tables) -> str:
+    if (
+        "retrieval" not in tables
+        or (rows := tables["retrieval"].query("merged == 'both' and task == 'copy'")).empty
+    ):
+        return _of_the_loss(model, tables)
+    worst = rows.iloc[rows.accuracy.argmin()]
+    left = "lowest, at " * (len(rows) > 1) + with_interval(worst.accuracy, worst.ci_low, worst.ci_high)
+    return (
+        f"{_of_the_loss(model, tables)} Its accuracy in copying is {number(worst.intact_accuracy)}, and with "
+        f"layer {worst.layer} merged it is {left}."
+    )
+
+
+def _of_the_loss(model: str, tables: Tables) -> str:
     both = _rows(tables, "both")
     worst, heads = both.iloc[both.added_loss.argmax()], counted(both.kv_heads.iloc[0], "KV head")
     cost = f"{with_interval(worst.added_loss, worst.ci_low, worst.ci_high)} bits per token to the loss"
@@ -54,7 +71,28 @@ def sections(result: Result) -> list[Section]:
     return [
         Section("The cost of merging each layer", text, _by_layer(tables), "profile"),
         Section("By layer", "Means over the scored texts, with 95% intervals.", table=result.table),
+        *([_recall(tables["retrieval"])] if "retrieval" in tables else []),
     ]
+
+
+def _recall(table: pd.DataFrame) -> Section:
+    by_task = list(table.groupby("task"))
+    figure, cells = plots.row(len(by_task), height=3, sharey=True)
+    styles = {name: plots.series_style(place) for place, name in enumerate(CHOICES)}
+    intact: dict[str, Any] = {"color": plots.GREY, "linestyle": "--"}
+    for axes, (task, rows) in zip(cells, by_task, strict=True):
+        for name, style in styles.items():
+            plots.interval_band(axes, rows[rows.merged == name], "layer", "accuracy", **style)
+        axes.axhline(rows.intact_accuracy.iloc[0], **intact)
+        plots.layer_axis(axes, "accuracy")
+        axes.set_title(TITLES[str(task)])
+    plots.legend(figure, styles | {"intact": intact})
+    text = (
+        "The loss on prose hardly shows whether a model can still fetch something from earlier in a text. "
+        f"This is its accuracy at that, on {counted(table.texts.iloc[0], 'text')} for each task, with 95% "
+        "intervals. headwise retrieval tests it at more lengths and depths."
+    )
+    return Section("What the model still recalls", text, figure, "retrieval")
 
 
 def _by_layer(tables: Tables) -> Figure:

@@ -20,11 +20,11 @@ _CLAIMED_RATIO = 4  # it is said to hide what higher ratios keep, so those are c
 def _check(options: Pooling) -> None:
     if options.pool is None and replace(options, revision=options.revision or None) != Pooling():
         raise HeadwiseError(
-            "--kv-method, --max-tokens, --distil, --uptrain and --revision go with --pool MODEL"
+            "--kv-method, --max-tokens, --repeats, --distil, --uptrain and --revision go with --pool MODEL"
         )
     if options.distil and not options.uptrain:
         raise HeadwiseError("--distil is a way of uptraining; give the number of steps with --uptrain")
-    is_fit(options.kv_method, options.max_tokens)
+    is_fit("fitted" if options.kv_method is None else options.kv_method, options.max_tokens, options.repeats)
 
 
 def with_pooling(content: dict[str, Any], options: Pooling, code: Code) -> dict[str, Any]:
@@ -38,8 +38,13 @@ def with_pooling(content: dict[str, Any], options: Pooling, code: Code) -> dict[
     start: dict[str, Any] = {"from": str(path.absolute()) if path.is_dir() else os.fspath(model)}
     if options.revision:
         start["revision"] = options.revision
-    if options.kv_method == "fitted":
-        start |= {"kv_method": "fitted", "calibration_tokens": options.max_tokens}
+    # What is left out here is that of a stored run, or of the config's format.
+    if options.kv_method is not None:
+        start["kv_method"] = options.kv_method
+    if options.kv_method == "fitted" or options.max_tokens != Pooling.max_tokens:
+        start["calibration_tokens"] = options.max_tokens
+    if options.repeats != Pooling.repeats:
+        start["calibration_repeats"] = options.repeats
     changes = {
         "model": start,
         "data": {"length": min(content["data"]["length"], config.context)} | _texts(content["data"], options),
@@ -49,20 +54,17 @@ def with_pooling(content: dict[str, Any], options: Pooling, code: Code) -> dict[
 
 
 def _texts(data: dict[str, Any], options: Pooling) -> dict[str, Any]:
-    """The packaged texts stand in for what is not given. A fit never sees the text that is scored."""
-    if data.keys() >= {"files", "held_out"} and not options.uptrain and options.kv_method != "fitted":
+    """The packaged texts are scored, if no others are given. A fit then has the packaged prose."""
+    if data.keys() >= {"files", "held_out"} and not options.uptrain and options.kv_method == "mean":
         raise HeadwiseError(
-            "--texts is text to fit or to uptrain on, and this study does neither; add --kv-method fitted or "
-            "--uptrain, or give only --held-out"
+            "--texts is text to fit or to uptrain on, and this study does neither; leave out "
+            "--kv-method mean, add --uptrain, or give only --held-out"
         )
     if data.keys() & {"task", "files", "tokens"}:
         return {}
     if options.uptrain:
         raise HeadwiseError("--uptrain needs text to train on; give it with --texts")
-    packaged = str(DATA / "texts.txt")
-    if options.kv_method != "fitted":
-        return {"held_out": data.get("held_out", packaged)}
-    return {"files": packaged} | ({} if "held_out" in data else {"test_share": 0.5})
+    return {"held_out": data.get("held_out", str(DATA / "texts.txt"))}
 
 
 def _arms(kv_heads: dict[int, int]) -> dict[str, Any]:

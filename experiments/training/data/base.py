@@ -91,8 +91,11 @@ class Data(ABC):
         """Returns what a training step takes."""
         return self.batch(seed, step, size).astype(np.int32)
 
-    def calibration(self, max_tokens: int, context: int) -> Int[np.ndarray, "window position"]:
-        """Returns training data on which to fit KV heads, in windows that leave room for BOS."""
+    def calibration(self, max_tokens: int, window: int) -> Int[np.ndarray, "window position"]:
+        """Returns training data on which to fit KV heads, in rows that leave room for BOS.
+
+        A row has `window` tokens with it, where sequences can be joined.
+        """
         return self.batch(0, 0, max(max_tokens // self.length, 1))[:, :-1]
 
     def loss_weights(self, samples: Samples) -> Float[np.ndarray, "sequence position"]:

@@ -18,7 +18,6 @@ from ..settings import DataSettings
 from .base import Data, Samples, Split
 
 SPLIT_PARTS = 20  # a held-out split is at most one part in so many, unless `test_share` says otherwise
-_SHORTEST_WINDOW = 256  # of a fit, which must also hold at the 200 positions that head scores read
 
 
 @lru_cache(maxsize=2)
@@ -105,9 +104,8 @@ class Sequences(Data):
         places = (divmod(place, len(sequences)) for place in range(step * size, (step + 1) * size))
         return sequences.take([_order(len(sequences), seed, epoch)[at] for epoch, at in places])
 
-    def calibration(self, max_tokens: int, context: int) -> np.ndarray:
+    def calibration(self, max_tokens: int, window: int) -> np.ndarray:
         sequences = self._splits["training"]
-        window = min(max(self.length, _SHORTEST_WINDOW), context, max_tokens)
         joined = min(-(-window // self.length), len(sequences))
         places = len(sequences) // joined
         count = min(max_tokens // window, places)

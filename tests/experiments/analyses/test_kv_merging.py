@@ -7,7 +7,9 @@ import pytest
 from browser import assert_displays_well
 from cases import CASES
 from command_line import assert_refused, in_this_process
+from copying import FILLER, copying_model, copying_tokenizer
 from merging import with_rotated_copies
+from scipy.special import log_softmax
 from tiny import TEXTS, byte_level_tokenizer, distributions, random_model
 
 from headwise.experiments import convert, kv_profile
@@ -26,7 +28,7 @@ def test_convert_fits_on_a_file_and_records_how(tmp_path):
     model = with_rotated_copies(read_config(CASES["llama"]), [0, 1, 0, 1, 0, 1])
     save_model(model, tmp_path / "copies", tokenizer=tokenizer_of(model))
     pd.DataFrame({"id": range(20), "line": TEXTS[:20]}).to_csv(tmp_path / "a.csv", index=False)
-    options = "--kv-heads 2 --kv-method fitted --texts a.csv --column line --max-tokens 600"
+    options = "--kv-heads 2 --texts a.csv --column line --max-tokens 600"
     process = in_this_process("convert", "copies", "merged", *options.split(), cwd=tmp_path)
     record = json.loads((tmp_path / "merged/kv-merge.json").read_text())
     assert f"fitted on {record['tokens']} tokens of a.csv" in process.stdout
@@ -40,11 +42,19 @@ def test_convert_fits_on_a_file_and_records_how(tmp_path):
 
 
 @pytest.mark.slow
-def test_averaging_says_that_fitting_exists_and_repeating_does_not(tiny_folder, tmp_path):
-    assert (
-        "--kv-method fitted"
-        in in_this_process("convert", tiny_folder, "a", "--kv-heads", 1, cwd=tmp_path).stdout
-    )
+def test_averaging_prints_what_it_costs_and_repeating_has_no_record(tmp_path, tiny_folder):
+    model = copying_model(doubled=True)
+    save_model(model, tmp_path / "copier", tokenizer=copying_tokenizer(model))
+    (tmp_path / "a.txt").write_text("\n".join(FILLER))
+    options = ["--kv-heads", 1, "--kv-method", "mean", "--texts", "a.txt"]
+    printed = in_this_process("convert", "copier", "a", *options, cwd=tmp_path).stdout
+    assert "The method fitted" in printed
+    assert "next to the first run of random tokens: 1.000 before, and 0.0" in printed
+    assert "Copying accuracy, 14 tokens after it: 1.000 before, and 0.0" in printed  # 64 − 2 × 25
+    scored = np.array([[0, *copying_tokenizer(model).encode(" ".join(FILLER), bos=False)[-40:]]])
+    log_p = log_softmax(np.asarray(model(scored).logits, float)[0], -1)
+    before = json.loads((tmp_path / "a/kv-merge.json").read_text())["before"]
+    assert before["loss"] == pytest.approx(-log_p[range(40), scored[0, 1:]].mean() / np.log(2), rel=1e-4)
     assert not (convert(tiny_folder, tmp_path / "b", kv_heads=6) / "kv-merge.json").exists()
 
 
@@ -60,9 +70,10 @@ def test_convert_copies_every_file_of_held_out_samples(tiny_folder, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--kv-method fitted", "give it with --kv-heads"),
+        ("--max-tokens 100", "give --kv-heads"),
         ("--kv-heads 1 --kv-method svd", "mean, fitted"),
-        ("--kv-heads 1 --texts a.txt", "go with --kv-method fitted"),
+        ("--kv-heads 1 --kv-method mean --repeats 0", "go with --kv-method fitted"),
+        ("--kv-heads 1 --repeats 1", "below 1"),
         ("--kv-heads 1 --kv-method fitted --texts a.txt", "a.txt"),
         ("--kv-heads 1 --kv-method fitted --max-tokens 0", "at least 2 tokens"),
     ],
@@ -112,6 +123,7 @@ def test_the_fitted_profile_finds_the_one_layer_whose_values_are_no_copies_and_r
     model = with_rotated_copies(read_config(CASES["llama"]), [0, 1, 0, 1, 0, 1])
     model.blocks[1].attention.v = random_model("llama", num_key_value_heads=6).blocks[1].attention.v
     options = {"tokenizer": tokenizer_of(model), "kv_heads": 2, "max_length": 8, "out": tmp_path}
+    options |= {"measures": "loss"}
     result = kv_profile(model, TEXTS[:12], **options)
     largest = (
         result["effects"]
@@ -122,6 +134,18 @@ def test_the_fitted_profile_finds_the_one_layer_whose_values_are_no_copies_and_r
     assert largest[1, "values"] > 1e-2
     monkeypatch.delattr("headwise.weights.merging.single_layers.grouped")
     pd.testing.assert_frame_equal(kv_profile(model, TEXTS[:12], **options)["profile"], result["profile"])
+
+
+@pytest.mark.slow
+def test_the_profile_shows_which_merges_end_copying():
+    model = copying_model(doubled=True)
+    result = kv_profile(
+        model, FILLER, tokenizer=copying_tokenizer(model), kv_heads=1, kv_method="mean", layers=1
+    )
+    rows = result["retrieval"].set_index("merged")
+    assert rows.intact_accuracy.tolist() == [1, 1, 1]
+    assert (rows.accuracy < 0.2).all()
+    assert "copying is 1.00, and with layer 1 merged it is 0" in result.finding
 
 
 @pytest.mark.parametrize(
