@@ -1,4 +1,4 @@
-"""A model that copies by its construction: head 0.1 reads the previous token, and head 1.2 is an induction head.
+"""A model that copies by its construction: head 0.1 reads the previous token, and 1.2 is an induction head.
 
 The stream has one-hot parts for the token, its position, the previous token and the prediction.
 """

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from fake_trainer import no_report
-from tiny import KEPT, TOKENS, expected
+from tiny import KEPT, TEXTS, TOKENS, expected
 
 from headwise.experiments import redundancy, study, train
 from headwise.experiments.training.data.tasks import Recall
@@ -83,6 +83,23 @@ def test_a_run_resumes_without_a_key_that_did_nothing_in_it(tmp_path):
     (stored / "run/run.json").write_text(json.dumps(record))
     train(stored / "config.toml", out=stored / "run", callback=(rows := []).append)
     assert [row["step"] for row in rows] == [6, 8]
+
+
+@pytest.mark.slow
+def test_a_config_of_format_2_fits_its_merge_and_one_of_format_1_or_a_stored_run_averages(tmp_path):
+    for name in ("config-format-2", "model-format-1"):
+        shutil.copytree(STORED / name, tmp_path / name)
+    config = tmp_path / "config-format-2/config.toml"
+    config.with_name("text.txt").write_text("\n".join(TEXTS), "utf-8")
+    (older := config.with_name("older.toml")).write_text(config.read_text().replace("= 2\n", "= 1\n", 1))
+    fitted, averaged = (train(each, out=tmp_path / each.stem) for each in (config, older))
+    assert "repeated random tokens as about 25%" in " ".join(fitted.notes)
+    assert "were averaged" in " ".join(averaged.notes)
+    del averaged.run["options"]["architecture"]["calibration_repeats"]  # as release 0.2.0 wrote it
+    (averaged.folder / "run.json").write_text(json.dumps(averaged.run))
+    resumed = train(config, out=averaged.folder)
+    assert resumed.run["options"]["architecture"]["kv_method"] == "mean"
+    pd.testing.assert_frame_equal(resumed["metrics"], averaged["metrics"])
 
 
 @pytest.mark.slow

@@ -19,13 +19,10 @@ FITTED_TOKENS, FITTED_REPEATS = 8192, 0.25
 Layers = Annotated[
     Numbers, Option("The layers to measure, counted from 0: such as 0,5,11 or 0-3 or all.", "LIST")
 ]
+LENGTHS_HELP = "The input lengths to measure at, in tokens, such as 1-8,16."
 Lengths = Annotated[
     Numbers | None,
-    Option(
-        "The input lengths to measure at, in tokens, such as 1-8,16.",
-        "LIST",
-        "1-32, as far as the texts reach",
-    ),
+    Option(LENGTHS_HELP, "LIST", "1-32, as far as the texts reach"),
 ]
 MaxLength = Annotated[int, Option("Cut each text to this many tokens.", "N")]
 Bos = Annotated[bool, Option("Put the model's beginning-of-text token (BOS) in front of each text.")]

@@ -129,6 +129,8 @@ def _in_range(
     del row["freedom"]
     if is_known or test.spread == 0:
         return row | {end: np.clip(row[end], least, most) for end in _ENDS}
+    if test.n == 1:  # an interval over examples stays within their values
+        return row
     is_possible = test.n > 2 and least <= test.ci_low and test.ci_high <= most
     return row if is_possible else row | dict.fromkeys(_ENDS, np.nan)
 

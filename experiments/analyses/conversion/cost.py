@@ -35,9 +35,10 @@ def figures(model: Decoder, tokenizer: Tokenizer, scored: list[int]) -> dict[str
     texts = []
     with suppress(HeadwiseError):
         tasks = Tasks(tokenizer, np.array(scored, int))
-        texts = tasks.draw(["copy"], [min(_GAP + 2 * RUN, context)], [1, 0], _SAMPLES, 0).texts
+        for gap, depth in ((0, 1), (_GAP, 0)):
+            texts += tasks.draw(["copy"], [min(gap + 2 * RUN, context)], [depth], _SAMPLES, 0).texts
     if texts:
         near, far = recall_scores(model, texts, bos=bos).right.reshape(2, -1).mean(1).tolist()
-        gap = len(texts[0].tokens) - 2 * (texts[0].answer + CUE)
+        gap = len(texts[-1].tokens) - 2 * (texts[-1].answer + CUE)
         found |= {"gap": gap, "copying_near": near, "copying_far": far}
     return found

@@ -13,7 +13,6 @@ from ..options import (
     Layers,
     MaxLength,
     MaxTokens,
-    Names,
     Repeats,
     TextOptions,
 )
@@ -35,9 +34,7 @@ def kv_profile(
     max_length: MaxLength = 64,
     max_tokens: MaxTokens = FITTED_TOKENS,
     repeats: Repeats = FITTED_REPEATS,
-    measures: Annotated[
-        Names, Option("retrieval adds copying and passkeys to the loss, which is always measured.", "LIST")
-    ] = "loss,retrieval",
+    retrieval: Annotated[bool, Option("Measure copying and passkeys beside the loss.")] = True,
     run: RunOptions,
 ) -> Result:
     """Find the layers that lose most when their heads share keys and values.
@@ -54,7 +51,7 @@ def kv_profile(
     from ....weights.merging.model import fitting_bytes
     from ....weights.merging.pooling import fewer_kv_heads
     from ....weights.merging.windows import cut_windows, token_count, window_notes
-    from ...inputs.lists import format_numbers, parse_names
+    from ...inputs.lists import format_numbers
     from ...runs.stages import start_analysis
     from ..calibration import AVERAGING_NOTE, calibration_tokens, fitted_on, is_fit, token_stream
     from ..corpus import PROSE, TEXTS_FILE, load_texts, own_samples, packaged_texts, texts_input, texts_table
@@ -64,7 +61,6 @@ def kv_profile(
     from .measure import measure_kv_profile
 
     is_fitted = is_fit(kv_method, max_tokens, repeats)
-    has_recall = "retrieval" in parse_names(measures, "measure", ("loss", "retrieval"))
     if scored < 1 or max_length < 1:
         raise HeadwiseError(f"--scored and --max-length must be 1 or more, not {scored} and {max_length}")
     given, subject = load_texts(texts, model.model), model.open()
@@ -94,7 +90,7 @@ def kv_profile(
         notes = [fitted_on(token_count(calibration), repeats, source)]
         notes += limits(config) + window_notes(calibration, config)
     suite, length = None, min(_RECALL_LENGTH, config.context)
-    if has_recall:
+    if retrieval:
         tasks = Tasks(
             subject.tokenizer, token_stream([given.texts[row] for row in chosen], subject.tokenizer)
         )

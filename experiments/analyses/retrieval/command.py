@@ -7,7 +7,7 @@ from typing import Annotated
 from ....models.errors import HeadwiseError
 from ...runs.commands import SCORE, Option, Result, command
 from ...runs.options import ModelOptions, RunOptions
-from ..options import Bos, Names, Numbers, TextOptions
+from ..options import LENGTHS_HELP, Bos, Names, Numbers, TextOptions
 
 _LENGTHS = (128, 256, 512, 1024)
 _ABLATED_SHARE = 0.05  # of the heads, which is about what Wu et al. (2024) found to retrieve
@@ -31,7 +31,7 @@ def retrieval(
     *,
     lengths: Annotated[
         Numbers | None,
-        Option("The texts' lengths in tokens.", "LIST", "128,256,512,1024, as far as the context allows"),
+        Option(LENGTHS_HELP, "LIST", "128,256,512,1024, as far as the context allows"),
     ] = None,
     tasks: Annotated[
         Names | None,

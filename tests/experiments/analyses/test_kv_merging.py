@@ -96,7 +96,7 @@ def test_the_profile_of_averaging_is_that_of_an_edit(tmp_path):
     model = random_model("gpt2")
     tokenizer = tokenizer_of(model)
     options = {"kv_method": "mean", "layers": "1-2", "scored": 6, "max_length": 8, "out": tmp_path}
-    result = kv_profile(model, TEXTS[:12], tokenizer=tokenizer, **options)
+    result = kv_profile(model, TEXTS[:12], tokenizer=tokenizer, retrieval=False, **options)
     tokens = np.array([tokenizer.encode(text)[:9] for text in TEXTS[:12:2]])
 
     def loss(sites):
@@ -123,7 +123,7 @@ def test_the_fitted_profile_finds_the_one_layer_whose_values_are_no_copies_and_r
     model = with_rotated_copies(read_config(CASES["llama"]), [0, 1, 0, 1, 0, 1])
     model.blocks[1].attention.v = random_model("llama", num_key_value_heads=6).blocks[1].attention.v
     options = {"tokenizer": tokenizer_of(model), "kv_heads": 2, "max_length": 8, "out": tmp_path}
-    options |= {"measures": "loss"}
+    options |= {"retrieval": False}
     result = kv_profile(model, TEXTS[:12], **options)
     largest = (
         result["effects"]
@@ -145,7 +145,7 @@ def test_the_profile_shows_which_merges_end_copying():
     rows = result["retrieval"].set_index("merged")
     assert rows.intact_accuracy.tolist() == [1, 1, 1]
     assert (rows.accuracy < 0.2).all()
-    assert "copying is 1.00, and with layer 1 merged it is 0" in result.finding
+    assert "copying is 1, and with layer 1 merged it is 0" in result.finding
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_scores_are_those_of_plain_calls(block):
         output = model(np.pad([[0, *tokens]], [(0, 0), (0, 48 - len(tokens))]), capture="pattern", edit=edit)
         asked = slice(len(tokens) - 8, len(tokens))
         assert right == np.mean(np.argmax(output.logits[0], -1)[asked] == np.array(tokens[-8:]))
-        largest = np.argmax(output.captured["pattern"], -1)[:, 0, :, asked]
+        largest = np.asarray(output.captured["pattern"]).argmax(-1)[:, 0, :, asked]
         np.testing.assert_array_equal(scores, (largest == np.arange(2, 10)).mean(-1).ravel())
     assert 0 < found.right.mean() < 1
     assert found.retrieval.any()

@@ -97,7 +97,10 @@ def with_control(control, **matched):
         ({"name": "kv-sharing", "kv_method": "fitted"}, "go with --pool MODEL"),
         ({"name": "kv-sharing", "pool": "x", "kv_method": "fit"}, "unknown KV method 'fit'"),
         ({"name": "kv-sharing", "pool": "x", "distil": True}, "number of steps with --uptrain"),
-        ({"name": "kv-sharing", "pool": "x", "max_tokens": 99}, "goes with --kv-method fitted"),
+        (
+            {"name": "kv-sharing", "pool": "x", "kv_method": "mean", "max_tokens": 99},
+            "go with --kv-method fitted",
+        ),
         (with_control({"same_loss_as": "a"}), "an arm other than the baseline"),
         (with_control({"same_loss_as": "c"}), "an arm other than the baseline"),
         (with_control({"same_loss_as": "b", "model": {"layers": 1}}), "cannot set model"),

@@ -151,7 +151,7 @@ def test_text_trains_a_tokenizer_and_a_model_from_which_training_can_go_on(tmp_p
         ({"training": {"base_width": 32}}, "training.base_width would do nothing, since .*completep"),
         ({"model": {"gate_strength": 0.5}}, "there is no model.attention_gate"),
         ({"data": {"task": "grammar", "vocab_size": 99}}, "the grammar has its own vocabulary"),
-        ({"format": 2}, "it has format 2"),
+        ({"format": 3}, "it has format 3"),
     ],
 )
 def test_a_wrong_config_is_refused_by_name_before_any_work(changes, message, tmp_path):
@@ -163,11 +163,11 @@ def test_a_wrong_config_is_refused_by_name_before_any_work(changes, message, tmp
 @pytest.mark.parametrize(
     ("model", "training", "message"),
     [
-        ({"width": 8}, {}, "with 'from', only revision, kv_heads, kv_method and calibration_tokens can be"),
+        ({"width": 8}, {}, "with 'from', only revision, kv_heads, kv_method, calibration_tokens and calibr"),
         ({"kv_method": "fit"}, {}, "model: kv_method: input should be 'mean' or 'fitted', not 'fit'"),
         ({"kv_method": "fitted"}, {}, "kv_method would do nothing, since no KV heads are merged"),
         (
-            {"kv_heads": 1, "calibration_tokens": 512},
+            {"kv_heads": 1, "kv_method": "mean", "calibration_tokens": 512},
             {},
             "calibration_tokens would do nothing, since nothing",
         ),
