@@ -1,5 +1,6 @@
 """Where each token stands and which tokens it may attend to."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -63,7 +64,8 @@ class Layout(NamedTuple):
     def text_lengths(self) -> Int[Array, "#batch position"]:
         """The length of each token's text. In segment 0, that of the row's longest."""
         ends, segments = self.keys.positions + 1, self.keys.segments
-        by_segment = jax.vmap(lambda *row: jax.ops.segment_max(*row, ends.shape[1] + 1))(ends, segments)
+        count = ends.shape[1] + 1
+        by_segment = jax.vmap(partial(jax.ops.segment_max, num_segments=count))(ends, segments)
         by_segment = by_segment.at[:, 0].set(by_segment.max(1))
         return jnp.where(self.segments < 0, 0, jnp.take_along_axis(by_segment, self.segments, axis=1))
 

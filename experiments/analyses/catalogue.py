@@ -79,7 +79,7 @@ def _by_example(value: Any, measure: str) -> np.ndarray:
         array = np.asarray(value)
         if array.size and array.squeeze().ndim <= 1 and np.can_cast(array.dtype, float):
             return array.astype(float).ravel()
-    given = f"an array of shape {value.shape}" if getattr(value, "ndim", 0) else f"{value!r:.40}"
+    given = f"an array of shape {np.shape(value)}" if getattr(value, "ndim", 0) else f"{value!r:.40}"
     raise HeadwiseError(
         f"the measure {measure} must return a number, one number for each example, or a dict of those; "
         f"not {given}"

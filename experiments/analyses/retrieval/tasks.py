@@ -67,7 +67,7 @@ class Tasks:
         cells, texts = list(product(tasks, lengths, depths, range(samples))), []
         for task, length, depth, sample in cells:
             rng = np.random.default_rng(
-                [*np.ravel(seed), TASKS.index(task), length, round(1e6 * depth), sample]
+                [*np.ravel(seed).tolist(), TASKS.index(task), length, round(1e6 * depth), sample]
             )
             planted = self._run(length, rng) if task == "copy" else self._passkey(rng)
             texts.append(self._text(task, planted, length, depth, rng))

@@ -13,6 +13,7 @@ from merging import with_rotated_copies
 from tiny import TEXTS, byte_level_tokenizer
 
 from headwise.experiments import study, train
+from headwise.experiments.inputs.files import DATA
 from headwise.experiments.papers.command import Pooling, StudyChoice
 from headwise.experiments.papers.packaged import packaged, read_study
 from headwise.experiments.studies.controls import matching_noise, with_noise
@@ -23,7 +24,7 @@ from headwise.experiments.training.command import TrainingOptions
 from headwise.models import HeadwiseError, count_budget
 from headwise.models.decoder import parameter_values
 from headwise.models.devices.backend import compiling_for
-from headwise.weights import Tokenizer, load_model, save_model
+from headwise.weights import Tokenizer, load_model, load_tokenizer, save_model
 from headwise.weights.families.translation import read_config
 
 ONLY_LOSS = {"measures": []}
@@ -61,7 +62,7 @@ def text(tmp_path):
 def test_pooling_has_an_arm_and_a_control_for_each_ratio_and_speaks_of_no_training(
     tiny_folder, tmp_path, capsys
 ):
-    result = study("kv-sharing", pool=tiny_folder, out=tmp_path, progress=True)
+    result = study("kv-sharing", pool=tiny_folder, max_tokens=1000, out=tmp_path, progress=True)
     assert result["arms"][["arm", "kv_cache", "tokens"]].to_numpy().tolist() == [
         ["ratio-3", 64, 0],
         ["ratio-6", 32, 0],
@@ -71,7 +72,7 @@ def test_pooling_has_an_arm_and_a_control_for_each_ratio_and_speaks_of_no_traini
     assert rows.against.tolist() == ["ratio-3", "noise-as-6"]
     assert ((rows.unit == "text") & (rows.ci_low < rows.difference) & (rows.difference < rows.ci_high)).all()
     assert {"cooperation_contrast", "best_induction", "sink_share"} < set(result["runs"])
-    assert any("--kv-method fitted" in note for note in result.notes)
+    assert any("tokens of the packaged, model-written prose" in note for note in result.notes)
     assert f"with no training, the loss on {16 * 16} held-out tokens" in result.finding
     assert "Against controls with the same loss" in result.finding
     assert any("one draw of noise" in note for note in result.notes)
@@ -95,7 +96,7 @@ def test_fitted_copies_lose_nothing_are_fitted_once_and_never_on_what_is_scored(
         "two": {"model": {"kv_heads": 2}},
         "mean": {"model": {"kv_heads": 2, "kv_method": "mean"}},
     }
-    options = {"pool": copies, "kv_method": "fitted", "max_tokens": 600, "config": ONLY_LOSS | {"arms": arms}}
+    options = {"pool": copies, "max_tokens": 600, "config": ONLY_LOSS | {"arms": arms}}
     first, again = (study("kv-sharing", **options, out=tmp_path) for _ in range(2))
     whole, fitted, averaged = first["runs"].loss
     assert fitted == pytest.approx(whole, abs=1e-5)
@@ -103,15 +104,8 @@ def test_fitted_copies_lose_nothing_are_fitted_once_and_never_on_what_is_scored(
     assert (len(seen), again.notes) == (1, first.notes)
     (merged,) = tmp_path.glob("merged/*")
     assert json.loads((merged / "kv-merge.json").read_text())["former_heads"] == [[0, 2, 4, 1, 3, 5]] * 2
-    stream = (tmp_path / "data/training.tokens").read_bytes()
-    ends = [stream.index(window.astype("<u2").tobytes()) + 2 * len(window) for window in seen[0]]
-    assert len(stream) / 4 < max(ends) <= len(stream) / 2  # the second half is scored
-
-
-def test_a_fit_without_training_text_is_refused(copies, text, tmp_path):
-    model = {"from": str(copies), "kv_heads": 2, "kv_method": "fitted"}
-    with pytest.raises(HeadwiseError, match="give files beside held_out"):
-        train({"model": model, "data": {"held_out": text}, "training": {"steps": 0}}, out=tmp_path / "out")
+    fitted_on = load_tokenizer(copies).decode(seen[0][0])
+    assert fitted_on in (DATA / "prose.txt").read_text("utf-8")  # and the packaged texts are scored
 
 
 def test_a_fit_on_a_copy_of_the_held_out_text_is_refused(copies, text, tmp_path):
@@ -127,7 +121,7 @@ def test_distilling_nears_the_unmerged_model_alike_in_train_and_in_one_compiled_
     tiny_folder, text, tmp_path, unreported
 ):
     training = {"batch": 4, "learning_rate": 0.003, "evaluate_every": 10}
-    options = {"pool": tiny_folder, "texts": text, "uptrain": 80, "distil": True}
+    options = {"pool": tiny_folder, "texts": text, "uptrain": 80, "distil": True, "kv_method": "mean"}
     with compiling_for("gpu"):
         result = study(
             "kv-sharing", **options, config=ONLY_LOSS | {"training": training}, out=tmp_path / "study"
@@ -135,7 +129,7 @@ def test_distilling_nears_the_unmerged_model_alike_in_train_and_in_one_compiled_
     assert result["arms"].tokens.tolist() == [80 * 4 * 16] * 3
     assert set(result["differences"].unit) == {"seed"}
     config = {
-        "model": {"from": str(tiny_folder), "kv_heads": 1},
+        "model": {"from": str(tiny_folder), "kv_heads": 1, "kv_method": "mean"},
         "data": {"files": text, "length": 16, "samples": 16},
         "training": training | {"steps": 80, "distil": 1},
     }

@@ -45,7 +45,7 @@ READERS = {
     "curvature": curvature,
     "compare": lambda model, **run: compare([model], **run),
     "from": lambda model, **run: train(CONFIG | {"model": {"from": str(model)}}, **run),
-    "pool": lambda model, **run: study("kv-sharing", pool=model, **run),
+    "pool": lambda model, **run: study("kv-sharing", pool=model, kv_method="mean", **run),
 }
 
 

@@ -239,6 +239,6 @@ def test_fit_options_with_nothing_to_fit_are_refused(tiny_folder, tmp_path):
     with pytest.raises(HeadwiseError, match="kv_method would do nothing, since no KV heads are merged"):
         study("kv-sharing", **options, kv_method="fitted", config={"arms": {"a": {}, "b": {}}})
     with pytest.raises(HeadwiseError, match="calibration_tokens would do nothing"):
-        study("kv-sharing", **options, config={"model": {"calibration_tokens": 600}})
+        study("kv-sharing", **options, kv_method="mean", config={"model": {"calibration_tokens": 600}})
     with pytest.raises(HeadwiseError, match="--texts is text to fit or to uptrain on"):
-        study("kv-sharing", **options, held_out=tmp_path / "b.txt")
+        study("kv-sharing", **options, kv_method="mean", held_out=tmp_path / "b.txt")

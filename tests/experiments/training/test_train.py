@@ -192,7 +192,7 @@ def test_a_stored_head_that_differs_is_kept_although_the_config_says_tied(tmp_pa
         config = {"model": {"from": str(model)}, "data": data, "training": {"steps": 2}}
         trained, pooled = (
             train(config, out=model / "train"),
-            study("kv-sharing", pool=model, config={"measures": []}, out=model / "pool"),
+            study("kv-sharing", pool=model, kv_method="mean", config={"measures": []}, out=model / "pool"),
         )
         losses[tied] = [*trained["metrics"].loss, *pooled["runs"].loss, inspect_model(model).parameters]
         assert any("stored output head differs" in note for note in trained.notes) == tied

@@ -28,7 +28,9 @@ def test_pooling_averages_neighbours():
 
 def test_convert_pools_and_refuses_a_count_that_the_model_does_not_allow(tiny_folder, tmp_path):
     assert (
-        load_model(convert(tiny_folder, tmp_path / "a", format="safetensors", kv_heads=1)).config.kv_ratio
+        load_model(
+            convert(tiny_folder, tmp_path / "a", format="safetensors", kv_heads=1, kv_method="mean")
+        ).config.kv_ratio
         == 6
     )
     with pytest.raises(HeadwiseError, match=r"kv_heads cannot be 3: .* allows 1, 2, 6"):
