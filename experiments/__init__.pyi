@@ -2,6 +2,7 @@
 # This is their order within each task in `headwise --help`.
 # ruff: noqa: I001
 from .analyses.heads.command import heads as heads
+from .analyses.retrieval.command import retrieval as retrieval
 from .analyses.lens.command import lens as lens
 from .analyses.patching.command import patch as patch
 from .analyses.generation.command import generate as generate
@@ -13,7 +14,6 @@ from .papers.processing_modes.command import compare as compare
 from .analyses.surprisal.command import surprisal as surprisal
 from .analyses.minimal_pairs.command import minimal_pairs as minimal_pairs
 from .analyses.garden_path.command import garden_path as garden_path
-from .analyses.retrieval.command import retrieval as retrieval
 from .papers.command import study as study
 from .training.command import train as train
 from .studies.track.command import track as track

@@ -139,8 +139,12 @@ def _run_layer(block: Block, x: Array, layout: Layout, tap: Tap, probe: Probe, l
     if attention is None or needs_all or not needs_blocks(x.shape[1], layout.keys.positions.shape[1]):
         return block(x, layout, tap)
     seen: dict[str, Array] = {}
-    in_blocks = nnx.with_attributes(block, only=Attention, taps_pairs=False)
-    x = in_blocks(x, layout, lambda site, value: seen.setdefault(site, tap(site, value)))
+
+    def recording(site: str, value: Array) -> Array:
+        seen[site] = tap(site, value)
+        return seen[site]
+
+    x = nnx.with_attributes(block, only=Attention, taps_pairs=False)(x, layout, recording)
     if wanted and probe.positions is not None:
         rows = attention.scoring(seen, layout).at(probe.positions[None]).pair_sites()
         for site in wanted:

@@ -74,7 +74,7 @@ def chosen_measures(
 
 
 def _by_example(value: Any, measure: str) -> np.ndarray:
-    is_list = isinstance(value, list | tuple) and all(np.ndim(each) == 0 for each in value)
+    is_list = isinstance(value, list) and all(np.ndim(each) == 0 for each in value)
     if is_list or isinstance(value, int | float) or hasattr(value, "dtype"):
         array = np.asarray(value)
         if array.size and array.squeeze().ndim <= 1 and np.can_cast(array.dtype, float):

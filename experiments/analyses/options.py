@@ -19,7 +19,7 @@ FITTED_TOKENS, FITTED_REPEATS = 8192, 0.25
 Layers = Annotated[
     Numbers, Option("The layers to measure, counted from 0: such as 0,5,11 or 0-3 or all.", "LIST")
 ]
-LENGTHS_HELP = "The input lengths to measure at, in tokens, such as 1-8,16."
+LENGTHS_HELP = "The input lengths to measure at, in tokens: numbers or ranges, with commas between."
 Lengths = Annotated[
     Numbers | None,
     Option(LENGTHS_HELP, "LIST", "1-32, as far as the texts reach"),

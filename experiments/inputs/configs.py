@@ -17,7 +17,7 @@ from .files import read_file
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
-# By format: the defaults that have changed since, by dotted key. A config that states a format keeps its own.
+# By format: the earlier defaults that a config which states that format keeps, by dotted key.
 FORMAT_DEFAULTS: dict[int, dict[str, Any]] = {1: {"model.kv_method": "mean"}, 2: {}}
 FORMAT, FORMAT_VERSION = "format", max(FORMAT_DEFAULTS)
 

@@ -28,7 +28,7 @@ _OF_TRAINING = {
     "training.distil": 0.0,
     "training.choice_bias_rate": 0.001,
 }
-_OF_A_MERGE = {"kv_method": "mean", "calibration_repeats": 0.0}
+_OF_A_MERGE = {"kv_method": "mean", "calibration_tokens": 8192, "calibration_repeats": 0.0}
 # By command: each option that is newer than some stored runs, or whose default has changed, with the value
 # that those runs had. One whose value was None needs no line.
 EARLIER_VALUES: dict[str, dict[str, Any]] = {

@@ -1,5 +1,6 @@
 """A MODEL whose KV heads are fitted on the training data before training starts."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -41,7 +42,12 @@ class FittedStart:
 
     @cached_property
     def _windows(self) -> np.ndarray:
-        shortest = LONGEST_WINDOW if self.repeats else _SHORTEST_WINDOW  # repeats are to lie far apart too
+        # Repeats are to lie far apart too, so they get the longest windows that use up the tokens.
+        shortest = (
+            self.max_tokens // math.ceil(self.max_tokens / LONGEST_WINDOW)
+            if self.repeats
+            else _SHORTEST_WINDOW
+        )
         window = min(max(self.data.length, shortest), self.config.context, self.max_tokens)
         if self.data.can_train:
             return self.data.calibration(self.max_tokens, window)
@@ -61,7 +67,7 @@ class FittedStart:
     def require_memory(self) -> None:
         config = self.start.config
         working = fitting_bytes(config, self.config.kv_heads, np.dtype(np.float32))
-        advice = "merge the model with `headwise convert`, and start from that"
+        advice = 'start from a model that `headwise convert` has merged, or average with kv_method = "mean"'
         require_memory(*(for_model(config, size, advice) for size in (4 * count_parameters(config), working)))
 
     def prepare(self, job: Job) -> list[str]:

@@ -26,7 +26,7 @@ def training_bytes(
     layers = layer + config.layers * config.width if settings.rematerialise else config.layers * layer
     weights = 4 * shard_parameters(config, sizes, over_data=settings.shard_state)
     state = 3 * weights if settings.steps else 0  # the gradient and two moments
-    logits = 3
+    logits = 4
     if settings.distil and settings.steps:  # a teacher has at most a KV head for each query head
         teacher = replace(config, kv_heads=config.heads)
         state += 4 * shard_parameters(teacher, sizes, over_data=settings.shard_state)

@@ -157,7 +157,11 @@ class Setup(Generic[Config]):
             setup = cls(name, validated(keys, content, name), base, run.seed, options.mesh, code)
             return setup, setup.record(run)
 
-        return *with_stored_defaults(prepare, content, run.out, run.overwrite), run
+        setup, record = with_stored_defaults(prepare, content, run.out, run.overwrite)
+        for recipe in setup.recipes.values():  # only now is it known which heads are fitted
+            if recipe.fitted:
+                recipe.fitted.require_memory()
+        return setup, record, run
 
     def read_recipes(self) -> dict[str, Recipe]:
         """Returns the recipes by arm. A config without arms has one, whose name is empty."""
@@ -197,8 +201,6 @@ class Setup(Generic[Config]):
             cause = f"a micro-batch has {counted(settings.batch, 'sequence')} of {length:,} tokens"
             advice = "use a shorter data.length, a smaller batch with more accumulation, or rematerialise"
             require_memory(for_model(config, state), Need(batch, cause, advice), mesh=self.mesh)
-            if recipe.fitted:
-                recipe.fitted.require_memory()
 
     def refuse_unused_keys(self, tables: Collection[str]) -> None:
         """Refuses a key in one of the `tables` that does nothing in any of the recipes that have it."""
@@ -228,7 +230,7 @@ class Setup(Generic[Config]):
             self.require_memory()
         model = {key: value for key, value in self.plan.model.items() if key != "from"}  # without defaults
         # Stored runs began under other defaults for these.
-        method = TrainedModel().model_dump(include={"kv_method", "calibration_repeats"}) if self.start else {}
+        method = TrainedModel().model_dump(exclude={"revision", "kv_heads"}) if self.start else {}
         options, inputs = self.recorded(method | model)
         options |= {"output_head": "as stored" if has_own_head else None}
         inputs = {"text": (self.data.name, self.data_identity)} | inputs

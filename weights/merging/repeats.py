@@ -23,13 +23,13 @@ def with_repeats(
 ) -> list[np.ndarray]:
     """Returns each text with runs of random tokens, each twice, as that `share` of at most `room` tokens."""
     ids = np.setdiff1d(np.arange(config.vocab_size), [config.bos_token or 0, *config.eos_tokens])
-    rng, planted = np.random.default_rng(0), []
+    rng, planted, owed = np.random.default_rng(0), [], 0.0
     for text in texts:
         length = min(int(len(text) / (1 - share)), room)
-        left, runs = int(share * length / 2), []
-        while left >= _FEWEST:
+        owed, runs = owed + share * length / 2, []  # what a short text has no room for goes to the next
+        while (left := min(int(owed), length // 2 - sum(map(len, runs)))) >= _FEWEST:
             runs.append(rng.choice(ids, min(rng.integers(_SHORTEST, _LONGEST + 1), left)))
-            left -= len(runs[-1])
+            owed -= len(runs[-1])
         text = text[: length - 2 * sum(map(len, runs))]
         if runs:
             first, second = rng.integers(len(text) + 1, size=(2, len(runs)))

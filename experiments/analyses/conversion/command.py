@@ -99,11 +99,12 @@ def convert(
     former, fit, score = checkpoint.config.kv_heads, None, None
     if given and config.kv_heads < former:  # texts that the model cannot read are refused before it loads
         try:
-            reader = tokenizer or checkpoint.tokenizer()
+            if (reader := tokenizer) is None:
+                raise HeadwiseError(f"{model} has no tokenizer.json, so it can read no text")
             tokens, scored = split_off_scored(calibration_tokens(given.texts, reader, max_tokens))
         except HeadwiseError as error:
             if is_fitted or has_texts:
-                raise HeadwiseError(f"{error}. Only --kv-method mean can merge without text") from None
+                raise HeadwiseError(f"{error}. Only --kv-method mean can merge without it") from None
         else:
             score = partial(figures, tokenizer=reader, scored=scored)
             options = {"bos": reader.known_bos, "max_tokens": max_tokens, "repeats": repeats}

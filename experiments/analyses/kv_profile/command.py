@@ -103,7 +103,7 @@ def kv_profile(
 
     options = {"kv_heads": kv_heads, "kv_method": kv_method, "layers": format_numbers(layers)}
     options |= {"scored": count, "max_length": room, "max_tokens": max_tokens if is_fitted else None}
-    options |= {"repeats": repeats if is_fitted else None, "retrieval": suite is not None}
+    options |= {"repeats": (is_fitted and repeats) or None, "retrieval": bool(suite) or None}
     names = ["profile", "effects", "texts", *["retrieval"] * (suite is not None)]
     inputs = texts_input(given, list(tokens.values()), bos)
     with start_analysis("kv-profile", subject, run, options, inputs, names) as staged:

@@ -5,7 +5,7 @@ from numbers import Integral
 from typing import Annotated
 
 from ....models.errors import HeadwiseError
-from ...runs.commands import SCORE, Option, Result, command
+from ...runs.commands import LOOK, Option, Result, command
 from ...runs.options import ModelOptions, RunOptions
 from ..options import LENGTHS_HELP, Bos, Names, Numbers, TextOptions
 
@@ -24,7 +24,7 @@ def _parse_depths(value: str | float | Iterable[float]) -> list[float]:
     return depths
 
 
-@command(SCORE)
+@command(LOOK)
 def retrieval(
     model: ModelOptions,
     texts: TextOptions,
@@ -100,7 +100,7 @@ def retrieval(
     )
     filler, first = token_stream(given.texts, subject.tokenizer), subject.tokenizer.bos if bos else None
     maker = Tasks(subject.tokenizer, filler, keys)
-    chosen = named or maker.possible(lengths[0]) or list(TASKS)
+    chosen = named or (keys == 1 and maker.possible(lengths[0])) or list(TASKS)
     suite = maker.draw(chosen, lengths, depths, samples, run.seed)
     if keys > 1 and "passkey" not in chosen:
         raise HeadwiseError("--keys goes with the task passkey; name it in --tasks")

@@ -42,7 +42,7 @@ class Tasks:
         # A run's tokens stand nowhere else, so that each has one right successor.
         ids = np.setdiff1d(ordinary_tokens(tokenizer.config), [tokenizer.known_bos or 0])
         self._ids = np.setdiff1d(ids, filler)
-        if len(self._ids) < 2 * RUN:  # a small vocabulary is shared out
+        if len(self._ids) < 2 * RUN or not len(filler):  # the vocabulary is shared out
             self._ids, filler = ids[::2], filler[~np.isin(filler, ids[::2])]
         self._filler = filler if len(filler) else np.setdiff1d(ids, self._ids)
 

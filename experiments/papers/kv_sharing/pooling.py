@@ -41,7 +41,7 @@ def with_pooling(content: dict[str, Any], options: Pooling, code: Code) -> dict[
     # What is left out here is that of a stored run, or of the config's format.
     if options.kv_method is not None:
         start["kv_method"] = options.kv_method
-    if options.kv_method == "fitted" or options.max_tokens != Pooling.max_tokens:
+    if options.max_tokens != Pooling.max_tokens:
         start["calibration_tokens"] = options.max_tokens
     if options.repeats != Pooling.repeats:
         start["calibration_repeats"] = options.repeats

@@ -8,7 +8,7 @@ from blocks import blocks_of, whole_matrix
 from scipy.special import softmax
 from tiny import KEPT, TOKENS, checkpoint_folder, expected, random_model, variant
 
-from headwise.models import HeadwiseError, KVCache
+from headwise.models import FeedForward, HeadwiseError, KVCache
 from headwise.models.layout import Layout
 from headwise.models.mixers.scoring import Scoring, attend_in_blocks
 from headwise.weights import load_model
@@ -134,3 +134,15 @@ def test_a_plain_call_forms_nothing_for_all_pairs_of_tokens():
     trace = str(jax.make_jaxpr(lambda model: model(tokens, capture="pattern", positions=[5]))(model))
     assert "1,3000]" in trace
     assert not re.search(r"30\d\d,30\d\d", trace)
+
+
+def test_a_module_that_taps_a_site_twice_gets_its_own_value_each_time():
+    class Twice(FeedForward):
+        def __call__(self, x, tap):
+            return FeedForward.__call__(self, FeedForward.__call__(self, x, tap), tap)
+
+    model = random_model("llama")
+    model.blocks[0].ffn.__class__ = Twice
+    with blocks_of(16):
+        long, short = (jax.jit(lambda model, n=n: model(TOKENS[:, :n]).logits)(model) for n in (96, 20))
+    np.testing.assert_allclose(long[:, :20], short, atol=2e-5)

@@ -29,3 +29,8 @@ def test_a_short_text_is_kept_whole_beside_its_repeats():
     (batch,) = cut_windows([range(1, 301)], CONFIG, 0, 8192, repeats=0.25)
     assert batch.tokens.shape == (1, 401)
     assert batch.tokens[batch.tokens <= 300].tolist() == list(range(301))
+
+
+def test_windows_too_short_for_their_own_share_take_turns():
+    batches = cut_windows([[7] * 15] * 100, CONFIG, 0, 8192, window=16, repeats=0.25)
+    assert np.mean(batches[0].tokens[:, 1:] != 7) == pytest.approx(0.25, abs=0.01)
