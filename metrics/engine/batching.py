@@ -35,7 +35,7 @@ def scored_keys(config: ModelConfig, slots: int) -> int:
     places = {place.rpartition(".")[2] for place in own_parts(config)}
     if places & {"attention", *PAIR_SITES} or not needs_blocks(slots, slots):
         return slots
-    return 2 * backend().attention_block ** 2 // slots
+    return 4 * backend().attention_block ** 2 // slots
 
 
 def token_bytes(config: ModelConfig, slots: int) -> int:

@@ -37,7 +37,7 @@ def with_kernels(module: Module, kernels: Kernels) -> Module:
 
 class Backend(NamedTuple):
     vocabulary_chunk: int  # on a CPU, one chunk's logits stay in cache
-    attention_block: int  # queries, and as many keys, whose scores exist at once in a long text
+    attention_block: int  # queries, with twice as many keys, whose scores exist at once in a long text
     ceiling_size: int  # of a square matmul that runs at full speed
     is_cpu: bool  # on an accelerator, a branch on a computed value stalls the device
     fast_kernels: Kernels  # for headwise's own passes, which are never put under `vmap` or `jvp`

@@ -11,11 +11,14 @@ recomputed = partial(jax.checkpoint, prevent_cse=False)  # pyright: ignore[repor
 
 
 def in_blocks(values: Array, most: int, axis: int = 1) -> Array:
-    """Cuts an axis into equal blocks of at most `most`, which go in front. Its last entry fills them up."""
+    """Cuts an axis into equal blocks of at most `most`, which go in front.
+
+    Copies of its first entry fill up the first block, where a query has the fewest keys.
+    """
     length = values.shape[axis]
     count = -(-length // most)
     size = min(-(-length // (8 * count)) * 8, most)
-    extra = [(0, count * size - length if each == axis else 0) for each in range(values.ndim)]
+    extra = [(count * size - length if each == axis else 0, 0) for each in range(values.ndim)]
     filled = jnp.pad(values, extra, mode="edge")
     return jnp.moveaxis(filled.reshape(*values.shape[:axis], count, size, *values.shape[axis + 1 :]), axis, 0)
 
@@ -24,4 +27,4 @@ def joined(blocks: Array, length: int, axis: int = 1) -> Array:
     """The inverse of `in_blocks`."""
     values = jnp.moveaxis(blocks, 0, axis)
     values = values.reshape(*values.shape[:axis], -1, *values.shape[axis + 2 :])
-    return jax.lax.slice_in_dim(values, 0, length, axis=axis)
+    return jax.lax.slice_in_dim(values, -length, None, axis=axis)

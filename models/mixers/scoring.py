@@ -1,5 +1,6 @@
 """From queries and keys to attention weights: as one matrix, or a block at a time with no such matrix."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from ..devices.backend import backend
 from ..devices.chunks import in_blocks, joined, recomputed
+from ..devices.placement import mesh_of
 from ..layers import contract, soft_cap
 from ..layout import Layout, Places
 from .mixer import Tap
@@ -74,6 +76,33 @@ class _Sums(NamedTuple):
     values: Float[Array, "batch head query size"]
 
 
+def _started(q: Array, sinks: Array, v: Array) -> _Sums:
+    top = jnp.maximum(jax.lax.stop_gradient(sinks), jnp.finfo(q.dtype).min)
+    return _Sums(top, jnp.exp(sinks - top), jnp.zeros_like(q, shape=(*q.shape[:-1], v.shape[-1])))
+
+
+def _added(
+    sums: _Sums, q: Array, k: Array, v: Array, *, cap: float | Array | None, visible: Array | None
+) -> _Sums:
+    scores = soft_cap(_products(q, k), cap)
+    scores = scores if visible is None else jnp.where(visible[:, None], scores, -jnp.inf)
+    top = jnp.maximum(sums.top, jax.lax.stop_gradient(scores).max(-1, keepdims=True))
+    weights, decay = jnp.exp(scores - top), jnp.exp(sums.top - top)
+    total = decay * sums.weights + weights.sum(-1, keepdims=True)
+    return _Sums(top, total, decay * sums.values + weighted_values(weights, v))
+
+
+def _lanes(k: Float[Array, "batch key kv_head size"]) -> int:
+    """Into how many parts a block's KV heads are split, which a CPU works on at once.
+
+    Its cores wait for each other after each operation, and another part's operations fill those gaps. Each
+    part is compiled, so that pays only in a long text.
+    """
+    if not backend().is_cpu or mesh_of(k) is not None or k.shape[1] < 8 * backend().attention_block:
+        return 1
+    return next(count for count in (3, 4, 2, 1) if k.shape[2] % count == 0)
+
+
 @jax.jit
 def attend_in_blocks(
     scoring: Scoring, v: Float[Array, "batch key kv_head size"]
@@ -83,38 +112,43 @@ def attend_in_blocks(
     It skips the blocks that causality or the window hides, and a gradient computes the others again.
     """
     q, k, sinks, layout, scale, cap, window = scoring
-    length, side = q.shape[1], backend().attention_block
+    length, side, lanes = q.shape[1], backend().attention_block, _lanes(k)
     by_query = partial(in_blocks, most=side)
-    by_key = partial(in_blocks, most=side * max(side // length, 1))
+    by_key = partial(in_blocks, most=2 * side * max(side // length, 1))
     queries, keys = Places(*map(by_query, layout.places)), Places(*map(by_key, layout.keys.places))
-    # The keys that fill the last block get slots of their own, which lie after every query's.
-    keys = keys._replace(slots=jnp.arange(keys.slots.size).reshape(keys.slots.shape))
-    k, v = (by_key(each.swapaxes(1, 2), axis=2) for each in (k, v))
+    # The keys that fill up the first block get a slot that lies after every query's.
+    is_filler = jnp.arange(keys.slots.size).reshape(keys.slots.shape) < keys.slots.size - k.shape[1]
+    keys = keys._replace(slots=jnp.where(is_filler, k.shape[1], keys.slots))
+
+    def by_lane(values: Array, cut: Callable[..., Array]) -> list[Array]:
+        return [cut(part, axis=2) for part in jnp.split(values.swapaxes(1, 2), lanes, axis=1)]
+
+    sinks = jnp.full_like(q[..., 0], -jnp.inf) if sinks is None else sinks
+    of_queries = by_lane(scale * q, by_query), by_lane(sinks[..., None], by_query), queries
+    of_keys = by_lane(k, by_key), by_lane(v, by_key), keys
 
     @recomputed
-    def add(sums: _Sums, q: Array, query: Places, k: Array, v: Array, key: Places) -> _Sums:
-        visible = layout.sees(query, key, window)[:, None]
-        scores = jnp.where(visible, soft_cap(_products(q, k), cap), -jnp.inf)
-        top = jnp.maximum(sums.top, jax.lax.stop_gradient(scores).max(-1, keepdims=True))
-        weights, decay = jnp.exp(scores - top), jnp.exp(sums.top - top)
-        total = decay * sums.weights + weights.sum(-1, keepdims=True)
-        return _Sums(top, total, decay * sums.values + weighted_values(weights, v))
+    def add(sums: list[_Sums], q: list[Array], query: Places, block: tuple) -> list[_Sums]:
+        def added(visible: Array | None) -> list[_Sums]:
+            return list(map(partial(_added, cap=cap, visible=visible), sums, q, *block[:2]))
+
+        # Most blocks hide nothing, and masking them would take a tenth of the time.
+        visible = layout.sees(query, block[2], window)
+        return jax.lax.cond(visible.all(), lambda: added(None), lambda: added(visible))
 
     @recomputed
-    def over_keys(block: tuple[Array, Array, Places]) -> _Sums:
-        q, sink, query = block
+    def over_keys(block: tuple[list[Array], list[Array], Places]) -> list[_Sums]:
+        q, sinks, query = block
         is_needed = keys.slots.min((1, 2)) <= query.slots.max()
         if window is not None:
             is_needed &= query.positions.min() - keys.positions.max((1, 2)) < window
 
-        def step(sums: _Sums, of_keys: tuple) -> tuple[_Sums, None]:
-            return jax.lax.cond(of_keys[0], add, lambda sums, *_: sums, sums, q, query, *of_keys[1:]), None
+        def step(sums: list[_Sums], each: tuple) -> tuple[list[_Sums], None]:
+            return jax.lax.cond(each[0], add, lambda sums, *_: sums, sums, q, query, each[1]), None
 
-        top = jnp.maximum(jax.lax.stop_gradient(sink), jnp.finfo(q.dtype).min)
-        start = _Sums(top, jnp.exp(sink - top), jnp.zeros_like(q, shape=(*q.shape[:-1], v.shape[-1])))
-        return jax.lax.scan(step, start, (is_needed, k, v, keys))[0]
+        return jax.lax.scan(step, list(map(_started, q, sinks, of_keys[1])), (is_needed, of_keys))[0]
 
-    sinks = jnp.full_like(q[..., 0], -jnp.inf) if sinks is None else sinks
-    blocks = (by_query(each.swapaxes(1, 2), axis=2) for each in (scale * q, sinks[..., None]))
-    sums = jax.lax.map(over_keys, (*blocks, queries))
-    return joined(sums.values / sums.weights, length, axis=2).swapaxes(1, 2)
+    heads = jnp.concatenate(
+        [sums.values / sums.weights for sums in jax.lax.map(over_keys, of_queries)], axis=2
+    )
+    return joined(heads, length, axis=2).swapaxes(1, 2)

@@ -55,10 +55,10 @@ def test_blocks_give_what_a_loop_over_queries_gives(length, cap, window):
 
 def test_hidden_blocks_are_never_read():
     (q, k, v, _), layout = inputs(64), Layout.from_mask(jnp.ones((1, 64), bool))
-    v[:, 24:32] = np.nan  # which a weight of 0 would pass on
+    v[:, 16:32] = np.nan  # which a weight of 0 would pass on
     with blocks_of(8):
         heads = attend_in_blocks(Scoring(q, k, None, layout, 0.5, None, 9), v)
-    assert np.flatnonzero(np.isnan(heads).any((0, 2, 3))).tolist() == list(range(24, 40))
+    assert np.flatnonzero(np.isnan(heads).any((0, 2, 3))).tolist() == list(range(16, 40))
 
 
 @pytest.mark.parametrize("case", ["gpt2", "gemma2", "gpt-oss", "deepseek-v3", "phi3-long"])
