@@ -216,7 +216,8 @@ def test_it_resumes_and_loads_no_model_that_is_finished(options, result, loaded,
 def test_weights_that_are_loaded_already_do_not_count_against_free_memory_again(options, monkeypatch):
     asked = []
     monkeypatch.setattr(
-        "headwise.experiments.runs.subject.require_memory", lambda weights, **_: asked.append(weights)
+        "headwise.experiments.runs.subject.require_memory",
+        lambda weights, *_, **__: asked.append(weights.size),
     )
     compare(**options | {"models": options["models"][2:], "out": None})
     assert asked[0] > 0 == asked[1]
