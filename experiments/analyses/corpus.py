@@ -22,10 +22,8 @@ from .openings import Opened, open_texts
 from .options import StimulusOptions, TextOptions
 
 DEFAULT_LONGEST = 32
-SHORT_TEXTS, PROSE = (
-    "texts",
-    "prose",
-)  # the packaged files: passages to score, and pieces to fit on or fill with
+# The packaged files: passages to score, and pieces to fit on or fill with.
+SHORT_TEXTS, PROSE = "texts", "prose"
 # In the folder of a model that was trained on a synthetic task.
 TEXTS_FILE, STIMULI_FILE = "held-out-texts.txt", "held-out-stimuli.csv"
 MINIMAL_PAIRS_FILE = "held-out-minimal-pairs.csv"
@@ -50,7 +48,8 @@ def load_texts(options: TextOptions, model: object, packaged: str = SHORT_TEXTS)
 
 
 def packaged_texts(name: str) -> Texts:
-    return replace(read_texts(DATA / f"{name}.txt"), source=f"the packaged, model-written {name}", place="")
+    source = f"the packaged, model-written {name}"
+    return replace(read_texts(DATA / f"{name}.txt"), source=source, place="", remarks=())
 
 
 def load_stimuli(options: StimulusOptions, model: object) -> Stimuli:

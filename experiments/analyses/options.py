@@ -65,7 +65,7 @@ class TextOptions(FileOptions):
         "PathName | Sequence[str] | Texts | None",
         input_file(
             "Your texts: plain text with one on each line, CSV, TSV, xlsx, JSON Lines or Parquet.",
-            "64 packaged, model-written texts",
+            "packaged, model-written texts",
         ),
     ] = None
     _: KW_ONLY

@@ -9,7 +9,8 @@ from ...runs.commands import LOOK, Option, Result, command
 from ...runs.options import ModelOptions, RunOptions
 from ..options import LENGTHS_HELP, Bos, Names, Numbers, TextOptions
 
-_LENGTHS = (128, 256, 512, 1024)
+# Not 1,024: in its last few positions, DistilGPT-2 predicts the end of the text in place of a passkey.
+_LENGTHS = (128, 256, 512, 1000)
 _ABLATED_SHARE = 0.05  # of the heads, which is about what Wu et al. (2024) found to retrieve
 
 
@@ -31,7 +32,7 @@ def retrieval(
     *,
     lengths: Annotated[
         Numbers | None,
-        Option(LENGTHS_HELP, "LIST", "128,256,512,1024, as far as the context allows"),
+        Option(LENGTHS_HELP, "LIST", "128,256,512,1000, as far as the context allows"),
     ] = None,
     tasks: Annotated[
         Names | None,
@@ -104,9 +105,9 @@ def retrieval(
     suite = maker.draw(chosen, lengths, depths, samples, run.seed)
     if keys > 1 and "passkey" not in chosen:
         raise HeadwiseError("--keys goes with the task passkey; name it in --tasks")
-    notes = [f"The filler is from {given.source}.", *given.notes]
+    notes = given.notes
     if len(filler) < lengths[-1]:
-        notes.append(f"It has only {len(filler):,} tokens, so longer texts repeat it.")
+        notes.append(f"The filler has only {len(filler):,} tokens, so longer texts repeat it.")
     if named is None and "passkey" not in chosen:
         notes.append(
             "Passkeys are left out: the tokenizer cannot spell one, or the shortest length has no room."
