@@ -56,9 +56,9 @@ def convert(
 ) -> Path:
     """Save a model in another format, or with fewer or more key-value (KV) heads.
     \f
-    It copies the config, the weights, any tokenizer and any held-out samples. `kv_heads` merges the KV
-    heads, or repeats them. A fit is on `texts`, but for their end, on which the merge is scored. The
-    figures are in the new folder's `kv-merge.json`. An export keeps the model's family.
+    It copies the config, the weights, any tokenizer and any held-out samples that no fit has seen.
+    `kv_heads` merges the KV heads, or repeats them. A fit is on `texts`, but for their end, on which the
+    merge is scored. The figures are in the new folder's `kv-merge.json`. An export keeps the model's family.
     """
     import jax
 
@@ -75,8 +75,9 @@ def convert(
     from ...runs.memory import for_model, require_host_memory, working_bytes
     from ...runs.progress import progress_bar
     from ..calibration import calibration_tokens, fit_record, is_fit, merge_record, write_merge_record
-    from ..corpus import PROSE, SAMPLE_FILES, load_texts, own_samples
+    from ..corpus import PROSE, TEXTS_FILE, load_texts, own_samples
     from .cost import figures, split_off_scored
+    from .samples import copy_samples, unseen_note
 
     if jax.process_count() > 1:
         raise HeadwiseError("convert runs in a single process")
@@ -96,12 +97,15 @@ def convert(
     # Where the hub was not reached, a tokenizer that is not in the cache may still exist.
     unreached = checkpoint.source.unreached
     tokenizer = checkpoint.tokenizer() if unreached or tokenizer_files(checkpoint.tokenizer_source) else None
-    former, fit, score = checkpoint.config.kv_heads, None, None
+    former, fit, score, unseen = checkpoint.config.kv_heads, None, None, None
     if given and config.kv_heads < former:  # texts that the model cannot read are refused before it loads
+        read = given.texts
+        if is_fitted and texts.texts is None and own_samples(model, TEXTS_FILE):
+            read, unseen = read[: len(read) // 2], read[len(read) // 2 :]
         try:
             if (reader := tokenizer) is None:
                 raise HeadwiseError(f"{model} has no tokenizer.json, so it can read no text")
-            tokens, scored = split_off_scored(calibration_tokens(given.texts, reader, max_tokens))
+            tokens, scored = split_off_scored(calibration_tokens(read, reader, max_tokens))
         except HeadwiseError as error:
             if is_fitted or has_texts:
                 raise HeadwiseError(f"{error}. Only --kv-method mean can merge without it") from None
@@ -135,13 +139,13 @@ def convert(
             fitted = fit(decoder, config.kv_heads, progress=advance)
         decoder, record = fitted.model, fit_record(former, fitted, given.source, repeats)
     if record and score and given:
-        record |= {"before": score(intact), "after": score(decoder), "notes": record["notes"] + given.notes}
+        notes = record["notes"] + given.notes + ([unseen_note(len(unseen))] if unseen else [])
+        record |= {"before": score(intact), "after": score(decoder), "notes": notes}
     with whole_folder(path) as draft:
         write_model(decoder, draft, tokenizer, format, family)
         if record:
             write_merge_record(record, draft)
-        is_unchanged = config.kv_heads == former  # an earlier merge's record still holds
-        for name in (*SAMPLE_FILES, *([MERGE_FILE] if is_unchanged else [])):
-            if sample := own_samples(model, name):
-                shutil.copyfile(sample, draft / name)
+        elif config.kv_heads == former and (earlier := own_samples(model, MERGE_FILE)):  # it still holds
+            shutil.copyfile(earlier, draft / MERGE_FILE)
+        copy_samples(model, draft, unseen)
     return path

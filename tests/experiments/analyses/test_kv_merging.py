@@ -67,6 +67,20 @@ def test_convert_copies_every_file_of_held_out_samples(tiny_folder, tmp_path):
     assert [(copy / name).read_text() for name in names] == names
 
 
+@pytest.mark.slow
+def test_held_out_texts_that_the_fit_has_seen_are_no_longer_held_out(tiny_folder, tmp_path):
+    source, lines = shutil.copytree(tiny_folder, tmp_path / "trained"), list(TEXTS[:9])
+    (source / "held-out-texts.txt").write_text("\n".join(lines))
+    (source / "held-out-scored.json").write_text(json.dumps({"tokens": [[row] for row in range(9)]}))
+    merged = convert(source, tmp_path / "merged", kv_heads=1)
+    assert (merged / "held-out-texts.txt").read_text().splitlines() == lines[4:]
+    assert json.loads((merged / "held-out-scored.json").read_text()) == {"tokens": [[4], [5], [6], [7], [8]]}
+    assert "only the other 5" in json.loads((merged / "kv-merge.json").read_text())["notes"][-1]
+    on_those = convert(source, tmp_path / "given", kv_heads=1, texts=lines[:4])
+    assert (on_those / "held-out-texts.txt").read_text().splitlines() == lines
+    np.testing.assert_array_equal(*(distributions(load_model(each), range(9)) for each in (merged, on_those)))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
