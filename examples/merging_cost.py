@@ -1,6 +1,8 @@
 """What the default merge of KV heads costs in perplexity and in recall, and which retrieval heads survive.
 
 Usage: python merging_cost.py MODEL HELD_OUT.txt KV_HEADS...
+
+A whole number of KV heads holds in every layer. A share, such as 0.25, has them chosen by layer.
 """
 
 import json
@@ -41,8 +43,9 @@ def main(name: str, held_out: str, *counts: str) -> None:
     for count in counts:
         with TemporaryDirectory() as folder:
             began = time.monotonic()
-            record = json.loads((convert(name, folder, kv_heads=int(count)) / "kv-merge.json").read_text())
-            print(f"\n{count} KV heads, converted in {time.monotonic() - began:.0f} s")
+            size = {"kv_heads": int(count)} if count.isdecimal() else {"kv_budget": float(count)}
+            record = json.loads((convert(name, folder, **size) / "kv-merge.json").read_text())
+            print(f"\n{record['kv_heads']} KV heads, converted in {time.monotonic() - began:.0f} s")
             losses, merged = measured(folder, held_out)
         draws = np.random.default_rng(0).integers(WINDOWS, size=(2000, WINDOWS))
         low, high = 2 ** np.percentile((losses - intact)[draws].mean(1), [2.5, 97.5])

@@ -4,6 +4,7 @@ from .cache import KVCache as KVCache
 from .config import ModelConfig as ModelConfig
 from .config_parts import Experts as Experts
 from .config_parts import Latent as Latent
+from .config_parts import Recurrent as Recurrent
 from .config_parts import Rotary as Rotary
 from .decoder import Decoder as Decoder
 from .decoder import Output as Output
@@ -13,4 +14,7 @@ from .errors import HeadwiseError as HeadwiseError
 from .ffn.feed_forward import FeedForward as FeedForward
 from .layers import Linear as Linear
 from .mixers.attention import Attention as Attention
+from .mixers.mixer import DecodingState as DecodingState
+from .mixers.mixer import Mixer as Mixer
+from .mixers.mixer import Site as Site
 from .sites import site_names as site_names

@@ -1,13 +1,27 @@
 """The frozen description of a decoder. Every architecture is a value of `ModelConfig`."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar, cast
 
-from .config_parts import Experts, Latent, Rotary, Settings
-from .errors import HeadwiseError, parse_choice
+from .config_checks import check_config
+from .config_parts import Experts, Latent, Recurrent, Rotary, Settings
+from .errors import HeadwiseError
+from .stream import Sharing, sharing
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
-MIXERS = ["attention"]  # each has a file of its name in `mixers/`
+# pre: x + f(norm(x)); post: norm(x + f(x)); output: x + norm(f(x)); both: x + norm(f(norm(x)))
+Placement = Literal["pre", "post", "output", "both"]
+MIXERS = ["attention", "delta", "mamba2", "convolution"]  # each has a file of its name in `mixers/`
+OWN_MIXER = "own"  # in `mixers`, it stands for the user's class
+RECURRENT_MIXERS = ("delta", "mamba2")
+# These fields take one value, or one for each layer.
+BY_LAYER = ("kv_heads", "head_size", "ffn_width", "keys_as_values", "norm_placement")
+
+T = TypeVar("T")
+
+
+def in_layer(setting: T | tuple[T, ...], layer: int) -> T:
+    return cast(T, setting[layer] if isinstance(setting, tuple) else setting)
 
 
 class LayerConfig(NamedTuple):
@@ -15,16 +29,21 @@ class LayerConfig(NamedTuple):
 
     mixer: str
     heads: int
-    kv_heads: int
-    head_size: int
+    kv_heads: int  # in a recurrent layer, the groups of heads that share queries and keys
+    head_size: int  # of queries and keys
     value_size: int
     ffn_width: int
-    latent: Latent | None
-    window: int | None  # keys that a query sees, its own included; None: all
-    score_scale: float
-    rotary: Rotary | None
-    rotary_size: int
+    norm_placement: Placement
     experts: Experts | None
+    latent: Latent | None = None
+    window: int | None = None  # keys that a query sees, its own included; None: all
+    score_scale: float = 1.0
+    rotary: Rotary | None = None
+    rotary_size: int = 0
+    keys_as_values: bool = False
+    has_value_norm: bool = False
+    sharing: Sharing = Sharing()
+    taps: int = 0  # of the mixer's short convolution
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,10 +55,14 @@ class ModelConfig(Settings):
     width: int
     layers: int
     heads: int
-    kv_heads: int
-    head_size: int
-    ffn_width: int
+    kv_heads: int | tuple[int, ...]
+    head_size: int | tuple[int, ...]
+    ffn_width: int | tuple[int, ...]
+
     mixers: tuple[str, ...] = ()  # one of `MIXERS` for each layer; by default, attention in all
+    recurrent: Recurrent = Recurrent()
+    negative_eigenvalues: bool = False  # `delta` writes and erases with 2β, so that a state can change sign
+    canon: bool = False  # a short convolution is added to the input of each mixer and each FFN
 
     rotary: Rotary | None = Rotary()  # None: learned positions
     position_offset: int = 0  # unused rows at the top of the learned table
@@ -49,8 +72,7 @@ class ModelConfig(Settings):
     norm: Literal["layer", "rms"] = "rms"
     norm_eps: float = 1e-5
     norm_affine: bool = True
-    # pre: x + f(norm(x)); post: norm(x + f(x)); output: x + norm(f(x)); both: x + norm(f(norm(x)))
-    norm_placement: Literal["pre", "post", "output", "both"] = "pre"
+    norm_placement: Placement | tuple[Placement, ...] = "pre"
     norm_offset: float = 0.0  # a norm's gain is this plus its weight
     final_norm: bool = True
     parallel_residual: bool = False
@@ -69,6 +91,9 @@ class ModelConfig(Settings):
     score_cap: float | None = None  # scores become cap · tanh(score / cap)
     attention_sinks: bool = False  # each head has a learned score for attending to nothing
     latent: Latent | None = None
+    kv_from: tuple[int, ...] = ()  # for each layer, the one whose keys and values it uses: itself, or earlier
+    keys_as_values: bool | tuple[bool, ...] = False  # one projection gives both
+    value_norm: bool = False  # each head's values are normed, with no gain
 
     ffn_depth: int = 1  # residual sub-blocks in a row, each with its own norm: the hourglass's K
     activation: Activation = "silu"
@@ -79,6 +104,8 @@ class ModelConfig(Settings):
     tied_embeddings: bool = False
     embedding_width: int | None = None  # if set, embeddings are projected to `width` and back
     embedding_scale: float = 1.0
+    layer_embedding: int | None = None  # the size of a further embedding for each layer, as in Gemma 4
+    layer_scales: bool = False  # a stored number multiplies the stream that leaves each layer
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
     logit_cap: float | None = None  # logits become cap · tanh(logit / cap)
@@ -87,57 +114,21 @@ class ModelConfig(Settings):
     eos_tokens: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        self._require_positive("vocab_size", "context", "width", "layers", "heads", "kv_heads", "head_size")
-        self._require_positive("ffn_width", "norm_eps", "window", "embedding_width", "logit_divisor")
-        self._require_positive("ffn_depth", "score_cap", "logit_cap")
-        if self.ffn_depth > 1 and self.experts:
-            raise HeadwiseError("an ffn_depth above 1 cannot be combined with experts")
-        if not 0 <= self.gate_strength <= 1:
-            raise HeadwiseError(f"gate_strength must lie between 0 and 1, not {self.gate_strength}")
-        if self.heads % self.kv_heads:
-            raise HeadwiseError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
-        self._check_mixers()
-        self._check_rotation()
-        self._check_latent()
-        if self.parallel_residual and self.norm_placement == "post":
-            raise HeadwiseError("a parallel residual cannot be combined with post-norm")
-        for layer in self.named_layers:
-            self.check_layer(layer)
-
-    def _check_mixers(self) -> None:
-        if len(self.mixers) not in (0, self.layers):
-            raise HeadwiseError(
-                f"mixers needs a name for each of {self.layers} layers, not {len(self.mixers)}"
-            )
-        for name in self.mixers:
-            parse_choice(name, "mixer", MIXERS)
-        if set(self.mixers) == {"attention"}:  # one architecture has one config
+        for name in (*BY_LAYER, "mixers", "kv_from"):
+            if isinstance(given := getattr(self, name), list | tuple) and (given or name in BY_LAYER):
+                if len(given) != self.layers:
+                    what = "name" if name == "mixers" else "value"
+                    raise HeadwiseError(
+                        f"{name} needs a {what} for each of {self.layers} layers, not {len(given)}"
+                    )
+                is_uniform = name in BY_LAYER and len(set(given)) == 1
+                object.__setattr__(self, name, given[0] if is_uniform else tuple(given))
+        # One architecture has one config.
+        if set(self.mixers) <= {"attention"}:
             object.__setattr__(self, "mixers", ())
-
-    def _check_rotation(self) -> None:
-        if self.rotary_size % 2:
-            raise HeadwiseError(f"rotary positions need an even number of channels, not {self.rotary_size}")
-        if (self.window_rotary or self.unrotated_layers) and not self.rotary:
-            raise HeadwiseError("window_rotary and unrotated_layers need rotary positions")
-        if self.rotary and (other := self.window_rotary):
-            if not self.window:
-                raise HeadwiseError("window_rotary is for the layers with a window, and there are none")
-            if other.fraction != self.rotary.fraction or other.longest_short_text:
-                raise HeadwiseError("window_rotary must have the same fraction as rotary, and no longrope")
-        if self.rotary and self.rotary.longest_short_text:
-            counts = {len(self.rotary.short_factors), len(self.rotary.long_factors)}
-            if counts != {self.rotary_size // 2}:
-                raise HeadwiseError(f"longrope needs {self.rotary_size // 2} short and as many long factors")
-
-    def _check_latent(self) -> None:
-        if self.latent is None:
-            return
-        if self.kv_heads != self.heads:
-            raise HeadwiseError("latent attention gives each head its own keys, so kv_heads must equal heads")
-        if self.latent.shared_key_size >= self.head_size:
-            raise HeadwiseError(f"shared_key_size must be less than head_size, which is {self.head_size}")
-        if self.qk_norm or self.clip_qkv or (self.rotary and self.rotary.fraction != 1):
-            raise HeadwiseError("latent attention cannot have qk_norm, clip_qkv or a rotary fraction")
+        if list(self.kv_from) == list(range(len(self.kv_from))):
+            object.__setattr__(self, "kv_from", ())
+        check_config(self, [*MIXERS, OWN_MIXER])
 
     @property
     def named_layers(self) -> tuple[int, ...]:
@@ -146,57 +137,86 @@ class ModelConfig(Settings):
         return self.full_attention_layers + self.unrotated_layers + dense
 
     @property
-    def kv_ratio(self) -> int:
-        """Query heads per KV head."""
-        return self.heads // self.kv_heads
+    def attention_layers(self) -> tuple[int, ...]:
+        return tuple(layer for layer in range(self.layers) if self._mixer(layer) == "attention")
 
     @property
-    def score_scale(self) -> float:
-        return self.head_size**-0.5 if self.attention_scale is None else self.attention_scale
+    def sparse_layers(self) -> tuple[int, ...]:
+        """The layers that have experts."""
+        return tuple(layer for layer in range(self.layers) if self._experts(layer))
 
     @property
-    def rotary_size(self) -> int:
-        if not self.rotary:
-            return 0
-        return self.latent.shared_key_size if self.latent else int(self.head_size * self.rotary.fraction)
-
-    @property
-    def value_size(self) -> int:
-        """The size of one head's values and output."""
-        return (self.latent and self.latent.value_size) or self.head_size
+    def kv_ratio(self) -> float:
+        """Query heads per KV head, over all layers of attention. Without any it is 0."""
+        counts = [in_layer(self.kv_heads, layer) for layer in self.attention_layers]
+        ratio = self.heads * len(counts) / (sum(counts) or 1)
+        return int(ratio) if ratio.is_integer() else ratio
 
     @property
     def longest_short_text(self) -> int | None:
         return self.rotary.longest_short_text if self.rotary else None
 
     @property
-    def sparse_layers(self) -> tuple[int, ...]:
-        """The layers that have experts."""
-        return tuple(layer for layer in range(self.layers) if self.layer(layer).experts)
-
-    @property
     def each_layer(self) -> list[LayerConfig]:
         return [self.layer(layer) for layer in range(self.layers)]
+
+    @property
+    def first_attention(self) -> LayerConfig:
+        """The first layer of attention, or else the first layer."""
+        return self.layer(min(self.attention_layers, default=0))
 
     def layer(self, layer: int) -> LayerConfig:
         """What one layer is. Modules and metrics take its sizes and its kind from here alone."""
         self.check_layer(layer)
-        window = None if layer in self.full_attention_layers else self.window
-        rotary = (self.window_rotary if window else None) or self.rotary
-        return LayerConfig(
-            mixer=self.mixers[layer] if self.mixers else "attention",
+        size, sizes = in_layer(self.head_size, layer), self.recurrent
+        is_last = bool(self.layer_embedding) and layer == self.layers - 1
+        own = LayerConfig(
+            mixer=self._mixer(layer),
             heads=self.heads,
-            kv_heads=self.kv_heads,
-            head_size=self.head_size,
-            value_size=self.value_size,
-            ffn_width=self.ffn_width,
-            latent=self.latent,
-            window=window,
-            score_scale=self.score_scale / (layer + 1 if self.scale_by_layer else 1),
-            rotary=rotary if self.rotary_size and layer not in self.unrotated_layers else None,
-            rotary_size=self.rotary_size,
-            experts=self.experts if self.experts and layer not in self.experts.dense_layers else None,
+            kv_heads=in_layer(self.kv_heads, layer),
+            head_size=size,
+            value_size=size,
+            ffn_width=in_layer(self.ffn_width, layer),
+            norm_placement=in_layer(self.norm_placement, layer),
+            experts=self._experts(layer),
+            sharing=sharing(self.kv_from, layer, self._window, is_last_layer=is_last),
         )
+        if own.mixer == "convolution":  # it has no heads, so all its channels count as one
+            return own._replace(heads=1, kv_heads=1, value_size=self.width, taps=sizes.taps or 3)
+        if own.mixer in RECURRENT_MIXERS:
+            return own._replace(
+                heads=sizes.heads or self.heads,
+                kv_heads=sizes.key_heads or sizes.heads or self.heads,
+                head_size=sizes.key_size or size,
+                value_size=sizes.value_size or size,
+                taps=sizes.taps or 4,
+            )
+        return self._with_attention(own, layer)
+
+    def _with_attention(self, own: LayerConfig, layer: int) -> LayerConfig:
+        window, latent, rotated = self._window(layer), self.latent, 0
+        if rotary := (self.window_rotary if window else None) or self.rotary:
+            rotated = latent.shared_key_size if latent else int(own.head_size * rotary.fraction)
+        scale = own.head_size**-0.5 if self.attention_scale is None else self.attention_scale
+        return own._replace(
+            value_size=(latent and latent.value_size) or own.head_size,
+            latent=latent,
+            window=window,
+            score_scale=scale / (layer + 1 if self.scale_by_layer else 1),
+            rotary=rotary if rotated and layer not in self.unrotated_layers else None,
+            rotary_size=rotated,
+            keys_as_values=in_layer(self.keys_as_values, layer),
+            has_value_norm=self.value_norm,
+        )
+
+    def _mixer(self, layer: int) -> str:
+        return self.mixers[layer] if self.mixers else "attention"
+
+    def _window(self, layer: int) -> int | None:
+        return None if layer in self.full_attention_layers else self.window
+
+    def _experts(self, layer: int) -> Experts | None:
+        return self.experts if self.experts and layer not in self.experts.dense_layers else None
 
     def check_layer(self, layer: int) -> None:
         if not 0 <= layer < self.layers:

@@ -10,8 +10,9 @@ class Settings:
     def _require_positive(self, *names: str) -> None:
         for name in names:
             value = getattr(self, name)
-            if value is not None and not 0 < value < float("inf"):
-                raise HeadwiseError(f"{name} must be positive, not {value}")
+            for each in value if isinstance(value, tuple) else (value,):
+                if each is not None and not 0 < each < float("inf"):
+                    raise HeadwiseError(f"{name} must be positive, not {each}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,7 @@ class Rotary(Settings):
 
     theta: float = 10_000.0
     fraction: float = 1.0
+    turning: float = 1.0  # of those channels' pairs, the share that turns; the slowest stand still (Gemma 4)
     scaling: Literal["none", "linear", "llama3", "yarn", "longrope"] = "none"
     factor: float = 1.0
     original_context: int | None = None
@@ -35,8 +37,9 @@ class Rotary(Settings):
 
     def __post_init__(self) -> None:
         self._require_positive("theta", "factor", "original_context", "slow_turns", "amplitude")
-        if not 0 <= self.fraction <= 1:
-            raise HeadwiseError(f"the rotary fraction must lie between 0 and 1, not {self.fraction}")
+        for name, share in (("fraction", self.fraction), ("turning", self.turning)):
+            if not 0 <= share <= 1:
+                raise HeadwiseError(f"the rotary {name} must lie between 0 and 1, not {share}")
         if self.scaling in ("llama3", "yarn", "longrope") and self.original_context is None:
             raise HeadwiseError(f"{self.scaling} rope scaling needs original_context")
         if self.fast_turns <= self.slow_turns:
@@ -61,6 +64,7 @@ class Experts(Settings):
     shared_width: int | None = None  # an FFN that every token uses
     shared_gated: bool = True  # whether a learned sigmoid scales its output
     dense_layers: tuple[int, ...] = ()
+    own_norms: bool = False  # as in Gemma 4, the experts and the shared FFN are each normed on both sides
 
     scoring: Literal["softmax", "sigmoid"] = "softmax"  # from the router's logits to weights
     scale: float = 1.0  # multiplies the weights, last of all
@@ -80,6 +84,8 @@ class Experts(Settings):
         self._require_positive("groups", "top_groups", "group_top_k")
         if self.top_k > self.count:
             raise HeadwiseError(f"top_k ({self.top_k}) exceeds the number of experts ({self.count})")
+        if self.own_norms and (not self.shared_width or self.shared_gated):
+            raise HeadwiseError("own_norms needs a shared_width, and shared_gated = false")
         size, rest = divmod(self.count, self.groups)
         if rest:
             raise HeadwiseError(f"groups ({self.groups}) must divide the number of experts ({self.count})")
@@ -111,3 +117,28 @@ class Latent(Settings):
 
     def __post_init__(self) -> None:
         self._require_positive("kv_rank", "shared_key_size", "value_size", "query_rank", "norm_eps")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrent(Settings):
+    """The sizes of the layers whose mixer is `delta` or `mamba2`. A `convolution` takes its taps and biases.
+
+    Each head's state is a matrix [key_size, value_size].
+    """
+
+    heads: int | None = None  # None: the model's `heads`
+    key_heads: int | None = None  # groups of heads that share queries and keys; None: one for each head
+    key_size: int | None = None  # None: the model's `head_size`
+    value_size: int | None = None  # likewise
+    taps: int | None = None  # of the short convolution; None: 4, or 3 where that is the whole mixer
+    bias: bool = False  # in the linear maps
+    convolution_bias: bool = False
+    norm_eps: float | None = None  # of the norm on the heads' outputs; None: the model's
+    least_step: float = 0.0  # limits on the step by which a token decays the state
+    largest_step: float | None = None
+
+    def __post_init__(self) -> None:
+        self._require_positive("heads", "key_heads", "key_size", "value_size", "taps", "norm_eps")
+        self._require_positive("largest_step")
+        if not 0 <= self.least_step <= (self.largest_step or float("inf")):
+            raise HeadwiseError(f"least_step must lie between 0 and largest_step, not {self.least_step}")

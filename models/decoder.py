@@ -12,9 +12,9 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
-from .block import Block, plain_attention
+from .block import LAYER_SCALE, Block, plain_mixer
 from .cache import Extension, KVCache
-from .config import LayerConfig, ModelConfig
+from .config import RECURRENT_MIXERS, LayerConfig, ModelConfig
 from .devices.backend import Kernels, with_kernels
 from .devices.placement import putting, shardings
 from .ends import Embedding, Readout, Unembed
@@ -22,11 +22,13 @@ from .errors import HeadwiseError
 from .ffn.routing import CHOICE_BIAS
 from .layers import Initialiser
 from .layout import Layout
-from .mixers.attention import Attention
+from .mixers.mixer import Mixer
 from .mixers.scoring import PAIR_SITES, needs_blocks
 from .sites import Edit, Probe, Tap, kernels_for
+from .stream import Stream, residual_of
 
 Module = TypeVar("Module", bound=nnx.Module)
+UNCOUNTED = (CHOICE_BIAS, LAYER_SCALE)  # the parameters that no gradient moves
 
 
 class Output(NamedTuple):
@@ -62,7 +64,7 @@ class Decoder(nnx.Module):
         return (
             f"Decoder of {_counted_size(self):,} parameters in {self.unembedding.dtype}\n"
             f"  layers: {config.layers}, of width {config.width:,}\n"
-            f"  attention: {'; '.join(mixers)}\n"
+            f"  {'mixers' if config.mixers else 'attention'}: {'; '.join(mixers)}\n"
             f"  feed-forward: {'; '.join(sorted(ffns, reverse=True))}\n"
             f"  vocabulary: {config.vocab_size:,} tokens; context: {config.context:,} tokens"
         )
@@ -121,22 +123,30 @@ class Decoder(nnx.Module):
             layout = jax.tree.map(lambda row: row.repeat(len(mask), 0), Layout.of_length(mask.shape[1]))
         if not isinstance(kernels, Kernels | None):
             raise HeadwiseError(f"kernels must be a headwise.models.Kernels, not {kernels!r:.60}")
-        kernels = kernels_for(probe.sites, kernels or Kernels())
-        model = self if kernels == Kernels() else with_kernels(self, kernels)
+        model = self if (kernels := kernels or Kernels()) == Kernels() else with_kernels(self, kernels)
         x = model.embedding(tokens, layout, probe)
         for layer, block in enumerate(model.blocks):
-            tap = probe.at(layer) if extension is None else extension.at(layer, probe.at(layer))
-            x = _run_layer(block, x, layout, tap, probe, layer)
+            if (needed := kernels_for(probe.sites(layer), kernels)) != kernels:
+                block = with_kernels(block, needed)
+            if extension is None:
+                x = _run_layer(block, x, layout, probe.at(layer), probe, layer)
+            else:
+                x = _run_layer(block, x, *extension.at(layer, block, probe.at(layer)), probe, layer)
         with jax.named_scope("logits"):
-            logits = model.unembed.logits(probe.at_positions("final", probe("final", model.readout(x))))
+            final = probe("final", model.readout(residual_of(x)))
+            logits = model.unembed.logits(probe.at_positions("final", final))
         return Output(logits, probe.captured(), None if extension is None else extension.cache())
 
 
-def _run_layer(block: Block, x: Array, layout: Layout, tap: Tap, probe: Probe, layer: int) -> Array:
+def _run_layer(block: Block, x: Stream, layout: Layout, tap: Tap, probe: Probe, layer: int) -> Stream:
     """In a long text, it forms scores and patterns only for the queries that `probe` asks for."""
-    attention, wanted = plain_attention(block), probe.captures(layer, PAIR_SITES)
+    mixer, wanted = plain_mixer(block), probe.captures(layer, PAIR_SITES)
     needs_all = probe.edits(layer, PAIR_SITES) or (wanted and probe.positions is None)
-    if attention is None or needs_all or not needs_blocks(x.shape[1], layout.keys.positions.shape[1]):
+    if (
+        mixer is None
+        or needs_all
+        or not needs_blocks(layout.positions.shape[1], layout.keys.positions.shape[1])
+    ):
         return block(x, layout, tap)
     seen: dict[str, Array] = {}
 
@@ -144,9 +154,9 @@ def _run_layer(block: Block, x: Array, layout: Layout, tap: Tap, probe: Probe, l
         seen[site] = tap(site, value)
         return seen[site]
 
-    x = nnx.with_attributes(block, only=Attention, taps_pairs=False)(x, layout, recording)
+    x = nnx.with_attributes(block, only=Mixer, taps_pairs=False)(x, layout, recording)
     if wanted and probe.positions is not None:
-        rows = attention.scoring(seen, layout).at(probe.positions[None]).pair_sites()
+        rows = mixer.scoring(seen, layout).at(probe.positions[None]).pair_sites()
         for site in wanted:
             probe.keep(layer, site, rows[site])
     return x
@@ -163,10 +173,13 @@ def _check_positions(positions: ArrayLike | Sequence[int], length: int) -> Int[A
 
 
 def _mixer_words(layer: LayerConfig) -> str:
+    if layer.mixer in RECURRENT_MIXERS:
+        return f"{layer.mixer}, {layer.heads} heads with a state of {layer.head_size} × {layer.value_size}"
     if layer.mixer != "attention":
         return layer.mixer
     keys = f"with a latent vector of {layer.latent.kv_rank}" if layer.latent else f"{layer.kv_heads} KV heads"
-    return f"{layer.heads} heads of size {layer.head_size}, {keys}"
+    source = "" if layer.sharing.reads is None else " from an earlier layer"
+    return f"{layer.heads} heads of size {layer.head_size}, {keys}{source}"
 
 
 def _ffn_words(layer: LayerConfig) -> str:
@@ -247,9 +260,9 @@ def untrained(
 
 
 def count_parameters(config: ModelConfig) -> int:
-    """Allocates nothing. Tied embeddings count once, and a router's choice bias, as in transformers, not."""
+    """Allocates nothing. Tied embeddings count once, and `UNCOUNTED` ones, as in transformers, not."""
     return _counted_size(Decoder(config, rngs=None))
 
 
 def _counted_size(model: Decoder) -> int:
-    return sum(each.size for name, each in parameters(model).items() if not name.endswith(CHOICE_BIAS))
+    return sum(each.size for name, each in parameters(model).items() if not name.endswith(UNCOUNTED))

@@ -7,10 +7,12 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from .config import ModelConfig
+from .layer_embeddings import LayerEmbeddings
 from .layers import Initialiser, Linear, Norm, contract, soft_cap
 from .layout import Layout
 from .own_parts import editing, edits_of
 from .sites import Tap, untapped
+from .stream import Bundle, Stream
 
 
 class Embedding(nnx.Module):
@@ -23,10 +25,9 @@ class Embedding(nnx.Module):
         self.project = Linear(config.embedding_width, config.width, init) if config.embedding_width else None
         rows = config.context + config.position_offset
         self.positions = None if config.rotary else init.normal(rows, config.width)
+        self.by_layer = LayerEmbeddings(config, size, init) if (size := config.layer_embedding) else None
 
-    def __call__(
-        self, tokens: Int[Array, "batch position"], layout: Layout, tap: Tap = untapped
-    ) -> Float[Array, "batch position width"]:
+    def __call__(self, tokens: Int[Array, "batch position"], layout: Layout, tap: Tap = untapped) -> Stream:
         # Traced ids cannot be checked; one out of range then gives NaN, not another token's row.
         x = self.tokens[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
         x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
@@ -35,7 +36,7 @@ class Embedding(nnx.Module):
             x = self.project(x)
         if self.positions is not None:
             x = x + self.positions[...][layout.positions + self.config.position_offset].astype(x.dtype)
-        return x
+        return x if self.by_layer is None else Bundle(x, embeddings=self.by_layer(tokens, x))
 
 
 class Readout(nnx.Module):

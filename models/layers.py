@@ -7,7 +7,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from .config import Activation, ModelConfig
@@ -58,13 +58,22 @@ class Initialiser:
             return self.constant(0, *shape)
         return nnx.Param((0.02 * jax.random.normal(self.source.params(), shape)).astype(self.dtype))
 
-    def constant(self, value: float, *shape: int) -> nnx.Param:
+    def uniform(self, limit: float, size: int) -> nnx.Param:
+        """Numbers between −`limit` and `limit`, whatever the scheme for matrices."""
+        if self.source is None:
+            return self.constant(0, size)
+        return nnx.Param(
+            (limit * jax.random.uniform(self.source.params(), (size,), minval=-1)).astype(self.dtype)
+        )
+
+    def constant(self, value: ArrayLike, *shape: int) -> nnx.Param:
         if self.source is None:
             return nnx.Param(jax.ShapeDtypeStruct(shape, self.dtype))
         return nnx.Param(jnp.full(shape, value, self.dtype))
 
 
-def _broadcast(parameter: nnx.Param, x: Array) -> Array:
+def along(parameter: nnx.Param, x: Array) -> Array:
+    """A flat parameter, in the type of `x` and repeated along all its axes but the last."""
     return jnp.broadcast_to(parameter[...].astype(x.dtype), x.shape)
 
 
@@ -96,8 +105,12 @@ class Linear(nnx.Module):
         careful = self.kernels.outliers_apart and backend().is_cpu and x.shape[-1] >= _LONG_SUM
         y = _outliers_apart(rows, weight) if careful else contract("ri,oi->ro", rows, weight)
         if self.bias is not None:
-            y = y + _broadcast(self.bias, y)
+            y = y + along(self.bias, y)
         return y.reshape(*x.shape[:-1], -1)
+
+
+def unit_rms(x: Float[Array, "*batch size"], eps: float) -> Float[Array, "*batch size"]:
+    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
 
 
 class Norm(nnx.Module):
@@ -112,12 +125,11 @@ class Norm(nnx.Module):
     def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
         if self.centred:
             x = x - x.mean(-1, keepdims=True)
-        x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps)
-        x = self.gained(x)
-        return x if self.bias is None else x + _broadcast(self.bias, x)
+        x = self.gained(unit_rms(x, self.eps))
+        return x if self.bias is None else x + along(self.bias, x)
 
     def gained(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
         if self.weight is None:
             return x
-        weight = _broadcast(self.weight, x)
+        weight = along(self.weight, x)
         return x * (self.offset + weight if self.offset else weight)

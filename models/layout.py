@@ -1,5 +1,6 @@
 """Where each token stands and which tokens it may attend to."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -16,6 +17,14 @@ class Places(NamedTuple):
     segments: Int[Array, "#batch token"]
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Masked:
+    """Says that each row holds one text, which padding may interrupt, and which fits into `slots`."""
+
+    slots: int
+
+
 class Layout(NamedTuple):
     """Describes rows that hold one padded text each, or several texts packed end to end.
 
@@ -30,11 +39,13 @@ class Layout(NamedTuple):
     cached: (
         tuple[Int[Array, "#batch slot"], Int[Array, "#batch slot"], Int[Array, "#batch position"]] | None
     ) = None
+    masked: Masked | None = None  # without it, each text's tokens are neighbours
 
     @staticmethod
     def from_mask(mask: Bool[Array, "batch position"]) -> "Layout":
         """Padding, on either side, takes up no positions and is never seen by the text."""
-        return Layout(jnp.maximum(jnp.cumsum(mask, axis=-1) - 1, 0), jnp.where(mask, 1, -1))
+        positions = jnp.maximum(jnp.cumsum(mask, axis=-1) - 1, 0)
+        return Layout(positions, jnp.where(mask, 1, -1), masked=Masked(mask.shape[-1]))
 
     @staticmethod
     def of_length(length: int) -> "Layout":
@@ -43,7 +54,12 @@ class Layout(NamedTuple):
 
     @property
     def keys(self) -> "Layout":
-        return self if self.cached is None else Layout(*self.cached[:2])
+        return self if self.cached is None else Layout(*self.cached[:2], masked=self.masked)
+
+    @property
+    def reach(self) -> int:
+        """Every position is below this."""
+        return self.keys.positions.shape[1] if self.masked is None else self.masked.slots
 
     @property
     def places(self) -> Places:
@@ -53,7 +69,7 @@ class Layout(NamedTuple):
     def at(self, tokens: Int[Array, "#batch token"]) -> "Layout":
         """The layout of some of these tokens, which still attend to all the keys."""
         slots, positions, segments = (jnp.take_along_axis(each, tokens, axis=1) for each in self.places)
-        return type(self)(positions, segments, (self.keys.positions, self.keys.segments, slots))
+        return type(self)(positions, segments, (self.keys.positions, self.keys.segments, slots), self.masked)
 
     @property
     def distances(self) -> Int[Array, "#batch position key"]:

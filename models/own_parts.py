@@ -8,14 +8,14 @@ from typing import Any
 import jax
 from jaxtyping import Array
 
-from .config import ModelConfig
+from .config import OWN_MIXER, ModelConfig
 from .errors import HeadwiseError
 from .indices import checked_edit
 from .layout import Layout
 from .own_code import Own, blaming
 from .sites import Tap, expand_site
 
-MODULES = ("attention", "ffn", "router")
+MODULES = ("attention", "mixer", "ffn", "router")
 EDITS = "edits."
 
 
@@ -29,6 +29,12 @@ class CustomConfig(ModelConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         places = dict(self.parts)
+        if "mixer" in places and OWN_MIXER not in self.mixers:
+            raise HeadwiseError(
+                f"mixer is for the layers that `mixers` calls {OWN_MIXER!r}, and there are none"
+            )
+        if "attention" in places and not self.attention_layers:
+            raise HeadwiseError("attention replaces the layers of attention, and this model has none")
         if "router" in places and not self.sparse_layers:
             raise HeadwiseError("a router needs experts, and this model has none")
         if "ffn" in places and len(self.sparse_layers) == self.layers:

@@ -11,13 +11,13 @@ from .config import MIXERS, LayerConfig, ModelConfig
 from .devices.backend import Kernels
 from .errors import HeadwiseError
 from .indices import checked_edit
-from .mixers.mixer import Site, Tap, mixer_named
+from .mixers.mixer import USERS_SITES, Site, Tap, mixer_named, mixer_of
 
 Edit = Callable[[Array], Array]
 
 
-def _has_output_norm(config: ModelConfig, _: LayerConfig) -> bool:
-    return config.norm_placement in ("output", "both")
+def _has_output_norm(_: ModelConfig, layer: LayerConfig) -> bool:
+    return layer.norm_placement in ("output", "both")
 
 
 MODEL_SITES = ("embedding", "final")
@@ -26,11 +26,13 @@ MODEL_SITES = ("embedding", "final")
 SITES = {
     "embedding": Site("position embedding"),
     "residual_pre": Site("position width"),
+    "attention_canon": Site("position width", lambda config, _: config.canon),
     "attention_input": Site("position width"),
     "head_output": Site("position head value_size"),
     "attention_output": Site("position width"),
     "attention_normed": Site("position width", _has_output_norm),
     "residual_mid": Site("position width", lambda config, _: not config.parallel_residual),
+    "ffn_canon": Site("position width", lambda config, _: config.canon),
     "ffn_input": Site("position width"),
     "ffn_hidden": Site("position ffn", lambda _, layer: not layer.experts),
     "router_logits": Site("position expert", lambda _, layer: layer.experts),
@@ -40,11 +42,14 @@ SITES = {
     "experts": Site("position rank", lambda _, layer: layer.experts),
     "expert_weights": Site("position rank", lambda _, layer: layer.experts),
     "expert_output": Site("position choice width", lambda _, layer: layer.experts),
+    "routed_output": Site("position width", lambda _, layer: layer.experts and layer.experts.own_norms),
     "shared_expert_output": Site(
         "position width", lambda _, layer: layer.experts and layer.experts.shared_width
     ),
     "ffn_output": Site("position width"),
     "ffn_normed": Site("position width", _has_output_norm),
+    "layer_embedding": Site("position layer_embedding", lambda config, _: config.layer_embedding),
+    "layer_embedding_output": Site("position width", lambda config, _: config.layer_embedding),
     "residual_post": Site("position width"),
     "final": Site("position embedding"),
 }
@@ -60,8 +65,8 @@ def site_kind(site: str) -> str:
 
 
 def site_axes(site: str) -> list[str]:
-    """Mixers that give a site the same name give it the same axes."""
-    tables, kind = (SITES, *(mixer_named(name).SITES for name in MIXERS)), site_kind(site)
+    """Mixers that give a site the same name have its position and key axes in the same places."""
+    tables, kind = (SITES, *(mixer_named(name).SITES for name in MIXERS), USERS_SITES), site_kind(site)
     return next((table[kind].axes.split() for table in tables if kind in table), [])
 
 
@@ -73,23 +78,32 @@ def unit_shape(config: ModelConfig, site: str, layer: int) -> tuple[int, ...]:
     sizes = {"width": config.width, "head": own.heads, "value_size": own.value_size, "ffn": own.ffn_width}
     if own.experts:
         sizes |= {"expert": own.experts.count, "choice": own.experts.count, "rank": own.experts.top_k}
-    sizes |= mixer_named(own.mixer).axis_sizes(config, own)
-    return tuple(sizes[axis] for axis in site_axes(site) if axis not in ("position", "key"))
+    mixer = mixer_of(config, own)
+    sizes |= {"layer_embedding": config.layer_embedding or 0} | mixer.axis_sizes(config, own)
+    axes = mixer.SITES[site].axes.split() if site in mixer.SITES else site_axes(site)
+    return tuple(sizes[axis] for axis in axes if axis not in ("position", "key"))
 
 
 def kernels_for(sites: Iterable[str], kernels: Kernels) -> Kernels:
     """`kernels`, changed where they would skip one of `sites`."""
-    return replace(kernels, expert_outputs=True) if "expert_output" in sites else kernels
+    sites = set(sites)
+    return replace(
+        kernels,
+        expert_outputs=kernels.expert_outputs or "expert_output" in sites,
+        unrolled=kernels.unrolled | (sites & {"state", "pattern"}),
+    )
 
 
 def layer_sites(config: ModelConfig, layer: int) -> tuple[str, ...]:
     """The sites of one layer, in the order of the computation."""
     settings, table = config.layer(layer), list(SITES.items())
     at = list(SITES).index("head_output")
-    table[at:at] = mixer_named(settings.mixer).SITES.items()
-    *sites, last = (name for name, site in table[1:-1] if site.present(config, settings))
-    ffn = sites[sites.index("ffn_input") :]
-    return (*sites, *(f"{site}_{number}" for number in range(1, config.ffn_depth) for site in ffn), last)
+    table[at:at] = mixer_of(config, settings).SITES.items()
+    sites = [name for name, site in table[1:-1] if site.present(config, settings)]
+    end = sites.index("layer_embedding" if config.layer_embedding else "residual_post")
+    ffn = sites[sites.index("ffn_input") : end]
+    further = (f"{site}_{number}" for number in range(1, config.ffn_depth) for site in ffn)
+    return (*sites[:end], *further, *sites[end:])
 
 
 def site_names(config: ModelConfig) -> list[str]:
@@ -100,8 +114,12 @@ def site_names(config: ModelConfig) -> list[str]:
 
 def expand_site(name: str, config: ModelConfig) -> list[str]:
     """`3.pattern` is itself; `pattern` is that site in every layer that has it."""
-    known = site_names(config)
+    known, (layer, _, site) = site_names(config), name.rpartition(".")
     matches = [full for full in known if name in (full, full.rpartition(".")[2])]
+    if not matches and layer.isdecimal() and int(layer) < config.layers:
+        having = [full.partition(".")[0] for full in known if full.endswith(f".{site}")]
+        if having:
+            raise HeadwiseError(f"layer {layer} has no site {site!r}; layers {', '.join(having)} have it")
     if not matches:
         kinds = dict.fromkeys(full.rpartition(".")[2] for full in known if full not in MODEL_SITES)
         raise HeadwiseError(
@@ -131,7 +149,6 @@ class Probe:
             for full in expand_site(name, config):
                 self._edits.setdefault(full, []).append(function)
         self._seen: dict[str, Array] = {}
-        self.sites = {full.rpartition(".")[2] for full in (*self._wanted, *self._edits)}  # without layers
 
     def __call__(self, site: str, value: Array) -> Array:
         for function in self._edits.get(site, ()):
@@ -144,6 +161,11 @@ class Probe:
         if self.positions is None:
             return value
         return jnp.take(value, self.positions, axis=1 + site_axes(site).index("position"))
+
+    def sites(self, layer: int) -> set[str]:
+        """Those that it captures or edits in this layer."""
+        names = (full.rpartition(".") for full in (*self._wanted, *self._edits))
+        return {site for at, _, site in names if at == str(layer)}
 
     def captures(self, layer: int, sites: Iterable[str]) -> list[str]:
         """Those of `sites` that it captures in this layer."""
@@ -161,6 +183,12 @@ class Probe:
 
     def captured(self) -> dict[str, Array]:
         """By the names that were asked for. A name without a layer has its layers stacked in front."""
+        for name, names in self._asked.items():
+            if len(shapes := {self._seen[full].shape: full for full in reversed(names)}) > 1:
+                raise HeadwiseError(
+                    f"the layers' values of {name!r} differ in shape, so they cannot be stacked; capture "
+                    f"them by layer, as in {sorted(shapes.values())}"
+                )
         return {
             name: self._seen[name] if names == [name] else jnp.stack([self._seen[full] for full in names])
             for name, names in self._asked.items()

@@ -171,6 +171,57 @@ CASES |= {
     "gpt-oss": _GPT_OSS | {"hidden_size": 32, "intermediate_size": 32, "swiglu_limit": 1.0},
 }
 
+# 96 tokens are a multiple of the chunk here, and not in transformers; the parity tests add other lengths.
+_DELTA = _GQA | {
+    "head_dim": 16,
+    "num_attention_heads": 4,
+    "layer_types": ["linear_attention", "full_attention"],
+}
+_DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 8}
+_DELTA |= {"linear_value_head_dim": 4, "linear_conv_kernel_dim": 3}
+_SHARED_EXPERT = _QWEN_MOE | {"shared_expert_intermediate_size": 20}
+_MULTIPLIERS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.5}
+_MAMBA = _GQA | _MULTIPLIERS | {"model_type": "granitemoehybrid", "shared_intermediate_size": 20}
+_MAMBA |= {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 20, "logits_scaling": 2.0}
+_GEMMA4 = _GQA | {"model_type": "gemma4_text", "num_attention_heads": 4, "sliding_window": 3}
+_GEMMA4 |= {"head_dim": 8, "global_head_dim": 16, "vocab_size_per_layer_input": VOCAB}
+
+CASES |= {
+    "granite": _GQA | _MULTIPLIERS | {"model_type": "granite", "logits_scaling": 2.0, "mlp_bias": True},
+    "qwen3-5": _DELTA | {"model_type": "qwen3_5_text", "attention_bias": True},
+    "qwen3-5-moe-fused": _SHARED_EXPERT
+    | _DELTA
+    | {"model_type": "qwen3_5_moe_text", "layer_types": None, "full_attention_interval": 2}
+    | {"rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}},
+    "qwen3-next": _SHARED_EXPERT | _DELTA | {"model_type": "qwen3_next", "mlp_only_layers": [1]},
+    "olmo-hybrid": _DELTA | {"model_type": "olmo_hybrid", "rms_norm_eps": 0.01},
+    "olmo-hybrid-no-positions-fused": _SIZES
+    | {"model_type": "olmo_hybrid", "linear_allow_neg_eigval": False}
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": None}},
+    "granite-hybrid": _MAMBA
+    | {"layer_types": ["mamba", "attention"], "position_embedding_type": "nope", "num_local_experts": 12},
+    "granite-hybrid-dense": _MAMBA
+    | {"layer_types": ["full_attention", "linear_attention"], "position_embedding_type": "rope"}
+    | {"num_local_experts": 0, "mamba_n_groups": 2, "mamba_proj_bias": True, "mamba_conv_bias": False}
+    | {"time_step_limit": [0.3, 1.5]},
+    "lfm2": _GQA | {"model_type": "lfm2", "full_attn_idxs": [1], "block_ff_dim": 50, "block_multiple_of": 8},
+    "lfm2-biases": _GQA
+    | {"model_type": "lfm2", "layer_types": ["full_attention", "conv"], "conv_bias": True, "conv_L_cache": 2}
+    | {"block_auto_adjust_ff_dim": False, "tie_embedding": False},
+    # Its scores are not scaled. With larger heads, transformers' own float32 is 1.3e-4 from its float64.
+    "gemma4-shared": _GEMMA4
+    | {"head_dim": 4, "global_head_dim": 8}
+    | {
+        "num_hidden_layers": 5,
+        "layer_types": [*_MIXED, "sliding_attention", *_MIXED],
+        "num_kv_shared_layers": 3,
+    }
+    | {"hidden_size_per_layer_input": 6, "use_double_wide_mlp": True, "final_logit_softcapping": 3.0},
+    "gemma4-moe": _GEMMA4
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+    | {"enable_moe_block": True, "num_experts": 12, "top_k_experts": 3, "moe_intermediate_size": 16},
+}
+
 
 def is_unordered(case):
     """Whether transformers gives a token's experts in no particular order."""

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
+from ...models.config import ModelConfig
 from ...models.errors import HeadwiseError, parse_choice
 from ...weights.merging.model import FittedModel
 from ...weights.merging.repeats import DEFAULT_REPEATS, check_repeats
@@ -54,15 +55,15 @@ def fitted_on(tokens: int, repeats: float, source: str) -> str:
     return f"The KV heads were fitted on {tokens:,} tokens of {source}{planted}."
 
 
-def merge_record(former_kv_heads: int, kv_heads: int) -> dict[str, Any]:
+def merge_record(former: ModelConfig, merged: ModelConfig) -> dict[str, Any]:
     """Describes a merge by averaging."""
-    heads = {"former_kv_heads": former_kv_heads, "kv_heads": kv_heads}
+    heads = {"former_kv_heads": former.kv_heads, "kv_heads": merged.kv_heads}
     return heads | {"method": "mean", "notes": [AVERAGING_NOTE]}
 
 
-def fit_record(former_kv_heads: int, fitted: FittedModel, source: str, repeats: float) -> dict[str, Any]:
+def fit_record(former: ModelConfig, fitted: FittedModel, source: str, repeats: float) -> dict[str, Any]:
     """Describes a fit on the text called `source`."""
-    return merge_record(former_kv_heads, fitted.model.config.kv_heads) | {
+    return merge_record(former, fitted.model.config) | {
         "method": "fitted",
         "notes": [fitted_on(fitted.tokens, repeats, source), *fitted.notes],
         "texts": source,

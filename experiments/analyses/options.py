@@ -38,7 +38,6 @@ Sites = Annotated[
 REPLACE_HELP = (
     "What takes a removed output's place: its mean over the texts, zero, or its value in another text."
 )
-KvHeads = Annotated[int | None, Option("The number of key-value (KV) heads that a layer is to have.", "N")]
 KV_METHOD_HELP = (
     "How KV heads are merged: by a fit on text, or by averaging neighbours, which loses far more."
 )

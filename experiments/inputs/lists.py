@@ -41,6 +41,14 @@ def _spans(value: Numbers) -> list[tuple[int, int]]:
     return spans
 
 
+def parse_counts(value: Numbers, noun: str) -> int | list[int]:
+    """One number, or several in their order."""
+    spans = _spans(value)
+    if not spans or any(first != last for first, last in spans):
+        raise HeadwiseError(f"cannot read {value!r:.60} as {noun}; write one number, or a list as 4,2,2,1")
+    return [first for first, _ in spans] if len(spans) > 1 else spans[0][0]
+
+
 def parse_names(
     value: Names, noun: str, allowed: Sequence[str], *, all_means: Sequence[str] = ()
 ) -> list[str]:

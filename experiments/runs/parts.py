@@ -17,7 +17,7 @@ FOLDER = ".headwise-parts"
 # The parts of these commands hold what was trained. Those of any other are a cache, which is dropped when
 # CACHE_VERSION rises. Raise it whenever a part of the same name would hold something else.
 ARE_DATA = ("train", "study")
-CACHE, CACHE_VERSION = "cache_version", 2
+CACHE, CACHE_VERSION = "cache_version", 3
 _MARK = b"headwise-sha256:"
 
 

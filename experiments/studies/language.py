@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Any
 
-from ...models.budget import Budget, count_budget, match_budget
+from ...models.budget import Budget, budget_of, match_budget
 from ...models.errors import HeadwiseError, naming, parse_choice
 from ...weights.files.checksums import digest
 from ..analyses.measure import Measure
@@ -77,7 +77,7 @@ class LanguageStudy(Setup[StudyConfig]):
         if arm.adjust and self.start:
             raise HeadwiseError("a trained model's sizes cannot be adjusted")
         if arm.adjust and baseline:
-            target = getattr(count_budget(baseline.config, baseline.data.length), budget)
+            target = budget_of(baseline.config, budget, baseline.data.length)
             config = match_budget(config, target, measure=budget, adjust=arm.adjust, length=data.length)
         if plan.training.has_own_rate and len(set(arm.rates)) > 1:
             raise HeadwiseError(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ...models.budget import count_budget
+from ...models.budget import declared_budget
 from ...models.errors import HeadwiseError
 from ...models.own_code import Own
 from ..report.wording import counted, listed, number
@@ -102,7 +102,10 @@ def _load(study: LanguageStudy) -> Load:
         runs=grid.size,
         steps=sum(steps[arm] * (len(rates) + grid.seeds - 1) for arm, rates in grid.rates.items()),
         flops=max(
-            3 * count_budget(each.config, each.data.length).flops * each.settings.sequences * each.data.length
+            3
+            * declared_budget(each.config, each.data.length).flops
+            * each.settings.sequences
+            * each.data.length
             for each in recipes
         ),
         run_bytes=max(

@@ -8,9 +8,10 @@ from pathlib import Path
 from types import NoneType
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, create_model
+import numpy as np
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError, create_model
 
-from ...models.config import Latent, ModelConfig
+from ...models.config import OWN_MIXER, Latent, ModelConfig
 from ...models.errors import HeadwiseError, naming
 from ...models.own_code import Own
 from ...models.own_parts import EDITS, MODULES, with_parts
@@ -27,11 +28,24 @@ from .data.base import Data
 
 _FROM_DATA = ("vocab_size", "bos_token", "eos_tokens")
 _Size = Annotated[int, Field(ge=1, le=2**20)]
+_SIZE = TypeAdapter(_Size)
+
+
+def _sizes(value: Any) -> int | list[int]:
+    """One size, or one for each layer."""
+    check = partial(_SIZE.validate_python, strict=True)
+    try:
+        return list(map(check, value)) if isinstance(value, list | tuple) else check(value)
+    except ValidationError as error:
+        raise HeadwiseError(f"{error.errors()[0]['msg'].lower()}, not {value!r:.40}") from None
+
+
+_Sizes = Annotated[Any, AfterValidator(_sizes)]
 
 
 def _plain_setting(annotation: Any, value: Any) -> Any:
     """TOML has no null, so `false` stands for none. A misspelt key in a part's table gets a hint."""
-    kinds = get_args(annotation)
+    kinds = get_args(annotation) or (annotation,)
     for kind in filter(is_dataclass, kinds) if isinstance(value, dict) else ():
         refuse_unknown(value, [each.name for each in fields(kind)] + ["as_kv_heads"] * (kind is Latent))
     return None if value is False and NoneType in kinds else value
@@ -58,6 +72,7 @@ _KEYS: dict[str, Any] = {
     if each.name not in _FROM_DATA
 } | {
     "context": (Any, None),
+    **dict.fromkeys(("kv_heads", "head_size", "ffn_width"), (_Sizes, None)),
     "layers": (Annotated[int, Field(ge=1, le=MAX_LAYERS)], None),
     "ffn_depth": (Annotated[int, Field(ge=1, le=64)], None),
     **dict.fromkeys(MODULES, (_Part, None)),
@@ -71,7 +86,7 @@ class TrainedModel(Section):
     """The keys that go with `from`."""
 
     revision: str | None = None
-    kv_heads: int | None = None
+    kv_heads: _Sizes | None = None
     kv_method: Literal["mean", "fitted"] = "fitted"
     calibration_tokens: Annotated[int, Field(ge=2)] = DEFAULT_TOKENS
     calibration_repeats: Annotated[float, Field(ge=0, lt=1)] = DEFAULT_REPEATS
@@ -128,8 +143,10 @@ def _fresh(table: Mapping[str, Any], data: Data) -> ModelConfig:
     if "head_size" not in given and width % heads:
         raise HeadwiseError(f"heads ({heads}) must divide width ({width}), unless head_size is given")
     given = {"kv_heads": heads, "head_size": width // heads, "ffn_width": 4 * width} | given
+    mixers = given.get("mixers", OWN_MIXER if parts["mixer"] else ())
+    given["mixers"] = [mixers] * given["layers"] if isinstance(mixers, str) else mixers
     if isinstance(given.get("latent"), dict):
-        given["latent"] = _latent(given["latent"], given["head_size"])
+        given["latent"] = _latent(given["latent"], int(np.min(given["head_size"])))
     given |= {"vocab_size": data.vocab_size, "bos_token": data.bos, "eos_tokens": (data.eos,)}
     return with_parts(validate_config(given), {place: own for place, own in parts.items() if own})
 

@@ -11,7 +11,9 @@ from ...models.config import ModelConfig
 from ...models.decoder import Decoder, count_parameters
 from ...weights.files.checksums import digest
 from ...weights.files.hosts import on_first
+from ...weights.merging.channels import require_fittable
 from ...weights.merging.model import fit_kv_heads, fitting_bytes
+from ...weights.merging.pooling import merged_layers
 from ...weights.merging.windows import LONGEST_WINDOW
 from ..analyses.calibration import fit_record, token_stream, write_merge_record
 from ..analyses.corpus import PROSE, packaged_texts
@@ -58,7 +60,9 @@ class FittedStart:
     @property
     def _key(self) -> str:
         repeats = f"-{self.repeats:g}-repeats" if self.repeats else ""
-        return f"{self.config.kv_heads}-kv-heads-{digest(self._windows.tolist())[:8]}{repeats}"
+        heads = self.config.kv_heads
+        heads = heads if isinstance(heads, int) else digest(heads)[:8]
+        return f"{heads}-kv-heads-{digest(self._windows.tolist())[:8]}{repeats}"
 
     @property
     def _name(self) -> str:
@@ -66,7 +70,8 @@ class FittedStart:
 
     def require_memory(self) -> None:
         config = self.start.config
-        working = fitting_bytes(config, self.config.kv_heads, np.dtype(np.float32))
+        require_fittable(config)
+        working = fitting_bytes(config, merged_layers(config, self.config), np.dtype(np.float32))
         advice = 'start from a model that `headwise convert` has merged, or average with kv_method = "mean"'
         require_memory(*(for_model(config, size, advice) for size in (4 * count_parameters(config), working)))
 
@@ -89,7 +94,7 @@ class FittedStart:
                     progress=advance,
                 )
             source = self.data.name if self.data.can_train else packaged_texts(PROSE).source
-            record = fit_record(self.start.config.kv_heads, fitted, source, self.repeats)
+            record = fit_record(self.start.config, fitted, source, self.repeats)
             with folder.create_folder(self._name) as draft:
                 write_trained(fitted.model, self.data, draft)
                 on_first(lambda: write_merge_record(record, draft))
@@ -103,4 +108,4 @@ class FittedStart:
 
 
 def is_merged(config: ModelConfig, start: Subject | None) -> bool:
-    return start is not None and config.kv_heads < start.config.kv_heads
+    return start is not None and bool(merged_layers(start.config, config))

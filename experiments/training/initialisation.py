@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder, parameters, untrained
@@ -32,7 +33,7 @@ class _Undrawn(Initialiser):
     def normal(self, *shape: int) -> nnx.Param:
         return nnx.Param(jax.ShapeDtypeStruct(shape, self.dtype))
 
-    def constant(self, value: float, *shape: int) -> nnx.Param:
+    def constant(self, value: ArrayLike, *shape: int) -> nnx.Param:
         return nnx.Param(np.full(shape, value, np.float32))
 
 

@@ -5,10 +5,23 @@ from dataclasses import replace
 from jax.sharding import Mesh
 
 from ...metrics.engine.batching import scored_keys
-from ...models.config import ModelConfig
+from ...models.config import RECURRENT_MIXERS, LayerConfig, ModelConfig
+from ...models.mixers.recurrence import CHUNK
 from ..runs.memory import mesh_sizes, shard_parameters
 from .loss import logit_rows
 from .settings import TrainingSettings
+
+
+def _activations(config: ModelConfig, own: LayerConfig, length: int) -> int:
+    """The numbers that one layer keeps for a token's gradient."""
+    hidden = own.experts.top_k * own.experts.width if own.experts else own.ffn_width
+    mixer = own.heads * (10 * own.head_size + 3 * scored_keys(config, length))
+    if own.mixer in RECURRENT_MIXERS:  # with each chunk's first state, and its products of two tokens
+        sizes = own.head_size + own.value_size
+        mixer = own.heads * (12 * sizes + 2 * own.head_size * own.value_size // CHUNK + 10 * CHUNK)
+    elif own.taps:
+        mixer = 10 * config.width
+    return mixer + 4 * config.width * config.canon + config.ffn_depth * (6 * config.width + 4 * hidden)
 
 
 def training_bytes(
@@ -17,13 +30,8 @@ def training_bytes(
     """Returns what each device needs for one run's weights with their state, and for a micro-batch."""
     sizes = mesh_sizes(mesh)
     tokens = -(-settings.batch // sizes["data"]) * length
-    hidden = config.experts.top_k * config.experts.width if config.experts else config.ffn_width
-    layer = (
-        10 * config.heads * config.head_size
-        + 3 * config.heads * scored_keys(config, length)
-        + config.ffn_depth * (6 * config.width + 4 * hidden)
-    )
-    layers = layer + config.layers * config.width if settings.rematerialise else config.layers * layer
+    by_layer = [_activations(config, own, length) for own in config.each_layer]
+    layers = max(by_layer) + config.layers * config.width if settings.rematerialise else sum(by_layer)
     weights = 4 * shard_parameters(config, sizes, over_data=settings.shard_state)
     state = 3 * weights if settings.steps else 0  # the gradient and two moments
     logits = 4

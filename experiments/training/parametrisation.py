@@ -4,8 +4,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...models.config import ModelConfig
+from ...models.errors import HeadwiseError
 from ...models.layers import is_matrix
 from .settings import TrainingSettings
+
+_EMBEDDINGS = ("embedding.tokens", "embedding.positions", "embedding.by_layer.tokens", "head")
 
 
 class Multipliers(NamedTuple):
@@ -23,7 +26,7 @@ def multipliers(config: ModelConfig, settings: TrainingSettings) -> Multipliers:
 
 def is_hidden(name: str, axes: int) -> bool:
     """Whether the parameter is a matrix other than the embeddings and the unembedding."""
-    return is_matrix(name, axes) and name not in ("embedding.tokens", "embedding.positions", "head")
+    return is_matrix(name, axes) and name not in _EMBEDDINGS
 
 
 def parametrised(config: ModelConfig, settings: TrainingSettings) -> ModelConfig:
@@ -31,9 +34,13 @@ def parametrised(config: ModelConfig, settings: TrainingSettings) -> ModelConfig
     if settings.parametrisation != "completep":
         return config
     width, depth = multipliers(config, settings)
+    if (scale := config.attention_scale) is None:
+        if not isinstance(config.head_size, int):
+            raise HeadwiseError("under completep, layers that differ in head_size need an attention_scale")
+        scale = 1 / config.head_size
     return replace(
         config,
         logit_divisor=config.logit_divisor * width,
         residual_scale=config.residual_scale / depth,
-        attention_scale=1 / config.head_size if config.attention_scale is None else config.attention_scale,
+        attention_scale=scale,
     )

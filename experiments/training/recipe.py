@@ -10,9 +10,8 @@ from typing import Any, Generic, Self, TypeVar
 
 from jax.sharding import Mesh
 
-from ...models.budget import count_budget
 from ...models.config import ModelConfig
-from ...models.decoder import Decoder, placed
+from ...models.decoder import Decoder, count_parameters, placed
 from ...models.devices.mesh import MeshSpec, make_mesh
 from ...models.errors import HeadwiseError, naming
 from ...weights.files.supplied_code import Code, read_code
@@ -141,7 +140,7 @@ class Setup(Generic[Config]):
                     self.material(arm)
         configs = [each.config for each in self.recipes.values()]
         # Unless a mesh is named, it is one that fits the weights, their gradient and two moments.
-        self.mesh = make_mesh(mesh, configs, 16 * max(count_budget(each).parameters for each in configs))
+        self.mesh = make_mesh(mesh, configs, 16 * max(count_parameters(each) for each in configs))
 
     @classmethod
     def open(

@@ -4,10 +4,20 @@ Those of a part that the run plainly lacks, such as a router's losses in a dense
 and let one `[training]` table serve several models.
 """
 
-from ...models.config import ModelConfig
+from ...models.config import OWN_MIXER, ModelConfig
 from ..runs.subject import Subject
 from .fitted_start import is_merged
 from .settings import TrainConfig
+
+_OF_ATTENTION = (
+    "kv_heads",
+    "keys_as_values",
+    "latent",
+    "window",
+    "attention_gate",
+    "attention_sinks",
+    "qk_norm",
+)
 
 
 def unused_keys(plan: TrainConfig, config: ModelConfig, start: Subject | None) -> dict[str, str]:
@@ -22,6 +32,12 @@ def unused_keys(plan: TrainConfig, config: ModelConfig, start: Subject | None) -
         "model.calibration_tokens": (is_fitted, unfitted),
         "model.calibration_repeats": (is_fitted or plan.model.get("calibration_repeats") == 0, unfitted),
         "model.gate_strength": (config.attention_gate, "there is no model.attention_gate"),
+        "model.recurrent": (any(own.taps for own in config.each_layer), "no layer's mixer is recurrent"),
+        "model.negative_eigenvalues": ("delta" in config.mixers, "no layer's mixer is delta"),
+        " ".join(f"model.{key}" for key in _OF_ATTENTION): (
+            {own.mixer for own in config.each_layer} & {"attention", OWN_MIXER},
+            "no layer's mixer is attention",
+        ),
         "data.vocab_size": (plan.data.task != "grammar", "the grammar has its own vocabulary"),
         "training.base_width training.base_layers": (
             training.parametrisation == "completep",

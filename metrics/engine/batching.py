@@ -33,7 +33,7 @@ def scored_keys(config: ModelConfig, slots: int) -> int:
     The user's own attention, or an edit of the scores, may need them all.
     """
     places = {place.rpartition(".")[2] for place in own_parts(config)}
-    if places & {"attention", *PAIR_SITES} or not needs_blocks(slots, slots):
+    if places & {"attention", "mixer", *PAIR_SITES} or not needs_blocks(slots, slots):
         return slots
     return 4 * backend().attention_block ** 2 // slots
 
@@ -44,6 +44,9 @@ def token_bytes(config: ModelConfig, slots: int) -> int:
 
     def of_layer(layer: LayerConfig) -> int:
         stream, hidden = 8 * max(config.width, layer.heads * layer.head_size), 3 * layer.ffn_width
+        if layer.taps:  # a convolution's inputs and outputs, and the recurrence's in chunks
+            stream = 12 * max(config.width, layer.heads * layer.value_size)
+        stream += 2 * config.layers * (config.layer_embedding or 0)
         if layer.experts:
             hidden += layer.experts.top_k * (2 * config.width + 3 * layer.experts.width)
         return stream + max(hidden, 3 * backend().vocabulary_chunk) + 3 * layer.heads * keys

@@ -6,18 +6,19 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from ...models.cache import KVCache
+from ...models.cache_checks import cached_step
 from ...models.custom import code_digest, departure, overrides
 from ...models.decoder import Decoder
 from ...models.devices.backend import Kernels, with_kernels
 from ...models.devices.placement import fetch
 from ...models.errors import HeadwiseError
-from ...models.mixers.mixer import Shortcuts, mixer_named
+from ...models.mixers.mixer import Shortcuts, mixer_of
 from ...models.sites import kernels_for, layer_sites
 from .packing import Packing
 from .passes import final_states, model_input
 
 _TOLERANCE = 0.02  # of the final state's size: above the rounding of the lowest precision
+_WITH_CANON = Shortcuts(packed=True, lanes=True)
 # By model structure, the code that JAX's compiled functions were traced from.
 _traced_code: dict[object, str] = {}
 
@@ -35,7 +36,8 @@ def check_model(model: Decoder, sites: Sequence[str] = ()) -> Shortcuts:
 
     Refuses a model that a metric which uses `sites` would get wrong.
     """
-    declared = [mixer_named(layer.mixer).SHORTCUTS for layer in model.config.each_layer]
+    declared = [mixer_of(model.config, layer).SHORTCUTS for layer in model.config.each_layer]
+    declared += [_WITH_CANON] * model.config.canon
     shortcuts = Shortcuts(*map(all, zip(*declared, strict=True)))
     if departure(model):
         shortcuts = Shortcuts()
@@ -65,7 +67,7 @@ def require_sites(model: Decoder, sites: Sequence[str]) -> None:
 
     for layer, block in enumerate(model.blocks):
         tapped.clear()
-        jax.eval_shape(lambda block: block(x, layout, tap), block)
+        x = jax.eval_shape(lambda block, x: block(x, layout, tap), block, x)
         for site in sites:
             if site in layer_sites(model.config, layer) and site not in tapped:
                 raise HeadwiseError(
@@ -93,19 +95,7 @@ def _require_separate_texts(model: Decoder) -> None:
 
 def check_cached_steps(model: Decoder) -> None:
     """Refuses a model that gives another output on a KV cache than on the whole text."""
-    length = min(model.config.context, 4)
-    tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=(1, length))
-
-    @jax.jit
-    def both_ways(model: Decoder) -> tuple[Array, Array]:
-        cache = KVCache.empty(model.config, batch=1, slots=length)
-        if length > 1:
-            cache = model(tokens[:, :-1], cache=cache).cache
-        cached, whole = model(tokens[:, -1:], capture="final", cache=cache), model(tokens, capture="final")
-        return cached.captured["final"][0, -1], whole.captured["final"][0, -1]
-
-    cached, whole = fetch(both_ways(model))
-    if np.abs(cached - whole).max() > _TOLERANCE * np.abs(whole).max():
+    if cached_step(model)[0] > _TOLERANCE:
         raise HeadwiseError(
             "this model's custom modules read more of the earlier tokens than the keys and values that "
             "tap('k', ...) and tap('v', ...) return, or than the state that they declare, so it cannot run "

@@ -6,6 +6,7 @@ weights are cast to float32 at a time.
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -17,6 +18,7 @@ from ...models.ends import Readout
 from ...models.errors import HeadwiseError
 from ...models.layout import Layout
 from ...models.sites import Tap
+from ...models.stream import Stream
 from .flat import FlatModel
 from .packing import Pack, Tokens, stacked
 from .stage import Captured, Stage, run_block
@@ -55,11 +57,11 @@ def stages(model: Decoder | FlatModel) -> list[Stage]:
 
 def run_layers(
     model: Decoder | FlatModel,
-    x: Array,
-    step: Callable[[int, Stage, Array], tuple[Array, T]],
+    x: Stream,
+    step: Callable[[int, Stage, Any], tuple[Any, T]],
     start: int = EMBEDDING,
     stop: int | None = None,
-) -> Iterator[tuple[int, Array, T]]:
+) -> Iterator[tuple[int, Any, T]]:
     """Passes `x`, the input of layer `start`, through `step(layer, stage, x)` for each stage up to `stop`.
 
     Yields each layer's number with what `step` returned: its output, and whatever else was wanted of it.
@@ -81,6 +83,11 @@ def run_packs(
     """The layer loop of the intact model."""
     tokens, layout = model_input(packs)
     return run_layers(model, tokens, lambda _, stage, x: run_block(stage, x, layout, capture, kernels))
+
+
+def layer_inputs(model: Decoder, packs: Sequence[Pack]) -> list[Any]:
+    """The stream that enters each layer, and then the one that leaves the last."""
+    return [x for _, x, _ in islice(run_packs(model, packs), model.config.layers + 1)]
 
 
 def final_states(model: Decoder, packs: Sequence[Pack]) -> Float[Array, "pack slot embedding"]:

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, Shaped
 
-from ...models.block import plain_attention
+from ...models.block import plain_mixer
 from ...models.decoder import Decoder
 from ...models.devices.backend import backend
 from ...models.devices.chunks import in_blocks, joined
 from ...models.layout import Layout
-from ...models.mixers.attention import SCORING_SITES
 from ...models.mixers.scoring import PAIR_SITES, Scoring, needs_blocks
+from ...models.mixers.unrolled import Unrolled
 from .batching import Progress, map_packs
 from .caching import Cache
 from .custom_models import check_model
@@ -28,7 +28,7 @@ Read = Callable[[Captured, Int[Array, "pack slot"], Layout], Shaped[Array, "pack
 _by_layer = jax.jit(partial(jnp.stack, axis=2))
 
 
-def _read_in_blocks(read: Read, scoring: Scoring, tokens: Array) -> Shaped[Array, "pack slot ..."]:
+def _read_in_blocks(read: Read, scoring: Scoring | Unrolled, tokens: Array) -> Shaped[Array, "pack slot ..."]:
     def of_block(queries: Int[Array, "1 query"]) -> Array:
         part = scoring.at(queries)
         return read(part.pair_sites(), tokens, part.layout)
@@ -46,8 +46,13 @@ def read_sites(
     read: Read,
     cache: Cache | None = None,
     progress: Progress | None = None,
+    *,
+    layers: Sequence[int] | None = None,
 ) -> Iterator[tuple[int, Shaped[np.ndarray, "position layer ..."]]]:
-    """Yields each text's number with what was `read`, BOS included, in the layers that have the `sites`."""
+    """Yields each text's number with what was `read`, BOS included, in the layers that have the `sites`.
+
+    With `layers`, it reads only those.
+    """
     check_texts(model, texts, bos)
     read_in_blocks = jax.jit(partial(_read_in_blocks, read))
 
@@ -55,15 +60,17 @@ def read_sites(
         tokens, layout = model_input(packs)
         in_parts = set(sites) <= set(PAIR_SITES) and needs_blocks(tokens.shape[1], tokens.shape[1])
 
-        def step(_: int, stage: Stage, x: Array) -> tuple[Array, Array | None]:
-            attention = plain_attention(stage) if in_parts else None
-            x, seen = run_block(stage, x, layout, SCORING_SITES if attention else sites)
-            if attention:
-                return x, read_in_blocks(attention.scoring(seen, layout), tokens)
+        def step(layer: int, stage: Stage, x: Array) -> tuple[Array, Array | None]:
+            if layers is not None and layer not in layers:
+                return run_block(stage, x, layout)[0], None
+            mixer = plain_mixer(stage) if in_parts else None
+            x, seen = run_block(stage, x, layout, mixer.SCORING_SITES if mixer else sites)
+            if mixer:
+                return x, read_in_blocks(mixer.scoring(seen, layout), tokens)
             return x, read(seen, tokens, layout) if seen else None
 
-        layers = run_layers(model, tokens, step, stop=model.config.layers)
-        return _by_layer([kept for *_, kept in layers if kept is not None])
+        by_layer = run_layers(model, tokens, step, stop=model.config.layers)
+        return _by_layer([kept for *_, kept in by_layer if kept is not None])
 
     packing = Packing(texts, bos, shares_bos=check_model(model, sites).bos)
     return map_packs(compute, packing, model, cache, progress)

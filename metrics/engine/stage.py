@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Int, Shaped
 
 from ...models.block import Block
 from ...models.devices.backend import Kernels, backend, with_kernels
@@ -20,8 +20,9 @@ from ...models.layers import contract
 from ...models.layout import Layout
 from ...models.mixers.scoring import PAIR_SITES
 from ...models.sites import Tap, kernels_for, site_axes
+from ...models.stream import Stream, mapped, residual_of
 
-Stage = Callable[[Array, Layout, Tap], Array]
+Stage = Callable[[Any, Layout, Tap], Any]  # from tokens or a stream, to a stream or the final states
 Captured = dict[str, Array]
 KEYS_AND_VALUES = ("k", "v")
 
@@ -118,14 +119,14 @@ def _edited(site: str, value: Array, edit: ArrayEdit, layout: Layout, packs: int
     return split_batch(_position_second(site, edited))
 
 
-def _run(block: Stage, x: Array, layout: Layout, tails: Tails | None, tap: Callable[..., Array]) -> Array:
+def _run(block: Stage, x: Stream, layout: Layout, tails: Tails | None, tap: Callable[..., Array]) -> Stream:
     """Runs rows of the packs that `layout` describes. `tap` gets the rows' own layout too."""
-    packs, rows = len(layout.positions), len(x)
+    packs, (rows, computed) = len(layout.positions), residual_of(x).shape[:2]
     if packs > 1:  # one pack's layout serves any number of rows
         layout = jax.tree.map(lambda each: _to_rows(each[:, None], packs, rows), layout)
     if tails is None:
         return block(x, layout, partial(tap, layout))
-    last = jnp.arange(layout.positions.shape[1])[None, -x.shape[1] :]
+    last = jnp.arange(layout.positions.shape[1])[None, -computed:]
     slots = last if tails.slots is None else tails.slots.reshape(rows, -1)
     layout = layout.at(slots)
 
@@ -151,7 +152,7 @@ def _is_beside(site: str, block: object, edits: Mapping[str, object]) -> bool:
 @partial(jax.jit, static_argnames=("capture", "kernels", "variants", "in_order", "read"))
 def run_block(
     block: Stage,
-    x: Array,
+    x: Stream,
     layout: Layout,
     capture: tuple[str, ...] = (),
     kernels: Kernels | None = None,
@@ -161,7 +162,7 @@ def run_block(
     variants: int = 0,
     in_order: bool = False,
     read: int = 0,
-) -> tuple[Float[Array, "row computed width"], Captured]:
+) -> tuple[Any, Captured]:
     """One stage's output, and its values at the sites in `capture`. The default kernels are the fastest.
 
     `layout` is that of the packs. With `variants`, `x` has a row for each pack, from which so many rows start
@@ -172,13 +173,14 @@ def run_block(
     block = with_kernels(block, kernels_for([*capture, *edits], kernels or backend().fast_kernels))
     slots = tails.slots if tails else None
 
-    def for_variants(value: Array) -> Array:
+    def for_variants(value: Array, slots: Array | None = slots) -> Array:
         return _to_rows(at_slots(value, slots), packs, packs * variants)
 
     def tap(layout: Layout, site: str, value: Array) -> Array:
         is_intact = edits.keys().isdisjoint(seen) or _is_beside(site, block, edits)
         # Scores that are replaced count as edited, and must then exist for all pairs of tokens at once.
         is_shared = site not in PAIR_SITES or not edits.keys().isdisjoint(PAIR_SITES)
+        is_shared &= site != "state"  # its rounding would pass for an edit
         if site in upstream and site_axes(site) and is_intact and is_shared:
             value = _position_second(site, for_variants(_position_second(site, upstream[site])))
         for edit in edits.get(site, ()):
@@ -189,14 +191,16 @@ def run_block(
     if variants and in_order:
         # The stage is traced twice, and the compiler keeps of each trace only the part that is used.
         _run(block, x, layout, tails if slots is None else None, lambda _, *each: upstream.setdefault(*each))
-    x = _run(block, split_batch(for_variants(x)) if variants else x, layout, tails, tap)
+    if variants:
+        x = jax.tree.map(split_batch, mapped(x, for_variants, partial(for_variants, slots=None)))
+    x = _run(block, x, layout, tails, tap)
     if skipped := edits.keys() - seen.keys():
         raise HeadwiseError(f"the site {min(skipped)!r} is listed for a layer whose modules never tap it")
-    return split_batch(x), {site: seen[site] for site in capture if site in seen}
+    return jax.tree.map(split_batch, x), {site: seen[site] for site in capture if site in seen}
 
 
 def run_compared_block(
-    block: Stage, x: Array, layout: Layout, capture: tuple[str, ...] = (), **options: Any
-) -> tuple[Array, Captured]:
+    block: Stage, x: Stream, layout: Layout, capture: tuple[str, ...] = (), **options: Any
+) -> tuple[Any, Captured]:
     """As `run_block`, with the same kernels in intact and edited runs, which so differ by the edit alone."""
     return run_block(block, x, layout, capture, backend().comparing_kernels, **options)

@@ -112,10 +112,14 @@ class Variants:
         return self._masks[key]
 
     def edit_bytes(self) -> int:
-        """For each token, what edits take beyond an activation: a value for every expert, or every key."""
+        """For each token, what edits take beyond an activation: a state, or a value by expert or key."""
         use, slots, of_keys = self.sites.get("expert_output"), self.setting.packing.width, 0
         if self.sites.keys() & PAIR_SITES and needs_blocks(slots, slots):
-            of_keys = 4 * 3 * self.setting.model.config.heads * slots
+            of_keys = 4 * 3 * slots * max(layer.heads for layer in self.setting.model.config.each_layer)
+        if "state" in self.sites:  # every token's: before the edit, in it and after it
+            of_keys += (
+                4 * 5 * max(math.prod(self.setting.shape("state", at)) for at in self.site_layers["state"])
+            )
         if use is None or not (use.values_vary_by_position or use.mask_varies_by_slot):
             return of_keys
         arrays = use.adds + (use.values_vary_by_position or len(use.replacements) != 1)

@@ -7,7 +7,6 @@ A soft cap is held likewise: each logit keeps the ratio of its capped to its unc
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 import jax
@@ -20,14 +19,16 @@ from ...models.config import ModelConfig
 from ...models.decoder import Decoder
 from ...models.devices.backend import backend, with_kernels
 from ...models.ends import Readout, Unembed
-from ...models.layers import Norm, contract, soft_cap
+from ...models.ffn.normed_experts import NormedExperts
+from ...models.layers import Norm, along, contract, soft_cap
 from ...models.layout import Layout
 from ...models.sites import kernels_for, unit_shape
+from ...models.stream import Bundle, residual_of
 from ..engine.batching import Progress
 from ..engine.caching import Cache, for_job
 from ..engine.custom_models import check_model
 from ..engine.packing import Pack
-from ..engine.passes import EMBEDDING, model_input, run_packs
+from ..engine.passes import EMBEDDING, layer_inputs, model_input
 from ..engine.vocabulary import Chunks
 from .lens import NO_FOIL, Targeted, map_targeted
 
@@ -53,7 +54,7 @@ def attributed_parts(config: ModelConfig) -> list[Part]:
             parts += [
                 Part(layer, "ffn", at if config.ffn_depth > 1 else None) for at in range(config.ffn_depth)
             ]
-        parts.append(Part(layer, "bias"))
+        parts += [Part(layer, "layer-embedding")] * bool(config.layer_embedding) + [Part(layer, "bias")]
     return [*parts, Part(config.layers, "bias")]
 
 
@@ -73,15 +74,14 @@ def direct_attribution(
     check_model(model, _READS)
 
     def compute(packs: Sequence[Pack], targets: Array, foils: Array) -> Array:
-        streams = [x for _, x, _ in islice(run_packs(model, packs), model.config.layers + 1)]
-        layout = model_input(packs)[1]
+        streams, layout = layer_inputs(model, packs), model_input(packs)[1]
         direction, values = _from_logits(model.readout, model.unembed, streams.pop(), targets, foils)
         columns = [values]
         for layer in reversed(range(model.config.layers)):
             heads = unit_shape(model.config, "head_output", layer)[0]
             direction, values = _through_block(model.blocks[layer], streams[layer], layout, direction, heads)
             columns.append(values)
-        return _joined(streams[0], direction, columns[::-1])
+        return _joined(residual_of(streams[0]), direction, columns[::-1])
 
     cache = for_job(cache, model, [part for text in texts for part in text], "direct attribution")
     by_text = np.zeros((len(texts), len(attributed_parts(model.config)) + 1))
@@ -150,7 +150,7 @@ def _from_logits(
 
 @partial(jax.jit, static_argnames="heads")
 def _through_block(
-    block: Block, x: Stream, layout: Layout, direction: Stream, heads: int
+    block: Block, x: Stream | Bundle, layout: Layout, direction: Stream, heads: int
 ) -> tuple[Stream, Array]:
     """From the direction at a layer's output: that at its input, and the values of its parts."""
     config, block = block.config, with_kernels(block, kernels_for(_READS, backend().fast_kernels))
@@ -160,30 +160,36 @@ def _through_block(
         block(x, layout, lambda site, v: seen.setdefault(site, v * gains if site == "head_output" else v))
         return seen["attention_output"], seen
 
-    ones = jnp.ones((*x.shape[:2], heads, 1), x.dtype)
+    ones = jnp.ones((*direction.shape[:2], heads, 1), direction.dtype)
     attention, to_heads, seen = jax.vjp(run, ones, has_aux=True)
     outputs = [
         attention,
         seen["ffn_output"],
         *(seen[f"ffn_output_{at}"] for at in range(1, config.ffn_depth)),
     ]
-    direction, directions, bias = _through_sums(block, x, outputs, direction)
+    if block.layer_scale is not None:
+        direction *= along(block.layer_scale, direction)
+    embedded = [_along(direction, seen["layer_embedding_output"])] if config.layer_embedding else []
+    direction, directions, bias = _through_sums(block, residual_of(x), outputs, direction)
 
     by_head = to_heads(directions[0])[0][..., 0]
     bias += _along(directions[0], attention) - by_head.sum(-1, keepdims=True)
     ffns = list(map(_along, directions[1:], outputs[1:]))
     if "experts" in seen:
-        chosen = (seen["expert_output"] * directions[1][:, :, None]).sum(-1, keepdims=True)
+        to_experts = directions[1]
+        if isinstance(block.ffn, NormedExperts):
+            to_experts = _through_norm(block.ffn.routed_norm, seen["routed_output"], to_experts)[0]
+        chosen = (seen["expert_output"] * to_experts[:, :, None]).sum(-1, keepdims=True)
         experts = (chosen * jax.nn.one_hot(seen["experts"], seen["router_logits"].shape[-1])).sum(2)
         ffns = [experts, *[ffns[0] - experts.sum(-1, keepdims=True)] * ("shared_expert_output" in seen)]
-    return direction, jnp.concatenate([by_head, *ffns, bias], axis=-1)
+    return direction, jnp.concatenate([by_head, *ffns, *embedded, bias], axis=-1)
 
 
 def _through_sums(
     block: Block, stream: Stream, outputs: list[Stream], direction: Stream
 ) -> tuple[Stream, list[Stream], Float[Array, "pack slot 1"]]:
     """The direction at the layer's input and at each sublayer's output, and what the norms' biases add."""
-    scale, placement = block.config.residual_scale, block.config.norm_placement
+    scale, placement = block.config.residual_scale, block.layer_config.norm_placement
     bias = jnp.zeros_like(stream[..., :1])
     if placement == "pre":
         return direction, [scale * direction] * len(outputs), bias

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from ...models.cache import KVCache, state_shapes
+from ...models.cache import KVCache, declared_state
 from ...models.config import ModelConfig
+from ...models.custom import departure_from_config
 from ...models.decoder import Decoder
 from ...models.devices.backend import backend
 from ...models.devices.placement import fetch
@@ -80,15 +81,18 @@ def generate_tokens(
     longest = max(map(len, rows))
     for length in sorted(set(map(len, rows)), reverse=True):
         check_room(config, length, max_new_tokens)
-    state = [name for layer in range(config.layers) for name in state_shapes(config, layer, 1, 1)]
-    if not check_model(model, state).tails:
+    state = [name for layer in range(config.layers) for name in declared_state(config, layer).by_token]
+    if not check_model(model, state).packed:
         check_cached_steps(model)
     mask = np.array([[False] * (longest - len(row)) + [True] * len(row) for row in rows])
     tokens = np.zeros(mask.shape, np.int32)
     tokens[mask] = np.concatenate(rows)
-    run = partial(_compiled, count=max_new_tokens, sampling=sampling)
+    # A module that was swapped in, or an edit of the pattern, may look beyond a window.
+    rings = not departure_from_config(model) and not any(site.endswith("pattern") for site in edit or ())
+    options = {"count": max_new_tokens, "sampling": sampling, "rings": rings}
+    run = partial(_compiled, **options)
     if edit:  # compiled anew, since JAX would not notice a change in the values that the functions read
-        run = jax.jit(partial(_continued, count=max_new_tokens, sampling=sampling, edit=edit))
+        run = jax.jit(partial(_continued, **options, edit=edit))
     new = fetch(run(model, tokens, mask, jax.random.key(seed))).tolist()
     continuations = [list(takewhile(lambda token: token not in config.eos_tokens, row)) for row in new]
     if any(_NOT_FINITE in row for row in continuations):
@@ -120,6 +124,7 @@ def _continued(
     *,
     count: int,
     sampling: Sampling,
+    rings: bool = True,
     edit: Mapping[str, Edit] | None = None,
 ) -> Int[Array, "batch count"]:
     # The prompt shows any index that is out of range. A later step lacks the prompt's positions.
@@ -147,10 +152,10 @@ def _continued(
         chosen, cache = advance(step, new[:, step - 1][:, None], None, cache)
         return step + 1, new.at[:, step].set(chosen), cache
 
-    empty = KVCache.empty(model.config, batch=len(prompts), slots=prompts.shape[1] + count - 1)
+    empty = KVCache.empty(model.config, batch=len(prompts), slots=prompts.shape[1] + count - 1, rings=rings)
     first, cache = advance(jnp.array(0), prompts, mask, empty)
     new = jnp.zeros((len(prompts), count), prompts.dtype).at[:, 0].set(first)
     return jax.lax.while_loop(goes_on, add_token, (jnp.array(1), new, cache))[1]
 
 
-_compiled = jax.jit(_continued, static_argnames=("count", "sampling"))
+_compiled = jax.jit(_continued, static_argnames=("count", "sampling", "rings"))

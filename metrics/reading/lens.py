@@ -1,7 +1,6 @@
 """The logit lens (nostalgebraist 2020): what the model would predict if it stopped after each layer."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
 from typing import NamedTuple
 
 import jax
@@ -12,11 +11,12 @@ from jaxtyping import Array, Float, Int
 from ...models.decoder import Decoder, check_tokens
 from ...models.ends import Readout, Unembed
 from ...models.errors import HeadwiseError
+from ...models.stream import residual_of
 from ..engine.batching import Progress, map_packs
 from ..engine.caching import Cache, for_job
 from ..engine.custom_models import check_model
 from ..engine.packing import Pack, Packing, Tokens
-from ..engine.passes import check_texts, run_packs
+from ..engine.passes import check_texts, layer_inputs
 from ..engine.vocabulary import Chunks, mean_under, summarise
 
 NO_FOIL = -1
@@ -74,7 +74,7 @@ def logit_lens(
     check_model(model)
 
     def compute(packs: Sequence[Pack], targets: Array, foils: Array) -> Array:
-        streams = [x for _, x, _ in islice(run_packs(model, packs), model.config.layers + 1)]
+        streams = list(map(residual_of, layer_inputs(model, packs)))
         output = _output(model.readout, model.unembed, streams[-1])
         return _joined([_read(model.readout, model.unembed, x, targets, foils, output) for x in streams])
 

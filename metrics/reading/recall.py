@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from ...models.block import plain_attention
+from ...models.block import plain_mixer
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
 from ...models.ends import Unembed
 from ...models.errors import HeadwiseError
-from ...models.mixers.attention import SCORING_SITES
 from ...models.mixers.scoring import Scoring
+from ...models.mixers.unrolled import Unrolled
 from ..engine.batching import Progress, collect, pack_batches, require_finite
 from ..engine.caching import Cache, for_job
 from ..engine.custom_models import check_model
@@ -83,16 +83,14 @@ def recall_scores(
         (tokens, layout), (queries, sources, targets) = model_input(packs), np.stack([*map(asked, packs)], 1)
 
         def step(layer: int, stage: Stage, x: Array) -> tuple[Array, Array | None]:
-            attention, edits = plain_attention(stage), None
+            mixer, edits = plain_mixer(stage), None
             if zeroed is not None and layer in heads[:, 0]:
                 mask = zeroed[:, heads[:, 0] == layer][stacked(packs, "texts")]
                 edits = {"head_output": [ArrayEdit(mask[:, None], target=np.zeros((1, 1), np.float32))]}
-            x, seen = run_block(stage, x, layout, SCORING_SITES if attention else ("pattern",), edits=edits)
+            x, seen = run_block(stage, x, layout, mixer.SCORING_SITES if mixer else ("pattern",), edits=edits)
             if not seen:
                 return x, None
-            return x, _hits(
-                attention.scoring(seen, layout) if attention else seen["pattern"], queries, sources
-            )
+            return x, _hits(mixer.scoring(seen, layout) if mixer else seen["pattern"], queries, sources)
 
         final, hits = tokens, []
         for _, final, of_layer in run_layers(model, tokens, step):  # noqa: B007  (the last output is scored)
@@ -114,14 +112,14 @@ def recall_scores(
 
 @jax.jit
 def _hits(
-    weights: Scoring | Array, queries: Int[Array, "pack query"], sources: Int[Array, "pack query"]
+    weights: Scoring | Unrolled | Array, queries: Int[Array, "pack query"], sources: Int[Array, "pack query"]
 ) -> Bool[Array, "pack query head"]:
     """From a layer's `Scoring`, which forms the pattern of these queries alone; or from its whole pattern."""
-    if isinstance(weights, Scoring):
+    if isinstance(weights, Scoring | Unrolled):
         pattern = weights.at(queries).pair_sites()["pattern"]
     else:
         pattern = jnp.take_along_axis(weights, queries[:, None, :, None], axis=2)
-    return pattern.argmax(-1).swapaxes(1, 2) == sources[..., None]
+    return jnp.abs(pattern).argmax(-1).swapaxes(1, 2) == sources[..., None]  # a recurrent one has either sign
 
 
 @jax.jit

@@ -14,19 +14,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ...models.config import ModelConfig
 from ...models.decoder import Decoder
 from ...models.devices.backend import Kernels
 from ...models.devices.placement import split_batch
 from ...models.ends import Embedding
 from ...models.errors import HeadwiseError
 from ...models.layout import Layout
+from ...models.stream import residual_of
 from ..engine.batching import Progress, batches, collect, padded, require_finite, rows_per_call
 from ..engine.caching import Cache, for_job
 from ..engine.custom_models import check_cached_steps, check_model
 from ..engine.packing import Tokens, canonical_order, split_by_length
 from ..engine.passes import check_texts, run_layers
 from ..engine.stage import KEYS_AND_VALUES, Stage, Tails, run_block
-from ..engine.units import UNITS
 from .curvature import Jet, jet_curvature, jet_proxy, push_jet, random_planes
 
 SITES = ("attention_output", "residual_post")
@@ -47,7 +48,7 @@ class Slices(NamedTuple):
 def _start(
     embedding: Embedding, tokens: Array, layout: Layout, planes: Float[Array, "text plane 2 embedding"]
 ) -> tuple[Array, Jet]:
-    x = split_batch(embedding(tokens, layout))
+    x = split_batch(residual_of(embedding(tokens, layout)))
     first = planes.astype(x.dtype) if embedding.project is None else embedding.project(planes.astype(x.dtype))
     return x, jax.vmap(Jet.of_plane)(jnp.moveaxis(first, 0, 2))
 
@@ -85,6 +86,21 @@ def _advance(
     return Jet(*(each[..., -1, :] for each in jets)), values
 
 
+def check_curvature(config: ModelConfig, last_layer: int) -> None:
+    """Refuses a model in which more than the residual stream and a layer's own keys reach the last token."""
+    layers = config.each_layer[: last_layer + 1]
+    obstacles = {
+        **{f"a layer of {own.mixer}": own.mixer != "attention" for own in layers},
+        "Canon layers": config.canon,
+        "keys that are shared between layers": any(own.sharing.is_read for own in layers),
+        "an embedding for each layer": config.layer_embedding,
+    }
+    for obstacle in filter(obstacles.get, obstacles):
+        raise HeadwiseError(
+            f"curvature follows the last token through plain attention, and this model has {obstacle}"
+        )
+
+
 def slice_curvature(
     model: Decoder,
     texts: Sequence[Tokens],
@@ -104,10 +120,7 @@ def slice_curvature(
         raise HeadwiseError("curvature needs at least one layer and one plane")
     for layer in layers:
         config.check_layer(layer)
-    if lacking := set(range(max(layers) + 1)) - set(UNITS["k"].layers_in(config)):
-        raise HeadwiseError(
-            f"curvature reads earlier tokens through their keys, and layer {min(lacking)} has none"
-        )
+    check_curvature(config, max(layers))
     if not check_model(model, (*KEYS_AND_VALUES, *SITES)).tails:
         check_cached_steps(model)
     cache = for_job(cache, model, texts, "curvature", bos, planes, layers, seed)

@@ -24,6 +24,7 @@ class Kernels:
     experts: Literal["loop", "tiled", "grouped"] = "loop"
     outliers_apart: bool = True  # on a CPU, matmuls sum their largest input channels separately
     expert_outputs: bool = False  # experts' outputs exist one by one, as the site `expert_output` needs
+    unrolled: frozenset[str] = frozenset()  # which of the sites `state` and `pattern` recurrent layers form
 
 
 def with_kernels(module: Module, kernels: Kernels) -> Module:

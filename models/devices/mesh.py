@@ -48,7 +48,9 @@ def check_fit(sizes: Mapping[str, int], configs: Sequence[ModelConfig], devices:
 
 
 def _head_counts(configs: Sequence[ModelConfig]) -> list[int]:
-    return list(dict.fromkeys(layer.heads for config in configs for layer in config.each_layer))
+    layers = [layer for config in configs for layer in config.each_layer]
+    with_heads = [layer for layer in layers if layer.mixer != "convolution"]
+    return list(dict.fromkeys(layer.heads for layer in with_heads)) or [each.heads for each in configs]
 
 
 def _model_axes(heads: int, devices: int) -> list[int]:

@@ -49,8 +49,19 @@ class MixtureOfExperts(nnx.Module):
     def __call__(
         self, x: Float[Array, "batch position width"], tap: Tap
     ) -> Float[Array, "batch position width"]:
+        y = self.routed(x, *self.choose(x, tap), tap)
+        if self.shared is not None:
+            gate = 1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x))
+            y = y + tap("shared_expert_output", gate * self.shared(x, untapped))
+        return y
+
+    def choose(self, x: Array, tap: Tap) -> tuple[Array, Array]:
+        """Each token's experts, and their weights."""
         bias = None if self.choice_bias is None else self.choice_bias[...]
-        chosen, shares = route(tap("router_logits", self.router(x)), self.settings, bias, tap)
+        return route(tap("router_logits", self.router(x)), self.settings, bias, tap)
+
+    def routed(self, x: Array, chosen: Array, shares: Array, tap: Tap) -> Array:
+        """The weighted sum of the chosen experts' outputs."""
         run, rows = self._run, x.reshape(-1, x.shape[-1])
         if self.kernels.expert_outputs or self.edits_outputs:  # each choice then counts as a token
             y = run(jnp.repeat(rows, chosen.shape[-1], axis=0), chosen.reshape(-1, 1), shares.reshape(-1, 1))
@@ -58,11 +69,7 @@ class MixtureOfExperts(nnx.Module):
         else:
             y = run(rows, chosen.reshape(len(rows), -1), shares.reshape(len(rows), -1)).reshape(x.shape)
         # An edit that names no expert must not pass for one that removes it.
-        y = jnp.where(((chosen >= 0) & (chosen < self.settings.count)).all(-1, keepdims=True), y, jnp.nan)
-        if self.shared is not None:
-            gate = 1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x))
-            y = y + tap("shared_expert_output", gate * self.shared(x, untapped))
-        return y
+        return jnp.where(((chosen >= 0) & (chosen < self.settings.count)).all(-1, keepdims=True), y, jnp.nan)
 
     def _run(self, rows: Array, chosen: Array, shares: Array) -> Array:
         stacks = (getattr(self.experts, name) for name in EXPERT_AXES)

@@ -1,6 +1,7 @@
 """The queries, keys and values of multi-head latent attention (DeepSeek-AI 2024)."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -32,7 +33,7 @@ class Compression(nnx.Module):
         self.shared_key = Linear(config.width, latent.shared_key_size, init, bias=config.qkv_bias)
 
     def __call__(
-        self, x: Float[Array, "batch position width"], maps: tuple[Linear, ...], layout: Layout, tap: Tap
+        self, x: Float[Array, "batch position width"], maps: tuple[Any, ...], layout: Layout, tap: Tap
     ) -> tuple[Array, Array, Array]:
         """In queries and keys, the rotated channels come first, as they do in every other model."""
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from functools import cache
 from importlib import import_module
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from flax import nnx
 from jaxtyping import Array, Float
 
-from ..config import LayerConfig, ModelConfig
+from ..config import OWN_MIXER, LayerConfig, ModelConfig
 from ..errors import HeadwiseError
 from ..layers import Linear
 from ..layout import Layout
@@ -47,6 +47,10 @@ class DecodingState(NamedTuple):
     # Arrays of a fixed size, by name, with their shapes after the batch axis. They start at 0. The mixer
     # reads one with `tap("before.NAME", zeros)`, and hands on the last token's with `tap("after.NAME", new)`.
     carried: Mapping[str, tuple[int, ...]] = {}
+    window: int | None = None  # if set, only so many tokens are kept, in a ring
+
+
+USERS_SITES: dict[str, Site] = {}  # those of every mixer that has been defined outside headwise
 
 
 class Mixer(nnx.Module):
@@ -58,7 +62,15 @@ class Mixer(nnx.Module):
 
     SITES: ClassVar[dict[str, Site]] = {}  # between `attention_input` and `head_output`, in their order
     SHORTCUTS: ClassVar = Shortcuts()
+    SCORING_SITES: ClassVar[tuple[str, ...]] = ()  # from which `scoring` forms any rows of its pattern
     output: Linear
+    # Outside `jit`, no compiler drops the pattern. A caller whose tap has no use for it turns this off.
+    taps_pairs = True
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if not cls.__module__.startswith(f"{__package__}."):
+            USERS_SITES.update(cls.SITES)
 
     def __call__(
         self, x: Float[Array, "batch position width"], layout: Layout, tap: Tap
@@ -69,18 +81,22 @@ class Mixer(nnx.Module):
     def mix_tokens(self, x: Array, layout: Layout, tap: Tap) -> Float[Array, "batch position head size"]:
         raise NotImplementedError
 
+    def scoring(self, sites: Mapping[str, Array], layout: Layout) -> Any:
+        """Returns an object whose `at(queries).pair_sites()` are the pattern's rows for those queries."""
+        raise NotImplementedError
+
     @staticmethod
     def axis_sizes(config: ModelConfig, layer: LayerConfig) -> dict[str, int]:
         """The axes of `SITES`, beyond or in place of the layer's `head`, `value_size` and `width`."""
         return {}
 
-    @staticmethod
-    def decoding_state(layer: LayerConfig) -> DecodingState | None:
+    @classmethod
+    def decoding_state(cls, layer: LayerConfig) -> DecodingState | None:
         """None if the mixer cannot decode from a cache."""
         return None
 
-    @staticmethod
-    def mixing_flops(layer: LayerConfig, length: int) -> float:
+    @classmethod
+    def mixing_flops(cls, layer: LayerConfig, length: int) -> float:
         """For one token, beyond those of its matrices: the mean over a text of `length` tokens."""
         return 0.0
 
@@ -97,3 +113,19 @@ class Mixer(nnx.Module):
 def mixer_named(name: str) -> type[Mixer]:
     """The class for one of `config.MIXERS`: the `MIXER` of the file of that name."""
     return import_module(f"{__package__}.{name}").MIXER
+
+
+def mixer_of(config: ModelConfig, layer: LayerConfig) -> type[Mixer]:
+    """The class that declares a layer's sites and state. A user's module that is no `Mixer` declares none."""
+    own = dict(getattr(config, "parts", ())).get(mixer_place(layer))
+    built = getattr(own.value, "func", own.value) if own else None  # it may be a `functools.partial`
+    if isinstance(built, type) and issubclass(built, Mixer):
+        return built
+    if layer.mixer == OWN_MIXER:
+        raise HeadwiseError(f"the mixer {OWN_MIXER!r} needs a subclass of headwise.models.Mixer as `mixer`")
+    return mixer_named(layer.mixer)
+
+
+def mixer_place(layer: LayerConfig) -> str:
+    """The key under which a config names the user's class for this layer."""
+    return "mixer" if layer.mixer == OWN_MIXER else layer.mixer

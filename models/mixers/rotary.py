@@ -11,7 +11,7 @@ from ..layout import Layout
 def frequencies(rotary: Rotary, size: int, length: int = 0) -> Float[np.ndarray, " pair"]:
     """Radians per position for each pair of channels, in float64. LongRoPE's depend on a text's `length`."""
     pairs = np.arange(size // 2)
-    plain = rotary.theta ** (-2.0 * pairs / size)
+    plain = rotary.theta ** (-2.0 * pairs / size) * (pairs < int(rotary.turning * size // 2))
     context = rotary.original_context or 0
     match rotary.scaling:
         case "none":
@@ -45,8 +45,7 @@ def rotate(
 ) -> Float[Array, "batch position head size"]:
     """Turns the first `size` channels, pairing channel i with channel i + size / 2."""
     # A float32 angle is off by 1e-4 at position 2,000, so the table is made in float64 on the host.
-    # No token's position exceeds its index, which bounds the table.
-    slots, rows = layout.keys.positions.shape[1], layout.positions
+    slots, rows = layout.reach, layout.positions
     angles = np.outer(np.arange(slots), frequencies(rotary, size))
     if (longest := rotary.longest_short_text) and slots > longest:
         angles = np.concatenate([angles, np.outer(np.arange(slots), frequencies(rotary, size, slots))])

@@ -40,7 +40,7 @@ def _read_attention(settings: Settings) -> ModelConfig:
     )
     config = usual.read({**settings, "head_dim": settings["qk_nope_head_dim"] + latent.shared_key_size})
     sharpening = 1 + _growth(config) * (rope_settings(settings).get("mscale_all_dim") or 0)
-    return replace(config, latent=latent, attention_scale=config.score_scale * sharpening**2)
+    return replace(config, latent=latent, attention_scale=config.layer(0).score_scale * sharpening**2)
 
 
 def _read(settings: Settings, is_grouped: bool, **routing: object) -> ModelConfig:
@@ -83,23 +83,23 @@ def _read_v3(settings: Settings) -> ModelConfig:
 
 
 def _write(config: ModelConfig) -> Settings:
-    settings = usual.write(config)
+    settings, own = usual.write(config), config.layer(0)
     settings["first_k_dense_replace"] = config.layers
     if latent := config.latent:
         settings |= {
             "kv_lora_rank": latent.kv_rank,
             "q_lora_rank": latent.query_rank,
-            "qk_nope_head_dim": config.head_size - latent.shared_key_size,
+            "qk_nope_head_dim": own.head_size - latent.shared_key_size,
             "qk_rope_head_dim": latent.shared_key_size,
-            "v_head_dim": config.value_size,
+            "v_head_dim": own.value_size,
             "rope_interleave": latent.interleaved,
         }
     if settings["rope_scaling"] and (growth := _growth(config)):
-        sharpening = abs(config.score_scale * config.head_size**0.5) ** 0.5
+        sharpening = abs(own.score_scale * own.head_size**0.5) ** 0.5
         settings["rope_scaling"] |= {"mscale_all_dim": round((sharpening - 1) / growth, 13)}
     if experts := config.experts:
         settings |= {
-            "intermediate_size": config.ffn_width,
+            "intermediate_size": own.ffn_width,
             "first_k_dense_replace": len(experts.dense_layers),
             "n_routed_experts": experts.count,
             "n_shared_experts": (experts.shared_width or 0) // experts.width,

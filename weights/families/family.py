@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...models.config import ModelConfig
+from ...models.config import LayerConfig, ModelConfig
 from ..files.tensor_files import Tensors
 from . import usual
 from .keys import Settings
@@ -14,7 +14,7 @@ class Stored:
     """A module or tensor in the files, and the decoder's modules or parameters that it holds.
 
     `{layer}` and `{expert}` stand for numbers. Several `parts` are fused along the output axis, and
-    interleaved if the config field named by `groups` says so: all of group 0's parts, then group 1's.
+    interleaved if the layer's size named by `groups` says so: all of group 0's parts, then group 1's.
     """
 
     name: str
@@ -22,6 +22,11 @@ class Stored:
     transposed: bool = False
     groups: str | None = None
     only_if: Callable[[ModelConfig], object] = lambda _: True
+    mixer: str | None = None  # of the layers that have it; by default, a mixer's parts are attention's
+
+    def is_in(self, layer: LayerConfig) -> bool:
+        usual = "attention" if self.parts.startswith(".attention.") else layer.mixer
+        return layer.mixer == (self.mixer or usual)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,14 +1,13 @@
 """Gemma 2 and 3 norm both sides of each sublayer. Gemma 2 caps scores and logits; Gemma 3 has a QK-norm."""
 
-import re
 from dataclasses import replace
 from functools import partial
 
 from ...models.config import ModelConfig
-from ..files.tensor_files import Tensors
 from . import llama, usual
 from .family import Family, Stored
 from .keys import Settings
+from .multimodal import text_settings, text_tensors
 from .rope import read_by_layer_type, write_rope_by_layer_type
 
 _DEFAULTS = {
@@ -47,24 +46,8 @@ def _read_gemma3(settings: Settings) -> ModelConfig:
 
 
 def _write(config: ModelConfig) -> Settings:
-    scalar = round((config.score_scale or 1) ** -2)
+    scalar = round((config.first_attention.score_scale or 1) ** -2)
     return usual.write(config, needs_window=True) | {"query_pre_attn_scalar": scalar}
-
-
-def _text_settings(published: Settings) -> Settings:
-    """As in transformers, the whole model says whether the head is tied, and caps no logits."""
-    shared = {key: value for key, value in published.items() if key.endswith(("_token_id", "_embeddings"))}
-    whole = {"tie_word_embeddings": True, "final_logit_softcapping": None} | shared
-    return {**(published.get("text_config") or {}), **whole}
-
-
-def _text_tensors(tensors: Tensors, _: ModelConfig) -> Tensors:
-    """A checkpoint that also sees images has its text model under a longer name."""
-    return {
-        re.sub(r"^(model\.)?language_model\.(model\.)?", "", name): read
-        for name, read in tensors.items()
-        if not re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", name)
-    }
 
 
 GEMMA2 = Family(
@@ -98,6 +81,6 @@ GEMMA3 = replace(
     },
     read=_read_gemma3,
     write=lambda config: {**_write(config), **write_rope_by_layer_type(config)},
-    part_of=("gemma3", _text_settings),
-    prepare=_text_tensors,
+    part_of=("gemma3", partial(text_settings, tie_word_embeddings=True, final_logit_softcapping=None)),
+    prepare=text_tensors,
 )

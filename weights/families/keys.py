@@ -20,7 +20,7 @@ KEYS = {
     "ffn_width": ["intermediate_size", "ffn_dim", "n_inner"],
     "activation": ["hidden_act", "hidden_activation", "activation_function"],
     "tied_embeddings": ["tie_word_embeddings"],
-    "norm_eps": ["rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon"],
+    "norm_eps": ["rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps"],
     "norm_affine": ["layer_norm_elementwise_affine"],
     "parallel_residual": ["use_parallel_residual"],
     "qkv_bias": ["qkv_bias", "attention_bias", "enable_bias"],
@@ -60,5 +60,7 @@ def read_keys(settings: Settings) -> dict[str, Any]:
 
 def write_keys(config: ModelConfig) -> Settings:
     activation = next(name for name, ours in _ACTIVATIONS.items() if ours == config.activation)
-    fields = vars(config) | {"activation": activation, "attention_scale": config.score_scale}
+    first = config.first_attention  # a family whose layers differ says so in keys of its own
+    fields = vars(config) | {name: getattr(first, name) for name in ("kv_heads", "head_size", "ffn_width")}
+    fields |= {"activation": activation, "attention_scale": first.score_scale}
     return {key: fields[field] for field, keys in KEYS.items() for key in keys}

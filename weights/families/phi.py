@@ -16,7 +16,7 @@ def _read(settings: Settings) -> ModelConfig:
     elif kind not in ("default", "longrope"):
         raise HeadwiseError(f"phi3 has the rope types default and longrope, not {kind!r}")
     config = usual.read(settings)
-    if config.longest_short_text and config.head_size != config.width // config.heads:
+    if config.longest_short_text and config.layer(0).head_size != config.width // config.heads:
         raise HeadwiseError("with longrope, phi3's heads must fill the width")
     return config
 

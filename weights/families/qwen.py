@@ -50,7 +50,7 @@ def _read_qwen2_moe(settings: Settings) -> ModelConfig:
 
 
 def _write(config: ModelConfig) -> Settings:
-    return usual.write(config) | {"intermediate_size": config.ffn_width}
+    return usual.write(config) | {"intermediate_size": config.layer(0).ffn_width}
 
 
 QWEN2 = Family(

@@ -46,6 +46,11 @@ def read_rope(settings: Settings) -> Rotary:
             return plain
         case "linear":
             return replace(plain, scaling="linear", factor=rope["factor"])
+        case "proportional":
+            slowed = {"scaling": "linear", "factor": rope["factor"]} if rope.get("factor", 1) != 1 else {}
+            return Rotary(
+                theta=plain.theta, turning=rope.get("partial_rotary_factor", plain.fraction), **slowed
+            )
         case "llama3":
             return stretched(
                 factor=rope["factor"],
@@ -69,7 +74,8 @@ def read_rope(settings: Settings) -> Rotary:
                 amplitude=rope.get("attention_factor") or _longrope_amplitude(factor, original),
             )
     raise HeadwiseError(
-        f"the rope type {kind!r} is not supported; these are: default, linear, llama3, yarn, longrope"
+        f"the rope type {kind!r} is not supported; these are: default, linear, llama3, yarn, longrope, "
+        "proportional"
     )
 
 
@@ -119,6 +125,8 @@ def write_rope_by_layer_type(config: ModelConfig) -> Settings:
 
 
 def _scaling(rotary: Rotary, context: int) -> dict[str, Any]:
+    if rotary.turning != 1:
+        return {"rope_type": "proportional", "partial_rotary_factor": rotary.turning, "factor": rotary.factor}
     if rotary.scaling == "none":
         return {"rope_type": "default"}
     if original := rotary.longest_short_text:  # Phi-3 in transformers 4 takes these three keys and no other

@@ -33,6 +33,7 @@ class _Entry:
     by_expert: bool
     transposed: bool
     groups: int
+    taps: int  # if not 0, the files have [channel, 1, tap] for what is flat in the decoder
 
     def _output_axis(self, shape: tuple[int, ...]) -> int:
         return len(shape) - (2 if is_matrix(self.parts[0], len(shape)) else 1)
@@ -46,13 +47,17 @@ class _Entry:
         axis = self._output_axis(shape)
         sizes = [shapes[part][self.by_expert + axis] for part in self.parts]
         expected = self._as_stored((*shape[:axis], sum(sizes), *shape[axis + 1 :]))
+        if self.taps:
+            expected = (sum(sizes) // self.taps, 1, self.taps)
         values = [tensors[name]() for name in self.names]
         for name, value in zip(self.names, values, strict=True):
             if value.shape != expected:
                 raise HeadwiseError(f"tensor {name} has shape {value.shape}; the config implies {expected}")
         if self.by_expert:
             return [np.stack(values, out=aligned_empty(shapes[self.parts[0]], np.result_type(*values)))]
-        value = values[0].transpose(self._as_stored(tuple(range(len(shape)))))
+        value = (
+            values[0].ravel() if self.taps else values[0].transpose(self._as_stored(tuple(range(len(shape)))))
+        )
         grouped = value.reshape(*shape[:axis], self.groups, -1, *shape[axis + 1 :])
         pieces = np.split(grouped, np.cumsum(sizes[:-1], dtype=int) // self.groups, axis=axis + 1)
         return [piece.reshape(shapes[part]) for part, piece in zip(self.parts, pieces, strict=True)]
@@ -65,23 +70,27 @@ class _Entry:
         axis = self._output_axis(shape)
         grouped = [each.reshape(*shape[:axis], self.groups, -1, *shape[axis + 1 :]) for each in values]
         value = np.concatenate(grouped, axis=axis + 1).reshape(*shape[:axis], -1, *shape[axis + 1 :])
+        if self.taps:
+            return [value.reshape(-1, 1, self.taps)]
         return [value.transpose(self._as_stored(tuple(range(len(shape)))))]
 
 
 def _entries(family: Family, config: ModelConfig, shapes: Shapes) -> Iterator[_Entry]:
+    layers = config.each_layer
     for stored in (each for each in family.tensors if each.only_if(config)):
         by_expert = "{expert}" in stored.name
         experts = range(config.experts.count if by_expert and config.experts else 1)
-        for layer in range(config.layers if "{layer}" in stored.name else 1):
+        for layer, own in enumerate(layers if "{layer}" in stored.name else layers[:1]):
             for suffix in ("", ".weight", ".bias"):
                 parts = tuple(
                     (f"blocks.{layer}{part}" if part[0] == "." else part) + suffix
                     for part in stored.parts.split()
                 )
-                if all(part in shapes for part in parts):
+                if all(part in shapes for part in parts) and stored.is_in(own):
                     names = tuple(stored.name.format(layer=layer, expert=each) + suffix for each in experts)
-                    groups = attrgetter(stored.groups)(config) if stored.groups else 1
-                    yield _Entry(names, parts, by_expert, stored.transposed, groups)
+                    groups = attrgetter(stored.groups)(own) if stored.groups else 1
+                    taps = own.taps * parts[0].endswith("convolution.weight")
+                    yield _Entry(names, parts, by_expert, stored.transposed, groups, taps)
 
 
 def _resolve_tying(family: Family, config: ModelConfig, tensors: Tensors) -> ModelConfig:

@@ -1,16 +1,18 @@
 """Between a Hugging Face `config.json` and a `ModelConfig`."""
 
+import re
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
 import pydantic
 
-from ...models.config import ModelConfig
+from ...models.config import ModelConfig, Rotary
 from ...models.errors import HeadwiseError
 from ...models.own_parts import own_parts
 from . import FAMILIES
 from .family import Family
+from .hybrid import resolved_sizes
 from .keys import KEYS, Settings
 from .unsupported import unsupported_architecture
 
@@ -26,7 +28,8 @@ def validate_config(fields: Settings) -> ModelConfig:
         return _CONFIG.validate_python(fields, extra="forbid")
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
+        # A setting that takes one value or a list has the type that was tried among its place's parts.
+        where = ".".join(str(part) for part in first["loc"] if not re.search(r"^(int|bool)$|\[", str(part)))
         cause = first["msg"].removeprefix("Value error, ")
         raise HeadwiseError(f"{where}: {cause}" if where else cause) from None
 
@@ -52,7 +55,8 @@ def read_config(published: Settings) -> ModelConfig:
         if not isinstance(published.get("text_config") or {}, dict):
             raise HeadwiseError("text_config must be a table of settings")
         published = family.part_of[1](published)
-    if published.get("is_causal") is False or published.get("use_bidirectional_attention"):
+    is_bidirectional = published.get("use_bidirectional_attention") not in (None, False, "vision")
+    if published.get("is_causal") is False or is_bidirectional:
         setting = "is_causal is false" if published.get("is_causal") is False else "it is bidirectional"
         raise HeadwiseError(f"{setting}, so tokens attend to later ones; headwise runs causal models only")
     given = {key: published[alias] for alias, key in family.aliases if alias in published} | dict(published)
@@ -116,14 +120,16 @@ def write_config(config: ModelConfig, family: str | None = None) -> dict[str, An
 
 def _arithmetic(config: ModelConfig) -> ModelConfig:
     """With one spelling for what can be said in several ways, and for what is never used."""
-    experts = config.experts
+    experts, first = config.experts, config.first_attention
     if experts and experts.top_groups == experts.groups:
         experts = replace(experts, groups=1, top_groups=1, group_top_k=1)
     return replace(
         config,
-        attention_scale=float(f"{config.score_scale:.10g}"),  # some families store a root of it
+        attention_scale=float(f"{first.score_scale:.10g}"),  # some families store a root of it
+        recurrent=resolved_sizes(config),
+        rotary=Rotary(fraction=0.0) if config.rotary and not config.rotary.fraction else config.rotary,
         experts=experts,
-        latent=config.latent and replace(config.latent, value_size=config.value_size),
+        latent=config.latent and replace(config.latent, value_size=first.value_size),
         window_rotary=None if config.window_rotary == config.rotary else config.window_rotary,
         ffn_width=config.ffn_width if len(config.sparse_layers) < config.layers else 1,
         full_attention_layers=config.full_attention_layers if config.window else (),

@@ -11,14 +11,18 @@ from .keys import Settings
 # What the decoder lacks, and how a config shows it: by a setting in use, a layer's type, or its class.
 _MISSING = {
     "an encoder": r"is_encoder_decoder|ForMaskedLM|model_type:(\w*bert\w*|t5)$",
-    "linear attention": r"linear_(attention|attn|num|key|conv)|model_type:(rwkv|minimax$|\w*xlstm)",
-    "state-space or recurrent layers": r"mamba|ssm_|^state_size|lru_width",
-    "convolutional layers": r"^conv_L_cache|layer_types:conv$",
+    "a recurrence other than gated DeltaNet and Mamba-2": (
+        r"^(linear_attn_config|lru_width|mamba_dt_rank)|model_type:(rwkv|minimax$|\w*xlstm|(falcon_)?mamba$)"
+    ),
     "attention in chunks": r"attention_chunk_size|chunked_attention",
     "sparse attention with an indexer": r"^index_topk",
     "ALiBi positions": r"^alibi|model_type:(bloom|mpt)$",
-    "an embedding for each layer": r"per_layer_input",
-    "keys and values shared between layers": r"^num_kv_shared_layers",
+}
+_HYBRIDS = {
+    r"^linear_(num|key|conv|attn)": "qwen3_next",
+    r"mamba|ssm_|^state_size": "granitemoehybrid",
+    r"^conv_L_cache": "lfm2",
+    r"per_layer_input|^num_kv_shared_layers": "gemma4_text",
 }
 _QUANTISATIONS = {"fp8": "FP8", "fbgemm_fp8": "FP8", "mxfp4": "MXFP4", "gptq": "GPTQ", "awq": "AWQ"}
 # Some tools say it in a file of their own, and leave the config as it was.
@@ -47,6 +51,9 @@ def _signs(published: Settings) -> list[str]:
 def _nearest(model_type: str, signs: list[str]) -> str:
     if "kv_lora_rank" in signs:
         return "deepseek_v3"
+    for pattern, family in _HYBRIDS.items():
+        if any(re.search(pattern, sign) for sign in signs):
+            return family
     has_experts = any(re.fullmatch(r"(num|n)_\w*experts\w*", sign) for sign in signs)
     alike = [
         name for name, each in FAMILIES.items() if ("num_experts_per_tok" in each.defaults) == has_experts

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...models.config import Experts, ModelConfig
 from .keys import Settings, read_keys, write_keys
-from .rope import read_rope, write_rope
+from .rope import ROPE_DEFAULTS, read_rope, write_rope
 from .window import with_window, write_window
 
 # What GPT-2 and its early successors share.
@@ -28,12 +28,17 @@ def read(settings: Settings, slides: Callable[[int], bool] = lambda _: True, /, 
     experts = Experts(
         count=count,
         top_k=settings["num_experts_per_tok"],
-        width=settings.get("moe_intermediate_size", config.ffn_width),
+        width=settings.get("moe_intermediate_size", config.layer(0).ffn_width),
         renormalise=settings.get("norm_topk_prob", True),
         shared_width=settings.get("shared_expert_intermediate_size"),
         dense_layers=dense,
     )
     return replace(config, experts=experts)
+
+
+def without_positions(settings: Settings) -> Settings:
+    """The settings of a model whose layers get no positions at all."""
+    return {**settings, **ROPE_DEFAULTS, "partial_rotary_factor": 0.0}
 
 
 def write(config: ModelConfig, *, needs_window: bool = False) -> dict[str, Any]:
@@ -45,7 +50,7 @@ def write(config: ModelConfig, *, needs_window: bool = False) -> dict[str, Any]:
         "num_experts": experts.count,
         "num_local_experts": experts.count,
         "num_experts_per_tok": experts.top_k,
-        "intermediate_size": config.ffn_width if experts.dense_layers else experts.width,
+        "intermediate_size": config.layer(0).ffn_width if experts.dense_layers else experts.width,
         "moe_intermediate_size": experts.width,
         "shared_expert_intermediate_size": experts.shared_width,
         "norm_topk_prob": experts.renormalise,

@@ -4,7 +4,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from ...models.block import Block
 from ...models.config import ModelConfig
+from ...models.errors import HeadwiseError
 
 Part = Literal["keys", "values"]
 PARTS: tuple[Part, ...] = ("keys", "values")
@@ -43,9 +45,9 @@ class Channels(NamedTuple):
             heads[..., self._stop : self._stop + self.blocks] = np.imag(flat)
 
 
-def channel_sets(config: ModelConfig) -> tuple[Channels, ...]:
+def channel_sets(block: Block) -> tuple[Channels, ...]:
     """Returns sets that together cover a key's channels and a value's."""
-    size, turned = config.head_size, config.rotary_size
+    config, size, turned = block.config, block.layer_config.head_size, block.layer_config.rotary_size
     is_clipped = config.clip_qkv is not None
     keys_limited = is_clipped or config.qk_norm is not None
 
@@ -57,6 +59,22 @@ def channel_sets(config: ModelConfig) -> tuple[Channels, ...]:
     if turned < size:
         sets.append(unturned("keys", turned, False, keys_limited))
     return (*sets, unturned("values", 0, config.attention_gate == "element", is_clipped))
+
+
+def require_own_keys(config: ModelConfig, what: str, advice: str = "") -> None:
+    """Refuses a model whose layers cannot be merged one by one, or their keys apart from their values."""
+    obstacles = {
+        "shares keys between layers": config.kv_from,
+        "uses keys as values": config.keys_as_values,
+        "norms its values": config.value_norm,
+        "has an embedding for each layer": config.layer_embedding,
+    }
+    for obstacle in filter(obstacles.get, obstacles):
+        raise HeadwiseError(f"this model {obstacle}, which {what} cannot follow{advice}")
+
+
+def require_fittable(config: ModelConfig) -> None:
+    require_own_keys(config, "a fit of KV heads", "; the KV method mean can average them")
 
 
 def limits(config: ModelConfig) -> list[str]:

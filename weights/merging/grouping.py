@@ -30,7 +30,7 @@ def importance(heads: Heads, seen: Survey) -> Float[np.ndarray, " head"]:
 
 def pair_costs(heads: Heads, seen: Survey) -> Float[np.ndarray, "kv_head kv_head"]:
     """Estimates the error in the layer's output if two KV heads alone were merged."""
-    count = heads.config.kv_heads
+    count = heads.own.kv_heads
     weight = importance(heads, seen).reshape(count, -1)
     costs = np.zeros((count, count))
     for channels, summed in seen.covariance.items():

@@ -17,7 +17,7 @@ class Heads:
     """A float32 copy of a block's attention weights, which can be changed and then made into a block."""
 
     def __init__(self, block: Block) -> None:
-        self.block, self.config = block, block.config
+        self.block, self.config, self.own = block, block.config, block.layer_config
         stored = fetch(parameter_values(block.attention))
         self.values: dict[str, np.ndarray] = {name: each.astype(np.float32) for name, each in stored.items()}
 
@@ -46,7 +46,7 @@ class Heads:
         if part == "keys":
             return self._projection("q")
         output = self.values["output.weight"].astype(float)
-        return output.reshape(len(output), self.config.heads, -1).swapaxes(0, 1)
+        return output.reshape(len(output), self.own.heads, -1).swapaxes(0, 1)
 
     def set_readers(self, part: Part, heads: np.ndarray) -> None:
         if part == "keys":
@@ -58,13 +58,13 @@ class Heads:
         """Gives the heads of each group the same gains, if they have gains of their own."""
         for name, value in self.values.items():
             if name.startswith("k_norm") and self.config.qk_norm == "projection":
-                groups = value.reshape(kv_heads, -1, self.config.head_size)
+                groups = value.reshape(kv_heads, -1, self.own.head_size)
                 groups[:] = groups.mean(1, keepdims=True)
 
     def _projection(self, name: str) -> np.ndarray:
         columns = [self.values[key] for key in (f"{name}.weight", f"{name}.bias") if key in self.values]
         matrix = np.column_stack(columns).astype(float)
-        return matrix.reshape(-1, self.config.head_size, matrix.shape[1]).swapaxes(1, 2)
+        return matrix.reshape(-1, self.own.head_size, matrix.shape[1]).swapaxes(1, 2)
 
     def _set_projection(self, name: str, heads: np.ndarray) -> None:
         matrix, width = heads.swapaxes(1, 2).reshape(-1, heads.shape[1]), self.config.width

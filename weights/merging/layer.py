@@ -27,9 +27,13 @@ class Grouped(NamedTuple):
     seen: Survey
 
 
-def grouped(block: Block, streams: Streams, kv_heads: int) -> Grouped:
-    heads, seen = Heads(block), summed(survey(block, *batch) for batch in streams)
-    groups = np.arange(block.config.kv_heads).reshape(kv_heads, -1)
+def surveyed(block: Block, streams: Streams) -> Survey:
+    return summed(survey(block, *batch) for batch in streams)
+
+
+def grouped(block: Block, seen: Survey, kv_heads: int) -> Grouped:
+    heads = Heads(block)
+    groups = np.arange(block.layer_config.kv_heads).reshape(kv_heads, -1)
     if kv_heads > 1:
         groups = cheapest_groups(pair_costs(heads, seen), kv_heads)
     order = groups.ravel()
@@ -69,7 +73,7 @@ class _Basis(NamedTuple):
 def shared(layer: Grouped, streams: Streams, parts: Collection[Part]) -> Heads:
     """Returns the layer with `parts` merged, and each head's own map folded into its readers."""
     heads, count = Heads(layer.block), len(layer.groups)
-    sets = [each for each in channel_sets(layer.block.config) if each.part in parts]
+    sets = [each for each in channel_sets(layer.block) if each.part in parts]
     bases = {each: _Basis.of(heads, each, count) for each in sets if not each.signs_only}
     maps = {channels: basis.to_coordinates() for channels, basis in bases.items()}
     seen = summed(spreads(layer.block, *batch, maps) for batch in streams)
@@ -99,7 +103,7 @@ def _by_fit(
     if channels.part == "keys":
         reading = reading * importance(heads, layer.seen)[:, None, None]
     shared, own = shared_head(
-        wanted.repeat(layer.block.config.kv_ratio, axis=2),
+        wanted.repeat(heads.own.heads // heads.own.kv_heads, axis=2),
         with_floor(spread, _LEAST_SPREAD + spread.shape[-1] / layer.seen.tokens),
         with_floor(reading, 1e-6).reshape(blocks, count, -1, size, size).swapaxes(0, 1),
     )
@@ -119,7 +123,7 @@ def _by_signs(heads: Heads, layer: Grouped, channels: Channels) -> tuple[np.ndar
         signs = np.ones_like(signs)
     writers = channels.take(heads.writers(channels.part))
     mean = np.einsum("gbm,gmibs->gbsi", signs / members, writers.reshape(count, members, *writers.shape[1:]))
-    return mean, signs.repeat(config.kv_ratio, axis=2)[..., None, None]
+    return mean, signs.repeat(heads.own.heads // heads.own.kv_heads, axis=2)[..., None, None]
 
 
 def corrected(

@@ -55,7 +55,7 @@ class Survey(NamedTuple):
 @jax.jit
 def survey(block: Block, x: Stream, mask: Mask) -> Survey:
     sites, covariance, queries = _sites(block, x, mask), {}, {}
-    for channels in channel_sets(block.config):
+    for channels in channel_sets(block):
         values = _centred(_of_part(sites, channels), mask.at[:, 0].set(False))  # BOS is an outlier
         covariance[channels] = _einsum("wpgbs,wphbt->bgsht", values, values.conj())
         if channels.part == "keys":
@@ -119,7 +119,10 @@ def regression(
     config, wanted, sites = block.config, _sites(intact_block, intact, mask), _sites(block, x, mask)
     error = wanted["attention_output"] - sites["attention_output"]
     stream = wanted["attention_output"]
-    if config.norm_placement in ("pre", "post"):  # an output that is normed cannot make up for the stream
+    if block.layer_config.norm_placement in (
+        "pre",
+        "post",
+    ):  # an output that is normed cannot make up for the stream
         error, stream = error + (intact - x) / config.residual_scale, stream + intact / config.residual_scale
     inputs = sites["head_output"].reshape(*mask.shape, -1)
     if config.output_bias:

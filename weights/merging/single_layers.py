@@ -1,6 +1,7 @@
 """Models in which only one layer's keys, values or both are merged."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import product
 
 from flax import nnx
 
@@ -8,34 +9,42 @@ from ...models.block import Block
 from ...models.decoder import Decoder
 from .channels import PARTS, Part
 from .heads import Heads
-from .layer import corrected, grouped, shared
+from .layer import corrected, grouped, shared, surveyed
 from .streams import embedded
 from .windows import Windows
 
 # What is merged, by name.
 CHOICES: dict[str, tuple[Part, ...]] = {"keys": ("keys",), "values": ("values",), "both": PARTS}
-# A layer's number, and a model for each of `CHOICES`. Merged heads are copies, so the config is unchanged.
+# A layer's number, and its models: by number of KV heads, and then by what is merged. Merged heads are
+# copies, so the config is unchanged.
 Variants = tuple[int, list[Decoder]]
 
 
-def averaged_alone(model: Decoder, kv_heads: int, layers: Collection[int]) -> Iterator[Variants]:
-    for layer in sorted(layers):
-        blocks = (_averaged(model.blocks[layer], kv_heads, parts) for parts in CHOICES.values())
-        yield layer, [_with_block(model, layer, block) for block in blocks]
-
-
-def fitted_alone(
-    model: Decoder, kv_heads: int, layers: Collection[int], batches: Sequence[Windows]
+def merged_alone(
+    model: Decoder,
+    counts: Mapping[int, Sequence[int]],
+    choices: Sequence[str],
+    batches: Sequence[Windows] | None,
 ) -> Iterator[Variants]:
-    """A layer's variants have the same groups, and each has its own output projection."""
+    """`counts` are the numbers of KV heads to try, by layer. Without `batches` to fit on, heads are averaged.
+
+    A layer's variants with one number have the same groups, and each has its own output projection.
+    """
+    merged = [CHOICES[name] for name in choices]
+    if batches is None:
+        for layer in sorted(counts):
+            blocks = (_averaged(model.blocks[layer], *each) for each in product(counts[layer], merged))
+            yield layer, [_with_block(model, layer, block) for block in blocks]
+        return
     with embedded(model, batches) as streams:
-        for layer in range(max(layers, default=-1) + 1):
+        for layer in range(max(counts, default=-1) + 1):
             block = model.blocks[layer]
-            if layer in layers:
-                groups = grouped(block, streams, kv_heads)
+            if layer in counts:
+                seen = surveyed(block, streams)
+                groupings = [grouped(block, seen, kv_heads) for kv_heads in counts[layer]]
                 blocks = (
                     corrected(shared(groups, streams, parts), streams, block, streams, advances_intact=False)
-                    for parts in CHOICES.values()
+                    for groups, parts in product(groupings, merged)
                 )
                 yield layer, [_with_block(model, layer, each) for each in blocks]
             streams.advance(block)

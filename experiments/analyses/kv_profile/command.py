@@ -8,7 +8,6 @@ from ...runs.options import ModelOptions, RunOptions
 from ..options import (
     FITTED_REPEATS,
     FITTED_TOKENS,
-    KvHeads,
     KvMethod,
     Layers,
     MaxLength,
@@ -17,7 +16,7 @@ from ..options import (
     TextOptions,
 )
 
-_RECALL_LENGTH, _RECALL_DEPTHS, _RECALL_SAMPLES = 256, (0.0, 1.0), 4
+_RECALL_SAMPLES = 4
 
 
 @command(TEST)
@@ -25,7 +24,9 @@ def kv_profile(
     model: ModelOptions,
     texts: TextOptions,
     *,
-    kv_heads: KvHeads = None,
+    kv_heads: Annotated[
+        int | None, Option("The number of key-value (KV) heads that a layer is to have.", "N")
+    ] = None,
     kv_method: KvMethod = "fitted",
     layers: Layers = "all",
     scored: Annotated[
@@ -47,18 +48,19 @@ def kv_profile(
     """
     from ....models.custom import require_stock
     from ....models.decoder import Decoder
-    from ....weights.merging.channels import limits
+    from ....weights.merging.channels import limits, require_own_keys
     from ....weights.merging.model import fitting_bytes
-    from ....weights.merging.pooling import fewer_kv_heads
+    from ....weights.merging.pooling import can_merge, fewer_kv_heads
     from ....weights.merging.windows import cut_windows, token_count, window_notes
     from ...inputs.lists import format_numbers
     from ...runs.stages import start_analysis
     from ..calibration import AVERAGING_NOTE, calibration_tokens, fitted_on, is_fit, token_stream
     from ..corpus import PROSE, TEXTS_FILE, load_texts, own_samples, packaged_texts, texts_input, texts_table
+    from ..layers import layers_with
     from ..openings import open_texts
     from ..retrieval.tasks import Tasks
     from . import report
-    from .measure import measure_kv_profile
+    from .measure import RECALL_DEPTHS, RECALL_LENGTH, measure_kv_profile
 
     is_fitted = is_fit(kv_method, max_tokens, repeats)
     if scored < 1 or max_length < 1:
@@ -68,9 +70,13 @@ def kv_profile(
     built = model.model if isinstance(model.model, Decoder) else Decoder(config, rngs=None)
     require_stock(built, "a merged layer")
     allowed = fewer_kv_heads(config, subject.name, "merge")
+    require_own_keys(config, "a merge of one layer's keys or values alone")
     if (kv_heads := allowed[-1] if kv_heads is None else kv_heads) not in allowed:
         choices = ", ".join(map(str, allowed))
-        raise HeadwiseError(f"kv_heads cannot be {kv_heads}: {config.kv_heads} KV heads merge to {choices}")
+        raise HeadwiseError(f"kv_heads cannot be {kv_heads}: this model's KV heads merge to {choices}")
+    layers, left_out = layers_with(
+        layers, lambda at: can_merge(config, at, kv_heads), f"KV heads that merge to {kv_heads}"
+    )
 
     first_rows = {text: row for row, text in reversed(list(enumerate(given.texts)))}
     distinct = sorted(first_rows.values())
@@ -89,16 +95,16 @@ def kv_profile(
         calibration = cut_windows(encoded, config, bos, max_tokens, repeats=repeats)
         notes = [fitted_on(token_count(calibration), repeats, source)]
         notes += limits(config) + window_notes(calibration, config)
-    suite, length = None, min(_RECALL_LENGTH, config.context)
+    suite, length = None, min(RECALL_LENGTH, config.context)
     if retrieval:
         tasks = Tasks(
             subject.tokenizer, token_stream([given.texts[row] for row in chosen], subject.tokenizer)
         )
         if possible := tasks.possible(length):
-            suite = tasks.draw(possible, [length], _RECALL_DEPTHS, _RECALL_SAMPLES, run.seed)
+            suite = tasks.draw(possible, [length], RECALL_DEPTHS, _RECALL_SAMPLES, run.seed)
         else:
             notes.append("The model's context or vocabulary is too small to measure retrieval.")
-    more = fitting_bytes(config, kv_heads, subject.dtype) if is_fitted else 0
+    more = fitting_bytes(config, dict.fromkeys(layers, kv_heads), subject.dtype) if is_fitted else 0
     subject.require_memory(room, rows=3 * count * len(layers), distributions=False, more=more)
 
     options = {"kv_heads": kv_heads, "kv_method": kv_method, "layers": format_numbers(layers)}
@@ -112,4 +118,4 @@ def kv_profile(
         )
         is_scored = [row in tokens for row in range(len(whole))]
         tables["texts"] = texts_table(given, list(map(len, whole)), scored=is_scored)
-        return staged.finish(report, tables, notes + report.notes(tables) + given.notes)
+        return staged.finish(report, tables, left_out + notes + report.notes(tables) + given.notes)

@@ -33,6 +33,10 @@ def with_pooling(content: dict[str, Any], options: Pooling, code: Code) -> dict[
     if (model := options.pool) is None:
         return content
     config = open_checkpoint(model, options.revision or None, code).config
+    if not isinstance(config.kv_heads, int):
+        raise HeadwiseError(
+            f"the layers of {model} differ in their KV heads, so it has no one ratio to pool from"
+        )
     counts = [config.kv_heads, *reversed(fewer_kv_heads(config, model, "pool"))]
     path = Path(model).expanduser()
     start: dict[str, Any] = {"from": str(path.absolute()) if path.is_dir() else os.fspath(model)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from ....models.decoder import Decoder
 from ....models.errors import HeadwiseError
 from ....models.layout import Layout
+from ....models.stream import Stream, residual_of
 from ...engine.batching import Progress, collect
 from ...engine.caching import Cache
 from ...engine.passes import run_layers
@@ -22,7 +23,10 @@ from .pairs import Aligned, PromptPair, Shape
 
 
 class Estimated(NamedTuple):
-    """As `Patched`. The positions of all prompts end together, and without `by_position` there is one."""
+    """As `Patched`. The positions of all prompts end together, and without `by_position` there is one.
+
+    A layer that has fewer units than another has NaN for the rest.
+    """
 
     effects: Float[np.ndarray, "pair layer unit position"]
     clean: Float[np.ndarray, " pair"]
@@ -67,8 +71,8 @@ def estimated_patches(
         model, pairs, site, layers, bos=bos, direction=direction, metric=metric, is_integrated=bool(steps)
     )
     longest = max(len(pair.patched) for pair in job.pairs) if by_position else 1
-    count = job.units.count_in(model.config, layers)
-    effects = np.zeros((len(pairs), len(layers), count, longest), np.float32)
+    counts = np.array([job.units.count_in(model.config, [layer]) for layer in layers])
+    effects = np.zeros((len(pairs), len(layers), counts.max(), longest), np.float32)
     totals = np.zeros((len(pairs), 3), np.float32)
     calls = (
         (batch.numbers, batch.key, partial(_estimates, job, batch.pairs, shape, layers, by_position, steps))
@@ -82,6 +86,7 @@ def estimated_patches(
         totals[numbers], effects[numbers, ..., -of_tail.shape[-1] :] = values[:, :3], of_tail
         if progress is not None:
             progress((done := done + len(numbers)) / len(pairs))
+    effects[:, np.arange(counts.max()) >= counts[:, None]] = np.nan
     if by_position:
         for row, pair in zip(effects, job.pairs, strict=True):
             row[..., ~pair.has_position(np.arange(-longest, 0))] = np.nan
@@ -98,19 +103,19 @@ def _estimates(
 ) -> list[Float[Array, "pair value"]]:
     """The two intact scores; and the estimate for the embeddings, and then those for the units."""
     model, run = job.flat_model, run_intact(job, pairs, shape, layers)
-    units = (job.units.count_in(model.config, layers),) if job.units.unit else ()
+    units = {layer: (job.units.count_in(model.config, [layer]),) for layer in layers if job.units.unit}
     nodes, weights = np.polynomial.legendre.leggauss(steps) if steps else ([-1.0], [2.0])
     total = None
     for node, weight in zip(nodes, weights, strict=True):
         inputs = [*(layer.input for layer in run.layers), run.last_stream]
         if steps:  # with the embeddings moved towards the donor's
-            x = inputs[0] + float(node + 1) / 2 * run.embedding_change
+            x = _moved(inputs[0], run.embedding_change, float(node + 1) / 2)
             inputs = [x, *(x for _, x, _ in run_layers(model, x, run.run_tails, 0, model.config.layers))]
         gradient, by_layer = gradient_of(run.metric, inputs.pop()), {}
         for layer in reversed(range(model.config.layers)):
             intact = run.layers[layer]._replace(input=inputs.pop())
             gradient, by_layer[layer] = _pull_back(
-                model.blocks[layer], run.layout, intact, gradient, job.added_at, units
+                model.blocks[layer], run.layout, intact, gradient, job.added_at, units.get(layer, ())
             )
         products = [by_layer[layer] for layer in layers]
         total = _added(total, float(weight) / 2, gradient, run.embedding_change, products, shape, by_position)
@@ -118,34 +123,42 @@ def _estimates(
     return [run.scores, total]
 
 
+@jax.jit
+def _moved(x: Stream, change: Stream, share: float) -> Any:
+    return jax.tree.map(lambda start, step: start + share * step, x, change)
+
+
 @partial(jax.jit, static_argnames=("site", "units"))
 def _pull_back(
-    block: Stage, layout: Layout, intact: IntactLayer, gradient: Array, site: str, units: tuple[int, ...]
-) -> tuple[Float[Array, "pair tail width"], Float[Array, "pair tail unit"]]:
+    block: Stage, layout: Layout, intact: IntactLayer, gradient: Stream, site: str, units: tuple[int, ...]
+) -> tuple[Any, Float[Array, "pair tail unit"]]:
     """From the gradient at a layer's output: that at its input, and that of the patch's mask, at 0."""
 
-    def run(x: Array, mask: Array) -> Array:
+    def run(x: Stream, mask: Array) -> Stream:
         edits = {site: [intact.patch._replace(mask=mask[:, None])]} if intact.patch else None
         return run_compared_block(block, x, layout, tails=intact.tails, edits=edits)[0]
 
-    nothing = jnp.zeros((*gradient.shape[:2], *units), gradient.dtype)
+    nothing = jnp.zeros_like(stream := residual_of(gradient), shape=(*stream.shape[:2], *units))
     to_input, to_mask = jax.vjp(run, intact.input, nothing)[1](gradient)
-    return to_input, to_mask.reshape(*gradient.shape[:2], -1)
+    return to_input, to_mask.reshape(*stream.shape[:2], -1)
 
 
 @partial(jax.jit, static_argnames=("shape", "by_position"))
 def _added(
     total: Array | None,
     weight: float,
-    gradient: Float[Array, "pair tail width"],
-    embedding_change: Float[Array, "pair tail width"],
+    gradient: Stream,
+    embedding_change: Stream,
     products: list[Float[Array, "pair tail unit"]],
     shape: Shape,
     by_position: bool,
 ) -> Float[Array, "pair value"]:
-    by_slot = jnp.stack(products, axis=1).swapaxes(2, 3)
+    most = max(each.shape[2] for each in products)
+    padded = [jnp.pad(each, [(0, 0), (0, 0), (0, most - each.shape[2])]) for each in products]
+    by_slot = jnp.stack(padded, axis=1).swapaxes(2, 3)
     last = shape.tail - shape.read if by_position else 0  # the slots from there on count as one position
     units = jnp.concatenate([by_slot[..., :last], by_slot[..., last:].sum(-1, keepdims=True)], axis=-1)
-    embeddings = (gradient * embedding_change).sum((1, 2))[:, None]
+    parts = jax.tree.leaves(jax.tree.map(jnp.multiply, gradient, embedding_change))
+    embeddings = jnp.hstack([each.reshape(len(each), -1) for each in parts]).sum(1, keepdims=True)
     values = weight * jnp.hstack([embeddings, units.reshape(len(units), -1)])
     return values if total is None else total + values

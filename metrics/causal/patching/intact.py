@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from ....models.config import LayerConfig
 from ....models.layout import Layout
 from ....models.mixers.rotary import frequencies, turn
+from ....models.stream import Stream, mapped
 from ...engine.scores import Scorer
 from ...engine.stage import KEYS_AND_VALUES, ArrayEdit, Captured, Stage, Tails, as_edited, run_compared_block
 from ...engine.units import Units
@@ -22,7 +23,7 @@ PairMetric = tuple[Scorer, Any, Float[Array, "pair read"]]  # with the readout, 
 
 
 class IntactLayer(NamedTuple):
-    input: Float[Array, "pair tail width"]  # of the prompt that is patched
+    input: Stream  # of the tail of the prompt that is patched
     tails: Tails | None  # if the common prefix has slots of its own
     # The donor's values minus the patched run's own, and 0 at tokens that are not patched.
     patch: ArrayEdit | None
@@ -32,12 +33,12 @@ class IntactLayer(NamedTuple):
 class IntactRun(NamedTuple):
     layout: Layout  # of the prompt that is patched: the prefix and its tail
     layers: list[IntactLayer]
-    embedding_change: Float[Array, "pair tail width"]
+    embedding_change: Stream
     last_stream: Float[Array, "pair tail width"]  # of the prompt that is patched
     metric: PairMetric
     scores: Float[Array, "pair 2"]  # of the prompt that is patched, and of the donor
 
-    def run_tails(self, layer: int, block: Stage, x: Array, **options: Any) -> tuple[Array, Captured]:
+    def run_tails(self, layer: int, block: Stage, x: Stream, **options: Any) -> tuple[Any, Captured]:
         """Runs a layer on the tokens after the common prefix. The `options` are those of `run_block`."""
         return run_compared_block(block, x, self.layout, tails=self.layers[layer].tails, **options)
 
@@ -75,13 +76,20 @@ def run_intact(job: Patching, pairs: Sequence[Aligned], shape: Shape, layers: Co
 
 
 @jax.jit
-def _at_the_ends(batch: PairBatch, readout: Any, embedded: Array, last_stream: Array) -> tuple:
+def _at_the_ends(batch: PairBatch, readout: Any, embedded: Stream, last_stream: Array) -> tuple:
     """Last come both prompts' streams, as two variants, and the final states that predict the answer."""
-    (prefix, tail, read), (_, own, donor) = batch.shape, batch.parts(embedded)
+    prefix, tail, read = batch.shape
     layout = jax.tree.map(lambda each: each[:, : prefix + tail], batch.layout)
-    change, streams = jnp.where(batch.is_patched[..., None], donor - own, 0), batch.parts(last_stream)[1:]
-    both = jnp.stack(streams, axis=1).reshape(-1, *own.shape[1:])
+    change = jax.tree.map(
+        lambda each: _where_patched(batch, batch.parts(each)[2] - batch.parts(each)[1]), embedded
+    )
+    streams = batch.parts(last_stream)[1:]
+    both = jnp.stack(streams, axis=1).reshape(-1, *streams[0].shape[1:])
     return layout, change, streams[0], both, [readout(each[:, -read:]) for each in streams]
+
+
+def _where_patched(batch: PairBatch, change: Float[Array, "pair tail ..."]) -> Array:
+    return jnp.where(jnp.expand_dims(batch.is_patched, range(2, change.ndim)), change, 0)
 
 
 def _turning(layer: LayerConfig, pairs: Sequence[Aligned]) -> np.ndarray | None:
@@ -96,23 +104,23 @@ def _turning(layer: LayerConfig, pairs: Sequence[Aligned]) -> np.ndarray | None:
 
 @partial(jax.jit, static_argnames="units")
 def _intact_block(
-    block: Stage, x: Array, batch: PairBatch, turning: Array | None, units: Units | None
-) -> tuple[Array, IntactLayer]:
+    block: Stage, x: Stream, batch: PairBatch, turning: Array | None, units: Units | None
+) -> tuple[Any, IntactLayer]:
     capture = (*KEYS_AND_VALUES, "head_output", "experts", "ffn_output", *([units.site] if units else []))
     output, seen = run_compared_block(block, x, batch.layout, capture)
     tails = patch = None
     if batch.shape.prefix:
-        tails = Tails({site: batch.parts(seen[site])[0] for site in KEYS_AND_VALUES})
+        tails = Tails({site: batch.parts(seen[site])[0] for site in KEYS_AND_VALUES if site in seen})
     if units is not None:
         change, owners = _change(block, x, batch, units.site, seen, turning)
-        is_patched = jnp.expand_dims(batch.is_patched, range(2, change.ndim))
-        patch = ArrayEdit(change=jnp.where(is_patched, change, 0)[:, None], owners=owners)
+        patch = ArrayEdit(change=_where_patched(batch, change)[:, None], owners=owners)
     heads = batch.parts(seen["head_output"])[1][:, None] if "head_output" in seen else None
-    return output, IntactLayer(batch.parts(x)[1], tails, patch, heads)
+    own = mapped(x, lambda each: batch.parts(each)[1], lambda each: each[:, : sum(batch.shape[:2])])
+    return output, IntactLayer(own, tails, patch, heads)
 
 
 def _change(
-    block: Stage, x: Array, batch: PairBatch, site: str, seen: Captured, turning: Array | None
+    block: Stage, x: Stream, batch: PairBatch, site: str, seen: Captured, turning: Array | None
 ) -> tuple[Float[Array, "pair tail ..."], Array | None]:
     """The `change` and the `owners` of a patch of `site`, which is added at `Patching.added_at`."""
     prefix, own, donor = batch.parts(as_edited(seen[site], site, batch.layout, sum(batch.shape[:2])))

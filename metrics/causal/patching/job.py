@@ -74,6 +74,8 @@ class Patching:
                 )
         # The prompts may choose other experts, so such a patch is made where the experts have been summed.
         self.added_at = "ffn_output" if site in ("expert", "routing") else self.units.site
+        if site == "expert" and model.config.experts and model.config.experts.own_norms:
+            self.added_at = "routed_output"
         taps = [self.added_at, *["experts"] * (site == "expert"), self.units.site]
         self.flat_model, self.shortcuts = FlatModel.of(model), check_model(model, taps)
         self.bands = partial(bands, self.pairs, self.shortcuts.prefixes and self.shortcuts.tails)

@@ -9,6 +9,7 @@ from jaxtyping import Array
 from ....models.config import ModelConfig
 from ....models.errors import HeadwiseError
 from ....models.sites import layer_sites, unit_shape
+from ....models.stream import residual_of
 from ...engine.flat import FlatModel
 from ...engine.passes import last_output, run_layers
 from ...engine.stage import ArrayEdit, Captured, Stage
@@ -46,7 +47,7 @@ def check_receivers(config: ModelConfig, sender: str, into: Receivers) -> None:
         if layer not in range(config.layers) or head not in range(count):
             raise HeadwiseError(
                 f"there is no receiver {site}:{layer}.{head}: the model has layers 0-{config.layers - 1}, "
-                f"with {'heads' if site == 'q' else 'KV heads'} 0-{count - 1}"
+                f"with {'heads' if site == 'q' else 'KV heads'} 0-{count - 1} in layer {nearest}"
             )
 
 
@@ -75,7 +76,7 @@ def along_paths(model: FlatModel, run: IntactRun, x: Array, sender: int, into: R
     if isinstance(into, str):
         return last_output(frozen_run, x)
     received = {layer: captured for layer, _, captured in frozen_run}
-    first, variants = min(marked), len(x) // pairs
+    first, variants = min(marked), len(residual_of(x)) // pairs
 
     def with_receivers_patched(layer: int, block: Stage, x: Array) -> tuple[Array, Captured]:
         edits = {
