@@ -171,7 +171,6 @@ CASES |= {
     "gpt-oss": _GPT_OSS | {"hidden_size": 32, "intermediate_size": 32, "swiglu_limit": 1.0},
 }
 
-# 96 tokens are a multiple of the chunk here, and not in transformers; the parity tests add other lengths.
 _DELTA = _GQA | {
     "head_dim": 16,
     "num_attention_heads": 4,

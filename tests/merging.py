@@ -12,7 +12,7 @@ from headwise.models.decoder import parameter_values, with_parameters
 
 def _disguise(config, rng, part):
     """A random orthogonal map of a head's channels that the architecture lets its readers undo."""
-    size, pairs = config.head_size, config.rotary_size // 2 if part == "k" else 0
+    size, pairs = config.head_size, config.layer(0).rotary_size // 2 if part == "k" else 0
     if (
         config.clip_qkv
         or (part == "k" and config.qk_norm)

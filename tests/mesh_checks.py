@@ -27,7 +27,7 @@ from headwise.metrics import ablation_sweep, each_unit_and_all
 from headwise.metrics.engine.packing import Packing
 from headwise.metrics.engine.passes import model_input
 from headwise.metrics.engine.stage import run_block
-from headwise.models import Experts, HeadwiseError, Latent
+from headwise.models import Experts, HeadwiseError, Latent, Recurrent
 from headwise.models.decoder import parameter_values, placed, untrained
 from headwise.models.devices.backend import Kernels, compiling_for
 from headwise.models.devices.mesh import make_mesh
@@ -40,6 +40,17 @@ KINDS = {
     "MHA": partial(variant, "gpt2", **SIZES, layers=2, kv_heads=8, vocab_size=1301),
     "GQA": partial(variant, "llama", **SIZES, kv_heads=2, vocab_size=4800),
     "MoE": partial(variant, "olmoe", **SIZES, kv_heads=2, experts=Experts(count=12, top_k=2, width=16)),
+    "hybrid": partial(
+        variant,
+        "llama",
+        **SIZES,
+        layers=5,
+        kv_heads=2,
+        mixers=("delta", "mamba2", "convolution", "attention", "attention"),
+        kv_from=(0, 1, 2, 3, 3),
+        recurrent=Recurrent(key_heads=4),
+        canon=True,
+    ),
     "newer": partial(
         variant,
         "gemma2",
@@ -164,6 +175,28 @@ def effects_agree(kind):
         for each in (placed(model, make_mesh(MESHES[1], [model.config], 0)), model)
     )
     np.testing.assert_allclose(on_mesh, alone, atol=1e-5)
+
+
+def hybrids_agree(kind):
+    model, settings = KINDS[kind](), TrainingSettings()
+    mesh, batch = (
+        make_mesh(MESHES[1], [model.config], 0),
+        np.random.default_rng(0).integers(320, size=(1, 4, 40)),
+    )
+
+    def results(model):
+        ablations = each_unit_and_all(model.config, "head", [0])
+        effects = ablation_sweep(model, [[3, 4, 5], [6, 7]], ablations, layers=[0], bos=0).kl
+        state = first_state(jax.tree.map(jax.numpy.copy, parameter_values(model)), settings)
+        step, losses = language_step(model.config, settings, 0), []
+        for _ in range(2):
+            state, figures = step(state, batch.astype(np.int32), np.float32(0.003))
+            losses.append(np.ravel(figures)[0])
+        return [*np.ravel(effects), *losses]
+
+    np.testing.assert_allclose(results(placed(model, mesh)), results(model), atol=1e-4)
+    mixers = [parameter_values(block.attention) for block in placed(model, mesh).blocks[:3]]
+    assert largest_share([each for values in mixers for each in values.values() if each.ndim > 1]) == 0.25
 
 
 def largest_share(tree):

@@ -102,7 +102,11 @@ class PlainRuns:
 def random_intervention(rng, plain, site, late):
     config, lengths = plain.model.config, plain.lengths
     names = [name for name in plain.names if name.rpartition(".")[2] == site]
+    names = [
+        name for name in names if plain.intact.captured[name].shape == plain.intact.captured[names[0]].shape
+    ]
     layers = [int(name.split(".")[0]) for name in names if "." in name]
+    every = None if len(names) == sum(name.rpartition(".")[2] == site for name in plain.names) else layers
     shape = list(plain.intact.captured[names[0]].shape)
     unit_axis = 1 if site in WITH_KEYS else 2
     if site == "expert_output":
@@ -125,7 +129,7 @@ def random_intervention(rng, plain, site, late):
 
     return Intervention(
         site,
-        layers=one_of([None, *([each] for each in layers)]),
+        layers=one_of([every, *([each] for each in layers)]),
         units=one_of([None, 0, rng.permutation(shape[unit_axis])[: 1 + shape[unit_axis] // 2].tolist()]),
         positions=one_of(positions),
         value=one_of(values),

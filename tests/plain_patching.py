@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import log_softmax
 
+from headwise.models import site_names
+
 SLOTS = 16  # every prompt is padded on the right to this, so that a site compiles once
 TAPS = {
     "head": "head_output",
@@ -35,7 +37,7 @@ def run(model, tokens, replaced=None, capture=()):
 
 
 def sites_of(model, *kinds):
-    return [f"{layer}.{kind}" for layer in range(model.config.layers) for kind in kinds]
+    return [name for name in site_names(model.config) if name.rpartition(".")[2] in kinds]
 
 
 class PlainPair:
@@ -81,7 +83,11 @@ class PlainPair:
     def replacement(self, site, layer, unit, slots):
         """For each layer with the site: a mask that is false but for this patch, and the donor's values."""
         config, tap = self.model.config, TAPS.get(site, site)
-        layers = config.sparse_layers if site in ("expert", "routing") else range(config.layers)
+        tap = "routed_output" if site == "expert" and config.experts.own_norms else tap
+        known = site_names(config)
+        layers = [
+            at for at in range(config.layers) if f"{at}.{'experts' if site == 'expert' else tap}" in known
+        ]
         kinds = (tap, "experts", "expert_output") if site == "expert" else (tap,)
         names = [f"{each}.{kind}" for each in layers for kind in kinds]
         own, donor = (self._unpatched(tuple(tokens), tuple(names))[1] for tokens in (self.own, self.donor))
@@ -106,11 +112,14 @@ class PlainPair:
                     ].sum(0)
             else:
                 where = (slot, unit) if site in ("head", "q", "k", "v", "neuron", "neuron-1") else slot
-                mask[where], values[slot] = True, self._turned(site, donor[name][source], slot - source)
+                mask[where], values[slot] = (
+                    True,
+                    self._turned(site, layer, donor[name][source], slot - source),
+                )
         return replaced, own
 
-    def _turned(self, site, heads, steps):
-        config = self.model.config
+    def _turned(self, site, layer, heads, steps):
+        config = self.model.config.layer(layer)
         if site not in ("q", "k") or not config.rotary:
             return heads
         half = config.rotary_size // 2

@@ -45,6 +45,11 @@ TERMS = (
         "KV cache",
         "the keys and values that a model stores for each token while it generates text",
     ),
+    Term(
+        "recurrent layer",
+        "recurrent",
+        "a layer that sums up the earlier tokens in a state of a fixed size, in place of a KV cache",
+    ),
     Term("MHA", "MHA", "multi-head attention, in which each head has its own keys and values"),
     Term("GQA", "GQA", "grouped-query attention, in which heads share keys and values"),
     Term("FFN", "FFNs?", "a layer's feed-forward network, whose hidden units are its neurons"),

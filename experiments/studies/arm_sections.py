@@ -75,23 +75,38 @@ def results_and_sizes(tables: Tables, results: pd.DataFrame) -> list[Section]:
 
 
 def cache(tables: Tables) -> Section:
-    arms = tables["arms"]
+    arms, by_state = tables["arms"], figures.by_state(tables["arms"])
     ranks = arms.reindex(columns=["kv_rank"]).kv_rank
+    heads = arms.kv_heads.astype(str).where(ranks.isna(), ranks.map("a latent vector of {:.0f}".format))
+    held = (arms.state if by_state else arms.kv_cache).astype(float)
+
+    def spelled(sizes: pd.Series, form: str = "{:,.0f}") -> pd.Series:
+        return sizes.astype(float).map(form.format, na_action="ignore").astype(object).fillna("not known")
+
     table = arms[["arm"]].assign(
         **{
-            "KV heads": arms.kv_heads.astype(str).where(
-                ranks.isna(), ranks.map("a latent vector of {:.0f}".format)
-            ),
-            "KV cache (numbers per token)": arms.kv_cache.map("{:,}".format),
-            "share of the baseline's": (arms.kv_cache / arms.kv_cache.iloc[0]).map("{:.0%}".format),
+            "KV heads": heads.where(arms.kv_ratio > 0, "none"),
+            "KV cache (numbers per token)": spelled(arms.kv_cache),
+            **({"state (numbers held for a text)": spelled(arms.state)} if by_state else {}),
+            "share of the baseline's": spelled(held / held.iloc[0], "{:.0%}"),
             "loss (bits per token)": means(tables, "loss"),
         }
     )
+    text = (
+        "A smaller cache makes generation cheaper. The intervals are each arm's own; the paired differences "
+        "under Loss are more precise."
+    )
+    if by_state:
+        text += (
+            " The state is all that decoding holds for one text of the training length: keys and values up "
+            "to any window, recurrent states, and the last inputs of convolutions."
+        )
+    if held.isna().any():
+        text += " It is not known for an arm whose own code does not decode from a cache that it declares."
     return Section(
-        "Loss against the KV cache",
-        "A smaller cache makes generation cheaper. The intervals are each "
-        "arm's own; the paired differences under Loss are more precise.",
-        figures.cache(tables),
+        f"Loss against the {'state' if by_state else 'KV cache'}",
+        text,
+        figures.cache(tables) if (held > 0).any() else None,
         "kv-cache",
         table.loc[figures.without_controls(arms).index],
     )

@@ -139,22 +139,36 @@ def ratio_by_length(tables: Tables, rows: pd.DataFrame, column: str, ylabel: str
     return figure
 
 
+def by_state(arms: pd.DataFrame) -> bool:
+    """Whether the arms differ in their state in a way that the KV cache for a token does not show."""
+    by_token, whole = arms.kv_cache.astype(float), arms.state.astype(float)
+    if (by_token == 0).any():
+        return True
+    return (by_token / whole).round(12).nunique(dropna=False) > 1
+
+
 def cache(tables: Tables) -> Figure:
-    """Draws loss against the KV cache, with a line from the baseline through each group of arms."""
+    """Draws loss against the state; or against the KV cache, with a line through each group of arms."""
     losses = tables["summary"].query("measure == 'loss'")
-    arms = without_controls(tables["arms"]).head(_MOST_ROWS)[["arm", "group", "kv_cache"]].merge(losses)
+    name = "state" if by_state(tables["arms"]) else "kv_cache"
+    arms = without_controls(tables["arms"]).dropna(subset=name).query(f"{name} > 0").head(_MOST_ROWS)
+    arms = arms[["arm", "group"]].assign(held=arms[name].astype(int)).merge(losses)
     figure, (axes,) = plots.row(1, height=2.8)
     styles = arm_styles(tables)
     is_latent = tables["arms"].set_index("arm").reindex(columns=["kv_rank"]).kv_rank.notna()
     sharing = arms[~arms.arm.map(is_latent)]
     for group in [group for group in sharing.group.unique() if group] or [""]:
-        line = sharing[sharing.group.isin(["", group])].sort_values("kv_cache")
-        if line.kv_cache.is_unique:
-            axes.plot(line.kv_cache, line["mean"], color=plots.GREY, linewidth=0.8)
-    for place, (arm, size) in enumerate(zip(arms.arm, arms.kv_cache, strict=True)):
+        line = sharing[sharing.group.isin(["", group])].sort_values("held")
+        if line.held.is_unique and name == "kv_cache":
+            axes.plot(line.held, line["mean"], color=plots.GREY, linewidth=0.8)
+    for place, (arm, size) in enumerate(zip(arms.arm, arms.held, strict=True)):
         plots.interval_points(axes, [size], arms.iloc[[place]], "mean", **styles[arm])
-    axes.set(xscale="log", xlabel="KV cache (numbers per token)", ylabel=label("loss"))
-    axes.set_xticks(sizes := arms.kv_cache.unique(), [f"{size:,}" for size in sizes])
+    xlabel = "state (numbers held for a text)" if name == "state" else "KV cache (numbers per token)"
+    axes.set(xscale="log", xlabel=xlabel, ylabel=label("loss"))
+    sizes = np.sort(arms.held.unique())
+    places = np.log(sizes / sizes[0]) / np.log(2 * sizes[-1] / sizes[0])
+    sizes = sizes[np.unique(np.round(8 * places), return_index=True)[1]]  # one of any that lie close together
+    axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
     axes.minorticks_off()
     plots.legend(figure, {arm: styles[arm] | {"linestyle": ""} for arm in arms.arm})
     return figure

@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Any
 
 from ...models.budget import Budget, budget_of, match_budget
+from ...models.cache import KVCache
 from ...models.errors import HeadwiseError, naming, parse_choice
 from ...weights.files.checksums import digest
 from ..analyses.measure import Measure
@@ -58,6 +59,8 @@ class LanguageStudy(Setup[StudyConfig]):
                     recipes[arm.name] = baseline
                 else:
                     recipes[arm.name] = self._recipe(arm, baseline, opened)
+                if "speed" in self.plan.measures:  # which times decoding
+                    KVCache.empty(recipes[arm.name].config, batch=1, slots=1)
             if arm.kv_ratio not in (None, ratio := recipes[arm.name].config.kv_ratio):
                 raise HeadwiseError(
                     f"arm {arm.name} would have a KV ratio of {ratio}; give [arms] of your own"

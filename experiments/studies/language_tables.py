@@ -23,6 +23,13 @@ from .summary import search_notes, summary_tables
 
 TABLES = ("runs", "summary", "differences", "arms", "search", "curves")
 _SIZES = ("width", "layers", "heads", "kv_heads", "kv_ratio", "head_size", "ffn_width", "ffn_depth")
+_CHOICES = (
+    "mixers",
+    "kv_from",
+    "keys_as_values",
+    "negative_eigenvalues",
+    "canon",
+)  # shown where they are set
 # The default target: this much above a task's optimal loss, or on text above the baseline's loss.
 _ABOVE_OPTIMAL, _ABOVE_BASELINE = 1.05, 1.02
 
@@ -166,7 +173,10 @@ def _arm_row(arm: Arm, recipe: Recipe, seeds: pd.DataFrame) -> dict[str, Any]:
     sequences, test = settings.steps * settings.sequences, data.held_out("test")
     row: dict[str, Any] = {"arm": arm.name, "group": arm.group}
     row |= {f"factor_{name}": level for name, level in arm.levels.items()}
-    row |= {name: getattr(config, name) for name in _SIZES}
+    sizes = {name: getattr(config, name) for name in (*_SIZES, *filter(vars(config).get, _CHOICES))}
+    row |= {
+        name: ",".join(map(str, each)) if isinstance(each, tuple) else each for name, each in sizes.items()
+    }
     if config.latent:
         row["kv_rank"] = config.latent.kv_rank
     if experts := config.experts:
@@ -194,6 +204,8 @@ def _arms_table(study: LanguageStudy, runs: pd.DataFrame, job: Job) -> pd.DataFr
     table = pd.DataFrame(
         _arm_row(arm, study.recipes[name], runs[runs.arm == name]) for name, arm in study.arms.items()
     )
+    if table.state.isna().any():
+        table = table.astype(dict.fromkeys(("kv_cache", "state"), "Int64"))
     if "speed" not in study.plan.measures:
         return table
     with job.stage("timing") as advance:

@@ -78,7 +78,7 @@ def table(tables: Tables) -> pd.DataFrame:
     for name in ("perplexity", "accuracy"):
         columns[label(name)] = tables["summary"].query("measure == @name")["mean"].map(number).tolist()
     if "redundancy" in tables:
-        columns["KV cache (numbers per token)"] = arms.kv_cache
+        columns["KV cache (numbers per token)"] = arms.kv_cache.astype(object).fillna("not known")
     usual = [name for name in tables["runs"].columns if described(name).in_table]
     for name in [*usual, primary, *[PER_BYTE] * (PER_BYTE in arms), *_own_measures(tables)[:2]]:
         columns.setdefault(label(name), means(tables, name))
@@ -140,7 +140,11 @@ def sections(result: Result) -> list[Section]:
     if is_trained(tables):
         shared += " Arms share their seeds, and every setting that the study does not vary."
     parts = [arms.between("loss", "Loss", shared), *arm_sections.results_and_sizes(tables, table(tables))]
-    if tables["arms"].kv_ratio.nunique() > 1 or "kv_rank" in tables["arms"]:
+    if (
+        tables["arms"].kv_ratio.nunique() > 1
+        or "kv_rank" in tables["arms"]
+        or figures.by_state(tables["arms"])
+    ):
         parts.append(arm_sections.cache(tables))
     if "controls" in tables:
         parts.append(arm_sections.controls(tables))

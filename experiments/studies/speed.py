@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from ...metrics.engine.batching import Progress
-from ...models.budget import count_budget
+from ...models.budget import declared_budget
 from ...models.cache import KVCache
 from ...models.config import ModelConfig
 from ...models.decoder import parameter_values, untrained, with_parameters
@@ -98,7 +98,7 @@ def measure_speed(
     throughput = tokens.size / _seconds(train)
     return {
         "train_tokens_per_second": throughput,
-        "share_of_ceiling": 3 * count_budget(config, length).flops * throughput / ceiling,
+        "share_of_ceiling": 3 * declared_budget(config, length).flops * throughput / ceiling,
         "prefill_tokens_per_second": prompts.size / prefill,
         "decode_ms_per_token": 1e3 * decode / count,
     }

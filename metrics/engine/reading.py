@@ -1,6 +1,6 @@
 """Reads the sites of every layer on any texts, for the measures that change nothing."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 import jax
@@ -43,31 +43,30 @@ def read_sites(
     texts: Sequence[Tokens],
     bos: int | None,
     sites: tuple[str, ...],
-    read: Read,
+    read: Read | Mapping[int, Read],
     cache: Cache | None = None,
     progress: Progress | None = None,
-    *,
-    layers: Sequence[int] | None = None,
 ) -> Iterator[tuple[int, Shaped[np.ndarray, "position layer ..."]]]:
     """Yields each text's number with what was `read`, BOS included, in the layers that have the `sites`.
 
-    With `layers`, it reads only those.
+    `read` may be given by layer, and then leaves the other layers out.
     """
     check_texts(model, texts, bos)
-    read_in_blocks = jax.jit(partial(_read_in_blocks, read))
+    reads = read if isinstance(read, Mapping) else dict.fromkeys(range(-1, model.config.layers), read)
+    compiled = {each: jax.jit(partial(_read_in_blocks, each)) for each in reads.values()}
 
     def compute(packs: Sequence[Pack]) -> Array:
         tokens, layout = model_input(packs)
         in_parts = set(sites) <= set(PAIR_SITES) and needs_blocks(tokens.shape[1], tokens.shape[1])
 
         def step(layer: int, stage: Stage, x: Array) -> tuple[Array, Array | None]:
-            if layers is not None and layer not in layers:
+            if layer not in reads:
                 return run_block(stage, x, layout)[0], None
             mixer = plain_mixer(stage) if in_parts else None
             x, seen = run_block(stage, x, layout, mixer.SCORING_SITES if mixer else sites)
             if mixer:
-                return x, read_in_blocks(mixer.scoring(seen, layout), tokens)
-            return x, read(seen, tokens, layout) if seen else None
+                return x, compiled[reads[layer]](mixer.scoring(seen, layout), tokens)
+            return x, reads[layer](seen, tokens, layout) if seen else None
 
         by_layer = run_layers(model, tokens, step, stop=model.config.layers)
         return _by_layer([kept for *_, kept in by_layer if kept is not None])

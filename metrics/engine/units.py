@@ -15,24 +15,29 @@ from ...models.sites import layer_sites, unit_shape
 class Units(NamedTuple):
     site: str  # of the decoder
     unit: str = ""  # what one is called; nothing if the site is taken whole
-    blocks: str = ""  # another site. If given, the units are runs of this site's, as many as that one has
+    blocks: str = ""  # `heads` or `kv_heads`. If given, the units are so many runs of this site's own
 
     def is_in(self, config: ModelConfig, layer: int) -> bool:
-        return {self.site, self.blocks or self.site} <= set(layer_sites(config, layer))
+        sites = layer_sites(config, layer)
+        return self.site in sites and (self.blocks != "kv_heads" or "q" in sites)
 
     def layers_in(self, config: ModelConfig) -> list[int]:
         return [layer for layer in range(config.layers) if self.is_in(config, layer)]
 
     def count_in(self, config: ModelConfig, layers: Iterable[int]) -> int:
         """How many units each of `layers` has. Refuses layers that differ in that."""
-        sites = (self.site, self.blocks or self.site)
-        counts = {min(unit_shape(config, site, layer)[0] for site in sites) for layer in layers}
+        counts = {self._count(config, layer) for layer in layers}
         if self.unit and len(counts) > 1:
             raise HeadwiseError(
                 f"these layers have from {min(counts)} to {max(counts)} {self.unit}s, and this measure needs "
                 "one number of them; take layers of one size at a time"
             )
         return max(counts, default=0) if self.unit else 1
+
+    def _count(self, config: ModelConfig, layer: int) -> int:
+        count, own = unit_shape(config, self.site, layer)[0], config.layer(layer)
+        sizes = config if own.mixer == "convolution" else own  # which has no heads to go by
+        return min(count, getattr(sizes, self.blocks)) if self.blocks else count
 
     def members(self, config: ModelConfig, layer: int, chosen: Bool[np.ndarray, "... unit"]) -> np.ndarray:
         """Marks the site's own heads, channels or experts that belong to the `chosen` units."""
@@ -42,9 +47,9 @@ class Units(NamedTuple):
 
 UNITS = {
     "head": Units("head_output", "head"),
-    "kv-group": Units("head_output", "KV group", blocks="k"),
-    "channels": Units("attention_output", "block", blocks="head_output"),
-    "ffn": Units("ffn_hidden", "block", blocks="head_output"),
+    "kv-group": Units("head_output", "KV group", blocks="kv_heads"),
+    "channels": Units("attention_output", "block", blocks="heads"),
+    "ffn": Units("ffn_hidden", "block", blocks="heads"),
     "q": Units("q", "head"),
     "k": Units("k", "KV head"),
     "v": Units("v", "KV head"),

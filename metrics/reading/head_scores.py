@@ -4,22 +4,22 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import count, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import entr
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from ...models.config import ModelConfig
+from ...models.config import RECURRENT_MIXERS, ModelConfig
 from ...models.decoder import Decoder
 from ...models.errors import HeadwiseError
 from ...models.layout import Layout
 from ..engine.batching import Progress, scored_keys, tokens_per_call
 from ..engine.caching import Cache, for_job
 from ..engine.packing import Tokens
-from ..engine.reading import read_sites
+from ..engine.reading import Read, read_sites
 from ..engine.stage import Captured, as_edited
 from ..engine.units import UNITS
 
@@ -29,7 +29,6 @@ SEQUENCES = 16
 # The sizes that TransformerLens's published table has.
 _LONGEST_RUN, _IDS = 100, range(100, 20_000)
 _SHORTEST_RUN = 3  # so that the three offsets differ
-_SITES = ("pattern",)
 
 
 class RepeatScores(NamedTuple):
@@ -41,7 +40,7 @@ class RepeatScores(NamedTuple):
 
 
 class TextScores(NamedTuple):
-    """Means over each text's positions after the first. A text that has none is NaN."""
+    """Means over a text's positions after the first. A text that has none is NaN, as is a recurrent layer."""
 
     first_token: Float[np.ndarray, "text layer head"]
     entropy: Float[np.ndarray, "text layer head"]  # in bits
@@ -55,19 +54,55 @@ def favours(attention: np.ndarray, uniform: np.ndarray, least: float) -> np.ndar
     return (attention > least) & (attention * (1 - uniform) > ODDS * uniform * (1 - attention))
 
 
+def scored_heads(config: ModelConfig) -> Bool[np.ndarray, "layer head"]:
+    """Marks the heads that have a pattern. Every score is NaN at the other places."""
+    if not (layers := UNITS["pattern"].layers_in(config)):
+        raise HeadwiseError("head scores need a pattern, and no layer of this model has one")
+    counts = np.array([own.heads * (layer in layers) for layer, own in enumerate(config.each_layer)])
+    return np.arange(counts.max()) < counts[:, None]
+
+
+def is_recurrent(config: ModelConfig) -> Bool[np.ndarray, " layer"]:
+    """Such a layer's pattern has any sign and sum, so a score takes each weight's share of their sizes."""
+    return np.array([own.mixer in RECURRENT_MIXERS for own in config.each_layer])
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _comparable(as_shares: bool, heads: int, pattern: Array) -> Array:
+    if as_shares:
+        pattern = jnp.abs(pattern) / (jnp.abs(pattern).sum(-1, keepdims=True) + 1e-30)
+    return jnp.pad(pattern, [(0, 0), (0, heads - pattern.shape[1]), (0, 0), (0, 0)])
+
+
+def _read_patterns(
+    model: Decoder, texts: Sequence[Tokens], bos: int | None, read: Read, *options: Any
+) -> Iterator[tuple[int, Float[np.ndarray, "position layer head ..."]]]:
+    """As `read_sites`, with a place for every layer and for as many heads as any has."""
+    is_scored, recurrent = scored_heads(model.config), is_recurrent(model.config)
+
+    def read_comparable(as_shares: bool, seen: Captured, tokens: Array, layout: Layout) -> Array:
+        return read({"pattern": _comparable(as_shares, is_scored.shape[1], seen["pattern"])}, tokens, layout)
+
+    layers, by_kind = (
+        np.flatnonzero(is_scored.any(1)),
+        [partial(read_comparable, each) for each in (False, True)],
+    )
+    is_plain = is_scored.all() and not recurrent.any()
+    reads = read if is_plain else {int(layer): by_kind[int(recurrent[layer])] for layer in layers}
+    for text, values in read_sites(model, texts, bos, ("pattern",), reads, *options):
+        whole = np.full((len(values), *is_scored.shape, *values.shape[3:]), np.nan, np.float32)
+        whole[:, is_scored] = values[:, is_scored[layers]]
+        yield text, whole
+
+
 def _heads(config: ModelConfig) -> int:
-    """How many each layer has."""
-    if lacking := set(range(config.layers)) - set(UNITS["pattern"].layers_in(config)):
-        raise HeadwiseError(
-            f"head scores need an attention pattern in every layer, and {min(lacking)} has none"
-        )
-    return UNITS["pattern"].count_in(config, range(config.layers))
+    return scored_heads(config).shape[1]
 
 
 def reading_bytes(config: ModelConfig, length: int) -> int:
     """What scoring heads takes beside the pass: copies of the pattern, and each token's scores."""
     tokens = max(tokens_per_call(config, length), length)
-    return 4 * tokens * config.heads * (3 * scored_keys(config, length) + 3 * 6 * config.layers)
+    return 4 * tokens * _heads(config) * (3 * scored_keys(config, length) + 3 * 6 * config.layers)
 
 
 def _seen(config: ModelConfig, length: int) -> tuple[Int[np.ndarray, "layer position"], np.ndarray]:
@@ -130,7 +165,7 @@ def repeat_scores(
     read = partial(_by_query, run, model.config.attention_sinks)
     cache = for_job(cache, model, sequences, "repeat scores")
     scores = np.empty((3, len(runs), model.config.layers, heads), np.float32)
-    for sequence, values in read_sites(model, sequences, None, _SITES, read, cache, progress):
+    for sequence, values in _read_patterns(model, sequences, None, read, cache, progress):
         for score, offset in enumerate((run - 1, run, 1)):  # the mean of the pattern's diagonal there
             scores[score, sequence] = values[offset:, ..., score].mean(0)
     return RepeatScores(*scores)
@@ -151,12 +186,13 @@ def text_scores(
     heads, read = _heads(model.config), partial(_by_query, 0, model.config.attention_sinks)
     config, cache = model.config, for_job(cache, model, texts, "text scores", bos)
     scores = np.full((5, len(texts), config.layers, heads), np.nan, np.float32)
-    for text, values in read_sites(model, texts, bos, _SITES, read, cache, progress):
+    for text, values in _read_patterns(model, texts, bos, read, cache, progress):
         if len(values) > 1:
             scores[[0, 1, 4], text] = np.moveaxis(values[1:, ..., 3:].mean(0), -1, 0)
             seen, sees_first = _seen(config, len(values))
             scores[2, text] = np.log2(seen).mean(1, keepdims=True)
             scores[3, text] = (sees_first / seen).mean(1, keepdims=True)
+    scores[..., ~scored_heads(config) | is_recurrent(config)[:, None]] = np.nan
     return TextScores(*scores)
 
 
@@ -192,7 +228,7 @@ def text_induction(
     heads, config, first = _heads(model.config), model.config, int(bos is not None)
     scores = np.full((2, len(texts), config.layers, heads), np.nan, np.float32)
     cache = for_job(cache, model, texts, "text induction", bos)
-    for text, values in read_sites(model, texts, bos, _SITES, partial(_on_followers, first), cache, progress):
+    for text, values in _read_patterns(model, texts, bos, partial(_on_followers, first), cache, progress):
         copies, agreeing = _earlier_copies(texts[text][:-1]), _earlier_copies(pairwise(texts[text]))
         if len(at := np.flatnonzero((copies > 0) & (copies == agreeing))):
             scores[0, text] = values[first + at].mean(0)
@@ -215,6 +251,6 @@ def attention_patterns(
         return as_edited(seen["pattern"], "pattern", layout, longest)
 
     patterns = np.zeros((len(texts), model.config.layers, heads, longest, longest), np.float32)
-    for text, values in read_sites(model, texts, bos, _SITES, by_position, None, progress):
+    for text, values in _read_patterns(model, texts, bos, by_position, None, progress):
         patterns[text, ..., : len(values), :] = np.moveaxis(values, 0, 2)
-    return np.tril(patterns)
+    return np.tril(np.nan_to_num(patterns, copy=False))

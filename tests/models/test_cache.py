@@ -1,9 +1,13 @@
+from itertools import pairwise
+
 import jax
 import numpy as np
 import pytest
+from spending import SPENDING, spending
 from tiny import TOKENS, variant
 
-from headwise.models import HeadwiseError, KVCache
+from headwise.metrics import generate_tokens
+from headwise.models import HeadwiseError, KVCache, count_budget
 
 KINDS = {
     "MHA, learned positions": ("gpt2", {}),
@@ -29,6 +33,49 @@ def test_cached_decoding_equals_the_full_pass(kind):
     np.testing.assert_allclose(
         np.concatenate(parts, 1)[mask], run(model, tokens, mask).logits[mask], atol=2e-5
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", SPENDING)
+def test_decoding_in_uneven_steps_with_padding_anywhere_equals_each_text_alone(kind):
+    model, tokens, mask = spending(kind), TOKENS[0, :60].reshape(3, 20), np.ones((3, 20), bool)
+    mask[1, :9] = mask[2, 5:7] = mask[2, 8:13] = False
+    cache, parts = KVCache.empty(model.config, batch=3, slots=24), []
+    for start, stop in pairwise([0, 7, 8, 9, 10, 17, 18, 19, 20]):
+        logits, _, cache = run(model, tokens[:, start:stop], mask[:, start:stop], cache)
+        parts.append(logits)
+    alone = [
+        run(model, np.resize(row[real], (1, 20))).logits[0, : real.sum()]
+        for row, real in zip(tokens, mask, strict=True)
+    ]
+    np.testing.assert_allclose(np.concatenate(parts, 1)[mask], np.concatenate(alone), atol=5e-5)
+    np.testing.assert_allclose(run(model, tokens, mask).logits[mask], np.concatenate(alone), atol=5e-5)
+
+
+def test_only_layers_of_full_attention_hold_more_for_a_longer_text():
+    mixers = ("delta", "mamba2", "convolution", "attention", "attention")
+    config = variant("llama", layers=5, mixers=mixers, window=5, full_attention_layers=(4,)).config
+
+    def held(slots):
+        return [
+            sum(each.size for each in layer.values())
+            for layer in KVCache.empty(config, batch=1, slots=slots).layers
+        ]
+
+    recurrent = 6 * 8 * 8 + 3 * 3 * 6 * 8  # the states, and the last three inputs of three convolutions
+    for slots in (8, 128):
+        assert held(slots) == [recurrent, recurrent, 2 * 24, 5 * 2 * 2 * 8, slots * 2 * 2 * 8]
+        assert count_budget(config, slots).state == sum(held(slots))
+
+
+def test_a_ring_is_refused_once_a_layer_looks_beyond_its_window_and_generation_does_without():
+    model, wide = variant("llama", window=2), variant("llama")
+    for block in model.blocks:
+        block.attention.window = None
+    with pytest.raises(HeadwiseError, match=r"may look beyond the config's window.*rings=False"):
+        run(model, TOKENS[:, :4], cache=KVCache.empty(model.config, batch=1, slots=6))
+    new = [generate_tokens(each, [[4, 9, 2]], bos=0, max_new_tokens=6) for each in (model, wide)]
+    assert new[0] == new[1]
 
 
 def test_a_full_cache_is_refused_or_in_compiled_code_gives_nan():

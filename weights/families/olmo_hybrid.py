@@ -1,9 +1,13 @@
 """OLMo Hybrid: gated DeltaNet with negative eigenvalues, normed on its input, among OLMo 2's layers."""
 
+from collections.abc import Callable
 from functools import partial
+
+import numpy as np
 
 from ...models.config import ModelConfig
 from ...models.errors import HeadwiseError
+from ..files.tensor_files import Tensors
 from . import llama, usual
 from .family import Family, Stored
 from .hybrid import DELTA_KEYS, RATES, mixer_tensors, read_mixers, read_sizes, write_hybrid
@@ -42,6 +46,21 @@ def _write(config: ModelConfig) -> Settings:
     return settings | {"linear_allow_neg_eigval": config.negative_eigenvalues}
 
 
+def _with_one_convolution(tensors: Tensors, _: ModelConfig) -> Tensors:
+    """Files may cut it in three: by queries, keys and values, or as transformers saves it, into thirds."""
+    joined = dict(tensors)
+    for first in (name for name in tensors if name.endswith(".q_conv1d.weight")):
+        names = [first.replace(".q_conv1d", f".{part}_conv1d") for part in "qkv"]
+        if all(name in tensors for name in names):
+            reads = [joined.pop(name) for name in names]
+            joined[first.replace(".q_conv1d", ".conv1d")] = partial(_joined, reads)
+    return joined
+
+
+def _joined(reads: list[Callable[[], np.ndarray]]) -> np.ndarray:
+    return np.concatenate([read() for read in reads])
+
+
 OLMO_HYBRID = Family(
     model_type="olmo_hybrid",
     architecture="OlmoHybridForCausalLM",
@@ -59,6 +78,7 @@ OLMO_HYBRID = Family(
     },
     read=_read,
     write=_write,
+    prepare=_with_one_convolution,
     tensors=(
         *llama.PROJECTIONS,
         *(Stored(each.name, each.parts, mixer="attention") for each in OLMO2.tensors[-2:]),
@@ -66,10 +86,7 @@ OLMO_HYBRID = Family(
         Stored(f"{llama.LAYER}.attention_layer_norm", ".attention_norm", mixer="delta"),
         Stored(f"{llama.LAYER}.feedforward_layer_norm", ".ffn_norm", mixer="delta"),
         Stored(f"{llama.LAYER}.feedforward_layer_norm", ".attention_norm", mixer="attention"),
-        *_delta(
-            {f"{name}_proj": name for name in "qkv"}
-            | {f"{name}_conv1d": f"{name}_convolution" for name in "qkv"}
-        ),
+        *_delta({f"{name}_proj": name for name in "qkv"}),
         *_delta(
             {"a_proj": "step", "b_proj": "write", "g_proj": "gate", "o_proj": "output", "o_norm": "norm"}
         ),

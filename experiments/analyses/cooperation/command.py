@@ -47,7 +47,6 @@ def cooperation(
     may name several. The tables are `effects`, `cooperation`, `layers`, `transitions` and `texts`; with
     orders, `shapley` and `damage`; and with `interactions`, `pairs`.
     """
-    from ....metrics.causal.ablations import unit_count
     from ....metrics.causal.coalitions import coalition_count
     from ...inputs.lists import format_numbers, parse_names
     from ...report.wording import counted
@@ -69,14 +68,14 @@ def cooperation(
         raise NoSecondText(
             f"{given.source}: {needing[0]} replacement needs at least two texts; with one, use --replace zero"
         )
-    plan.check(config)
+    left_out = plan.check(config)
     corpus, notes = tokenise(given, subject, lengths, bos)
     if replacements != ["zero"] and (second := sorted(corpus.counts)[-2]) < corpus.lengths[0]:
         raise NoSecondText(
             f"{given.source}: mean and resample replacement need two texts that reach a length, and the "
             f"second longest has {counted(second, 'token')}; use shorter --lengths, or --replace zero"
         )
-    longest, units = corpus.lengths[-1], max(unit_count(config, name, plan.layers) for name in sites)
+    longest, units = corpus.lengths[-1], max(count for name in sites for count in plan.by_size(config, name))
     coalitions = coalition_count(units, plan.orders, plan.interactions)
     cells = len(corpus.tokens) * len(plan.layers) * longest
     subject.require_memory(
@@ -100,7 +99,7 @@ def cooperation(
     with start_analysis("cooperation", subject, run, options, inputs, names) as staged:
         tables = measure_cooperation(staged, corpus, plan, seed=run.seed)
         tables["texts"] = texts_table(given, corpus.counts)
-        return staged.finish(report, tables, notes + report.notes(tables) + given.notes)
+        return staged.finish(report, tables, left_out + notes + report.notes(tables) + given.notes)
 
 
 def _parse_orders(orders: object) -> Any:

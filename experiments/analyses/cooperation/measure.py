@@ -28,6 +28,7 @@ from ...inputs.lists import format_numbers
 from ...runs.result import stacked
 from ...runs.stages import Measured, run_metric
 from ..corpus import Corpus
+from ..layers import alike_layers
 from ..measure import POSITIVE, Label, Material, Measure, Reading
 from ..redundancy.measure import transitions_table
 from . import report
@@ -46,11 +47,23 @@ class CooperationPlan(NamedTuple):
     orders: Orders = 1
     interactions: bool = False
 
-    def check(self, config: ModelConfig) -> None:
-        for name in self.replacements:
-            check_ablations(config, self.sites, self.layers, name)
-        for name in self.sites:
-            check_coalitions(config, name, self.orders, self.layers)
+    def check(self, config: ModelConfig) -> list[str]:
+        """Returns notes on the layers that are left out."""
+        groups, notes = alike_layers(config, self.sites, self.layers, least=2)
+        for layers, sites in groups:
+            for name in self.replacements:
+                check_ablations(config, sites, layers, name)
+            for name in sites:
+                check_coalitions(config, name, self.orders, layers)
+        return notes
+
+    def by_size(self, config: ModelConfig, site: str) -> dict[int, list[int]]:
+        """Returns the layers in which a site is measured, by their number of units."""
+        layers: dict[int, list[int]] = {}
+        for group in alike_layers(config, self.sites, self.layers, least=2)[0]:
+            if site in group.sites:
+                layers.setdefault(unit_count(config, site, group.layers), []).extend(group.layers)
+        return layers
 
     def tables(self) -> list[str]:
         optional = {"shapley": self.orders, "damage": self.orders, "pairs": self.interactions}
@@ -70,10 +83,12 @@ def measure_cooperation(
     prefixes = shared_prefixes(corpus.in_order(), corpus.lengths)
     parts: dict[str, dict[tuple[str, str, int], pd.DataFrame]] = {name: {} for name in plan.tables()}
     for replace, site in product(plan.replacements, plan.sites):
-        units = unit_count(model.config, site, plan.layers)
-        for layer, effects in zip(
-            plan.layers, _by_layer(model, corpus, plan, replace, site, seed), strict=True
-        ):
+        by_size, measured = plan.by_size(model.config, site), {}
+        for units, layers in by_size.items():
+            stage = f"{site}, {replace} replacement" + f", {units} units" * (len(by_size) > 1)
+            by_layer = _by_layer(model, stage, corpus, plan._replace(layers=layers), replace, site, seed)
+            measured |= {layer: (units, each) for layer, each in zip(layers, by_layer, strict=True)}
+        for layer, (units, effects) in sorted(measured.items()):
             for name, table in _layer_tables(effects, units, corpus, prefixes, seed):
                 parts[name][replace, site, layer] = table
     tables = {name: stacked(by_key, KEYS) for name, by_key in parts.items()}
@@ -87,14 +102,12 @@ def measure_cooperation(
 
 
 def _by_layer(
-    model: Measured, corpus: Corpus, plan: CooperationPlan, replace: str, site: str, seed: int
+    model: Measured, stage: str, corpus: Corpus, plan: CooperationPlan, replace: str, site: str, seed: int
 ) -> list[CoalitionEffects]:
     """Returns each layer's effects at the corpus's lengths, with the texts in the order of resampling."""
     options = {"layers": plan.layers, "bos": corpus.bos, "site": site, "replace": replace, "seed": seed}
     options |= {"orders": plan.orders, "interactions": plan.interactions}
-    measured = run_metric(
-        model, f"{site}, {replace} replacement", coalition_sweep, corpus.in_order(), **options
-    )
+    measured = run_metric(model, stage, coalition_sweep, corpus.in_order(), **options)
     at = np.array(corpus.lengths) - 1
     return [
         CoalitionEffects(*(each[:, place][..., at] for each in measured)) for place in range(len(plan.layers))
@@ -206,6 +219,8 @@ def _plan(material: Material) -> CooperationPlan:
 def _read(model: Decoder, material: Material) -> Reading:
     """The numbers are under mean replacement. The tables have zeroing too."""
     corpus, seed = material.corpus, material.seed
+    if model.config.layer(material.layer).mixer == "convolution":
+        return Reading(dict.fromkeys(_LABELS, np.nan))
     tables = measure_cooperation(model, corpus, _plan(material), seed=seed)
     scores, pooled = (tables[name][tables[name]["replace"] == "mean"] for name in ("cooperation", "layers"))
     contrasts = ratio_contrasts(tables["effects"], dict(enumerate(corpus.tokens)), corpus.lengths, seed)
@@ -229,7 +244,8 @@ def _read(model: Decoder, material: Material) -> Reading:
 
 
 def _check(config: ModelConfig, material: Material) -> None:
-    _plan(material).check(config)
+    if config.layer(material.layer).mixer != "convolution":  # which has no heads, and gets empty numbers
+        _plan(material).check(config)
     if len(material.corpus.tokens) < 2:
         raise HeadwiseError("the measure cooperation needs two held-out texts; raise data.samples")
 

@@ -27,7 +27,7 @@ def curvature(
     The planes go through the embedding of each text's last token. The tables are `curvature`, `summary`
     and `texts`.
     """
-    from ....metrics.reading.slices import SITES, STREAMS
+    from ....metrics.reading.slices import SITES, STREAMS, check_curvature
     from ...inputs.lists import format_numbers
     from ...report.wording import counted
     from ...runs.stages import start_analysis
@@ -46,7 +46,9 @@ def curvature(
     config, room = subject.config, min(max_length, subject.config.context - bos)
     corpus = cut_texts(open_texts(given, subject.tokenizer, bos), room)
     tokens, longest, notes = corpus.tokens, corpus.lengths[-1], []
-    keys_and_values = 8 * STREAMS * planes * longest * config.heads * config.head_size  # of every stream
+    check_curvature(config, max(layers))
+    widest = max(own.heads * own.head_size for own in config.each_layer)
+    keys_and_values = 8 * STREAMS * planes * longest * widest  # of every stream
     subject.require_memory(
         longest,
         rows=len(tokens) * planes * len(layers) * len(SITES),

@@ -89,7 +89,10 @@ def _read(model: Decoder, material: Material) -> Reading:
     if config.experts and config.sparse_layers:
         layers, count = config.sparse_layers, config.experts.count
     else:
-        layers, count = range(config.layers), min(_NEURON_BLOCKS, config.ffn_width)
+        layers, count = (
+            range(config.layers),
+            min(_NEURON_BLOCKS, *(own.ffn_width for own in config.each_layer)),
+        )
         choices = list(strongest_neuron_blocks(model, spelled.tokens, count, bos=spelled.bos))
     fixation = fixation_table(choices, layers, count, pairs, spelled, material.seed)
     for measure, rows in fixation[fixation.window == "critical"].groupby("measure"):

@@ -50,7 +50,7 @@ def generate(
     import jax
 
     from ....metrics.reading.generation import Sampling, check_room, generate_tokens
-    from ....models.budget import count_budget
+    from ....models.budget import declared_budget
     from ...inputs.decoding import check_characters
     from .edits import with_heads_zeroed
 
@@ -68,7 +68,7 @@ def generate(
     check_room(config, len(tokens), max_new_tokens)
     edits = with_heads_zeroed(edit or {}, zero_heads, config)
     length = len(tokens) + max_new_tokens
-    cache_bytes = 4 * count_budget(config).kv_cache * length
+    cache_bytes = 4 * (declared_budget(config, length).state or 0)
     advice = "use a shorter prompt, or fewer new tokens"
     subject.require_memory(length, rows=0, distributions=False, more=cache_bytes, batch=1, shorter=advice)
 

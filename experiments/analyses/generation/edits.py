@@ -16,12 +16,13 @@ from ...inputs.lists import parse_heads
 def with_heads_zeroed(edits: Mapping[str, Edit], asked: str | None, config: ModelConfig) -> dict[str, Edit]:
     marks: dict[str, np.ndarray] = {}
     for layer, head in [] if asked is None else parse_heads(asked):
-        if layer >= config.layers or head >= config.heads:
+        count = config.layer(min(layer, config.layers - 1)).heads
+        if layer >= config.layers or head >= count:
             raise HeadwiseError(
                 f"there is no head {layer}.{head}: the model has layers 0-{config.layers - 1}, with heads "
-                f"0-{config.heads - 1}"
+                f"0-{count - 1}" + " in that one" * bool(config.mixers and layer < config.layers)
             )
-        marks.setdefault(f"{layer}.head_output", np.zeros(config.heads, bool))[head] = True
+        marks.setdefault(f"{layer}.head_output", np.zeros(count, bool))[head] = True
     return {**edits, **{site: partial(_zeroed, heads, edits.get(site)) for site, heads in marks.items()}}
 
 

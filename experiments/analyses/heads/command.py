@@ -35,11 +35,12 @@ def heads(
     also scored for induction on that task's whole sequences. The viewer needs `out`. The tables are `heads`
     and `texts`.
     """
-    from ....metrics.reading.head_scores import random_runs, reading_bytes
+    from ....metrics.reading.head_scores import random_runs, reading_bytes, scored_heads
     from ...inputs import read_texts
     from ...report.wording import counted
     from ...runs.stages import start_analysis
     from ..corpus import TEXTS_FILE, copy_notes, cut_texts, load_texts, own_samples, texts_input, texts_table
+    from ..layers import recurrent_note
     from ..openings import open_texts
     from .measure import measure_heads
     from .report import HeadsReport
@@ -64,14 +65,16 @@ def heads(
     length = max(longest, 2 * repeated, *map(len, sequences))
     subject.require_memory(
         length,
-        rows=len(tokens) * config.layers * config.heads // 2,  # seven numbers each, and their copies
+        rows=len(tokens) * scored_heads(config).size // 2,  # seven numbers each, and their copies
         distributions=False,
         more=reading_bytes(config, length),
         shorter="use a lower --max-length",
     )
     if cut := sum(count > room for count in corpus.counts):
         notes.append(f"{counted(cut, 'text')} had more than {room} tokens, and only the first {room} count.")
-    notes += copy_notes(corpus)
+    notes += copy_notes(corpus) + recurrent_note(
+        config, " Entropy and sinks have no meaning there, and are empty."
+    )
     if single := sum(len(text) + bos < 2 for text in tokens):
         notes.append(f"Texts of one token, which can attend only to itself, and are left out: {single:,}.")
 

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from ....metrics.engine.units import UNITS
 from ....metrics.reading.head_scores import (
     SINK,
     RepeatScores,
     TextScores,
     favours,
+    is_recurrent,
     random_runs,
     repeat_scores,
+    scored_heads,
     text_induction,
     text_scores,
     uniform_sink_share,
@@ -50,20 +53,26 @@ def measure_heads(
     layer, head = np.indices(on_texts[0].shape[1:]).reshape(2, -1)
     uniform = uniform_sink_share(model.config, [len(text) + (corpus.bos is not None) for text in texts])
     sink = favours(means["first_token"] + means.get("learned_sink", 0), uniform[layer], SINK)
-    return {"heads": pd.DataFrame({"layer": layer, "head": head, **means, "sink": sink, **bounds})}
+    table = pd.DataFrame({"layer": layer, "head": head, **means, "sink": sink, **bounds})
+    if (recurrent := is_recurrent(model.config)).any():
+        table["sink"] = table.sink.astype("boolean").mask(recurrent[layer])
+    return {"heads": table[scored_heads(model.config).ravel()].reset_index(drop=True)}
 
 
 def _read(model: Decoder, material: Material) -> Reading:
     """The numbers are the score of the best head of each kind, the share of sinks, and the mean entropy."""
+    if not UNITS["pattern"].layers_in(model.config):
+        return Reading(dict.fromkeys(_LABELS, np.nan))
     sequences = material.sequences[: len(material.corpus.tokens), : model.config.context - 1].tolist()
     heads = measure_heads(model, material.corpus, sequences, seed=material.seed)["heads"]
     best = {f"best_{score}": heads[score].max() for score in (*RepeatScores._fields, "text_induction")}
-    overall = {"sink_share": heads.sink.mean(), "attention_entropy": heads.entropy.mean()}
+    overall = {"sink_share": heads.sink.astype(float).mean(), "attention_entropy": heads.entropy.mean()}
     return Reading(best | overall, {"heads": heads})
 
 
 def _check(config: ModelConfig, material: Material) -> None:
-    random_runs(config, material.seed)  # refuses a model that cannot be scored
+    if UNITS["pattern"].layers_in(config):
+        random_runs(config, material.seed)  # refuses a model that cannot be scored
 
 
 _OF_ATTENTION = "share of attention"
@@ -84,7 +93,8 @@ def _sections(arms: Arms) -> list[Section]:
     text = (
         "The best head's score of each kind, which is its attention to that token on random tokens that "
         "come twice, or on the repeats in held-out texts; the share of heads that give the first token over "
-        "30% of their attention, and well over an equal share; and the mean entropy of attention."
+        "30% of their attention, and well over an equal share; and the mean entropy of attention. "
+        "The last two leave out recurrent layers, and all are empty for a model without heads."
     )
     return [
         Section("Kinds of head", text, table=arms.means(headings)),

@@ -23,7 +23,11 @@ def _names(rows: pd.DataFrame) -> list[str]:
 
 def _leading(heads: pd.DataFrame, score: str) -> pd.DataFrame:
     """Returns the heads with the highest score; or, for entropy, with the lowest."""
-    return heads.sort_values(score, ascending=score == "entropy", kind="stable").head(_LISTED)
+    return (
+        heads.dropna(subset=score)
+        .sort_values(score, ascending=score == "entropy", kind="stable")
+        .head(_LISTED)
+    )
 
 
 def _counted(rows: pd.DataFrame, score: str, kind: str) -> str:
@@ -53,9 +57,12 @@ class HeadsReport:
         if ((on_texts := _inductive_on_texts(heads)).induction <= _NAMED_ABOVE).any():
             on_random = f"on random tokens it has {listed(clauses)}"
             clauses = [f"{_counted(on_texts, 'text_induction', 'induction')} on {self.probed}; {on_random}"]
+        if (recurrent := int(heads.sink.isna().sum())) == len(heads):
+            return f"Of its {len(heads):,} recurrent heads, {model} has {listed(clauses)}."
+        kinds = f"heads, of which {recurrent:,} are recurrent" if recurrent else "attention heads"
         count = int(heads.sink.sum())
         sinks = {0: "none is a sink", 1: "one is a sink"}.get(count, f"{count:,} are sinks")
-        counts = f"Of its {len(heads):,} attention heads, {model} has {listed(clauses)}; {sinks}."
+        counts = f"Of its {len(heads):,} {kinds}, {model} has {listed(clauses)}; {sinks}."
         rule = (
             f"A sink gives over {SINK:.0%} of its attention, and well over an equal share, to the first token"
         )
@@ -74,10 +81,11 @@ class HeadsReport:
             headings["text_induction"] = f"top induction scores on {self.probed}"
         for score, title in headings.items():
             rows = _leading(tables["heads"], score)
-            columns[title] = [
+            cells = [
                 f"head {name} ({value:.2f})" for name, value in zip(_names(rows), rows[score], strict=True)
             ]
-        return pd.DataFrame(columns)
+            columns |= {title: pd.Series(cells)} if cells else {}
+        return pd.DataFrame(columns).fillna("")
 
     def sections(self, result: Result) -> list[Section]:
         heads = result["heads"]
@@ -92,16 +100,20 @@ class HeadsReport:
             )
         if "learned_sink" in heads:
             more += "The last panel is the attention to each head's learned sink. "
+        if heads.entropy.notna().any():
+            more = (
+                "The next two are from the texts: the attention to the first token, and the entropy of the "
+                "attention as a share of that of equal attention, which is "
+                f"{number(heads.uniform_entropy.mean())} bits. Well over an equal share means {ODDS} times "
+                f"its odds. {more}"
+            )
         return [
             Section(
                 "What each head attends to",
                 f"The first three scores are from {SEQUENCES} runs of {self.repeated} random tokens, each "
                 "given twice. They are a head's mean attention to the token that followed this token before "
                 "(induction), to the earlier copy of this token (duplicate), and to the token just before. "
-                f"A head gets that label if it scores above {_NAMED_ABOVE}. The next "
-                "two are from the texts: the attention to the first token, and the entropy of the attention "
-                f"as a share of that of equal attention, which is {number(heads.uniform_entropy.mean())} "
-                f"bits. Well over an equal share means {ODDS} times its odds. {more}"
+                f"A head gets that label if it scores above {_NAMED_ABOVE}. {more}"
                 "The table lists heads with their scores. heads.csv has intervals; the "
                 "highest induction score is "
                 f"{with_interval(best.induction, best.induction_low, best.induction_high)}.",
@@ -122,7 +134,9 @@ class HeadsReport:
 
 def _score_maps(heads: pd.DataFrame) -> Figure:
     heads = heads.assign(entropy=heads.entropy / heads.uniform_entropy.where(heads.uniform_entropy > 0))
-    titles = _KINDS | {"first_token": "first token", "entropy": "entropy"}
+    titles = dict(_KINDS)
+    if heads.first_token.notna().any():
+        titles |= {"first_token": "first token", "entropy": "entropy"}
     if len(_inductive_on_texts(heads)):
         titles["text_induction"] = "induction on texts"
     if "learned_sink" in heads:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ....metrics.reading.head_scores import attention_patterns
+from ....metrics.reading.head_scores import attention_patterns, scored_heads
 from ....models.config import ModelConfig
 from ....models.errors import HeadwiseError
 from ....weights.tokenizers.tokenizer import Encoding
@@ -29,7 +29,7 @@ def choose_shown(show: Numbers | None, corpus: Corpus, config: ModelConfig) -> t
     sizes = np.array(
         [min(len(corpus.tokens[text]), _MOST_TOKENS) + (corpus.bos is not None) for text in shown]
     )
-    weights = np.cumsum(config.layers * config.heads * sizes * (sizes + 1) // 2)
+    weights = np.cumsum(scored_heads(config).size * sizes * (sizes + 1) // 2)
     if show is None:
         shown = shown[: max((weights <= _DEFAULT_WEIGHTS).sum(), 1)]
     elif weights[-1] > _MOST_WEIGHTS and len(shown) > 1:
@@ -62,4 +62,5 @@ def viewer_data(
                 "weights": base64.b64encode(weights.tobytes()).decode(),
             }
         )
-    return {"layers": model.config.layers, "heads": model.config.heads, "texts": entries}
+    counts = scored_heads(model.config).sum(1).tolist()  # `weights` has room for the most in every layer
+    return {"layers": len(counts), "heads": max(counts), "counts": counts, "texts": entries}

@@ -1,17 +1,19 @@
 """`headwise inspect`: a model's architecture, size and memory need, from its config."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from ....models.budget import count_budget
-from ....models.config import Experts, ModelConfig, Rotary
+from ....models.config import RECURRENT_MIXERS, Experts, LayerConfig, ModelConfig, Rotary
 from ....models.devices.backend import planning_for
 from ....models.devices.mesh import check_fit, parse_mesh
 from ....models.errors import HeadwiseError
 from ....weights.checkpoint import Checkpoint
 from ...inputs.lists import format_numbers
+from ...report.wording import layer_list
 from ...runs.memory import RUNTIME_BYTES, gigabytes, shard_parameters, working_bytes
 from ..corpus import DEFAULT_LONGEST
 
@@ -34,17 +36,23 @@ class Inspection:
         config = self.config
         gated = "gated" if config.gated_ffn else "plain"
         caps = {"attention scores": config.score_cap, "logits": config.logit_cap}
-        placement = "on both sides" if config.norm_placement == "both" else f"{config.norm_placement}-norm"
+        placement = _by_layer(
+            config, lambda own: f"{own.norm_placement}-norm".replace("both-norm", "on both sides")
+        )
+        widths = _by_layer(config, lambda own: not own.experts and own.ffn_width)
         windowed = [layer for layer in range(config.layers) if config.layer(layer).window]
         rows = {
             "family": self.family,
             "layers": config.layers,
             "width": config.width,
-            "mixers": ", ".join(config.mixers),
-            "attention": _attention(config),
-            "head size": f"{config.head_size}" + (f", values {config.value_size}" if config.latent else ""),
-            "KV ratio": not config.latent and f"{config.kv_ratio}:1",
-            "KV cache": f"{count_budget(config).kv_cache:,} numbers for each token",
+            "mixers": config.mixers and _by_layer(config, lambda own: own.mixer),
+            "recurrent": _by_layer(config, partial(_recurrent, config)),
+            "Canon layers": config.canon and "before each mixer and each FFN",
+            "attention": _by_layer(config, _attention),
+            "head size": _by_layer(config, _head_size),
+            "KV ratio": config.kv_ratio and not config.latent and f"{config.kv_ratio:.3g}:1",
+            "shared KV": _shared(config),
+            **_cache(config),
             "sinks": config.attention_sinks and "a learned score for each head",
             "soft caps": ", ".join(f"{name} at {cap:g}" for name, cap in caps.items() if cap),
             "gate": config.attention_gate
@@ -56,11 +64,12 @@ class Inspection:
             "norm": f"{'LayerNorm' if config.norm == 'layer' else 'RMSNorm'}, {placement}",
             "residual": "parallel" if config.parallel_residual else "serial",
             "feed-forward": len(config.sparse_layers) < config.layers
-            and f"{gated}, {config.activation}, width {config.ffn_width}"
+            and f"{gated}, {config.activation}, width {widths}"
             + (f", {config.ffn_depth} sub-blocks" if config.ffn_depth > 1 else ""),
             "experts": _experts(config),
             "routing": config.experts and _routing(config.experts),
             "vocabulary": f"{config.vocab_size:,}, {'tied' if config.tied_embeddings else 'untied'}",
+            "each layer": config.layer_embedding and f"has an embedding of size {config.layer_embedding}",
             "context": f"{config.context:,} tokens",
             "parameters": f"{self.parameters:,}",
             "active": config.experts and f"{self.active_parameters:,} for each token",
@@ -74,24 +83,78 @@ class Inspection:
         return "\n".join(f"{name:<14}{value}" for name, value in rows.items() if value)
 
 
-def _attention(config: ModelConfig) -> str:
-    if latent := config.latent:
+def _by_layer(config: ModelConfig, words: Callable[[LayerConfig], object]) -> str:
+    """Describes the layers for which there are `words`, and numbers them if they differ."""
+    layers: dict[object, list[int]] = {}
+    for layer, own in enumerate(config.each_layer):
+        if said := words(own):
+            layers.setdefault(said, []).append(layer)
+    if len(layers) < 2:
+        return "".join(map(str, layers))
+    usual = max(layers, key=lambda said: len(layers[said]))
+    others = (f"{said} in {layer_list(each)}" for said, each in layers.items() if said != usual)
+    return f"{usual} (but {'; '.join(others)})"
+
+
+def _attention(own: LayerConfig) -> str:
+    if own.mixer != "attention":
+        return ""
+    if latent := own.latent:
         shared = f"a vector of {latent.kv_rank} and a key of {latent.shared_key_size}"
-        return f"latent (MLA): {config.heads} heads that share {shared}"
-    kind = "MHA" if config.kv_ratio == 1 else "MQA" if config.kv_heads == 1 else "GQA"
-    return f"{kind}: {config.heads} query and {config.kv_heads} KV heads"
+        return f"latent (MLA): {own.heads} heads that share {shared}"
+    kind = "MHA" if own.kv_heads == own.heads else "MQA" if own.kv_heads == 1 else "GQA"
+    return f"{kind}: {own.heads} query and {own.kv_heads} KV heads" + ", keys as values" * own.keys_as_values
+
+
+def _head_size(own: LayerConfig) -> str:
+    return (
+        f"{own.head_size}" + f", values {own.value_size}" * bool(own.latent)
+        if own.mixer == "attention"
+        else ""
+    )
+
+
+def _recurrent(config: ModelConfig, own: LayerConfig) -> str:
+    if own.mixer not in RECURRENT_MIXERS:
+        return ""
+    signs = ", negative eigenvalues" * (config.negative_eigenvalues and own.mixer == "delta")
+    state = f"{own.head_size} × {own.value_size}"
+    return f"{own.heads} heads in {own.kv_heads} groups, with states of {state}{signs}"
+
+
+def _shared(config: ModelConfig) -> str:
+    readers: dict[int, list[int]] = {}
+    for layer, source in enumerate(config.kv_from):
+        if source != layer:
+            readers.setdefault(source, []).append(layer)
+    return "; ".join(f"layer {source}'s in {layer_list(layers)} too" for source, layers in readers.items())
+
+
+def _cache(config: ModelConfig) -> dict[str, str]:
+    budget = count_budget(config)
+    if budget.kv_cache is None:
+        return {"KV cache": "not known, since the model's own code declares none that it decodes from"}
+    return {
+        "KV cache": f"{budget.kv_cache:,} numbers for each token",
+        "state": f"{budget.state:,} numbers for a text that fills the context",
+    }
 
 
 def _angles(rotary: Rotary) -> str:
     factor = "" if rotary.scaling == "longrope" else f" by {rotary.factor:g}"
     scaling = "" if rotary.scaling == "none" else f", {rotary.scaling} scaling{factor}"
-    return f"theta {rotary.theta:,.0f}{scaling}"
+    turning = "" if rotary.turning == 1 else f", with {rotary.turning:.0%} of the pairs turning"
+    return f"theta {rotary.theta:,.0f}{scaling}{turning}"
 
 
 def _positions(config: ModelConfig) -> str:
     if config.rotary is None:
         return "learned"
-    text = f"rotary on {config.rotary_size} of {config.head_size} channels, {_angles(config.rotary)}"
+    if not (
+        turned := _by_layer(config, lambda own: own.rotary_size and f"{own.rotary_size} of {own.head_size}")
+    ):
+        return "none"
+    text = f"rotary on {turned} channels, {_angles(config.rotary)}"
     if config.window_rotary:
         text += f"; with a window, {_angles(config.window_rotary)}"
     return text + (

@@ -23,6 +23,7 @@ _PARTS = {
     "ffn": "FFNs",
     "expert": "experts",
     "shared-expert": "shared experts",
+    "layer-embedding": "layers' own embeddings",
     "bias": "biases",
 }
 _SHOWN = 10  # rows of the short table

@@ -79,7 +79,15 @@ def patch(
     from ...runs.stages import start_analysis
     from .. import prompts
     from .measure import measure_patching, require_memory
-    from .plan import Plan, check_choices, parse_receivers, parse_sites, possible_metric, sites_with_layers
+    from .plan import (
+        Plan,
+        check_choices,
+        layer_notes,
+        parse_receivers,
+        parse_sites,
+        possible_metric,
+        sites_with_layers,
+    )
     from .report import PatchingReport
 
     method, direction, metric = asked.method, asked.direction, asked.metric
@@ -93,7 +101,8 @@ def patch(
                 f"{given.source}: there is no column {name!r} with text in it; give --{name}{other}"
             )
     subject = model.open()
-    sites = sites_with_layers(subject.config, names, subject.layers(asked.layers), receivers)
+    layers = subject.layers(asked.layers)
+    sites = sites_with_layers(subject.config, names, layers, receivers)
     tokens, bos_id = prompts.encode_pairs(given, subject.tokenizer, pairs.answer_space, bos)
     contrasted = list(map(prompts.at_first_difference, tokens))
     metric, given = possible_metric(metric, given, contrasted)
@@ -126,6 +135,7 @@ def patch(
         tables["pairs"] = prompts.pairs_table(given, tokens, subject.tokenizer, **tables["pairs"])
         report = PatchingReport(plan)
         example, *notes = report.notes(tables)
+        notes += layer_notes(subject.config, names, layers)
         if metric != "kl":
             first = tokens[0] if metric == "logit-diff" else tokens[0]._replace(foil=[])
             example += f" {prompts.scored_note(first, subject.tokenizer)}"

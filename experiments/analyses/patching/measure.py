@@ -1,7 +1,7 @@
 """Patches each site, exactly or by an estimate that is then checked."""
 
 from collections.abc import Sequence
-from itertools import product
+from itertools import compress, product
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,9 @@ from .tables import MOST_EFFECTS, Positions, checks_table, effects_table, summar
 def require_memory(subject: Subject, plan: Plan, tokens: list[PromptPair]) -> None:
     longest = max(max(len(pair.clean), len(pair.corrupted)) + len(pair.answer) for pair in tokens)
     cells = sum(
-        len(layers) * patch_site(name).count_in(subject.config, layers) for name, layers in plan.sites.items()
+        patch_site(name).count_in(subject.config, [at])
+        for name, layers in plan.sites.items()
+        for at in layers
     )
     cells *= longest + 1 if plan.by_position else 1
     subject.require_memory(
@@ -41,14 +43,15 @@ def require_memory(subject: Subject, plan: Plan, tokens: list[PromptPair]) -> No
 def _kept_bytes(config: ModelConfig, plan: Plan, tokens: list[PromptPair]) -> int:
     """What one pair takes beside a pass: each layer's change, and for patterns the whole matrices."""
     pairs = [align(pair, plan.bos, plan.direction) for pair in tokens]
-    prefix = 0 if own_parts(config) else min(pair.prefix for pair in pairs)
+    heads, neurons = (max(getattr(own, size) for own in config.each_layer) for size in ("heads", "ffn_width"))
+    prefix = 0 if own_parts(config) or config.mixers or config.canon else min(pair.prefix for pair in pairs)
     keys = max(max(pair.lengths) for pair in pairs)
     tail = keys - prefix
-    floats = tail * config.layers * max(2 * config.width, config.ffn_width * ("neuron" in plan.sites))
+    floats = tail * config.layers * max(2 * config.width, neurons * ("neuron" in plan.sites))
     if plan.method != "exact":  # one layer's intermediates, for its gradient
         floats += tail * token_bytes(config, keys) // 4
     if "pattern" in plan.sites:
-        floats += (config.heads + 1) * (4 * (keys + tail) ** 2 + config.layers * tail * keys)
+        floats += (heads + 1) * (4 * (keys + tail) ** 2 + config.layers * tail * keys)
     return 4 * floats
 
 
@@ -68,11 +71,17 @@ def measure_patching(
 
     patching, effects, by_row = [], [], {}
     for site, layers in plan.sites.items():
-        units = range(patch_site(site).count_in(model.config, layers))
+        counts = {layer: patch_site(site).count_in(model.config, [layer]) for layer in layers}
+        units = range(max(counts.values()))  # where a layer has fewer, the rest have no pairs, and no row
         cells = pd.MultiIndex.from_product([layers, units, wanted], names=["layer", "unit", "position"])
         if plan.method == "exact":
             patches = [Patch(*cell) for cell in product(layers, units, wanted)]
-            values, *scores = exactly(f"patching {site}", site, patches, plan.receivers)
+            exists = np.array([each.unit < counts[each.layer] for each in patches])
+            found, *scores = exactly(
+                f"patching {site}", site, list(compress(patches, exists)), plan.receivers
+            )
+            values = np.full((len(found), len(patches)), np.nan, found.dtype)
+            values[:, exists] = found
         else:
             steps = plan.steps if plan.method == "integrated" else None
             options = common | {"by_position": plan.by_position, "steps": steps}

@@ -11,6 +11,7 @@ from ....models.config import ModelConfig
 from ....models.errors import HeadwiseError, parse_choice
 from ...inputs.lists import Names, format_numbers, parse_heads
 from ...inputs.prompt_pairs import PromptPairs
+from ..layers import left_out, named_layers
 from .command import PatchOptions
 
 METHODS = ("exact", "attribution", "integrated")
@@ -100,6 +101,25 @@ def sites_with_layers(
         depth = config.ffn_depth if name in ("ffn-output", "neuron") else 1
         sites |= {f"{name}-{at}" if at else name: wanted for at in range(depth)}
     return sites
+
+
+def layer_notes(config: ModelConfig, names: list[str], layers: list[int]) -> list[str]:
+    """Says which of `layers` lack a site, and where a site means more than its name says."""
+    notes = [
+        note
+        for name in names
+        for note in left_out([at for at in layers if not patch_site(name).is_in(config, at)], f"site {name}")
+    ]
+    if "head" in names and (headless := [at for at in layers if config.layer(at).mixer == "convolution"]):
+        notes.append(f"{named_layers(headless, 'has', 'have')} no heads, so head 0 is the whole convolution.")
+    if config.kv_from and {"k", "v"} & set(names):
+        notes.append("A patch of keys or values reaches every later layer that uses them.")
+    if (config.kv_from or config.layer_embedding) and "residual" in names:
+        notes.append(
+            "In this model, later layers also read keys or embeddings that come from below. A patch of the "
+            "residual stream leaves those as they were."
+        )
+    return notes
 
 
 def possible_metric(metric: str, given: PromptPairs, tokens: list[PromptPair]) -> tuple[str, PromptPairs]:

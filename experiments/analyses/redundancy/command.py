@@ -41,13 +41,13 @@ def redundancy(
     """
     import pandas as pd
 
-    from ....metrics.causal.ablations import check_ablations, each_unit_and_all
     from ....metrics.engine.replacements import REPLACEMENTS
     from ....models.custom import require_stock
     from ....models.decoder import Decoder, untrained
     from ...inputs.lists import format_numbers, parse_names
     from ...runs.stages import StagedModel, start_analysis
     from ..corpus import load_texts, texts_input, texts_table, tokenise
+    from ..layers import alike_layers
     from . import report
     from .measure import Sweep, baseline_table, measure_redundancy, parse_sites
 
@@ -61,15 +61,15 @@ def redundancy(
         raise HeadwiseError(f"{given.source}: {replace} replacement needs at least two texts")
     corpus, notes = tokenise(given, subject, lengths, bos)
     tokens, lengths = corpus.tokens, corpus.lengths
-    check_ablations(subject.config, sites, layers, replace)
-    ablations = [each for name in sites for each in each_unit_and_all(subject.config, name, layers)]
-    sweep = Sweep(layers, ablations, replace)
+    groups, left_out = alike_layers(subject.config, sites, layers)
+    sweeps = [Sweep.of(subject.config, group, replace) for group in groups]
     # The sweep's arrays also have a place where a text has ended, at under half the cost of a table's row.
     reached, places = sum(map(len, tokens)), len(tokens) * lengths[-1]
     subject.require_memory(
         lengths[-1],
-        rows=len(layers) * len(ablations) * (reached + (places - reached) * 2 // 5),
-        batch=len(ablations),
+        rows=sum(len(each.layers) * len(each.ablations) for each in sweeps)
+        * (reached + (places - reached) * 2 // 5),
+        batch=max(len(each.ablations) for each in sweeps),
         twin="untrained" in baselines,
     )
 
@@ -84,7 +84,7 @@ def redundancy(
     names = ["effects", "redundancy", "transitions", "units", "texts", *(["baselines"] if baselines else [])]
     inputs = texts_input(given, tokens, corpus.bos)
     with start_analysis("redundancy", subject, run, options, inputs, names) as staged:
-        tables = measure_redundancy(staged, corpus, sweep, seed=run.seed)
+        tables = measure_redundancy(staged, corpus, *sweeps, seed=run.seed)
         tables["texts"] = texts_table(given, corpus.counts)
         scores = []
         for name in reversed(baselines):
@@ -93,7 +93,7 @@ def redundancy(
                 staged = StagedModel(
                     staged.job, config, partial(untrained, config, run.seed, subject.mesh, dtype=dtype)
                 )
-            scores.append(baseline_table(name, staged, corpus, sweep, seed=run.seed))
+            scores.append(baseline_table(name, staged, corpus, *sweeps, seed=run.seed))
         if scores:
             tables["baselines"] = pd.concat(scores, ignore_index=True)
-        return staged.finish(report, tables, notes + report.notes(tables) + given.notes)
+        return staged.finish(report, tables, left_out + notes + report.notes(tables) + given.notes)

@@ -1,6 +1,6 @@
 """The redundancy measure: sweeps the ablations, and turns their effects into tidy tables."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from itertools import product
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from ....metrics.causal.ablations import (
     Ablation,
     Effects,
     ablation_sweep,
+    check_ablations,
     each_unit_and_all,
 )
 from ....metrics.statistics.intervals import DRAWS, MIN_FOR_INTERVAL
@@ -27,11 +28,13 @@ from ....metrics.statistics.redundancy import (
     redundancy_transition,
     score_support,
 )
+from ....models.config import ModelConfig
 from ....models.decoder import Decoder
 from ....models.errors import HeadwiseError
 from ...inputs.lists import Names, parse_names
 from ...runs.stages import Measured, run_metric
 from ..corpus import Corpus
+from ..layers import Alike, by_layer
 from ..measure import Label, Material, Measure, Reading
 from . import report
 
@@ -49,21 +52,29 @@ class Sweep(NamedTuple):
     ablations: list[Ablation]
     replace: str = "zero"
 
+    @staticmethod
+    def of(config: ModelConfig, group: Alike, replace: str) -> "Sweep":
+        check_ablations(config, group.sites, group.layers, replace)
+        ablations = [each for site in group.sites for each in each_unit_and_all(config, site, group.layers)]
+        return Sweep(group.layers, ablations, replace)
+
     def sites(self) -> dict[str, list[int]]:
         """Returns each site's places on the ablation axis."""
         names = dict.fromkeys(each.site for each in self.ablations)
         return {name: [i for i, each in enumerate(self.ablations) if each.site == name] for name in names}
 
 
-def measure_redundancy(
-    model: Measured, corpus: Corpus, sweep: Sweep, *, seed: int
-) -> dict[str, pd.DataFrame]:
+def measure_redundancy(model: Measured, corpus: Corpus, *sweeps: Sweep, seed: int) -> dict[str, pd.DataFrame]:
     """Returns the tables `effects`, `redundancy`, `transitions` and `units`."""
-    effects = _effects(model, "ablating", corpus, sweep, seed)
-    return {"effects": _effects_table(effects, sweep, corpus)} | _score_tables(effects, sweep, corpus, seed)
+    parts = [
+        {"effects": _effects_table(effects, sweep, corpus)} | _score_tables(effects, sweep, corpus, seed)
+        for sweep, effects in _each_sweep(model, "ablating", corpus, sweeps, seed)
+    ]
+    keys = {name: ("site", "text" if name == "effects" else "effect") for name in parts[0]}
+    return {name: by_layer([each[name] for each in parts], *keys[name]) for name in keys}
 
 
-def baseline_table(name: str, model: Measured, corpus: Corpus, sweep: Sweep, *, seed: int) -> pd.DataFrame:
+def baseline_table(name: str, model: Measured, corpus: Corpus, *sweeps: Sweep, seed: int) -> pd.DataFrame:
     """Returns R under a baseline. For "shuffled", each text's tokens are first put in a random order."""
     scored = corpus.order
     if name == "shuffled":
@@ -72,15 +83,21 @@ def baseline_table(name: str, model: Measured, corpus: Corpus, sweep: Sweep, *, 
         rng = np.random.default_rng(seed)
         shuffled = {text: rng.permutation(corpus.tokens[text]).tolist() for text in corpus.order}
         corpus = corpus._replace(tokens=[shuffled[text] for text in sorted(shuffled)])
-    effects = _effects(model, f"{name} baseline", corpus, sweep, seed)
-    tables = _score_tables(effects, sweep, corpus._replace(order=scored), seed)
-    return tables["redundancy"].assign(baseline=name)
+    parts = [
+        _score_tables(effects, sweep, corpus._replace(order=scored), seed)["redundancy"]
+        for sweep, effects in _each_sweep(model, f"{name} baseline", corpus, sweeps, seed)
+    ]
+    return by_layer(parts, "site", "effect").assign(baseline=name)
 
 
-def _effects(model: Measured, stage: str, corpus: Corpus, sweep: Sweep, seed: int) -> Effects:
-    options = sweep._asdict() | {"bos": corpus.bos, "seed": seed, "predicts": True}
-    effects = run_metric(model, stage, ablation_sweep, corpus.in_order(), **options)
-    return Effects(*(each[np.argsort(corpus.order)] for each in effects))
+def _each_sweep(
+    model: Measured, stage: str, corpus: Corpus, sweeps: Sequence[Sweep], seed: int
+) -> Iterator[tuple[Sweep, Effects]]:
+    for sweep in sweeps:
+        options = sweep._asdict() | {"bos": corpus.bos, "seed": seed, "predicts": True}
+        named = stage + f", from layer {sweep.layers[0]}" * (len(sweeps) > 1)
+        effects = run_metric(model, named, ablation_sweep, corpus.in_order(), **options)
+        yield sweep, Effects(*(each[np.argsort(corpus.order)] for each in effects))
 
 
 def _effects_table(effects: Effects, sweep: Sweep, corpus: Corpus) -> pd.DataFrame:

@@ -71,6 +71,7 @@ def retrieval(
     from ...runs.stages import start_analysis
     from ..calibration import token_stream
     from ..corpus import PROSE, load_texts
+    from ..layers import recurrent_note
     from . import report
     from .measure import check_heads, measure_retrieval
     from .tasks import DOORS, TASKS, Tasks
@@ -105,7 +106,7 @@ def retrieval(
     suite = maker.draw(chosen, lengths, depths, samples, run.seed)
     if keys > 1 and "passkey" not in chosen:
         raise HeadwiseError("--keys goes with the task passkey; name it in --tasks")
-    notes = given.notes
+    notes = given.notes + recurrent_note(config)
     if len(filler) < lengths[-1]:
         notes.append(f"The filler has only {len(filler):,} tokens, so longer texts repeat it.")
     if named is None and "passkey" not in chosen:

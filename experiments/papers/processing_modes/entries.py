@@ -22,8 +22,11 @@ PROTOCOLS = [*((site, effect) for site in SITES for effect in ROUNDING), *RATIO_
 
 
 def architecture(config: ModelConfig) -> str:
-    attention = "MHA" if config.kv_ratio == 1 else f"GQA {config.kv_ratio}:1"
+    attention = "MHA" if config.kv_ratio == 1 else f"GQA {config.kv_ratio:.3g}:1"
     attention = "latent attention" if config.latent else attention
+    attention = " + ".join(dict.fromkeys(config.mixers)) or attention + ", shared across layers" * bool(
+        config.kv_from
+    )
     return f"MoE, {attention}" if config.sparse_layers else attention
 
 
@@ -60,9 +63,10 @@ class Entry:
         return bool(self.config and self.config.sparse_layers)
 
     @property
-    def kv_ratio(self) -> int:
-        """0 where there is none: latent attention is neither MHA nor GQA."""
-        return self.config.kv_ratio if self.config and not self.config.latent else 0
+    def kv_ratio(self) -> float:
+        """0 where there is none: latent attention, a hybrid and sharing across layers are not MHA or GQA."""
+        config = self.config
+        return config.kv_ratio if config and not (config.latent or config.mixers or config.kv_from) else 0
 
 
 def having(entries: Sequence[Entry], command: str) -> list[Entry]:

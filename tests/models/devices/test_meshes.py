@@ -35,6 +35,10 @@ def test_caps_sinks_latents_and_experts_biases_work_on_a_mesh():
     assert on_eight("newer", "effects_agree") == "held\n"
 
 
+def test_recurrent_layers_convolutions_and_shared_keys_are_split_over_a_mesh_and_agree():
+    assert on_eight("hybrid", "hybrids_agree") == "held\n"
+
+
 def test_with_a_model_axis_of_4_each_device_holds_under_35_percent(tmp_path):
     assert on_eight(tmp_path, "weights_load_into_shards") == "held\n"
 

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from manual_commands import ROOT, blocks
 from plain_interventions import check_random_variants
 from plain_patching import PlainPair, run
 from scipy.special import expit, log_softmax
@@ -28,17 +27,14 @@ from headwise.metrics import (
     generate_tokens,
     sentence_surprisals,
     slice_curvature,
-    text_scores,
     token_surprisals,
 )
-from headwise.metrics.reading.head_scores import random_runs
 from headwise.models import Decoder, HeadwiseError, KVCache, ModelConfig, count_budget, mixers, site_names
 from headwise.models.cache import Extension
 from headwise.models.config import MIXERS
 from headwise.models.decoder import parameter_values, with_parameters
 from headwise.models.mixers.mixer import Mixer, mixer_named
 from headwise.models.sites import untapped
-from headwise.weights import fit_kv_heads
 
 TEXTS = [[5, 9, 20, 31, 7], [5, 9, 3], [8, 2]]
 
@@ -167,12 +163,9 @@ def test_training_starts_from_the_plain_loss_and_moves_the_mixers_weights(model)
 @pytest.mark.parametrize(
     ("measure", "message"),
     [
-        (lambda model: text_scores(model, TEXTS, bos=0), "pattern in every layer, and 1 has none"),
-        (lambda model: slice_curvature(model, TEXTS, bos=0), "layer 1 has none"),
+        (lambda model: slice_curvature(model, TEXTS, bos=0), "has a layer of running_mean"),
         (lambda model: each_unit_and_all(model.config, "head"), "from 2 to 4 heads"),
         (lambda model: ablation_sweep(model, TEXTS, [Ablation("kv-group")], layers=[1], bos=0), "layers 0,2"),
-        (lambda model: random_runs(model.config, 0), "pattern in every layer, and 1 has none"),
-        (lambda model: fit_kv_heads(model, 1, TEXTS, bos=0), "only if every layer's mixer is attention"),
         (lambda model: replace(model.config, layers=2), "a name for each of 2 layers, not 3"),
         (lambda model: replace(model.config, mixers=("lstm",) * 3), "unknown mixer 'lstm'"),
     ],
@@ -185,14 +178,14 @@ def test_what_has_no_meaning_for_a_layer_is_refused(model, measure, message):
 def test_a_site_that_has_the_name_of_a_carried_array_does_not_carry_it(model):
     cache = KVCache.empty(model.config, batch=1, slots=7)
     extension, means = Extension(cache, jnp.ones((1, 2), bool), model.config), jnp.ones((1, 2, 4, 4))
-    assert extension.at(1, untapped)("mean", means) is means
+    assert extension.at(1, model.blocks[1], untapped)[1]("mean", means) is means
     with pytest.raises(HeadwiseError, match=r"layer 1's mixer carries 'mean', so .*tap\('before.mean'"):
         extension.cache()
 
 
 def test_a_mixer_that_declares_no_state_cannot_decode(model, monkeypatch):
     monkeypatch.setattr(mixer_named("running_mean"), "decoding_state", Mixer.decoding_state)
-    with pytest.raises(HeadwiseError, match="running_mean declares no state"):
+    with pytest.raises(HeadwiseError, match="RunningMean declares no state"):
         generate_tokens(model, TEXTS, bos=0, max_new_tokens=2)
 
 
@@ -203,14 +196,3 @@ def test_a_parameter_that_would_be_taken_for_a_matrix_is_refused(model, monkeypa
     monkeypatch.setattr(mixer_named("running_mean"), "__init__", with_taps)
     with pytest.raises(HeadwiseError, match=r"RunningMean\.taps would be drawn and decayed as a matrix"):
         Decoder(model.config, rngs=None)
-
-
-def test_the_mixer_of_the_architecture_page_decodes_as_it_reads_a_whole_text(model, tmp_path, monkeypatch):
-    (tmp_path / "leaky.py").write_text(blocks(ROOT / "docs/architecture.md", "py")[-1])
-    monkeypatch.setattr(mixers, "__path__", [*mixers.__path__, str(tmp_path)])
-    monkeypatch.setattr("headwise.models.config.MIXERS", [*MIXERS, "leaky"])
-    leaky, tokens = randomised(replace(model.config, layers=1, mixers=("leaky",))), np.array([TEXTS[0]])
-    cache = leaky(tokens[:, :-1], cache=KVCache.empty(leaky.config, batch=1, slots=tokens.size)).cache
-    last = leaky(tokens[:, -1:], cache=cache).logits
-    np.testing.assert_allclose(last, leaky(tokens).logits[:, -1:], atol=1e-5)
-    assert np.abs(last - leaky(tokens[:, -1:]).logits).max() > 1e-2
