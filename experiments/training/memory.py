@@ -16,9 +16,9 @@ def _activations(config: ModelConfig, own: LayerConfig, length: int) -> int:
     """The numbers that one layer keeps for a token's gradient."""
     hidden = own.experts.top_k * own.experts.width if own.experts else own.ffn_width
     mixer = own.heads * (10 * own.head_size + 3 * scored_keys(config, length))
-    if own.mixer in RECURRENT_MIXERS:  # with each chunk's first state, and its products of two tokens
+    if own.mixer in RECURRENT_MIXERS:  # with each chunk's first state
         sizes = own.head_size + own.value_size
-        mixer = own.heads * (12 * sizes + 2 * own.head_size * own.value_size // CHUNK + 10 * CHUNK)
+        mixer = own.heads * (12 * sizes + 2 * own.head_size * own.value_size // CHUNK)
     elif own.taps:
         mixer = 10 * config.width
     return mixer + 4 * config.width * config.canon + config.ffn_depth * (6 * config.width + 4 * hidden)

@@ -16,7 +16,8 @@ class Mamba2(RecurrentMixer):
     def __init__(self, config: ModelConfig, layer: int, init: Initialiser) -> None:
         super().__init__(config, layer, init)
         own = self.layer_config
-        self.skip = init.constant(1, own.heads)
+        # At Mamba-2's own 1, it is hundreds of times what the state gives, and small models learn slowly.
+        self.skip = init.constant(0, own.heads)
         self.norm = self.output_norm(own.heads * own.value_size, config, init)
 
     def keys_and_write(self, x: Array, q: Array, k: Array, step: Rates) -> tuple[Array, Array, Rates]:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ..devices.chunks import recomputed
 from ..layers import contract
 from ..layout import Layout
 
@@ -52,7 +53,7 @@ def in_chunks(recurrence: Recurrence, v: Values, state: State) -> tuple[Values, 
         values = jnp.pad(values, [(0, 0), (0, -length % size)] + [(0, 0)] * (values.ndim - 2))
         return jnp.moveaxis(values.reshape(len(v), -1, size, *values.shape[2:]), (1, 2), (0, 3))
 
-    state, outputs = jax.lax.scan(_chunk, state, jax.tree.map(cut, (recurrence, v)))
+    state, outputs = jax.lax.scan(recomputed(_chunk), state, jax.tree.map(cut, (recurrence, v)))
     return jnp.moveaxis(outputs, (0, 3), (1, 2)).reshape(len(v), -1, *v.shape[2:])[:, :length], state
 
 

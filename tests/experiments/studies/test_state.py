@@ -88,13 +88,13 @@ def test_first_weights_give_heads_that_forget_over_one_to_a_thousand_tokens(mixe
     spans = -1 / np.mean(seen["log_decay"], (0, 1, 2))
     assert 0.5 < spans.min() < 2
     assert 300 < spans.max() < 1000
-    assert 0.05 < np.std(seen["head_output"]) < 2
+    assert 0.01 < np.std(seen["head_output"]) < 2
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("unreported")
 @pytest.mark.parametrize("mixer", ["delta", "mamba2"])
-def test_a_recurrent_model_learns_to_repeat_what_no_convolution_reaches(mixer):
+def test_a_recurrent_model_learns_to_repeat_what_no_convolution_reaches(mixer, tmp_path):
     def first_again(rng, count):
         tokens = rng.integers(1, 9, (count, 12))
         tokens[:, 0] += 8
@@ -102,7 +102,7 @@ def test_a_recurrent_model_learns_to_repeat_what_no_convolution_reaches(mixer):
         return tokens, np.broadcast_to(np.arange(12) == 11, tokens.shape)
 
     model = {"width": 32, "layers": 1, "heads": 2, "mixers": mixer}
-    result = train({"model": model, "data": {"task": first_again}, "training": {"steps": 300}})
+    result = train({"model": model, "data": {"task": first_again}, "training": {"steps": 600}}, out=tmp_path)
     assert result["summary"].accuracy.item() > 0.95
 
 

@@ -58,7 +58,7 @@ def test_completep_has_the_published_scalings():
     settings = TrainingSettings(parametrisation="completep", initialisation="fixed", base_width=16, clip=1e9)
     model = first_model(settings, width=64, layers=4, heads=8)  # 4 times as wide, and twice as deep
     config, values = model.config, parameter_values(model)
-    assert (config.logit_divisor, config.residual_scale, config.score_scale) == (4, 1 / 2, 1 / 8)
+    assert (config.logit_divisor, config.residual_scale, config.layer(0).score_scale) == (4, 1 / 2, 1 / 8)
     hidden, embedding, norm = "blocks.1.ffn.up.weight", "embedding.tokens", "blocks.0.ffn_norm.weight"
     assert (values[hidden].std(), values[embedding].std()) == pytest.approx((0.02 / 2, 0.02), rel=0.05)
 

@@ -147,6 +147,8 @@ def test_longrope_is_exported_in_the_three_keys_that_older_transformers_takes():
 
 def test_any_attention_scale_is_exported_or_refused_in_words():
     latent = read_config(CASES["deepseek-v2-lite"])
-    assert read_config(write_config(replace(latent, attention_scale=0.5))).score_scale == pytest.approx(0.5)
+    assert read_config(write_config(replace(latent, attention_scale=0.5))).layer(
+        0
+    ).score_scale == pytest.approx(0.5)
     with pytest.raises(HeadwiseError, match="no Hugging Face family"):
         write_config(replace(latent, attention_scale=0.0, rotary=Rotary(factor=2.0)))
