@@ -207,9 +207,9 @@ CASES |= {
     "lfm2-biases": _GQA
     | {"model_type": "lfm2", "layer_types": ["full_attention", "conv"], "conv_bias": True, "conv_L_cache": 2}
     | {"block_auto_adjust_ff_dim": False, "tie_embedding": False},
-    # Its scores are not scaled. With larger heads, transformers' own float32 is 1.3e-4 from its float64.
+    # Its scores are not scaled. At the usual epsilon, transformers' own float32 is 1.3e-4 from its float64.
     "gemma4-shared": _GEMMA4
-    | {"head_dim": 4, "global_head_dim": 8}
+    | {"rms_norm_eps": 0.1}
     | {
         "num_hidden_layers": 5,
         "layer_types": [*_MIXED, "sliding_attention", *_MIXED],

@@ -79,5 +79,6 @@ def test_an_option_means_the_same_in_every_command_and_has_its_functions_default
             helps.setdefault(option.name, set()).add(option.help)
             if option.name not in ("out", "site"):
                 assert str(option.default) == str(function.parameters[option.name].default)
-    # A study trains on its texts, more can be patched than ablated, and minimal pairs are not prompts.
-    assert {name for name in helps if len(helps[name]) > 1} == {"texts", "site", "pairs"}
+    # A study trains on its texts, more can be patched than ablated, minimal pairs are not prompts, and a
+    # profile takes one number of KV heads.
+    assert {name for name in helps if len(helps[name]) > 1} == {"texts", "site", "pairs", "kv_heads"}

@@ -9,7 +9,7 @@ from .family import Family, Stored
 from .hybrid import DELTA_KEYS, RATES, mixer_tensors, read_mixers, read_sizes, write_hybrid
 from .keys import Settings
 from .multimodal import text_settings, text_tensors
-from .qwen import QWEN2_MOE
+from .qwen import QWEN2, QWEN2_MOE
 
 _DEFAULTS = {
     **llama.DEFAULTS,
@@ -56,7 +56,7 @@ QWEN3_5 = Family(
     architecture="Qwen3_5ForCausalLM",
     defaults=_DEFAULTS,
     read=_read,
-    write=lambda config: {**usual.write(config), **write_hybrid(config, DELTA_KEYS)},
+    write=lambda config: {**QWEN2.write(config), **write_hybrid(config, DELTA_KEYS)},
     tensors=(
         *_TENSORS,
         *_delta({"in_proj_qkv": "q k v", "in_proj_z": "gate", "in_proj_b": "write", "in_proj_a": "step"}),

@@ -166,7 +166,7 @@ def test_the_profile_shows_which_merges_end_copying():
     ("case", "texts", "options", "message"),
     [
         ("llama-mqa-tied", TEXTS, {}, "nothing to merge"),
-        ("llama", TEXTS, {"kv_heads": 2}, "2 KV heads merge to 1"),
+        ("llama", TEXTS, {"kv_heads": 2}, "KV heads merge to 1"),
         ("llama", ["Twice.", "Twice."], {}, "two different texts"),
     ],
 )

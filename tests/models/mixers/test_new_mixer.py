@@ -178,6 +178,8 @@ def test_what_has_no_meaning_for_a_layer_is_refused(model, measure, message):
 def test_a_site_that_has_the_name_of_a_carried_array_does_not_carry_it(model):
     cache = KVCache.empty(model.config, batch=1, slots=7)
     extension, means = Extension(cache, jnp.ones((1, 2), bool), model.config), jnp.ones((1, 2, 4, 4))
+    for site in "kv":
+        extension.at(0, model.blocks[0], untapped)[1](site, jnp.ones((1, 2, 2, 4)))
     assert extension.at(1, model.blocks[1], untapped)[1]("mean", means) is means
     with pytest.raises(HeadwiseError, match=r"layer 1's mixer carries 'mean', so .*tap\('before.mean'"):
         extension.cache()

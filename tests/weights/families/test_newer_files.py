@@ -93,20 +93,12 @@ def test_inspect_counts_the_memory_of_the_expanded_weights(name, billions, test_
     ("config", "cause", "nearest"),
     [
         (
-            {"model_type": "qwen3_next", "num_experts": 512, "linear_conv_kernel_dim": 4},
-            "linear attention",
-            "qwen3_moe",
+            {"model_type": "kimi_linear", "linear_attn_config": {"head_dim": 128}},
+            "a recurrence other",
+            "qwen3_next",
         ),
-        (
-            {"model_type": "qwen3_5", "text_config": {"layer_types": ["linear_attention"]}},
-            "linear attention",
-            "qwen3",
-        ),
-        (
-            {"model_type": "granitemoehybrid", "num_local_experts": 64, "mamba_d_state": 128},
-            "state-space",
-            "granitemoe",
-        ),
+        ({"model_type": "jamba", "mamba_dt_rank": 256}, "a recurrence other", "granitemoehybrid"),
+        ({"model_type": "bamba", "mamba_d_state": 128}, "no translation", "granitemoehybrid"),
         (
             {"model_type": "deepseek_v32", "kv_lora_rank": 512, "index_topk": 2048},
             "sparse attention",

@@ -34,7 +34,7 @@ def test_an_export_holds_the_tensors_that_transformers_wrote(case, tmp_path):
     source = checkpoint_folder(tmp_path / "source", case)
     export = convert(source, tmp_path / "export", format="safetensors")
     assert_same_bits(load_model(export), load_model(source))
-    if not case.endswith("fused"):
+    if not case.endswith(("fused", "olmo-hybrid")):  # whose convolution is exported whole, and not in thirds
         np.testing.assert_equal(load_file(export / "model.safetensors"), case_tensors(case))
 
 
