@@ -188,7 +188,9 @@ _GEMMA4 |= {"head_dim": 8, "global_head_dim": 16, "vocab_size_per_layer_input": 
 CASES |= {
     "granite": _GQA | _MULTIPLIERS | {"model_type": "granite", "logits_scaling": 2.0, "mlp_bias": True},
     "qwen3-5": _DELTA | {"model_type": "qwen3_5_text", "attention_bias": True},
+    # transformers keeps the recurrence in float32, and at the usual epsilon a norm makes that 1.3e-4 here.
     "qwen3-5-moe-fused": _SHARED_EXPERT
+    | {"rms_norm_eps": 1e-3}
     | _DELTA
     | {"model_type": "qwen3_5_moe_text", "layer_types": None, "full_attention_interval": 2}
     | {"rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}},

@@ -41,9 +41,13 @@ def test_hybrids_agree_at_lengths_that_fill_no_chunk_and_in_greedy_generation(ca
     prompts = [TOKENS[0, :37].tolist(), TOKENS[0, 40:42].tolist()]
     for prompt, new in zip(prompts, generate_tokens(ours, prompts, bos=None, max_new_tokens=12), strict=True):
         given = torch.tensor([prompt])
-        wanted = theirs.generate(
-            given, attention_mask=torch.ones_like(given), max_new_tokens=12, do_sample=False
-        )
+        # On its cache, transformers ignores the limits on Mamba-2's step.
+        options = {
+            "max_new_tokens": 12,
+            "do_sample": False,
+            "use_cache": "time_step_limit" not in CASES[case],
+        }
+        wanted = theirs.generate(given, attention_mask=torch.ones_like(given), **options)
         assert new == [token for token in wanted[0, len(prompt) :].tolist() if token != 0]  # 0 is the EOS
 
 

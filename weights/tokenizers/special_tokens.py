@@ -20,8 +20,9 @@ _FAMILY_EOS = {
     50279: "olmo2 olmo3 olmoe",
     32000: "phi3",
     128001: "smollm3",
-    1: "gemma2 gemma3_text deepseek_v3",
-    2: "gpt_neox opt llama mistral mixtral granitemoe deepseek_v2",
+    1: "gemma2 gemma3_text gemma4_text deepseek_v3",
+    2: "gpt_neox opt llama mistral mixtral granite granitemoe granitemoehybrid deepseek_v2 lfm2",
+    100257: "olmo_hybrid",
 }
 
 
