@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .cache import declared_state, state_shapes
-from .cache_checks import has_true_cache
+from .cache_checks import cache_fault
 from .config import RECURRENT_MIXERS, ModelConfig
 from .decoder import UNCOUNTED, Decoder, parameters
 from .errors import HeadwiseError, parse_choice
@@ -34,11 +34,10 @@ class Budget(NamedTuple):
 def count_budget(config: ModelConfig, length: int | None = None) -> Budget:
     """For a text of `length` tokens, by default the context. FLOPs are the mean over its tokens.
 
-    It allocates nothing, unless the model has code of the user's, which it then tries on a few tokens.
+    It allocates nothing, unless the model has code of the user's, which it then runs on one text.
     """
     budget = declared_budget(config, length)
-    is_true = not own_parts(config) or has_true_cache(config)
-    return budget if is_true else budget._replace(kv_cache=None, state=None)
+    return budget._replace(kv_cache=None, state=None) if why_no_state(config, length) else budget
 
 
 def declared_budget(config: ModelConfig, length: int | None = None) -> Budget:
@@ -65,14 +64,17 @@ def _cache_sizes(config: ModelConfig, length: int) -> tuple[int, int] | tuple[No
     return sum(map(math.prod, by_token)), sum(map(math.prod, held))
 
 
+def why_no_state(config: ModelConfig, length: int | None = None) -> str | None:
+    """Why `kv_cache` and `state` are not known, if they are not."""
+    return cache_fault(config, length or config.context) if own_parts(config) else None
+
+
 def budget_of(config: ModelConfig, measure: str, length: int | None = None) -> int:
     """One field of the budget. Refuses one that is not known."""
-    parse_choice(measure, "budget", Budget._fields)
-    count = count_budget if measure in _CACHE_BUDGETS else declared_budget
-    if (size := getattr(count(config, length), measure)) is None:
+    size = getattr(declared_budget(config, length), parse_choice(measure, "budget", Budget._fields))
+    if measure in _CACHE_BUDGETS and ((cause := why_no_state(config, length)) or size is None):
         raise HeadwiseError(
-            f"the {measure} of this model is not known, since its own code does not decode rightly from the "
-            "cache that it declares; give its mixer a decoding_state, or match another budget"
+            f"the {measure} of this model is not known, since {cause or 'a mixer declares none'}"
         )
     return size
 

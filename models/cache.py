@@ -26,7 +26,9 @@ def declared_state(config: ModelConfig, layer: int) -> DecodingState:
     if (state := mixer.decoding_state(own)) is None:
         raise HeadwiseError(f"the mixer {mixer.__name__} declares no state, so it cannot decode from a cache")
     tails = dict.fromkeys(CANON_SITES if config.canon else (), (CANON_TAPS - 1, config.width))
-    if mixer is Attention and "attention" in own_parts(config):  # a module that says nothing of its reach
+    # An edit of the pattern may look beyond the window, and so may a module that says nothing of its reach.
+    places = {place.rpartition(".")[2] for place in own_parts(config)}
+    if "pattern" in places or (mixer is Attention and "attention" in places):
         state = state._replace(window=None)
     return state._replace(carried={**state.carried, **tails})
 

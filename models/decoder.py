@@ -130,6 +130,10 @@ class Decoder(nnx.Module):
                 block = with_kernels(block, needed)
             if extension is None:
                 x = _run_layer(block, x, layout, probe.at(layer), probe, layer)
+            elif probe.edits(layer, ["pattern"]) and self.config.layer(layer).mixer in RECURRENT_MIXERS:
+                raise HeadwiseError(
+                    f"layer {layer} is recurrent, so on a cache it has no whole pattern to edit"
+                )
             else:
                 x = _run_layer(block, x, *extension.at(layer, block, probe.at(layer)), probe, layer)
         with jax.named_scope("logits"):

@@ -10,6 +10,7 @@ from jaxtyping import Int
 
 from ...models.config import ModelConfig
 from ...models.errors import HeadwiseError, parse_choice
+from ...weights.merging.channels import obstacle
 from ...weights.merging.model import FittedModel
 from ...weights.merging.repeats import DEFAULT_REPEATS, check_repeats
 from ...weights.merging.windows import DEFAULT_TOKENS, check_max_tokens
@@ -58,7 +59,8 @@ def fitted_on(tokens: int, repeats: float, source: str) -> str:
 def merge_record(former: ModelConfig, merged: ModelConfig) -> dict[str, Any]:
     """Describes a merge by averaging."""
     heads = {"former_kv_heads": former.kv_heads, "kv_heads": merged.kv_heads}
-    return heads | {"method": "mean", "notes": [AVERAGING_NOTE]}
+    note = "The KV heads were averaged, which does much damage." if obstacle(former) else AVERAGING_NOTE
+    return heads | {"method": "mean", "notes": [note]}
 
 
 def fit_record(former: ModelConfig, fitted: FittedModel, source: str, repeats: float) -> dict[str, Any]:

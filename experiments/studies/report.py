@@ -8,7 +8,7 @@ from ..analyses.catalogue import MEASURES, described, is_built_in, label
 from ..analyses.measure import Measure
 from ..analyses.readings import RENAMED, is_taken
 from ..report.section import Section
-from ..report.wording import TINY, counted, number
+from ..report.wording import TINY, counted, listed, number
 from ..runs.result import Result, Tables
 from ..training.curves import measured_columns
 from . import arm_sections, figures
@@ -77,7 +77,9 @@ def table(tables: Tables) -> pd.DataFrame:
     columns = {"weights in the layers": arms.weights.map("{:,}".format), label("loss"): means(tables, "loss")}
     for name in ("perplexity", "accuracy"):
         columns[label(name)] = tables["summary"].query("measure == @name")["mean"].map(number).tolist()
-    if "redundancy" in tables:
+    if figures.by_state(arms):
+        columns["state (numbers)"] = arms.state.astype(object).fillna("not known")
+    elif "redundancy" in tables:
         columns["KV cache (numbers per token)"] = arms.kv_cache.astype(object).fillna("not known")
     usual = [name for name in tables["runs"].columns if described(name).in_table]
     for name in [*usual, primary, *[PER_BYTE] * (PER_BYTE in arms), *_own_measures(tables)[:2]]:
@@ -88,6 +90,19 @@ def table(tables: Tables) -> pd.DataFrame:
     if not is_untested(tables):
         first[f"against {arms.arm.iloc[0]}"] = against_baseline(tables["differences"], arms.arm)
     return arms[["arm"]].assign(**first | columns)
+
+
+def _without_meaning(tables: Tables) -> list[str]:
+    """Names the numbers that are empty in an arm whose layers are not all attention."""
+    runs, mixers = tables["runs"], tables["arms"].set_index("arm").reindex(columns=["mixers"]).mixers.dropna()
+    names = [name for name in runs if any(name in each.labels for each in MEASURES.values())]
+    empty = runs.dropna(subset="loss").groupby("arm")[names].count().reindex(mixers.index) == 0
+    return [
+        f"The arm {arm} has no value for {listed(list(row.index[row]))}. A recurrent layer has no entropy "
+        "and no sinks, and a convolution has no heads."
+        for arm, row in empty.iterrows()
+        if row.any()
+    ]
 
 
 def notes(tables: Tables, *, from_scratch: bool) -> list[str]:
@@ -110,7 +125,7 @@ def notes(tables: Tables, *, from_scratch: bool) -> list[str]:
             f"Loss and perplexity rest on only {held_out:,} held-out tokens. A higher data.samples, as in "
             "the larger presets, uses more."
         )
-    remarks += [note for each in _measures(tables) for note in each.notes(tables)]
+    remarks += _without_meaning(tables) + [note for each in _measures(tables) for note in each.notes(tables)]
     remarks += [
         f"Your measure {name.removeprefix(RENAMED)} is called {name}, in the tables and as the primary "
         "measure, because headwise has a column of that name."

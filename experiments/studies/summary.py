@@ -174,6 +174,8 @@ def summary_tables(
             first = question.first_stage if is_primary else None
             test, row = estimate(measure, values, each.weights, seeds == 1 and not has_training_noise, first)
             objection = question.objection(measure, list(each.weights))
+            if lacking := [arm for arm in each.weights if values[arm].isna().all() and not failures[arm]]:
+                objection = f"it has no value in {listed(lacking)}"
             found.append(_evidence(test, each.weights, failures, seeds, objection))
             rows.append({"arm": each.arm, "against": each.against, "measure": measure} | row)
         endings = settle([evidence for evidence, _ in found], margin, look, described(measure).better)

@@ -4,7 +4,9 @@ Those of a part that the run plainly lacks, such as a router's losses in a dense
 and let one `[training]` table serve several models.
 """
 
-from ...models.config import OWN_MIXER, ModelConfig
+from dataclasses import replace
+
+from ...models.config import OWN_MIXER, RECURRENT_MIXERS, ModelConfig, Recurrent
 from ..runs.subject import Subject
 from .fitted_start import is_merged
 from .settings import TrainConfig
@@ -24,6 +26,8 @@ def unused_keys(plan: TrainConfig, config: ModelConfig, start: Subject | None) -
     """Returns the keys that would change nothing in this run, each with the reason."""
     training, is_fitted = plan.training, plan.model.get("kv_method") != "mean"
     unfitted = 'nothing is fitted, which takes model.kv_method = "fitted"'
+    sizes, mixers = config.recurrent, set(config.mixers)
+    has_sizes = replace(sizes, taps=None, bias=False, convolution_bias=False) != Recurrent()
     needs: dict[str, tuple[object, str]] = {
         "model.kv_method model.calibration_tokens model.calibration_repeats": (
             is_merged(config, start),
@@ -32,7 +36,10 @@ def unused_keys(plan: TrainConfig, config: ModelConfig, start: Subject | None) -
         "model.calibration_tokens": (is_fitted, unfitted),
         "model.calibration_repeats": (is_fitted or plan.model.get("calibration_repeats") == 0, unfitted),
         "model.gate_strength": (config.attention_gate, "there is no model.attention_gate"),
-        "model.recurrent": (any(own.taps for own in config.each_layer), "no layer's mixer is recurrent"),
+        "model.recurrent": (
+            mixers & set(RECURRENT_MIXERS) or ("convolution" in mixers and not has_sizes),
+            "no layer's mixer is recurrent, and a convolution takes only taps and biases",
+        ),
         "model.negative_eigenvalues": ("delta" in config.mixers, "no layer's mixer is delta"),
         " ".join(f"model.{key}" for key in _OF_ATTENTION): (
             {own.mixer for own in config.each_layer} & {"attention", OWN_MIXER},

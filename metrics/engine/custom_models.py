@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from ...models.cache_checks import cached_step
+from ...models.cache_checks import TOLERANCE, cached_step
 from ...models.custom import code_digest, departure, overrides
 from ...models.decoder import Decoder
 from ...models.devices.backend import Kernels, with_kernels
@@ -93,9 +93,9 @@ def _require_separate_texts(model: Decoder) -> None:
             )
 
 
-def check_cached_steps(model: Decoder) -> None:
-    """Refuses a model that gives another output on a KV cache than on the whole text."""
-    if cached_step(model)[0] > _TOLERANCE:
+def check_cached_steps(model: Decoder, length: int, *, rings: bool = False) -> None:
+    """Refuses a model that gives another output on a KV cache than on a whole text of `length` tokens."""
+    if cached_step(model, length, rings=rings)[0] > TOLERANCE:
         raise HeadwiseError(
             "this model's custom modules read more of the earlier tokens than the keys and values that "
             "tap('k', ...) and tap('v', ...) return, or than the state that they declare, so it cannot run "

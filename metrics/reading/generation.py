@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ...models.cache import KVCache, declared_state
-from ...models.config import ModelConfig
+from ...models.config import RECURRENT_MIXERS, ModelConfig
 from ...models.custom import departure_from_config
 from ...models.decoder import Decoder
 from ...models.devices.backend import backend
@@ -19,7 +19,7 @@ from ...models.devices.placement import fetch
 from ...models.errors import HeadwiseError
 from ...models.indices import unchecked
 from ...models.mixers.rotary import outgrown_rotation
-from ...models.sites import Edit
+from ...models.sites import Edit, expand_site
 from ..engine.custom_models import check_cached_steps, check_model
 from ..engine.packing import Tokens
 from ..engine.passes import check_texts
@@ -82,13 +82,14 @@ def generate_tokens(
     for length in sorted(set(map(len, rows)), reverse=True):
         check_room(config, length, max_new_tokens)
     state = [name for layer in range(config.layers) for name in declared_state(config, layer).by_token]
+    _refuse_edits_of_all_tokens(config, edit or {})
+    # A module that was swapped in, or an edit of the pattern, may look beyond a window.
+    rings = not departure_from_config(model) and not any(site.endswith("pattern") for site in edit or ())
     if not check_model(model, state).packed:
-        check_cached_steps(model)
+        check_cached_steps(model, longest + max_new_tokens, rings=rings)
     mask = np.array([[False] * (longest - len(row)) + [True] * len(row) for row in rows])
     tokens = np.zeros(mask.shape, np.int32)
     tokens[mask] = np.concatenate(rows)
-    # A module that was swapped in, or an edit of the pattern, may look beyond a window.
-    rings = not departure_from_config(model) and not any(site.endswith("pattern") for site in edit or ())
     options = {"count": max_new_tokens, "sampling": sampling, "rings": rings}
     run = partial(_compiled, **options)
     if edit:  # compiled anew, since JAX would not notice a change in the values that the functions read
@@ -98,6 +99,17 @@ def generate_tokens(
     if any(_NOT_FINITE in row for row in continuations):
         raise HeadwiseError("the model gave NaN or infinity; check its weights, and any edits")
     return continuations
+
+
+def _refuse_edits_of_all_tokens(config: ModelConfig, edit: Mapping[str, Edit]) -> None:
+    """A recurrent layer's cache has summed the tokens up, so these would mean another thing at each step."""
+    for name in (full for each in edit for full in expand_site(each, config)):
+        layer, _, site = name.partition(".")
+        if site in ("state", "pattern") and config.layer(int(layer)).mixer in RECURRENT_MIXERS:
+            raise HeadwiseError(
+                f"layer {layer} is recurrent, so an edit of its {site} cannot act in generation as it does "
+                "on a whole text; edit its log_decay, write, v or state_output"
+            )
 
 
 def check_room(config: ModelConfig, prompt: int, new: int) -> None:

@@ -122,7 +122,7 @@ def slice_curvature(
         config.check_layer(layer)
     check_curvature(config, max(layers))
     if not check_model(model, (*KEYS_AND_VALUES, *SITES)).tails:
-        check_cached_steps(model)
+        check_cached_steps(model, max(map(len, texts)) + 1)
     cache = for_job(cache, model, texts, "curvature", bos, planes, layers, seed)
     order, front = np.array(canonical_order(texts)), [bos] * (bos is not None)
     bands = split_by_length(

@@ -78,6 +78,15 @@ def test_a_ring_is_refused_once_a_layer_looks_beyond_its_window_and_generation_d
     assert new[0] == new[1]
 
 
+def test_edits_that_would_act_otherwise_on_a_recurrent_layers_cache_are_refused():
+    model = spending("delta")
+    for site in ("0.state", "pattern"):
+        with pytest.raises(HeadwiseError, match="layer 0 is recurrent"):
+            generate_tokens(model, [[4]], bos=0, max_new_tokens=2, edit={site: lambda x: x / 2})
+    with pytest.raises(HeadwiseError, match="no whole pattern to edit"):
+        model([[4]], edit={"0.pattern": lambda x: x / 2}, cache=KVCache.empty(model.config, batch=1, slots=2))
+
+
 def test_a_full_cache_is_refused_or_in_compiled_code_gives_nan():
     model = variant("llama", layers=1)
     cache = run(model, TOKENS[:, :2], cache=KVCache.empty(model.config, batch=1, slots=3)).cache

@@ -61,16 +61,20 @@ def channel_sets(block: Block) -> tuple[Channels, ...]:
     return (*sets, unturned("values", 0, config.attention_gate == "element", is_clipped))
 
 
-def require_own_keys(config: ModelConfig, what: str, advice: str = "") -> None:
-    """Refuses a model whose layers cannot be merged one by one, or their keys apart from their values."""
+def obstacle(config: ModelConfig) -> str | None:
+    """What keeps a model's layers from being merged one by one, or their keys apart from their values."""
     obstacles = {
         "shares keys between layers": config.kv_from,
         "uses keys as values": config.keys_as_values,
         "norms its values": config.value_norm,
         "has an embedding for each layer": config.layer_embedding,
     }
-    for obstacle in filter(obstacles.get, obstacles):
-        raise HeadwiseError(f"this model {obstacle}, which {what} cannot follow{advice}")
+    return next(filter(obstacles.get, obstacles), None)
+
+
+def require_own_keys(config: ModelConfig, what: str, advice: str = "") -> None:
+    if cause := obstacle(config):
+        raise HeadwiseError(f"this model {cause}, which {what} cannot follow{advice}")
 
 
 def require_fittable(config: ModelConfig) -> None:

@@ -6,7 +6,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 
-from ....models.budget import count_budget
+from ....models.budget import count_budget, why_no_state
 from ....models.config import RECURRENT_MIXERS, Experts, LayerConfig, ModelConfig, Rotary
 from ....models.devices.backend import planning_for
 from ....models.devices.mesh import check_fit, parse_mesh
@@ -133,7 +133,7 @@ def _shared(config: ModelConfig) -> str:
 def _cache(config: ModelConfig) -> dict[str, str]:
     budget = count_budget(config)
     if budget.kv_cache is None:
-        return {"KV cache": "not known, since the model's own code declares none that it decodes from"}
+        return {"KV cache": f"not known, since {why_no_state(config)}"}
     return {
         "KV cache": f"{budget.kv_cache:,} numbers for each token",
         "state": f"{budget.state:,} numbers for a text that fills the context",
@@ -150,6 +150,8 @@ def _angles(rotary: Rotary) -> str:
 def _positions(config: ModelConfig) -> str:
     if config.rotary is None:
         return "learned"
+    if not config.attention_layers:
+        return "none, beyond what the mixers give"
     if not (
         turned := _by_layer(config, lambda own: own.rotary_size and f"{own.rotary_size} of {own.head_size}")
     ):

@@ -15,7 +15,7 @@ from headwise.experiments import study, train
 from headwise.experiments.training.initialisation import fresh_model
 from headwise.experiments.training.settings import TrainingSettings
 from headwise.metrics import generate_tokens
-from headwise.models import Attention, FeedForward, HeadwiseError, count_budget, match_budget
+from headwise.models import Attention, DecodingState, FeedForward, HeadwiseError, count_budget, match_budget
 from headwise.models.own_parts import with_parts
 from headwise.weights.files.supplied_code import as_own
 
@@ -49,14 +49,39 @@ class Plain(Attention):
     pass
 
 
+class Lagging(Leaky):
+    """It also reads ten tokens back, which it does not declare."""
+
+    def mix_tokens(self, x, layout, tap):
+        return super().mix_tokens(x + jnp.pad(x, ((0, 0), (10, 0), (0, 0)))[:, :-10], layout, tap)
+
+
+class Overreaching(Attention):
+    """It declares the config's window, and its pattern spreads over every earlier token."""
+
+    @classmethod
+    def decoding_state(cls, layer):
+        return DecodingState(("k", "v"), window=layer.window)
+
+    def __call__(self, x, layout, tap):
+        return super().__call__(
+            x, layout, lambda site, value: tap(site, spread(value, layout) if site == "pattern" else value)
+        )
+
+
+def spread(pattern, layout):
+    visible = layout.visible(None)[:, None]
+    return (pattern + visible / visible.sum(-1, keepdims=True)) / 2
+
+
 def with_own(changes, **parts):
     return with_parts(
         variant("llama", **changes).config, {place: as_own(each) for place, each in parts.items()}
     )
 
 
-def with_leaky():
-    return with_parts(replace(variant("llama").config, mixers=("own", "attention")), {"mixer": as_own(Leaky)})
+def with_leaky(mixer=Leaky):
+    return with_parts(replace(variant("llama").config, mixers=("own", "attention")), {"mixer": as_own(mixer)})
 
 
 @pytest.mark.slow
@@ -67,6 +92,22 @@ def test_the_state_of_the_users_code_is_true_or_empty():
         assert count_budget(with_own({}, **parts), 10)[-2:] == (None, None), parts
     with pytest.raises(HeadwiseError, match="the state of this model is not known"):
         match_budget(with_own({}, ffn=Shifted), 1000, measure="state", adjust="head_size")
+
+
+@pytest.mark.slow
+def test_what_reads_further_back_than_it_declares_has_no_state_and_does_not_generate():
+    for config in (with_leaky(Lagging), with_own({"window": 9}, attention=Overreaching)):
+        assert count_budget(config, 20).state is None
+        with pytest.raises(HeadwiseError, match="read more of the earlier tokens"):
+            generate_tokens(randomised(config), [[5, 9]], bos=0, max_new_tokens=16)
+
+
+@pytest.mark.slow
+def test_an_edit_of_the_pattern_that_looks_beyond_the_window_keeps_every_token():
+    config = with_own({"window": 2}, **{"edits.pattern": spread})
+    assert count_budget(config, 10).state == 10 * 64
+    [new] = generate_tokens(model := randomised(config), [[5, 9]], bos=0, max_new_tokens=7)
+    assert model([[0, 5, 9, *new]]).logits[0, 2:-1].argmax(-1).tolist() == new
 
 
 @pytest.mark.slow
@@ -131,6 +172,9 @@ def test_a_study_matches_arms_by_state_and_measures_what_each_has(tmp_path):
     runs = result["runs"].set_index("arm")
     assert runs.best_induction.isna().tolist() == [False, False, False, True, False]
     assert runs.first_token_attention.isna().tolist() == [False, False, True, True, False]
+    assert any(note.startswith("The arm mamba2 has no value for ") for note in result.notes)
+    entropy = result["differences"].query("measure == 'attention_entropy'").set_index("arm")
+    assert "mamba2" in entropy.reason["mamba2"]
     assert "Loss against the state" in (result.folder / "report.html").read_text("utf-8")
     assert_displays_well(result)
 
