@@ -166,6 +166,7 @@ def cache(tables: Tables) -> Figure:
     xlabel = "state (numbers held for a text)" if name == "state" else "KV cache (numbers per token)"
     axes.set(xscale="log", xlabel=xlabel, ylabel=label("loss"))
     sizes = np.sort(arms.held.unique())
+    axes.set_xlim(sizes[0] / 1.3, sizes[-1] * 1.3)  # so that matched arms stand together
     places = np.log(sizes / sizes[0]) / np.log(2 * sizes[-1] / sizes[0])
     sizes = sizes[np.unique(np.round(8 * places), return_index=True)[1]]  # one of any that lie close together
     axes.set_xticks(sizes, [f"{size:,}" for size in sizes])

@@ -102,7 +102,8 @@ def _heads(config: ModelConfig) -> int:
 def reading_bytes(config: ModelConfig, length: int) -> int:
     """What scoring heads takes beside the pass: copies of the pattern, and each token's scores."""
     tokens = max(tokens_per_call(config, length), length)
-    return 4 * tokens * _heads(config) * (3 * scored_keys(config, length) + 3 * 6 * config.layers)
+    copies = 12 if is_recurrent(config).any() else 3  # its pattern takes a pass through the recurrence
+    return 4 * tokens * _heads(config) * (copies * scored_keys(config, length) + 3 * 6 * config.layers)
 
 
 def _seen(config: ModelConfig, length: int) -> tuple[Int[np.ndarray, "layer position"], np.ndarray]:

@@ -44,7 +44,7 @@ _BASELINES = {"untrained": ("untrained model", "--"), "shuffled": ("shuffled tok
 
 def finding(model: str, tables: Tables) -> str:
     scores, transitions = (tables[name].query("effect == 'kl'") for name in ("redundancy", "transitions"))
-    layers = scores.layer.unique().tolist()
+    layers = sorted(set(scores.layer))
     where = f"{layer_list(layers)} of {model}"
     sentences = []
     for site, rows in scores.dropna(subset="score").groupby("site", sort=False):
@@ -55,7 +55,7 @@ def finding(model: str, tables: Tables) -> str:
             )
             continue
         sentences += [
-            f"In {where}, removing all {units} changes the prediction "
+            f"In {layer_list(sorted(set(scores.layer[scores.site == site])))} of {model}, removing all {units} changes the prediction "
             f"{_at_both_ends(rows, ' times as much as removing one')}.",
             f"That ratio is the redundancy R{f'; as inputs grow longer, it {verdict}' if verdict else ''}.",
         ]
@@ -207,7 +207,8 @@ def _score_figure(result: Result) -> Figure:
                 label, dashes = _BASELINES[str(name)]
                 styles[label] = style = null | {"linestyle": dashes}
                 plots.layer_bands(axes, control, "score", alpha=0.07, marker="", **style)
-        count = result["units"].query("site == @site").unit.nunique() - 1
+        counts = result["units"].query("site == @site").groupby("layer").unit.nunique() - 1
+        count = counts.max() if counts.nunique() == 1 else 0  # layers of different sizes have no one H
         if effect == "kl" and count > 1 and site != "expert":  # a token uses only some of the experts
             for level, name in ((count, f"H = {count}"), (count**2, f"H² = {count**2}")):
                 axes.axhline(level, color=plots.GREY, linewidth=0.7)
