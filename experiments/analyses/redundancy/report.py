@@ -54,8 +54,9 @@ def finding(model: str, tables: Tables) -> str:
                 f"For {units}, R is {_at_both_ends(rows, '')}{f'; it {verdict}' if verdict else ''}."
             )
             continue
+        where = f"{layer_list(sorted(set(scores.layer[scores.site == site])))} of {model}"
         sentences += [
-            f"In {layer_list(sorted(set(scores.layer[scores.site == site])))} of {model}, removing all {units} changes the prediction "
+            f"In {where}, removing all {units} changes the prediction "
             f"{_at_both_ends(rows, ' times as much as removing one')}.",
             f"That ratio is the redundancy R{f'; as inputs grow longer, it {verdict}' if verdict else ''}.",
         ]
