@@ -9,12 +9,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 
 from .block import CANON_SITES, Block
-from .config import ModelConfig
+from .config import RECURRENT_MIXERS, ModelConfig
 from .errors import HeadwiseError
 from .layout import Layout
 from .mixers.attention import Attention
 from .mixers.mixer import DecodingState, Tap, mixer_of
 from .mixers.rotary import outgrown_rotation
+from .mixers.scoring import PAIR_SITES
 from .mixers.short_convolution import CANON_TAPS
 from .own_parts import own_parts
 from .sites import unit_shape
@@ -26,9 +27,9 @@ def declared_state(config: ModelConfig, layer: int) -> DecodingState:
     if (state := mixer.decoding_state(own)) is None:
         raise HeadwiseError(f"the mixer {mixer.__name__} declares no state, so it cannot decode from a cache")
     tails = dict.fromkeys(CANON_SITES if config.canon else (), (CANON_TAPS - 1, config.width))
-    # An edit of the pattern may look beyond the window, and so may a module that says nothing of its reach.
+    # An edit may number the keys or look beyond the window, as may a module that says nothing of its reach.
     places = {place.rpartition(".")[2] for place in own_parts(config)}
-    if "pattern" in places or (mixer is Attention and "attention" in places):
+    if places & set(PAIR_SITES) or (mixer is Attention and "attention" in places):
         state = state._replace(window=None)
     return state._replace(carried={**state.carried, **tails})
 
@@ -68,7 +69,16 @@ class KVCache(NamedTuple):
 class Extension:
     """Adds one call's tokens to a cache, as a tap that joins them with the state of the earlier ones."""
 
-    def __init__(self, cache: KVCache, mask: Bool[Array, "batch position"], config: ModelConfig) -> None:
+    def __init__(
+        self,
+        cache: KVCache,
+        mask: Bool[Array, "batch position"],
+        config: ModelConfig,
+        *,
+        by_slot: bool = False,
+    ) -> None:
+        """`by_slot` spreads each ring out over the cache's slots, for whoever numbers a pattern's keys."""
+        self._by_slot = by_slot
         (batch, count), slots = mask.shape, cache.mask.shape[1]
         shapes = [{name: each.shape for name, each in state.items()} for state in cache.layers]
         if all(
@@ -121,7 +131,7 @@ class Extension:
                 return jnp.moveaxis(seen, -2, 1)
             return value
 
-        return self._ring_layout(ring) if ring else self.layout, extend
+        return self._ring_layout(ring) if ring and not self._by_slot else self.layout, extend
 
     def _appended(self, old: Array, new: Array) -> tuple[Array, Array]:
         """Returns what the cache is to hold, and what this call attends to."""
@@ -133,7 +143,13 @@ class Extension:
         ring, positions = old.shape[-2], self.layout.positions
         is_kept = (self.layout.segments >= 0) & (positions >= self._after - ring)
         places = jnp.arange(len(old))[:, None], ..., jnp.where(is_kept, positions % ring, ring), slice(None)
-        return old.at[places].set(jnp.moveaxis(new, -2, 1), mode="drop"), jnp.concatenate([old, new], axis=-2)
+        held = old.at[places].set(jnp.moveaxis(new, -2, 1), mode="drop")
+        if not self._by_slot:
+            return held, jnp.concatenate([old, new], axis=-2)
+        of_slots = jnp.expand_dims(self.layout.keys.positions, (*range(1, old.ndim - 2), -1))
+        is_held = of_slots >= jnp.expand_dims(self._before, range(2, old.ndim)) - ring
+        spread = jnp.where(is_held, jnp.take_along_axis(old, of_slots % ring, axis=-2), 0)
+        return held, self._appended(spread, new)[1]
 
     def _ring_layout(self, ring: int) -> Layout:
         held = self._before - 1 - (self._before - 1 - jnp.arange(ring)[None]) % ring
@@ -155,6 +171,16 @@ class Extension:
                 "all that this cache keeps; make it with KVCache.empty(..., rings=False)"
             )
         return kept[0]
+
+    def require_whole_pattern(self, layer: int, block: Block) -> None:
+        """An edit of the pattern may weigh any earlier token, so the cache must still hold each."""
+        if self._config.layer(layer).mixer in RECURRENT_MIXERS:
+            raise HeadwiseError(f"layer {layer} is recurrent, so on a cache it has no whole pattern to edit")
+        if self._ring(layer, block):
+            raise HeadwiseError(
+                f"this cache keeps only layer {layer}'s window, and an edit of its pattern may look further; "
+                "make it with KVCache.empty(..., rings=False)"
+            )
 
     def cache(self) -> KVCache:
         for layer, taps in enumerate(self._taps):

@@ -114,7 +114,8 @@ class Decoder(nnx.Module):
 
         kept = None if positions is None else _check_positions(positions, tokens.shape[1])
         probe = Probe(self.config, [capture] if isinstance(capture, str) else capture, edit or {}, kept)
-        extension = None if cache is None else Extension(cache, mask, self.config)
+        by_slot = any(probe.sites(layer) & set(PAIR_SITES) for layer in range(self.config.layers))
+        extension = None if cache is None else Extension(cache, mask, self.config, by_slot=by_slot)
         if extension is not None:
             layout = extension.layout
         elif is_padded:
@@ -130,11 +131,9 @@ class Decoder(nnx.Module):
                 block = with_kernels(block, needed)
             if extension is None:
                 x = _run_layer(block, x, layout, probe.at(layer), probe, layer)
-            elif probe.edits(layer, ["pattern"]) and self.config.layer(layer).mixer in RECURRENT_MIXERS:
-                raise HeadwiseError(
-                    f"layer {layer} is recurrent, so on a cache it has no whole pattern to edit"
-                )
             else:
+                if probe.edits(layer, ["pattern"]):
+                    extension.require_whole_pattern(layer, block)
                 x = _run_layer(block, x, *extension.at(layer, block, probe.at(layer)), probe, layer)
         with jax.named_scope("logits"):
             final = probe("final", model.readout(residual_of(x)))

@@ -19,6 +19,7 @@ from ...models.devices.placement import fetch
 from ...models.errors import HeadwiseError
 from ...models.indices import unchecked
 from ...models.mixers.rotary import outgrown_rotation
+from ...models.mixers.scoring import PAIR_SITES
 from ...models.sites import Edit, expand_site
 from ..engine.custom_models import check_cached_steps, check_model
 from ..engine.packing import Tokens
@@ -83,8 +84,8 @@ def generate_tokens(
         check_room(config, length, max_new_tokens)
     state = [name for layer in range(config.layers) for name in declared_state(config, layer).by_token]
     _refuse_edits_of_all_tokens(config, edit or {})
-    # A module that was swapped in, or an edit of the pattern, may look beyond a window.
-    rings = not departure_from_config(model) and not any(site.endswith("pattern") for site in edit or ())
+    # A module that was swapped in, or an edit of the scores or the pattern, may look beyond a window.
+    rings = not departure_from_config(model) and not any(site.endswith(PAIR_SITES) for site in edit or ())
     if not check_model(model, state).packed:
         check_cached_steps(model, longest + max_new_tokens, rings=rings)
     mask = np.array([[False] * (longest - len(row)) + [True] * len(row) for row in rows])

@@ -1,3 +1,4 @@
+from functools import partial
 from itertools import pairwise
 
 import jax
@@ -85,6 +86,23 @@ def test_edits_that_would_act_otherwise_on_a_recurrent_layers_cache_are_refused(
             generate_tokens(model, [[4]], bos=0, max_new_tokens=2, edit={site: lambda x: x / 2})
     with pytest.raises(HeadwiseError, match="no whole pattern to edit"):
         model([[4]], edit={"0.pattern": lambda x: x / 2}, cache=KVCache.empty(model.config, batch=1, slots=2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["across layers", "keys as values"])
+def test_on_a_ring_patterns_and_edits_of_scores_have_a_key_for_each_slot(kind):
+    model, mask = spending(kind), np.arange(11)[None] != 7
+
+    @partial(jax.jit, static_argnums=0)
+    def last_steps(rings):
+        cache = KVCache.empty(model.config, batch=1, slots=12, rings=rings)
+        cache = model(TOKENS[:, :9], mask=mask[:, :9], cache=cache).cache
+        edit = {"scores": lambda scores: scores.at[..., 8].add(3)}
+        return model(TOKENS[:, 9:11], cache=cache, capture="pattern", edit=edit)[:2]
+
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), last_steps(True), last_steps(False))
+    with pytest.raises(HeadwiseError, match=r"an edit of its pattern may look further.*rings=False"):
+        model([[4]], edit={"0.pattern": lambda x: x}, cache=KVCache.empty(model.config, batch=1, slots=9))
 
 
 def test_a_full_cache_is_refused_or_in_compiled_code_gives_nan():

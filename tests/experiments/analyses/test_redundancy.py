@@ -217,12 +217,15 @@ def test_ffn_blocks_and_experts_are_sites_where_a_layer_has_them(tmp_path):
         ).read_text("utf-8")
     for options, message in [
         ({"site": "ffn", "layers": layers["expert"]}, "has experts in place of an FFN"),
-        ({"site": "expert", "layers": "all"}, "has no experts; the site expert is in layers"),
+        ({"site": "expert", "layers": layers["ffn"]}, "has no experts; the site expert is in layers"),
         ({"site": "expert", "layers": layers["expert"], "replace": "resample"}, "use zero or mean"),
     ]:
         with pytest.raises(HeadwiseError, match=message):
             redundancy(model, TEXTS[:2], **options, out=tmp_path / "refused")
     assert not (tmp_path / "refused").exists()
+    every = redundancy(model, TEXTS[:2], site="expert", layers="all", lengths=1)
+    assert set(every["effects"].layer) == set(config.sparse_layers)
+    assert any("no experts, and" in note for note in every.notes)
 
 
 def test_all_sites_are_those_of_attention_and_the_ffn_can_join_them(tiny_folder):
