@@ -140,7 +140,7 @@ class Checkpoint:
         with naming(self.source.name):
             orbax_store.check_tokenizer(self._content, self.source.folder)
         bos, notes = migrate_bos(self._content, files.backend)
-        return Tokenizer(files.backend, self._plain_config, bos=bos, notes=notes)
+        return Tokenizer(files.backend, self._plain_config, bos=bos, notes=notes, is_own=True)
 
     def model(self, mesh: Mesh | None = None, *, over_data: bool = False) -> Decoder:
         config = self.config

@@ -33,6 +33,7 @@ class Tokenizer:
 
     `bos`, an id or a token's spelling, overrules the choice of BOS; `named_bos` is that of the tokenizer's
     settings. With `literal`, a special token in a text is spelled out. `notes` are passed on in reports.
+    `is_own` says that it comes from a folder in headwise's format, and not from published files.
     """
 
     def __init__(
@@ -44,8 +45,9 @@ class Tokenizer:
         literal: bool = False,
         named_bos: int | None = None,
         notes: Sequence[str] = (),
+        is_own: bool = False,
     ) -> None:
-        self.backend, self.config, self.literal = backend, config, literal
+        self.backend, self.config, self.literal, self.is_own = backend, config, literal, is_own
         self._chosen_bos = None if bos is None else self._id_of(bos)
         self._added_bos, self._named_bos, self._notes = added_bos(backend), named_bos, list(notes)
         self._special = {each: backend.id_to_token(each) or "" for each in special_ids(backend)}
@@ -114,10 +116,11 @@ class Tokenizer:
         implied = (
             (*self.config.eos_tokens, None)[0] if self.config.bos_token is None else self.config.bos_token
         )
-        return None if self._adds_bos or self.known_bos == implied else self.known_bos
+        return None if self.adds_bos or self.known_bos == implied else self.known_bos
 
     @property
-    def _adds_bos(self) -> bool:
+    def adds_bos(self) -> bool:
+        """Whether its files put a BOS before every text, or one was chosen."""
         return (self._chosen_bos, self._added_bos) != (None, None)
 
     def describe(self, token: int) -> str:
@@ -195,7 +198,7 @@ class Tokenizer:
         if (bos := self.known_bos) in self._special and text.startswith(self._special[bos]):
             return True
         unknown = getattr(self.backend.model, "unk_token", None)  # it stands for a word
-        return not (self._adds_bos or text.startswith(unknown or ()))
+        return not (self.adds_bos or text.startswith(unknown or ()))
 
     def split_opening(self, text: str, encoding: Encoding) -> tuple[int, Encoding]:
         """Returns the token at position 0, and the rest: a text's own if it `starts_itself`, or the BOS."""
