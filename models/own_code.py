@@ -34,9 +34,9 @@ class Own:
     def __repr__(self) -> str:
         return f"{self.name} (code {self.fingerprint[:16]})"
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         with blaming(self.name):
-            return self.value(*arguments)
+            return self.value(*arguments, **keywords)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """A trainer that takes no steps, for tests of what a study stores, reuses and concludes."""
 
 import zlib
+from contextlib import nullcontext
 from unittest import mock
 
 import jax.numpy as jnp
@@ -60,7 +61,7 @@ class FakeTrainer(Trainer):
 
     def score(self, arm, model, split):
         loss = np.linalg.norm(parameter_values(model)["embedding.tokens"]).item()
-        return Evaluation(np.full(4, loss), float(loss < 2), np.ones((1, 1)), 4 * loss)
+        return Evaluation(np.full(4, loss), float(loss < 2), np.zeros(4), np.ones((1, 1)), 4 * loss)
 
 
 def no_report():
@@ -68,8 +69,8 @@ def no_report():
     return mock.patch("headwise.experiments.runs.job.write_report")
 
 
-def fake_study(config, *, trainer=FakeTrainer, parallel=1, **options):
-    """As `study`, but for the trainer and the report."""
-    with no_report():
+def fake_study(config, *, trainer=FakeTrainer, parallel=1, report=False, **options):
+    """As `study`, but for the trainer and, unless one is asked for, the report."""
+    with nullcontext() if report else no_report():
         definition, options = read_study(StudyChoice(config=config), Pooling(), TrainingOptions(**options))
         return run_study(definition, options, parallel, trainer)

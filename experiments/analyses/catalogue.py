@@ -27,6 +27,7 @@ _LABELS = {
     "bits_per_byte": Label("held-out loss per byte", "bits per byte", POSITIVE, better=-1),
     "perplexity": Label(bounds=(1, math.inf), better=-1),
     "accuracy": Label("accuracy", "share", SHARE, better=1),
+    "mean_test_accuracy": Label("mean accuracy over the tests", "share", SHARE, better=1),
     "tokens_to_target": Label("tokens to the target loss", "tokens", POSITIVE, -1, figure="time-to-learn"),
     **dict.fromkeys(("lowest_load", "highest_load"), Label(bounds=POSITIVE)),
     **{name: label for measure in MEASURES.values() for name, label in measure.labels.items()},

@@ -70,6 +70,7 @@ class Label(NamedTuple):
     figure: str = ""  # the name of its figure in a study's report, if that is not the number's
     in_table: bool = False  # whether a study's short table always shows it
     in_finding: bool = False  # likewise, a study's finding
+    is_yes_or_no: bool = False  # whether a run has 0 or 1, so that the mean is a share of seeds
 
     @property
     def heading(self) -> str:

@@ -13,7 +13,7 @@ from ..training.command import TrainingOptions
 if TYPE_CHECKING:
     from ..inputs.configs import ConfigSource
 
-STUDIES = ("kv-sharing", "experts", "shape", "gating")  # each is a TOML file in `data/studies/`
+STUDIES = ("kv-sharing", "experts", "shape", "gating", "cache")  # each is a TOML file in `data/studies/`
 Files = PathName | Sequence[PathName] | None
 _OR_MORE = "or a folder of it. May be repeated."
 
@@ -31,7 +31,7 @@ class StudyChoice:
         str | None,
         Option(
             "A built-in study's size: quick only shows that it runs, cpu has small models, verdict has seeds "
-            "enough to decide (not for gating), and full needs accelerators.",
+            "enough to decide (not for gating or cache), and full needs accelerators.",
             "quick|cpu|verdict|full",
             "quick",
         ),

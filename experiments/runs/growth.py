@@ -10,7 +10,7 @@ from .record import Record
 # These choose which runs there are and how they are read, and change no run.
 _FREE_OPTIONS = {
     *("seeds", "arms", "factors", "order", "learning_rates", "extend_search", "budget"),
-    *("measures", "ablate_layer", "minimal_pairs"),
+    *("measures", "ablate_layer", "minimal_pairs", "tests", "ladder", "frontier"),
     *("target_loss", "primary", "margin", "half_width", "max_seeds"),
 }
 _FREE_CLASSIFIER_OPTIONS = {"seeds", "strengths", "depths", "learning_rates"}
@@ -33,17 +33,21 @@ def _present_arms(record: Record) -> dict[str, dict[str, Any]]:
         return {}
     levels = [each.items() for each in (options["arms"] or {"": {}}, *options["factors"].values())]
     arms: dict[str, dict[str, Any]] = {}
+    sizes: dict[str, str] = {}  # of a ladder, in which an arm is adjusted to the first of its size
     for cell in product(*levels):
         name = "/".join(label for label, _ in cell if label)
+        ladder = options.get("ladder")
+        sizes[name] = cell[1 + list(options["factors"]).index(ladder["factor"])][0] if ladder else ""
         parts = [{key: part[key] for key in _OF_AN_ARM if part.get(key)} for _, part in cell]
         arms[name] = reduce(merged, parts)
         if draws := [part["draws"] for part in parts if "draws" in part]:
             arms[name]["draws"] = draws
         if data := record.get("arm_inputs", {}).get(name):
             arms[name]["input"] = data
-    for name in options["order"][1:]:
-        if "adjust" in arms[name]:
-            arms[name]["adjusted to"] = [options["budget"], arms[options["order"][0]]]
+    baselines: dict[str, str] = {}
+    for name in options["order"]:
+        if (baseline := baselines.setdefault(sizes[name], name)) != name and "adjust" in arms[name]:
+            arms[name]["adjusted to"] = [options["budget"], arms[baseline]]
     return arms
 
 
@@ -60,5 +64,7 @@ def contains(record: Record, earlier: Record) -> bool:
     return (
         now["seeds"] >= was["seeds"]
         and now["classifiers"] == was["classifiers"]
-        and all(set(now[key]) >= set(was[key]) for key in ("order", "learning_rates", "measures"))
+        and all(
+            set(now[key]) >= set(was.get(key, ())) for key in ("order", "learning_rates", "measures", "tests")
+        )
     )

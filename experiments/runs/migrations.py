@@ -26,6 +26,8 @@ _OF_TRAINING = {
     "training.base_width": 64,
     "training.base_layers": 2,
     "training.distil": 0.0,
+    "training.schedule": "cosine",
+    "training.decay_share": 0.2,
     "training.choice_bias_rate": 0.001,
 }
 _OF_A_MERGE = {"kv_method": "mean", "calibration_tokens": 8192, "calibration_repeats": 0.0}

@@ -74,44 +74,6 @@ def results_and_sizes(tables: Tables, results: pd.DataFrame) -> list[Section]:
     ]
 
 
-def cache(tables: Tables) -> Section:
-    arms, by_state = tables["arms"], figures.by_state(tables["arms"])
-    ranks = arms.reindex(columns=["kv_rank"]).kv_rank
-    heads = arms.kv_heads.astype(str).where(ranks.isna(), ranks.map("a latent vector of {:.0f}".format))
-    held = (arms.state if by_state else arms.kv_cache).astype(float)
-
-    def spelled(sizes: pd.Series, form: str = "{:,.0f}") -> pd.Series:
-        return sizes.astype(float).map(form.format, na_action="ignore").astype(object).fillna("not known")
-
-    table = arms[["arm"]].assign(
-        **{
-            "KV heads": heads.where(arms.kv_ratio > 0, "none"),
-            "KV cache (numbers per token)": spelled(arms.kv_cache),
-            **({"state (numbers held for a text)": spelled(arms.state)} if by_state else {}),
-            "share of the baseline's": spelled(held / held.iloc[0], "{:.0%}"),
-            "loss (bits per token)": means(tables, "loss"),
-        }
-    )
-    text = (
-        "A smaller cache makes generation cheaper. The intervals are each arm's own; the paired differences "
-        "under Loss are more precise."
-    )
-    if by_state:
-        text += (
-            " The state is all that decoding holds for one text of the training length: keys and values up "
-            "to any window, recurrent states, and the last inputs of convolutions."
-        )
-    if held.isna().any():
-        text += " It is not known for an arm whose own code does not decode from a cache that it declares."
-    return Section(
-        f"Loss against the {'state' if by_state else 'KV cache'}",
-        text,
-        figures.cache(tables) if (held > 0).any() else None,
-        "kv-cache",
-        table.loc[figures.without_controls(arms).index],
-    )
-
-
 def controls(tables: Tables) -> Section:
     names = {
         "noise": "noise (share)",
@@ -138,8 +100,8 @@ def speed(tables: Tables) -> Section:
         f"{number(arms.ceiling_gflops.iloc[0])} GFLOP/s. The line joins the arms that no other beats in "
         "both loss and speed, by their means alone. Timings are the best of eight rounds, and need a quiet "
         "machine; the same command repeats them without retraining.",
-        figures.frontier(tables),
-        "frontier",
+        figures.loss_by_speed(tables),
+        "speed",
         arms[["arm"]].assign(
             **columns, **{"training, as a share of top speed": arms.share_of_ceiling.map("{:.0%}".format)}
         ),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import combinations, product
 from typing import NamedTuple
@@ -20,6 +20,8 @@ _MOST_ARMS = 1000
 @dataclass(frozen=True)
 class Arm:
     name: str
+    kind: str  # its name without a ladder's size
+    size: str  # its level in a ladder, if there is one
     group: str  # the thing that it varies
     levels: Mapping[str, str]  # by factor
     plan: TrainConfig  # the study's `model`, `data` and `training`, with its changes
@@ -27,7 +29,7 @@ class Arm:
     rates: Sequence[float]  # among which its search starts
     draws: Sequence[int]
     adjust: str | None
-    against: Sequence[str]
+    against: Sequence[str]  # kinds of arm
     kv_ratio: int | None
     same_loss_as: str | None
 
@@ -59,19 +61,31 @@ def expand_arms(plan: StudyConfig) -> list[Arm]:
         if arm.same_loss_as is not None:
             _check_control(label, arm, plan)
         names, parts = [name for name, _ in cell], [arm, *(level for _, level in cell)]
-        against = (
-            [each.name for each in arms[:1] if not arm.same_loss_as]
-            if arm.against is None
-            else ["/".join([each, *names]) for each in arm.against]
-        )
-        name = "/".join(filter(None, [label, *names]))
+        levels = dict(zip(plan.factors, names, strict=True))
+        size = levels[plan.ladder.factor] if plan.ladder else ""
+        within = [
+            level for factor, level in levels.items() if not plan.ladder or factor != plan.ladder.factor
+        ]
+        name, kind = ("/".join(filter(None, [label, *each])) for each in (names, within))
+        if arm.against is not None:
+            against = ["/".join([each, *within]) for each in arm.against]
+        elif len(given) > 1:  # the first arm at the same levels
+            against = [
+                "/".join([each, *within])
+                for each in list(given)[:1]
+                if each != label and not arm.same_loss_as
+            ]
+        else:
+            against = [each.kind for each in arms[:1] if each.kind != kind]
         with naming(f"arm {name}"):
             own, rates = _changed(plan, parts)
         arms.append(
             Arm(
                 name=name,
-                group=arm.group,
-                levels=dict(zip(plan.factors, names, strict=True)),
+                kind=kind,
+                size=size,
+                group=size or arm.group,
+                levels=levels,
                 plan=own,
                 changes_data=any(part.data for part in parts),
                 rates=rates,
@@ -119,8 +133,18 @@ def _check_control(label: str, arm: ArmSettings, plan: StudyConfig) -> None:
         )
 
 
-def comparisons(arms: Sequence[Arm]) -> list[Comparison]:
-    """Returns each arm against its controls, and any main effects and two-way interactions."""
+def comparisons(arms: Sequence[Arm], ladder: str | None = None) -> list[Comparison]:
+    """Returns each arm against its controls, and any main effects and two-way interactions.
+
+    If a factor is the `ladder`, they are those of any one size, between kinds of arm.
+    """
+    arms = [
+        replace(
+            arm, name=arm.kind, levels={name: level for name, level in arm.levels.items() if name != ladder}
+        )
+        for arm in arms
+        if arm.size == arms[0].size
+    ]
     pairs = [Comparison(arm.name, other, {arm.name: 1, other: -1}) for arm in arms for other in arm.against]
     pairs += [
         Comparison(arm.same_loss_as, arm.name, {arm.same_loss_as: 1, arm.name: -1}, has_same_loss=True)

@@ -2,21 +2,21 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ...metrics.statistics.settling import FIRST_STAGE, MOST_SEEDS
-from ...models.errors import HeadwiseError
-from ..inputs.configs import merged
-from ..training.settings import Count, Rate, SectionOfTables, Seed, Strings, TrainConfig
+from ...models.budget import Budget
+from ...models.errors import HeadwiseError, parse_choice
+from ..inputs.configs import Section, merged
+from ..training.settings import DIFFICULTIES, Count, Name, Rate, SectionOfTables, Seed, Strings, TrainConfig
 
 _ALTERNATIVES = {
     "task": ("files", "tokens", "held_out", "test_share", "vocab_size"),
-    "files": ("task", "tokens"),
-    "tokens": ("task", "files", "vocab_size"),
+    "files": ("task", "tokens", "tests", *DIFFICULTIES),
+    "tokens": ("task", "files", "vocab_size", "tests", *DIFFICULTIES),
     "tokenizer": ("vocab_size",),
 }
 
-Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+=-]{0,39}$")]  # of a folder too
 Rates = Annotated[list[Rate], Field(max_length=100)]
 Seeds = Annotated[int, Field(ge=1, le=MOST_SEEDS)]  # as many as a verdict may advise
 
@@ -37,6 +37,26 @@ class ArmSettings(Level):
     same_loss_as: str | None = None  # the arm whose loss this control gets from noise in the baseline
 
 
+Cost = Annotated[str, AfterValidator(lambda name: parse_choice(name, "cost", Budget._fields))]
+
+
+class LadderSettings(Section):
+    factor: str  # whose levels are the sizes
+    against: Cost = "parameters"
+
+
+class FrontierSettings(Section):
+    measure: str | None = None
+    against: Cost | None = None
+
+
+def _short_for(key: str) -> BeforeValidator:
+    """Lets a name stand for a table with that one key, and `false` for none."""
+    return BeforeValidator(
+        lambda given: {key: given} if isinstance(given, str) else None if given is False else given
+    )
+
+
 class StudyConfig(TrainConfig):
     seeds: Seeds = 3
     learning_rates: Rates = Field(default_factory=list)
@@ -49,6 +69,8 @@ class StudyConfig(TrainConfig):
     max_seeds: Seeds = 40
     arms: dict[Name, ArmSettings] = Field(default_factory=dict)
     factors: dict[Name, Annotated[dict[Name, Level], Field(min_length=2)]] = Field(default_factory=dict)
+    ladder: Annotated[LadderSettings | None, _short_for("factor")] = None
+    frontier: Annotated[FrontierSettings | None, _short_for("against")] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -63,6 +85,20 @@ class StudyConfig(TrainConfig):
             raise HeadwiseError(
                 f"with half_width, seeds is the first stage, which needs {FIRST_STAGE} or more, "
                 f"not {self.seeds}"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _ladder_fits(self) -> Self:
+        if self.ladder is None:
+            return self
+        if (factor := self.ladder.factor) not in self.factors:
+            raise HeadwiseError(
+                f"ladder: {factor!r:.60} is no factor; give its sizes under [factors.{factor:.40}]"
+            )
+        if any(level.adjust for level in self.factors[factor].values()):
+            raise HeadwiseError(
+                f"factors.{factor}: a ladder's size cannot be adjusted; set adjust in the arms"
             )
         return self
 

@@ -19,6 +19,7 @@ from ..training.settings import UNRECORDED_DATA
 from .arms import Arm, Comparison, comparisons, expand_arms
 from .controls import check_control
 from .definition import StudyConfig
+from .ladder import Ladder
 from .runner import Grid
 from .scoring import PER_BYTE, Scoring
 from .summary import Question
@@ -44,15 +45,31 @@ class LanguageStudy(Setup[StudyConfig]):
         return {arm.name: arm for arm in expand_arms(self.plan)}
 
     @cached_property
+    def planned(self) -> list[Comparison]:
+        """The comparisons between kinds of arm, which without a ladder are the arms."""
+        return comparisons(list(self.arms.values()), self.plan.ladder and self.plan.ladder.factor)
+
+    @property
     def comparisons(self) -> list[Comparison]:
-        return comparisons(list(self.arms.values()))
+        """Those that the study is to settle. In a ladder, each is a mean over the sizes."""
+        return list(map(self.ladder.mean, self.planned)) if self.ladder else self.planned
+
+    def _ladder(self, baselines: dict[str, Recipe]) -> Ladder | None:
+        if (settings := self.plan.ladder) is None:
+            return None
+        sizes = {
+            size: budget_of(each.config, settings.against, each.data.length)
+            for size, each in baselines.items()
+        }
+        return Ladder(settings.against, sizes, list(self.arms.values())).checked()
 
     def read_recipes(self) -> dict[str, Recipe]:
         parse_choice(self.plan.budget, "budget", Budget._fields)
         recipes: dict[str, Recipe] = {}
+        baselines: dict[str, Recipe] = {}  # the first of each size
         opened: dict[str, Data] = {}
         for arm in self.arms.values():
-            baseline = next(iter(recipes.values()), None)
+            baseline = baselines.get(arm.size)
             with naming(f"arm {arm.name}"):
                 if baseline and arm.same_loss_as:
                     check_control(baseline.config)
@@ -61,14 +78,21 @@ class LanguageStudy(Setup[StudyConfig]):
                     recipes[arm.name] = self._recipe(arm, baseline, opened)
                 if "speed" in self.plan.measures:  # which times decoding
                     KVCache.empty(recipes[arm.name].config, batch=1, slots=1)
+            baselines.setdefault(arm.size, recipes[arm.name])
             if arm.kv_ratio not in (None, ratio := recipes[arm.name].config.kv_ratio):
                 raise HeadwiseError(
                     f"arm {arm.name} would have a KV ratio of {ratio}; give [arms] of your own"
                 )
             if arm.same_loss_as and recipes[arm.same_loss_as].data is not recipes[arm.name].data:
                 raise HeadwiseError(f"arm {arm.name}: {arm.same_loss_as} has other data than the baseline")
-        if not self.comparisons:
-            raise HeadwiseError("no arm is compared with another; give one an 'against'")
+        if not self.planned:
+            advice = (
+                "add [arms] to compare at each size"
+                if self.plan.ladder and not self.plan.arms
+                else "give one an 'against'"
+            )
+            raise HeadwiseError(f"no arm is compared with another; {advice}")
+        self.ladder = self._ladder(baselines)
         return recipes
 
     def _recipe(self, arm: Arm, baseline: Recipe | None, opened: dict[str, Data]) -> Recipe:
@@ -100,7 +124,9 @@ class LanguageStudy(Setup[StudyConfig]):
         return opened.setdefault(digest([tokens, repr(arm.plan.data.recorded())]), data)
 
     def recorded(self, model: dict[str, Any]) -> tuple[dict[str, Any], dict[str, tuple[str, object]]]:
-        return self.plan.model_dump(exclude=_UNRECORDED) | {"model": model, "order": list(self.arms)}, {}
+        tests = sorted({name for each in self.recipes.values() for name in each.tests})
+        more = {"model": model, "order": list(self.arms), "tests": tests}
+        return self.plan.model_dump(exclude=_UNRECORDED) | more, {}
 
     def record(self, run: RunOptions) -> Record:
         record = super().record(run)
@@ -133,7 +159,11 @@ class LanguageStudy(Setup[StudyConfig]):
 
     def final_measures(self, arm: str) -> list[Measure]:
         """Returns what is read from the arm's finished models."""
-        return [*self.scoring.measures(arm), *self.measures]
+        return [*self.scoring.measures(arm), *self.curve_measures(arm)]
+
+    def curve_measures(self, arm: str) -> list[Measure]:
+        """Returns what is also read while the arm trains, if `measure_every` is set."""
+        return [*self.recipes[arm].test_measures, *self.measures]
 
     @property
     def is_per_byte(self) -> bool:

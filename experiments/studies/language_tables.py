@@ -13,11 +13,14 @@ from ..report.wording import counted, listed, number
 from ..runs.job import Job
 from ..training.recipe import Recipe
 from ..training.run import model_folder
-from .arms import Arm
+from ..training.task_tests import CAPACITY, MEAN_ACCURACY
+from .arms import Arm, Comparison
+from .frontier import frontier_tables
 from .language import LanguageStudy
 from .looks import at_this_look
 from .runner import Runs
 from .scoring import PER_BYTE
+from .solving import task_outcomes
 from .speed import with_speeds
 from .summary import search_notes, summary_tables
 
@@ -39,6 +42,11 @@ def _objection(study: LanguageStudy, unlearned: Collection[str], measure: str, a
         if study.scoring.passages:
             return f"the arms are scored on different tokens (compare them by {PER_BYTE})"
         return "the arms differ in both their vocabulary and their held-out data"
+    if (
+        measure in (MEAN_ACCURACY, CAPACITY)
+        and len({frozenset(study.recipes[arm].tests) for arm in arms}) > 1
+    ):
+        return "the arms have different tests"
     if all(arm in unlearned for arm in arms):
         return f"{'neither arm' if len(arms) == 2 else 'none of the arms'} learned its task"
     return ""
@@ -46,7 +54,7 @@ def _objection(study: LanguageStudy, unlearned: Collection[str], measure: str, a
 
 def runs_table(study: LanguageStudy, runs: Runs) -> pd.DataFrame:
     """Returns a row for each arm and seed, with every measure."""
-    table = runs.table()
+    table = runs.table().join(task_outcomes(study.recipes, runs)[0])
     if study.trains:
         targets = _targets(study, table)
         table["tokens_to_target"] = [
@@ -92,10 +100,7 @@ def language_tables(study: LanguageStudy, runs: Runs, job: Job) -> tuple[dict[st
             "The arms are scored on different held-out tokens, so a difference in loss or accuracy is partly "
             "that of their data."
         )
-    asked = study.question._replace(objection=partial(_objection, study, unlearned))
-    tabulate = partial(
-        summary_tables, runs, table, study.comparisons, asked, has_training_noise=study.has_training_noise
-    )
+    tabulate = partial(_comparison_tables, study, runs, table, unlearned)
     tables = at_this_look(job.storage(), "language", table.seed.nunique(), tabulate)
     rateless = [
         name for name, each in study.recipes.items() if each.settings.has_own_rate or not each.settings.steps
@@ -105,6 +110,7 @@ def language_tables(study: LanguageStudy, runs: Runs, job: Job) -> tuple[dict[st
             learning_rate=tables[name].learning_rate.mask(tables[name].arm.isin(rateless))
         )
     tables |= {"arms": _arms_table(study, tables["runs"], job)} | runs.stacked()
+    tables |= frontier_tables(study.plan, tables)
     if "controls" in tables:
         notes += _control_notes(tables["controls"])
         if not study.has_training_noise:
@@ -113,6 +119,23 @@ def language_tables(study: LanguageStudy, runs: Runs, job: Job) -> tuple[dict[st
                 "draws differ; another --seed gives another draw."
             )
     return tables, notes
+
+
+def _comparison_tables(
+    study: LanguageStudy, runs: Runs, table: pd.DataFrame, unlearned: Collection[str], look: int
+) -> dict[str, pd.DataFrame]:
+    labels = task_outcomes(study.recipes, runs)[1]
+    asked = study.question._replace(labels=labels, objection=partial(_objection, study, unlearned))
+
+    def summarise(comparisons: Sequence[Comparison]) -> dict[str, pd.DataFrame]:
+        return summary_tables(
+            runs, table, comparisons, asked, look, has_training_noise=study.has_training_noise
+        )
+
+    tables = summarise(study.comparisons)
+    if study.ladder:
+        tables |= study.ladder.tables(study.planned, lambda each: summarise(each)["differences"])
+    return tables
 
 
 def _control_notes(controls: pd.DataFrame) -> list[str]:
@@ -161,7 +184,7 @@ def _tokens_to(target: float, curve: pd.DataFrame | None) -> float:
 def _learned(study: LanguageStudy, runs: pd.DataFrame) -> tuple[list[bool], list[str]]:
     """Returns whether each run has learned its task, and a note that says what that takes if one has not."""
     recipes = [study.recipes[arm] for arm in runs.arm]
-    learned = list(map(Recipe.has_learned, recipes, runs.loss, runs.accuracy))
+    learned = list(map(Recipe.has_learned, recipes, runs.to_dict("records")))
     missed = dict.fromkeys(
         each.what_learning_takes() for each, has in zip(recipes, learned, strict=True) if not has
     )
@@ -172,6 +195,7 @@ def _arm_row(arm: Arm, recipe: Recipe, seeds: pd.DataFrame) -> dict[str, Any]:
     config, settings, data = recipe.config, recipe.settings, recipe.data
     sequences, test = settings.steps * settings.sequences, data.held_out("test")
     row: dict[str, Any] = {"arm": arm.name, "group": arm.group}
+    row |= {"kind": arm.kind, "size": arm.size} if arm.size else {}
     row |= {f"factor_{name}": level for name, level in arm.levels.items()}
     sizes = {name: getattr(config, name) for name in (*_SIZES, *filter(vars(config).get, _CHOICES))}
     row |= {

@@ -13,7 +13,11 @@ from ..runs.result import Result, Tables
 from ..training.curves import measured_columns
 from . import arm_sections, figures
 from .arm_sections import MeasuredArms, figure_name, means
+from .frontier import by_state, without_controls
+from .frontier_section import frontier_section
+from .ladder_section import endings_against_baseline, ladder_section, ladder_sentence
 from .scoring import PER_BYTE
+from .task_sections import task_sections
 from .verdicts import PAIRED, against_baseline, controlled_sentences, shown_differences, unlearned
 
 _FEW_TOKENS = 2000
@@ -35,7 +39,8 @@ def _measures(tables: Tables) -> list[Measure]:
 
 def _own_measures(tables: Tables) -> list[str]:
     """Returns the numbers that the user's functions gave."""
-    return [name for name in tables["differences"].measure.unique() if not is_built_in(name)]
+    names = tables["differences"].query("better == 0").measure.unique()
+    return [name for name in names if not is_built_in(name)]
 
 
 def is_untested(tables: Tables) -> bool:
@@ -45,7 +50,7 @@ def is_untested(tables: Tables) -> bool:
 
 
 def finding(subject: str, tables: Tables) -> str:
-    arms, differences = figures.without_controls(tables["arms"]), tables["differences"]
+    arms, differences = without_controls(tables["arms"]), tables["differences"]
     by, per = (PER_BYTE, "byte") if _primary(tables) == PER_BYTE else ("loss", "token")
     low, high = arms.iloc[arms[by].argmin()], arms.iloc[arms[by].argmax()]
     spread = f"ranges from {number(low[by])} bits per {per} ({low.arm}) to {number(high[by])} ({high.arm})"
@@ -65,6 +70,8 @@ def finding(subject: str, tables: Tables) -> str:
         named = [name for name in tables["runs"].columns if described(name).in_finding]
         for measure in dict.fromkeys([_primary(tables), *named]):
             sentences.append(shown_differences(differences, measure))
+            if "ladder" in tables and measure == _primary(tables):
+                sentences.append(ladder_sentence(tables))
             if (controlled.measure == measure).any():
                 sentences += controlled_sentences(differences, controlled, measure, arms.arm.iloc[0])
         sentences.append(scored)
@@ -77,7 +84,7 @@ def table(tables: Tables) -> pd.DataFrame:
     columns = {"weights in the layers": arms.weights.map("{:,}".format), label("loss"): means(tables, "loss")}
     for name in ("perplexity", "accuracy"):
         columns[label(name)] = tables["summary"].query("measure == @name")["mean"].map(number).tolist()
-    if figures.by_state(arms):
+    if by_state(arms):
         columns["state (numbers)"] = arms.state.astype(object).fillna("not known")
     elif "redundancy" in tables:
         columns["KV cache (numbers per token)"] = arms.kv_cache.astype(object).fillna("not known")
@@ -87,7 +94,9 @@ def table(tables: Tables) -> pd.DataFrame:
     if "learned" in arms:
         columns["learned the task"] = arms.learned.map({True: "yes", False: "NO"})
     first = {label(primary): columns[label(primary)]}
-    if not is_untested(tables):
+    if "ladder" in tables and not is_untested(tables):
+        first[f"against {arms.kind.iloc[0]}"] = endings_against_baseline(tables)
+    elif not is_untested(tables):
         first[f"against {arms.arm.iloc[0]}"] = against_baseline(tables["differences"], arms.arm)
     return arms[["arm"]].assign(**first | columns)
 
@@ -132,11 +141,14 @@ def notes(tables: Tables, *, from_scratch: bool) -> list[str]:
         for name in _own_measures(tables)
         if name.startswith(RENAMED) and is_taken(name.removeprefix(RENAMED))
     ]
-    if from_scratch and arms.active_weights.max() > _UNLIKE_SIZE * arms.active_weights.min():
+    weights = (arms[arms["size"] == arms["size"].iloc[-1]] if "ladder" in tables else arms).active_weights
+    if from_scratch and weights.max() > _UNLIKE_SIZE * weights.min():
+        has_factors = "ladder" not in tables and arms.columns.str.startswith("factor_").any()
         remarks.append(
-            f"The arms differ in size, from {arms.active_weights.min():,} to {arms.active_weights.max():,} "
-            "weights that a token uses, and size alone changes the loss. An arm's key adjust matches it to "
-            "the baseline."
+            f"The arms differ in size, from {weights.min():,} to {weights.max():,} weights that a token "
+            "uses, and size alone changes the loss. An arm's key adjust matches it to the baseline."
+            + " If a factor is the size, name it as the ladder."
+            * bool(has_factors)
         )
     if arms.epochs.max() > 1:
         remarks.append(f"Training went through the text {number(arms.epochs.max())} times.")
@@ -155,12 +167,9 @@ def sections(result: Result) -> list[Section]:
     if is_trained(tables):
         shared += " Arms share their seeds, and every setting that the study does not vary."
     parts = [arms.between("loss", "Loss", shared), *arm_sections.results_and_sizes(tables, table(tables))]
-    if (
-        tables["arms"].kv_ratio.nunique() > 1
-        or "kv_rank" in tables["arms"]
-        or figures.by_state(tables["arms"])
-    ):
-        parts.append(arm_sections.cache(tables))
+    parts += task_sections(tables)
+    if "frontier" in tables:
+        parts.append(frontier_section(tables))
     if "controls" in tables:
         parts.append(arm_sections.controls(tables))
     if "curves" in tables:
@@ -182,8 +191,9 @@ def sections(result: Result) -> list[Section]:
     first = next((part for part in parts if part.name == figure_name(primary)), None)
     if first is None:
         text = "The study's primary measure."
-        first = arms.between(primary, described(primary).title.capitalize(), text)
+        title = described(primary).title
+        first = arms.between(primary, title if title == primary else title.capitalize(), text)
     others = [part for part in parts if part is not first]
     if several_seeds:  # the first comparison explains the verdicts of all
         first = replace(first, text=f"{first.text} {how_compared}".strip())
-    return [first, *others]
+    return [first, *([ladder_section(tables)] if "ladder" in tables else []), *others]

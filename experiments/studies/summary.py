@@ -11,8 +11,10 @@ import pandas as pd
 from ...metrics.statistics.intervals import DRAWS, interval
 from ...metrics.statistics.paired import LEVEL, OverSeeds, over_seeds
 from ...metrics.statistics.settling import Evidence, level_of_look, seeds_for_precision, settle
+from ...metrics.statistics.shares import FEWEST_SEEDS, difference_in_shares, share_of_seeds
 from ...models.errors import HeadwiseError
 from ..analyses.catalogue import described, is_built_in
+from ..analyses.measure import Label
 from ..report.wording import counted, listed
 from .arms import Comparison
 from .runner import Runs
@@ -28,19 +30,26 @@ class Question(NamedTuple):
     primary: str = "loss"
     margins: Mapping[str, float] = MappingProxyType({})  # by measure
     first_stage: int | None = None  # the number of seeds that chose how many there are
-    ranges: Mapping[str, tuple[float, float]] = MappingProxyType({})  # of measures beside the built-in ones
+    labels: Mapping[str, Label] = MappingProxyType({})  # of measures that the catalogue does not know
     # Of a measure and some arms: why they cannot be compared by it, or nothing.
     objection: Callable[[str, Sequence[str]], str] = lambda *_: ""
+
+    def label(self, measure: str) -> Label:
+        return self.labels.get(measure) or described(measure)
+
+
+def require_measure(name: str, names: Sequence[str], key: str) -> None:
+    if name not in names:
+        raise HeadwiseError(
+            f"{name!r:.60} is not one of this study's measures, which are {', '.join(names)}; correct {key}, "
+            "and the same command will use the finished runs"
+        )
 
 
 def _measures(table: pd.DataFrame, question: Question) -> list[str]:
     names = table.drop(columns=["seed", "learning_rate"]).select_dtypes("number").columns.tolist()
     for name in (question.primary, *question.margins):
-        if name not in names:
-            raise HeadwiseError(
-                f"{name!r:.60} is not one of this study's measures, which are {', '.join(names)}; correct "
-                "primary or margin, and the same command will use the finished runs"
-            )
+        require_measure(name, names, "primary or margin")
     return names
 
 
@@ -82,8 +91,9 @@ def _failures(runs: Runs, table: pd.DataFrame, measure: str) -> dict[str, dict[i
     for cause, rows in causes.items():
         for arm, seed in zip(table.arm[rows], table.seed[rows], strict=True):
             failures[arm][seed] = cause
+    valued = set(zip(table.arm[has_value], table.seed[has_value], strict=True))
     for trial, outcome in runs.chosen.items():
-        if not outcome.measures:
+        if not outcome.measures and (trial.arm, trial.seed) not in valued:
             failures[trial.arm][trial.seed] = _CRASHED if outcome.crash else "diverged"
     return failures
 
@@ -119,8 +129,8 @@ def _in_range(
     The range of the user's measure is unknown, so there it is left out: with 2 seeds, and if it reaches below
     0 or above 1 where no run does.
     """
-    is_known = measure in question.ranges or is_built_in(measure)
-    low, high = question.ranges.get(measure, described(measure).bounds)
+    is_known = measure in question.labels or is_built_in(measure)
+    low, high = question.label(measure).bounds
     if not is_known:
         low = -np.inf if (values < 0).any(axis=None) else 0
         high = np.inf if (values > 1).any(axis=None) else 1
@@ -155,7 +165,14 @@ def summary_tables(
     ) -> tuple[OverSeeds, dict[str, Any]]:
         by_seed = _weighted(values, weights)
         test, unit = over_seeds(by_seed, first), "seed"
-        if over_texts and np.isfinite(by_seed[0]):
+        if question.label(measure).is_yes_or_no:
+            is_pair = len(weights) == 2
+            test = (
+                share_of_seeds(by_seed)
+                if len(weights) == 1
+                else difference_in_shares(by_seed, is_pair=is_pair)
+            )
+        elif over_texts and np.isfinite(by_seed[0]):
             drawn = np.array([draws[arm].get(measure) or [np.nan] * DRAWS for arm in weights]).T
             test, unit = _over_texts(by_seed[0], drawn @ list(weights.values())), "text"
         return test, _in_range(test, weights, measure, values, question) | {"unit": unit}
@@ -163,8 +180,12 @@ def summary_tables(
     means, differences = [], []
     for measure in _measures(table, question):
         values, failures = _by_seed(table, measure), _failures(runs, table, measure)
+        better = question.label(measure).better
+        best = better * (better * values).max() if better else pd.Series(np.nan, values.columns)
         means += [
-            {"arm": arm, "measure": measure} | estimate(measure, values, {arm: 1}, seeds == 1, None)[1]
+            {"arm": arm, "measure": measure}
+            | estimate(measure, values, {arm: 1}, seeds == 1, None)[1]
+            | {"best": best[arm], "better": better}
             for arm in draws
         ]
         is_primary, margin, rows, found = measure == question.primary, question.margins.get(measure), [], []
@@ -176,13 +197,15 @@ def summary_tables(
             objection = question.objection(measure, list(each.weights))
             if lacking := [arm for arm in each.weights if values[arm].isna().all() and not failures[arm]]:
                 objection = f"it has no value in {listed(lacking)}"
+            if question.label(measure).is_yes_or_no and seeds < FEWEST_SEEDS and not objection:
+                objection = f"an exact test of a share needs {FEWEST_SEEDS} seeds or more"
             found.append(_evidence(test, each.weights, failures, seeds, objection))
             rows.append({"arm": each.arm, "against": each.against, "measure": measure} | row)
-        endings = settle([evidence for evidence, _ in found], margin, look, described(measure).better)
+        endings = settle([evidence for evidence, _ in found], margin, look, better)
         for row, ending, (evidence, reason) in zip(rows, endings, found, strict=True):
             row |= {"margin": margin or np.nan, **ending._asdict(), "primary": is_primary}
             row |= {"failed": evidence.failed, "failed_against": evidence.failed_against, "reason": reason}
-            differences.append(row | {"level": level_of_look(look)})
+            differences.append(row | {"level": level_of_look(look), "better": better})
     summary = _moved(pd.DataFrame(means), unit="ci90_low")
     tests = _moved(pd.DataFrame(differences), p_holm="detectable", unit="ci90_low")
     return {

@@ -31,7 +31,7 @@ class Trainer:
         """Trains runs of one arm at once, and saves their models. One that diverged gets None."""
         study, arm = self.study, self.study.arms[trials[0].arm]
         recipe, material = study.recipes[arm.name], study.material(arm.name)
-        measures = study.measures if recipe.settings.measure_every else []
+        measures = study.curve_measures(arm.name) if recipe.settings.measure_every else []
         run = partial(TrainingRun, recipe, self.folder, study.mesh, measures, material)
         runs = {
             each: run(arm.seed(each.seed), each.rate, partial(watcher.log, each), each.path)

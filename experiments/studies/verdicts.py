@@ -17,11 +17,11 @@ PAIRED = (
     "before correction. Once seeds are added to a study that has given verdicts, both tests are stricter. An "
     "arm that failed in any seed is never equivalent or better."
 )
-_MOST_NAMED = 4  # comparisons in a sentence; more are counted
+MOST_NAMED = 4  # comparisons in a sentence; more are counted
 
 
 def _direction(row: Any) -> str:
-    if sign := described(row.measure).better:
+    if sign := row.better:
         if row.failed or row.failed_against:
             return "worse" if row.failed else "better"
         return "better" if sign * row.difference > 0 else "worse"
@@ -66,7 +66,7 @@ def _tally(rows: pd.DataFrame) -> list[str]:
 
 def _reasons(rows: pd.DataFrame) -> list[str]:
     reasons = [each for each in rows.reason.unique() if each]
-    return reasons if len(reasons) <= _MOST_NAMED else [*reasons[:_MOST_NAMED], "differences.csv has more"]
+    return reasons if len(reasons) <= MOST_NAMED else [*reasons[:MOST_NAMED], "differences.csv has more"]
 
 
 def _basis(rows: pd.DataFrame) -> str:
@@ -93,7 +93,7 @@ def shown_differences(differences: pd.DataFrame, measure: str) -> str:
             return f"Differences in {what} cannot be tested."
         if (rows.reason == "").all():
             return f"The arms could not be told apart in {what}, so that is undecided ({_basis(rows)})."
-    parts = _tally(rows) if len(rows) > _MOST_NAMED else map(_pair, rows.itertuples())
+    parts = _tally(rows) if len(rows) > MOST_NAMED else map(_pair, rows.itertuples())
     about = "; ".join(filter(None, [unit(measure).strip(" ()"), _basis(rows)]))
     return f"In {what} ({about}), {'; '.join(parts)}."
 
@@ -125,7 +125,7 @@ def unlearned(runs: pd.DataFrame) -> str:
     return f"Not every arm learned its task: {listed(names)} did not."
 
 
-def _short(row: Any) -> str:
+def short_verdict(row: Any) -> str:
     if row.verdict == DIFFERENT:
         return _direction(row)
     return "no verdict" if row.reason else row.verdict
@@ -133,7 +133,7 @@ def _short(row: Any) -> str:
 
 def _verdict_cell(row: Any) -> str:
     if row.reason:
-        return f"{_short(row)}: {row.reason}"
+        return f"{short_verdict(row)}: {row.reason}"
     if row.verdict == EQUIVALENT and row.p_holm < row.level:
         return f"{EQUIVALENT}, but not equal"
     if pd.isna(row.seeds_needed):
@@ -144,7 +144,7 @@ def _verdict_cell(row: Any) -> str:
 def against_baseline(differences: pd.DataFrame, arms: pd.Series) -> list[str]:
     """Returns each arm's verdict on the primary measure, against the first arm."""
     rows: Any = differences[differences.primary & (differences.against == arms.iloc[0])].itertuples()
-    verdicts = {row.arm: _short(row) for row in rows}
+    verdicts = {row.arm: short_verdict(row) for row in rows}
     return [verdicts.get(arm, "") for arm in arms]
 
 

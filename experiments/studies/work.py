@@ -50,7 +50,7 @@ class LanguageWork:
         if trial.sources:
             outcome.tables["controls"] = pd.DataFrame([stored["match"]])
         if stored["rows"]:
-            outcome.tables["curves"] = curve_table(stored["rows"], study.measures)
+            outcome.tables["curves"] = curve_table(stored["rows"], study.curve_measures(trial.arm))
         outcome.measures.update(reading.numbers)
         outcome.tables.update(reading.tables)
         outcome.draws.update(reading.draws)

@@ -121,6 +121,12 @@ def read_architecture(table: Mapping[str, Any], data: Data, start: Subject | Non
         config = _fresh(table, data) if start is None else _continued(TrainedModel.of(table), start, data)
     if data.length > config.context:
         raise HeadwiseError(f"data.length ({data.length}) exceeds the model's context ({config.context})")
+    if data.positions > config.context:
+        if start:
+            raise HeadwiseError(
+                f"a task with labels needs a data.length below the context ({config.context})"
+            )
+        config = replace(config, context=data.positions)  # for the BOS
     return config
 
 

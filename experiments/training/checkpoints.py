@@ -15,7 +15,6 @@ from ...models.config import ModelConfig
 from ...models.decoder import Decoder, parameter_values
 from ...models.devices.placement import mesh_of
 from ...models.errors import HeadwiseError
-from ...models.own_code import Own
 from ...models.own_parts import own_parts
 from ...weights.checkpoint import open_checkpoint
 from ...weights.files.checksums import is_damaged, with_checksum
@@ -48,7 +47,7 @@ def _moments(optimiser: Any, settings: TrainingSettings) -> dict[str, Any]:
 
     The arrays of another optimiser's state are numbered.
     """
-    if isinstance(settings.optimiser, Own):
+    if settings.optimiser != "adamw":
         return {
             f"state.{number}": each for number, each in enumerate(jax.tree.leaves(optimiser)) if each.size
         }

@@ -5,20 +5,21 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from ...metrics.engine.batching import even_split
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder, parameter_values, with_parameters
 from ...models.devices.placement import fetch
-from .data.base import Data, Samples
-from .loss import next_token_pass
+from .data.base import Data, Samples, inputs_and_labels
+from .loss import Labelled, at_labels, next_token_pass
 from .step import Values
 
 
 class Evaluation(NamedTuple):
     losses: Float[np.ndarray, " sequence"]  # bits per token
     accuracy: float
+    right: Int[np.ndarray, " sequence"]  # how many of the scored tokens are predicted
     load: Float[np.ndarray, "sparse_layer expert"]
     scored_bits: float  # the sum over the scored tokens
 
@@ -29,9 +30,9 @@ class Evaluation(NamedTuple):
 
 @partial(jax.jit, static_argnames=("config", "bos"))
 def _evaluate(
-    values: Values, tokens: Array, counted: Array, config: ModelConfig, bos: int
+    values: Values, batch: Array | Labelled, counted: Array, config: ModelConfig, bos: int
 ) -> tuple[Array, Array, Array]:
-    predicted = next_token_pass(with_parameters(config, values), tokens, bos, counted=counted)
+    predicted = next_token_pass(with_parameters(config, values), batch, bos, counted=counted)
     return predicted.nats, predicted.guesses, predicted.load
 
 
@@ -40,13 +41,15 @@ def evaluate_model(model: Decoder, data: Data, samples: Samples, batch: int) -> 
 
 
 def evaluate(config: ModelConfig, values: Values, data: Data, samples: Samples, batch: int) -> Evaluation:
-    count = len(samples.tokens)
+    count, whole = len(samples.tokens), samples.tokens.astype(np.int32)
+    if data.loss_is_on_scored:
+        whole = at_labels(*inputs_and_labels(samples, data.bos, data.positions))
     size = even_split(count, batch)
     counted = {start: min(size, count - start) for start in range(0, count, size)}
     parts = [
         _evaluate(
             values,
-            samples.tokens.take(range(start, start + size), axis=0, mode="wrap").astype(np.int32),
+            jax.tree.map(partial(np.take, indices=range(start, start + size), axis=0, mode="wrap"), whole),
             np.int32(rows),
             config,
             data.bos,
@@ -55,9 +58,10 @@ def evaluate(config: ModelConfig, values: Values, data: Data, samples: Samples, 
     ]
     nats, guesses, loads = zip(*fetch(parts), strict=True)
     load = np.average(loads, axis=0, weights=np.array([*counted.values()], np.float32))
+    answers, scored = (whole.labels, whole.labels >= 0) if isinstance(whole, Labelled) else samples[:2]
     classes = data.classes()
-    right = (classes[np.concatenate(guesses)[:count]] == classes[samples.tokens])[samples.scored]
-    accuracy = right.mean().item() if right.size else np.nan
+    right = (classes[np.concatenate(guesses)[:count]] == classes[answers]) & scored
+    accuracy = right[scored].mean().item() if scored.any() else np.nan
     bits = np.concatenate(nats)[:count].astype(float) / np.log(2)
-    losses = (bits * data.loss_weights(samples)).mean(1)
-    return Evaluation(losses, accuracy, load, bits[samples.scored].sum().item())
+    losses = (bits * data.loss_weights(Samples(answers, scored))).mean(1)
+    return Evaluation(losses, accuracy, right.sum(1), load, bits[scored].sum().item())

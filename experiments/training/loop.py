@@ -19,6 +19,7 @@ from ...weights.files.hosts import on_first
 from ...weights.files.interrupts import HeldSignal, held_signals
 from .checkpoints import Checkpoints
 from .initialisation import trained_weights
+from .loss import at_labels
 from .run import TrainingRun, falls_on
 from .step import State, language_step
 
@@ -79,6 +80,7 @@ def _take_steps(runs: Sequence[TrainingRun], signal: HeldSignal, progress: Progr
     for step in range(lead.log["step"] + 1, settings.steps + 1):
         inputs = [run.inputs(step) for run in runs]
         batches, rates = jax.tree.map(lambda *each: np.stack(each), *inputs) if together else inputs[0]
+        batches = at_labels(*batches) if isinstance(batches, tuple) else batches
         states, figures = advance(states, batches, rates, *fixed)
         waiting.append(figures)
         saves = falls_on(step, settings.checkpoint_every)

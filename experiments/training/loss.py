@@ -1,4 +1,4 @@
-"""The next-token loss, the two losses that keep a router healthy, and the divergence from a teacher."""
+"""The loss on next tokens or on labels, the two that keep a router healthy, and the KL from a teacher."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ...metrics.engine.passes import run_block, run_layers
@@ -21,8 +22,27 @@ from ...models.layout import Layout
 _LOGITS_IN_A_CHUNK = 2**25
 
 
+class Labelled(NamedTuple):
+    """Sequences that have labels at some places, where alone logits are formed."""
+
+    inputs: Int[Any, "*batch position"]  # BOS first
+    places: Int[Any, "*batch label"]
+    labels: Int[Any, "*batch label"]  # below 0 in the room that a sequence has left over
+
+
+def at_labels(
+    inputs: Int[np.ndarray, "*batch position"], labels: Int[np.ndarray, "*batch position"]
+) -> Labelled:
+    """The room for a sequence's labels is a power of 2, so that few shapes are compiled."""
+    most = int((labels >= 0).sum(-1).max(initial=1))
+    places = np.argsort(labels < 0, axis=-1, kind="stable")[..., : 1 << (most - 1).bit_length()]
+    return Labelled(
+        *(each.astype(np.int32) for each in (inputs, places, np.take_along_axis(labels, places, -1)))
+    )
+
+
 class Pass(NamedTuple):
-    nats: Float[Array, "batch position"]
+    nats: Float[Array, "batch position"]  # of a `Labelled` batch, these are by label and not by position
     guesses: Int[Array, "batch position"]
     balance: Float[Array, ""]  # both are means over the layers with experts, or 0
     z: Float[Array, ""]
@@ -99,7 +119,7 @@ def _rematerialised(run: Callable[..., Any], always: Bool[Array, ""]) -> Callabl
 
 def next_token_pass(
     model: Decoder,
-    tokens: Int[Array, "batch position"],
+    batch: Int[Array, "batch position"] | Labelled,
     bos: int,
     *,
     teacher: Decoder | None = None,
@@ -107,19 +127,24 @@ def next_token_pass(
     counted: Array | None = None,
     kernels: Kernels | None = None,
 ) -> Pass:
-    """Predicts every one of `tokens`, the first from BOS.
+    """Predicts every token of the batch, the first from BOS; or else its labels.
 
     If the batch was filled up, `counted` is the number of real rows, which alone enter the routers' figures.
     """
-    count, layout = len(tokens), Layout.of_length(tokens.shape[1])
+    count = len(batch.inputs if isinstance(batch, Labelled) else batch)
     # Rows that only fill up the mesh's data axis count towards nothing.
-    tokens = jnp.pad(tokens, ((0, -count % shards(model.unembedding, "batch")), (0, 0)))
+    filling = (0, -count % shards(model.unembedding, "batch")), (0, 0)
+    batch = jax.tree.map(lambda each: jnp.pad(each, filling), batch)
+    if isinstance(batch, Labelled):
+        inputs, targets = batch.inputs, jnp.maximum(batch.labels, 0)
+    else:
+        inputs, targets = jnp.pad(batch[:, :-1], ((0, 0), (1, 0)), constant_values=bos), batch
+    layout = Layout.of_length(inputs.shape[1])
     mask = jnp.broadcast_to(
-        jnp.arange(len(tokens))[:, None] < (count if counted is None else counted), tokens.shape
+        jnp.arange(len(inputs))[:, None] < (count if counted is None else counted), inputs.shape
     )
     run = partial(run_block, capture=("router_logits", "experts"), kernels=kernels)
-    run = _rematerialised(run, always=tokens.min() >= 0) if rematerialise else run
-    inputs = jnp.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=bos)
+    run = _rematerialised(run, always=targets.min() >= 0) if rematerialise else run
     models = [model] if teacher is None else [model, teacher]
     passes = [list(run_layers(each, inputs, lambda _, stage, x: run(stage, x, layout))) for each in models]
     routers = [
@@ -131,5 +156,7 @@ def next_token_pass(
         jnp.stack, zip(*routers or [(jnp.zeros(()), jnp.zeros(()), jnp.zeros(0))], strict=True)
     )
     finals = [layers[-1][1] for layers in passes]
-    nats, guesses, *divergence = (each[:count] for each in _in_chunks(models, finals, tokens))
+    if isinstance(batch, Labelled):
+        finals = [jnp.take_along_axis(each, batch.places[..., None], axis=1) for each in finals]
+    nats, guesses, *divergence = (each[:count] for each in _in_chunks(models, finals, targets))
     return Pass(nats, guesses, balance.mean(), z.mean(), load, *divergence)

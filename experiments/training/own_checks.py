@@ -1,5 +1,7 @@
 """Tries the user's modules and optimiser before any long work."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +15,8 @@ from ...models.errors import HeadwiseError
 from ...models.own_code import Own, blaming
 from ...models.own_parts import own_parts
 from ...weights.files.supplied_code import final_states
+from .optimisers import optimiser_at
 from .settings import TrainingSettings
-from .step import optimiser_at
 
 _TOKENS = 16
 
@@ -22,23 +24,17 @@ _TOKENS = 16
 def check_own_code(config: ModelConfig, settings: TrainingSettings, length: int) -> None:
     """Traces them on shapes alone, so that an error comes with its line."""
     names = ", ".join(dict.fromkeys(own.name for own in own_parts(config).values()))
-    if not (names or isinstance(settings.optimiser, Own)):
+    if not names and settings.has_built_in_optimiser:
         return
-    model = Decoder(config, rngs=None)
-    _require_stateless(model)
-    shapes = {name: each.get_value() for name, each in parameters(model).items()}
+    _require_stateless(Decoder(config, rngs=None))
+    shapes = _shapes(config)
     if names:
         with blaming(f"the model with {names}"):
             tokens = np.zeros((2, length), np.int32)
             jax.eval_shape(lambda values: with_parameters(config, values)(tokens).logits, shapes)
-    if isinstance(settings.optimiser, Own):
-
-        def update(values: dict[str, Array], rate: Array) -> object:
-            optimiser = optimiser_at(settings, rate)
-            return optimiser.update(values, optimiser.init(values), values)
-
-        with blaming(f"the optimiser {settings.optimiser.name}"):
-            jax.eval_shape(update, shapes, np.float32(1))
+    if not settings.has_built_in_optimiser:
+        with blaming(f"the optimiser {getattr(settings.optimiser, 'name', settings.optimiser)}"):
+            jax.eval_shape(partial(_update, settings), np.float32(1), shapes)
             _require_rateless_state(settings, shapes)
 
 
@@ -65,6 +61,23 @@ def _require_rateless_state(settings: TrainingSettings, shapes: dict[str, Array]
             "it keeps the rate in its state, as optax.inject_hyperparams does, and so would not follow the "
             "schedule; hand the rate straight to the optimiser"
         )
+
+
+def follows_the_schedule(config: ModelConfig, settings: TrainingSettings) -> bool:
+    """Whether the optimiser computes with the rate that it gets. The user's may have a rate of its own."""
+    if not isinstance(settings.optimiser, Own):
+        return True
+    traced = jax.make_jaxpr(partial(_update, settings))(np.float32(1), _shapes(config)).jaxpr
+    return any(each is traced.invars[0] for step in traced.eqns for each in step.invars)
+
+
+def _shapes(config: ModelConfig) -> dict[str, Array]:
+    return {name: each.get_value() for name, each in parameters(Decoder(config, rngs=None)).items()}
+
+
+def _update(settings: TrainingSettings, rate: Array, values: dict[str, Array]) -> object:
+    optimiser = optimiser_at(settings, rate)
+    return optimiser.update(values, optimiser.init(values), values)
 
 
 def require_causal(model: Decoder) -> None:

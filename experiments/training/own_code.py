@@ -9,12 +9,12 @@ from ...models.errors import HeadwiseError
 from ...models.own_parts import MODULES
 from ...weights.files.supplied_code import Definitions, as_own, named
 from ..analyses import MEASURE_NAMES
-from .settings import TASKS
+from .settings import OPTIMISERS, TASKS
 
 # By table and key: the names that headwise itself has there.
 _PLACES: dict[tuple[str, str], Collection[str]] = {
     ("data", "task"): TASKS,
-    ("training", "optimiser"): ("adamw",),
+    ("training", "optimiser"): OPTIMISERS,
     **{("model", module): () for module in MODULES},
 }
 
@@ -24,8 +24,10 @@ def with_own_code(content: Mapping[str, Any], code: Definitions) -> dict[str, An
     content = dict(content)
     for (table, key), known in _PLACES.items():
         if isinstance(content.get(table), dict) and key in content[table]:
+            # The user's task or optimiser comes before one of headwise's that has its name.
+            free = [name for name in known if not _is_defined(name, code)]
             content[table] = content[table] | {
-                key: name_or_code(content[table][key], f"{table}.{key}", known, code)
+                key: name_or_code(content[table][key], f"{table}.{key}", free, code)
             }
     if isinstance(model := content.get("model"), dict) and isinstance(model.get("edits"), dict):
         edits = {
@@ -74,6 +76,11 @@ def name_or_code(value: Any, place: str, known: Collection[str], code: Definitio
     if isinstance(value, str) and _is_code(code.get(value)) and as_own(code[value]).modules:
         raise HeadwiseError(f"{place}: headwise and the given code both define {value!r}; rename yours")
     return as_own(value) if _is_code(value) else value
+
+
+def _is_defined(name: str, code: Definitions) -> bool:
+    """Whether the user's file has code of that name. An import of Optax's `adamw` leaves the default."""
+    return _is_code(code.get(name)) and (name != "adamw" or bool(as_own(code[name]).modules))
 
 
 def _is_code(value: Any) -> bool:

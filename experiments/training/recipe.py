@@ -2,12 +2,13 @@
 
 import math
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
+import numpy as np
 from jax.sharding import Mesh
 
 from ...models.config import ModelConfig
@@ -19,7 +20,7 @@ from ...weights.merging.pooling import with_kv_heads
 from ..analyses.calibration import AVERAGING_NOTE
 from ..analyses.catalogue import chosen_measures
 from ..analyses.corpus import DEFAULT_LONGEST, Corpus
-from ..analyses.measure import Material
+from ..analyses.measure import Material, Measure
 from ..inputs.configs import validated
 from ..inputs.minimal_pairs import read_minimal_pairs
 from ..report.wording import counted, number
@@ -37,10 +38,11 @@ from .data.sources import open_data
 from .fitted_start import FittedStart, is_merged
 from .initialisation import fresh_model, trained_weights
 from .memory import training_bytes
-from .own_checks import check_own_code, require_causal
+from .own_checks import check_own_code, follows_the_schedule, require_causal
 from .own_code import with_own_code
 from .parametrisation import parametrised
 from .settings import TrainConfig
+from .task_tests import accuracy_name, open_tests, tests_measure
 from .unused import unused_keys
 
 Config = TypeVar("Config", bound=TrainConfig)
@@ -65,6 +67,8 @@ class Recipe:
             )
         check_own_code(config, self.settings, data.length)
         self.config = parametrised(config, self.settings)
+        self.follows_the_schedule = follows_the_schedule(config, self.settings)
+        self.tests = open_tests(plan.data, data, self.config)
         self.fitted = None
         if start and is_merged(config, start):
             asked = TrainedModel.of(plan.model)
@@ -80,19 +84,31 @@ class Recipe:
         return self.start if self.settings.distil else None
 
     @cached_property
+    def test_measures(self) -> list[Measure]:
+        """The measure that scores `data.tests`, if there are any."""
+        return [tests_measure(self.tests, self.settings.batch * self.data.length)] if self.tests else []
+
+    @cached_property
     def _loss_to_beat(self) -> float:
         return _BELOW_FREQUENCIES * self.data.frequency_loss()
 
-    def has_learned(self, loss: float, accuracy: float) -> bool:
-        """A model that has not says nothing about its architecture. One that diverged has a loss of NaN."""
+    def has_learned(self, numbers: Mapping[Any, float]) -> bool:
+        """A model that has not says nothing about its architecture. One that diverged has a loss of NaN.
+
+        One that passes only an easier test has learned the task, and lacks the capacity for more.
+        """
         if self.data.has_answers:
-            return math.isfinite(loss) and not accuracy < self.plan.data.target_accuracy
-        return loss < self._loss_to_beat
+            accuracies = [
+                numbers.get(name, math.nan) for name in ("accuracy", *map(accuracy_name, self.tests))
+            ]
+            return math.isfinite(numbers["loss"]) and not np.max(accuracies) < self.plan.data.target_accuracy
+        return numbers["loss"] < self._loss_to_beat
 
     def what_learning_takes(self) -> str:
         if self.data.has_answers:
             target = self.plan.data.target_accuracy
-            return f"an accuracy of {target:.0%} on the scored tokens (data.target_accuracy)"
+            where = "on the scored tokens" + " or in one of the tests" * bool(self.tests)
+            return f"an accuracy of {target:.0%} {where} (data.target_accuracy)"
         loss = number(self._loss_to_beat)
         return f"a loss below {loss} bits, which is 5% better than knowing how common each token is"
 
@@ -219,6 +235,7 @@ class Setup(Generic[Config]):
         plan, pairs = self.plan, self.pairs
         options = {"architecture": model, "data": plan.data.recorded(), "training": plan.training.recorded()}
         options |= {"measures": plan.measures, "ablate_layer": plan.ablate_layer}
+        options |= {"tests": plan.data.tests or None}
         return options, {"minimal pairs": (pairs.source, pairs.content())} if pairs else {}
 
     def record(self, run: RunOptions) -> Record:

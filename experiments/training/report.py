@@ -3,15 +3,27 @@
 from typing import Any
 
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..analyses.catalogue import label
 from ..analyses.routing.report import load_figure
 from ..report import plots
 from ..report.section import Section
-from ..report.wording import number, with_interval
+from ..report.wording import listed, number, with_interval
 from ..runs.result import Result, Tables
 from .curves import measured_columns
+
+TESTS = "Accuracy on held-out sequences of each of data.tests, which changes the task and trains nothing."
+_MOST_NAMED = 4
+_RESULTS = (
+    "arm",
+    "seed",
+    "test",
+    "scored",
+    "loss",
+    "accuracy",
+)  # the other columns of `tests` say what a test is
 
 
 def finding(data: str, tables: Tables) -> str:
@@ -23,9 +35,17 @@ def finding(data: str, tables: Tables) -> str:
         if not row.optimal_loss > 0
         else f"{abs(row.loss / row.optimal_loss - 1):.1%} {side} the best possible {number(row.optimal_loss)}"
     )
+    tested = ""
+    if "tests" in tables:
+        tests = tables["tests"]
+        each = [
+            f"{number(accuracy)} in {name}" for name, accuracy in zip(tests.test, tests.accuracy, strict=True)
+        ]
+        shown = listed(each) if len(each) <= _MOST_NAMED else f"{number(tests.accuracy.mean())} on average"
+        tested = f" Its accuracy is {number(row.accuracy)} as it was trained, and in the tests {shown}."
     return (
         f"After {last.tokens:,.0f} tokens of {data}, a model of {row.parameters:,.0f} parameters has a "
-        f"held-out loss of {loss} bits per token, {beside}."
+        f"held-out loss of {loss} bits per token, {beside}.{tested}"
     )
 
 
@@ -58,6 +78,21 @@ def sections(result: Result) -> list[Section]:
         "Accuracy is the share of right predictions; in a task, only where there is one right answer."
     )
     parts = [Section("Learning curve", text, _curves(result), "learning-curve", result.table)]
+    if "tests" in result.tables:
+        figure, (axes,) = plots.row(1)
+        draw_tests(axes, tests := result["tests"], tests.test.notna(), plots.series_style(0))
+        axes.set_ylabel("accuracy (share)")
+        shown = tests.assign(loss=tests.loss.map(number), accuracy=tests.accuracy.map(number))
+        headings = {"scored": "scored tokens", "loss": label("loss"), "accuracy": label("accuracy")}
+        parts.append(
+            Section(
+                "Tests at other lengths and difficulties",
+                TESTS,
+                figure,
+                "tests",
+                shown.rename(columns=headings),
+            )
+        )
     if names := measured_columns(result["metrics"]):
         text = "The held-out loss, and each number that the config's measures gave as training went on."
         parts.append(
@@ -72,6 +107,19 @@ def sections(result: Result) -> list[Section]:
         text = "Each expert's held-out choices, as a multiple of an even share. Grey: never chosen."
         parts.append(Section("Expert load", text, load_figure(result["load"]), "load"))
     return parts
+
+
+def draw_tests(axes: Axes, tests: pd.DataFrame, chosen: pd.Series, style: dict[str, Any]) -> None:
+    """Draws the `chosen` rows' accuracy against the one setting that tells the tests apart, or by name."""
+    settings = tests.drop(columns=list(_RESULTS), errors="ignore").groupby(tests.test, sort=False).mean()
+    keys = [key for key in map(str, settings) if settings[key].is_unique and settings[key].notna().all()]
+    key = min(keys, key=lambda each: each in ("length", "score_from")) if keys and len(settings) > 1 else None
+    names = settings.sort_values(key).index if key else settings.index
+    seeds = tests[chosen].groupby("test").accuracy
+    mean, low, high = (seeds.agg(each).reindex(names) for each in ("mean", "min", "max"))
+    plots.band(axes, range(len(names)), mean, low, high, alpha=0.12, **style)
+    axes.set_xticks(range(len(names)), settings[key][names].map("{:g}".format) if key else names)
+    axes.set(xlabel=key or "test", ylim=(-0.03, 1.03))
 
 
 def _curves(result: Result) -> Figure:

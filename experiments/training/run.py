@@ -21,8 +21,9 @@ from .checkpoints import KEPT, Checkpoints, read_checkpoint, write_trained
 from .curves import Row, flat_row, measured
 from .data.base import Batch, Samples
 from .evaluation import evaluate
+from .optimisers import schedule
 from .recipe import Recipe
-from .step import State, Values, first_state, schedule
+from .step import State, Values, first_state
 
 _RUNAWAY_BITS = 1000  # beyond this, a perplexity is infinite too
 
@@ -145,7 +146,9 @@ class TrainingRun:
             "step": step,
             "tokens": step * settings.sequences * data.length,
             "epochs": data.epochs(step * settings.sequences),
-            "learning_rate": self._rates[step - 1].item() if step and not settings.has_own_rate else np.nan,
+            "learning_rate": self._rates[step - 1].item()
+            if step and self.recipe.follows_the_schedule
+            else np.nan,
             "train_loss": loss,
             "loss": held_out.loss,
             "accuracy": held_out.accuracy,

@@ -1,4 +1,4 @@
-"""One compiled step of the optimiser, and its schedule."""
+"""One compiled step of the optimiser."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from ...models.config import ModelConfig
 from ...models.decoder import with_parameters
@@ -17,10 +17,9 @@ from ...models.devices.backend import Kernels, backend
 from ...models.devices.placement import mesh_of, shardings
 from ...models.errors import HeadwiseError
 from ...models.ffn.routing import CHOICE_BIAS
-from ...models.layers import is_matrix
-from ...models.own_code import Own
-from .loss import next_token_pass
-from .parametrisation import Multipliers, is_hidden, multipliers
+from .loss import Labelled, next_token_pass
+from .optimisers import optimiser_at
+from .parametrisation import Multipliers, multipliers
 from .settings import TrainingSettings
 
 Values = dict[str, Array]
@@ -36,37 +35,13 @@ class State(NamedTuple):
 # Takes the state, micro-batches, the rate, and any weights that are not trained.
 Step = Callable[..., tuple[State, Array]]
 
-_EPSILON = 1e-8
 _UNSCALED = Multipliers()
 _KERNELS_UNDER_VMAP = Kernels(experts="tiled", outliers_apart=False)  # no shape depends on the routing
 # Runs that differ only in these share a compilation.
+_OF_THE_RATE = ("steps", "learning_rate", "warmup", "final_rate", "schedule", "decay_share")
 _NOT_IN_A_STEP: dict[str, int] = dict.fromkeys(
-    ("steps", "learning_rate", "warmup", "final_rate", "evaluate_every", "measure_every", "keep_every"), 1
+    (*_OF_THE_RATE, "evaluate_every", "measure_every", "keep_every"), 1
 )
-
-
-def optimiser_at(
-    settings: TrainingSettings, rate: Any, scale: Multipliers = _UNSCALED
-) -> optax.GradientTransformation:
-    """Returns the optimiser of one step. The rate is traced, so one compilation serves every rate."""
-    clip = optax.clip_by_global_norm(settings.clip)
-    if isinstance(own := settings.optimiser, Own):
-        optimiser = own.value if settings.has_own_rate else own.value(rate)
-        if not isinstance(optimiser, optax.GradientTransformation):
-            raise HeadwiseError(f"it must return an Optax optimiser, not {optimiser!r:.40}")
-        return optax.chain(clip, optimiser)
-
-    def where(is_chosen: Callable[[str, int], bool]) -> Callable[[Any], Any]:
-        return lambda values: {name: is_chosen(name, each.ndim) for name, each in values.items()}
-
-    return optax.chain(
-        clip,
-        optax.scale_by_adam(settings.beta1, settings.beta2, _EPSILON / (scale.width * scale.depth)),
-        # The decay comes after this, which is CompleteP's rate over w with a decay of w times the base's.
-        optax.masked(optax.scale(1 / scale.width), where(is_hidden)),
-        optax.add_decayed_weights(settings.weight_decay, where(is_matrix)),
-        optax.scale_by_learning_rate(rate),
-    )
 
 
 @partial(jax.jit, static_argnums=1)
@@ -84,18 +59,6 @@ def first_state(values: Values, settings: TrainingSettings) -> State:
         return jnp.copy(each) if mesh_of(each) else jax.device_put(np.asarray(each), everywhere)
 
     return State(values, jax.tree.map(on_mesh, optimiser_at(settings, 1.0).init(values)))
-
-
-def schedule(settings: TrainingSettings, peak: float) -> Float[np.ndarray, " step"]:
-    """A linear warm-up whose first step is above 0, then a cosine to `final_rate` times the peak."""
-    return peak * _curve(settings.steps, settings.warmup, settings.final_rate)
-
-
-@lru_cache(maxsize=8)
-def _curve(steps: int, warmup_share: float, final: float) -> Float[np.ndarray, " step"]:
-    warmup = max(round(warmup_share * steps), 1)
-    curve = optax.warmup_cosine_decay_schedule(0, 1, warmup, max(steps, warmup + 1), final)
-    return np.asarray(jax.jit(curve)(np.arange(1, steps + 1)), np.float32)
 
 
 def arithmetic(settings: TrainingSettings) -> AbstractContextManager[object]:
@@ -139,9 +102,9 @@ def compile_step(
         # In the place of its gradient, a choice bias has its experts' excess loads (DeepSeek-AI 2024).
         excess = {name: each for name, each in gradients.items() if name.endswith(CHOICE_BIAS)}
         gradients |= jax.tree.map(jnp.zeros_like, excess)
-        updates, moments = optimiser_at(settings, rate, scale).update(
-            gradients, state.optimiser, state.values
-        )
+        with jax.default_matmul_precision("highest"), arithmetic(settings):  # Muon multiplies matrices
+            optimiser = optimiser_at(settings, rate, scale)
+            updates, moments = optimiser.update(gradients, state.optimiser, state.values)
         nudges = {name: -settings.choice_bias_rate * jnp.sign(each) for name, each in excess.items()}
         values = jax.tree.map(jnp.add, state.values, cast(Values, updates) | nudges)
         return State(in_place(values), moments), jnp.append(figures, optax.tree.norm(gradients))
@@ -172,14 +135,14 @@ def _language_step(
     kernels = _KERNELS_UNDER_VMAP if together else None
 
     def objective(values: Values, batch: Any, *fixed: Values) -> tuple[Array, Array]:
-        tokens, mask = batch if isinstance(batch, tuple) else (batch, None)
+        mask = batch.labels >= 0 if isinstance(batch, Labelled) else None
 
         def mean(nats: Array) -> Array:
             return nats.mean() if mask is None else (nats * mask).sum() / jnp.maximum(mask.sum(), 1)
 
         scored = next_token_pass(
             with_parameters(config, values),
-            tokens,
+            batch,
             bos,
             teacher=teacher and with_parameters(teacher, *fixed),
             rematerialise=settings.rematerialise,

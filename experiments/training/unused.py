@@ -45,7 +45,11 @@ def unused_keys(plan: TrainConfig, config: ModelConfig, start: Subject | None) -
             {own.mixer for own in config.each_layer} & {"attention", OWN_MIXER},
             "no layer's mixer is attention",
         ),
-        "data.vocab_size": (plan.data.task != "grammar", "the grammar has its own vocabulary"),
+        "data.vocab_size": (
+            plan.data.task not in ("grammar", "parity", "permutations"),
+            "this task has its own vocabulary",
+        ),
+        "training.decay_share": (training.schedule == "wsd", 'training.schedule is not "wsd"'),
         "training.base_width training.base_layers": (
             training.parametrisation == "completep",
             'training.parametrisation is not "completep"',

@@ -19,8 +19,9 @@ import numpy as np
 from headwise import metrics
 from headwise.experiments import inspect_model
 from headwise.experiments.analyses.corpus import DEFAULT_LONGEST
+from headwise.experiments.training.optimisers import optimiser_at
 from headwise.experiments.training.settings import TrainingSettings
-from headwise.experiments.training.step import State, language_step, optimiser_at
+from headwise.experiments.training.step import State, language_step
 from headwise.metrics.engine.packing import Packing
 from headwise.models import Decoder, Experts, Latent
 from headwise.models.decoder import parameter_values, with_parameters

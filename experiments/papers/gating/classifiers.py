@@ -17,8 +17,9 @@ from ....models.decoder import filled, parameters
 from ....models.layers import Initialiser, Linear
 from ....models.layout import Layout
 from ...studies.trials import Outcome
+from ...training.optimisers import schedule
 from ...training.settings import TrainingSettings
-from ...training.step import State, Values, compile_step, first_state, schedule
+from ...training.step import State, Values, compile_step, first_state
 from .constructions import one_head
 from .settings import NONLINEAR, TASKS, WIDER, ClassifierArm, ClassifierSettings
 

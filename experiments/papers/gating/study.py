@@ -13,6 +13,7 @@ from ....metrics.reading.curvature import gaussian_curvature
 from ....metrics.statistics.paired import Correlation, correlation, over_seeds
 from ....models.devices.backend import backend, host_device
 from ....models.errors import HeadwiseError
+from ...analyses.measure import POSITIVE, SHARE, Label
 from ...runs.folder import RunFolder
 from ...runs.job import Job
 from ...studies.arms import Comparison
@@ -78,8 +79,9 @@ def _run(study: WithClassifiers, seed: int, parallel: int | None, job: Job) -> F
     places = {name: [*TASKS, "depth"].index(arm.part) for name, arm in arms.items()}
     table = runs.table().sort_values("arm", key=lambda arm: arm.map(places), kind="stable", ignore_index=True)
     pairs = [Comparison(a, b, {a: 1, b: -1}) for a, b in compared(arms)]
-    ranges = dict.fromkeys([*_CURVATURES, "singular", "parameters"], (0, np.inf)) | {"positive": (0, 1)}
-    tabulate = partial(summary_tables, runs, table, pairs, Question(ranges=ranges))
+    labels = dict.fromkeys([*_CURVATURES, "singular", "parameters"], Label(bounds=POSITIVE))
+    labels["positive"] = Label(bounds=SHARE)
+    tabulate = partial(summary_tables, runs, table, pairs, Question(labels=labels))
     tables = at_this_look(job.storage(), "classifiers", plan.seeds, tabulate)
     built = _constructions_table()
     tables |= runs.stacked() | {

@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
@@ -15,7 +14,8 @@ from ....models.decoder import Decoder
 from ....models.devices.placement import fetch
 from ....models.errors import HeadwiseError
 from ...analyses.measure import Material, Measure, Reading
-from ...training.loss import next_token_pass
+from ...training.data.base import Samples, inputs_and_labels
+from ...training.loss import at_labels, next_token_pass
 
 
 def _loss(model: Decoder, material: Material) -> Reading:
@@ -24,16 +24,19 @@ def _loss(model: Decoder, material: Material) -> Reading:
 
 
 def scored_loss(file: Path) -> Measure:
-    """The loss as a task with a mask has it. On the other tokens, which are never trained on, it may rise."""
+    """The loss of a task with a mask or labels. On the tokens that are never trained on, it may rise."""
     try:
         stored = json.loads(file.read_bytes())
         tokens, scored = np.array(stored["tokens"], np.int32), np.array(stored["scored"], bool)
+        labels = np.array(stored["labels"], np.int32) if "labels" in stored else None
     except (ValueError, KeyError, TypeError):
         raise HeadwiseError(f"{file} is damaged; restore it, or give --texts") from None
 
     def read(model: Decoder, material: Material) -> Reading:
-        nats = fetch(next_token_pass(model, jnp.asarray(tokens), material.corpus.bos or 0).nats)
-        return Reading({"loss": require_finite(nats[scored]).mean(dtype=float).item() / np.log(2)})
+        bos, samples = material.corpus.bos or 0, Samples(tokens, scored, labels=labels)
+        batch = at_labels(*inputs_and_labels(samples, bos, model.config.context))
+        nats = fetch(next_token_pass(model, batch, bos).nats)[batch.labels >= 0]
+        return Reading({"loss": require_finite(nats).mean(dtype=float).item() / np.log(2)})
 
     return Measure("scored-loss", read)
 

@@ -19,9 +19,10 @@ from ...runs.job import Job
 
 # The learning rate is chosen on one split, and results come from the other.
 Split = Literal["validation", "test"]
-# Token ids, [sequence, position]; or those and a mask of the tokens that the loss is on.
+# Token ids, [sequence, position]; or what `inputs_and_labels` returns, if the loss is on some alone.
 Batch = np.ndarray | tuple[np.ndarray, np.ndarray]
 
+NO_LABEL = -1
 PROBED_TEXTS = 64
 _COUNTED_TOKENS = 2**17
 
@@ -32,6 +33,26 @@ class Samples(NamedTuple):
     tokens: Int[np.ndarray, "sequence position"]
     scored: Bool[np.ndarray, "sequence position"]  # the tokens that count towards accuracy
     optimal: Float[np.ndarray, "sequence position"] | None = None  # the true source's surprisal, in bits
+    labels: Int[np.ndarray, "sequence position"] | None = None  # each the answer once its token is read
+
+    @property
+    def answers(self) -> Int[np.ndarray, "sequence position"]:
+        """What is predicted at each position: its label, or else its token."""
+        return self.tokens if self.labels is None else self.labels
+
+
+def with_labels(tokens: np.ndarray, labels: np.ndarray) -> Samples:
+    return Samples(tokens, labels != NO_LABEL, labels=labels)
+
+
+def inputs_and_labels(samples: Samples, bos: int, positions: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the model's input, with BOS in front, and the scored answer at each of its positions."""
+    inputs = np.pad(samples.tokens, ((0, 0), (1, 0)), constant_values=bos)
+    shift = (0, 1) if samples.labels is None else (1, 0)  # a token is predicted before it is read
+    labels = np.pad(
+        np.where(samples.scored, samples.answers, NO_LABEL), ((0, 0), shift), constant_values=NO_LABEL
+    )
+    return inputs[:, :positions], labels[:, :positions]
 
 
 def word_tokenizer(words: Sequence[str]) -> tokenizers.Tokenizer:
@@ -65,8 +86,14 @@ class Data(ABC):
     is_ready = True  # whether the methods may be called before `prepare`
     can_train = True  # if not, there is only held-out text
     loss_is_on_scored = False  # if not, it is on every token
+    reads_last_token = False  # as it must if a label may stand there
     has_answers = False  # whether a model that has learned the task gets the scored tokens right
     leak: str | None = None  # what of the held-out data reaches training without `strict_split`
+
+    @property
+    def positions(self) -> int:
+        """How many the model reads of a sequence, BOS included."""
+        return self.length + self.reads_last_token
 
     @cached_property
     def scored_name(self) -> str:

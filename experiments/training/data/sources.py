@@ -9,18 +9,28 @@ from ..architecture import beside
 from ..settings import DataSettings
 from .base import Data
 from .grammar import Grammar
+from .labelled_tasks import MQAR, Parity, Permutations, SelectiveCopying
 from .own_task import OwnTask
 from .tasks import Copying, Induction, Recall
 from .text import Text, given_tokenizer
 from .tokens import Tokens
 
-_TASKS = {"induction": Induction, "copying": Copying, "recall": Recall, "grammar": Grammar}
+TASK_CLASSES = {
+    "induction": Induction,
+    "copying": Copying,
+    "recall": Recall,
+    "grammar": Grammar,
+    "mqar": MQAR,
+    "selective-copying": SelectiveCopying,
+    "parity": Parity,
+    "permutations": Permutations,
+}
 
 
 def open_data(settings: DataSettings, base: Path, start: Subject | None, steps: int) -> Data:
     """Checks the data, and does no long work. `start` is the MODEL from which training starts."""
     if settings.task is not None:
-        task = OwnTask(settings) if isinstance(settings.task, Own) else _TASKS[settings.task](settings)
+        task = OwnTask(settings) if isinstance(settings.task, Own) else TASK_CLASSES[settings.task](settings)
         if start is not None and start.tokenizer.backend.get_vocab() != task.backend().get_vocab():
             raise HeadwiseError(
                 f"{start.name} does not have the vocabulary of {task.name}; train it on files"

@@ -12,7 +12,7 @@ from ...analyses.corpus import SCORED_FILE
 from ...inputs.minimal_pairs import MinimalPairs
 from ...inputs.stimuli import Stimuli
 from ..settings import DataSettings
-from .base import PROBED_TEXTS, Batch, Data, Samples, Split, as_texts, word_tokenizer
+from .base import PROBED_TEXTS, Batch, Data, Samples, Split, as_texts, inputs_and_labels, word_tokenizer
 
 _STREAMS = ("training", "validation", "test")
 
@@ -44,7 +44,7 @@ class Task(Data):
         if not self.loss_is_on_scored:
             return super().training_batch(seed, step, size)
         samples = self.training_samples(np.random.default_rng([0, seed, step]), size)
-        return samples.tokens.astype(np.int32), samples.scored
+        return inputs_and_labels(samples, self.bos, self.positions)
 
     def held_out(self, split: Split) -> Samples:
         return self.sample(np.random.default_rng([_STREAMS.index(split)]), self._count)
@@ -53,11 +53,8 @@ class Task(Data):
         test = self.held_out("test")
         files = as_texts(self.words, test.tokens)
         if self.loss_is_on_scored:
-            first = slice(PROBED_TEXTS)
-            scored = {
-                "tokens": test.tokens[first].tolist(),
-                "scored": test.scored[first].astype(int).tolist(),
-            }
+            arrays = {"tokens": test.tokens, "scored": test.scored.astype(int), "labels": test.labels}
+            scored = {name: each[:PROBED_TEXTS].tolist() for name, each in arrays.items() if each is not None}
             files[SCORED_FILE] = json.dumps(scored, separators=(",", ":"))
         return files
 
@@ -135,7 +132,9 @@ class Recall(Task):
     """Multi-query associative recall: pairs of a key and a value, then random keys, each with its value."""
 
     def __init__(self, settings: DataSettings) -> None:
-        self.pairs = settings.length // 8 + 1
+        self.pairs = settings.pairs or settings.length // 8 + 1
+        if settings.pairs and (isinstance(self.pairs, list) or 2 * self.pairs + 2 > settings.length):
+            raise HeadwiseError("data: the recall task needs one number of pairs, below half its length")
         symbols = _symbols(settings, 2 * self.pairs)
         self.keys, self.values = symbols // 2, symbols - symbols // 2
         super().__init__(

@@ -19,21 +19,33 @@ from headwise.models import HeadwiseError, count_budget
 
 @cache
 def budgets(name, preset):
-    plan = WithClassifiers.model_validate(overlaid(packaged(name, preset), {"data": {"task": "induction"}}))
+    changes = {} if name == "cache" else {"data": {"task": "induction"}}
+    plan = WithClassifiers.model_validate(overlaid(packaged(name, preset), changes))
     language = LanguageStudy(name, plan, Path(), 0)
     return language, {
-        arm: getattr(count_budget(each.config), plan.budget) for arm, each in language.recipes.items()
+        arm: getattr(count_budget(each.config, each.data.length), plan.budget)
+        for arm, each in language.recipes.items()
     }
 
 
 @pytest.mark.parametrize("preset", ["quick", "cpu", pytest.param("full", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", STUDIES)
+@pytest.mark.parametrize("name", [name for name in STUDIES if name != "cache"])
 def test_every_preset_is_valid_and_its_adjusted_arms_match(name, preset):
     language, found = budgets(name, preset)
     assert language.plan.seeds >= (2 if preset == "quick" else 3)
     for arm in language.arms.values():
         if arm.adjust:
             assert found[arm.name] == pytest.approx(next(iter(found.values())), rel=0.01)
+
+
+@pytest.mark.parametrize("preset", ["quick", pytest.param("cpu", marks=pytest.mark.slow)])
+def test_the_cache_study_has_ten_arms_at_each_state_and_three_contrasts(preset):
+    language, found = budgets("cache", preset)
+    for name, arm in language.arms.items():
+        assert found[name] == pytest.approx(found["/".join(filter(None, ["mha", arm.size]))], rel=0.01)
+        assert language.recipes[name].config.canon
+    assert len({arm.kind for arm in language.arms.values()}) == 10
+    assert len(language.comparisons) == 3
 
 
 @pytest.mark.slow

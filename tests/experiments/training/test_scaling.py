@@ -9,9 +9,10 @@ import pytest
 from headwise.experiments.training.architecture import read_architecture
 from headwise.experiments.training.data.tasks import Induction
 from headwise.experiments.training.initialisation import fresh_model
+from headwise.experiments.training.optimisers import optimiser_at
 from headwise.experiments.training.parametrisation import multipliers, parametrised
 from headwise.experiments.training.settings import DataSettings, TrainingSettings
-from headwise.experiments.training.step import first_state, language_step, optimiser_at
+from headwise.experiments.training.step import first_state, language_step
 from headwise.models.decoder import parameter_values, with_parameters
 
 pytestmark = pytest.mark.slow
@@ -30,9 +31,9 @@ def activations(config, values):
     return [*output.captured.values(), output.logits]
 
 
-def changes(width, parametrisation, seed=0):
+def changes(width, parametrisation, optimiser, seed):
     """The coordinate check: the mean size of what five steps add to each activation."""
-    settings = TrainingSettings(parametrisation=parametrisation, base_layers=1)
+    settings = TrainingSettings(parametrisation=parametrisation, base_layers=1, optimiser=optimiser)
     model = first_model(settings, seed, width=width, heads=width // 16, layers=1)
     before = activations(model.config, parameter_values(model))
     state = first_state(parameter_values(model), settings)
@@ -43,15 +44,18 @@ def changes(width, parametrisation, seed=0):
     return np.array([np.abs(np.subtract(now, was)).mean() for was, now in zip(before, after, strict=True)])
 
 
-def test_under_completep_activations_keep_their_size_from_width_32_to_256():
+@pytest.mark.parametrize(("optimiser", "growth"), [("adamw", 1 / 2), ("muon", 1 / 4)])
+def test_under_completep_activations_keep_their_size_from_width_32_to_256(optimiser, growth):
     def exponents(parametrisation):
         """Of the width. It is 0 if every rule is right, and a wrong rule moves it by a half or more."""
         widths = (32, 64, 128, 256)
-        sizes = np.mean([[changes(width, parametrisation, seed) for width in widths] for seed in range(3)], 0)
+        sizes = np.mean(
+            [[changes(width, parametrisation, optimiser, seed) for width in widths] for seed in range(3)], 0
+        )
         return np.polyfit(np.log(widths), np.log(sizes), 1)[0]
 
     assert np.abs(exponents("completep")).max() < 1 / 4
-    assert exponents("standard").min() > 1 / 2
+    assert exponents("standard").min() > growth
 
 
 def test_completep_has_the_published_scalings():

@@ -6,8 +6,9 @@ import pytest
 from tiny import TOKENS, variant
 
 from headwise.experiments.training.loss import router_losses
+from headwise.experiments.training.optimisers import schedule
 from headwise.experiments.training.settings import TrainingSettings
-from headwise.experiments.training.step import first_state, language_step, schedule
+from headwise.experiments.training.step import first_state, language_step
 from headwise.models import Experts
 from headwise.models.decoder import parameter_values, with_parameters
 from headwise.weights import with_kv_heads
