@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from ..analyses.catalogue import described, unit
 from ..report import plots
 from ..report.section import Section
-from ..report.wording import counted, intervals, listed, with_interval
+from ..report.wording import intervals, listed, with_interval
 from ..runs.result import Tables
 from .figures import MOST_ROWS
 from .frontier_section import COSTS, cost_axis
@@ -32,22 +32,23 @@ def _across_sizes(gaps: pd.DataFrame) -> str:
 
 
 def ladder_sentence(tables: Tables) -> str:
-    """Follows the sentence on the mean differences."""
-    found, sizes = list(_by_comparison(tables)), tables["ladder"]["size"].nunique()
-    opening = f"Differences are means over {counted(sizes, 'size')}."
+    """Says whether the verdicts on the primary measure hold at every size."""
+    found = list(_by_comparison(tables))
     if len(found) > MOST_NAMED:
         held = sum(slope.holds for slope, _ in found)
-        return f"{opening} One verdict holds at every size in {held} of {len(found)} comparisons."
+        return f"One verdict holds at every size in {held} of {len(found)} comparisons."
     parts = []
     for slope, gaps in found:
         change = with_interval(slope.slope, slope.ci_low, slope.ci_high)
-        doubling = f", and the gap changes by {change} for each doubling of {COSTS[slope.per_doubling_of][0]}"
+        doubling = (
+            f", and the difference changes by {change} for each doubling of {COSTS[slope.per_doubling_of][0]}"
+        )
         verdict = "holds" if slope.holds else "does not hold" if gaps.ending.nunique() > 1 else "is open"
         parts.append(
-            f"For {slope.arm} against {slope.against} the verdict {verdict} across them "
+            f"For {slope.arm} against {slope.against} the verdict {verdict} across sizes "
             f"({_across_sizes(gaps)}){doubling if change else ''}."
         )
-    return " ".join([opening, *parts])
+    return " ".join(parts)
 
 
 def endings_against_baseline(tables: Tables) -> list[str]:
@@ -67,19 +68,21 @@ def ladder_section(tables: Tables) -> Section:
     rows = [
         {"arm": slope.arm, "against": slope.against}
         | {
-            f"gap at {size}": gap
+            f"difference at {size}": gap
             for size, gap in zip(gaps["size"], intervals(gaps, "difference"), strict=True)
         }
         | {"slope": with_interval(slope.slope, slope.ci_low, slope.ci_high), "verdict": _across_sizes(gaps)}
         for slope, gaps in found
     ]
     text = (
-        f"Each gap is the arm's {described(first.measure).title} minus the other's, at the same size. The "
-        f"slope is its change for each doubling of {COSTS[first.per_doubling_of][0]} in the baseline, "
+        f"A difference is the arm's {described(first.measure).title} minus the other's, at the same size. "
+        f"The slope is its change for each doubling of {COSTS[first.per_doubling_of][0]} in the baseline, "
         "fitted within each seed. The tests are corrected over all sizes and comparisons. A verdict that is "
-        "undecided at one size is no sign that the gap closes there; the slope tests that."
+        "undecided at one size is no sign that the difference shrinks there; the slope tests that."
     )
-    return Section("The gap at each size", text, _figure(found[:MOST_ROWS]), "ladder", pd.DataFrame(rows))
+    return Section(
+        "The difference at each size", text, _figure(found[:MOST_ROWS]), "ladder", pd.DataFrame(rows)
+    )
 
 
 def _figure(found: list[tuple[Any, pd.DataFrame]]) -> Figure:
@@ -93,6 +96,6 @@ def _figure(found: list[tuple[Any, pd.DataFrame]]) -> Figure:
         )
     plots.zero_line(axes)
     cost_axis(axes, first_gaps[cost], cost)
-    axes.set_ylabel(f"gap{unit(first.measure)}")
+    axes.set_ylabel(f"difference{unit(first.measure)}")
     plots.legend(figure, styles, columns=3)
     return figure

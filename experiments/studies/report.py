@@ -17,6 +17,7 @@ from .frontier import by_state, without_controls
 from .frontier_section import frontier_section
 from .ladder_section import endings_against_baseline, ladder_section, ladder_sentence
 from .scoring import PER_BYTE
+from .solving import SOLVED
 from .task_sections import task_sections
 from .verdicts import PAIRED, against_baseline, controlled_sentences, shown_differences, unlearned
 
@@ -69,9 +70,11 @@ def finding(subject: str, tables: Tables) -> str:
         sentences = []
         named = [name for name in tables["runs"].columns if described(name).in_finding]
         for measure in dict.fromkeys([_primary(tables), *named]):
-            sentences.append(shown_differences(differences, measure))
-            if "ladder" in tables and measure == _primary(tables):
-                sentences.append(ladder_sentence(tables))
+            sentences.append(shown := shown_differences(differences, measure))
+            if "ladder" in tables:
+                sizes = arms["size"].nunique()
+                sentences[-1] = f"On average over {sizes} sizes, {shown[0].lower()}{shown[1:]}"
+                sentences += [ladder_sentence(tables)] if measure == _primary(tables) else []
             if (controlled.measure == measure).any():
                 sentences += controlled_sentences(differences, controlled, measure, arms.arm.iloc[0])
         sentences.append(scored)
@@ -98,7 +101,7 @@ def table(tables: Tables) -> pd.DataFrame:
         first[f"against {arms.kind.iloc[0]}"] = endings_against_baseline(tables)
     elif not is_untested(tables):
         first[f"against {arms.arm.iloc[0]}"] = against_baseline(tables["differences"], arms.arm)
-    return arms[["arm"]].assign(**first | columns)
+    return arms[["arm"]].assign(**{name: cells for name, cells in first.items() if any(cells)} | columns)
 
 
 def _without_meaning(tables: Tables) -> list[str]:
@@ -166,10 +169,8 @@ def sections(result: Result) -> list[Section]:
     shared += "." if tables["arms"].held_out_tokens.nunique() == 1 else " or more."
     if is_trained(tables):
         shared += " Arms share their seeds, and every setting that the study does not vary."
-    parts = [arms.between("loss", "Loss", shared), *arm_sections.results_and_sizes(tables, table(tables))]
-    parts += task_sections(tables)
-    if "frontier" in tables:
-        parts.append(frontier_section(tables))
+    parts = [*task_sections(tables), *([frontier_section(tables)] if "frontier" in tables else [])]
+    parts += [arms.between("loss", "Loss", shared), *arm_sections.results_and_sizes(tables, table(tables))]
     if "controls" in tables:
         parts.append(arm_sections.controls(tables))
     if "curves" in tables:
@@ -195,5 +196,7 @@ def sections(result: Result) -> list[Section]:
         first = arms.between(primary, title if title == primary else title.capitalize(), text)
     others = [part for part in parts if part is not first]
     if several_seeds:  # the first comparison explains the verdicts of all
-        first = replace(first, text=f"{first.text} {how_compared}".strip())
+        is_share = primary.partition("_")[0] == SOLVED and primary not in _own_measures(tables)
+        exact = " Shares of seeds have exact intervals and tests instead." * is_share
+        first = replace(first, text=f"{first.text} {how_compared}{exact}".strip())
     return [first, *([ladder_section(tables)] if "ladder" in tables else []), *others]

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from ..analyses.measure import POSITIVE, SHARE, Label
+from ..analyses.measure import SHARE, Label
 from ..training.recipe import Recipe
-from ..training.task_tests import CAPACITY, accuracy_name, capacity
+from ..training.task_tests import CAPACITY, accuracy_name, capacity, pairs_by_test
 from .runner import Runs
 
 SOLVED = "solved"
@@ -25,6 +25,7 @@ def task_outcomes(recipes: Mapping[str, Recipe], runs: Runs) -> tuple[pd.DataFra
     A run that diverged has solved nothing. A name that a measure of the user's has is left to that.
     """
     rows, labels = [], {}
+    tested = [pairs for recipe in recipes.values() for pairs in pairs_by_test(recipe.tests).values()]
     for trial, outcome in runs.chosen.items():
         recipe, row = recipes[trial.arm], {}
         target = recipe.plan.data.target_accuracy
@@ -34,7 +35,7 @@ def task_outcomes(recipes: Mapping[str, Recipe], runs: Runs) -> tuple[pd.DataFra
                 row[name] = np.nan if outcome.crash else float(outcome.measures.get(accuracy, -1) >= target)
             labels |= dict.fromkeys(names, _SOLVED)
         if (most := capacity(recipe.tests, outcome.measures, target)) is not None:
-            row[CAPACITY], labels[CAPACITY] = most, Label(bounds=POSITIVE, better=1)
+            row[CAPACITY], labels[CAPACITY] = most, Label(bounds=(0, max(tested)), better=1)
         rows.append(row)
     taken = {name for outcome in runs.chosen.values() for name in outcome.measures}
     labels = {name: each for name, each in labels.items() if name not in taken}

@@ -70,7 +70,7 @@ def _solving(tables: Tables) -> Section:
     for test in tables["tests"].test.unique() if "tests" in tables else ():
         seeds, best = counts(_rows(tables, solved_name(test))), _rows(tables, accuracy_name(test)).best
         columns[f"test {test}"] = [
-            each and f"{each} (best {number(top)})" for each, top in zip(seeds, best, strict=False)
+            each and f"{each}; best {top:.2f}" for each, top in zip(seeds, best, strict=False)
         ]
     text = (
         "A run often either finds the solution or does not, and a mean then describes no run. A seed solves "

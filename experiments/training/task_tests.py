@@ -112,10 +112,14 @@ def tests_measure(tests: Mapping[str, TaskTest], tokens_in_a_batch: int) -> Meas
     return Measure(f"tests-{digest(content)}", read)
 
 
+def pairs_by_test(tests: Mapping[str, TaskTest]) -> dict[str, int]:
+    """Of the tests that set one number of `pairs`."""
+    return {name: each for name, test in tests.items() if isinstance(each := test.changes.get("pairs"), int)}
+
+
 def capacity(tests: Mapping[str, TaskTest], numbers: Mapping[Any, float], target: float) -> float | None:
     """The most pairs up to which every test reaches the `target` accuracy; None if no test sets `pairs`."""
-    pairs = {name: each for name, test in tests.items() if isinstance(each := test.changes.get("pairs"), int)}
-    if not pairs:
+    if not (pairs := pairs_by_test(tests)):
         return None
     accuracies = np.array([numbers.get(accuracy_name(name), np.nan) for name in pairs])
     if np.isnan(accuracies).any():  # the run diverged

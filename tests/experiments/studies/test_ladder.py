@@ -14,7 +14,7 @@ CONFIG = {
     "seeds": 4,
     "model": {"layers": 1, "heads": 2},
     "data": {"task": "recall", "length": 8, "samples": 4},
-    "training": {"steps": 1},
+    "training": {"steps": 10_000},
     "arms": {"base": {}, "steady": {"model": {"kv_heads": 1}, "adjust": "ffn_width"}, "crossing": {}},
     "factors": {"size": {name: {"model": {"width": width}} for name, width in WIDTHS.items()}},
     "ladder": "size",
@@ -60,8 +60,9 @@ def test_a_ladder_gives_the_gap_at_each_size_its_mean_and_its_slope(ladder):
 
 
 def test_the_headline_is_about_the_arms_and_says_whether_the_verdict_holds(ladder):
-    assert "steady against base the verdict holds across them (worse at every size)" in ladder.finding
-    assert "the verdict does not hold across them (worse at s and m but better at l)" in ladder.finding
+    assert ladder.finding.startswith("On average over 3 sizes, in the held-out loss")
+    assert "steady against base the verdict holds across sizes (worse at every size)" in ladder.finding
+    assert "the verdict does not hold across sizes (worse at s and m but better at l)" in ladder.finding
     assert ladder.table["against base"].tolist() == [""] * 3 + ["worse"] * 5 + ["better"]
     assert_displays_well(ladder)
 

@@ -31,7 +31,9 @@ class TwoModes(FakeTrainer):
 
 
 def test_the_share_of_seeds_that_solve_has_an_exact_interval_and_an_exact_paired_test(tmp_path):
-    result = fake_study(CONFIG | {"seeds": 10}, trainer=TwoModes, report=True, out=tmp_path)
+    result = fake_study(
+        CONFIG | {"seeds": 10, "training": {"steps": 10_000}}, trainer=TwoModes, report=True, out=tmp_path
+    )
     shares = result["summary"].query("measure == 'solved'")
     for row, solved in zip(shares.itertuples(), (1, 8), strict=True):
         exact = stats.beta.ppf(0.025, solved, 11 - solved), stats.beta.ppf(0.975, solved + 1, 10 - solved)
