@@ -75,8 +75,11 @@ class HeadwiseLM(TemplateLM):
         precision: str = "highest",
         seed: int = 0,
         device: str | None = None,
+        dtype: str = "float32",
     ) -> None:
         super().__init__()
+        if dtype != "float32":
+            raise HeadwiseError(f"headwise computes in float32, and not in {dtype}; leave dtype out")
         RunOptions(seed, precision)
         self._subject = ModelOptions(
             pretrained, revision=revision, tokenizer=tokenizer, code=code, mesh=mesh, bos_token=bos_token
@@ -227,7 +230,10 @@ def _stop_tokens(tokenizer: Tokenizer, until: Sequence[str]) -> list[tuple[int, 
     for stop in until:
         found.update((token,) for token, piece in enumerate(pieces) if stop in piece)
         for text in (stop, f" {stop}", f"{stop}a"):  # a neighbour changes how a string is split
-            tokens = tokenizer.encode(text, bos=False)
+            try:
+                tokens = tokenizer.encode(text, bos=False)
+            except HeadwiseError:  # a task's vocabulary has only its own words
+                continue
             while stop in tokenizer.decode(tokens[1:]):
                 tokens = tokens[1:]
             while stop in tokenizer.decode(tokens[:-1]):

@@ -69,13 +69,13 @@ def expand_arms(plan: StudyConfig) -> list[Arm]:
         name, kind = ("/".join(filter(None, [label, *each])) for each in (names, within))
         if arm.against is not None:
             against = ["/".join([each, *within]) for each in arm.against]
-        elif len(given) > 1:  # the first arm at the same levels
+        elif len(given) > 1 and (plan.ladder or not arm.adjust):  # the first arm at the same levels
             against = [
                 "/".join([each, *within])
                 for each in list(given)[:1]
                 if each != label and not arm.same_loss_as
             ]
-        else:
+        else:  # the baseline, to which any `adjust` matches it
             against = [each.kind for each in arms[:1] if each.kind != kind]
         with naming(f"arm {name}"):
             own, rates = _changed(plan, parts)
@@ -87,7 +87,7 @@ def expand_arms(plan: StudyConfig) -> list[Arm]:
                 group=size or arm.group,
                 levels=levels,
                 plan=own,
-                changes_data=any(part.data for part in parts),
+                changes_data=any(part.data.keys() - {"tests"} for part in parts),
                 rates=rates,
                 draws=[part.draws for part in parts if part.draws],
                 adjust=next((part.adjust for part in reversed(parts) if part.adjust), None),

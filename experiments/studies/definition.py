@@ -111,6 +111,9 @@ def overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     )
     dropped = [each for key in data for each in _ALTERNATIVES.get(key, ())]
     if "data" in base:
+        dropped += (
+            DIFFICULTIES if data.get("task", base["data"].get("task")) != base["data"].get("task") else []
+        )
         base["data"] = {key: value for key, value in base["data"].items() if key not in dropped}
     if "learning_rate" in training:
         base.pop("learning_rates", None)

@@ -1,5 +1,7 @@
 """The frontier: one measure of each arm against one of its costs."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 import pandas as pd
 
@@ -8,7 +10,7 @@ from ..runs.result import Tables
 from .definition import StudyConfig
 from .summary import require_measure
 
-_SAME_COST = (1 + TOLERANCE) / (1 - TOLERANCE)  # two arms that were matched to a third may differ so much
+SAME_COST = (1 + TOLERANCE) / (1 - TOLERANCE)  # two arms that were matched to a third may differ so much
 
 
 def without_controls(arms: pd.DataFrame) -> pd.DataFrame:
@@ -37,8 +39,10 @@ def _cost(plan: StudyConfig, arms: pd.DataFrame) -> str | None:
     return "parameters" if plan.frontier else None
 
 
-def frontier_tables(plan: StudyConfig, tables: Tables) -> dict[str, pd.DataFrame]:
-    """Returns the table `frontier`, if the study has one."""
+def frontier_tables(
+    plan: StudyConfig, tables: Tables, incomparable: Callable[[str, Sequence[str]], str]
+) -> dict[str, pd.DataFrame]:
+    """Returns the table `frontier`, if the study has one. `incomparable` says why arms cannot be ranked."""
     arms, summary = without_controls(tables["arms"]), tables["summary"]
     if (cost := _cost(plan, arms)) is None:
         return {}
@@ -49,13 +53,18 @@ def frontier_tables(plan: StudyConfig, tables: Tables) -> dict[str, pd.DataFrame
     table = arms[["arm"]].assign(against=cost, cost=arms[cost])
     table = table.merge(means[["arm", "measure", "n", "mean", "ci_low", "ci_high", "best"]])
     better = means.better.iloc[0]
-    is_unbeaten = _is_unbeaten(table.cost.astype(float).to_numpy(), better * table["mean"].to_numpy())
-    table["on_frontier"] = pd.array(is_unbeaten if better else [None] * len(table), "boolean")
-    return {"frontier": table}
+    reason = (
+        incomparable(measure, table.arm.tolist()) if better else "neither direction is known to be better"
+    )
+    # A mean over the seeds that gave a value would flatter an arm that failed in the others.
+    values = better * table["mean"].where(table.n == tables["runs"].seed.nunique())
+    is_unbeaten = _is_unbeaten(table.cost.astype(float).to_numpy(), values.to_numpy())
+    table["on_frontier"] = pd.array([None] * len(table) if reason else is_unbeaten, "boolean")
+    return {"frontier": table.assign(reason=reason)}
 
 
 def _is_unbeaten(costs: np.ndarray, values: np.ndarray) -> np.ndarray:
     """True where no other arm is better at about the same cost or less, or as good at a clearly lower one."""
-    is_better = (values[:, None] > values) & (costs[:, None] <= costs * _SAME_COST)
-    is_cheaper = (values[:, None] >= values) & (costs[:, None] * _SAME_COST < costs)
+    is_better = (values[:, None] > values) & (costs[:, None] <= costs * SAME_COST)
+    is_cheaper = (values[:, None] >= values) & (costs[:, None] * SAME_COST < costs)
     return np.isfinite(costs + values) & ~(is_better | is_cheaper).any(0)

@@ -11,6 +11,7 @@ from ..report.section import Section
 from ..report.wording import intervals
 from ..runs.result import Tables
 from .figures import MOST_ROWS, arm_styles
+from .frontier import SAME_COST
 
 # By field of the budget: its name in a sentence, and on an axis.
 COSTS = {
@@ -32,7 +33,10 @@ def frontier_section(tables: Tables) -> Section:
     rows = tables["frontier"].merge(tables["arms"].drop(columns="loss"), on="arm")
     measure, cost, costs = rows.measure[0], rows.against[0], rows.cost.astype(float)
     columns = {}
-    text = "Each interval is the arm's own; the paired differences are more precise."
+    text = (
+        "Arms of the same cost are drawn side by side. Each interval is the arm's own; the paired "
+        "differences are more precise."
+    )
     if cost in ("kv_cache", "state"):
         ranks = rows.reindex(columns=["kv_rank"]).kv_rank
         heads = rows.kv_heads.astype(str).where(ranks.isna(), ranks.map("a latent vector of {:.0f}".format))
@@ -41,9 +45,14 @@ def frontier_section(tables: Tables) -> Section:
     columns[COSTS[cost][1]] = _spelled(costs)
     columns["share of the baseline's"] = _spelled(costs / costs[0], "{:.0%}")
     columns[label(measure)] = intervals(rows, "mean")
-    if rows.on_frontier.notna().all():
+    if (rows.n < tables["runs"].seed.nunique()).any():
+        columns["seeds with a value"] = rows.n
+    if reason := rows.reason[0]:
+        text += f" The arms are not ranked, since {reason}."
+    else:
         columns["on the frontier"] = rows.on_frontier.map({True: "yes", False: ""})
-        text += " An arm is on the frontier if no other has a better mean at the same cost or less."
+        text += " An arm is on the frontier if it has a value in every seed, and no such arm has a better "
+        text += "mean at the same cost or less."
     if cost == "state":
         text += (
             " The state is all that decoding holds for one text of the training length: keys and values up "
@@ -66,6 +75,8 @@ def _figure(tables: Tables, rows: pd.DataFrame) -> Figure:
     """In a ladder, a line joins the sizes of each kind of arm."""
     figure, (axes,) = plots.row(1, height=3.4)
     styles, legend = arm_styles(tables), {}
+    cost_axis(axes, rows.cost, rows.against.iloc[0])
+    rows = rows.assign(cost=_side_by_side(rows.cost))
     if len(best := rows[rows.on_frontier.fillna(False)].sort_values("cost")) > 1:
         legend["frontier"] = {"color": plots.GREY, "linewidth": 6, "alpha": 0.2}
         axes.plot(best.cost, best["mean"], zorder=0, **legend["frontier"])
@@ -74,11 +85,19 @@ def _figure(tables: Tables, rows: pd.DataFrame) -> Figure:
         axes.plot(line.cost, line["mean"], color=style["color"], linewidth=0.8)
         plots.interval_points(axes, line.cost, line, "mean", **style)
         legend[str(kind)] = style | {"linestyle": ""}
-    cost_axis(axes, rows.cost, rows.against.iloc[0])
     axes.set_ylabel(plots.folded(label(rows.measure.iloc[0]), 40))
     order = [*rows.get("kind", rows.arm), "frontier"]
     plots.legend(figure, {name: legend[name] for name in order if name in legend})
     return figure
+
+
+def _side_by_side(costs: pd.Series) -> pd.Series:
+    """Moves arms of the same cost a little apart, so that their intervals do not hide each other."""
+    logs = pd.Series(np.log(costs), costs.index)
+    same = logs.groupby((logs.sort_values().diff() > np.log(SAME_COST)).cumsum())
+    count = same.transform("size")
+    offsets = (same.cumcount() - (count - 1) / 2) * min(0.015 * (np.ptp(logs) + 0.5), 0.4 / count.max())
+    return costs.where(count == 1, np.exp(same.transform("mean") + offsets))
 
 
 def cost_axis(axes: Axes, costs: pd.Series, cost: str) -> None:

@@ -58,7 +58,8 @@ class Ladder(NamedTuple):
         endings = gaps.assign(ending=list(map(short_verdict, gaps.itertuples()))).groupby(_KEYS, sort=False)
         holds = (endings.ending.nunique() == 1) & (endings.verdict.first() != UNDECIDED)
         slopes = judge(list(map(self.slope, comparisons))).rename(columns={"difference": "slope"})
-        slopes = slopes[[*_KEYS, "n", "slope", "ci_low", "ci_high", "p", "p_holm", "primary"]]
+        slopes = slopes[[*_KEYS, "n", "slope", "ci_low", "ci_high", "p", "p_holm", "primary", "reason"]]
+        slopes = slopes.round(dict.fromkeys(("slope", "ci_low", "ci_high"), 12))  # equal gaps then give 0
         return {
             "ladder": gaps,
             "slopes": slopes.assign(per_doubling_of=self.against, holds=holds.to_numpy()),

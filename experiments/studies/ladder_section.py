@@ -31,6 +31,11 @@ def _across_sizes(gaps: pd.DataFrame) -> str:
     return " but ".join(f"{ending} at {listed(names)}" for ending, names in sizes.items())
 
 
+def _slope(row: Any) -> str:
+    """Empty where the arms cannot be compared, or failed in some seeds."""
+    return "" if row.reason else with_interval(row.slope, row.ci_low, row.ci_high)
+
+
 def ladder_sentence(tables: Tables) -> str:
     """Says whether the verdicts on the primary measure hold at every size."""
     found = list(_by_comparison(tables))
@@ -39,7 +44,7 @@ def ladder_sentence(tables: Tables) -> str:
         return f"One verdict holds at every size in {held} of {len(found)} comparisons."
     parts = []
     for slope, gaps in found:
-        change = with_interval(slope.slope, slope.ci_low, slope.ci_high)
+        change = _slope(slope)
         doubling = (
             f", and the difference changes by {change} for each doubling of {COSTS[slope.per_doubling_of][0]}"
         )
@@ -71,7 +76,7 @@ def ladder_section(tables: Tables) -> Section:
             f"difference at {size}": gap
             for size, gap in zip(gaps["size"], intervals(gaps, "difference"), strict=True)
         }
-        | {"slope": with_interval(slope.slope, slope.ci_low, slope.ci_high), "verdict": _across_sizes(gaps)}
+        | {"slope": _slope(slope), "verdict": _across_sizes(gaps)}
         for slope, gaps in found
     ]
     text = (

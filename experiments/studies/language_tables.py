@@ -13,14 +13,14 @@ from ..report.wording import counted, listed, number
 from ..runs.job import Job
 from ..training.recipe import Recipe
 from ..training.run import model_folder
-from ..training.task_tests import CAPACITY, MEAN_ACCURACY
+from ..training.task_tests import CAPACITY, MEAN_ACCURACY, accuracy_name
 from .arms import Arm, Comparison
 from .frontier import frontier_tables
 from .language import LanguageStudy
 from .looks import at_this_look
 from .runner import Runs
 from .scoring import PER_BYTE
-from .solving import task_outcomes
+from .solving import solved_name, task_outcomes
 from .speed import with_speeds
 from .summary import search_notes, summary_tables
 
@@ -37,16 +37,30 @@ _CHOICES = (
 _ABOVE_OPTIMAL, _ABOVE_BASELINE = 1.05, 1.02
 
 
-def _objection(study: LanguageStudy, unlearned: Collection[str], measure: str, arms: Sequence[str]) -> str:
+def _incomparable(study: LanguageStudy, measure: str, arms: Sequence[str]) -> str:
+    """Why the measure is not the same thing in all of the arms, if it is not."""
     if not all(study.scoring.are_comparable(measure, arms[0], other) for other in arms[1:]):
         if study.scoring.passages:
             return f"the arms are scored on different tokens (compare them by {PER_BYTE})"
         return "the arms differ in both their vocabulary and their held-out data"
-    if (
-        measure in (MEAN_ACCURACY, CAPACITY)
-        and len({frozenset(study.recipes[arm].tests) for arm in arms}) > 1
-    ):
-        return "the arms have different tests"
+    contents = {
+        frozenset(
+            (name, test.content)
+            for name, test in study.recipes[arm].tests.items()
+            if measure in (MEAN_ACCURACY, CAPACITY, accuracy_name(name), solved_name(name))
+        )
+        for arm in arms
+    }
+    if len(contents - {frozenset()}) > 1:
+        return "the arms' tests differ (a test takes what it does not set from its arm's data)"
+    return ""
+
+
+def _objection(study: LanguageStudy, unlearned: Collection[str], measure: str, arms: Sequence[str]) -> str:
+    """In a ladder, arms are compared only with those of their size."""
+    for size in dict.fromkeys(study.arms[arm].size for arm in arms):
+        if reason := _incomparable(study, measure, [arm for arm in arms if study.arms[arm].size == size]):
+            return reason
     if all(arm in unlearned for arm in arms):
         return f"{'neither arm' if len(arms) == 2 else 'none of the arms'} learned its task"
     return ""
@@ -110,7 +124,7 @@ def language_tables(study: LanguageStudy, runs: Runs, job: Job) -> tuple[dict[st
             learning_rate=tables[name].learning_rate.mask(tables[name].arm.isin(rateless))
         )
     tables |= {"arms": _arms_table(study, tables["runs"], job)} | runs.stacked()
-    tables |= frontier_tables(study.plan, tables)
+    tables |= frontier_tables(study.plan, tables, partial(_incomparable, study))
     if "controls" in tables:
         notes += _control_notes(tables["controls"])
         if not study.has_training_noise:
@@ -154,10 +168,11 @@ def _control_notes(controls: pd.DataFrame) -> list[str]:
 
 
 def _targets(study: LanguageStudy, runs: pd.DataFrame) -> dict[str, float]:
-    """Returns each arm's target loss. They differ only where the arms' data do."""
+    """Returns each arm's target loss. They differ only with the arms' data, or their sizes in a ladder."""
     losses, targets = runs.groupby("arm").loss.mean(), {}
     for name, recipe in study.recipes.items():
-        baseline = next(each for each in study.recipes if study.scoring.are_comparable("loss", each, name))
+        alike = (each for each in study.arms if study.arms[each].size == study.arms[name].size)
+        baseline = next(each for each in alike if study.scoring.are_comparable("loss", each, name))
         optimal = recipe.data.optimal_loss()
         default = _ABOVE_OPTIMAL * optimal if optimal > 0 else _ABOVE_BASELINE * losses[baseline]
         targets[name] = study.plan.target_loss or default
@@ -168,7 +183,7 @@ def _target_notes(study: LanguageStudy, runs: pd.DataFrame) -> list[str]:
     targets = [each for each in dict.fromkeys(map(number, _targets(study, runs).values())) if each]
     if not targets:  # the baseline diverged
         return []
-    note = f"The target loss is {' or '.join(targets)} bits{', by the arm’s data' if targets[1:] else ''}."
+    note = f"The target loss is {' or '.join(targets)} bits{', by arm' if targets[1:] else ''}."
     return [f"{note} It serves only to compare how fast the arms learn; target_loss sets it."]
 
 

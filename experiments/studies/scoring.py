@@ -40,9 +40,8 @@ class Scoring:
 
     @cached_property
     def _tokens(self) -> dict[str, str]:
-        return {
-            name: digest(each.data.held_out("test").tokens.tolist()) for name, each in self._recipes.items()
-        }
+        tests = {name: each.data.held_out("test") for name, each in self._recipes.items()}
+        return {name: digest([each.tokens.tolist(), each.answers.tolist()]) for name, each in tests.items()}
 
     @cached_property
     def _vocabularies(self) -> dict[str, str]:

@@ -43,7 +43,7 @@ def _tests(tables: Tables) -> Section:
         columns["best run's capacity"] = capacities.best.map(number).tolist()
         text += (
             " Capacity is the most pairs up to which a run solves every test, so it cannot show more than "
-            f"the {tests.pairs.max():.0f} that were tested."
+            "were tested."
         )
     figure, _ = by_group(
         tables,

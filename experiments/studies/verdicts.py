@@ -8,6 +8,7 @@ from ...metrics.statistics.paired import LEVEL
 from ...metrics.statistics.settling import DIFFERENT, EQUIVALENT, MOST_SEEDS, UNDECIDED
 from ..analyses.catalogue import described, unit
 from ..report.wording import counted, holm_tests, listed, number, with_interval
+from .solving import SOLVED
 
 PAIRED = (
     "Two arms are compared within each seed, and the interval is a 95% t interval. The verdict is "
@@ -86,6 +87,8 @@ def shown_differences(differences: pd.DataFrame, measure: str) -> str:
     """Returns a sentence on how one measure's comparisons ended."""
     rows = differences[differences.measure == measure]
     what = measure if described(measure).title == measure else f"the {described(measure).title}"
+    if measure == SOLVED and rows.better.any():  # and not a measure of the user's
+        what = "the share of seeds that solve the task"
     if (rows.verdict == UNDECIDED).all():
         if (rows.reason != "").all():
             return f"There is no verdict on {what}, since {'; '.join(_reasons(rows))}."
@@ -142,9 +145,10 @@ def _verdict_cell(row: Any) -> str:
 
 
 def against_baseline(differences: pd.DataFrame, arms: pd.Series) -> list[str]:
-    """Returns each arm's verdict on the primary measure, against the first arm."""
-    rows: Any = differences[differences.primary & (differences.against == arms.iloc[0])].itertuples()
-    verdicts = {row.arm: short_verdict(row) for row in rows}
+    """Returns each arm's verdict on the primary measure, against the first arm or else a named one."""
+    rows: Any = list(differences[differences.primary].itertuples())
+    verdicts = {row.arm: f"against {row.against}: {short_verdict(row)}" for row in reversed(rows)}
+    verdicts |= {row.arm: short_verdict(row) for row in rows if row.against == arms.iloc[0]}
     return [verdicts.get(arm, "") for arm in arms]
 
 

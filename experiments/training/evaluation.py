@@ -62,6 +62,6 @@ def evaluate(config: ModelConfig, values: Values, data: Data, samples: Samples, 
     classes = data.classes()
     right = (classes[np.concatenate(guesses)[:count]] == classes[answers]) & scored
     accuracy = right[scored].mean().item() if scored.any() else np.nan
-    bits = np.concatenate(nats)[:count].astype(float) / np.log(2)
+    bits = np.concatenate(nats)[:count].astype(float).clip(0) / np.log(2)  # rounding can go below 0
     losses = (bits * data.loss_weights(Samples(answers, scored))).mean(1)
     return Evaluation(losses, accuracy, right.sum(1), load, bits[scored].sum().item())

@@ -1,5 +1,6 @@
 """A checked config: the recipe of each model that it trains, and what those share."""
 
+import json
 import math
 import os
 from collections.abc import Collection, Mapping
@@ -235,7 +236,7 @@ class Setup(Generic[Config]):
         plan, pairs = self.plan, self.pairs
         options = {"architecture": model, "data": plan.data.recorded(), "training": plan.training.recorded()}
         options |= {"measures": plan.measures, "ablate_layer": plan.ablate_layer}
-        options |= {"tests": plan.data.tests or None}
+        options |= {"tests": json.dumps(plan.data.tests, default=repr) if plan.data.tests else None}
         return options, {"minimal pairs": (pairs.source, pairs.content())} if pairs else {}
 
     def record(self, run: RunOptions) -> Record:

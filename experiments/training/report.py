@@ -13,17 +13,10 @@ from ..report.section import Section
 from ..report.wording import listed, number, with_interval
 from ..runs.result import Result, Tables
 from .curves import measured_columns
+from .task_tests import RESULT_COLUMNS
 
 TESTS = "Accuracy on held-out sequences of each of data.tests, which changes the task and trains nothing."
 _MOST_NAMED = 4
-_RESULTS = (
-    "arm",
-    "seed",
-    "test",
-    "scored",
-    "loss",
-    "accuracy",
-)  # the other columns of `tests` say what a test is
 
 
 def finding(data: str, tables: Tables) -> str:
@@ -35,7 +28,9 @@ def finding(data: str, tables: Tables) -> str:
         if not row.optimal_loss > 0
         else f"{abs(row.loss / row.optimal_loss - 1):.1%} {side} the best possible {number(row.optimal_loss)}"
     )
-    tested = ""
+    # The loss on a task says little without an optimum to set it against.
+    is_task = pd.isna(last.epochs) and pd.isna(row.optimal_loss)
+    tested = f" Its accuracy is {number(row.accuracy)}." if is_task else ""
     if "tests" in tables:
         tests = tables["tests"]
         each = [
@@ -111,7 +106,9 @@ def sections(result: Result) -> list[Section]:
 
 def draw_tests(axes: Axes, tests: pd.DataFrame, chosen: pd.Series, style: dict[str, Any]) -> None:
     """Draws the `chosen` rows' accuracy against the one setting that tells the tests apart, or by name."""
-    settings = tests.drop(columns=list(_RESULTS), errors="ignore").groupby(tests.test, sort=False).mean()
+    settings = (
+        tests.drop(columns=list(RESULT_COLUMNS), errors="ignore").groupby(tests.test, sort=False).mean()
+    )
     keys = [key for key in map(str, settings) if settings[key].is_unique and settings[key].notna().all()]
     key = min(keys, key=lambda each: each in ("length", "score_from")) if keys and len(settings) > 1 else None
     names = settings.sort_values(key).index if key else settings.index

@@ -14,6 +14,7 @@ from ...models.errors import HeadwiseError, naming
 from ...models.own_code import Own
 from ...weights.files.checksums import digest
 from ..analyses.measure import Material, Measure, Reading
+from ..analyses.readings import RENAMED
 from ..inputs.configs import refuse_unknown, validated
 from .data.base import Data, Samples
 from .data.own_task import OwnTask
@@ -22,6 +23,7 @@ from .evaluation import evaluate_model
 from .settings import DIFFICULTIES, DataSettings, TestSettings
 
 MEAN_ACCURACY, CAPACITY = "mean_test_accuracy", "capacity"
+RESULT_COLUMNS = ("arm", "seed", "test", "scored", "loss", "accuracy")  # the others say what a test is
 
 
 def accuracy_name(test: str) -> str:
@@ -33,6 +35,12 @@ class TaskTest(NamedTuple):
     samples: Samples
     changes: Mapping[str, Any]  # to the task, as the config gives them
     score_from: int
+
+    @property
+    def content(self) -> str:
+        """A digest of what is asked."""
+        tokens, scored = self.samples[:2]
+        return digest([each.tolist() for each in (tokens, self.samples.answers, scored)])
 
 
 def open_tests(settings: DataSettings, data: Data, config: ModelConfig) -> dict[str, TaskTest]:
@@ -54,7 +62,7 @@ def _open_test(given: Mapping[str, Any], settings: DataSettings, data: Data) -> 
     else:
         difficulties = [key for key, tasks in DIFFICULTIES.items() if settings.task in tasks]
         refuse_unknown(changes, ["length", *difficulties, *TestSettings.model_fields])
-        trained = {key: getattr(settings, key) for key in ("length", *difficulties)}
+        trained = {"length": data.length, **data.difficulty}
         task = TASK_CLASSES[str(settings.task)](validated(DataSettings, same | trained | changes, ""))
     if task.vocab_size != data.vocab_size:
         raise HeadwiseError("this changes the task's vocabulary, which a trained model cannot follow")
@@ -89,7 +97,11 @@ def tests_measure(tests: Mapping[str, TaskTest], tokens_in_a_batch: int) -> Meas
             # Sequences differ in how many tokens they score, so each enters by its pull on the accuracy.
             pulls = (found.right - found.accuracy * scored) / scored.mean()
             draws[accuracy_name(name)] = found.accuracy + mean_draws(pulls, material.seed)
-            numbers = {key: value for key, value in changes.items() if isinstance(value, int | float)}
+            numbers = {
+                RENAMED * (key in RESULT_COLUMNS) + key: value
+                for key, value in {**task.difficulty, **changes}.items()
+                if isinstance(value, int | float)
+            }
             rows.append(
                 numbers
                 | {"test": name, "length": task.length, "score_from": score_from, "scored": scored.sum()}
@@ -105,10 +117,7 @@ def tests_measure(tests: Mapping[str, TaskTest], tokens_in_a_batch: int) -> Meas
             {name: each.tolist() for name, each in draws.items()},
         )
 
-    content = [
-        [name, repr(test.changes), test.score_from, test.samples.tokens.tolist()]
-        for name, test in tests.items()
-    ]
+    content = [[name, repr(test.changes), test.score_from, test.content] for name, test in tests.items()]
     return Measure(f"tests-{digest(content)}", read)
 
 

@@ -26,6 +26,7 @@ from tiny import (
 from transformers import PreTrainedTokenizerFast
 
 from headwise.experiments.harness import HeadwiseLM, main
+from headwise.experiments.training.data.base import numbered_words, word_tokenizer
 from headwise.metrics.reading.generation import Sampling, generate_in_batches
 from headwise.models import HeadwiseError
 from headwise.models.own_code import Own
@@ -203,6 +204,16 @@ def test_generation_ends_at_a_stop_and_prompts_of_other_lengths_compile_nothing(
     assert compilations == []
 
 
+def test_a_model_of_a_task_stops_at_one_of_its_words():
+    model = variant("llama", context=WINDOW, eos_tokens=())
+    words = numbered_words(model.config.vocab_size)
+    lm = HeadwiseLM(model, tokenizer=Tokenizer(word_tokenizer(words), model.config, bos=BOS), bos="always")
+    text = "".join(f" {words[token]}" for token in plain_generation(model, [5, 6], 6))
+    stop = text.split()[3]
+    (written,) = ask(lm, "generate_until", [("t5 t6", {"until": [stop, "\n"], "max_gen_toks": 6})])
+    assert written.split() == text.split(stop)[0].split()
+
+
 def test_sampling_follows_the_seed_and_repeats_differ(tiny_folder):
     def draws(seed, **options):
         request = ("The rain", {"max_gen_toks": 8, "temperature": 1.0} | options)
@@ -220,6 +231,7 @@ def test_sampling_follows_the_seed_and_repeats_differ(tiny_folder):
         ({"batch_size": 0}, "batch_size must be"),
         ({"bos": "yes"}, "always"),
         ({"precision": "low"}, "precision"),
+        ({"dtype": "bfloat16"}, "computes in float32"),
     ],
 )
 def test_a_wrong_option_is_refused(tiny_folder, options, message):

@@ -39,6 +39,7 @@ from ...runs.result import Result, stacked_by_name
 from ...runs.subject import Origin, Subject
 from ...training.own_code import name_or_code
 from . import report
+from .command import USUAL_MEASURES
 from .measure import CHOICES, LOSS, saturation_table, scored_loss
 from .steps import Step, find_steps
 
@@ -70,8 +71,14 @@ def analyse(
     material = Material(corpus, sequences, stimuli, ablate_layer, run.seed, own_pairs)
     pairs = None if minimal_pairs is None else read_minimal_pairs(minimal_pairs)
     chosen = chosen_measures(entries, ablate_layer, pairs)
-    for measure in chosen:
-        measure.check(last.config, material)
+    for measure in list(chosen):
+        try:
+            measure.check(last.config, material)
+        except HeadwiseError as error:
+            if measures != USUAL_MEASURES:
+                raise
+            chosen.remove(measure)
+            notes.append(f"The measure {measure.key} is left out: {error}.")
     experts = last.config.experts if "routing" in entries and last.config.sparse_layers else None
     if texts.texts is None and (file := own_samples(steps[-1].model, SCORED_FILE)):
         loss = scored_loss(file)

@@ -11,6 +11,8 @@ from ...runs.options import LoadingOptions, PathName, RunOptions
 if TYPE_CHECKING:
     from ...inputs.minimal_pairs import MinimalPairSource
 
+USUAL_MEASURES = "heads,routing"
+
 
 @command(TEST)
 def track(
@@ -29,7 +31,7 @@ def track(
         Option(
             f"What to measure beside the loss: {', '.join(MEASURE_NAMES)}, or functions from --code.", "LIST"
         ),
-    ] = "heads,routing",
+    ] = USUAL_MEASURES,
     lengths: Lengths = None,
     ablate_layer: Annotated[int, Option("The layer whose heads cooperation and redundancy remove.", "N")] = 0,
     minimal_pairs: Annotated[

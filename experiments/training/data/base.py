@@ -1,10 +1,11 @@
 """What training needs from its data, be that a synthetic task or text."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -88,6 +89,7 @@ class Data(ABC):
     loss_is_on_scored = False  # if not, it is on every token
     reads_last_token = False  # as it must if a label may stand there
     has_answers = False  # whether a model that has learned the task gets the scored tokens right
+    difficulty: Mapping[str, Any] = MappingProxyType({})  # of a task, by key, with any default worked out
     leak: str | None = None  # what of the held-out data reaches training without `strict_split`
 
     @property

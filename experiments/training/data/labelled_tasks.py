@@ -30,7 +30,8 @@ class MQAR(LabelledTask):
         size = settings.vocab_size or 256
         super().__init__(settings, [f"{'k' if each < size // 2 else 'v'}{each}" for each in range(1, size)])
         self.reads_last_token = False  # no slot is there
-        self._pairs = np.atleast_1d(settings.pairs or 4)
+        self.difficulty = {"pairs": settings.pairs or 4}
+        self._pairs = np.atleast_1d(self.difficulty["pairs"])
         most = self._pairs.max()
         if self.length % 2 or self.length < 4 * most:
             raise self.refusal(f"an even length of at least {4 * most} for {most} pairs, not {self.length}")
@@ -64,6 +65,7 @@ class SelectiveCopying(LabelledTask):
         symbols = settings.vocab_size - self._FIRST_SYMBOL if settings.vocab_size else 16
         super().__init__(settings, ["_", "|", *(f"s{each}" for each in range(symbols))])
         self._copied = settings.copied or max(self.length // 8, 1)
+        self.difficulty = {"copied": self._copied}
         if symbols < 2:
             raise self.refusal("a vocab_size of at least 5, for BOS, the blank, the mark and two symbols")
         if self.length <= 2 * self._copied:
@@ -86,7 +88,8 @@ class Permutations(LabelledTask):
     """
 
     def __init__(self, settings: DataSettings) -> None:
-        group = list(itertools.permutations(range(settings.degree or 3)))
+        self.difficulty = {"degree": settings.degree or 3}
+        group = list(itertools.permutations(range(self.difficulty["degree"])))
         super().__init__(settings, ["".join(map(str, each)) for each in group])
         numbers = {each: number for number, each in enumerate(group)}
         self._products = np.array(

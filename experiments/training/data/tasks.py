@@ -133,6 +133,7 @@ class Recall(Task):
 
     def __init__(self, settings: DataSettings) -> None:
         self.pairs = settings.pairs or settings.length // 8 + 1
+        self.difficulty = {"pairs": self.pairs}
         if settings.pairs and (isinstance(self.pairs, list) or 2 * self.pairs + 2 > settings.length):
             raise HeadwiseError("data: the recall task needs one number of pairs, below half its length")
         symbols = _symbols(settings, 2 * self.pairs)

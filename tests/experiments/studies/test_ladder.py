@@ -84,6 +84,7 @@ def test_crossed_arms_are_compared_at_the_same_level_and_can_become_a_ladder(tmp
     pairs = of_loss(crossed["differences"]).against
     assert pairs[:3].to_dict() == {f"steady/{size}": f"base/{size}" for size in WIDTHS}
     assert "frontier" not in crossed.tables
+    assert crossed.table["against base/s"][3:5].tolist() == ["worse", "against base/m: worse"]
 
     class Idle(Planted):
         def train(self, trials, watcher):
@@ -105,9 +106,18 @@ def test_crossed_arms_are_compared_at_the_same_level_and_can_become_a_ladder(tmp
 def test_runs_that_were_adjusted_to_another_baseline_are_not_used_in_a_ladder(tmp_path):
     config = CONFIG | {"arms": {"base": {}, "steady": {"adjust": "ffn_width"}}, "seeds": 1}
     config["factors"] = {"size": {"s": {}, "m": {"model": {"ffn_width": 16}}}}
-    fake_study(config | {"ladder": False}, trainer=Planted, out=tmp_path)
+    crossed = fake_study(config | {"ladder": False}, trainer=Planted, out=tmp_path)
+    assert of_loss(crossed["differences"]).against["steady/m"] == "base/s"  # to which it was matched
     with pytest.raises(HeadwiseError, match="arm steady/m: adjusted to"):
         fake_study(config, trainer=Planted, out=tmp_path)
+
+
+def test_sizes_may_differ_in_their_vocabulary(tmp_path):
+    sizes = {name: {"data": {"vocab_size": size}} for name, size in WIDTHS.items()}
+    config = CONFIG | {"arms": {"base": {}, "steady": {}}, "factors": {"size": sizes}}
+    result = fake_study(config, trainer=Planted, out=tmp_path)
+    assert of_loss(result["differences"]).verdict.tolist() == ["different"]
+    assert result["frontier"].on_frontier.isna().all()
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_the_share_of_seeds_that_solve_has_an_exact_interval_and_an_exact_paired
 
 def test_five_seeds_are_too_few_to_compare_shares(tmp_path):
     result = fake_study(CONFIG | {"seeds": 5, "seed": 1}, trainer=TwoModes, out=tmp_path)
-    assert "There is no verdict on solved, since an exact test of a share needs 6 seeds" in result.finding
+    assert "seeds that solve the task, since an exact test of a share needs 6 seeds" in result.finding
 
 
 @pytest.mark.parametrize("chances", [(0.5, 0.5, 0), (0.1, 0.1, 0.8), (0.6, 0.05, 0.35), (0.1, 0, 0.9)])
@@ -80,6 +80,31 @@ def test_measures_of_the_users_keep_their_names(tmp_path):
 
     result = fake_study(CONFIG | {"seeds": 1, "measures": [own]}, trainer=TwoModes, out=tmp_path)
     assert result["runs"][["solved", "accuracy_beyond"]].to_numpy().tolist() == [[7, -3]] * 2
+
+
+@pytest.mark.slow
+def test_arms_whose_tests_differ_get_no_verdict_and_no_rank_on_them(tmp_path):
+    data = CONFIG["data"] | {"pairs": 2, "tests": {"inherited": {"length": 8}, "same": {"pairs": 3}}}
+    arms = {"rarely": {}, "mostly": {"data": {"pairs": 1}}}
+    config = CONFIG | {"data": data, "arms": arms, "seeds": 2, "frontier": {"measure": "accuracy_inherited"}}
+    result = fake_study(config, trainer=TwoModes, out=tmp_path)
+    differ = result["differences"].set_index("measure").reason.str.contains("tests differ")
+    expected = {"accuracy_inherited", "solved_inherited", "mean_test_accuracy", "capacity"}
+    assert set(differ.index[differ]) == expected
+    assert result["tests"].query("seed == 0").pairs.tolist() == [2, 3, 1, 3]
+    assert result["frontier"].on_frontier.isna().all()
+
+
+def test_an_arm_that_diverged_in_a_seed_is_not_on_the_frontier(tmp_path):
+    class Fragile(FakeTrainer):
+        def loss(self, trial):
+            return 1 if trial.arm == "mostly" else 1.5
+
+        def run(self, trial, watcher):
+            return None if trial[:2] == ("mostly", 1) else super().run(trial, watcher)
+
+    result = fake_study(CONFIG | {"seeds": 2, "frontier": {"measure": "loss"}}, trainer=Fragile, out=tmp_path)
+    assert result["frontier"].on_frontier.tolist() == [True, False]
 
 
 @pytest.mark.slow

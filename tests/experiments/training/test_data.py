@@ -15,7 +15,7 @@ from headwise.experiments.training.settings import DataSettings
 )
 def test_the_optimal_loss_is_that_of_counting_what_follows_each_prefix(task, vocab_size, positions):
     settings = DataSettings(task=task.__name__.lower(), length=8, vocab_size=vocab_size)
-    tokens, _, optimal = task(settings).sample(np.random.default_rng(0), 100_000)
+    tokens, _, optimal, _ = task(settings).sample(np.random.default_rng(0), 100_000)
     entropies = []
     for end in range(positions + 1):
         shares = np.array(list(Counter(map(bytes, tokens[:, :end].astype("u1"))).values())) / len(tokens)
@@ -25,7 +25,7 @@ def test_the_optimal_loss_is_that_of_counting_what_follows_each_prefix(task, voc
 
 def test_the_grammars_class_probabilities_are_calibrated_throughout():
     grammar = Grammar(DataSettings(task="grammar", length=8))
-    tokens, scored, optimal = grammar.sample(np.random.default_rng(0), 50_000)
+    tokens, scored, optimal, _ = grammar.sample(np.random.default_rng(0), 50_000)
     classes = grammar.classes()[tokens]
     sizes = np.bincount(grammar.classes()[1:])
     rows, counts = np.unique(classes, axis=0, return_inverse=True, return_counts=True)[1:]
@@ -48,8 +48,8 @@ def test_training_never_meets_the_grammars_held_out_sentences_or_their_openings(
         return sum(f" {opening} " in text for opening in openings)
 
     batch = grammar.training_batch(0, 0, 8000)
-    trained = batch[0] if loss_on == "scored" else batch
-    whole = grammar.sample(np.random.default_rng([0, 0, 0]), 8000).tokens
+    trained = batch[0][:, 1:] if loss_on == "scored" else batch  # the model's input, which starts with BOS
+    whole = grammar.sample(np.random.default_rng([0, 0, 0]), 8000).tokens[:, : trained.shape[1]]
     assert (len(openings), met(trained)) == (192 + 96, 0)
     assert met(whole) > 50
     np.testing.assert_array_equal(grammar.classes()[trained], grammar.classes()[whole])

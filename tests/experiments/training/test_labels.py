@@ -128,7 +128,7 @@ def test_a_step_forms_logits_only_at_the_labels():
     assert "40x997x" not in text
 
 
-def previous(rng, count, length=8, symbols=6):
+def previous(rng, count, length=8, symbols=6, loss=None):
     """The label is the token before, and some tokens have none."""
     tokens = rng.integers(1, 1 + symbols, (count, length))
     labels = np.where(rng.random(tokens.shape) < 0.7, np.roll(tokens, 1, axis=1), -1)
@@ -138,7 +138,7 @@ def previous(rng, count, length=8, symbols=6):
 
 @pytest.mark.slow
 def test_a_task_of_the_users_with_labels_is_learned_tested_and_tracked(tmp_path):
-    tests = {"far": {"length": 24, "score_from": 8}, "easy": {"symbols": 2, "samples": 32}}
+    tests = {"far": {"length": 24, "score_from": 8}, "easy": {"symbols": 2, "samples": 32, "loss": 7}}
     config = {
         "model": {"width": 32, "layers": 1, "context": 25},
         "data": {"task": previous, "tests": tests},
@@ -150,7 +150,7 @@ def test_a_task_of_the_users_with_labels_is_learned_tested_and_tracked(tmp_path)
     far = plain_scores(model, **previous(np.random.default_rng([2]), 256, length=24), score_from=8)
     easy = plain_scores(model, **previous(np.random.default_rng([2]), 32, symbols=2))
     np.testing.assert_allclose(result["tests"][["loss", "accuracy"]], [far, easy], rtol=1e-3, atol=1e-6)
-    assert result["tests"].length.tolist() == [24, 8]
+    assert result["tests"][["length", "own_loss"]].fillna(0).to_numpy().tolist() == [[24, 0], [8, 7]]
     assert summary.accuracy_far == result["metrics"].accuracy_far.iloc[-1] == pytest.approx(far[1])
     assert summary.mean_test_accuracy == pytest.approx((far[1] + easy[1]) / 2)
     assert_displays_well(result)
@@ -168,8 +168,19 @@ def test_every_built_in_task_can_be_tested_beyond_the_context(name, tmp_path):
     data = {"task": name, "length": 16, "samples": 8, "tests": {"far": {"length": 32}}}
     result = train({"model": {"width": 8, "layers": 1}, "data": data, "training": {"steps": 0}}, out=tmp_path)
     (test,) = result["tests"].itertuples()
-    assert (test.length, test.scored) == (32, task(name, length=32, samples=8).held_out("test").scored.sum())
+    as_trained = {"recall": {"pairs": 3}, "selective-copying": {"copied": 2}}.get(name, {})
+    longer = task(name, length=32, samples=8, **as_trained).held_out("test")
+    assert (test.length, test.scored) == (32, longer.scored.sum())
     assert test.loss == pytest.approx(np.log2(task(name).vocab_size), rel=0.1)  # of random weights
+
+
+@pytest.mark.slow
+def test_parity_is_tracked_although_two_tokens_are_too_few_for_head_scores(tmp_path):
+    config = {"model": {"width": 8, "layers": 1}, "data": {"task": "parity", "length": 8, "samples": 64}}
+    trained = train(config | {"training": {"steps": 2, "keep_every": 2}}, out=tmp_path / "run")
+    tracked = track(tmp_path / "run", out=tmp_path / "track")
+    assert tracked["track"].loss.iloc[-1] == pytest.approx(trained["summary"].loss.item(), rel=1e-5)
+    assert any(note.startswith("The measure heads is left out") for note in tracked.notes)
 
 
 def returning(**changes):

@@ -150,7 +150,7 @@ def test_text_trains_a_tokenizer_and_a_model_from_which_training_can_go_on(tmp_p
         ({"data": {"task": "recall", "test_share": 0.5}}, "neither task nor held_out"),
         ({"training": {"base_width": 32}}, "training.base_width would do nothing, since .*completep"),
         ({"model": {"gate_strength": 0.5}}, "there is no model.attention_gate"),
-        ({"data": {"task": "grammar", "vocab_size": 99}}, "the grammar has its own vocabulary"),
+        ({"data": {"task": "grammar", "vocab_size": 99}}, "this task has its own vocabulary"),
         ({"format": 3}, "it has format 3"),
     ],
 )

@@ -53,7 +53,7 @@ def task(function):
         ({"model": SIZES | {"ffn": Dropping}}, "ffn.dropout.* is state that changes from call to call"),
         ({"training": {"optimiser": optax.inject_hyperparams(optax.adam)}}, "keeps the rate in its state"),
         ({"training": {"optimiser": lambda rate: rate}}, "must return an Optax optimiser"),
-        ({"training": {"optimiser": momentum, "parametrisation": "completep"}}, "those for AdamW"),
+        ({"training": {"optimiser": momentum, "parametrisation": "completep"}}, "rules for AdamW and Muon"),
         ({"training": {"optimiser": momentum, "weight_decay": 0.1}}, "weight_decay would do nothing"),
         ({"training": {"optimiser": optax.adam, "beta2": 0.99}}, "beta2 would do nothing"),
         ({"training": {"optimiser": optax.sgd(0.1), "learning_rate": 0.5}}, "keeps its own rate"),
@@ -68,9 +68,9 @@ def test_wrong_code_is_refused_with_its_cause(changes, message, tmp_path):
         train(ECHO | changes, out=tmp_path)
 
 
-def test_a_name_that_headwise_has_too_is_refused(tmp_path):
-    with pytest.raises(HeadwiseError, match="both define 'recall'"):
-        train({"data": {"task": "recall"}}, code={"recall": echo}, out=tmp_path)
+def test_a_measures_name_that_headwise_has_too_is_refused(tmp_path):
+    with pytest.raises(HeadwiseError, match="both define 'heads'"):
+        train({"data": {"task": "recall"}, "measures": ["heads"]}, code={"heads": echo}, out=tmp_path)
 
 
 def test_code_that_was_sent_to_a_worker_is_blamed_by_its_file(tmp_path):
