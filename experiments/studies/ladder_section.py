@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ...metrics.statistics.settling import UNDECIDED
 from ..analyses.catalogue import described, unit
 from ..report import plots
 from ..report.section import Section
@@ -48,7 +49,8 @@ def ladder_sentence(tables: Tables) -> str:
         doubling = (
             f", and the difference changes by {change} for each doubling of {COSTS[slope.per_doubling_of][0]}"
         )
-        verdict = "holds" if slope.holds else "does not hold" if gaps.ending.nunique() > 1 else "is open"
+        is_contradicted = gaps.ending[gaps.verdict != UNDECIDED].nunique() > 1
+        verdict = "holds" if slope.holds else "does not hold" if is_contradicted else "is not shown to hold"
         parts.append(
             f"For {slope.arm} against {slope.against} the verdict {verdict} across sizes "
             f"({_across_sizes(gaps)}){doubling if change else ''}."

@@ -1,5 +1,8 @@
 """Outcomes with two modes, and a study's tests at other difficulties."""
 
+import tomllib
+from pathlib import Path
+
 import numpy as np
 import pytest
 from browser import assert_displays_well
@@ -122,20 +125,22 @@ def test_a_test_added_to_a_finished_study_trains_nothing(tmp_path):
     assert_displays_well(grown)
 
 
+def example(name, **changes):
+    """One of the studies in the findings, with two seeds and one rate."""
+    config = tomllib.loads((Path(__file__).parents[3] / "examples" / f"{name}.toml").read_text("utf-8"))
+    return config | {"seeds": 2, "learning_rates": [0.005]} | changes
+
+
 @pytest.mark.slow
-def test_attention_solves_mqar_with_canon_layers_and_one_layer_without_them_does_not(tmp_path):
-    config = {
-        "seeds": 2,
-        "model": {"width": 32, "layers": 1, "heads": 1, "ffn_width": 32},
-        "data": {
-            "task": "mqar",
-            "length": 16,
-            "vocab_size": 32,
-            "tests": {"2": {"pairs": 2}, "4": {"pairs": 4}},
-        },
-        "training": {"steps": 400, "batch": 32, "optimiser": "muon", "learning_rate": 0.01},
-        "arms": {"plain": {}, "canon": {"model": {"canon": True}}},
-    }
-    runs = study(config=config, out=tmp_path, parallel=1)["runs"]
+def test_two_layers_of_attention_solve_mqar_and_one_does_not(tmp_path):
+    data = {"task": "mqar", "pairs": 3, "length": 12, "vocab_size": 8, "tests": {"3": {"pairs": 3}}}
+    runs = study(config=example("smallest_mqar", factors={}, data=data), out=tmp_path, parallel=1)["runs"]
     assert runs.solved.tolist() == [0, 0, 1, 1]
-    assert (runs.capacity[:2] == 0).all()
+    assert runs.capacity.tolist() == [0, 0, 3, 3]
+
+
+@pytest.mark.slow
+def test_parity_carries_to_longer_sequences_only_with_negative_eigenvalues(tmp_path):
+    best = study(config=example("parity"), out=tmp_path, parallel=1)["runs"].groupby("arm").accuracy_far.max()
+    assert best["positive"] < 0.55
+    assert best["negative"] > 0.8
