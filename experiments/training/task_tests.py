@@ -35,12 +35,7 @@ class TaskTest(NamedTuple):
     samples: Samples
     changes: Mapping[str, Any]  # to the task, as the config gives them
     score_from: int
-
-    @property
-    def content(self) -> str:
-        """A digest of what is asked."""
-        tokens, scored = self.samples[:2]
-        return digest([each.tolist() for each in (tokens, self.samples.answers, scored)])
+    content: str  # a digest of what is asked
 
 
 def open_tests(settings: DataSettings, data: Data, config: ModelConfig) -> dict[str, TaskTest]:
@@ -73,7 +68,8 @@ def _open_test(given: Mapping[str, Any], settings: DataSettings, data: Data) -> 
             f"no token is scored from position {test.score_from} on, in sequences of {task.length}; lower "
             "score_from"
         )
-    return TaskTest(task, samples._replace(scored=scored), changes, test.score_from)
+    content = digest([each.tolist() for each in (samples.tokens, samples.answers, scored)])
+    return TaskTest(task, samples._replace(scored=scored), changes, test.score_from, content)
 
 
 def _require_positions(positions: int, config: ModelConfig) -> None:
@@ -91,7 +87,7 @@ def tests_measure(tests: Mapping[str, TaskTest], tokens_in_a_batch: int) -> Meas
 
     def read(model: Decoder, material: Material) -> Reading:
         rows, draws = [], {}
-        for name, (task, samples, changes, score_from) in tests.items():
+        for name, (task, samples, changes, score_from, _) in tests.items():
             found = evaluate_model(model, task, samples, max(tokens_in_a_batch // task.length, 1))
             scored = samples.scored.sum(1)
             # Sequences differ in how many tokens they score, so each enters by its pull on the accuracy.
@@ -108,7 +104,7 @@ def tests_measure(tests: Mapping[str, TaskTest], tokens_in_a_batch: int) -> Meas
                 | {"loss": found.scored_bits / scored.sum(), "accuracy": found.accuracy}
             )
         table = pd.DataFrame(rows)
-        table = table[[*(last := ["test", "length"]), *table.columns.difference(last, sort=False)]]
+        table = table[list(dict.fromkeys(["test", "length", *table]))]
         accuracies = dict(zip(map(accuracy_name, tests), table.accuracy, strict=True))
         draws[MEAN_ACCURACY] = np.mean(list(draws.values()), axis=0)
         return Reading(

@@ -69,8 +69,8 @@ def test_the_interval_of_a_difference_in_shares_covers_95_percent_or_more(chance
     ("accuracies", "expected"), [((1, 0.95, 0.5), 8), ((1, 0.8, 0.95), 4), ((0.5, 1, 1), 0), ((1, 1, 1), 16)]
 )
 def test_capacity_is_the_most_pairs_up_to_which_accuracy_stays_high(accuracies, expected):
-    tests = {str(pairs): TaskTest(None, None, {"pairs": pairs}, 0) for pairs in (16, 4, 8)}
-    tests["far"] = TaskTest(None, None, {"length": 256}, 0)
+    tests = {str(pairs): TaskTest(None, None, {"pairs": pairs}, 0, "") for pairs in (16, 4, 8)}
+    tests["far"] = TaskTest(None, None, {"length": 256}, 0, "")
     numbers = dict(
         zip(("accuracy_4", "accuracy_8", "accuracy_16", "accuracy_far"), (*accuracies, 0), strict=True)
     )
