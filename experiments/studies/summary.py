@@ -165,7 +165,7 @@ def summary_tables(
     ) -> tuple[OverSeeds, dict[str, Any]]:
         by_seed = _weighted(values, weights)
         test, unit = over_seeds(by_seed, first), "seed"
-        if question.label(measure).is_yes_or_no:
+        if question.label(measure).is_yes_or_no and seeds > 1:
             is_pair = len(weights) == 2
             test = (
                 share_of_seeds(by_seed)

@@ -150,7 +150,7 @@ def test_a_control_is_the_baseline_with_noise_in_keys_and_values_and_has_the_oth
     losses = twins["runs"].pivot(index="seed", columns="arm", values="loss")
     assert (losses.shared > losses.whole + 0.01).all()
     np.testing.assert_allclose(losses.control - losses.whole, losses.shared - losses.whole, rtol=0.02)
-    assert twins["differences"].query("against == 'control'").measure.tolist() == ["accuracy"]
+    assert twins["differences"].query("against == 'control'").measure.tolist() == ["accuracy", "solved"]
     assert twins["runs"].query("arm == 'control'").reached_target.isna().all()
     assert not any("control" in note for note in twins.notes)
 

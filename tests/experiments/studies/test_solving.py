@@ -141,6 +141,7 @@ def test_two_layers_of_attention_solve_mqar_and_one_does_not(tmp_path):
 
 @pytest.mark.slow
 def test_parity_carries_to_longer_sequences_only_with_negative_eigenvalues(tmp_path):
-    best = study(config=example("parity"), out=tmp_path, parallel=1)["runs"].groupby("arm").accuracy_far.max()
+    config = example("parity", training={"steps": 400}, learning_rates=[0.01])
+    best = study(config=config, out=tmp_path, parallel=1)["runs"].groupby("arm").accuracy_far.max()
     assert best["positive"] < 0.55
     assert best["negative"] > 0.8

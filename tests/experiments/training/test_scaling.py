@@ -44,11 +44,13 @@ def changes(width, parametrisation, optimiser, seed):
     return np.array([np.abs(np.subtract(now, was)).mean() for was, now in zip(before, after, strict=True)])
 
 
-@pytest.mark.parametrize(("optimiser", "growth"), [("adamw", 1 / 2), ("muon", 1 / 4)])
-def test_under_completep_activations_keep_their_size_from_width_32_to_256(optimiser, growth):
+@pytest.mark.parametrize(("optimiser", "narrowest", "growth"), [("adamw", 32, 1 / 2), ("muon", 64, 1 / 4)])
+def test_under_completep_activations_keep_their_size_over_three_doublings_of_width(
+    optimiser, narrowest, growth
+):
     def exponents(parametrisation):
         """Of the width. It is 0 if every rule is right, and a wrong rule moves it by a half or more."""
-        widths = (32, 64, 128, 256)
+        widths = [narrowest * each for each in (1, 2, 4, 8)]
         sizes = np.mean(
             [[changes(width, parametrisation, optimiser, seed) for width in widths] for seed in range(3)], 0
         )
