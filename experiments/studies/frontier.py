@@ -8,6 +8,7 @@ import pandas as pd
 from ...models.budget import TOLERANCE
 from ..runs.result import Tables
 from .definition import StudyConfig
+from .speed import on_frontier
 from .summary import require_measure
 
 SAME_COST = (1 + TOLERANCE) / (1 - TOLERANCE)  # two arms that were matched to a third may differ so much
@@ -57,14 +58,8 @@ def frontier_tables(
         incomparable(measure, table.arm.tolist()) if better else "neither direction is known to be better"
     )
     # A mean over the seeds that gave a value would flatter an arm that failed in the others.
-    values = better * table["mean"].where(table.n == tables["runs"].seed.nunique())
-    is_unbeaten = _is_unbeaten(table.cost.astype(float).to_numpy(), values.to_numpy())
+    losses = -better * table["mean"].where(table.n == tables["runs"].seed.nunique()).to_numpy()
+    costs = table.cost.astype(float).to_numpy()
+    is_unbeaten = np.isfinite(costs + losses) & on_frontier(losses, -costs, SAME_COST)
     table["on_frontier"] = pd.array([None] * len(table) if reason else is_unbeaten, "boolean")
     return {"frontier": table.assign(reason=reason)}
-
-
-def _is_unbeaten(costs: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """True where no other arm is better at about the same cost or less, or as good at a clearly lower one."""
-    is_better = (values[:, None] > values) & (costs[:, None] <= costs * SAME_COST)
-    is_cheaper = (values[:, None] >= values) & (costs[:, None] * SAME_COST < costs)
-    return np.isfinite(costs + values) & ~(is_better | is_cheaper).any(0)

@@ -130,7 +130,10 @@ def frontier_loss(arms: pd.DataFrame) -> str:
     return PER_BYTE if PER_BYTE in arms and arms[PER_BYTE].notna().any() else "loss"
 
 
-def on_frontier(loss: np.ndarray, speed: np.ndarray) -> np.ndarray:
-    """True where no other arm is at least as good in both ways, and better in one."""
-    as_good = (loss[:, None] <= loss) & (speed[:, None] >= speed)
+def on_frontier(loss: np.ndarray, speed: np.ndarray, slack: float = 1) -> np.ndarray:
+    """True where no other arm is at least as good in both ways, and better in one.
+
+    A speed counts as good as another if it reaches `slack` times that. A cost goes in as a negative speed.
+    """
+    as_good = (loss[:, None] <= loss) & (speed[:, None] >= speed * slack)
     return np.asarray(~(as_good & ~as_good.T).any(0))

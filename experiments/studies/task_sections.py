@@ -5,10 +5,11 @@ import pandas as pd
 from ...metrics.statistics.shares import FEWEST_SEEDS
 from ..analyses.catalogue import label
 from ..report.section import Section
-from ..report.wording import number, with_interval
+from ..report.wording import intervals, number
 from ..runs.result import Tables
 from ..training.report import TESTS, draw_tests
 from ..training.task_tests import CAPACITY, MEAN_ACCURACY, accuracy_name
+from .arm_sections import means
 from .figures import by_group
 from .solving import SOLVED, solved_name
 
@@ -16,10 +17,6 @@ from .solving import SOLVED, solved_name
 def _rows(tables: Tables, measure: str) -> pd.DataFrame:
     """Returns the summary of one of headwise's measures, in which more is better; not of the user's."""
     return tables["summary"].query("measure == @measure and better > 0")
-
-
-def _cells(rows: pd.DataFrame) -> list[str]:
-    return list(map(with_interval, rows["mean"], rows.ci_low, rows.ci_high))
 
 
 def task_sections(tables: Tables) -> list[Section]:
@@ -36,10 +33,10 @@ def _tests(tables: Tables) -> Section:
         name: _rows(tables, accuracy_name(name))["mean"].map(number).tolist() for name in tests.test.unique()
     }
     columns = {f"test {name}": cells for name, cells in columns.items()}
-    columns[label(MEAN_ACCURACY)] = _cells(_rows(tables, MEAN_ACCURACY))
+    columns[label(MEAN_ACCURACY)] = means(tables, MEAN_ACCURACY)
     text = f"{TESTS} Lines are means over seeds, and bands reach from the lowest seed to the highest."
     if len(capacities := _rows(tables, CAPACITY)):
-        columns["capacity (pairs)"] = _cells(capacities)
+        columns["capacity (pairs)"] = intervals(capacities, "mean")
         columns["best run's capacity"] = capacities.best.map(number).tolist()
         text += (
             " Capacity is the most pairs up to which a run solves every test, so it cannot show more than "
@@ -65,7 +62,7 @@ def _solving(tables: Tables) -> Section:
         ]
 
     solved = _rows(tables, SOLVED)
-    columns = {"seeds that solve it": counts(solved), "their share": _cells(solved)}
+    columns = {"seeds that solve it": counts(solved), "their share": intervals(solved, "mean")}
     columns["best run's accuracy"] = _rows(tables, "accuracy").best.map(number).tolist()
     for test in tables["tests"].test.unique() if "tests" in tables else ():
         seeds, best = counts(_rows(tables, solved_name(test))), _rows(tables, accuracy_name(test)).best

@@ -1,6 +1,7 @@
 """How likely the end of a text is after its start, and whether greedy decoding would have written it."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +13,10 @@ from ...models.ends import Unembed
 from ..engine.batching import Progress, map_packs
 from ..engine.custom_models import check_model
 from ..engine.packing import Pack, Packing, Tokens, stacked
-from ..engine.passes import check_texts, final_states, last_output, model_input, run_layers
-from ..engine.prefix_trees import TreeLayout, TreePacking
-from ..engine.stage import run_block
+from ..engine.passes import check_texts, final_states
+from ..engine.prefix_trees import TreePacking
 from ..engine.vocabulary import Chunks
+from .sentences import score_trees, shares_prefixes
 
 
 @jax.jit
@@ -55,13 +56,7 @@ def continuation_scores(
     inputs = [text[:-1] for text in texts]
     check_texts(model, inputs, None)
     check_tokens([text[-1] for text in texts], model.config)
-    shortcuts, switch = check_model(model), model.config.longest_short_text
-
-    def as_trees(packs: Sequence[Pack]) -> Array:
-        tokens, layout = model_input(packs)
-        layout = TreeLayout(*layout)
-        final = last_output(run_layers(model, tokens, lambda _, stage, x: run_block(stage, x, layout)))
-        return _score(final, model.unembed, stacked(packs, "targets"), stacked(packs, "previous"))
+    shortcuts = check_model(model)
 
     def end_to_end(packs: Sequence[Pack]) -> Array:
         targets = np.zeros_like(stacked(packs, "tokens"))
@@ -70,9 +65,8 @@ def continuation_scores(
                 row[slots] = texts[text][1:]
         return _score(final_states(model, packs), model.unembed, targets, np.indices(targets.shape)[1])
 
-    # A long text may turn its prefix otherwise than a short one.
-    if shortcuts.prefixes and not (switch and max(map(len, texts)) >= switch):
-        compute, packing = as_trees, TreePacking(texts, None)
+    if shares_prefixes(model, shortcuts, texts):
+        compute, packing = partial(score_trees, _score, model), TreePacking(texts, None)
     else:
         compute, packing = end_to_end, Packing(inputs, None)
     scores = {}
