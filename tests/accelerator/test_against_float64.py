@@ -4,6 +4,7 @@ On an accelerator the models have real widths, and use all its devices.
 """
 
 import math
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -29,7 +30,7 @@ from headwise.metrics import (
 )
 from headwise.metrics.engine.packing import Packing
 from headwise.metrics.engine.passes import model_input, run_block
-from headwise.models import Experts, ModelConfig
+from headwise.models import Experts, Latent, ModelConfig
 from headwise.models.decoder import parameter_values, placed, untrained
 from headwise.models.devices.backend import backend, compiling_for
 from headwise.models.devices.mesh import make_mesh
@@ -54,12 +55,23 @@ CONFIGS = {
         **SIZES, kv_heads=2, attention_gate="head", experts=Experts(count=8, top_k=2, width=WIDTH // 2)
     ),
 }
+SMALL_CACHES = {
+    "hybrid": {"mixers": ("delta", "mamba2", "convolution", "attention"), "canon": True},
+    "shared": {"kv_from": (0, 0, 2, 2), "window": 4, "full_attention_layers": (2, 3), "keys_as_values": True},
+    "latent": {"kv_heads": 8, "latent": Latent(kv_rank=WIDTH // 4, shared_key_size=WIDTH // 16)},
+}
+MODELS = CONFIGS | {
+    kind: ModelConfig(**SIZES | {"layers": 4, "kv_heads": 2} | more) for kind, more in SMALL_CACHES.items()
+}
+MODELS["long"] = replace(
+    MODELS["hybrid"], layers=2, mixers=("attention", "delta"), context=2**14, vocab_size=300
+)
 TOKENS = np.random.default_rng(0).integers(1, VOCAB, (1, 2, 8), dtype=np.int32)
 TEXTS = [TOKENS[0, 0].tolist(), TOKENS[0, 1, :5].tolist()]
 
 
 def both(kind, measure, dtype="float32"):
-    model = untrained(CONFIGS[kind], 0, None, dtype=dtype)
+    model = untrained(MODELS[kind], 0, None, dtype=dtype)
     on_host = jax.device_get(model)
     split = math.gcd(jax.device_count(), 4) if kind == "sparse" else 1  # more than its KV heads, if it can be
     found = measure(
@@ -69,10 +81,14 @@ def both(kind, measure, dtype="float32"):
         return found, measure(jax.tree.map(lambda each: jax.numpy.asarray(each.astype("float64")), on_host))
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [("dense", "float32"), ("sparse", "bfloat16")])
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("dense", "float32"), ("sparse", "bfloat16"), ("hybrid", "float32")]
+)
 def test_ablation_effects_and_surprisals(kind, dtype):
     def measure(model):
-        effects = ablation_sweep(model, TEXTS, each_unit_and_all(model.config, "head"), layers=[0], bos=0)
+        effects = ablation_sweep(
+            model, TEXTS, each_unit_and_all(model.config, "head", [0]), layers=[0], bos=0
+        )
         choices = chosen_experts(model, TEXTS, bos=0) if model.config.experts else 0
         return effects, token_surprisals(model, TEXTS, bos=0)[0].tokens, choices
 
@@ -128,8 +144,15 @@ def test_patches_their_gradients_and_the_lens():
     np.testing.assert_allclose(*both("sparse", measure), atol=1e-3, rtol=1e-3)
 
 
-def test_greedy_generation():
-    model = untrained(CONFIGS["sparse"], 0, None)
+def test_a_text_so_long_that_attention_goes_in_blocks():
+    text = np.random.default_rng(2).integers(1, 300, 2 * backend().attention_block + 100).tolist()
+    bits = both("long", lambda model: token_surprisals(model, [text], bos=0)[0].tokens)
+    np.testing.assert_allclose(*bits, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["sparse", *SMALL_CACHES])
+def test_greedy_generation(kind):
+    model = untrained(MODELS[kind], 0, None)
     new = generate_tokens(model, TEXTS[:1], bos=None, max_new_tokens=4)[0]
     logits = np.asarray(jax.jit(lambda model: model([TEXTS[0] + new[:-1]]).logits[0, -4:])(model))
     np.testing.assert_allclose(logits[range(4), new], logits.max(-1), atol=1e-4)
@@ -149,9 +172,9 @@ def losses(model, **options):
     return found
 
 
-@pytest.mark.parametrize("kind", CONFIGS)
-def test_training_losses(kind):
-    np.testing.assert_allclose(*both(kind, losses), atol=1e-4)
+@pytest.mark.parametrize(("kind", "optimiser"), [("dense", "adamw"), ("sparse", "adamw"), ("hybrid", "muon")])
+def test_training_losses(kind, optimiser):
+    np.testing.assert_allclose(*both(kind, lambda model: losses(model, optimiser=optimiser)), atol=1e-4)
 
 
 def test_many_runs_in_one_step_equal_each_alone():

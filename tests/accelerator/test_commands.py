@@ -17,6 +17,11 @@ model = { width = 32, layers = 1, experts = { count = 4, top_k = 2, width = 32 }
 data = { task = "grammar", length = 16, samples = 16 }
 training = { steps = 4, evaluate_every = 2, checkpoint_every = 2 }
 """
+RECALL = """
+model = { width = 32, layers = 2, mixers = ["delta", "attention"], canon = true }
+data = { task = "mqar", length = 16, pairs = 2, vocab_size = 16, tests = { far = { length = 32 } } }
+training = { steps = 4, evaluate_every = 2, optimiser = "muon" }
+"""
 STUDY = """
 seeds = 3
 measures = []
@@ -38,7 +43,9 @@ COMMANDS = [
     "garden-path dense",
     "curvature dense --texts texts.txt",
     "kv-profile dense --kv-heads 1",
+    "retrieval dense --lengths 64 --tasks copy",
     "train config.toml",
+    "train recall.toml",
     "study --config study.toml",
 ]
 TIMINGS = "seconds|per_second|utilisation"
@@ -48,7 +55,8 @@ TIMINGS = "seconds|per_second|utilisation"
 def test_tables_equal_those_of_the_cpu(command, tmp_path):
     checkpoint_folder(tmp_path / "dense", "llama", tokenizer=True)
     checkpoint_folder(tmp_path / "sparse", "olmoe", tokenizer=True)
-    for name, text in {"texts.txt": "\n".join(TEXTS[:8]), "config.toml": CONFIG, "study.toml": STUDY}.items():
+    configs = {"config.toml": CONFIG, "recall.toml": RECALL, "study.toml": STUDY}
+    for name, text in {"texts.txt": "\n".join(TEXTS[:8]), **configs}.items():
         (tmp_path / name).write_text(text, "utf-8")
     start = [sys.executable, "-c", "from headwise.experiments.cli import main; main()"]
     on_cpu = os.environ | {"JAX_PLATFORMS": "cpu"}
