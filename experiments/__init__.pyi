@@ -5,6 +5,7 @@ from .analyses.heads.command import heads as heads
 from .analyses.retrieval.command import retrieval as retrieval
 from .analyses.lens.command import lens as lens
 from .analyses.patching.command import patch as patch
+from .analyses.circuit.command import circuit as circuit
 from .analyses.generation.command import generate as generate
 from .analyses.cooperation.command import cooperation as cooperation
 from .analyses.redundancy.command import redundancy as redundancy

@@ -1,6 +1,9 @@
 from .causal.ablations import Ablation as Ablation
 from .causal.ablations import ablation_sweep as ablation_sweep
 from .causal.ablations import each_unit_and_all as each_unit_and_all
+from .causal.circuits.graph import circuit_graph as circuit_graph
+from .causal.circuits.runs import run_circuits as run_circuits
+from .causal.circuits.scores import edge_scores as edge_scores
 from .causal.coalitions import coalition_sweep as coalition_sweep
 from .causal.effects import intervention_sweep as intervention_sweep
 from .causal.patching.estimates import estimated_patches as estimated_patches

@@ -1,7 +1,7 @@
 """One layer: a mixer, such as attention, and a feed-forward network around the residual stream."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import jax
 from flax import nnx
@@ -18,11 +18,12 @@ from .mixers.mixer import Mixer, mixer_named, mixer_of, mixer_place
 from .mixers.scoring import PAIR_SITES
 from .mixers.short_convolution import CANON_TAPS, ShortConvolution
 from .own_parts import editing, edits_of, module_for
-from .sites import Edit, Tap, untapped
+from .sites import Tap, untapped
 from .stream import Relay, Stream
 
 CANON_SITES = ("attention_canon", "ffn_canon")
 LAYER_SCALE = "layer_scale"  # the parameter's name
+Sublayer = Callable[[int, Array, Layout, Tap], Array]
 
 
 def _output_norm(config: ModelConfig, own: LayerConfig, init: Initialiser) -> Norm | None:
@@ -67,41 +68,56 @@ class Block(nnx.Module):
         self.embedding_gate = EmbeddingGate(config, size, init) if (size := config.layer_embedding) else None
         self.layer_scale = init.constant(1, 1) if config.layer_scales else None
 
-    def __call__(self, stream: Stream, layout: Layout, tap: Tap = untapped) -> Stream:
-        """Keeps every position, unless the tap at `residual_mid` returns only those that will be read."""
+    def __call__(
+        self, stream: Stream, layout: Layout, tap: Tap = untapped, *, sublayer: Sublayer | None = None
+    ) -> Stream:
+        """Keeps every position, unless the tap at `residual_mid` returns only those that will be read.
+
+        `sublayer` takes the place of the method of that name.
+        """
         relay = Relay(stream, self.layer_config.sharing, editing(self.edits, layout, tap))
-        tap = relay.tap
-
-        def with_canon(x: Array, canon: ShortConvolution | None) -> Array:
-            return x if canon is None else x + tap(canon.name, canon(x, layout, tap))
-
-        def mix(x: Array) -> Array:
-            return self.attention(with_canon(x, self.attention_canon), layout, tap)
-
-        def add_ffn(stream: Array, x: Array, number: int) -> Array:
-            def numbered(site: str, value: Array) -> Array:
-                return tap(f"{site}_{number}" if number else site, value)
-
-            def sublayer(x: Array) -> Array:
-                ffn, canon = (self.further[number - 1].ffn, None) if number else (self.ffn, self.ffn_canon)
-                return numbered("ffn_output", ffn(numbered("ffn_input", with_canon(x, canon)), numbered))
-
-            return self._add(stream, x, sublayer, self.norms[1 + number], partial(numbered, "ffn_normed"))
+        tap, run = relay.tap, sublayer or self.sublayer
 
         x = tap("residual_pre", relay.residual)
         with jax.named_scope("attention"):
-            middle = self._add(x, x, mix, self.norms[0], partial(tap, "attention_normed"))
+            middle = self._added(0, x, run(0, x, layout, tap), tap)
         if not self.config.parallel_residual:
             x = middle = tap("residual_mid", middle)
         with jax.named_scope("ffn"):
-            x = add_ffn(middle, x, 0)
-            for number in range(1, self.config.ffn_depth):
-                x = add_ffn(x, x, number)
+            x = self._added(1, middle, run(1, x, layout, tap), tap)
+            for number in range(2, len(self.norms)):
+                x = self._added(number, x, run(number, x, layout, tap), tap)
         if self.embedding_gate is not None:
-            x += self.embedding_gate(x, tap)
+            x += run(len(self.norms), x, layout, tap)
         if self.layer_scale is not None:
             x *= jax.lax.stop_gradient(along(self.layer_scale, x))
         return relay.output(tap("residual_post", x))
+
+    def sublayer(self, number: int, x: Array, layout: Layout, tap: Tap) -> Array:
+        """One sublayer's output for the stream `x`, before any norm on it.
+
+        Number 0 is the mixer. Then come the FFN, an hourglass's further sub-blocks, and any embedding gate.
+        """
+        return self.module_output(number, self.module_input(number, x, layout, tap), layout, tap)
+
+    def module_input(self, number: int, x: Array, layout: Layout, tap: Tap) -> Array:
+        """The stream after the sublayer's norm and its Canon layer, where it has those."""
+        if number < len(self.norms) and self.layer_config.norm_placement in ("pre", "both"):
+            x = self.norms[number][0](x)
+        canon = (self.attention_canon, self.ffn_canon)[number] if number < 2 else None
+        return x if canon is None else x + tap(canon.name, canon(x, layout, tap))
+
+    def module_output(self, number: int, x: Array, layout: Layout, tap: Tap) -> Array:
+        if number == 0:
+            return self.attention(x, layout, tap)
+        if self.embedding_gate is not None and number == len(self.norms):
+            return self.embedding_gate(x, tap)
+
+        def numbered(site: str, value: Array) -> Array:
+            return tap(in_sublayer(site, number), value)
+
+        ffn = self.further[number - 2].ffn if number > 1 else self.ffn
+        return numbered("ffn_output", ffn(numbered("ffn_input", x), numbered))
 
     @property
     def norms(self) -> list[tuple[Norm, Norm | None]]:
@@ -109,19 +125,20 @@ class Block(nnx.Module):
         first = [(self.attention_norm, self.attention_output_norm), (self.ffn_norm, self.ffn_output_norm)]
         return first + [(part.norm, part.output_norm) for part in self.further]
 
-    def _add(
-        self, stream: Array, x: Array, sublayer: Edit, norms: tuple[Norm, Norm | None], tap_normed: Edit
-    ) -> Array:
-        scale, (norm, second_norm) = self.config.residual_scale, norms
-        if second_norm is not None:
-            return stream + scale * tap_normed(second_norm(sublayer(norm(x))))
-        match self.layer_config.norm_placement:
-            case "post":
-                return norm(stream + scale * sublayer(x))
-            case "output":
-                return stream + scale * tap_normed(norm(sublayer(x)))
-            case _:
-                return stream + scale * sublayer(norm(x))
+    def output_norm(self, number: int) -> Norm | None:
+        """The norm through which a sublayer's output passes before it is added."""
+        return self.norms[number][self.layer_config.norm_placement != "output"]
+
+    def _added(self, number: int, stream: Array, output: Array, tap: Tap) -> Array:
+        if (norm := self.output_norm(number)) is not None:
+            output = tap(in_sublayer("ffn_normed", number) if number else "attention_normed", norm(output))
+        stream = stream + self.config.residual_scale * output
+        return self.norms[number][0](stream) if self.layer_config.norm_placement == "post" else stream
+
+
+def in_sublayer(site: str, number: int) -> str:
+    """The name of an FFN's site in the sublayer with this number."""
+    return f"{site}_{number - 1}" if number > 1 else site
 
 
 def plain_mixer(block: object) -> Mixer | None:

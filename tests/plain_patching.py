@@ -149,10 +149,14 @@ class PlainPair:
             name: (np.ones_like(mask), np.where(mask, values, intact[name]))
             for name, (mask, values) in replaced.items()
         }
-        logits, inputs = run(self.model, self.own, frozen, sites_of(self.model, *"qkv") if receivers else ())
+        logits, inputs = run(
+            self.model, self.own, frozen, sites_of(self.model, *"qkv", "ffn_input") if receivers else ()
+        )
         if receivers:
             last = {name: (np.zeros(values.shape, bool), values) for name, values in inputs.items()}
             for site, at, unit in receivers:
-                last[f"{at}.{site}"][0][:, unit] = True
+                last[f"{at}.{site.replace('ffn', 'ffn_input')}"][0][
+                    :, slice(None) if site == "ffn" else unit
+                ] = True
             logits = run(self.model, self.own, last)[0]
         return self.score(logits, self.own) - self.intact(self.own)

@@ -12,4 +12,5 @@ MEASURE_NAMES = (
     "garden_path",
     "minimal_pairs",
     "endings",
+    "circuit",
 )

@@ -26,9 +26,9 @@ DEFAULT_LONGEST = 32
 SHORT_TEXTS, PROSE = "texts", "prose"
 # In the folder of a model that was trained on a synthetic task.
 TEXTS_FILE, STIMULI_FILE = "held-out-texts.txt", "held-out-stimuli.csv"
-MINIMAL_PAIRS_FILE = "held-out-minimal-pairs.csv"
+MINIMAL_PAIRS_FILE, PAIRS_FILE = "held-out-minimal-pairs.csv", "held-out-pairs.csv"
 SCORED_FILE = "held-out-scored.json"  # of a model that was trained on some tokens alone
-SAMPLE_FILES = (TEXTS_FILE, STIMULI_FILE, MINIMAL_PAIRS_FILE, SCORED_FILE)
+SAMPLE_FILES = (TEXTS_FILE, STIMULI_FILE, MINIMAL_PAIRS_FILE, PAIRS_FILE, SCORED_FILE)
 
 
 def own_samples(model: object, name: str) -> Path | None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,6 +14,7 @@ from matplotlib.figure import Figure
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
 from ..inputs.minimal_pairs import MinimalPairs
+from ..inputs.prompt_pairs import PromptPairs, read_pairs
 from ..inputs.stimuli import Stimuli
 from ..report.section import Section
 from ..runs.result import Tables
@@ -28,6 +30,7 @@ class Material(NamedTuple):
     layer: int  # the one that is ablated
     seed: int
     minimal_pairs: Callable[[], MinimalPairs]  # that the model can read
+    prompt_pairs: Callable[[], PromptPairs] = partial(read_pairs, None)  # likewise
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The options that several analyses take: their input files, and what to measure."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -33,6 +33,15 @@ Sites = Annotated[
         "What to remove: head (attention heads), kv-group (the heads that share keys and values), channels "
         "(slices of the attention's output), all (those three), ffn (blocks of neurons) or expert.",
         "LIST",
+    ),
+]
+Metric = Annotated[
+    str | Callable[..., Any],
+    Option(
+        "How a run is scored: by the answer's logit minus the foil's; by its probability minus the foil's; "
+        "by its log-probability, which is used if there is no foil; by the KL divergence from the clean "
+        "run's prediction; or by a function of yours in --code.",
+        "logit-diff|prob-diff|log-prob|kl|NAME",
     ),
 ]
 REPLACE_HELP = (

@@ -1,30 +1,44 @@
 """The prompt pairs of a run: their tokens, which of them can be used, and their table."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
-from functools import partial
-from itertools import takewhile
+from functools import cache, partial
 from typing import Any
 
 import pandas as pd
 
 from ...metrics.causal.patching.pairs import PromptPair
+from ...metrics.engine.packing import common_length
 from ...models.errors import HeadwiseError, naming
 from ...weights.tokenizers.tokenizer import Tokenizer
-from ..inputs.prompt_pairs import PairColumns, PromptPairs, TextPair, left_out_note, read_pairs
-from .corpus import STIMULI_FILE, own_samples, with_user_columns
+from ..inputs.prompt_pairs import (
+    Answer,
+    PairColumns,
+    PromptPairs,
+    TextPair,
+    left_out_note,
+    members,
+    read_pairs,
+)
+from .corpus import PAIRS_FILE, STIMULI_FILE, own_samples, with_user_columns
 from .openings import Opened
 from .options import PairOptions
 
+_SHOWN_MEMBERS = 4  # of a set, in a note
 
-def load_pairs(options: PairOptions, model: object) -> PromptPairs:
+
+def load_pairs(
+    options: PairOptions, model: object, own_files: Sequence[str] = (STIMULI_FILE, PAIRS_FILE)
+) -> PromptPairs:
+    """Without pairs in `options`, it reads the first of `own_files` that the model's folder has."""
     source, columns = options.pairs, PairColumns(*(getattr(options, name) for name in PairColumns._fields))
     if isinstance(source, Tokenizer):
         raise HeadwiseError("the second argument is the pairs; give the tokenizer by name, as tokenizer=...")
     if source is None and any(columns):
         raise HeadwiseError("--clean, --corrupted, --answer, --foil and --answer-ids need a file (--pairs)")
-    source = own_samples(model, STIMULI_FILE) if source is None else source
+    if source is None:
+        source = next(filter(None, (own_samples(model, name) for name in own_files)), None)
     given = read_pairs(source, columns, types=options.types, **options.design())
     if isinstance(source, str | os.PathLike) and all(map(_is_padded, given.pairs)):
         raise HeadwiseError(
@@ -35,7 +49,7 @@ def load_pairs(options: PairOptions, model: object) -> PromptPairs:
 
 
 def _is_padded(pair: TextPair) -> bool:
-    later = [pair.corrupted, *filter(None, (pair.answer, pair.foil))]
+    later = [pair.corrupted, *filter(None, members(pair.answer) + members(pair.foil))]
     return not pair.clean.startswith(" ") and all(text.startswith(" ") for text in later)
 
 
@@ -51,29 +65,54 @@ def encode_pairs(
         corrupteds = Opened(
             [pair.corrupted for pair in given.pairs], places, tokenizer, has_own
         ).with_openings()
-    pairs = []
+    pairs, follows = [], cache(partial(_one_token, tokenizer))
     for at, pair in enumerate(given.pairs):
         with naming(places[at]):
             if not cleans[at] or (pair.corrupted and not corrupteds[at]):
                 raise HeadwiseError("the model's tokenizer gives no tokens for a prompt")
-            read = _id if given.answer_ids else partial(_after, pair, clean.as_written[at].ids, answer_space)
-            answer, foil = (read(word, tokenizer) if word else [] for word in (pair.answer, pair.foil))
-        pairs.append(PromptPair(cleans[at], corrupteds[at], answer, foil))
+            read = partial(_after, pair, clean.as_written[at].ids, answer_space, tokenizer, follows)
+            read, prompts = (
+                partial(_id, tokenizer) if given.answer_ids else read,
+                (cleans[at], corrupteds[at]),
+            )
+            if isinstance(pair.answer, tuple) or isinstance(pair.foil, tuple):
+                pairs.append(_with_sets(prompts, pair, read))
+            else:
+                pairs.append(
+                    PromptPair(*prompts, *(read(word) if word else [] for word in (pair.answer, pair.foil)))
+                )
     return pairs, tokenizer.bos if bos and not has_own else None
 
 
-def _id(number: str, tokenizer: Tokenizer) -> list[int]:
+def _id(tokenizer: Tokenizer, number: str) -> list[int]:
     if len(number) > 12 or int(number) >= tokenizer.config.vocab_size:
         raise HeadwiseError(f"the model has no token {number:.20}; ids must be those of its own tokenizer")
     return [int(number)]
 
 
+def _one_token(tokenizer: Tokenizer, last: int, text: str) -> list[int] | None:
+    """Returns the one token that spells `text` after the token `last`, if there is one."""
+    ids = tokenizer.encode(text, bos=False)
+    is_one = len(ids) == 1 and tokenizer.decode([last, *ids]) == tokenizer.decode([last]) + text
+    return ids if is_one else None
+
+
 def _after(
-    pair: TextPair, prompt: list[int], answer_space: bool, word: str, tokenizer: Tokenizer
+    pair: TextPair,
+    prompt: list[int],
+    answer_space: bool,
+    tokenizer: Tokenizer,
+    one_token: Callable[[int, str], list[int] | None],
+    word: str,
 ) -> list[int]:
-    """Returns the tokens that `word` gets after the clean `prompt`. It gets no space beside white space."""
+    """Returns the tokens that `word` gets after the clean `prompt`. It gets no space beside white space.
+
+    A set names tokens, so "00" may follow " 16" although the tokenizer would join the two.
+    """
     is_spaced = word[0].isspace() or pair.clean[-1].isspace()
     space = " " if answer_space and not (is_spaced or pair.is_attached) else ""
+    if isinstance(pair.answer, tuple) and prompt and (ids := one_token(prompt[-1], space + word)):
+        return ids
     whole = tokenizer.encode(pair.clean + space + word, bos=False)
     if whole[: len(prompt)] != prompt or whole == prompt:
         fix = "; remove the space at the prompt's end" if pair.clean.endswith(" ") else ""
@@ -81,12 +120,32 @@ def _after(
     return whole[len(prompt) :]
 
 
+def _extended(prompts: Sequence[Any], answers: Sequence[Any]) -> tuple[list[list[int]], int]:
+    """Adds to the prompts the tokens with which all the answers start, and returns their number too."""
+    shared = answers[0][: min(common_length(answers[0][:-1], each[:-1]) for each in answers)]
+    return [[*prompt, *shared] if prompt else prompt for prompt in prompts], len(shared)
+
+
+def _with_sets(prompts: Sequence[list[int]], pair: TextPair, read: Callable[[str], list[int]]) -> PromptPair:
+    sets = [{word: read(word) for word in members(each) if word} for each in pair[2:4]]
+    (clean, corrupted), shared = _extended(prompts, [ids for each in sets for ids in each.values()])
+    for word, ids in (sets[0] | sets[1]).items():
+        if len(ids) > shared + 1:
+            raise HeadwiseError(
+                f"each member of a set must be one token, and {word!r:.40} has {len(ids) - shared}; leave it "
+                "out, or give its first token"
+            )
+    answer, foil = ({ids[-1] for ids in each.values()} for each in sets)
+    return PromptPair(clean, corrupted, answer, foil)
+
+
 def at_first_difference(pair: PromptPair) -> PromptPair:
     """Moves the tokens with which the answer and the foil both start to the end of the prompts."""
-    leading = zip(pair.answer[:-1], pair.foil[:-1], strict=False)
-    shared = [token for token, _ in takewhile(lambda both: both[0] == both[1], leading)]
-    corrupted = [*pair.corrupted, *shared] if pair.corrupted else pair.corrupted
-    return PromptPair([*pair.clean, *shared], corrupted, pair.answer[len(shared) :], pair.foil[len(shared) :])
+    if pair.has_sets:
+        return pair
+    answer, foil = pair.ids[2:]
+    (clean, corrupted), shared = _extended(pair[:2], [answer, foil])
+    return PromptPair(clean, corrupted, answer[shared:], foil[shared:])
 
 
 def usable_pairs(
@@ -96,7 +155,7 @@ def usable_pairs(
     kept: list[tuple[TextPair, PromptPair]] = []
     left_out: dict[str, list[int]] = {}
     for pair, ids in zip(given.pairs, tokens, strict=True):
-        is_long = max(len(ids.clean), len(ids.corrupted)) + max(len(ids.answer) - 1, 0) > room
+        is_long = max(len(ids.clean), len(ids.corrupted)) + len(ids.further) > room
         cause = f"the model's context holds only {room} text tokens" if is_long else refusal(ids)
         if cause is None:
             kept.append((pair, ids))
@@ -116,16 +175,33 @@ def pairs_input(
     given: PromptPairs, tokens: Sequence[PromptPair], bos: int | None
 ) -> dict[str, tuple[str, object]]:
     """Returns what identifies the pairs in a run's record."""
-    return {"pairs": (given.source, [[[*pair[:4], dict(pair.columns)] for pair in given.pairs], tokens, bos])}
+    return {
+        "pairs": (
+            given.source,
+            [[[*pair[:4], dict(pair.columns)] for pair in given.pairs], [pair.ids for pair in tokens], bos],
+        )
+    }
 
 
 def scored_note(tokens: PromptPair, tokenizer: Tokenizer) -> str:
     """Shows what was scored in the first pair, token by token."""
-    end, answer, foil = (" ".join(tokenizer.labels(ids)) for ids in (tokens.clean[-3:], *tokens[2:]))
+    end = " ".join(tokenizer.labels(tokens.clean[-3:]))
+    answer, foil = (_labels(ids, tokenizer, _SHOWN_MEMBERS) for ids in tokens[2:])
     scored = f"“{answer}” against “{foil}”" if foil else f"“{answer}”"
     return (
         f"As tokens, with ␣ for a space, the first pair scores {scored}, after a prompt that ends in “{end}”."
     )
+
+
+def _labels(ids: Any, tokenizer: Tokenizer, most: int | None = None) -> str:
+    if not isinstance(ids, Set):
+        return " ".join(tokenizer.labels(ids))
+    return _joined(tuple(sorted(tokenizer.labels([each])[0] for each in ids)), most)
+
+
+def _joined(answer: Answer, most: int | None = None) -> str:
+    shown, rest = members(answer)[:most], len(members(answer)[most:]) if most else 0
+    return " | ".join(shown) + (f" | {rest} more" if rest else "")
 
 
 def pairs_table(
@@ -133,9 +209,9 @@ def pairs_table(
 ) -> pd.DataFrame:
     """Returns a row for each pair, which says what the numbers in a `pair` column stand for."""
     pairs, numbers = given.pairs, range(len(given.pairs))
-    texts = {name: [getattr(pair, name) for pair in pairs] for name in TextPair._fields[:4]}
+    texts = {name: [_joined(getattr(pair, name)) for pair in pairs] for name in TextPair._fields[:4]}
     for name in ("answer", "foil"):
-        texts[f"{name}_tokens"] = [" ".join(tokenizer.labels(getattr(pair, name))) for pair in tokens]
+        texts[f"{name}_tokens"] = [_labels(getattr(pair, name), tokenizer) for pair in tokens]
     table = pd.DataFrame({"pair": numbers, "row": [pair.row for pair in pairs], **measures, **texts})
     columns = {name: [pair.columns[name] for pair in pairs] for name in pairs[0].columns}
     return with_user_columns(table, columns, numbers)

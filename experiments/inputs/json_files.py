@@ -24,7 +24,7 @@ class _Number(str):
 def load_json(source: str | os.PathLike[str] | File, notes: list[str] | None = None) -> Any:
     """The one JSON document in a file. Repeated keys and lone surrogates are refused."""
     file = source if isinstance(source, File) else read_file(source)
-    values = _values(decode(file, notes), file.name, json.JSONDecoder(object_pairs_hook=_object))
+    values = _values(decode(file, notes), file.name, json.JSONDecoder(object_pairs_hook=_object), file.scale)
     number, document = next(values, (0, None))
     if not number:
         raise HeadwiseError(f"{file.name}: the file is empty")
@@ -87,10 +87,10 @@ def _unwrapped(value: Any, expect: Collection[str]) -> Any:
     return tables.popitem()[1] if len(tables) == 1 and not is_a_row else value
 
 
-def _values(text: str, source: str, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
+def _values(text: str, source: str, decoder: json.JSONDecoder, scale: int = 1) -> Iterator[tuple[int, Any]]:
     """Each top-level value, with the line on which it starts."""
     # Counted before parsing, because three bytes of JSON can ask for sixty of memory.
-    limits.CELLS.check(sum(text.count(mark) for mark in ",[{"), source)
+    limits.CELLS.times(scale).check(sum(text.count(mark) for mark in ",[{"), source)
     number, start, end, count = 1, 0, 0, 0
     while visible := _VISIBLE.search(text, end):
         number += text.count("\n", start, visible.start())

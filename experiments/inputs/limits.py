@@ -37,3 +37,4 @@ CONFIG_BYTES = Limit(100_000, "bytes in a config", "shorten it")
 
 # A file with a row for each word and participant may have this many times the bytes, rows and cells.
 WORD_ROWS_SCALE = 4
+CIRCUIT_SCALE = 3  # likewise, a circuit that lists every edge

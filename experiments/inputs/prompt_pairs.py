@@ -1,9 +1,10 @@
 """Pairs of a clean and a corrupted prompt: from a table of them, from garden-path stimuli, or from Python."""
 
-import json
+import ast
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -22,10 +23,11 @@ from .tables import Table, read_table
 PACKAGED_PAIRS = "the packaged, model-written pairs"  # their `source`
 # In place of a file, these name the packaged pairs and the packaged stimuli.
 INDIRECT_OBJECT, GARDEN_PATH = "indirect-object", "garden-path"
-_COLUMNS = ("clean", "corrupted", "answer", "foil")
+PAIR_COLUMNS = ("clean", "corrupted", "answer", "foil")
 _OPTIONS = "--clean, --corrupted, --answer and --foil"
 
-PairSource = str | os.PathLike[str] | Stimuli | Iterable[Sequence[str] | Mapping[str, str]] | None
+PairSource = str | os.PathLike[str] | Stimuli | Iterable[Sequence[Any] | Mapping[str, Any]] | None
+Answer = str | tuple[str, ...]  # one, or a set of which any is right
 
 
 class PairColumns(NamedTuple):
@@ -43,7 +45,7 @@ class PairColumns(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        return [name or usual for name, usual in zip(self.given, _COLUMNS, strict=True)]
+        return [name or usual for name, usual in zip(self.given, PAIR_COLUMNS, strict=True)]
 
 
 class TextPair(NamedTuple):
@@ -51,8 +53,8 @@ class TextPair(NamedTuple):
 
     clean: str
     corrupted: str
-    answer: str
-    foil: str
+    answer: Answer
+    foil: Answer
     row: int  # in the file, from 1
     type: str
     columns: Mapping[str, str]  # the user's other columns, with the same keys in every pair
@@ -86,11 +88,13 @@ def read_pairs(
     if not is_path or packaged in (INDIRECT_OBJECT, GARDEN_PATH):
         refuse_file_options("a file of pairs (--pairs)", sheet=sheet, encoding=encoding)
     if source is None or packaged == INDIRECT_OBJECT:
-        content = replace(read_table(DATA / "pairs.csv", expect=_COLUMNS), source=PACKAGED_PAIRS)
+        content = replace(read_table(DATA / "pairs.csv", expect=PAIR_COLUMNS), source=PACKAGED_PAIRS)
     elif isinstance(source, Stimuli):
         content = source
     elif not is_path:
-        content = given_table(source, _COLUMNS, columns.names[: 2 if columns.answer_ids else 4])
+        content = given_table(
+            source, PAIR_COLUMNS, columns.names[: 2 if columns.answer_ids else 4], columns.names[2:]
+        )
     elif packaged == GARDEN_PATH:
         content, design = read_stimuli(None, **design), {}
     else:
@@ -109,7 +113,7 @@ def _read(file: File, columns: PairColumns, design: dict[str, Any]) -> Table | S
     if is_suite(file):
         return read_stimuli(file, **design)
     table = read_table(file, expect=(*columns.names[:2], *HEADER_NAMES, REGION_NUMBER))
-    if any(columns) or table.find(*_COLUMNS[:2]):
+    if any(columns) or table.find(*PAIR_COLUMNS[:2]):
         return table
     try:
         return read_stimuli(file, **design)
@@ -125,13 +129,15 @@ def _of_table(table: Table, columns: PairColumns) -> PromptPairs:
         named_column(table, name or usual, f"--{usual}")
         if name or usual == "clean"
         else find_column(table, [usual])
-        for name, usual in zip(columns.given, _COLUMNS, strict=True)
+        for name, usual in zip(columns.given, PAIR_COLUMNS, strict=True)
     ]
     typed, blank = table.as_typed(), ("",) * len(table.rows)
     clean, corrupted = (
         filled(typed, name) if name and any(typed.column(name)) else blank for name in names[:2]
     )
-    answers = [_answers(typed, name, columns.answer_ids) if name else blank for name in names[2:]]
+    answer_cells = (cell for name in names[2:] if name for cell in typed.column(name))
+    has_sets = any(_listed(cell, columns.answer_ids)[1:] for cell in answer_cells)
+    answers = [_answers(typed, name, columns.answer_ids, has_sets) if name else blank for name in names[2:]]
     if not clean[0]:
         raise HeadwiseError(f"{table.source}: the column {quoted(str(names[0]))} is empty")
     types = labels(table.column(name)) if (name := find_column(table, TYPE_NAMES)) else blank
@@ -147,24 +153,34 @@ def _of_table(table: Table, columns: PairColumns) -> PromptPairs:
     return PromptPairs(table.source, pairs, (), is_packaged, reading, bool(columns.answer_ids))
 
 
-def _answers(table: Table, name: str, are_ids: bool | None) -> Sequence[str]:
-    """A JSON list of one answer is that answer. A space after an answer is a file's padding."""
-    cells = list(table.column(name))
-    for at, cell in enumerate(cells):
-        if isinstance(cell, NotText) and cell.startswith("["):
-            listed = json.loads(cell) if re.fullmatch(r'\[(\d+|"([^"\\]|\\.)*")\]', cell) else None
-            if listed is None:
-                raise HeadwiseError(
-                    f"{table.source}, row {table.rows[at]}: column {quoted(name)} holds {quoted(cell)}, and "
-                    "a pair is scored on one answer and one foil; give each a row of its own"
-                )
-            cells[at] = str(listed[0])
-        elif table.typed and cell.endswith(" "):
-            cells[at] = cell.rstrip(" ") or " "
-    if not any(cells):
-        return cells
-    filled(replace(table, header=(name,), cells=tuple(zip(cells))), name)
-    are_numbers = all(cell.strip().isdecimal() for cell in cells)
+def _listed(cell: str, are_ids: bool | None) -> list[str]:
+    """The members of a list, if the cell is one: in JSON or Parquet, or as pandas writes it into a text."""
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        values = ast.literal_eval(cell.strip()) if cell.lstrip().startswith("[") else None
+        kinds = {str, int} if are_ids or isinstance(cell, NotText) else {str}
+        if isinstance(values, list) and set(map(type, values)) <= kinds and "" not in values:
+            return list(dict.fromkeys(map(str, values)))
+    return []
+
+
+def _answers(table: Table, name: str, are_ids: bool | None, are_sets: bool) -> Sequence[Answer]:
+    """Unless they `are_sets`, a list of one is that answer. A space after an answer is a file's padding."""
+    answers: list[Answer] = []
+    for row, cell in zip(table.rows, table.column(name), strict=True):
+        if (are_sets or isinstance(cell, NotText)) and (listed := _listed(cell, are_ids)):
+            answers.append(tuple(listed) if are_sets else listed[0])
+        elif isinstance(cell, NotText):
+            raise HeadwiseError(
+                f"{table.source}, row {row}: column {quoted(name)} holds {quoted(cell)}; it needs a text, or "
+                "a list of texts of which none is empty"
+            )
+        else:
+            text = (cell.rstrip(" ") or " ") if table.typed and cell.endswith(" ") else cell
+            answers.append((text,) if are_sets and text else text)
+    if not any(answers):
+        return answers
+    filled(replace(table, header=(name,), cells=tuple(zip(map("".join, answers)))), name)
+    are_numbers = all(each.strip().isdecimal() for answer in answers for each in members(answer))
     if are_ids and not are_numbers:
         raise HeadwiseError(
             f"{table.source}: with --answer-ids, column {quoted(name)} must hold whole numbers"
@@ -174,7 +190,11 @@ def _answers(table: Table, name: str, are_ids: bool | None) -> Sequence[str]:
             f"{table.source}: column {quoted(name)} seems to hold token ids; say so with --answer-ids, or "
             "with --no-answer-ids that its numbers are text"
         )
-    return cells
+    return answers
+
+
+def members(answer: Answer) -> tuple[str, ...]:
+    return (answer,) if isinstance(answer, str) else answer
 
 
 def _of_stimuli(stimuli: Stimuli) -> PromptPairs:

@@ -108,6 +108,17 @@ TERMS = (
     Term(
         "gap", "gap", "how differently the model scores the answer after the clean and the corrupted prompt"
     ),
+    Term(
+        "circuit",
+        "[Cc]ircuits?",
+        "some of a model's edges, each of which takes one node's output to a later node; a node is a head, "
+        "an FFN, an expert or the input",
+    ),
+    Term(
+        "faithfulness",
+        "[Ff]aithfulness",
+        "the share of the gap that a circuit keeps when all other edges carry their corrupted values",
+    ),
     Term("grammar task", "grammar task", "predicting the sentences of a small made-up language"),
     Term("foil", "foil", "the wrong answer with which the right one is compared"),
     Term(

@@ -9,7 +9,7 @@ import jinja2
 
 from .glossary import Glossary, Term
 from .section import Section
-from .style import drawing, png
+from .style import drawing, png, svg
 
 _MAX_TABLE_ROWS = 200
 _NOTEBOOK_TABLE_ROWS = 40
@@ -53,6 +53,7 @@ def render(
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
+    templates.globals["svg"] = svg
     templates.globals["split_interval"] = lambda cell: _WITH_INTERVAL.fullmatch(str(cell))
     headline, *further = re.split(r"(?<=\.) (?=[A-Z])", result.finding, maxsplit=1)
     return templates.get_template(template).render(

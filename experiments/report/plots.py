@@ -252,6 +252,19 @@ def interval_points(axes: Axes, at: Any, rows: pd.DataFrame, column: str, **styl
     points(axes, at, rows[column], rows.ci_low, rows.ci_high, **style)
 
 
+def against_exact(
+    axes: Axes, why: pd.Series, exact: pd.Series, estimates: pd.Series
+) -> dict[str, dict[str, Any]]:
+    """Draws estimates that were checked as `largest` or as `random`, and returns the styles of the two."""
+    styles: dict[str, dict[str, Any]] = {
+        name: series_style(at) | {"linestyle": ""} for at, name in enumerate(("largest", "random"))
+    }
+    for name, style in styles.items():
+        axes.plot(exact[why == name], estimates[why == name], markersize=3.5, **style)
+    axes.axline((0, 0), slope=1, color=GREY, linewidth=0.7, zorder=0)
+    return styles
+
+
 def zero_line(axes: Axes, *, across: bool = False) -> None:
     (axes.axvline if across else axes.axhline)(0, color=GREY, linewidth=0.7, zorder=0)
 

@@ -20,6 +20,8 @@ class Section:
     passages: Sequence[Passage] = ()
     prose: bool = False  # whether the table's cells are sentences, which keep their line breaks
     attention: dict[str, Any] | None = None  # the data of the attention viewer
+    # Of a circuit's figure, in which a node can then be picked: both nodes, the receiver, and the score.
+    edges: Sequence[tuple[str, str, str, str]] = ()
     precedes_notes: bool = False  # for a first section that belongs with the finding
 
     def wording(self) -> str:

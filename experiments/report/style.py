@@ -1,6 +1,7 @@
 """How figures get their look: headwise's own in a report, and the user's rcParams in `Result.figures`."""
 
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,6 +46,18 @@ def png(figure: Figure) -> bytes:
     stream = io.BytesIO()
     figure.savefig(stream, format="png")
     return stream.getvalue()
+
+
+def svg(figure: Figure) -> str:
+    """Returns an element for a page, whose labels stay text."""
+    with drawing({"svg.fonttype": "none", "svg.hashsalt": "headwise"}):
+        figure.savefig(
+            stream := io.StringIO(),
+            format="svg",
+            metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")),
+        )
+    # Its one rule of style would hold for the whole page.
+    return re.sub(r"(?s)^.*?(?=<svg)|<style.*?</style>", "", stream.getvalue())
 
 
 class _ShownFigure(Figure):

@@ -76,9 +76,14 @@ class Job:
         return progress_bar(name, self.show_progress)
 
     def finish(
-        self, report: Report, subject: str, tables: dict[str, pd.DataFrame], notes: list[str]
+        self,
+        report: Report,
+        subject: str,
+        tables: dict[str, pd.DataFrame],
+        notes: list[str],
+        files: Mapping[str, bytes] | None = None,
     ) -> Result:
-        """Writes the tables and the report, whose finding is about `subject`, and marks the run complete."""
+        """Writes the tables, any other `files` and the report on `subject`, and marks the run complete."""
         finding, short = report.finding(subject, tables), report.table(tables).reset_index(drop=True)
         path = self.folder.path if self.folder else None
         result = Result(finding, tables, self.notes + notes, self.record, path, short, report.sections)
@@ -86,6 +91,9 @@ class Job:
             for name, table in tables.items():
                 with self.folder.create(f"{name}.csv") as stream:
                     write_csv(table, stream)
+            for name, content in (files or {}).items():
+                with self.folder.create(name) as stream:
+                    stream.write(content)
             write_report(result, self.folder)
         self.record["complete"] = True
         if self.folder:

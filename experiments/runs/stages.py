@@ -34,8 +34,14 @@ class StagedModel:
     def decoder(self) -> Decoder:
         return self.load()
 
-    def finish(self, report: Report, tables: dict[str, pd.DataFrame], notes: list[str]) -> Result:
-        return self.job.finish(report, self.job.record["model"], tables, notes)
+    def finish(
+        self,
+        report: Report,
+        tables: dict[str, pd.DataFrame],
+        notes: list[str],
+        files: Mapping[str, bytes] | None = None,
+    ) -> Result:
+        return self.job.finish(report, self.job.record["model"], tables, notes, files)
 
 
 Measured = Decoder | StagedModel

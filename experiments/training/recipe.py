@@ -195,7 +195,9 @@ class Setup(Generic[Config]):
             counts, order = list(map(len, texts)), list(range(len(texts)))
             corpus = Corpus(data.tokenizer(config), texts, counts, data.bos, lengths, order)
             sequences = data.held_out("test").tokens
-            material = Material(corpus, sequences, data.stimuli, layer, self.seed, data.minimal_pairs)
+            material = Material(
+                corpus, sequences, data.stimuli, layer, self.seed, data.minimal_pairs, data.prompt_pairs
+            )
             for measure in self.measures:
                 measure.check(config, material)
         return material

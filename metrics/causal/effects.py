@@ -14,7 +14,7 @@ from ...models.devices.backend import matmul_precision
 from ...models.ends import Unembed
 from ...models.errors import HeadwiseError
 from ..engine.batching import Progress
-from ..engine.interventions import Variant, as_numbers, position_mask
+from ..engine.interventions import Variant, as_numbers, checked_data, position_mask
 from ..engine.packing import Pack, Tokens, stacked
 from ..engine.planning import Reduce, Reducer, Sweep
 from ..engine.replacements import Setting
@@ -22,14 +22,13 @@ from ..engine.scores import Scorer
 from ..engine.stage import at_slots
 from ..engine.sweep import run_sweep
 from ..engine.variants import Variants
-from ..engine.vocabulary import keeps_distributions
+from ..engine.vocabulary import LOGITS_AT_ONCE, keeps_distributions
 
 # Of the intact run's logits or final state, a variant's, both at one position, and the data of their text.
 Metric = Callable[[Float[Array, " size"], Float[Array, " size"], dict[str, Array]], Float[Array, ""]]
 
 # Each with the token ids that it needs of `data`.
 _METRICS = {"kl": (), "loss": (), "log-prob": ("answer",), "logit-diff": ("answer", "foil")}
-_LOGITS_AT_ONCE = 2**26
 
 
 def intervention_sweep(
@@ -62,7 +61,7 @@ def intervention_sweep(
     setting = Setting(model, texts, bos, seed, own_bos=True)
     if reads not in ("logits", "final"):
         raise HeadwiseError(f"a metric reads 'logits' or 'final', not {reads!r:.60}")
-    arrays, measure = _checked_data({} if data is None else data, len(texts)), int(metric == "loss")
+    arrays, measure = checked_data(data, len(texts), "text"), int(metric == "loss")
     reducer = _own(model, metric, arrays, reads) if callable(metric) else _built_in(model, metric, arrays)
     checked = Variants(variants, setting)
     last = setting.lengths - 1
@@ -96,18 +95,6 @@ def _at_every_position(variants: Variants, reducer: Reducer, progress: Progress 
         before = np.arange(results.shape[-1]) < variants.first_positions(variant)[:, None]
         np.copyto(results[:, :, variant], results[:, :, count], where=before)
     return results[:, :, :count]
-
-
-def _checked_data(data: Mapping[str, Any], texts: int) -> dict[str, np.ndarray]:
-    if not hasattr(data, "items"):
-        raise HeadwiseError("`data` must be a dict, such as {'answer': [one token id for each text]}")
-    arrays = {name: as_numbers(values, f"data[{name!r}]") for name, values in data.items()}
-    for name, array in arrays.items():
-        if array.shape[:1] != (texts,):
-            raise HeadwiseError(
-                f"data[{name!r}] needs a row for each of the {texts} texts, not shape {array.shape}"
-            )
-    return arrays
 
 
 def _built_in(model: Decoder, metric: str, data: dict[str, np.ndarray]) -> Reducer:
@@ -159,7 +146,7 @@ def _own(model: Decoder, metric: Metric, data: dict[str, np.ndarray], reads: str
                 raise HeadwiseError(f"a metric must return one number for its two {given}, not {value!r:.60}")
             return jnp.asarray(value, state.dtype)
 
-        states, at_once = final.reshape(places.size, -1), max(_LOGITS_AT_ONCE // model.config.vocab_size, 1)
+        states, at_once = final.reshape(places.size, -1), max(LOGITS_AT_ONCE // model.config.vocab_size, 1)
         with jax.default_matmul_precision(matmul_precision()):
             return jax.lax.map(at_one_slot, (states, places.ravel()), batch_size=at_once).reshape(shape)
 

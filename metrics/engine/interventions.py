@@ -1,6 +1,6 @@
 """Interventions as data: where a forward pass is changed, and what goes in."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -66,6 +66,21 @@ def as_numbers(values: Any, what: str) -> np.ndarray:
     if array.dtype.kind in "OSU":
         raise HeadwiseError(f"{what} must be a number or an array of numbers, not {values!r:.60}")
     return array
+
+
+def checked_data(data: Mapping[str, Any] | None, rows: int, noun: str) -> dict[str, np.ndarray]:
+    """A metric's `data`, whose entries have a row for each text or pair, as arrays."""
+    if data is not None and not hasattr(data, "items"):
+        raise HeadwiseError(f"`data` must be a dict, such as {{'answer': [one token id for each {noun}]}}")
+    arrays = {
+        name: as_numbers(values, f"data[{name!r}]") for name, values in ({} if data is None else data).items()
+    }
+    for name, array in arrays.items():
+        if array.shape[:1] != (rows,):
+            raise HeadwiseError(
+                f"data[{name!r}] needs a row for each of the {rows} {noun}s, not shape {array.shape}"
+            )
+    return arrays
 
 
 def _chosen(indices: Any, count: int, name: str, owner: str = "") -> Bool[np.ndarray, " count"]:

@@ -119,7 +119,9 @@ def _edited(site: str, value: Array, edit: ArrayEdit, layout: Layout, packs: int
     return split_batch(_position_second(site, edited))
 
 
-def _run(block: Stage, x: Stream, layout: Layout, tails: Tails | None, tap: Callable[..., Array]) -> Stream:
+def run_rows(
+    block: Stage, x: Stream, layout: Layout, tails: Tails | None, tap: Callable[..., Array]
+) -> Stream:
     """Runs rows of the packs that `layout` describes. `tap` gets the rows' own layout too."""
     packs, (rows, computed) = len(layout.positions), residual_of(x).shape[:2]
     if packs > 1:  # one pack's layout serves any number of rows
@@ -190,10 +192,12 @@ def run_block(
 
     if variants and in_order:
         # The stage is traced twice, and the compiler keeps of each trace only the part that is used.
-        _run(block, x, layout, tails if slots is None else None, lambda _, *each: upstream.setdefault(*each))
+        run_rows(
+            block, x, layout, tails if slots is None else None, lambda _, *each: upstream.setdefault(*each)
+        )
     if variants:
         x = jax.tree.map(split_batch, mapped(x, for_variants, partial(for_variants, slots=None)))
-    x = _run(block, x, layout, tails, tap)
+    x = run_rows(block, x, layout, tails, tap)
     if skipped := edits.keys() - seen.keys():
         raise HeadwiseError(f"the site {min(skipped)!r} is listed for a layer whose modules never tap it")
     return jax.tree.map(split_batch, x), {site: seen[site] for site in capture if site in seen}

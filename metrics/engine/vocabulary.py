@@ -15,6 +15,8 @@ from ...models.layers import contract
 from .exponentials import log_mean_exp
 from .stage import at_slots
 
+LOGITS_AT_ONCE = 2**26  # where they must exist for the whole vocabulary
+
 
 class Chunks:
     """Walks the vocabulary. Where a mesh splits it, a chunk has rows of every device, so none are sent."""
@@ -49,7 +51,7 @@ class Chunks:
 
 def keeps_distributions(slots: int, vocab_size: int) -> bool:
     """Whether a sweep stores the intact distributions of a row of `slots`, or computes them for each use."""
-    return slots * vocab_size <= 2**26
+    return slots * vocab_size <= LOGITS_AT_ONCE
 
 
 class Normaliser(NamedTuple):

@@ -49,10 +49,14 @@ class MixtureOfExperts(nnx.Module):
     def __call__(
         self, x: Float[Array, "batch position width"], tap: Tap
     ) -> Float[Array, "batch position width"]:
-        y = self.routed(x, *self.choose(x, tap), tap)
+        return self.of_inputs(x, x, x, tap)
+
+    def of_inputs(self, for_router: Array, for_experts: Array, for_shared: Array, tap: Tap) -> Array:
+        """The output if each part has an input of its own. `for_experts` is as in `routed`."""
+        y = self.routed(for_experts, *self.choose(for_router, tap), tap)
         if self.shared is not None:
-            gate = 1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x))
-            y = y + tap("shared_expert_output", gate * self.shared(x, untapped))
+            gate = 1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(for_shared))
+            y = y + tap("shared_expert_output", gate * self.shared(for_shared, untapped))
         return y
 
     def choose(self, x: Array, tap: Tap) -> tuple[Array, Array]:
@@ -61,10 +65,14 @@ class MixtureOfExperts(nnx.Module):
         return route(tap("router_logits", self.router(x)), self.settings, bias, tap)
 
     def routed(self, x: Array, chosen: Array, shares: Array, tap: Tap) -> Array:
-        """The weighted sum of the chosen experts' outputs."""
+        """The weighted sum of the chosen experts' outputs. `x` may have a first axis, by expert."""
         run, rows = self._run, x.reshape(-1, x.shape[-1])
-        if self.kernels.expert_outputs or self.edits_outputs:  # each choice then counts as a token
-            y = run(jnp.repeat(rows, chosen.shape[-1], axis=0), chosen.reshape(-1, 1), shares.reshape(-1, 1))
+        if x.ndim == 4 or self.kernels.expert_outputs or self.edits_outputs:  # each choice counts as a token
+            if x.ndim == 4:
+                rows = jnp.take_along_axis(jnp.moveaxis(x, 0, 2), chosen[..., None], axis=2)
+            else:
+                rows = jnp.repeat(rows, chosen.shape[-1], axis=0)
+            y = run(rows.reshape(chosen.size, -1), chosen.reshape(-1, 1), shares.reshape(-1, 1))
             y = tap("expert_output", y.reshape(*chosen.shape, -1)).sum(2)
         else:
             y = run(rows, chosen.reshape(len(rows), -1), shares.reshape(len(rows), -1)).reshape(x.shape)

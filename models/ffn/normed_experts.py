@@ -1,7 +1,7 @@
 """Gemma 4's mixture: experts beside a dense FFN, with gains and norms of their own."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from ..config import Experts, ModelConfig
 from ..layers import Initialiser, Norm, along
@@ -20,12 +20,12 @@ class NormedExperts(MixtureOfExperts):
         self.expert_scales = init.constant(1, experts.count)
         self.routed_norm, self.shared_norm = (Norm(config.width, config, init) for _ in range(2))
 
-    def __call__(
-        self, x: Float[Array, "batch position width"], tap: Tap
-    ) -> Float[Array, "batch position width"]:
+    def of_inputs(self, for_router: Array, for_experts: Array, for_shared: Array, tap: Tap) -> Array:
         assert self.shared is not None
-        chosen, shares = self.choose(x * along(self.router_gain, x) * x.shape[-1] ** -0.5, tap)
+        x = for_router * along(self.router_gain, for_router)
+        chosen, shares = self.choose(x * x.shape[-1] ** -0.5, tap)
         shares *= jnp.asarray(self.expert_scales[...], x.dtype)[chosen]
-        routed = tap("routed_output", self.routed(x * along(self.routed_gain, x), chosen, shares, tap))
-        shared = self.shared_norm(self.shared(x * along(self.shared_gain, x), untapped))
+        routed = self.routed(for_experts * along(self.routed_gain, for_experts), chosen, shares, tap)
+        routed = tap("routed_output", routed)
+        shared = self.shared_norm(self.shared(for_shared * along(self.shared_gain, for_shared), untapped))
         return self.routed_norm(routed) + tap("shared_expert_output", shared)

@@ -14,7 +14,7 @@ from ..layout import Layout
 from ..stream import EARLIER_KEYS
 from .fused_attention import fused_attention
 from .latent import LATENT_SITES, Compression
-from .mixer import DecodingState, Mixer, Shortcuts, Site, Tap
+from .mixer import DecodingState, Inlet, Mixer, Shortcuts, Site, Tap
 from .projections import is_cached_once, queries_keys_values
 from .scoring import Scoring, attend_in_blocks, needs_blocks, weighted_values
 
@@ -68,6 +68,20 @@ class Attention(Mixer):
         window = min(layer.window or length, length)
         keys = window - window * (window - 1) / (2 * length)
         return 2 * layer.heads * (layer.head_size + layer.value_size) * keys
+
+    @classmethod
+    def inlets(cls, config: ModelConfig, layer: LayerConfig) -> list[Inlet]:
+        queries, keys = (
+            Inlet("q", layer.heads, ("q",)),
+            [Inlet(name, layer.kv_heads, (name,)) for name in "kv"],
+        )
+        if latent := layer.latent:
+            queries = Inlet("q", 1, ("compression.query",)) if latent.query_rank else queries
+            keys = [Inlet("kv", 1, ("compression.kv", "compression.shared_key"))]
+        elif layer.keys_as_values:
+            keys = [Inlet("kv", layer.kv_heads, ("k",))]
+        gates = [Inlet("gate", layer.heads, ("gate",))] if config.attention_gate else []
+        return [queries, *(keys if layer.sharing.reads is None else ()), *gates]
 
     def __init__(self, config: ModelConfig, layer: int, init: Initialiser) -> None:
         self.config = config

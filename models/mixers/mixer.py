@@ -50,6 +50,14 @@ class DecodingState(NamedTuple):
     window: int | None = None  # if set, only so many tokens are kept, in a ring
 
 
+class Inlet(NamedTuple):
+    """Linear maps that read the mixer's input, with outputs that fall into so many groups of heads."""
+
+    kind: str
+    groups: int
+    maps: tuple[str, ...] = ()  # by their attributes' names
+
+
 USERS_SITES: dict[str, Site] = {}  # those of every mixer that has been defined outside headwise
 
 
@@ -99,6 +107,11 @@ class Mixer(nnx.Module):
     def mixing_flops(cls, layer: LayerConfig, length: int) -> float:
         """For one token, beyond those of its matrices: the mean over a text of `length` tokens."""
         return 0.0
+
+    @classmethod
+    def inlets(cls, config: ModelConfig, layer: LayerConfig) -> list[Inlet]:
+        """Every use of the input, so that a circuit can feed each apart. With none, it feeds the whole."""
+        return []
 
     def check_parameters(self) -> None:
         for name, value in vars(self).items():

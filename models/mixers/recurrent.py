@@ -15,7 +15,7 @@ from ..devices.backend import Kernels
 from ..layers import Initialiser, Linear, Norm, along, contract
 from ..layout import Layout
 from ..own_parts import edits_of
-from .mixer import DecodingState, Mixer, Shortcuts, Site, Tap
+from .mixer import DecodingState, Inlet, Mixer, Shortcuts, Site, Tap
 from .recurrence import Recurrence, Values, in_chunks
 from .short_convolution import ShortConvolution
 from .unrolled import Unrolled, with_edited_states
@@ -61,6 +61,15 @@ class RecurrentMixer(Mixer):
         """Those of the plain recurrence: a decay, and two or three products with the state."""
         state = layer.heads * layer.head_size * layer.value_size
         return (5 + 2 * cls.ERASES) * state + 2 * layer.taps * sum(_widths(layer).values())
+
+    @classmethod
+    def inlets(cls, config: ModelConfig, layer: LayerConfig) -> list[Inlet]:
+        gates = Inlet("gate", layer.heads, ("gate", "step", *["write"] * cls.ERASES))
+        return [
+            *(Inlet(name, layer.kv_heads, (name,)) for name in "qk"),
+            Inlet("v", layer.heads, ("v",)),
+            gates,
+        ]
 
     def __init__(self, config: ModelConfig, layer: int, init: Initialiser) -> None:
         self.settings = settings = config.recurrent

@@ -18,13 +18,16 @@ from headwise.metrics import (
     Targeted,
     ablation_sweep,
     chosen_experts,
+    circuit_graph,
     coalition_sweep,
     each_unit_and_all,
+    edge_scores,
     estimated_patches,
     exact_patches,
     generate_tokens,
     intervention_sweep,
     logit_lens,
+    run_circuits,
     slice_curvature,
     token_surprisals,
 )
@@ -142,6 +145,17 @@ def test_patches_their_gradients_and_the_lens():
         return np.concatenate([each.ravel() for each in (exact.effects, estimated.effects, lens.log_prob)])
 
     np.testing.assert_allclose(*both("sparse", measure), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["sparse", "hybrid"])
+def test_edge_scores_and_circuits(kind):
+    pairs = [(TEXTS[0], [*TEXTS[0][:3], *TEXTS[1]], {1, 3}, {2})]
+    masks = np.random.default_rng(0).random((2, circuit_graph(MODELS[kind]).size)) < 0.7
+
+    def measure(model):
+        return np.append(edge_scores(model, pairs, bos=0), run_circuits(model, pairs, masks, bos=0).circuits)
+
+    np.testing.assert_allclose(*both(kind, measure), atol=1e-3, rtol=1e-3)
 
 
 def test_a_text_so_long_that_attention_goes_in_blocks():

@@ -42,6 +42,8 @@ def of_texts(given: Texts, subject: Subject, bos: bool, max_length: int) -> Targ
 
 def of_pairs(given: PromptPairs, subject: Subject, bos: bool, answer_space: bool) -> Targets:
     def refusal(pair: PromptPair) -> str | None:
+        if pair.has_sets:
+            return "the lens reads one token's logit, and this file has sets of answers"
         if len(pair.answer) > 1 or len(pair.foil) > 1:
             return "the lens reads one token's logit, and the answer or the foil has several tokens"
         return "the answer and the foil are the same token" if pair.answer == pair.foil else None

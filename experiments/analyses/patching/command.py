@@ -3,10 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Annotated
 
-from ....models.errors import HeadwiseError
 from ...runs.commands import LOOK, Option, Result, command
 from ...runs.options import ModelOptions, RunOptions
-from ..options import Bos, Layers, Names, PairOptions
+from ..options import Bos, Layers, Metric, Names, PairOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,20 +34,13 @@ class PatchOptions:
             "restore|corrupt",
         ),
     ] = "restore"
-    metric: Annotated[
-        str,
-        Option(
-            "How a run is scored: by the answer's logit minus the foil's; by the answer's log-probability, "
-            "which is used if there is no foil; or by the KL divergence from the clean run's prediction.",
-            "logit-diff|log-prob|kl",
-        ),
-    ] = "logit-diff"
+    metric: Metric = "logit-diff"
     by_position: Annotated[bool, Option("Patch one token's position at a time.")] = False
     into: Annotated[
         str | None,
         Option(
-            "Patch only the paths into these receivers: logits, or some heads' queries, keys or values, as "
-            "in q:9.6,9.9,k:10.0.",
+            "Patch only the paths into these receivers: logits; some heads' queries, keys or values, as "
+            "in q:9.6,9.9,k:10.0; or some layers' FFNs, as in ffn:10.",
             "RECEIVERS",
         ),
     ] = None
@@ -75,52 +67,26 @@ def patch(
     `pairs` is a file, a DataFrame, or a list of (clean, corrupted, answer, foil). The tables are `patching`,
     `effects` and `pairs`; `checks` for an estimate; and `aligned` if a pair's prompts differ in length.
     """
-    from ....metrics.causal.patching.pairs import PromptPair, align, refusal
+    from ....metrics.causal.patching.pairs import equal_lengths_for
     from ...runs.stages import start_analysis
     from .. import prompts
+    from ..pair_metrics import chosen_metric, require_columns, scored_pairs
     from .measure import measure_patching, require_memory
-    from .plan import (
-        Plan,
-        check_choices,
-        layer_notes,
-        parse_receivers,
-        parse_sites,
-        possible_metric,
-        sites_with_layers,
-    )
+    from .plan import Plan, check_choices, layer_notes, parse_receivers, parse_sites, sites_with_layers
     from .report import PatchingReport
 
-    method, direction, metric = asked.method, asked.direction, asked.metric
+    method, metric = asked.method, chosen_metric(asked.metric, model.code)
     names, receivers = parse_sites(asked.site), parse_receivers(asked.into)
     check_choices(asked)
-    given = prompts.load_pairs(pairs, model.model)
-    for name in ("corrupted",) if metric == "kl" else ("corrupted", "answer"):
-        if not getattr(given.pairs[0], name):
-            other = ", or use --metric kl" if name == "answer" else ""
-            raise HeadwiseError(
-                f"{given.source}: there is no column {name!r} with text in it; give --{name}{other}"
-            )
+    require_columns(given := prompts.load_pairs(pairs, model.model), metric)
     subject = model.open()
     layers = subject.layers(asked.layers)
     sites = sites_with_layers(subject.config, names, layers, receivers)
-    tokens, bos_id = prompts.encode_pairs(given, subject.tokenizer, pairs.answer_space, bos)
-    contrasted = list(map(prompts.at_first_difference, tokens))
-    metric, given = possible_metric(metric, given, contrasted)
-    tokens = contrasted if metric == "logit-diff" else tokens
+    needs_equal = equal_lengths_for("pattern" * ("pattern" in sites), method == "integrated")
+    reading = {"answer_space": pairs.answer_space, "bos": bos, "needs_equal": needs_equal}
+    given, tokens, bos_id, metric, _ = scored = scored_pairs(given, subject.tokenizer, metric, **reading)
     plan = Plan(
         **vars(replace(asked, metric=metric)), sites=sites, receivers=receivers, bos=bos_id, seed=run.seed
-    )
-    if metric == "kl":
-        tokens = [PromptPair(*pair[:2], [], []) for pair in tokens]
-
-    def first_refusal(pair: PromptPair) -> str | None:
-        strictest = "pattern" if "pattern" in sites else names[0]
-        return refusal(
-            align(pair, bos_id, direction), strictest, metric, is_integrated=method == "integrated"
-        )
-
-    given, tokens = prompts.usable_pairs(
-        given, tokens, subject.config.context - (bos_id is not None), first_refusal
     )
     require_memory(subject, plan, tokens)
 
@@ -131,12 +97,10 @@ def patch(
     table_names = ["patching", "effects", "pairs", *(name for name in optional if optional[name])]
     inputs = prompts.pairs_input(given, tokens, bos_id)
     with start_analysis("patch", subject, run, plan.options(), inputs, table_names) as staged:
-        tables = measure_patching(staged, tokens, subject.tokenizer, plan)
+        tables = measure_patching(staged, scored, subject.tokenizer, plan)
         tables["pairs"] = prompts.pairs_table(given, tokens, subject.tokenizer, **tables["pairs"])
         report = PatchingReport(plan)
         example, *notes = report.notes(tables)
         notes += layer_notes(subject.config, names, layers)
-        if metric != "kl":
-            first = tokens[0] if metric == "logit-diff" else tokens[0]._replace(foil=[])
-            example += f" {prompts.scored_note(first, subject.tokenizer)}"
+        example = " ".join([example, *scored.scored_note(subject.tokenizer)])
         return staged.finish(report, tables, [*given.notes, example, *notes, *given.reading])

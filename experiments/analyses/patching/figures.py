@@ -1,7 +1,5 @@
 """The figures of a patching report. Each draws the column `restored` or `effect`."""
 
-from typing import Any
-
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -61,14 +59,9 @@ def _many_units(rows: pd.DataFrame, column: str, label: str, noun: str) -> Figur
 def checks(patching: pd.DataFrame) -> Figure:
     by_site = patching.dropna(subset="checked").groupby("site", sort=False)
     figure, cells = plots.wrapped(len(by_site), 3, "exact share", "estimated share")
-    styles: dict[str, dict[str, Any]] = {
-        name: plots.series_style(at) | {"linestyle": ""} for at, name in enumerate(("largest", "random"))
-    }
+    styles = {}
     for axes, (site, rows) in zip(cells, by_site, strict=True):
-        for name, style in styles.items():
-            chosen = rows[rows.checked == name]
-            axes.plot(chosen.exact_restored, chosen.restored, markersize=3.5, **style)
-        axes.axline((0, 0), slope=1, color=plots.GREY, linewidth=0.7, zorder=0)
+        styles = plots.against_exact(axes, rows.checked, rows.exact_restored, rows.restored)
         axes.set_title(str(site))
     plots.legend(figure, styles)
     return figure

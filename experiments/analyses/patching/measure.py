@@ -1,6 +1,5 @@
 """Patches each site, exactly or by an estimate that is then checked."""
 
-from collections.abc import Sequence
 from itertools import compress, product
 from typing import Any
 
@@ -17,12 +16,13 @@ from ....models.own_parts import own_parts
 from ....weights.tokenizers.tokenizer import Tokenizer
 from ...runs.stages import Measured, run_metric
 from ...runs.subject import Subject
+from ..pair_metrics import ScoredPairs, to_check
 from .plan import Plan
 from .tables import MOST_EFFECTS, Positions, checks_table, effects_table, summary, well_covered, with_checks
 
 
 def require_memory(subject: Subject, plan: Plan, tokens: list[PromptPair]) -> None:
-    longest = max(max(len(pair.clean), len(pair.corrupted)) + len(pair.answer) for pair in tokens)
+    longest = max(max(len(pair.clean), len(pair.corrupted)) + len(pair.further) + 1 for pair in tokens)
     cells = sum(
         patch_site(name).count_in(subject.config, [at])
         for name, layers in plan.sites.items()
@@ -56,18 +56,17 @@ def _kept_bytes(config: ModelConfig, plan: Plan, tokens: list[PromptPair]) -> in
 
 
 def measure_patching(
-    model: Measured, pairs: Sequence[PromptPair], tokenizer: Tokenizer, plan: Plan
+    model: Measured, scored: ScoredPairs, tokenizer: Tokenizer, plan: Plan
 ) -> dict[str, pd.DataFrame]:
     """Returns the tables of `patch`. Copies of a pair are run and counted once, in an order of their own."""
-    keys = [PromptPair(*map(tuple, pair)) for pair in pairs]
-    places = {pair: place for place, pair in enumerate(sorted(set(keys)))}  # pyright: ignore[reportArgumentType]
-    distinct, copies = list(places), np.array([places[pair] for pair in keys])
-    positions = Positions([align(pair, plan.bos, plan.direction) for pair in keys], tokenizer)
+    distinct, places = scored.distinct()
+    copies = np.array(places)
+    positions = Positions([align(pair, plan.bos, plan.direction) for pair in scored.tokens], tokenizer)
     wanted = positions.from_end if plan.by_position else [None]
-    common = {"bos": plan.bos, "direction": plan.direction, "metric": plan.metric}
+    common = scored.arguments(distinct) | {"direction": plan.direction}
 
     def exactly(stage: str, site: str, patches: list[Patch], into: Any = None) -> list[np.ndarray]:
-        return run_metric(model, stage, exact_patches, distinct, site, patches, into=into, **common)
+        return run_metric(model, stage, exact_patches, site=site, patches=patches, into=into, **common)
 
     patching, effects, by_row = [], [], {}
     for site, layers in plan.sites.items():
@@ -86,13 +85,14 @@ def measure_patching(
             steps = plan.steps if plan.method == "integrated" else None
             options = common | {"by_position": plan.by_position, "steps": steps}
             values, *scores = run_metric(
-                model, f"estimating {site}", estimated_patches, distinct, site, layers, **options
+                model, f"estimating {site}", estimated_patches, site=site, layers=layers, **options
             )
         by_row = by_row or _of_intact_runs(plan, *np.array(scores, np.float64))
         by_pair, gaps = values.reshape(len(values), -1), by_row["gap"]
         table = positions.labelled(site, cells.to_frame(index=False)).join(summary(by_pair, gaps))
         if plan.method != "exact" and plan.check:
-            chosen = _to_check(well_covered(table[positions.is_patched(table)], len(distinct)), plan)
+            covered = well_covered(table[positions.is_patched(table)], len(distinct))
+            chosen = to_check(covered.effect, plan.check, plan.seed)
             places = np.unravel_index(chosen.index.to_numpy(int), (len(layers), len(units), len(wanted)))
             patches = [
                 Patch(layers[at], int(unit), wanted[slot]) for at, unit, slot in zip(*places, strict=True)
@@ -123,11 +123,3 @@ def _of_intact_runs(
     gap = clean - corrupted if plan.direction == "restore" else corrupted - clean
     columns = {"clean_metric": clean, "corrupted_metric": corrupted, "gap": gap}
     return columns | ({"integrated_gap": embeddings[0]} if plan.method == "integrated" else {})
-
-
-def _to_check(table: pd.DataFrame, plan: Plan) -> pd.Series:
-    """Says by row why it is checked: as one of the largest estimates, or as drawn at random from the rest."""
-    order = table.effect.abs().sort_values(ascending=False, kind="stable").index.to_numpy()
-    largest, rest = order[: plan.check], np.sort(order[plan.check :])
-    drawn = np.random.default_rng(plan.seed).choice(rest, min(plan.check, len(rest)), replace=False)
-    return pd.Series(["largest"] * len(largest) + ["random"] * len(drawn), [*largest, *drawn], "str")

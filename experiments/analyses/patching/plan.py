@@ -1,16 +1,22 @@
 """The options of a patching run, checked and put into the terms of the metrics."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Integral
 
 from ....metrics.causal.patching.estimates import check_estimate
-from ....metrics.causal.patching.pairs import DIRECTIONS, METRICS, PromptPair
-from ....metrics.causal.patching.paths import LOGITS, Receiver, Receivers, check_receivers, sending_layers
+from ....metrics.causal.patching.pairs import DIRECTIONS
+from ....metrics.causal.patching.paths import (
+    LOGITS,
+    Receiver,
+    Receivers,
+    check_receivers,
+    is_ffn,
+    sending_layers,
+)
 from ....metrics.engine.units import PATCH_SITES, UNITS, patch_site
 from ....models.config import ModelConfig
 from ....models.errors import HeadwiseError, parse_choice
-from ...inputs.lists import Names, format_numbers, parse_heads
-from ...inputs.prompt_pairs import PromptPairs
+from ...inputs.lists import Names, format_numbers, parse_heads, parse_numbers
 from ..layers import left_out, named_layers
 from .command import PatchOptions
 
@@ -48,7 +54,6 @@ class Plan(PatchOptions):
 def check_choices(asked: PatchOptions) -> None:
     method, check, steps = parse_choice(asked.method, "method", METHODS), asked.check, asked.steps
     parse_choice(asked.direction, "direction", DIRECTIONS)
-    parse_choice(asked.metric, "metric", METRICS)
     if not isinstance(check, Integral) or not isinstance(steps, Integral) or check < 0:
         raise HeadwiseError(f"--check and --steps must be whole numbers from 0, not {check} and {steps}")
     if method != "exact":
@@ -64,7 +69,7 @@ def parse_sites(asked: Names) -> list[str]:
 
 
 def parse_receivers(asked: str | None) -> Receivers | None:
-    """Reads `logits`, or a list as `q:9.6,9.9,k:10.0`, in which a site holds until the next."""
+    """Reads `logits`, or a list as `q:9.6,9.9,k:10.0,ffn:11`, in which a site holds until the next."""
     if asked is None or (asked := str(asked).strip().lower()) == LOGITS:
         return asked
     receivers, site = [], ""
@@ -72,14 +77,22 @@ def parse_receivers(asked: str | None) -> Receivers | None:
         named, _, head = part.rpartition(":")
         if not (site := named.strip() or site):
             raise HeadwiseError(
-                f"cannot read --into {asked!r:.60}; write logits, or heads as q:9.6,9.9,k:10.0"
+                f"cannot read --into {asked!r:.60}; write logits, or a list as q:9.6,9.9,k:10.0,ffn:11"
             )
-        receivers += [Receiver(site, *each) for each in parse_heads(head)]
+        if is_ffn(site):
+            layers = parse_numbers(head.replace("all", ""), "layer", range(1000), "no model has so many")
+            receivers += [Receiver(site, layer) for layer in layers]
+        elif site in ("q", "k", "v"):
+            receivers += [Receiver(site, *each) for each in parse_heads(head)]
+        else:
+            raise HeadwiseError(f"a path goes into q, k, v, ffn or the logits, not into {site!r:.40}")
     return sorted(set(receivers))
 
 
 def receivers_text(into: Receivers) -> str:
-    return into if isinstance(into, str) else ",".join(f"{site}:{layer}.{head}" for site, layer, head in into)
+    if isinstance(into, str):
+        return into
+    return ",".join(f"{site}:{layer}" + f".{head}" * (not is_ffn(site)) for site, layer, head in into)
 
 
 def sites_with_layers(
@@ -120,16 +133,3 @@ def layer_notes(config: ModelConfig, names: list[str], layers: list[int]) -> lis
             "residual stream leaves those as they were."
         )
     return notes
-
-
-def possible_metric(metric: str, given: PromptPairs, tokens: list[PromptPair]) -> tuple[str, PromptPairs]:
-    """Returns the metric to use, and the pairs with a note if that is not the one asked for."""
-    if metric != "logit-diff":
-        return metric, given
-    if not given.pairs[0].foil:
-        cause = "There is no column 'foil', and --foil names none"
-    elif given.may_leave_out and any(len(pair.answer) + len(pair.foil) > 2 for pair in tokens):
-        cause = "This tokenizer splits some answers"
-    else:
-        return metric, given
-    return "log-prob", replace(given, notes=(*given.notes, f"{cause}, so the metric is log-prob."))

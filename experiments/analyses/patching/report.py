@@ -21,9 +21,10 @@ from ...report.wording import (
     with_interval,
 )
 from ...runs.result import Result, Tables
+from ..pair_metrics import ROUNDING, has_gap, metric_words
 from . import figures
 from .plan import Plan, receivers_text
-from .tables import KEYS, ROUNDING, has_gap, well_covered
+from .tables import KEYS, well_covered
 
 _SITES = {
     "head": "head outputs",
@@ -37,11 +38,6 @@ _SITES = {
     "neuron": "FFN neurons",
     "expert": "experts",
     "routing": "routing decisions",
-}
-_METRICS = {
-    "logit-diff": ("the answer's logit minus the foil's", "logits"),
-    "log-prob": ("the answer's log-probability", "bits"),
-    "kl": ("the KL from the clean run's prediction", "bits"),
 }
 _ESTIMATES = {"attribution": "one gradient", "integrated": "integrated gradients"}
 _SHOWN = 10  # rows of the short table
@@ -101,7 +97,7 @@ class PatchingReport:
 
     @property
     def _unit(self) -> str:
-        return _METRICS[self.plan.metric][1]
+        return metric_words(self.plan.metric)[1]
 
     @property
     def _share(self) -> str:
@@ -122,7 +118,7 @@ class PatchingReport:
                 "whole the model treats them alike, so there is nothing to restore. Check that each answer "
                 "belongs to its clean prompt. The tables have the effects."
             )
-        about = f"The gap, in {_METRICS[plan.metric][0]}, is {size}"
+        about = f"The gap, in {metric_words(plan.metric)[0]}, is {size}"
         if low <= 0 <= high:
             about += "; it cannot be told from 0, so shares of it are unreliable"
         elif gap < 0:
@@ -239,7 +235,7 @@ class PatchingReport:
         )
         text = (
             f"Each part is patched alone, from the {source} run into the {into} one, and the model is then "
-            f"scored by {_METRICS[plan.metric][0]}. A share of 1 moves that score all the way to the "
+            f"scored by {metric_words(plan.metric)[0]}. A share of 1 moves that score all the way to the "
             f"{source} run's, and a share of 0 not at all."
         )
         if plan.receivers:

@@ -11,11 +11,10 @@ from ....metrics.causal.patching.pairs import Aligned
 from ....metrics.engine.units import patch_site
 from ....metrics.statistics.intervals import MIN_FOR_INTERVAL, ratio_of_means
 from ....weights.tokenizers.tokenizer import Tokenizer
+from ..pair_metrics import ROUNDING, has_gap, least_gap
 
 MOST_EFFECTS = 2_000_000  # rows of `effects` for each site
 KEYS = ["site", "layer", "unit", "position"]
-ROUNDING = 1e-4  # of a metric: an effect or a gap below this is none
-_LEAST_SHARE = 0.01  # of the pairs' own gaps: a mean gap below this is none either
 _VALUES_AT_ONCE = 2**20
 
 
@@ -59,14 +58,6 @@ class Positions:
         return (table.position - self._offset >= -reach).fillna(True).to_numpy(bool)
 
 
-def _least_gap(gaps: Float[np.ndarray, " pair"]) -> float:
-    return max(ROUNDING, _LEAST_SHARE * float(np.abs(gaps).mean()))
-
-
-def has_gap(gaps: Float[np.ndarray, " pair"]) -> bool:
-    return bool(abs(gaps.mean()) > _least_gap(gaps))
-
-
 def well_covered(table: pd.DataFrame, pairs: int) -> pd.DataFrame:
     """The rows to rank and to draw: those at positions that five of the `pairs` have, or half of them."""
     return table[table.pairs >= min(MIN_FOR_INTERVAL, -(-pairs // 2), table.pairs.max())]
@@ -85,7 +76,7 @@ def summary(effects: Float[np.ndarray, "pair patch"], gaps: Float[np.ndarray, " 
     is_counted = ~np.isnan(effects)
     counts = is_counted.sum(0)
     summed_gaps = np.einsum("p,pc->c", gaps * np.sign(gaps.mean()), is_counted)
-    restored[:, (summed_gaps <= counts * _least_gap(gaps)) | (not has_gap(gaps))] = np.nan
+    restored[:, (summed_gaps <= counts * least_gap(gaps)) | (not has_gap(gaps))] = np.nan
     columns = {"effect": effect[0], "restored": restored[0], "ci_low": restored[1], "ci_high": restored[2]}
     return pd.DataFrame(columns | {"effect_ci_low": effect[1], "effect_ci_high": effect[2], "pairs": counts})
 

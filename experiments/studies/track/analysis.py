@@ -20,6 +20,7 @@ from ....weights.files.supplied_code import Definitions, read_code
 from ...analyses.catalogue import MEASURES, chosen_measures
 from ...analyses.corpus import (
     MINIMAL_PAIRS_FILE,
+    PAIRS_FILE,
     SCORED_FILE,
     STIMULI_FILE,
     load_texts,
@@ -32,6 +33,7 @@ from ...analyses.options import TextOptions
 from ...analyses.readings import read_measures
 from ...inputs.lists import Numbers, format_numbers
 from ...inputs.minimal_pairs import MinimalPairSource, read_minimal_pairs
+from ...inputs.prompt_pairs import read_pairs
 from ...inputs.stimuli import read_stimuli
 from ...runs.job import Job, describe_run, openings, start_job
 from ...runs.options import LoadingOptions, RunOptions
@@ -68,7 +70,8 @@ def analyse(
     stimuli = partial(read_stimuli, own_samples(steps[-1].model, STIMULI_FILE))
     sequences = np.array([text[:shortest] for text in corpus.tokens])
     own_pairs = partial(read_minimal_pairs, own_samples(steps[-1].model, MINIMAL_PAIRS_FILE))
-    material = Material(corpus, sequences, stimuli, ablate_layer, run.seed, own_pairs)
+    prompt_pairs = partial(read_pairs, own_samples(steps[-1].model, PAIRS_FILE))
+    material = Material(corpus, sequences, stimuli, ablate_layer, run.seed, own_pairs, prompt_pairs)
     pairs = None if minimal_pairs is None else read_minimal_pairs(minimal_pairs)
     chosen = chosen_measures(entries, ablate_layer, pairs)
     for measure in list(chosen):

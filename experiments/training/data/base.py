@@ -15,6 +15,7 @@ from ....models.config import ModelConfig
 from ....weights.tokenizers.tokenizer import Tokenizer
 from ...analyses.corpus import TEXTS_FILE
 from ...inputs.minimal_pairs import MinimalPairs, read_minimal_pairs
+from ...inputs.prompt_pairs import PromptPairs, read_pairs
 from ...inputs.stimuli import Stimuli, read_stimuli
 from ...runs.job import Job
 
@@ -151,6 +152,10 @@ class Data(ABC):
     def minimal_pairs(self) -> MinimalPairs:
         """Returns minimal pairs that a model of this data can read."""
         return read_minimal_pairs(None)
+
+    def prompt_pairs(self) -> PromptPairs:
+        """Returns clean and corrupted prompts that a model of this data can read."""
+        return read_pairs(None)
 
     def tokenizer(self, config: ModelConfig) -> Tokenizer:
         """Returns the tokenizer of a model that is trained on this data."""

@@ -1,6 +1,6 @@
 """Estimates of every unit's patch at once: its change times the metric's gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from ...engine.passes import run_layers
 from ...engine.stage import Stage, run_compared_block
 from .intact import IntactLayer, gradient_of, run_intact
 from .job import Patching
-from .pairs import Aligned, PromptPair, Shape
+from .pairs import Aligned, PairMetric, PromptPair, Shape
 
 
 class Estimated(NamedTuple):
@@ -35,7 +35,7 @@ class Estimated(NamedTuple):
     embeddings: Float[np.ndarray, " pair"]
 
 
-def check_estimate(direction: str, metric: str, steps: int | None) -> None:
+def check_estimate(direction: str, metric: PairMetric, steps: int | None) -> None:
     if steps is not None and not 1 <= steps <= 1000:
         raise HeadwiseError(f"integrated gradients take 1 to 1000 steps, not {steps}")
     if (direction, metric, steps) == ("corrupt", "kl", None):
@@ -53,7 +53,8 @@ def estimated_patches(
     *,
     bos: int | None,
     direction: str = "restore",
-    metric: str = "logit-diff",
+    metric: PairMetric = "logit-diff",
+    data: Mapping[str, Any] | None = None,
     by_position: bool = False,
     steps: int | None = None,
     cache: Cache | None = None,
@@ -68,7 +69,15 @@ def estimated_patches(
     if not (layers := list(layers)):
         raise HeadwiseError("there are no layers to estimate")
     job = Patching(
-        model, pairs, site, layers, bos=bos, direction=direction, metric=metric, is_integrated=bool(steps)
+        model,
+        pairs,
+        site,
+        layers,
+        bos=bos,
+        direction=direction,
+        metric=metric,
+        data=data,
+        is_integrated=bool(steps),
     )
     longest = max(len(pair.patched) for pair in job.pairs) if by_position else 1
     counts = np.array([job.units.count_in(model.config, [layer]) for layer in layers])

@@ -1,10 +1,10 @@
 """Exact patching: a run for each patch, from the patched layer and the prompts' first difference on."""
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache as once
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,8 @@ from ...engine.passes import last_output, run_layers
 from ...engine.stage import ArrayEdit, Stage
 from .intact import IntactRun, run_intact, score_of
 from .job import Patched, Patching
-from .pairs import PromptPair, Shape
-from .paths import Receivers, along_paths, check_receivers, sending_layers
+from .pairs import PairMetric, PromptPair, Shape
+from .paths import Receivers, along_paths, check_receivers, received_sites, sending_layers
 
 _EVERYWHERE = 0  # as a position, since the others are negative
 
@@ -48,21 +48,24 @@ def exact_patches(
     *,
     bos: int | None,
     direction: str = "restore",
-    metric: str = "logit-diff",
+    metric: PairMetric = "logit-diff",
+    data: Mapping[str, Any] | None = None,
     into: Receivers | None = None,
     cache: Cache | None = None,
     progress: Progress | None = None,
 ) -> Patched:
     """Applies each patch alone to each pair. The effects are [pair, patch].
 
-    With `into`, a patch acts only along its paths to those receivers.
+    With `into`, a patch acts only along its paths to those receivers. `metric` may be a JAX function
+    `metric(logits, pair)` of the logits after the prompt. `pair` has the pair's row of each entry of `data`;
+    the masks `is_answer` and `is_foil` over the vocabulary; and the ids `answer` and `foil`, if single.
     """
     if into is not None:
         check_receivers(model.config, site, into)
-        require_sites(model, ["head_output", *(() if isinstance(into, str) else (each[0] for each in into))])
+        require_sites(model, ["head_output", *received_sites(into)])
     table = _as_table([Patch(*each) for each in patches])
     layers = np.unique(table[:, 0]).tolist()
-    job = Patching(model, pairs, site, layers, bos=bos, direction=direction, metric=metric)
+    job = Patching(model, pairs, site, layers, bos=bos, direction=direction, metric=metric, data=data)
     counts = {layer: job.units.count_in(model.config, [layer]) for layer in layers}
     for layer, unit, _ in table:
         if not 0 <= unit < counts[layer]:
@@ -131,7 +134,8 @@ def _effects(
     assert patch is not None
     patch = patch._replace(mask=jax.device_put(mask))
     first = {"edits": {job.added_at: [patch]}, "variants": len(patches), "in_order": in_order}
-    x = run.run_tails(layer, model.blocks[layer], run.layers[layer].input, **first)[0]
+    capture = received_sites(into, layer)
+    x, received = run.run_tails(layer, model.blocks[layer], run.layers[layer].input, capture=capture, **first)
 
     def step(later: int, block: Stage, x: Array) -> tuple[Array, object]:
         read = shape.read if later == model.config.layers - 1 else 0
@@ -140,7 +144,7 @@ def _effects(
     if into is None:
         x = last_output(run_layers(model, x, step, layer + 1, model.config.layers), x)
     else:
-        x = along_paths(model, run, x, layer, into)
+        x = along_paths(model, run, x, layer, into, received)
     return _over_intact(score_of(run.metric, x), run.scores, patch)
 
 

@@ -1,6 +1,6 @@
 """Runs both prompts of each pair as they are, and keeps what the patched runs need, their metric included."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,18 +16,27 @@ from ....models.stream import Stream, mapped
 from ...engine.scores import Scorer
 from ...engine.stage import KEYS_AND_VALUES, ArrayEdit, Captured, Stage, Tails, as_edited, run_compared_block
 from ...engine.units import Units
-from .job import Patching
+from .job import PairJob, Patching
+from .logit_metrics import LogitScorer
 from .pairs import Aligned, PairBatch, Shape, lay_out
 
-PairMetric = tuple[Scorer, Any, Float[Array, "pair read"]]  # with the readout, and the slots that count
+# With the readout, and the slots that count.
+BoundMetric = tuple[Scorer | LogitScorer, Any, Float[Array, "pair read"]]
 
 
 class IntactLayer(NamedTuple):
     input: Stream  # of the tail of the prompt that is patched
     tails: Tails | None  # if the common prefix has slots of its own
     # The donor's values minus the patched run's own, and 0 at tokens that are not patched.
-    patch: ArrayEdit | None
-    heads: Float[Array, "pair 1 tail head size"] | None  # their outputs, at which a path freezes them
+    patch: ArrayEdit | None = None
+    heads: Float[Array, "pair 1 tail head size"] | None = None  # their outputs, at which a path freezes them
+
+    @staticmethod
+    def of(batch: PairBatch, x: Stream, seen: Captured) -> "IntactLayer":
+        """From the input of a layer that ran on the whole rows, and its keys and values."""
+        prefix = {site: batch.parts(seen[site])[0] for site in KEYS_AND_VALUES if site in seen}
+        own = mapped(x, lambda each: batch.parts(each)[1], lambda each: each[:, : sum(batch.shape[:2])])
+        return IntactLayer(own, Tails(prefix) if batch.shape.prefix else None)
 
 
 class IntactRun(NamedTuple):
@@ -35,7 +44,7 @@ class IntactRun(NamedTuple):
     layers: list[IntactLayer]
     embedding_change: Stream
     last_stream: Float[Array, "pair tail width"]  # of the prompt that is patched
-    metric: PairMetric
+    metric: BoundMetric
     scores: Float[Array, "pair 2"]  # of the prompt that is patched, and of the donor
 
     def run_tails(self, layer: int, block: Stage, x: Stream, **options: Any) -> tuple[Any, Captured]:
@@ -44,35 +53,47 @@ class IntactRun(NamedTuple):
 
 
 @jax.jit
-def score_of(metric: PairMetric, x: Float[Array, "row slot width"]) -> Float[Array, "pair variant"]:
+def score_of(metric: BoundMetric, x: Float[Array, "row slot width"]) -> Float[Array, "pair variant"]:
     """From the last residual stream, summed over an answer's tokens."""
     score, readout, is_read = metric
     return (score(readout(x[:, -is_read.shape[1] :]))[:, 0] * is_read[:, None]).sum(-1)
 
 
 @jax.jit
-def gradient_of(metric: PairMetric, x: Float[Array, "pair tail width"]) -> Float[Array, "pair tail width"]:
+def gradient_of(metric: BoundMetric, x: Float[Array, "pair tail width"]) -> Float[Array, "pair tail width"]:
     score, readout, is_read = metric
     final, to_stream = jax.vjp(lambda x: readout(x[:, -is_read.shape[1] :]), x)
     return to_stream(score.slope(final) * is_read[..., None])[0]
 
 
-def run_intact(job: Patching, pairs: Sequence[Aligned], shape: Shape, layers: Collection[int]) -> IntactRun:
-    """Keeps the patch in `layers`."""
-    model, batch, units = job.flat_model, lay_out(pairs, shape), job.units
+def run_pairs(
+    job: PairJob,
+    pairs: Sequence[Aligned],
+    shape: Shape,
+    step: Callable[[int, Stage, Stream, PairBatch], tuple[Stream, IntactLayer]],
+) -> IntactRun:
+    """`step` runs one layer on the whole rows, and says what is kept of it."""
+    model, batch = job.flat_model, lay_out(pairs, shape)
     embedded = run_compared_block(model.embedding, batch.tokens, batch.layout)[0]
     kept, x = [], embedded
     for layer, block in enumerate(model.blocks):
-        turning = _turning(model.config.layer(layer), pairs) if units.site in ("q", "k") else None
-        present = units if units.is_in(model.config, layer) else None
-        x, intact = _intact_block(block, x, batch, turning, present)
-        kept.append(intact if layer in layers else intact._replace(patch=None))
+        x, intact = step(layer, block, x, batch)
+        kept.append(intact)
     layout, change, last_stream, both, finals = _at_the_ends(batch, model.readout, embedded, x)
-    score = Scorer.of(
-        job.metric, job.model.unembed, finals[job.direction == "restore"], batch.answers, batch.foils
-    )
-    metric = (score, model.readout, batch.is_read)
+    metric = (job.scorer(pairs, batch, finals[job.direction == "restore"]), model.readout, batch.is_read)
     return IntactRun(layout, kept, change, last_stream, metric, score_of(metric, both))
+
+
+def run_intact(job: Patching, pairs: Sequence[Aligned], shape: Shape, layers: Collection[int]) -> IntactRun:
+    """Keeps the patch in `layers`."""
+    config, units = job.model.config, job.units
+
+    def step(layer: int, block: Stage, x: Stream, batch: PairBatch) -> tuple[Stream, IntactLayer]:
+        turning = _turning(config.layer(layer), pairs) if units.site in ("q", "k") else None
+        x, intact = _intact_block(block, x, batch, turning, units if units.is_in(config, layer) else None)
+        return x, intact if layer in layers else intact._replace(patch=None)
+
+    return run_pairs(job, pairs, shape, step)
 
 
 @jax.jit
@@ -108,15 +129,12 @@ def _intact_block(
 ) -> tuple[Any, IntactLayer]:
     capture = (*KEYS_AND_VALUES, "head_output", "experts", "ffn_output", *([units.site] if units else []))
     output, seen = run_compared_block(block, x, batch.layout, capture)
-    tails = patch = None
-    if batch.shape.prefix:
-        tails = Tails({site: batch.parts(seen[site])[0] for site in KEYS_AND_VALUES if site in seen})
+    patch = None
     if units is not None:
         change, owners = _change(block, x, batch, units.site, seen, turning)
         patch = ArrayEdit(change=_where_patched(batch, change)[:, None], owners=owners)
     heads = batch.parts(seen["head_output"])[1][:, None] if "head_output" in seen else None
-    own = mapped(x, lambda each: batch.parts(each)[1], lambda each: each[:, : sum(batch.shape[:2])])
-    return output, IntactLayer(own, tails, patch, heads)
+    return output, IntactLayer.of(batch, x, seen)._replace(patch=patch, heads=heads)
 
 
 def _change(

@@ -1,14 +1,14 @@
 """What every method of patching starts from: checked and aligned pairs, and their batches."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
-from ....models.decoder import Decoder
+from ....models.decoder import Decoder, check_tokens
 from ....models.devices.placement import shards
 from ....models.errors import HeadwiseError, parse_choice
 from ....models.mixers.rotary import outgrown_rotation
@@ -16,9 +16,24 @@ from ...engine.batching import batches, padded, pairs_per_call, require_finite, 
 from ...engine.caching import Cache, for_job
 from ...engine.custom_models import check_model
 from ...engine.flat import FlatModel
+from ...engine.interventions import checked_data
 from ...engine.passes import check_texts
+from ...engine.scores import Scorer
 from ...engine.units import patch_site
-from .pairs import DIRECTIONS, METRICS, Aligned, PromptPair, Shape, align, bands, refusal
+from .logit_metrics import LogitMetric, LogitScorer, reads_logits
+from .pairs import (
+    DIRECTIONS,
+    METRICS,
+    Aligned,
+    PairBatch,
+    PairMetric,
+    PromptPair,
+    Shape,
+    align,
+    bands,
+    equal_lengths_for,
+    refusal,
+)
 
 
 class Patched(NamedTuple):
@@ -39,7 +54,69 @@ class PairCall(NamedTuple):
     key: str  # names it in a cache
 
 
-class Patching:
+class PairJob:
+    """Pairs and their metric, checked against a model that must offer the sites `taps`."""
+
+    def __init__(
+        self,
+        model: Decoder,
+        pairs: Sequence[PromptPair],
+        taps: Sequence[str],
+        *,
+        bos: int | None,
+        direction: str,
+        metric: PairMetric,
+        data: Mapping[str, Any] | None = None,
+        needs_equal: str = "",
+    ) -> None:
+        self.model, self.direction = model, parse_choice(direction, "direction", DIRECTIONS)
+        self.metric = metric if callable(metric) else parse_choice(metric, "metric", METRICS)
+        pairs = [PromptPair(pair[0], pair[1]) if metric == "kl" else PromptPair(*pair) for pair in pairs]
+        check_texts(model, [prompt for pair in pairs for prompt in pair[:2]], bos)
+        if answers := [token for pair in pairs for each in pair[2:] for token in each]:
+            check_tokens(answers, model.config)
+        check_texts(model, [[*prompt, *pair.further] for pair in pairs for prompt in pair[:2]], bos)
+        self.pairs = [align(pair, bos, direction)._replace(number=at) for at, pair in enumerate(pairs)]
+        arrays, longest = checked_data(data, len(pairs), "pair"), model.config.longest_short_text
+        for number, pair in enumerate(self.pairs):
+            if cause := refusal(pair, metric, needs_equal=needs_equal):
+                raise HeadwiseError(f"pair {number}: {cause}")
+            if longest and min(pair.lengths) <= longest < max(pair.lengths):
+                raise HeadwiseError(
+                    f"pair {number}: {outgrown_rotation(longest)}, and only one prompt is so long"
+                )
+        self._of_logits = (
+            LogitMetric(metric, arrays, model.unembed, self.pairs)
+            if reads_logits(metric, self.pairs)
+            else None
+        )
+        self.flat_model, self.shortcuts = FlatModel.of(model), check_model(model, taps)
+        self.bands = partial(bands, self.pairs, self.shortcuts.prefixes and self.shortcuts.tails)
+
+    def cache(self, cache: Cache | None, *options: object) -> Cache | None:
+        texts = [tokens for pair in self.pairs for tokens in pair[:4]]
+        metric = self._of_logits.name if self._of_logits else self.metric
+        return for_job(cache, self.model, texts, metric, self.direction, *options)
+
+    def scorer(self, pairs: Sequence[Aligned], batch: PairBatch, clean: Array) -> Scorer | LogitScorer:
+        """`clean` has the clean prompts' final states, from which a KL is taken."""
+        if self._of_logits:
+            return self._of_logits.scorer(pairs)
+        return Scorer.of(str(self.metric), self.model.unembed, clean, batch.answers, batch.foils)
+
+    def calls(self, shape: Shape, band: list[int], size: int, variants: int) -> Iterator[PairCall]:
+        """Cuts a band into calls of `size` pairs."""
+        for numbers in batches(band, size):
+            key = f"{zlib.crc32(repr((numbers, shape)).encode()):08x}-{numbers[0]}"
+            yield PairCall(numbers, [self.pairs[each] for each in padded(numbers, size)], variants, key)
+
+    def result(self, effects: np.ndarray, scores: Float[np.ndarray, "pair 2"]) -> Patched:
+        """`scores` are those of the prompt that is patched, and of the donor."""
+        require_finite(scores)
+        return Patched(effects, *(scores.T[::-1] if self.direction == "restore" else scores.T))
+
+
+class Patching(PairJob):
     """The arguments that `exact_patches` and `estimated_patches` share, checked."""
 
     def __init__(
@@ -49,40 +126,21 @@ class Patching:
         site: str,
         layers: Sequence[int],
         *,
-        bos: int | None,
-        direction: str,
-        metric: str,
         is_integrated: bool = False,
+        **options: Any,
     ) -> None:
-        self.model, self.units = model, patch_site(site)
-        self.direction = parse_choice(direction, "direction", DIRECTIONS)
-        self.metric = parse_choice(metric, "metric", METRICS)
+        self.units = patch_site(site)
         if missing := set(layers) - set(self.units.layers_in(model.config)):
             raise HeadwiseError(f"the model has no site {site} in a layer {min(missing)}")
-        pairs = [PromptPair(*pair[: 2 if metric == "kl" else None]) for pair in pairs]
-        check_texts(model, [prompt for pair in pairs for prompt in pair[:2]], bos)
-        if answers := [each for pair in pairs for each in pair[2:] if len(each)]:
-            check_texts(model, answers, None)
-        check_texts(model, [[*prompt, *pair.answer[:-1]] for pair in pairs for prompt in pair[:2]], bos)
-        self.pairs, longest = [align(pair, bos, direction) for pair in pairs], model.config.longest_short_text
-        for number, pair in enumerate(self.pairs):
-            if cause := refusal(pair, site, metric, is_integrated=is_integrated):
-                raise HeadwiseError(f"pair {number}: {cause}")
-            if longest and min(pair.lengths) <= longest < max(pair.lengths):
-                raise HeadwiseError(
-                    f"pair {number}: {outgrown_rotation(longest)}, and only one prompt is so long"
-                )
         # The prompts may choose other experts, so such a patch is made where the experts have been summed.
         self.added_at = "ffn_output" if site in ("expert", "routing") else self.units.site
         if site == "expert" and model.config.experts and model.config.experts.own_norms:
             self.added_at = "routed_output"
         taps = [self.added_at, *["experts"] * (site == "expert"), self.units.site]
-        self.flat_model, self.shortcuts = FlatModel.of(model), check_model(model, taps)
-        self.bands = partial(bands, self.pairs, self.shortcuts.prefixes and self.shortcuts.tails)
+        super().__init__(model, pairs, taps, needs_equal=equal_lengths_for(site, is_integrated), **options)
 
     def cache(self, cache: Cache | None, *options: object) -> Cache | None:
-        texts = [tokens for pair in self.pairs for tokens in pair[:4]]
-        return for_job(cache, self.model, texts, repr((self.units, self.metric, self.direction)), *options)
+        return super().cache(cache, repr(self.units), *options)
 
     def batches(self, shape: Shape, band: list[int], variants: int, *, passes: int = 1) -> Iterator[PairCall]:
         """Cuts a band into calls that run each pair with about so many `variants`, each `passes` times."""
@@ -92,11 +150,4 @@ class Patching:
         size, variants = sweep_batch(
             config, devices, len(band), variants, shape.prefix + shape.tail, computed, most_packs=most
         )
-        for numbers in batches(band, size):
-            key = f"{zlib.crc32(repr((numbers, shape)).encode()):08x}-{numbers[0]}"
-            yield PairCall(numbers, [self.pairs[each] for each in padded(numbers, size)], variants, key)
-
-    def result(self, effects: np.ndarray, scores: Float[np.ndarray, "pair 2"]) -> Patched:
-        """`scores` are those of the prompt that is patched, and of the donor."""
-        require_finite(scores)
-        return Patched(effects, *(scores.T[::-1] if self.direction == "restore" else scores.T))
+        return self.calls(shape, band, size, variants)

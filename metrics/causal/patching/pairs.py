@@ -1,7 +1,7 @@
 """Pairs of prompts: how their tokens align, and how a batch of them lies in arrays."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence, Set
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +12,35 @@ from ....models.layout import Layout
 from ...engine.packing import COMPILATION_COST, Tokens, common_length, split_by_length
 
 DIRECTIONS = ("restore", "corrupt")
-METRICS = ("logit-diff", "log-prob", "kl")
+METRICS = ("logit-diff", "prob-diff", "log-prob", "kl")
+# One of those, or a JAX function of the logits after a prompt's last token and of the pair's data.
+PairMetric = str | Callable[[Float[Array, " vocab"], dict[str, Array]], Any]
 
 
 class PromptPair(NamedTuple):
-    """Token ids, without BOS. The metric `kl` needs no `answer`, and only `logit-diff` needs a `foil`."""
+    """Token ids, without BOS. The metric `kl` needs no `answer`, and only `logit-diff` needs a `foil`.
+
+    A list is an answer of so many tokens in a row, and a set holds single tokens, any of which is right.
+    """
 
     clean: Tokens
     corrupted: Tokens
-    answer: Tokens = ()
-    foil: Tokens = ()
+    answer: Tokens | Set[int] = ()
+    foil: Tokens | Set[int] = ()
+
+    @property
+    def has_sets(self) -> bool:
+        return isinstance(self.answer, Set) or isinstance(self.foil, Set)
+
+    @property
+    def further(self) -> list[int]:
+        """The answer's tokens that the model reads after the prompt."""
+        return [] if isinstance(self.answer, Set) else list(map(int, self.answer))[:-1]
+
+    @property
+    def ids(self) -> list[list[int]]:
+        """Those of both prompts, the answer and the foil, with a set's in order."""
+        return [list(map(int, sorted(each) if isinstance(each, Set) else each)) for each in self]
 
 
 class Aligned(NamedTuple):
@@ -33,6 +52,8 @@ class Aligned(NamedTuple):
     foil: list[int]
     prefix: int  # tokens at the start that are the same in both, so that no patch changes them
     suffix: int  # tokens at the end that are patched: all after the prefix, if the lengths are equal
+    given: PromptPair
+    number: int = 0  # among a job's pairs
 
     @property
     def is_equal(self) -> bool:
@@ -41,7 +62,7 @@ class Aligned(NamedTuple):
     @property
     def lengths(self) -> tuple[int, int]:
         """The tokens that the model reads of each prompt and the answer, the patched one first."""
-        return len(self.patched + self.answer[:-1]), len(self.donor + self.answer[:-1])
+        return len(self.patched + self.given.further), len(self.donor + self.given.further)
 
     def has_position(self, positions: Int[np.ndarray, " position"]) -> Bool[np.ndarray, " position"]:
         """Which positions, counted back from −1, hold a token that has a counterpart in the donor."""
@@ -57,31 +78,45 @@ def align(pair: PromptPair, bos: int | None, direction: str) -> Aligned:
     suffix = len(patched) - prefix
     if len(patched) != len(donor):
         suffix = common_length(patched[prefix:][::-1], donor[prefix:][::-1])
-    return Aligned(patched, donor, list(map(int, pair.answer)), list(map(int, pair.foil)), prefix, suffix)
+    return Aligned(patched, donor, pair.ids[2], pair.ids[3], prefix, suffix, pair)
 
 
-def refusal(pair: Aligned, site: str, metric: str, *, is_integrated: bool = False) -> str | None:
-    """Why this pair cannot be patched so, if it cannot."""
+def refusal(pair: Aligned, metric: PairMetric, *, needs_equal: str = "") -> str | None:
+    """Why this pair cannot be patched so, if it cannot. `needs_equal` names what needs equal lengths."""
     if pair.patched == pair.donor:
         return "the two prompts have the same tokens, so there is nothing to patch"
-    if metric != "kl" and not pair.answer:
-        return f"{metric} needs an answer"
-    if metric == "logit-diff":
-        if (counts := (len(pair.answer), len(pair.foil))) != (1, 1):
-            return (
-                f"logit-diff needs an answer and a foil of one token each, and they have {counts[0]} and "
-                f"{counts[1]}; --metric log-prob scores a whole answer"
-            )
-        if pair.answer == pair.foil:
-            return "the answer and the foil are the same token"
+    if metric != "kl" and (cause := _unscorable(pair, metric)):
+        return cause
     if pair.is_equal:
         return None
     lengths = f"the prompts differ in length, by {abs(len(pair.patched) - len(pair.donor))},"
+    if needs_equal:
+        return f"{lengths} and {needs_equal} need equal lengths"
     if not pair.suffix:
         return f"{lengths} and end in different tokens, so none can be aligned; end both with the same word"
-    if is_integrated or site == "pattern":
-        return f"{lengths} and {'integrated gradients' if is_integrated else 'patterns'} need equal lengths"
     return None
+
+
+def _unscorable(pair: Aligned, metric: PairMetric) -> str | None:
+    name = "a metric of yours" if callable(metric) else metric
+    if not pair.answer and not callable(metric):
+        return f"{name} needs an answer"
+    if metric == "log-prob":
+        return None
+    counts = [min(len(each), 1) if isinstance(each, Set) else len(each) for each in pair.given[2:]]
+    if max(counts) > 1 or (metric == "logit-diff" and not pair.foil):
+        return (
+            f"{name} needs an answer and a foil of one token each, and they have {counts[0]} and "
+            f"{counts[1]}; --metric log-prob scores a whole answer"
+        )
+    if not callable(metric) and set(pair.answer) & set(pair.foil):
+        return f"the answer and the foil {'have' if pair.given.has_sets else 'are'} the same token"
+    return None
+
+
+def equal_lengths_for(site: str, is_integrated: bool) -> str:
+    """The `needs_equal` of a patch."""
+    return "integrated gradients" if is_integrated else "patterns" if site == "pattern" else ""
 
 
 class Shape(NamedTuple):
@@ -108,7 +143,7 @@ class Shape(NamedTuple):
 def _shape(pairs: Sequence[Aligned], shares_prefix: bool) -> Shape:
     prefixes = [pair.prefix if shares_prefix else 0 for pair in pairs]
     tail = max(max(len(pair.patched), len(pair.donor)) - n for pair, n in zip(pairs, prefixes, strict=True))
-    read = max(1, *(len(pair.answer) for pair in pairs))
+    read = 1 + max(len(pair.given.further) for pair in pairs)
     return Shape(max(prefixes), tail + read - 1, read)
 
 
@@ -159,7 +194,7 @@ def lay_out(pairs: Sequence[Aligned], shape: Shape) -> PairBatch:
     answers, foils = np.zeros((count, shape.read), np.int32), np.zeros((count, 1), np.int32)
     is_patched, is_read = np.zeros((count, shape.tail), bool), np.zeros((count, shape.read), np.float32)
     for row, pair in enumerate(pairs):
-        shared, further = min(pair.prefix, shape.prefix), pair.answer[:-1]
+        shared, further = min(pair.prefix, shape.prefix), pair.given.further
         tokens[row, :shared], positions[row, :shared] = pair.patched[:shared], range(shared)
         segments[row, :shared] = 0
         for segment, prompt in enumerate((pair.patched, pair.donor), 1):
@@ -169,7 +204,10 @@ def lay_out(pairs: Sequence[Aligned], shape: Shape) -> PairBatch:
             tokens[row, slots], segments[row, slots] = tail, segment
             positions[row, slots] = range(shared, shared + len(tail))
         is_patched[row, last + 1 - pair.suffix : last + 1 + len(further)] = True
-        answers[row, : len(pair.answer)], is_read[row, : len(pair.answer) or 1] = pair.answer, 1
+        answers[row, : len(further) + 1], is_read[row, : len(further) + 1] = (
+            [*further, *pair.answer[-1:]] or 0,
+            1,
+        )
         foils[row] = pair.foil[:1] or 0
     layout = Layout(*jax.device_put([positions, segments]))
     return PairBatch(jax.device_put(tokens), layout, *jax.device_put([is_patched, answers, is_read, foils]))

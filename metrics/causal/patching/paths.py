@@ -1,5 +1,6 @@
 """Path patching (Wang et al. 2022): a patch reaches chosen receivers, and passes through no other head."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,18 +17,29 @@ from ...engine.stage import ArrayEdit, Captured, Stage
 from .intact import IntactRun
 
 LOGITS = "logits"
-RECEIVING_SITES = ("q", "k", "v")
 
 
 class Receiver(NamedTuple):
-    """A head's queries, or a KV head's keys or values."""
+    """A head's `q`, a KV head's `k` or `v`, or a layer's `ffn`; `ffn-1` is an hourglass's next sub-block."""
 
     site: str
     layer: int
-    head: int
+    head: int = 0
 
 
 Receivers = Sequence[Receiver] | str  # or `LOGITS`
+
+
+def is_ffn(site: str) -> bool:
+    return re.fullmatch(r"ffn(-\d+)?", site) is not None
+
+
+def _tapped(site: str) -> str:
+    return site.replace("-", "_").replace("ffn", "ffn_input")
+
+
+def _listed(into: Receivers | None) -> list[Receiver]:
+    return [] if into is None or isinstance(into, str) else [Receiver(*each) for each in into]
 
 
 def check_receivers(config: ModelConfig, sender: str, into: Receivers) -> None:
@@ -37,35 +49,43 @@ def check_receivers(config: ModelConfig, sender: str, into: Receivers) -> None:
         return
     if isinstance(into, str) or not into:
         raise HeadwiseError(f"a path goes into {LOGITS!r}, or into one or more receivers")
-    for site, layer, head in into:
-        if site not in RECEIVING_SITES:
-            raise HeadwiseError(f"a path goes into q, k, v or the logits, not into {site!r:.40}")
+    for site, layer, head in _listed(into):
+        if site not in ("q", "k", "v") and not is_ffn(site):
+            raise HeadwiseError(f"a path goes into q, k, v, ffn or the logits, not into {site!r:.40}")
         nearest = min(max(layer, 0), config.layers - 1)
-        if site not in layer_sites(config, nearest):
+        if _tapped(site) not in layer_sites(config, nearest):
             raise HeadwiseError(f"layer {nearest} has no site {site}, so no path goes into it")
-        count = unit_shape(config, site, nearest)[0]
+        count = 1 if is_ffn(site) else unit_shape(config, site, nearest)[0]
         if layer not in range(config.layers) or head not in range(count):
+            units = "one FFN" if is_ffn(site) else f"{'heads' if site == 'q' else 'KV heads'} 0-{count - 1}"
             raise HeadwiseError(
                 f"there is no receiver {site}:{layer}.{head}: the model has layers 0-{config.layers - 1}, "
-                f"with {'heads' if site == 'q' else 'KV heads'} 0-{count - 1} in layer {nearest}"
+                f"with {units} in layer {nearest}"
             )
 
 
+def received_sites(into: Receivers | None, layer: int | None = None) -> tuple[str, ...]:
+    """The sites at which the receivers are patched; with a sender's `layer`, those that it reaches there."""
+    reached = [site for site, at, _ in _listed(into) if layer is None or (at == layer and is_ffn(site))]
+    return tuple(sorted(set(map(_tapped, reached))))
+
+
 def sending_layers(config: ModelConfig, into: Receivers | None) -> range:
-    """The layers from which a patch can reach a receiver."""
-    if into is None or isinstance(into, str):
-        return range(config.layers)
-    return range(max(layer for _, layer, _ in into))
+    """The layers from which a patch can reach a receiver. A head reaches its own layer's FFN."""
+    return range(max((layer + is_ffn(site) for site, layer, _ in _listed(into)), default=config.layers))
 
 
-def along_paths(model: FlatModel, run: IntactRun, x: Array, sender: int, into: Receivers) -> Array:
-    """Returns the last residual stream, given the output `x` of the layer `sender`."""
+def along_paths(
+    model: FlatModel, run: IntactRun, x: Array, sender: int, into: Receivers, in_own_layer: Captured
+) -> Array:
+    """Returns the last residual stream, given the layer `sender`'s output `x` and its `received_sites`."""
     config, pairs = model.config, len(run.scores)
     marked: dict[int, dict[str, np.ndarray]] = {}
-    for site, layer, head in () if isinstance(into, str) else into:
-        if layer > sender:
-            heads = np.zeros((1, 1, 1, unit_shape(config, site, layer)[0]), bool)
-            marked.setdefault(layer, {}).setdefault(site, heads)[..., head] = True
+    for site, layer, head in _listed(into):
+        if layer + is_ffn(site) > sender:
+            units = np.zeros((1, 1, 1, unit_shape(config, _tapped(site), layer)[0]), bool)
+            units = marked.setdefault(layer, {}).setdefault(_tapped(site), units)
+            units[..., slice(None) if is_ffn(site) else head] = True
 
     def with_heads_frozen(layer: int, block: Stage, x: Array) -> tuple[Array, Captured]:
         frozen = {"head_output": [ArrayEdit(target=run.layers[layer].heads)]}
@@ -75,7 +95,7 @@ def along_paths(model: FlatModel, run: IntactRun, x: Array, sender: int, into: R
     frozen_run = run_layers(model, x, with_heads_frozen, sender + 1, stop)
     if isinstance(into, str):
         return last_output(frozen_run, x)
-    received = {layer: captured for layer, _, captured in frozen_run}
+    received = {sender: in_own_layer} | {layer: captured for layer, _, captured in frozen_run}
     first, variants = min(marked), len(residual_of(x)) // pairs
 
     def with_receivers_patched(layer: int, block: Stage, x: Array) -> tuple[Array, Captured]:

@@ -165,14 +165,14 @@ def test_a_prompt_keeps_its_white_space_unless_the_header_is_padded_too(tmp_path
 
 
 def test_pairs_that_cannot_be_read_as_they_are_meant_are_refused_with_the_fix(chat, tmp_path):
-    (several := tmp_path / "several.jsonl").write_text('{"clean": "a", "answer": ["b", "c"]}')
+    (several := tmp_path / "several.jsonl").write_text('{"clean": "a", "answer": ["b", ["c"]]}')
     ids = {"answer": "correct_idx", "foil": "incorrect_idx"}
     for source, columns, fix in [
         (CASES / "other-names.jsonl", {}, "name yours with --clean"),
         (CASES / "other-names.jsonl", {"clean": "prompt"}, "no column 'prompt'; choose with --clean"),
         (CASES / "answer-ids.csv", ids, "say so with --answer-ids"),
         (CASES / "leading-space.csv", {"answer_ids": True}, "must hold whole numbers"),
-        (several, {}, "one answer and one foil"),
+        (several, {}, "a list of texts"),
         ("garden-path", {"clean": "a"}, "are for a table of prompts"),
     ]:
         with pytest.raises(HeadwiseError, match=fix):

@@ -151,7 +151,10 @@ def test_small_calls_bands_and_a_cache_change_no_effect(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("receivers", [[], [("q", 2, 1), ("q", 2, 4), ("k", 3, 0), ("v", 3, 1)]])
+@pytest.mark.parametrize(
+    "receivers",
+    [[], [("q", 2, 1), ("q", 2, 4), ("k", 3, 0), ("v", 3, 1)], [("ffn", 1, 0), ("ffn", 3, 0), ("q", 2, 1)]],
+)
 def test_paths_equal_three_plain_runs(receivers):
     model, patches = model_of("deep"), [Patch(*each) for each in product(range(4), (0, 5))]
     into = [Receiver(*each) for each in receivers] or "logits"
