@@ -79,6 +79,12 @@ def test_an_option_means_the_same_in_every_command_and_has_its_functions_default
             helps.setdefault(option.name, set()).add(option.help)
             if option.name not in ("out", "site"):
                 assert str(option.default) == str(function.parameters[option.name].default)
-    # A study trains on its texts, more can be patched than ablated, minimal pairs are not prompts, and a
-    # profile takes one number of KV heads.
-    assert {name for name in helps if len(helps[name]) > 1} == {"texts", "site", "pairs", "kv_heads"}
+    # A study trains on its texts, more can be patched than ablated, minimal pairs are not prompts, a
+    # profile takes one number of KV heads, and edges have no exact method.
+    assert {name for name in helps if len(helps[name]) > 1} == {
+        "texts",
+        "site",
+        "pairs",
+        "kv_heads",
+        "method",
+    }

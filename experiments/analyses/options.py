@@ -44,6 +44,8 @@ Metric = Annotated[
         "logit-diff|prob-diff|log-prob|kl|NAME",
     ),
 ]
+Check = Annotated[int, Option("Check the N largest estimates, and N random others, by exact patches.", "N")]
+Steps = Annotated[int, Option("With --method integrated: how many gradients to average.", "N")]
 REPLACE_HELP = (
     "What takes a removed output's place: its mean over the texts, zero, or its value in another text."
 )

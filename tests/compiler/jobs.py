@@ -109,9 +109,13 @@ def jobs(model, mesh):
     patches = [metrics.Patch(0, head) for head in range(config.heads)]
     targeted = [metrics.Targeted(text[:12], text[1:13], text[2:14]) for text in TEXTS[:8]]
 
+    def shallow_model():
+        return with_parameters(shallow, unrun_values(shallow, model.unembedding.dtype, mesh))
+
     def generate():
-        small = with_parameters(shallow, unrun_values(shallow, model.unembedding.dtype, mesh))
-        metrics.generate_tokens(small, TEXTS[:4], bos=0, max_new_tokens=8, temperature=1.0, top_k=50)
+        metrics.generate_tokens(
+            shallow_model(), TEXTS[:4], bos=0, max_new_tokens=8, temperature=1.0, top_k=50
+        )
 
     named = {
         "sweep": lambda: metrics.ablation_sweep(model, TEXTS, heads, layers=[0], bos=0),
@@ -121,6 +125,10 @@ def jobs(model, mesh):
         "cooperation": lambda: metrics.coalition_sweep(model, TEXTS, layers=[0], bos=0, replace="zero"),
         "patching": lambda: metrics.exact_patches(model, PAIRS, "head", patches, bos=0),
         "attribution": lambda: metrics.estimated_patches(model, PAIRS, "head", [0], bos=0),
+        "edge scores": lambda: metrics.edge_scores(shallow_model(), PAIRS, bos=0),
+        "circuits": lambda: metrics.run_circuits(
+            shallow_model(), PAIRS, np.ones((3, metrics.circuit_graph(shallow).size)), bos=0
+        ),
         "lens": lambda: metrics.logit_lens(model, targeted),
         "surprisal": lambda: metrics.token_surprisals(model, TEXTS, bos=0),
         "curvature": lambda: metrics.slice_curvature(model, TEXTS[:8], bos=0, layers=[0], planes=1),

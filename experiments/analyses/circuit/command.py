@@ -5,7 +5,7 @@ from typing import Annotated
 
 from ...runs.commands import LOOK, Option, Result, command, input_file
 from ...runs.options import ModelOptions, PathName, RunOptions
-from ..options import Bos, Metric, Numbers, PairOptions
+from ..options import Bos, Check, Metric, Numbers, PairOptions, Steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +17,7 @@ class CircuitOptions:
             "integrated|attribution",
         ),
     ] = "integrated"
-    steps: Annotated[int, Option("With --method integrated: how many gradients to average.", "N")] = 5
+    steps: Steps = 5
     metric: Metric = "logit-diff"
     sizes: Annotated[
         Numbers | None,
@@ -39,9 +39,7 @@ class CircuitOptions:
         ),
     ] = 0.5
     random: Annotated[int, Option("How many random circuits to run at each size.", "N")] = 3
-    check: Annotated[
-        int, Option("Check the N largest scores, and N random others, by exact patches.", "N")
-    ] = 20
+    check: Check = 20
     split_kv: Annotated[
         bool,
         Option("Give each head its own keys and values, so that edges count as in a model that shares none."),

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from ...runs.commands import LOOK, Option, Result, command
 from ...runs.options import ModelOptions, RunOptions
-from ..options import Bos, Layers, Metric, Names, PairOptions
+from ..options import Bos, Check, Layers, Metric, Names, PairOptions, Steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,15 +44,8 @@ class PatchOptions:
             "RECEIVERS",
         ),
     ] = None
-    check: Annotated[
-        int,
-        Option(
-            "With an estimating method: check the N largest estimates, and N random others, by exact "
-            "patches.",
-            "N",
-        ),
-    ] = 20
-    steps: Annotated[int, Option("With --method integrated: how many gradients to average.", "N")] = 32
+    check: Check = 20
+    steps: Steps = 32
 
 
 @command(LOOK, keeps_buffers=True)
