@@ -11,6 +11,7 @@ from plain_interventions import check_random_variants
 from tiny import TEXTS, byte_level_tokenizer, variant
 
 from headwise.experiments import (
+    circuit,
     cooperation,
     curvature,
     generate,
@@ -108,7 +109,11 @@ def patches_agree(kind):
         site = "expert" if kind == "MoE" else "k"
         patched = patch(model, pairs, site=site, method="attribution", metric="log-prob", check=99, **options)
         read = lens(model, pairs=pairs, **options)
+        equal = [(f"{first} of", f"{second} of", "a", "the") for first, second in ("ab", "cs", "wo")]
+        wired = circuit(model, equal, sizes=100, test_share=0, check=0, random=0, **options)
         return [
+            wired["edges"].head(20),
+            wired["faithfulness"],
             patched["patching"][["effect", "exact_effect"]],
             read["lens"],
             read["contributions"],

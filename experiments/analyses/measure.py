@@ -11,6 +11,7 @@ import pandas as pd
 from jaxtyping import Int
 from matplotlib.figure import Figure
 
+from ...metrics.causal.patching.pairs import PromptPair
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
 from ..inputs.minimal_pairs import MinimalPairs
@@ -30,7 +31,7 @@ class Material(NamedTuple):
     layer: int  # the one that is ablated
     seed: int
     minimal_pairs: Callable[[], MinimalPairs]  # that the model can read
-    prompt_pairs: Callable[[], PromptPairs] = partial(read_pairs, None)  # likewise
+    prompt_pairs: Callable[[], PromptPairs | list[PromptPair]] = partial(read_pairs, None)  # likewise
 
 
 @dataclass(frozen=True)

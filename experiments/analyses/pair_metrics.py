@@ -17,8 +17,8 @@ from ...weights.tokenizers.tokenizer import Tokenizer
 from ..inputs.prompt_pairs import PromptPairs
 from . import prompts
 
-ROUNDING = 1e-4  # of a metric: an effect or a gap below this is none
-_LEAST_SHARE = 0.01  # of the pairs' own gaps: a mean gap below this is none either
+ROUNDING = 1e-4  # of a logit, or as a share
+_LEAST_SHARE = 0.01  # of the pairs' own gaps: a mean gap below this is none
 _WORDS = {
     "logit-diff": ("the answer's logit minus the foil's", "logits"),
     "prob-diff": ("the answer's probability minus the foil's", "probability"),
@@ -32,12 +32,27 @@ def metric_words(metric: PairMetric) -> tuple[str, str]:
     return _WORDS[metric] if isinstance(metric, str) else (f"your metric {as_own(metric).name}", "units")
 
 
-def least_gap(gaps: Float[np.ndarray, " pair"]) -> float:
-    return max(ROUNDING, _LEAST_SHARE * float(np.abs(gaps).mean()))
+class Gaps(NamedTuple):
+    """Each pair's difference in the metric between its two prompts."""
 
+    values: Float[np.ndarray, " pair"]
+    rounding: float  # an effect or a gap below this is none
 
-def has_gap(gaps: Float[np.ndarray, " pair"]) -> bool:
-    return bool(abs(gaps.mean()) > least_gap(gaps))
+    @staticmethod
+    def of(metric: PairMetric, start: Any, end: Any) -> "Gaps":
+        """Logits and their logs are rounded at one size, and other metrics in proportion to their own."""
+        start, end = np.asarray(start, float), np.asarray(end, float)
+        size = 1 if metric in ("logit-diff", "log-prob", "kl") else np.abs([start, end]).mean()
+        return Gaps(end - start, float(ROUNDING * size))
+
+    @property
+    def least(self) -> float:
+        return max(self.rounding, _LEAST_SHARE * float(np.abs(self.values).mean()))
+
+    @property
+    def exists(self) -> bool:
+        """Whether the mean is far enough from 0 to take shares of."""
+        return bool(abs(self.values.mean()) > self.least)
 
 
 def to_check(estimates: pd.Series, count: int, seed: int) -> pd.Series:
@@ -143,10 +158,15 @@ def _possible_metric(
 
 
 def _numbers(given: PromptPairs) -> dict[str, list[Any]]:
-    """Returns the user's other columns that hold only numbers, or lists of them that have one length."""
+    """Returns the user's other columns that hold only numbers, truth values, or lists of one length."""
     columns = {}
     for name in given.pairs[0].columns:
-        for read in (int, float, lambda cell: tuple(each + 0 for each in json.loads(cell))):
+        for read in (
+            int,
+            float,
+            lambda cell: ["false", "true"].index(cell.lower()),
+            lambda cell: tuple(each + 0 for each in json.loads(cell)),
+        ):
             with suppress(ValueError, TypeError, RecursionError):
                 cells = [read(pair.columns[name]) for pair in given.pairs]
                 columns |= {name: cells} if np.asarray(cells).dtype.kind in "if" else {}

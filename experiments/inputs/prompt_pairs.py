@@ -1,6 +1,7 @@
 """Pairs of a clean and a corrupted prompt: from a table of them, from garden-path stimuli, or from Python."""
 
 import ast
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,6 +25,9 @@ PACKAGED_PAIRS = "the packaged, model-written pairs"  # their `source`
 # In place of a file, these name the packaged pairs and the packaged stimuli.
 INDIRECT_OBJECT, GARDEN_PATH = "indirect-object", "garden-path"
 PAIR_COLUMNS = ("clean", "corrupted", "answer", "foil")
+_LIKE_A_LIST = re.compile(
+    r"""\[['"].*['"]\]|\[\s*+\d++([\s,]++\d++)++\s*+\]""", re.DOTALL
+)  # as NumPy prints one, too
 _OPTIONS = "--clean, --corrupted, --answer and --foil"
 
 PairSource = str | os.PathLike[str] | Stimuli | Iterable[Sequence[Any] | Mapping[str, Any]] | None
@@ -155,11 +159,17 @@ def _of_table(table: Table, columns: PairColumns) -> PromptPairs:
 
 def _listed(cell: str, are_ids: bool | None) -> list[str]:
     """The members of a list, if the cell is one: in JSON or Parquet, or as pandas writes it into a text."""
-    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        values = ast.literal_eval(cell.strip()) if cell.lstrip().startswith("[") else None
-        kinds = {str, int} if are_ids or isinstance(cell, NotText) else {str}
-        if isinstance(values, list) and set(map(type, values)) <= kinds and "" not in values:
-            return list(dict.fromkeys(map(str, values)))
+    for parse in (json.loads, ast.literal_eval) if cell.lstrip().startswith(("[", "(", "{")) else ():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            values = parse(cell.strip())
+            kinds = {str, int} if are_ids or isinstance(cell, NotText) else {str}
+            if (
+                isinstance(values, list | tuple | set)
+                and set(map(type, values)) <= kinds
+                and "" not in values
+            ):
+                texts = list(dict.fromkeys(map(str, values)))
+                return sorted(texts) if isinstance(values, set) else texts
     return []
 
 
@@ -169,7 +179,12 @@ def _answers(table: Table, name: str, are_ids: bool | None, are_sets: bool) -> S
     for row, cell in zip(table.rows, table.column(name), strict=True):
         if (are_sets or isinstance(cell, NotText)) and (listed := _listed(cell, are_ids)):
             answers.append(tuple(listed) if are_sets else listed[0])
-        elif isinstance(cell, NotText):
+        elif not isinstance(cell, NotText) and _LIKE_A_LIST.fullmatch(cell.strip()):
+            raise HeadwiseError(
+                f"{table.source}, row {row}: cannot tell whether {quoted(cell)} is a set or a text; "
+                'write a set as ["53", "54"], or save the pairs as JSON, with such a text in a list of one'
+            )
+        elif isinstance(cell, NotText) or (are_sets and cell.strip() == "[]"):
             raise HeadwiseError(
                 f"{table.source}, row {row}: column {quoted(name)} holds {quoted(cell)}; it needs a text, or "
                 "a list of texts of which none is empty"

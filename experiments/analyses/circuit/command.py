@@ -68,10 +68,10 @@ def circuit(
     from .. import prompts
     from ..corpus import PAIRS_FILE, STIMULI_FILE
     from ..pair_metrics import chosen_metric, require_columns, scored_pairs
-    from .measure import find_circuit
     from .mib import FILE, in_graph, mib_json, needs_split
     from .plan import check_choices, make_plan, require_memory, with_split_kv
     from .report import CircuitReport
+    from .search import find_circuit
 
     asked = replace(asked, metric=chosen_metric(asked.metric, model.code))
     check_choices(asked)
@@ -99,5 +99,9 @@ def circuit(
         )
         report = CircuitReport(plan, found.circuit, found.scores)
         notes = [*scored.given.notes, *scored.scored_note(subject.tokenizer), *report.notes(tables)]
-        files = {FILE: mib_json(graph, found.scores, found.circuit)} if folder and plan.saves else {}
+        files = (
+            {FILE: mib_json(graph, found.scores, found.circuit, asked.split_kv)}
+            if folder and plan.saves
+            else {}
+        )
         return staged.finish(report, tables, [*notes, *scored.given.reading], files)

@@ -131,7 +131,7 @@ def wiring(edges: list[Edge]) -> Figure:
     styles: dict[str, dict[str, Any]] = {
         f"into {words}": {"color": _edge_colour(kind)} for kind, words in _KINDS.items() if kind in kinds
     }
-    styles |= {f"into {_OTHER}": {}, "against the answer": {"linestyle": "--"}}
+    styles |= {f"into {_OTHER}": {}, "a negative score": {"linestyle": "--"}}
     plots.legend(
         figure, styles | ({"shared by": {"color": ink(), "linestyle": ":"}} if "" in kinds else {}), columns=5
     )

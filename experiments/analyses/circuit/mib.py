@@ -10,9 +10,10 @@ from ....metrics.causal.circuits.graph import LOGITS, Circuit, Graph
 from ....models.config import ModelConfig
 from ....models.errors import HeadwiseError
 from ...inputs.circuits import StoredCircuit
-from .plan import MOST_EDGES, Given, shares_kv_heads
+from .plan import MOST_EDGES, Given
 
 FILE = "circuit.json"
+_SPLIT = "split_kv"  # our own key in `cfg`
 
 
 def _sizes(config: ModelConfig) -> dict[str, int]:
@@ -20,14 +21,14 @@ def _sizes(config: ModelConfig) -> dict[str, int]:
     return sizes | {"parallel_attn_mlp": config.parallel_residual, "d_model": config.width}
 
 
-def mib_json(graph: Graph, scores: Float[np.ndarray, " edge"], circuit: Circuit) -> bytes:
+def mib_json(graph: Graph, scores: Float[np.ndarray, " edge"], circuit: Circuit, is_split: bool) -> bytes:
     """Lists every edge with its score; in a graph of over `MOST_EDGES`, only the circuit's."""
     listed = np.arange(graph.size) if graph.size <= MOST_EDGES else np.flatnonzero(circuit)
     kept = set(graph.nodes(circuit).tolist())
     nodes = {each.name: {"in_graph": at in kept} for at, each in enumerate(graph.senders)}
     edges = zip(graph.names(listed), scores[listed].tolist(), circuit[listed].tolist(), strict=True)
     content = {
-        "cfg": _sizes(graph.config),
+        "cfg": _sizes(graph.config) | ({_SPLIT: True} if is_split else {}),
         "nodes": nodes | {LOGITS: {"in_graph": True}},
         "edges": {name: {"score": score, "in_graph": is_kept} for name, score, is_kept in edges},
     }
@@ -40,7 +41,7 @@ def needs_split(stored: StoredCircuit, config: ModelConfig) -> bool:
         int(match[1]) for name in stored.edges if (match := re.search(r"a(\d{1,9})\.h\d+<(k|v|kv)>$", name))
     }
     layers = [config.layer(at) for at in named if at in config.attention_layers]
-    return shares_kv_heads(config) and any(own.kv_heads < own.heads for own in layers)
+    return stored.sizes.get(_SPLIT) is True or any(own.kv_heads < own.heads for own in layers)
 
 
 def in_graph(stored: StoredCircuit, graph: Graph) -> Given:

@@ -1,6 +1,6 @@
 """The options of a search for a circuit, checked and put into the terms of one graph and its pairs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral, Real
@@ -161,8 +161,9 @@ def _sizes(asked: CircuitOptions, graph: Graph) -> list[int] | None:
     """A size beyond the graph's is the whole graph."""
     if (sizes := asked.sizes) is None:
         return None
-    sizes = sizes.lower().replace("all", str(graph.size)) if isinstance(sizes, str) else sizes
-    counts = np.atleast_1d(parse_counts(sizes, "sizes")).tolist()
+    parts = sizes.split(",") if isinstance(sizes, str) else sizes if isinstance(sizes, Iterable) else [sizes]
+    listed = ",".join(str(graph.size if str(each).strip().lower() == "all" else each) for each in parts)
+    counts = np.atleast_1d(parse_counts(listed, "sizes")).tolist()
     if min(counts) < 0:
         raise HeadwiseError(f"a circuit's size cannot be {min(counts)}")
     return sorted({min(count, graph.size) for count in counts})

@@ -9,13 +9,13 @@ import pandas as pd
 from ....metrics.causal.circuits.graph import Circuit
 from ....metrics.statistics.intervals import MIN_FOR_INTERVAL
 from ...report.section import Section
-from ...report.wording import counted, intervals, number, with_interval
+from ...report.wording import counted, intervals, number
 from ...runs.result import Result, Tables
 from ..pair_metrics import metric_words
 from . import drawing
-from .measure import reaches
 from .mib import FILE
 from .plan import SAMPLED, Plan, shares_kv_heads
+from .search import reaches
 
 _METHODS = {"attribution": "one gradient", "integrated": "integrated gradients"}
 _SHOWN = 10  # edges in the report's table
@@ -23,6 +23,12 @@ _SHOWN = 10  # edges in the report's table
 
 def _chosen(tables: Tables) -> pd.Series:
     return tables["faithfulness"][tables["faithfulness"].chosen].iloc[0]
+
+
+def _rounded(tables: Tables) -> pd.DataFrame:
+    """Rounding errors would show as numbers such as −1e-08."""
+    rows = tables["faithfulness"]
+    return rows.assign(**{name: rows[name].round(4) + 0.0 for name in ("faithfulness", "ci_low", "ci_high")})
 
 
 def _gap(tables: Tables) -> float:
@@ -46,6 +52,10 @@ class CircuitReport:
             else f"the {counted(count, 'pair')} that chose it"
         )
 
+    @property
+    def _can_have_intervals(self) -> bool:
+        return len(set(self.plan.groups[self.plan.testing])) >= MIN_FOR_INTERVAL
+
     def finding(self, model: str, tables: Tables) -> str:
         plan, row, (metric, unit) = self.plan, _chosen(tables), metric_words(self.plan.scored.metric)
         gap = _gap(tables) * (-1 if plan.scored.metric == "kl" else 1)
@@ -60,7 +70,7 @@ class CircuitReport:
         sentences = [
             f"In {model}, {which} of {counted(row.edges, 'edge')} and {counted(row.nodes, 'node')}, which is "
             f"{number(100 * row.edges / plan.graph.size)}% of {plan.graph.size:,} edges, has a faithfulness "
-            f"of {with_interval(row.faithfulness, row.ci_low, row.ci_high)} on {self._tested_on}."
+            f"of {intervals(_rounded(tables).query('chosen'), 'faithfulness')[0]} on {self._tested_on}."
         ]
         if not plan.runs_given:
             sentences.append(
@@ -70,12 +80,17 @@ class CircuitReport:
             )
         if pd.notna(chance := row.get("random_faithfulness")):
             sentences.append(f"Random circuits of that size have {number(round(chance, 3) + 0.0)}.")
-        if gap < 0:
+        if pd.isna(row.ci_low) and self._can_have_intervals:
+            sentences.insert(
+                0, f"{model} does not clearly tell these prompts apart, so what follows is unreliable."
+            )
+            about += ", which cannot be told from 0"
+        elif gap < 0:
             about += "; the corrupted prompts score higher, so check that nothing is swapped"
         return " ".join([*sentences, f"{about}."])
 
     def table(self, tables: Tables) -> pd.DataFrame:
-        rows = tables["faithfulness"].round(4)
+        rows = _rounded(tables)
         columns: dict[str, Any] = {name: rows[name].map("{:,}".format) for name in ("size", "edges", "nodes")}
         columns["faithfulness"] = intervals(rows, "faithfulness")
         if "random_faithfulness" in rows:
@@ -90,21 +105,24 @@ class CircuitReport:
             )
         if not plan.is_held_out:
             notes.append("No pair was held out, so faithfulness may be higher than it would be on new pairs.")
-        if len(set(plan.groups[plan.testing])) < MIN_FOR_INTERVAL:
+        if not self._can_have_intervals:
             notes.append(f"An interval needs {MIN_FOR_INTERVAL} different pairs to test on.")
-        elif pd.notna(row.faithfulness) and pd.isna(row.ci_low):
-            notes.append("The gap cannot be told from 0, so faithfulness is unreliable and has no interval.")
         if plan.runs_given and (dropped := row["size"] - row.edges):
             notes.append(
                 f"Left out: {counted(dropped, 'edge')} of nodes that have no edge in or no edge out."
             )
-        if plan.asked.split_kv:
-            notes.append("Each head has edges into keys and values of its own, as in MIB.")
-        elif shares_kv_heads(plan.graph.config):
+        if not plan.asked.split_kv and shares_kv_heads(plan.graph.config):
             notes.append(
                 "A KV head is one receiver for all its heads. To compare with a model that shares none, or "
                 "to open the circuit in MIB's tools, give --split-kv."
             )
+        elif row.edges_by_head != row.edges:
+            notes.append(
+                "Some heads share a receiver that cannot be split. With an edge counted for each head that "
+                f"reads it, as in MIB, the circuit has {row.edges_by_head:,}."
+            )
+        elif plan.asked.split_kv:
+            notes.append("Edges into keys and values are counted for each head, as in MIB.")
         if not plan.runs_given and len(tables["edges"]) < plan.graph.size:
             notes.append(
                 f"edges.csv has the {len(tables['edges']):,} largest scores, and {FILE} only the circuit's."

@@ -69,11 +69,11 @@ def patch(
     from .report import PatchingReport
 
     method, metric = asked.method, chosen_metric(asked.metric, model.code)
-    names, receivers = parse_sites(asked.site), parse_receivers(asked.into)
+    names = parse_sites(asked.site)
     check_choices(asked)
     require_columns(given := prompts.load_pairs(pairs, model.model), metric)
     subject = model.open()
-    layers = subject.layers(asked.layers)
+    layers, receivers = subject.layers(asked.layers), parse_receivers(asked.into, subject.config.layers)
     sites = sites_with_layers(subject.config, names, layers, receivers)
     needs_equal = equal_lengths_for("pattern" * ("pattern" in sites), method == "integrated")
     reading = {"answer_space": pairs.answer_space, "bos": bos, "needs_equal": needs_equal}

@@ -88,7 +88,7 @@ def measure_patching(
                 model, f"estimating {site}", estimated_patches, site=site, layers=layers, **options
             )
         by_row = by_row or _of_intact_runs(plan, *np.array(scores, np.float64))
-        by_pair, gaps = values.reshape(len(values), -1), by_row["gap"]
+        by_pair, gaps = values.reshape(len(values), -1), plan.gaps(by_row)
         table = positions.labelled(site, cells.to_frame(index=False)).join(summary(by_pair, gaps))
         if plan.method != "exact" and plan.check:
             covered = well_covered(table[positions.is_patched(table)], len(distinct))
@@ -112,14 +112,13 @@ def measure_patching(
     if not all(pair.is_equal for pair in positions.pairs):
         layers = sorted({layer for each in plan.sites.values() for layer in each})
         streams = exactly("patching the aligned stream", "residual", [Patch(layer) for layer in layers])
-        tables["aligned"] = pd.DataFrame({"layer": layers}).join(summary(streams[0], by_row["gap"]))
+        tables["aligned"] = pd.DataFrame({"layer": layers}).join(summary(streams[0], plan.gaps(by_row)))
     return tables
 
 
 def _of_intact_runs(
     plan: Plan, clean: np.ndarray, corrupted: np.ndarray, *embeddings: np.ndarray
 ) -> dict[str, np.ndarray]:
-    """The gap goes from the run that is patched to the other."""
-    gap = clean - corrupted if plan.direction == "restore" else corrupted - clean
-    columns = {"clean_metric": clean, "corrupted_metric": corrupted, "gap": gap}
+    columns = {"clean_metric": clean, "corrupted_metric": corrupted}
+    columns["gap"] = plan.gaps(columns).values
     return columns | ({"integrated_gap": embeddings[0]} if plan.method == "integrated" else {})

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Any
 
 from ....metrics.causal.patching.estimates import check_estimate
 from ....metrics.causal.patching.pairs import DIRECTIONS
@@ -18,6 +19,7 @@ from ....models.config import ModelConfig
 from ....models.errors import HeadwiseError, parse_choice
 from ...inputs.lists import Names, format_numbers, parse_heads, parse_numbers
 from ..layers import left_out, named_layers
+from ..pair_metrics import Gaps
 from .command import PatchOptions
 
 METHODS = ("exact", "attribution", "integrated")
@@ -34,6 +36,11 @@ class Plan(PatchOptions):
     receivers: Receivers | None
     bos: int | None
     seed: int
+
+    def gaps(self, pairs: Any) -> Gaps:
+        """From the run that is patched to the other, by the columns `clean_metric` and `corrupted_metric`."""
+        ends = pairs["corrupted_metric"], pairs["clean_metric"]
+        return Gaps.of(self.metric, *(ends if self.direction == "restore" else ends[::-1]))
 
     def options(self) -> dict[str, object]:
         """For the run's record, without what the method does not use."""
@@ -68,20 +75,20 @@ def parse_sites(asked: Names) -> list[str]:
     return list(dict.fromkeys(parse_choice(name, "site", PATCH_SITES) for name in names))
 
 
-def parse_receivers(asked: str | None) -> Receivers | None:
+def parse_receivers(asked: str | None, layers: int) -> Receivers | None:
     """Reads `logits`, or a list as `q:9.6,9.9,k:10.0,ffn:11`, in which a site holds until the next."""
     if asked is None or (asked := str(asked).strip().lower()) == LOGITS:
         return asked
     receivers, site = [], ""
     for part in asked.split(","):
-        named, _, head = part.rpartition(":")
-        if not (site := named.strip() or site):
+        before, _, head = part.rpartition(":")
+        if not (site := before.strip() or site):
             raise HeadwiseError(
                 f"cannot read --into {asked!r:.60}; write logits, or a list as q:9.6,9.9,k:10.0,ffn:11"
             )
         if is_ffn(site):
-            layers = parse_numbers(head.replace("all", ""), "layer", range(1000), "no model has so many")
-            receivers += [Receiver(site, layer) for layer in layers]
+            named = parse_numbers(head, "layer", range(layers), f"the model has layers 0-{layers - 1}")
+            receivers += [Receiver(site, layer) for layer in named]
         elif site in ("q", "k", "v"):
             receivers += [Receiver(site, *each) for each in parse_heads(head)]
         else:
@@ -109,7 +116,7 @@ def sites_with_layers(
             raise HeadwiseError(f"there is no site {name}, since {cause}")
         if not (wanted := [layer for layer in layers if layer in present]):
             raise HeadwiseError(f"only the layers {format_numbers(present)} have the site {name}")
-        if not (wanted := [layer for layer in wanted if layer in sending_layers(config, into)]):
+        if not (wanted := [layer for layer in wanted if layer in sending_layers(config, name, into)]):
             raise HeadwiseError("a path needs a sender in a layer below a receiver, and none of --layers is")
         depth = config.ffn_depth if name in ("ffn-output", "neuron") else 1
         sites |= {f"{name}-{at}" if at else name: wanted for at in range(depth)}

@@ -21,7 +21,7 @@ from ...report.wording import (
     with_interval,
 )
 from ...runs.result import Result, Tables
-from ..pair_metrics import ROUNDING, has_gap, metric_words
+from ..pair_metrics import Gaps, metric_words
 from . import figures
 from .plan import Plan, receivers_text
 from .tables import KEYS, well_covered
@@ -106,13 +106,16 @@ class PatchingReport:
         )
         return share if self.plan.method == "exact" else f"estimated {share}"
 
+    def _all_gaps(self, tables: Tables) -> Gaps:
+        return self.plan.gaps(tables["pairs"][tables["pairs"].counted])
+
     def finding(self, model: str, tables: Tables) -> str:
         plan, gaps, site = self.plan, _gaps(tables), next(iter(self.plan.sites))
         # From the worse prompt to the better one, in either direction; and a KL falls on that way.
         signed = gaps * (1 if (plan.direction == "restore") != (plan.metric == "kl") else -1)
         gap, low, high = ratio_of_means(signed[:, None], np.ones((len(gaps), 1)))[:, 0]
         size = f"{with_interval(gap, low, high)} {self._unit}, over {counted(len(gaps), 'pair')}"
-        if not has_gap(gaps):
+        if not self._all_gaps(tables).exists:
             return (
                 f"In {model}, the gap between clean and corrupted prompts is {size}, which is near 0: on the "
                 "whole the model treats them alike, so there is nothing to restore. Check that each answer "
@@ -124,7 +127,7 @@ class PatchingReport:
         elif gap < 0:
             about += "; the corrupted prompts favour the answer more, so check that nothing is swapped"
         rows = _shown(tables, site).dropna(subset="restored")
-        if not (rows.effect.abs() > ROUNDING).any():
+        if not (rows.effect.abs() > self._all_gaps(tables).rounding).any():
             return (
                 f"In {model}, none of the {_site_words(site)} that were patched moves the gap between clean "
                 f"and corrupted prompts. {about}."
@@ -180,7 +183,7 @@ class PatchingReport:
             notes.append(f"An interval needs {MIN_FOR_INTERVAL} different pairs.")
         if len(well_covered(patching, len(gaps))) < len(patching):
             notes.append("Positions that few pairs have are only in the tables, with their number of pairs.")
-        if has_gap(gaps) and abs(gaps.mean()) < _SMALL_GAP:
+        if self._all_gaps(tables).exists and abs(gaps.mean()) < _SMALL_GAP:
             notes.append(
                 f"The gap is small, {number(gaps.mean())} {self._unit}, so a large share may mean little."
             )
@@ -219,7 +222,7 @@ class PatchingReport:
                 + "."
                 for site, rows in by_site
             ]
-        if "integrated_gap" in (pairs := tables["pairs"]) and has_gap(_gaps(tables)):
+        if "integrated_gap" in (pairs := tables["pairs"]) and self._all_gaps(tables).exists:
             error = (pairs.integrated_gap - pairs.gap).abs().mean() / pairs.gap.abs().mean()
             advice = " Raise --steps." if error > _INCOMPLETE else ""
             notes.append(
@@ -231,7 +234,9 @@ class PatchingReport:
         tables, plan = result.tables, self.plan
         into, source = ("corrupted", "clean") if plan.direction == "restore" else ("clean", "corrupted")
         column, label = (
-            ("restored", self._share) if has_gap(_gaps(tables)) else ("effect", f"effect ({self._unit})")
+            ("restored", self._share)
+            if self._all_gaps(tables).exists
+            else ("effect", f"effect ({self._unit})")
         )
         text = (
             f"Each part is patched alone, from the {source} run into the {into} one, and the model is then "

@@ -11,7 +11,7 @@ from ....metrics.causal.patching.pairs import Aligned
 from ....metrics.engine.units import patch_site
 from ....metrics.statistics.intervals import MIN_FOR_INTERVAL, ratio_of_means
 from ....weights.tokenizers.tokenizer import Tokenizer
-from ..pair_metrics import ROUNDING, has_gap, least_gap
+from ..pair_metrics import Gaps
 
 MOST_EFFECTS = 2_000_000  # rows of `effects` for each site
 KEYS = ["site", "layer", "unit", "position"]
@@ -63,7 +63,7 @@ def well_covered(table: pd.DataFrame, pairs: int) -> pd.DataFrame:
     return table[table.pairs >= min(MIN_FOR_INTERVAL, -(-pairs // 2), table.pairs.max())]
 
 
-def summary(effects: Float[np.ndarray, "pair patch"], gaps: Float[np.ndarray, " pair"]) -> pd.DataFrame:
+def summary(effects: Float[np.ndarray, "pair patch"], gaps: Gaps) -> pd.DataFrame:
     """For each patch, over the pairs that have it: the mean effect, and that over their mean gap.
 
     There is no share of a gap that is near 0, or that points the other way than that of all pairs.
@@ -71,18 +71,18 @@ def summary(effects: Float[np.ndarray, "pair patch"], gaps: Float[np.ndarray, " 
     blocks = np.array_split(effects, -(-effects.size // _VALUES_AT_ONCE) or 1, axis=1)
     effect, restored = (
         np.hstack([ratio_of_means(block, each[:, None]) for block in blocks]) + 0.0  # no −0
-        for each in (np.ones_like(gaps), gaps)
+        for each in (np.ones_like(gaps.values), gaps.values)
     )
     is_counted = ~np.isnan(effects)
     counts = is_counted.sum(0)
-    summed_gaps = np.einsum("p,pc->c", gaps * np.sign(gaps.mean()), is_counted)
-    restored[:, (summed_gaps <= counts * least_gap(gaps)) | (not has_gap(gaps))] = np.nan
+    summed_gaps = np.einsum("p,pc->c", gaps.values * np.sign(gaps.values.mean()), is_counted)
+    restored[:, (summed_gaps <= counts * gaps.least) | (not gaps.exists)] = np.nan
     columns = {"effect": effect[0], "restored": restored[0], "ci_low": restored[1], "ci_high": restored[2]}
     return pd.DataFrame(columns | {"effect_ci_low": effect[1], "effect_ci_high": effect[2], "pairs": counts})
 
 
 def with_checks(
-    table: pd.DataFrame, chosen: pd.Series, exact: Float[np.ndarray, "pair check"], gaps: np.ndarray
+    table: pd.DataFrame, chosen: pd.Series, exact: Float[np.ndarray, "pair check"], gaps: Gaps
 ) -> pd.DataFrame:
     checks = summary(exact, gaps)[["effect", "restored", "ci_low", "ci_high"]].set_axis(chosen.index)
     return table.assign(checked=chosen).join(checks.add_prefix("exact_"))
@@ -108,13 +108,13 @@ def checks_table(patching: pd.DataFrame) -> pd.DataFrame:
 def effects_table(
     table: pd.DataFrame,
     effects: Float[np.ndarray, "distinct patch"],
-    gaps: Float[np.ndarray, " distinct"],
+    gaps: Gaps,
     copies: Int[np.ndarray, " pair"],
 ) -> pd.DataFrame:
     """A row for each pair and each row of `table`; or, if those are too many, each of its largest effects."""
     kept = table.effect.abs().nlargest(max(MOST_EFFECTS // len(copies), 1)).index.sort_values()
     values = effects[np.ix_(copies, kept.to_numpy())]
-    own_gaps = np.where(np.abs(gaps) > ROUNDING, gaps, np.nan)[copies, None]
+    own_gaps = np.where(np.abs(gaps.values) > gaps.rounding, gaps.values, np.nan)[copies, None]
     rows = table[KEYS].loc[np.tile(kept, len(copies))].reset_index(drop=True)
     rows.insert(0, "pair", np.arange(len(copies)).repeat(len(kept)))
     rows = rows.assign(effect=values.ravel(), restored=(values / own_gaps).ravel() + 0.0)

@@ -11,6 +11,7 @@ import numpy as np
 import tokenizers
 from jaxtyping import Bool, Float, Int
 
+from ....metrics.causal.patching.pairs import PromptPair
 from ....models.config import ModelConfig
 from ....weights.tokenizers.tokenizer import Tokenizer
 from ...analyses.corpus import TEXTS_FILE
@@ -153,8 +154,8 @@ class Data(ABC):
         """Returns minimal pairs that a model of this data can read."""
         return read_minimal_pairs(None)
 
-    def prompt_pairs(self) -> PromptPairs:
-        """Returns clean and corrupted prompts that a model of this data can read."""
+    def prompt_pairs(self) -> PromptPairs | list[PromptPair]:
+        """Returns clean and corrupted prompts that a model of this data can read, as texts or as ids."""
         return read_pairs(None)
 
     def tokenizer(self, config: ModelConfig) -> Tokenizer:

@@ -2,20 +2,30 @@
 
 import json
 from abc import abstractmethod
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import tokenizers
 from scipy.special import softmax
 
+from ....metrics.causal.patching.pairs import PromptPair
 from ....models.errors import HeadwiseError
 from ...analyses.corpus import PAIRS_FILE, SCORED_FILE
 from ...inputs.minimal_pairs import MinimalPairs
-from ...inputs.prompt_pairs import PAIR_COLUMNS, PromptPairs, read_pairs
+from ...inputs.prompt_pairs import PAIR_COLUMNS
 from ...inputs.stimuli import Stimuli
 from ..settings import DataSettings
-from .base import PROBED_TEXTS, Batch, Data, Samples, Split, as_texts, inputs_and_labels, word_tokenizer
+from .base import (
+    NO_LABEL,
+    PROBED_TEXTS,
+    Batch,
+    Data,
+    Samples,
+    Split,
+    as_texts,
+    inputs_and_labels,
+    word_tokenizer,
+)
 
 _STREAMS = ("training", "validation", "test")
 _MOST_PAIRS = 128
@@ -60,39 +70,47 @@ class Task(Data):
             arrays = {"tokens": test.tokens, "scored": test.scored.astype(int), "labels": test.labels}
             scored = {name: each[:PROBED_TEXTS].tolist() for name, each in arrays.items() if each is not None}
             files[SCORED_FILE] = json.dumps(scored, separators=(",", ":"))
-        if pairs := self._pairs_of_prompts():
-            files[PAIRS_FILE] = pd.DataFrame(pairs, columns=PAIR_COLUMNS).to_csv(
+        pairs = self._pairs_of_prompts() if self.has_answers else []
+        # Id 0 cannot be spelled.
+        spelled = [
+            [" ".join(self.words[token] for token in ids) for ids in pair]
+            for pair in pairs
+            if all(map(all, pair))
+        ]
+        if spelled:
+            files[PAIRS_FILE] = pd.DataFrame(spelled, columns=PAIR_COLUMNS).to_csv(
                 index=False, lineterminator="\n"
             )
         return files
 
-    def _pairs_of_prompts(self) -> list[list[str]]:
+    def _pairs_of_prompts(self) -> list[PromptPair]:
         """Returns held-out sequences two by two, up to one position, at which their answers differ.
 
         That position is the one that most sequences score; of several such, the last.
         """
         inputs, labels = inputs_and_labels(self.held_out("test"), self.bos, self.positions)
-        # Id 0 cannot be spelled.
-        is_usable = (
-            (labels[:, 1:] > 0) & (np.minimum.accumulate(inputs[:, 1:], axis=1) > 0) & self.has_answers
-        )
-        end = is_usable.shape[1] - is_usable.sum(0)[::-1].argmax()
+        end = labels.shape[1] - 1 - (labels[:, :0:-1] != NO_LABEL).sum(0).argmax()
         classes, waiting, pairs = self.classes()[labels[:, end]], [], []
-        for row in np.flatnonzero(is_usable[:, end - 1]):
+        for row in np.flatnonzero(labels[:, end] != NO_LABEL):
             if not waiting or classes[row] == classes[waiting[-1]]:
                 waiting.append(row)
-                continue
-            rows = [waiting.pop(), row]
-            texts = [" ".join(self.words[token] for token in inputs[each, 1 : end + 1]) for each in rows]
-            pairs += [[*texts, *(self.words[labels[each, end]] for each in rows)]] * (texts[0] != texts[1])
-        return pairs[:_MOST_PAIRS]
+            else:
+                rows = [waiting.pop(), row]
+                pairs.append(
+                    PromptPair(*inputs[rows, 1 : end + 1].tolist(), *labels[rows, end, None].tolist())
+                )
+        return [pair for pair in pairs if pair.clean != pair.corrupted][:_MOST_PAIRS]
 
-    def prompt_pairs(self) -> PromptPairs:
+    def prompt_pairs(self) -> list[PromptPair]:
+        if not self.has_answers:
+            raise HeadwiseError(
+                f"{self.name} has no answers to make pairs of; give it labels, or a mask of scored tokens"
+            )
         if not (pairs := self._pairs_of_prompts()):
             raise HeadwiseError(
                 f"{self.name} has no two held-out sequences with different answers at one position"
             )
-        return replace(read_pairs(pairs), source=self.name)
+        return pairs
 
     def stimuli(self) -> Stimuli:
         raise HeadwiseError(f"{self.name} has no garden paths; train on the grammar task or on text")

@@ -169,6 +169,17 @@ class Graph:
         """The senders that have an edge in it."""
         return np.unique(self.ends[0, circuit])
 
+    def edges_by_head(self, circuit: Circuit) -> int:
+        """Its size as MIB counts: an edge into a shared receiver is one for each head that reads it."""
+        kept = set(self.nodes(circuit).tolist())
+        counts = [
+            len(kept.intersection(each.serves)) * (2 if each.kind == "kv" else 1)
+            if each.name[0] == "a"
+            else 1
+            for each in self.receivers
+        ]
+        return int(np.take(counts, self.ends[1, circuit]).sum())
+
 
 def _senders(config: ModelConfig, layer: int) -> list[Sender]:
     own, ffn = config.layer(layer), f"m{layer}"

@@ -19,7 +19,7 @@ from ....models.errors import HeadwiseError
 from ....models.layers import contract
 from ....models.layout import Layout
 from ....models.stream import Bundle, Stream, residual_of
-from ...engine.batching import Progress, batches, collect, padded, require_finite
+from ...engine.batching import Progress, batches, collect, padded
 from ...engine.caching import Cache
 from ...engine.stage import Captured, Tails
 from ..patching.intact import BoundMetric, score_of
@@ -75,7 +75,7 @@ def run_circuits(
     found, scores = np.zeros((len(pairs), len(masks))), np.zeros((len(pairs), 2))
     done = 0
     for (numbers, chosen), values in collect(calls(), job.cache(cache, "circuits")):
-        scores[numbers], values = np.split(require_finite(values[: len(numbers)]), [2], axis=1)
+        scores[numbers], values = np.split(job.finite(values[: len(numbers)]), [2], axis=1)
         found[np.ix_(numbers, chosen)] = values[:, : len(chosen)]
         if progress is not None:
             progress((done := done + len(numbers) * len(chosen)) / found.size)

@@ -16,7 +16,7 @@ from ....models.errors import HeadwiseError
 from ....models.layers import contract
 from ....models.layout import Layout
 from ....models.stream import Bundle, Stream, residual_of
-from ...engine.batching import Progress, batches, collect, require_finite
+from ...engine.batching import Progress, batches, collect
 from ...engine.caching import Cache
 from ...engine.passes import run_layers
 from ...engine.stage import Tails
@@ -81,9 +81,14 @@ def edge_scores(
     for count, values in collect(
         parts, job.cache(cache, "edges", repr(steps)), lambda each: each[job.graph.is_edge]
     ):
-        total += require_finite(values)
+        total += job.finite(values)
         if progress is not None:
             progress((done := done + count) / len(pairs))
+    if callable(metric) and not total.any():
+        raise HeadwiseError(
+            "the metric's gradient is 0 everywhere, so no edge can be scored; a rank or an accuracy has "
+            "none, so use a smooth function of the logits"
+        )
     return total / (-len(pairs) if metric == "kl" else len(pairs))
 
 

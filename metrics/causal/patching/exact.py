@@ -101,7 +101,7 @@ def _calls(
         is_run = table[:, 2] >= -max(job.pairs[each].suffix for each in band)
         by_layer = {
             layer: numbers.tolist()
-            for layer in sending_layers(config, into)
+            for layer in sending_layers(config, job.site, into)
             if (numbers := np.flatnonzero(is_run & (table[:, 0] == layer))).size
         }
         counts = [len(each) for each in by_layer.values()] or [1]

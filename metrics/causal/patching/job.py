@@ -110,9 +110,16 @@ class PairJob:
             key = f"{zlib.crc32(repr((numbers, shape)).encode()):08x}-{numbers[0]}"
             yield PairCall(numbers, [self.pairs[each] for each in padded(numbers, size)], variants, key)
 
+    def finite(self, values: np.ndarray) -> np.ndarray:
+        if callable(self.metric) and not np.isfinite(values).all():
+            raise HeadwiseError(
+                "your metric, or its gradient, is NaN or infinite; check its logs and divisions"
+            )
+        return require_finite(values)
+
     def result(self, effects: np.ndarray, scores: Float[np.ndarray, "pair 2"]) -> Patched:
         """`scores` are those of the prompt that is patched, and of the donor."""
-        require_finite(scores)
+        self.finite(scores)
         return Patched(effects, *(scores.T[::-1] if self.direction == "restore" else scores.T))
 
 
@@ -129,7 +136,7 @@ class Patching(PairJob):
         is_integrated: bool = False,
         **options: Any,
     ) -> None:
-        self.units = patch_site(site)
+        self.site, self.units = site, patch_site(site)
         if missing := set(layers) - set(self.units.layers_in(model.config)):
             raise HeadwiseError(f"the model has no site {site} in a layer {min(missing)}")
         # The prompts may choose other experts, so such a patch is made where the experts have been summed.

@@ -70,9 +70,11 @@ def received_sites(into: Receivers | None, layer: int | None = None) -> tuple[st
     return tuple(sorted(set(map(_tapped, reached))))
 
 
-def sending_layers(config: ModelConfig, into: Receivers | None) -> range:
+def sending_layers(config: ModelConfig, sender: str, into: Receivers | None) -> range:
     """The layers from which a patch can reach a receiver. A head reaches its own layer's FFN."""
-    return range(max((layer + is_ffn(site) for site, layer, _ in _listed(into)), default=config.layers))
+    is_in_ffn = sender.startswith(("ffn", "neuron", "expert", "routing"))
+    reach = (layer + (is_ffn(site) and not (is_in_ffn and site == "ffn")) for site, layer, _ in _listed(into))
+    return range(max(reach, default=config.layers))
 
 
 def along_paths(

@@ -9,15 +9,17 @@ from browser import assert_displays_well, opened
 from command_line import assert_refused, in_this_process
 from plain_circuits import plain_circuit
 from plain_patching import PlainPair
-from tiny import checkpoint_folder
+from tiny import byte_level_tokenizer, checkpoint_folder, variant
 
 from headwise.experiments import circuit, study
 from headwise.experiments.inputs.prompt_pairs import read_pairs
 from headwise.experiments.training.data.labelled_tasks import MQAR
+from headwise.experiments.training.data.own_task import OwnTask
 from headwise.experiments.training.settings import DataSettings
 from headwise.metrics import PromptPair
 from headwise.models import HeadwiseError
-from headwise.weights import load_model, load_tokenizer
+from headwise.models.own_code import Own
+from headwise.weights import Tokenizer, load_model, load_tokenizer
 
 PAIRS = [
     (f"{start} a of the", f"{start} b of the", "a", "the")
@@ -174,6 +176,45 @@ def test_bad_input_is_refused_before_anything_is_written(options, cause, tiny_fo
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
+def test_keys_that_layers_share_are_split_by_head_read_back_and_counted_for_each_reader(tmp_path):
+    model = variant("llama", kv_from=(0, 0))
+    options = {"tokenizer": Tokenizer(byte_level_tokenizer(), model.config), "random": 0}
+    saved = circuit(model, PAIRS, split_kv=True, sizes=["all"], check=0, out=tmp_path, **options)
+    [row] = saved["faithfulness"].itertuples()
+    assert (row.edges, row.edges_by_head) == (18 + 7 + 6 * 8 + 14 + 15, 18 + 12 + 7 + 6 * 8 + 14 + 15)
+    assert any("cannot be split" in note for note in saved.notes)
+    assert kept_edges(circuit(model, PAIRS, circuit=tmp_path / "circuit.json", **options)) == kept_edges(
+        saved
+    )
+
+
+@pytest.mark.slow
+def test_a_metric_in_small_units_has_a_gap_and_one_with_no_gradient_is_refused(found, tiny_folder):
+    def scaled(logits, pair):
+        return 1e-6 * (logits[pair["answer"]] - logits[pair["foil"]])
+
+    small = circuit(tiny_folder, PAIRS, metric=scaled, sizes=found["faithfulness"]["size"], **QUICK)
+    np.testing.assert_allclose(
+        small["faithfulness"].faithfulness, found["faithfulness"].faithfulness, atol=1e-3
+    )
+    with pytest.raises(HeadwiseError, match="gradient is 0 everywhere"):
+        circuit(tiny_folder, PAIRS, metric=lambda logits, pair: (logits < logits[pair["answer"]]).mean())
+
+
+def test_a_task_whose_ids_include_0_has_pairs_but_no_file_of_them():
+    def first_bit(rng, count):
+        bits = rng.integers(2, size=(count, 4))
+        return {"tokens": bits, "labels": np.where(np.arange(4)[None] == 3, bits[:, :1], -1)}
+
+    task = OwnTask(DataSettings(task=Own(first_bit)))
+    assert {(each.clean[0], *each.answer, *each.foil) for each in task.prompt_pairs()} == {
+        (0, 0, 1),
+        (1, 1, 0),
+    }
+    assert "held-out-pairs.csv" not in task.samples()
+
+
 def test_the_command_refuses_a_post_norm_model(tmp_path):
     folder = checkpoint_folder(tmp_path / "opt", "opt-350m", tokenizer=True)
     assert_refused(in_this_process("circuit", folder, cwd=tmp_path), "post-norm")
@@ -183,7 +224,7 @@ def test_a_tasks_pairs_end_at_a_query_whose_value_is_the_answer(tmp_path):
     task = MQAR(DataSettings(task="mqar", length=16, pairs=2, vocab_size=16))
     (tmp_path / "pairs.csv").write_text(task.samples()["held-out-pairs.csv"])
     pairs = read_pairs(tmp_path / "pairs.csv").pairs
-    assert [each[:4] for each in pairs] == [each[:4] for each in task.prompt_pairs().pairs]
+    assert [task.words[each.answer[0]] for each in task.prompt_pairs()] == [each.answer for each in pairs]
     assert len(pairs) > 50
     for pair in pairs:
         assert pair.answer != pair.foil

@@ -146,6 +146,8 @@ def test_the_users_metric_gets_the_pairs_sets_and_numbers_from_python_and_from_a
             "row 1: the answer and the foil have the same token",
         ),
         ({"answer": []}, {}, "a list of texts"),
+        ({}, {"metric": lambda logits, pair: logits[0] / 0}, "your metric, or its gradient, is NaN"),
+        ({}, {"site": "ffn-output", "into": "ffn:0"}, "a sender in a layer below"),
         ({}, {"metric": lambda logits, pair: logits}, "must return one number"),
         (
             {},
@@ -157,6 +159,14 @@ def test_the_users_metric_gets_the_pairs_sets_and_numbers_from_python_and_from_a
 def test_what_cannot_be_scored_is_refused(changes, options, cause, tiny_folder):
     with pytest.raises(HeadwiseError, match=cause):
         patch(tiny_folder, [ROWS[0] | changes], **options)
+
+
+@pytest.mark.parametrize("cell", ["[53, 54]", "['x' 'y']", "['x']", "[53 54]"])
+def test_a_cell_that_may_be_a_list_or_a_text_is_refused_but_in_a_list_of_one(cell, tmp_path):
+    pd.DataFrame([{"clean": "a", "answer": cell}]).to_csv(tmp_path / "pairs.csv")
+    with pytest.raises(HeadwiseError, match="row 2: cannot tell whether"):
+        read_pairs(tmp_path / "pairs.csv")
+    assert read_pairs([("a", "b", [cell])]).pairs[0].answer == cell
 
 
 def test_the_lens_refuses_sets(tiny_folder):
