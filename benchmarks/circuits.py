@@ -141,8 +141,10 @@ def main(scratch: Path) -> None:
 
     peaks = {}
     for count in (PAIRS, 8 * PAIRS):
-        table_of_pairs(count).to_json(path := scratch / f"{count}.jsonl", orient="records", lines=True)
-        options = ["--pairs", path, "--no-answer-space", "--sizes", 200, "--check", 0, "--test-share", 0]
+        _, _, answers, foils = zip(*token_pairs(count), strict=True)
+        table = table_of_pairs(count).assign(answer=answers, foil=foils)
+        table.to_json(path := scratch / f"{count}.jsonl", orient="records", lines=True)
+        options = ["--pairs", path, "--answer-ids", "--sizes", 200, "--check", 0, "--test-share", 0]
         peaks[count] = run([HEADWISE, "circuit", GPT2, *options, "--out", scratch / str(count)])
     for model in (GPT2, SMOLLM2, GRANITE):
         peaks[model] = run([HEADWISE, "circuit", model, "--out", scratch / model])
