@@ -11,7 +11,9 @@ import pandas as pd
 from jaxtyping import Float
 
 from ...metrics.causal.patching.pairs import METRICS, PairMetric, PromptPair, align, refusal
+from ...models.config import ModelConfig
 from ...models.errors import HeadwiseError, parse_choice
+from ...models.own_parts import own_parts
 from ...weights.files.supplied_code import Code, as_own, named, read_code
 from ...weights.tokenizers.tokenizer import Tokenizer
 from ..inputs.prompt_pairs import PromptPairs
@@ -53,6 +55,11 @@ class Gaps(NamedTuple):
     def exists(self) -> bool:
         """Whether the mean is far enough from 0 to take shares of."""
         return bool(abs(self.values.mean()) > self.least)
+
+
+def shares_prefixes(config: ModelConfig) -> bool:
+    """Whether an estimate of memory may count on a pair's common prefix being computed once."""
+    return not (own_parts(config) or config.mixers or config.canon)
 
 
 def to_check(estimates: pd.Series, count: int, seed: int) -> pd.Series:

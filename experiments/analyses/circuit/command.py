@@ -90,7 +90,7 @@ def circuit(
     inputs = prompts.pairs_input(scored.given, scored.tokens, scored.bos)
     inputs |= {"circuit": (stored.source, stored.edges)} if stored else {}
     with start_analysis("circuit", subject, run, plan.options(), inputs, plan.table_names()) as staged:
-        if (folder := staged.job.folder) and plan.saves:
+        if (folder := staged.job.folder) and not plan.runs_given:
             folder.reserve(FILE)
         found = find_circuit(replace(staged, config=config, load=lambda: prepare(staged.load())), plan)
         tables = found.tables
@@ -101,7 +101,7 @@ def circuit(
         notes = [*scored.given.notes, *scored.scored_note(subject.tokenizer), *report.notes(tables)]
         files = (
             {FILE: mib_json(graph, found.scores, found.circuit, asked.split_kv)}
-            if folder and plan.saves
+            if folder and not plan.runs_given
             else {}
         )
         return staged.finish(report, tables, [*notes, *scored.given.reading], files)

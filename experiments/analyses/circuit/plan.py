@@ -1,7 +1,7 @@
 """The options of a search for a circuit, checked and put into the terms of one graph and its pairs."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from numbers import Integral, Real
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from ....models.own_parts import own_parts
 from ....weights.merging.pooling import regrouped, with_kv_heads
 from ...inputs.lists import parse_counts
 from ...runs.subject import Subject
-from ..pair_metrics import ScoredPairs
+from ..pair_metrics import ScoredPairs, shares_prefixes
 from .command import CircuitOptions
 
 METHODS = ("integrated", "attribution")
@@ -59,10 +59,6 @@ class Plan:
     def runs_given(self) -> bool:
         """Whether the one circuit that is run is the file's own."""
         return self.given is not None and self.sizes is None
-
-    @property
-    def saves(self) -> bool:
-        return not self.runs_given
 
     @property
     def is_held_out(self) -> bool:
@@ -152,9 +148,7 @@ def make_plan(
             else "has a score, which --sizes needs"
         )
         raise HeadwiseError(f"{given.source}: no edge {cause}")
-    return Plan(
-        replace(asked, metric=scored.metric), graph, scored, seed, sizes, groups, choosing, testing, given
-    )
+    return Plan(asked, graph, scored, seed, sizes, groups, choosing, testing, given)
 
 
 def _sizes(asked: CircuitOptions, graph: Graph) -> list[int] | None:
@@ -173,8 +167,7 @@ def require_memory(subject: Subject, plan: Plan) -> None:
     graph, asked, config = plan.graph, plan.asked, plan.graph.config
     pairs = [align(pair, plan.scored.bos, "corrupt") for pair in plan.scored.tokens]
     longest = max(pair.lengths[0] for pair in pairs)
-    shares_prefix = not (own_parts(config) or config.mixers or config.canon)
-    tail = max(pair.lengths[0] - shares_prefix * pair.prefix for pair in pairs)
+    tail = max(pair.lengths[0] - shares_prefixes(config) * pair.prefix for pair in pairs)
     kept, in_layer = slot_bytes(graph, longest)
     circuits = max(
         len(plan.sizes or ()) * asked.random, 15 * asked.random, len(plan.sizes or ()), 2 * asked.check

@@ -12,11 +12,10 @@ from ....metrics.causal.patching.pairs import PromptPair, align
 from ....metrics.engine.batching import token_bytes
 from ....metrics.engine.units import patch_site
 from ....models.config import ModelConfig
-from ....models.own_parts import own_parts
 from ....weights.tokenizers.tokenizer import Tokenizer
 from ...runs.stages import Measured, run_metric
 from ...runs.subject import Subject
-from ..pair_metrics import ScoredPairs, to_check
+from ..pair_metrics import ScoredPairs, shares_prefixes, to_check
 from .plan import Plan
 from .tables import MOST_EFFECTS, Positions, checks_table, effects_table, summary, well_covered, with_checks
 
@@ -44,7 +43,7 @@ def _kept_bytes(config: ModelConfig, plan: Plan, tokens: list[PromptPair]) -> in
     """What one pair takes beside a pass: each layer's change, and for patterns the whole matrices."""
     pairs = [align(pair, plan.bos, plan.direction) for pair in tokens]
     heads, neurons = (max(getattr(own, size) for own in config.each_layer) for size in ("heads", "ffn_width"))
-    prefix = 0 if own_parts(config) or config.mixers or config.canon else min(pair.prefix for pair in pairs)
+    prefix = min(pair.prefix for pair in pairs) if shares_prefixes(config) else 0
     keys = max(max(pair.lengths) for pair in pairs)
     tail = keys - prefix
     floats = tail * config.layers * max(2 * config.width, neurons * ("neuron" in plan.sites))

@@ -78,7 +78,8 @@ def align(pair: PromptPair, bos: int | None, direction: str) -> Aligned:
     suffix = len(patched) - prefix
     if len(patched) != len(donor):
         suffix = common_length(patched[prefix:][::-1], donor[prefix:][::-1])
-    return Aligned(patched, donor, pair.ids[2], pair.ids[3], prefix, suffix, pair)
+    answer, foil = pair.ids[2:]
+    return Aligned(patched, donor, answer, foil, prefix, suffix, pair)
 
 
 def refusal(pair: Aligned, metric: PairMetric, *, needs_equal: str = "") -> str | None:
