@@ -7,6 +7,7 @@ from .analyses.lens.command import lens as lens
 from .analyses.patching.command import patch as patch
 from .analyses.circuit.command import circuit as circuit
 from .analyses.generation.command import generate as generate
+from .analyses.collection.command import collect as collect
 from .analyses.cooperation.command import cooperation as cooperation
 from .analyses.redundancy.command import redundancy as redundancy
 from .analyses.routing.command import routing as routing

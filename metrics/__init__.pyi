@@ -13,6 +13,7 @@ from .causal.patching.pairs import PromptPair as PromptPair
 from .causal.patching.paths import Receiver as Receiver
 from .engine.interventions import Intervention as Intervention
 from .engine.interventions import OtherRun as OtherRun
+from .engine.standing import with_edits as with_edits
 from .reading.attribution import attributed_parts as attributed_parts
 from .reading.attribution import direct_attribution as direct_attribution
 from .reading.choices import chosen_experts as chosen_experts

@@ -8,6 +8,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from .config import MIXERS, LayerConfig, ModelConfig
+from .devices.backend import with_kernels
 from .ffn.experts import MixtureOfExperts
 from .ffn.feed_forward import FeedForward
 from .ffn.normed_experts import NormedExperts
@@ -19,6 +20,7 @@ from .mixers.scoring import PAIR_SITES
 from .mixers.short_convolution import CANON_TAPS, ShortConvolution
 from .own_parts import editing, edits_of, module_for
 from .sites import Tap, untapped
+from .standing import Standing
 from .stream import Relay, Stream
 
 CANON_SITES = ("attention_canon", "ffn_canon")
@@ -43,6 +45,8 @@ class Block(nnx.Module):
 
     `attention` is the layer's mixer, of whatever kind.
     """
+
+    standing = Standing()
 
     def __init__(self, config: ModelConfig, layer: int, init: Initialiser) -> None:
         self.config, self.layer_config = config, (own := config.layer(layer))
@@ -75,7 +79,8 @@ class Block(nnx.Module):
 
         `sublayer` takes the place of the method of that name.
         """
-        relay = Relay(stream, self.layer_config.sharing, editing(self.edits, layout, tap))
+        tap = editing(self.edits, layout, self.standing.before(tap, layout))
+        relay = Relay(stream, self.layer_config.sharing, tap)
         tap, run = relay.tap, sublayer or self.sublayer
 
         x = tap("residual_pre", relay.residual)
@@ -117,6 +122,8 @@ class Block(nnx.Module):
             return tap(in_sublayer(site, number), value)
 
         ffn = self.further[number - 2].ffn if number > 1 else self.ffn
+        if isinstance(ffn, MixtureOfExperts) and "expert_output" in self.standing.sites:
+            ffn = with_kernels(ffn, replace(ffn.kernels, expert_outputs=True))
         return numbered("ffn_output", ffn(numbered("ffn_input", x), numbered))
 
     @property

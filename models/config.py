@@ -1,6 +1,7 @@
 """The frozen description of a decoder. Every architecture is a value of `ModelConfig`."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal, NamedTuple, TypeVar, cast
 
 from .config_checks import check_config
@@ -168,6 +169,9 @@ class ModelConfig(Settings):
     def layer(self, layer: int) -> LayerConfig:
         """What one layer is. Modules and metrics take its sizes and its kind from here alone."""
         self.check_layer(layer)
+        return _layers_of(self)[layer]
+
+    def _layer(self, layer: int) -> LayerConfig:
         size, sizes = in_layer(self.head_size, layer), self.recurrent
         is_last = bool(self.layer_embedding) and layer == self.layers - 1
         own = LayerConfig(
@@ -221,3 +225,9 @@ class ModelConfig(Settings):
     def check_layer(self, layer: int) -> None:
         if not 0 <= layer < self.layers:
             raise HeadwiseError(f"layer {layer} is out of range: the model has layers 0-{self.layers - 1}")
+
+
+@lru_cache(maxsize=64)
+def _layers_of(config: ModelConfig) -> list[LayerConfig]:
+    """Kept, since every call of a model asks for each layer many times."""
+    return [config._layer(layer) for layer in range(config.layers)]

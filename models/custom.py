@@ -1,6 +1,7 @@
 """Tells a model that its config describes from one with the user's own modules, and identifies either."""
 
 import hashlib
+import weakref
 from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import fields, replace
@@ -18,6 +19,8 @@ from .decoder import Decoder, parameters
 from .devices.placement import fetch
 from .errors import HeadwiseError
 from .own_parts import own_parts
+from .sites import full_name
+from .standing import standing_edits
 
 # A digest names these settings always, and any other only when it leaves its default. So a new setting
 # changes no digest, and a stored run on a loaded model is recognised. Never edit this list.
@@ -108,6 +111,11 @@ def require_stock(model: Decoder, what: str, *, keeps_parts: bool = False) -> No
 
     With `keeps_parts`, the user's modules and edits that the config names are allowed.
     """
+    for layer, site, _ in standing_edits(model):
+        raise HeadwiseError(
+            f"the model has a standing edit of {full_name(layer, site)}, and {what} would lose that; give "
+            "the model as it was before with_edits"
+        )
     if difference := departure_from_config(model) if keeps_parts else departure(model):
         raise HeadwiseError(
             f"{difference}, and {what} would lose that; use the model as it is in Python, and keep its "
@@ -133,11 +141,29 @@ def _spelled(value: Any) -> str:
     return f"{type(value).__name__}({', '.join(named)})"
 
 
-def model_digest(model: Decoder) -> str:
-    """Changes whenever the config, the weights or a custom module's arithmetic do. It reads every weight."""
-    digest = hashlib.sha256(_spelled(model.config).encode())
-    for leaf in jax.tree.leaves(model):
+# The last reading of weights: weak references to the arrays, the config as it was spelled, and their hash.
+_last_read: list[tuple[list[Any], str, Any]] = []
+
+
+def _hash_of_weights(model: Decoder) -> Any:
+    """A notebook measures one model again and again. JAX's arrays never change, so they are read once."""
+    config, leaves = _spelled(model.config), jax.tree.leaves(model)
+    for arrays, spelled, digest in _last_read:
+        if (spelled, [id(each()) for each in arrays]) == (config, list(map(id, leaves))):
+            return digest.copy()
+    digest = hashlib.sha256(config.encode())
+    for leaf in leaves:
         digest.update(fetch(leaf).tobytes())
+    if all(isinstance(leaf, jax.Array) for leaf in leaves):
+        _last_read[:] = [(list(map(weakref.ref, leaves)), config, digest.copy())]
+    return digest
+
+
+def model_digest(model: Decoder) -> str:
+    """Changes whenever the config, the weights, a standing edit or a custom module's arithmetic do."""
+    digest = _hash_of_weights(model)
+    for layer, site, edit in standing_edits(model):
+        digest.update(f"{layer} {site} {jax.tree.structure(edit)}".encode())
     if departure(model):
         digest.update(code_digest(model).encode())
     return digest.hexdigest()

@@ -1,7 +1,7 @@
 """The one decoder."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,31 +10,23 @@ from flax import nnx
 from jax.core import Tracer
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from .block import LAYER_SCALE, Block, plain_mixer
-from .cache import Extension, KVCache
+from .block import LAYER_SCALE, Block
+from .cache import KVCache
+from .call import Caller, Output, has_only_our_code, is_traced
 from .config import RECURRENT_MIXERS, LayerConfig, ModelConfig
-from .devices.backend import Kernels, with_kernels
+from .devices.backend import Kernels
 from .devices.placement import putting, shardings
 from .ends import Embedding, Readout, Unembed
 from .errors import HeadwiseError
 from .ffn.routing import CHOICE_BIAS
+from .head_weights import HeadWeights, head_weights
 from .layers import Initialiser
-from .layout import Layout
-from .mixers.mixer import Mixer
-from .mixers.scoring import PAIR_SITES, needs_blocks
-from .sites import Edit, Probe, Tap, kernels_for
-from .stream import Stream, residual_of
+from .sites import Edit, Probe
 
 Module = TypeVar("Module", bound=nnx.Module)
 UNCOUNTED = (CHOICE_BIAS, LAYER_SCALE)  # the parameters that no gradient moves
-
-
-class Output(NamedTuple):
-    logits: Float[Array, "batch position vocab"]
-    captured: dict[str, Array]
-    cache: KVCache | None = None
 
 
 class Decoder(nnx.Module):
@@ -96,83 +88,47 @@ class Decoder(nnx.Module):
         functions that replace their values. With `positions`, the logits and the captures have only those
         of `tokens`' columns. With a `cache`, the tokens follow those that it holds, and the output has the
         cache with them added. `kernels` chooses faster ways to compute.
+
+        Outside `jax.jit`, layers are compiled for a few lengths, to which the tokens are padded inside.
         """
-        if not isinstance(tokens, Tracer):
-            tokens = check_tokens(tokens, self.config)
-        tokens, is_padded = jnp.asarray(tokens), mask is not None
-        mask = jnp.ones(tokens.shape, bool) if mask is None else jnp.asarray(mask, bool)
+        tokens = tokens if isinstance(tokens, Tracer) else check_tokens(tokens, self.config)
+        if mask is not None:
+            mask = jnp.asarray(mask, bool) if is_traced(mask) else np.asarray(mask, bool)
         if tokens.ndim == 1:
             raise HeadwiseError(
                 f"tokens must be [batch, position], not of shape {tokens.shape}; add a batch axis, as in "
                 "model([tokens])"
             )
-        if tokens.ndim != 2 or mask.shape != tokens.shape:
+        shape = (tokens if mask is None else mask).shape
+        if tokens.ndim != 2 or shape != tokens.shape:
             raise HeadwiseError(
-                f"tokens and mask must have one shape [batch, position], not {tokens.shape} and {mask.shape}"
+                f"tokens and mask must have one shape [batch, position], not {tokens.shape} and {shape}"
             )
         check_length(tokens.shape[1], self.config)
-
-        kept = None if positions is None else _check_positions(positions, tokens.shape[1])
-        probe = Probe(self.config, [capture] if isinstance(capture, str) else capture, edit or {}, kept)
-        by_slot = any(probe.sites(layer) & set(PAIR_SITES) for layer in range(self.config.layers))
-        extension = None if cache is None else Extension(cache, mask, self.config, by_slot=by_slot)
-        if extension is not None:
-            layout = extension.layout
-        elif is_padded:
-            layout = Layout.from_mask(mask)
-        else:
-            layout = jax.tree.map(lambda row: row.repeat(len(mask), 0), Layout.of_length(mask.shape[1]))
         if not isinstance(kernels, Kernels | None):
             raise HeadwiseError(f"kernels must be a headwise.models.Kernels, not {kernels!r:.60}")
-        model = self if (kernels := kernels or Kernels()) == Kernels() else with_kernels(self, kernels)
-        x = model.embedding(tokens, layout, probe)
-        for layer, block in enumerate(model.blocks):
-            if (needed := kernels_for(probe.sites(layer), kernels)) != kernels:
-                block = with_kernels(block, needed)
-            if extension is None:
-                x = _run_layer(block, x, layout, probe.at(layer), probe, layer)
-            else:
-                if probe.edits(layer, ["pattern"]):
-                    extension.require_whole_pattern(layer, block)
-                x = _run_layer(block, x, *extension.at(layer, block, probe.at(layer)), probe, layer)
-        with jax.named_scope("logits"):
-            final = probe("final", model.readout(residual_of(x)))
-            logits = model.unembed.logits(probe.at_positions("final", final))
-        return Output(logits, probe.captured(), None if extension is None else extension.cache())
+        kept = None if positions is None else _check_positions(positions, tokens.shape[1])
+        probe = Probe(self.config, [capture] if isinstance(capture, str) else capture, edit or {})
+        # Under `jax.jit` the caller compiles the whole; and the user's own code must run on each call.
+        in_stages = not is_traced(tokens, mask, kept, cache, jnp.add(0, 0)) and has_only_our_code(self)
+        return Caller(self, kernels or Kernels(), in_stages=in_stages)(tokens, mask, probe, kept, cache)
+
+    def heads(self, layer: int, *, fold: bool = False) -> HeadWeights:
+        """The weights of one layer's attention, by head, with each KV head repeated for those that read it.
+
+        With `fold`, the norms' gains and biases are folded in, and under LayerNorm the weights are centred.
+        """
+        return head_weights(self, layer, fold=fold)
 
 
-def _run_layer(block: Block, x: Stream, layout: Layout, tap: Tap, probe: Probe, layer: int) -> Stream:
-    """In a long text, it forms scores and patterns only for the queries that `probe` asks for."""
-    mixer, wanted = plain_mixer(block), probe.captures(layer, PAIR_SITES)
-    needs_all = probe.edits(layer, PAIR_SITES) or (wanted and probe.positions is None)
-    if (
-        mixer is None
-        or needs_all
-        or not needs_blocks(layout.positions.shape[1], layout.keys.positions.shape[1])
-    ):
-        return block(x, layout, tap)
-    seen: dict[str, Array] = {}
-
-    def recording(site: str, value: Array) -> Array:
-        seen[site] = tap(site, value)
-        return seen[site]
-
-    x = nnx.with_attributes(block, only=Mixer, taps_pairs=False)(x, layout, recording)
-    if wanted and probe.positions is not None:
-        rows = mixer.scoring(seen, layout).at(probe.positions[None]).pair_sites()
-        for site in wanted:
-            probe.keep(layer, site, rows[site])
-    return x
-
-
-def _check_positions(positions: ArrayLike | Sequence[int], length: int) -> Int[Array, " kept"]:
+def _check_positions(positions: ArrayLike | Sequence[int], length: int) -> Array | np.ndarray:
     """Returns them counted from the start."""
     given = jnp.atleast_1d(positions) if isinstance(positions, Tracer) else np.atleast_1d(positions)
     if given.ndim != 1 or given.size == 0 or not np.issubdtype(given.dtype, np.integer):
         raise HeadwiseError(f"positions must be a list of whole numbers, such as [-1], not {positions!r:.60}")
     if isinstance(given, np.ndarray) and (wrong := given[(given < -length) | (given >= length)]).size:
         raise HeadwiseError(f"position {wrong[0]} is out of range: the tokens have positions 0-{length - 1}")
-    return jnp.where(given < 0, given + length, given)
+    return given + length * (given < 0)
 
 
 def _mixer_words(layer: LayerConfig) -> str:

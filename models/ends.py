@@ -8,15 +8,17 @@ from jaxtyping import Array, Float, Int
 
 from .config import ModelConfig
 from .layer_embeddings import LayerEmbeddings
-from .layers import Initialiser, Linear, Norm, contract, soft_cap
+from .layers import Initialiser, Linear, Norm, soft_cap, times_weight
 from .layout import Layout
 from .own_parts import editing, edits_of
 from .sites import Tap, untapped
+from .standing import Standing
 from .stream import Bundle, Stream
 
 
 class Embedding(nnx.Module):
     AXES: ClassVar = {"tokens": ("vocab", "width"), "positions": (None, "width"), "project": (None, "width")}
+    standing = Standing()
 
     def __init__(self, config: ModelConfig, init: Initialiser) -> None:
         self.config = config
@@ -31,7 +33,9 @@ class Embedding(nnx.Module):
         # Traced ids cannot be checked; one out of range then gives NaN, not another token's row.
         x = self.tokens[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
         x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-        x = editing(self.edits, layout, tap)("embedding", x * self.config.embedding_scale)
+        x = editing(self.edits, layout, self.standing.before(tap, layout))(
+            "embedding", x * self.config.embedding_scale
+        )
         if self.project is not None:
             x = self.project(x)
         if self.positions is not None:
@@ -43,6 +47,7 @@ class Readout(nnx.Module):
     """Turns the last residual stream into the final state, from which `Unembed` forms the logits."""
 
     AXES: ClassVar = {"project": (None, "width")}
+    standing = Standing()
 
     def __init__(self, config: ModelConfig, init: Initialiser) -> None:
         self.edits = edits_of(config, "final")
@@ -55,7 +60,16 @@ class Readout(nnx.Module):
             x = self.norm(x)
         if self.project is not None:
             x = self.project(x)
-        return editing(self.edits, None, untapped)("final", x / self.divisor)
+        return editing(self.edits, None, self.standing.before(untapped, None))("final", x / self.divisor)
+
+
+class ReadoutStage(NamedTuple):
+    """The readout, called as the embedding and a block are."""
+
+    readout: Readout
+
+    def __call__(self, x: Array, layout: Layout, tap: Tap) -> Array:
+        return tap("final", self.readout(x))
 
 
 class Unembed(NamedTuple):
@@ -69,9 +83,11 @@ class Unembed(NamedTuple):
         """The part that is linear in the final state."""
         return Unembed(self.weights)
 
-    def logits(self, final: Float[Array, "*batch embedding"]) -> Float[Array, "*batch vocab"]:
-        rows = final.reshape(-1, final.shape[-1])
-        return soft_cap(contract("re,ve->rv", rows, self.weights), self.cap).reshape(*final.shape[:-1], -1)
+    def logits(
+        self, final: Float[Array, "*batch embedding"], *, weights_first: bool = False
+    ) -> Float[Array, "*batch vocab"]:
+        rows = times_weight(final.reshape(-1, final.shape[-1]), self.weights, weights_first)
+        return soft_cap(rows, self.cap).reshape(*final.shape[:-1], -1)
 
     def logit_of(
         self, final: Float[Array, "... embedding"], tokens: Int[Array, "..."]

@@ -15,6 +15,7 @@ from .devices.backend import Kernels, backend, matmul_precision
 
 _LONG_SUM = 256  # inputs; shorter sums round little
 _OUTLIERS = 32  # channels
+_FEW_ROWS = 128
 
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     # Not jax.nn.gelu(approximate=False): its erfc is several times slower than erf on CPU.
@@ -28,6 +29,16 @@ ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
 def contract(subscripts: str, x: Array, y: Array) -> Array:
     """Every dense matmul goes through here: in the type of `x`, and by default at the highest precision."""
     return jnp.einsum(subscripts, x, y.astype(x.dtype), precision=matmul_precision())
+
+
+def times_weight(
+    x: Float[Array, "row inputs"], weight: Float[Array, "outputs inputs"], weights_first: bool = False
+) -> Float[Array, "row outputs"]:
+    """x Wᵀ. A CPU repacks a product's second factor, which for few rows takes longer than the arithmetic."""
+    if not (weights_first and backend().is_cpu and 1 < len(x) <= _FEW_ROWS):
+        return contract("ri,oi->ro", x, weight)
+    by_output = jax.lax.dot_general(weight.astype(x.dtype), x, (((1,), (1,)), ((), ())), matmul_precision())
+    return jax.lax.optimization_barrier(by_output).T  # or the compiler would turn it back
 
 
 def soft_cap(x: Float[Array, "*shape"], cap: float | Array | None) -> Float[Array, "*shape"]:
@@ -77,8 +88,8 @@ def along(parameter: nnx.Param, x: Array) -> Array:
     return jnp.broadcast_to(parameter[...].astype(x.dtype), x.shape)
 
 
-@jax.jit  # so that a call outside `jit` makes one pass over x, and not six
-def _outliers_apart(x: Float[Array, "row inputs"], weight: Array) -> Float[Array, "row outputs"]:
+@partial(jax.jit, static_argnums=2)  # so that a call outside `jit` makes one pass over x, and not six
+def _outliers_apart(x: Float[Array, "row inputs"], weight: Array, weights_first: bool) -> Array:
     """x Wᵀ, with x's largest channels summed on their own.
 
     Trained models have a few huge channels, and every later term of a running sum is rounded at their
@@ -87,7 +98,7 @@ def _outliers_apart(x: Float[Array, "row inputs"], weight: Array) -> Float[Array
     squares = jnp.square(jax.lax.stop_gradient(x))
     shares = jnp.nan_to_num(squares / squares.sum(-1, keepdims=True))
     largest = jax.lax.top_k(shares.max(0), _OUTLIERS)[1]
-    rest = contract("ri,oi->ro", x.at[:, largest].set(0), weight)
+    rest = times_weight(x.at[:, largest].set(0), weight, weights_first)
     return rest + contract("ri,oi->ro", x[:, largest], weight[:, largest])
 
 
@@ -103,7 +114,7 @@ class Linear(nnx.Module):
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         rows, weight = x.reshape(-1, x.shape[-1]), self.weight[...]
         careful = self.kernels.outliers_apart and backend().is_cpu and x.shape[-1] >= _LONG_SUM
-        y = _outliers_apart(rows, weight) if careful else contract("ri,oi->ro", rows, weight)
+        y = (_outliers_apart if careful else times_weight)(rows, weight, self.kernels.weights_first)
         if self.bias is not None:
             y = y + along(self.bias, y)
         return y.reshape(*x.shape[:-1], -1)
@@ -117,7 +128,7 @@ class Norm(nnx.Module):
     """LayerNorm or RMSNorm over the last axis."""
 
     def __init__(self, size: int, config: ModelConfig, init: Initialiser) -> None:
-        self.centred = config.norm == "layer"
+        self.size, self.centred = size, config.norm == "layer"
         self.eps, self.offset = config.norm_eps, config.norm_offset
         self.weight = init.constant(1 - self.offset, size) if config.norm_affine else None
         self.bias = init.constant(0, size) if config.norm_affine and self.centred else None

@@ -1,17 +1,19 @@
 """Named intermediates: the one mechanism for reading and editing a forward pass."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+import numpy as np
+from jaxtyping import Array
 
 from .config import MIXERS, LayerConfig, ModelConfig
 from .devices.backend import Kernels
 from .errors import HeadwiseError
 from .indices import checked_edit
-from .mixers.mixer import USERS_SITES, Site, Tap, mixer_named, mixer_of
+from .mixers.mixer import USERS_SITES, Site, mixer_named, mixer_of
+from .mixers.mixer import Tap as Tap
 
 Edit = Callable[[Array], Array]
 
@@ -21,6 +23,7 @@ def _has_output_norm(_: ModelConfig, layer: LayerConfig) -> bool:
 
 
 MODEL_SITES = ("embedding", "final")
+EMBEDDING = -1  # its number as a layer; the readout's is `config.layers`
 # In the order of the computation. A mixer's own sites follow `attention_input`.
 # The later sub-blocks of an hourglass repeat the FFN's, as `ffn_hidden_1`.
 SITES = {
@@ -129,67 +132,48 @@ def expand_site(name: str, config: ModelConfig) -> list[str]:
     return matches
 
 
-class Probe:
-    """Carries out the captures and edits of one call. A capture sees the value after any edit."""
+def at_positions(site: str, value: Array, positions: Array | np.ndarray | None) -> Array:
+    """A site's value at only those of the tokens' columns. None stands for all."""
+    return value if positions is None else jnp.take(value, positions, 1 + site_axes(site).index("position"))
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        capture: Iterable[str],
-        edit: Mapping[str, Edit],
-        positions: Int[Array, " kept"] | None = None,
-    ) -> None:
-        self.positions = positions  # those that are captured; None: all
-        self._asked = {name: expand_site(name, config) for name in capture}
-        self._wanted: Collection[str] = {full for names in self._asked.values() for full in names}
+
+def full_name(layer: int, site: str) -> str:
+    return site if site in MODEL_SITES else f"{layer}.{site}"
+
+
+class Probe:
+    """The captures and edits of one call. The embedding is layer −1, and the readout follows the last."""
+
+    def __init__(self, config: ModelConfig, capture: Iterable[str], edit: Mapping[str, Edit]) -> None:
+        self.asked = {name: expand_site(name, config) for name in capture}
         self._edits: dict[str, list[Edit]] = {}
         for name, function in edit.items():
             if not callable(function):
                 raise HeadwiseError(f"the edit of {name!r} must be a function of the site's value")
             for full in expand_site(name, config):
                 self._edits.setdefault(full, []).append(function)
-        self._seen: dict[str, Array] = {}
+        self._captured = _by_layer((full for names in self.asked.values() for full in names), config)
+        self._edited = _by_layer(self._edits, config)
 
     def __call__(self, site: str, value: Array) -> Array:
+        """Applies the edits of the site with this full name."""
         for function in self._edits.get(site, ()):
             value = checked_edit(site, function, value)
-        if site in self._wanted:
-            self._seen[site] = self.at_positions(site.rpartition(".")[2], value)
         return value
 
-    def at_positions(self, site: str, value: Array) -> Array:
-        if self.positions is None:
-            return value
-        return jnp.take(value, self.positions, axis=1 + site_axes(site).index("position"))
+    def captured(self, layer: int) -> tuple[str, ...]:
+        return self._captured.get(layer, ())
+
+    def edited(self, layer: int) -> tuple[str, ...]:
+        return self._edited.get(layer, ())
 
     def sites(self, layer: int) -> set[str]:
-        """Those that it captures or edits in this layer."""
-        names = (full.rpartition(".") for full in (*self._wanted, *self._edits))
-        return {site for at, _, site in names if at == str(layer)}
+        return {*self.captured(layer), *self.edited(layer)}
 
-    def captures(self, layer: int, sites: Iterable[str]) -> list[str]:
-        """Those of `sites` that it captures in this layer."""
-        return [site for site in sites if f"{layer}.{site}" in self._wanted]
 
-    def edits(self, layer: int, sites: Iterable[str]) -> bool:
-        return any(f"{layer}.{site}" in self._edits for site in sites)
-
-    def keep(self, layer: int, site: str, value: Array) -> None:
-        """Captures a value that never passed a tap, and that has only the `positions`."""
-        self._seen[f"{layer}.{site}"] = value
-
-    def at(self, layer: int) -> Tap:
-        return lambda site, value: self(f"{layer}.{site}", value)
-
-    def captured(self) -> dict[str, Array]:
-        """By the names that were asked for. A name without a layer has its layers stacked in front."""
-        for name, names in self._asked.items():
-            if len(shapes := {self._seen[full].shape: full for full in reversed(names)}) > 1:
-                raise HeadwiseError(
-                    f"the layers' values of {name!r} differ in shape, so they cannot be stacked; capture "
-                    f"them by layer, as in {sorted(shapes.values())}"
-                )
-        return {
-            name: self._seen[name] if names == [name] else jnp.stack([self._seen[full] for full in names])
-            for name, names in self._asked.items()
-        }
+def _by_layer(names: Iterable[str], config: ModelConfig) -> dict[int, tuple[str, ...]]:
+    ends, sites = {"embedding": EMBEDDING, "final": config.layers}, {}
+    for layer, _, site in (name.rpartition(".") for name in sorted(set(names))):
+        at = int(layer) if layer else ends[site]
+        sites[at] = (*sites.get(at, ()), site)
+    return sites

@@ -140,7 +140,14 @@ class Checkpoint:
         with naming(self.source.name):
             orbax_store.check_tokenizer(self._content, self.source.folder)
         bos, notes = migrate_bos(self._content, files.backend)
-        return Tokenizer(files.backend, self._plain_config, bos=bos, notes=notes, is_own=True)
+        return Tokenizer(
+            files.backend,
+            self._plain_config,
+            bos=bos,
+            notes=notes,
+            is_own=True,
+            read_template=files.template_reader,
+        )
 
     def model(self, mesh: Mesh | None = None, *, over_data: bool = False) -> Decoder:
         config = self.config
@@ -173,7 +180,7 @@ def open_checkpoint(model: ModelName, revision: str | None = None, code: Code = 
 def model_files(model: ModelName) -> list[Path]:
     """The files that a model in a folder may be read from. A hub name has none."""
     folder = Path(os.path.expanduser(model))
-    patterns = ("*.json", "*.txt", "*.safetensors", "*.bin", f"{orbax_store.WEIGHTS}/**/*")
+    patterns = ("*.json", "*.txt", "*.jinja", "*.safetensors", "*.bin", f"{orbax_store.WEIGHTS}/**/*")
     return [file for pattern in patterns for file in folder.glob(pattern)] if os.path.isdir(folder) else []
 
 

@@ -17,6 +17,7 @@ from ..models.errors import HeadwiseError, parse_choice
 from .files.export import write_hugging_face
 from .files.hosts import held_by_first, on_first
 from .files.orbax_store import TOKENIZER, write_orbax
+from .tokenizers.chat import TEMPLATE_FILE
 from .tokenizers.tokenizer import Tokenizer
 
 FORMATS = ("orbax", "safetensors")
@@ -122,6 +123,8 @@ def write_model(
     require_stock(model, "a saved model, which holds weights and no code,", keeps_parts=format == "orbax")
     if tokenizer is not None:
         on_first(lambda: (folder / TOKENIZER).write_text(tokenizer.to_json(), "utf-8"))
+    if template := tokenizer and tokenizer.known_template:
+        on_first(lambda: (folder / TEMPLATE_FILE).write_text(template.on_its_own(), "utf-8"))
     if format == "orbax":
         write_orbax(model, folder, tokenizer and tokenizer.overruling_bos)
     else:

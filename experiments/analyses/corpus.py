@@ -141,7 +141,7 @@ def copy_notes(corpus: Corpus) -> list[str]:
     return [f"Copies of other texts, which count once in the means and intervals: {copies:,}."] * bool(copies)
 
 
-def texts_input(texts: Texts, tokens: list[list[int]], bos: object) -> dict[str, tuple[str, object]]:
+def texts_input(texts: Texts, tokens: Sequence[object], bos: object) -> dict[str, tuple[str, object]]:
     """Returns what identifies the texts in a run's record."""
     return {"texts": (texts.source, [texts.texts, dict(texts.columns), tokens, bos])}
 

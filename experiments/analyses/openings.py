@@ -6,6 +6,13 @@ from functools import cached_property
 from ...models.errors import HeadwiseError, naming
 from ...weights.tokenizers.tokenizer import Encoding, Tokenizer
 from ..inputs import Texts
+from ..inputs.listed_prompts import ListedPrompt
+from .encoded import Encoded, prompted_texts
+
+
+def has_opening(text: str, tokenizer: Tokenizer) -> bool:
+    """Whether a text's own first token stands at position 0."""
+    return isinstance(text, Encoded) or tokenizer.starts_itself(text)
 
 
 class Opened:
@@ -16,22 +23,29 @@ class Opened:
     ) -> None:
         """`places` name the texts. `prefix` goes before each that does not start itself, outside offsets."""
         self.places, self.tokenizer = places, tokenizer
-        prefixes = ["" if tokenizer.starts_itself(text) else prefix for text in texts]
-        whole = [before + text for before, text in zip(prefixes, texts, strict=True)]
+        prefixes = ["" if has_opening(text, tokenizer) else prefix for text in texts]
+        whole = [before + text if before else text for before, text in zip(prefixes, texts, strict=True)]
         self.as_written = self._encoded(whole)  # with any opening that a text brings itself
         self.openings: list[int | None] = []
         self.encodings: list[Encoding] = []
         for before, text, encoding in zip(prefixes, whole, self.as_written, strict=True):
-            opening, (ids, offsets) = tokenizer.split_opening(text, encoding) if bos else (None, encoding)
+            opening, (ids, offsets) = self._split(text, encoding) if bos else (None, encoding)
             if before:
                 offsets = [(start - len(before), stop - len(before)) for start, stop in offsets]
             self.encodings.append(Encoding(ids, offsets))
             self.openings.append(opening)
         self.tokens = [each.ids for each in self.encodings]
 
+    def _split(self, text: str, encoding: Encoding) -> tuple[int, Encoding]:
+        if not isinstance(text, Encoded):
+            return self.tokenizer.split_opening(text, encoding)
+        self.tokenizer.openings_met.add(encoding.ids[0])
+        return encoding.ids[0], Encoding(encoding.ids[1:], encoding.offsets[1:])
+
     def _encoded(self, texts: Sequence[str]) -> list[Encoding]:
         try:
-            return self.tokenizer.encode_all(texts)
+            plain = iter(self.tokenizer.encode_all([text for text in texts if not isinstance(text, Encoded)]))
+            return [text.encoding if isinstance(text, Encoded) else next(plain) for text in texts]
         except HeadwiseError:
             for place, text in zip(self.places, texts, strict=True):  # to name the one at fault
                 with naming(place):
@@ -58,6 +72,8 @@ class Opened:
 
 def open_texts(texts: Texts, tokenizer: Tokenizer, bos: bool, prefix: str = "") -> Opened:
     """Refuses a text that has no tokens after its opening."""
+    if any(isinstance(text, ListedPrompt) for text in texts.texts):
+        texts = prompted_texts(texts, tokenizer, chat=False)
     opened = Opened(texts.texts, [f"{texts.source}, row {row}" for row in texts.rows], tokenizer, bos, prefix)
     for place, ids, written in zip(opened.places, opened.tokens, opened.as_written, strict=True):
         if not ids:

@@ -26,6 +26,14 @@ Lengths = Annotated[
 ]
 MaxLength = Annotated[int, Option("Cut each text to this many tokens.", "N")]
 Bos = Annotated[bool, Option("Put the model's beginning-of-text token (BOS) in front of each text.")]
+Chat = Annotated[
+    bool,
+    Option("Put each prompt or text in the model's chat template, as a user's message awaiting a reply."),
+]
+Window = Annotated[
+    int | None,
+    Option("The most tokens read at once; it slides over longer texts.", "N", "the model's context"),
+]
 PrefixSpace = Annotated[bool, Option("Put a space before each text's first word.")]
 Sites = Annotated[
     Names,
@@ -72,7 +80,7 @@ class FileOptions:
 @dataclass(frozen=True)
 class TextOptions(FileOptions):
     texts: Annotated[
-        "PathName | Sequence[str] | Texts | None",
+        "PathName | Sequence[Any] | Texts | None",
         input_file(
             "Your texts: plain text with one on each line, CSV, TSV, xlsx, JSON Lines or Parquet.",
             "packaged, model-written texts",

@@ -18,6 +18,7 @@ from ...weights.files.supplied_code import Code, as_own, named, read_code
 from ...weights.tokenizers.tokenizer import Tokenizer
 from ..inputs.prompt_pairs import PromptPairs
 from . import prompts
+from .encoded import prompted_pairs
 
 ROUNDING = 1e-4  # of a logit, or as a share
 _LEAST_SHARE = 0.01  # of the pairs' own gaps: a mean gap below this is none
@@ -130,9 +131,11 @@ def scored_pairs(
     *,
     answer_space: bool = True,
     bos: bool = True,
+    chat: bool = False,
     needs_equal: str = "",
 ) -> ScoredPairs:
     """`needs_equal` names what needs a pair's prompts to have one length, if anything does."""
+    given = prompted_pairs(given, tokenizer, chat)
     tokens, bos_id = prompts.encode_pairs(given, tokenizer, answer_space, bos)
     contrasted = list(map(prompts.at_first_difference, tokens))
     metric, given = _possible_metric(metric, given, contrasted)

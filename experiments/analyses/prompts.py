@@ -22,7 +22,8 @@ from ..inputs.prompt_pairs import (
     read_pairs,
 )
 from .corpus import PAIRS_FILE, STIMULI_FILE, own_samples, with_user_columns
-from .openings import Opened
+from .encoded import Encoded
+from .openings import Opened, has_opening
 from .options import PairOptions
 
 _SHOWN_MEMBERS = 4  # of a set, in a note
@@ -57,7 +58,7 @@ def encode_pairs(
     given: PromptPairs, tokenizer: Tokenizer, answer_space: bool, bos: bool
 ) -> tuple[list[PromptPair], int | None]:
     """Returns the pairs, and the BOS to put in front. If a prompt starts itself, each holds its opening."""
-    has_own = bos and any(tokenizer.starts_itself(prompt) for pair in given.pairs for prompt in pair[:2])
+    has_own = bos and any(has_opening(prompt, tokenizer) for pair in given.pairs for prompt in pair[:2])
     places = [f"{given.source}, row {pair.row}" for pair in given.pairs]
     clean = Opened([pair.clean for pair in given.pairs], places, tokenizer, has_own)
     cleans, corrupteds = clean.with_openings(), [[] for _ in places]
@@ -113,6 +114,9 @@ def _after(
     space = " " if answer_space and not (is_spaced or pair.is_attached) else ""
     if isinstance(pair.answer, tuple) and prompt and (ids := one_token(prompt[-1], space + word)):
         return ids
+    if isinstance(pair.clean, Encoded):  # whose ids need not be those that its text would get
+        tokenizer = tokenizer.afresh()
+        prompt = tokenizer.encode(pair.clean, bos=False)
     whole = tokenizer.encode(pair.clean + space + word, bos=False)
     if whole[: len(prompt)] != prompt or whole == prompt:
         fix = "; remove the space at the prompt's end" if pair.clean.endswith(" ") else ""

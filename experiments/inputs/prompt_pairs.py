@@ -96,8 +96,9 @@ def read_pairs(
     elif isinstance(source, Stimuli):
         content = source
     elif not is_path:
+        names = columns.names
         content = given_table(
-            source, PAIR_COLUMNS, columns.names[: 2 if columns.answer_ids else 4], columns.names[2:]
+            source, PAIR_COLUMNS, names[: 2 if columns.answer_ids else 4], names[2:], names[:2]
         )
     elif packaged == GARDEN_PATH:
         content, design = read_stimuli(None, **design), {}

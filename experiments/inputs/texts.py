@@ -9,6 +9,7 @@ from . import limits
 from .cells import POSITION_NAMES, filled, named_column, no_such_column, quoted
 from .decoding import check_characters
 from .files import JSON_SUFFIXES, read_file, refuse_file_options
+from .listed_prompts import ListedPrompt
 from .remarks import are_single_words, excerpt, refuse_markup, spelling_notes, what_was_read
 from .tables import Table, read_table
 
@@ -101,8 +102,14 @@ def _given(source: object, column: str | None) -> Texts:
     for row, text in enumerate(source, 1):
         where = f"{_GIVEN}, row {row}"
         limits.ROWS.check(row, _GIVEN)
+        if listed := ListedPrompt.of(text, where):
+            texts.append(listed)
+            continue
         if not isinstance(text, str):
-            raise HeadwiseError(f"{where}: expected a string, got {type(text).__name__}; pass only strings")
+            raise HeadwiseError(
+                f"{where}: expected a string, got {type(text).__name__}; pass a list, in which each text "
+                "is a string, a list of token ids or a list of messages"
+            )
         if not (text := str(text).strip()):
             raise HeadwiseError(f"{where}: the text is blank; remove it")
         limits.CELL_LENGTH.check(len(text), where)

@@ -1,4 +1,4 @@
-"""Sentences whose words are shaded by surprisal."""
+"""Sentences whose words are shaded by a value, such as their surprisal."""
 
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ class Word(NamedTuple):
 class Passage(NamedTuple):
     label: str
     words: list[Word]
+    is_spaced: bool = True  # tokens bring their own spaces
 
 
 def passages(words: pd.DataFrame, labels: pd.Series, critical: pd.Series | None = None) -> list[Passage]:

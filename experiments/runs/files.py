@@ -57,9 +57,9 @@ class _Rows(io.TextIOBase):
         return len(row)
 
 
-def write_csv(table: pd.DataFrame, stream: BinaryIO) -> None:
+def write_csv(table: pd.DataFrame, stream: BinaryIO, *, has_header: bool = True) -> None:
     safe = table.copy(deep=False)
     for name in table.select_dtypes(exclude=["number", "bool"]):
         safe[name] = table[name].map(_escape, na_action="ignore")
     header = [str(_escape(name)) for name in table.columns]
-    safe.to_csv(cast(TextIO, _Rows(stream)), index=False, header=header, lineterminator="\r\n")
+    safe.to_csv(cast(TextIO, _Rows(stream)), index=False, header=has_header and header, lineterminator="\r\n")

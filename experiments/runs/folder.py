@@ -74,6 +74,11 @@ class RunFolder:
             stream.flush()
             self._take_place(name, {name: file_digest(draft_of(self.path / name))})
 
+    def adopt(self, name: str, draft: Path) -> None:
+        """Makes a finished `draft`, which lies in this folder, the file `name`."""
+        self._take_place(name, {name: file_digest(draft)})
+        draft.replace(self.path / name)
+
     @contextmanager
     def create_folder(self, name: str) -> Iterator[Path]:
         """Yields an empty draft, which becomes `name` when it is whole."""

@@ -13,6 +13,7 @@ from ...models.decoder import Decoder
 from ...models.devices.placement import fetch
 from ...models.errors import HeadwiseError, parse_choice
 from ...models.sites import layer_sites, site_kind
+from ...models.standing import standing_edits
 from ..engine.batching import Progress
 from ..engine.caching import Cache, for_job
 from ..engine.interventions import Intervention
@@ -156,7 +157,7 @@ def _effects(measured: Float[np.ndarray, "2 text layer ablation length"], bos: i
 def _same_cuts(model: Decoder, ablations: Sequence[Ablation], replace: str) -> dict[Ablation, Ablation]:
     """Only a linear map lies between all heads and all channels, so one run can serve both."""
     heads, channels = Ablation("head"), Ablation("channels")
-    if heads not in ablations or channels not in ablations or departure(model):
+    if heads not in ablations or channels not in ablations or departure(model) or any(standing_edits(model)):
         return {}
     has_bias = any(block.attention.output.bias is not None for block in model.blocks)
     return {channels: heads} if replace == "mean" or (replace == "zero" and not has_bias) else {}

@@ -11,9 +11,8 @@ from jaxtyping import Bool
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
 from ...models.errors import HeadwiseError
-from ...models.sites import MODEL_SITES, layer_sites
+from ...models.sites import EMBEDDING, MODEL_SITES, Edit, layer_sites
 from .packing import Tokens
-from .passes import EMBEDDING
 
 Indices = int | slice | Sequence[int] | np.ndarray
 
@@ -40,8 +39,9 @@ class Intervention:
     `units` count along the site's first axis that is not the position: heads, neurons, experts or channels;
     a boolean array [text, unit] gives each text its own. `positions` count the model's input, so that BOS
     is 0 and the last token is -1; they may also be one list for each text. `value` is "zero", "mean",
-    "resample", an `OtherRun`, or a number or array that broadcasts to the site's shape, whose batch is the
-    texts. With `add`, it is added to the site's value instead.
+    "resample", an `OtherRun`, a number or array that broadcasts to the site's shape, whose batch is the
+    texts, or a function of the site's value that treats each token alone. With `add`, it is added to the
+    site's value instead.
     """
 
     site: str
@@ -49,12 +49,29 @@ class Intervention:
     layers: Indices | None = None
     units: Indices | None = None
     positions: Indices | Sequence[Indices] | None = None
-    value: str | OtherRun | ArrayLike = "zero"
+    value: str | OtherRun | ArrayLike | Edit = "zero"
     add: bool = False
 
 
 # One run of a sweep: the interventions that it makes together, in order.
 Variant = Intervention | Sequence[Intervention]
+
+
+def check_intervention(intervention: object) -> Intervention:
+    """Refuses what is wrong whatever the model and the texts."""
+    if not isinstance(intervention, Intervention):
+        raise HeadwiseError(f"a variant is an Intervention or a list of them, not {intervention!r:.60}")
+    site, value = intervention.site, intervention.value
+    if site == "experts" and (intervention.add or (isinstance(value, str) and value != "resample")):
+        raise HeadwiseError(
+            "the site 'experts' holds the numbers of experts, which cannot be zeroed, averaged or added "
+            "to; to remove an expert, change 'expert_output', or set its 'router_logits' to -inf"
+        )
+    if site == "choice_scores" and isinstance(value, str) and value == "mean":
+        raise HeadwiseError(
+            "the site 'choice_scores' can be -inf, so it has no mean; take that of 'router_logits'"
+        )
+    return intervention
 
 
 def as_numbers(values: Any, what: str) -> np.ndarray:
@@ -83,7 +100,7 @@ def checked_data(data: Mapping[str, Any] | None, rows: int, noun: str) -> dict[s
     return arrays
 
 
-def _chosen(indices: Any, count: int, name: str, owner: str = "") -> Bool[np.ndarray, " count"]:
+def marked(indices: Any, count: int, name: str, owner: str = "") -> Bool[np.ndarray, " count"]:
     """Marks `indices` among `count` layers, units or positions, which belong to `owner`."""
     chosen = np.zeros(count, bool)
     if indices is None or isinstance(indices, slice):
@@ -109,7 +126,7 @@ def layers_of(intervention: Intervention, config: ModelConfig, known: dict[str, 
         return known[site]
     if site in MODEL_SITES:
         raise HeadwiseError(f"the site {site!r} lies outside the layers, so it takes no `layers`")
-    layers = np.flatnonzero(_chosen(intervention.layers, config.layers, "layer")).tolist()
+    layers = np.flatnonzero(marked(intervention.layers, config.layers, "layer")).tolist()
     if lacking := set(layers) - set(known[site]):
         raise HeadwiseError(f"layer {min(lacking)} has no site {site!r}; layers {known[site]} have it")
     return layers
@@ -127,7 +144,7 @@ def site_layers(config: ModelConfig) -> dict[str, list[int]]:
 def unit_mask(intervention: Intervention, count: int, texts: int) -> Bool[np.ndarray, "*text unit"]:
     site, units = intervention.site, intervention.units
     if not (isinstance(units, np.ndarray) and units.dtype == bool and units.ndim == 2):
-        return _chosen(units, count, "unit", f" of {site}")
+        return marked(units, count, "unit", f" of {site}")
     if units.shape != (texts, count):
         raise HeadwiseError(
             f"a mask of the units of {site} must be [text, unit], {(texts, count)}, not {units.shape}"
@@ -139,14 +156,19 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple | range) or np.ndim(value) > 0
 
 
-def position_mask(positions: Any, lengths: Sequence[int]) -> Bool[np.ndarray, "text position"]:
-    """Marks `positions` in texts of these `lengths`. They are the same for all, or a list for each."""
+def positions_by_text(positions: Any, texts: int) -> Sequence[Any]:
+    """`positions` are the same for all texts, or a list for each."""
     is_by_text = _is_list(positions) and all(_is_list(each) or isinstance(each, slice) for each in positions)
     if not (is_by_text and len(positions)):
-        positions = [positions] * len(lengths)
-    elif len(positions) != len(lengths):
-        raise HeadwiseError(f"there are {len(positions)} lists of positions for {len(lengths)} texts")
+        return [positions] * texts
+    if len(positions) != texts:
+        raise HeadwiseError(f"there are {len(positions)} lists of positions for {texts} texts")
+    return positions
+
+
+def position_mask(positions: Any, lengths: Sequence[int]) -> Bool[np.ndarray, "text position"]:
+    """Marks `positions` in texts of these `lengths`."""
     mask = np.zeros((len(lengths), max(lengths)), bool)
-    for text, (chosen, length) in enumerate(zip(positions, lengths, strict=True)):
-        mask[text, :length] = _chosen(chosen, length, "position", f" of text {text}")
+    for text, chosen in enumerate(positions_by_text(positions, len(lengths))):
+        mask[text, : lengths[text]] = marked(chosen, lengths[text], "position", f" of text {text}")
     return mask

@@ -54,6 +54,15 @@ def common_length(first: Tokens, second: Tokens) -> int:
     return next((place for place, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
+def windows_of(length: int, window: int) -> list[tuple[int, int]]:
+    """Where each window over a text starts, half a window after the last; and how many tokens they share."""
+    stride = window // 2
+    return [
+        (start, window - stride if start else 0)
+        for start in range(0, max(length - window + stride, 1), stride)
+    ]
+
+
 def canonical_order(texts: Sequence[Tokens]) -> list[int]:
     """An order that depends on the texts alone, so that a file's order changes no result."""
     return sorted(range(len(texts)), key=lambda text: tuple(texts[text]))

@@ -7,31 +7,23 @@ weights are cast to float32 at a time.
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 from jaxtyping import Array, Float, Int
 
 from ...models.decoder import Decoder, check_length, check_tokens
 from ...models.devices.backend import Kernels
-from ...models.ends import Readout
+from ...models.ends import ReadoutStage
 from ...models.errors import HeadwiseError
+from ...models.flat import FlatModel
 from ...models.layout import Layout
-from ...models.sites import Tap
+from ...models.sites import EMBEDDING
 from ...models.stream import Stream
-from .flat import FlatModel
 from .packing import Pack, Tokens, stacked
 from .stage import Captured, Stage, run_block
 
 T = TypeVar("T")
-EMBEDDING = -1  # its number as a layer; the readout's is `config.layers`
-
-
-class _ReadoutStage(NamedTuple):
-    readout: Readout
-
-    def __call__(self, x: Array, layout: Layout, tap: Tap) -> Array:
-        return tap("final", self.readout(x))
 
 
 def check_texts(model: Decoder, texts: Sequence[Tokens], bos: int | None) -> None:
@@ -52,7 +44,7 @@ def model_input(packs: Sequence[Pack]) -> tuple[Int[Array, "pack slot"], Layout]
 
 
 def stages(model: Decoder | FlatModel) -> list[Stage]:
-    return [model.embedding, *model.blocks, _ReadoutStage(model.readout)]
+    return [model.embedding, *model.blocks, ReadoutStage(model.readout)]
 
 
 def run_layers(

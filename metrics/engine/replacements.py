@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,11 @@ from ...models.decoder import Decoder, check_length
 from ...models.devices.backend import backend
 from ...models.devices.placement import fetch
 from ...models.errors import HeadwiseError, parse_choice
+from ...models.flat import FlatModel
 from ...models.sites import site_axes, unit_shape
+from ...models.token_functions import require_each_token_alone, token_shape
 from .batching import pack_batches
 from .custom_models import check_model
-from .flat import FlatModel
 from .interventions import OtherRun, as_numbers, site_layers
 from .packing import Pack, Packing, Tokens, canonical_order, stacked
 from .passes import check_texts, model_input, run_packs
@@ -282,12 +284,26 @@ class FromRun(Replacement):
         return replace(pack, tokens=tokens)
 
 
-def replacement_for(value: object, setting: Setting) -> Replacement:
+class Computed(Replacement):
+    """What a function makes of the site's value in the changed run itself."""
+
+    def __init__(self, setting: Setting, function: Callable[..., Any]) -> None:
+        super().__init__(setting)
+        self.function = function
+
+    def _prepare(self, site: str, layer: int) -> None:
+        shape = token_shape(self.setting.model.config, site, layer)
+        require_each_token_alone(site, self.function, shape, int(self.setting.lengths.max()))
+
+
+def replacement_for(value: Any, setting: Setting) -> Replacement:
     """What computes an intervention's `value`."""
     if isinstance(value, OtherRun):
         return FromRun(setting, value)
+    if callable(value):
+        return Computed(setting, value)
     if not isinstance(value, str):
-        return Given(setting, as_numbers(value, "a value that is no OtherRun and no replacement's name"))
+        return Given(setting, as_numbers(value, "a value that is no name, OtherRun or function"))
     if parse_choice(value, "replacement", REPLACEMENTS) == "zero":
         return Given(setting, 0)
     if len(setting.lengths) < 2:

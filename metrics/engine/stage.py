@@ -39,6 +39,8 @@ class ArrayEdit(NamedTuple):
     target: Any = None
     # If given, `change` has parts in place of units, and this says whose each is. They are summed.
     owners: Int[Array, "pack 1 computed part"] | None = None
+    # In place of a target: the rows' values in the site's own shape, and what a function made of them.
+    rows: tuple[Array, Array] | None = None
 
     def weighted(self) -> Array:
         """mask · change."""
@@ -96,7 +98,7 @@ def _edited(site: str, value: Array, edit: ArrayEdit, layout: Layout, packs: int
             f"a custom module's {site} has {value.shape[2]} units, and the config says {units[0]}"
         )
 
-    def aligned(part: Array) -> Array:
+    def aligned(part: Any) -> Array:
         part = _with_axes(part, value.ndim + 1)
         if "choice" in axes:  # of all the experts, take those that each token chose
             chosen = experts.reshape(packs, -1, *experts.shape[1:], 1)
@@ -106,7 +108,10 @@ def _edited(site: str, value: Array, edit: ArrayEdit, layout: Layout, packs: int
             return jnp.take_along_axis(part, layout.keys.positions[:, None, None] % part.shape[-1], -1)
         return part
 
-    if edit.target is None:
+    if edit.rows is not None:  # what the function left alone keeps this call's own rounding
+        before, after = (_position_second(site, each) for each in edit.rows)
+        edited = jnp.where((aligned(edit.mask) != 0) & (before != after), after, value)
+    elif edit.target is None:
         edited = value + aligned(edit.weighted())
     elif edit.mask is None:  # the compiler can then leave out what the value came from
         edited = jnp.broadcast_to(aligned(edit.target), value.shape)

@@ -158,10 +158,17 @@ class _PackSweep:
         on_device, keys_and_values = jax.device_put(slots), self._intact[1]
 
         def step(layer: int, stage: Stage, x: Array) -> tuple[Array, Captured]:
-            edits, variants = self._edits.edits(batch, layer, slots), len(batch) * (layer == group.layer)
             tails = None if slots is None else Tails(keys_and_values[layer], on_device)
-            options = {"edits": edits, "tails": tails, "variants": variants, "in_order": self._in_order}
-            return run_compared_block(stage, x, self._layout, **options)
+            options = {
+                "tails": tails,
+                "variants": len(batch) * (layer == group.layer),
+                "in_order": self._in_order,
+            }
+            run = partial(run_compared_block, stage, x, self._layout, **options)
+            edits = self._edits.edits(
+                batch, layer, slots, lambda site, made: run((site,), edits=made)[1][site]
+            )
+            return run(edits=edits)
 
         return step
 

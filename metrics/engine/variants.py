@@ -2,22 +2,38 @@
 
 import math
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from itertools import groupby
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Array, Bool, Int
 
 from ...models.devices.placement import fetch
 from ...models.errors import HeadwiseError
 from ...models.mixers.scoring import PAIR_SITES, needs_blocks
+from ...models.sites import layer_sites
+from ...models.token_functions import applied
 from .custom_models import require_sites
-from .interventions import Intervention, OtherRun, Variant, layers_of, position_mask, site_layers, unit_mask
+from .interventions import (
+    Intervention,
+    OtherRun,
+    Variant,
+    check_intervention,
+    layers_of,
+    position_mask,
+    site_layers,
+    unit_mask,
+)
 from .packing import Pack, stacked
-from .replacements import Given, Mean, Replacement, Setting, replacement_for
+from .replacements import Computed, Given, Mean, Replacement, Setting, replacement_for
 from .stage import ArrayEdit
+
+# A site's value in the rows of a call, once some edits have been made.
+ValueAt = Callable[[str, dict[str, list[ArrayEdit]]], Array]
 
 
 class Change(NamedTuple):
@@ -29,6 +45,10 @@ class Change(NamedTuple):
     positions: Bool[np.ndarray, "text position"] | None  # None: all
     replacement: Replacement
     add: bool
+
+    @property
+    def is_computed(self) -> bool:
+        return isinstance(self.replacement, Computed)
 
 
 class SiteUse(NamedTuple):
@@ -55,7 +75,7 @@ class Variants:
         self.changes = [[change for each in variant for change in self._check(each)] for variant in lists]
         by_site: dict[str, list[Change]] = {}
         for change in (change for changes in self.changes for change in changes):
-            by_site.setdefault(change.site, []).append(change)
+            by_site.setdefault(change.site, []).extend([] if change.is_computed else [change])
         self.sites = {
             site: SiteUse(
                 replacements=list(dict.fromkeys(each.replacement for each in changes if not each.add)),
@@ -71,19 +91,8 @@ class Variants:
         require_sites(setting.model, list(self.sites))
 
     def _check(self, intervention: Intervention) -> Iterator[Change]:
-        if not isinstance(intervention, Intervention):
-            raise HeadwiseError(f"a variant is an Intervention or a list of them, not {intervention!r:.60}")
-        site, value, config = intervention.site, intervention.value, self.setting.model.config
-        layers = layers_of(intervention, config, self.site_layers)
-        if site == "experts" and (intervention.add or (isinstance(value, str) and value != "resample")):
-            raise HeadwiseError(
-                "the site 'experts' holds the numbers of experts, which cannot be zeroed, averaged or added "
-                "to; to remove an expert, change 'expert_output', or set its 'router_logits' to -inf"
-            )
-        if site == "choice_scores" and isinstance(value, str) and value == "mean":
-            raise HeadwiseError(
-                "the site 'choice_scores' can be -inf, so it has no mean; take that of 'router_logits'"
-            )
+        site, value = check_intervention(intervention).site, intervention.value
+        layers = layers_of(intervention, self.setting.model.config, self.site_layers)
         replacement = self._replacement(value)
         positions = self._positions(intervention.positions)
         if site == "expert_output" and isinstance(replacement, Mean) and self.setting.bos is not None:
@@ -153,6 +162,27 @@ class Variants:
         return min(starts, default=None)
 
 
+def _in_turns(by_row: list[list[Change]]) -> list[list[tuple[int, Change]]]:
+    """One site's changes, with their rows: any arrays, then a function, then arrays again, and so on."""
+    turns: dict[int, list[tuple[int, Change]]] = {0: []}
+    for row, changes in enumerate(by_row):
+        functions = 0
+        for change in changes:
+            turns.setdefault(2 * functions + change.is_computed, []).append((row, change))
+            functions += change.is_computed
+    return [turns.get(number, []) for number in range(max(turns) + 1)]
+
+
+@partial(jax.jit, static_argnums=1)
+def _apart(values: Array, variants: int) -> list[Array]:
+    return list(values.reshape(-1, variants, *values.shape[1:]).swapaxes(0, 1))
+
+
+@jax.jit
+def _together(by_variant: list[Array]) -> Array:
+    return jnp.stack(by_variant, axis=1).reshape(-1, *by_variant[0].shape[1:])
+
+
 class PackEdits:
     """The slots and edits of any variants, on one batch of packs."""
 
@@ -176,21 +206,60 @@ class PackEdits:
         unchanged = (self.positions[:, None] < firsts) | (self.segments[:, None] < 0)
         return np.argsort(unchanged, kind="stable")[..., :count].astype(np.int32)
 
-    def edits(self, batch: Sequence[int], layer: int, slots: np.ndarray | None) -> dict[str, list[ArrayEdit]]:
-        """One layer's edits: none, or some for each site of the layer that the sweep ever changes."""
-        changes = [
-            (row, change)
-            for row, variant in enumerate(batch)
-            for change in self._variants.changes[variant]
-            if layer in change.layers
-        ]
-        return {
-            site: self._edit(
-                site, layer, [each for each in changes if each[1].site == site], len(batch), slots
+    def edits(
+        self, batch: Sequence[int], layer: int, slots: np.ndarray | None, value_at: ValueAt
+    ) -> dict[str, list[ArrayEdit]]:
+        """One layer's edits: none, or some for each site of the layer that the sweep ever changes.
+
+        A user's function runs here, between calls of the layer, on what `value_at` gives.
+        """
+        variants, edits = self._variants, {}
+        by_row = [[each for each in variants.changes[variant] if layer in each.layers] for variant in batch]
+        sites = [site for site, layers in variants.site_layers.items() if layer in layers]
+        if 0 <= layer < variants.setting.model.config.layers:
+            sites = layer_sites(variants.setting.model.config, layer)
+        for site in (site for site in sites if site in variants.sites and any(by_row)):
+            turns = _in_turns([[each for each in changes if each.site == site] for changes in by_row])
+            for number, changes in enumerate(turns):
+                use = variants.sites[site]
+                if number % 2:
+                    more = [self._computed(changes, value_at(site, edits), len(batch), slots)]
+                elif changes or (number == 0 and (use.replacements or use.adds)):
+                    more = self._edit(site, layer, changes, len(batch), slots)
+                else:
+                    continue
+                edits[site] = [*edits.get(site, ()), *more]
+        return edits
+
+    def _of_row(self, values: np.ndarray, row: int, slots: np.ndarray | None) -> np.ndarray:
+        if slots is None or values.shape[:2] == (1, 1):
+            return values
+        return values[np.arange(len(self.texts))[:, None], slots[:, row]]
+
+    def _region(
+        self, change: Change, row: int, slots: np.ndarray | None
+    ) -> Bool[np.ndarray, "#pack #slot unit"]:
+        units, positions = change.units, change.positions
+        region = units[None, None] if units.ndim == 1 else self._of_row(units[self.texts], row, slots)
+        if positions is None:
+            return region
+        return region & self._of_row(positions[self.texts, self.positions], row, slots)[..., None]
+
+    def _computed(
+        self, changes: list[tuple[int, Change]], before: Array, rows: int, slots: np.ndarray | None
+    ) -> ArrayEdit:
+        """The edit that puts in what each row's function makes of its values `before`."""
+        packs, computed = len(self.texts), self.texts.shape[1] if slots is None else slots.shape[-1]
+        mask = np.zeros((packs, rows, computed, changes[0][1].units.shape[-1]), bool)
+        by_row = _apart(before, rows)
+        for row, change in changes:
+            assert isinstance(change.replacement, Computed)
+            new = applied(change.site, change.replacement.function, by_row[row])
+            mask[:, row], by_row[row] = (
+                self._region(change, row, slots),
+                by_row[row] + new if change.add else new,
             )
-            for site in self._variants.sites
-            if changes and layer in self._variants.site_layers[site]
-        }
+        return ArrayEdit(mask, rows=(before, _together(by_row)))
 
     def _edit(
         self, site: str, layer: int, changes: list[tuple[int, Change]], rows: int, slots: np.ndarray | None
@@ -201,11 +270,6 @@ class PackEdits:
 
         def zeros(by_position: bool, *rest: int, dtype: type = np.float32) -> np.ndarray:
             return np.zeros((packs, rows, computed, *rest) if by_position else (1, rows, 1, *rest), dtype)
-
-        def of_row(values: np.ndarray, row: int) -> np.ndarray:
-            if slots is None or values.shape[:2] == (1, 1):
-                return values
-            return values[np.arange(packs)[:, None], slots[:, row]]
 
         dense = use.mask_varies_by_slot or use.values_vary_by_position
         mask = zeros(use.mask_varies_by_slot, shape[0], dtype=bool)
@@ -219,18 +283,14 @@ class PackEdits:
         else:  # it has no values here, and none are used; these only keep the compiled shape
             value = zeros(only.varies_by_position(site), *shape)[:, :1]
         for row, change in changes:
-            region = (
-                change.units[None, None] if change.units.ndim == 1 else of_row(change.units[self.texts], row)
-            )
-            if change.positions is not None:
-                region = region & of_row(change.positions[self.texts, self.positions], row)[..., None]
+            region = self._region(change, row, slots)
             entries = region.reshape(*region.shape, *[1] * (len(shape) - 1))
             if shift is not None and not change.add:
                 np.copyto(shift[:, row], 0, where=entries)
             if not change.add:
                 mask[:, row] |= region
             if change.add or not one_value:
-                new = of_row(self._on_host(change.replacement, layer, site), row)
+                new = self._of_row(self._on_host(change.replacement, layer, site), row, slots)
                 if shift is not None and change.add:
                     shift[:, row] += np.where(entries, new, 0)
                 else:

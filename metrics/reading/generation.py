@@ -1,10 +1,9 @@
-"""Continues prompts a token at a time, in one compiled loop on the KV cache."""
+"""Continues prompts a token at a time, on the KV cache."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import takewhile
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ...models.cache import KVCache, declared_state
+from ...models.call import Caller
 from ...models.config import RECURRENT_MIXERS, ModelConfig
 from ...models.custom import departure_from_config
 from ...models.decoder import Decoder
@@ -21,15 +21,17 @@ from ...models.errors import HeadwiseError
 from ...models.indices import unchecked
 from ...models.mixers.rotary import outgrown_rotation
 from ...models.mixers.scoring import PAIR_SITES
-from ...models.sites import Edit, expand_site
+from ...models.padding import padded_length
+from ...models.sites import Edit, Probe, expand_site
 from ..engine.batching import batches, even_split, padded
 from ..engine.custom_models import check_cached_steps, check_model
 from ..engine.packing import Tokens
 from ..engine.passes import check_texts
+from ..engine.standing import Edits, edited_for_texts
 
-_NOT_FINITE, _UNWRITTEN, _ANY = -1, -2, -3  # in the place of a token
+_NOT_FINITE = -1  # in the place of a token
 _NARROWEST = 32  # of a batch of padded prompts
-_Loop = tuple[Array, Array, Array, KVCache]  # the step, the new tokens, which rows have ended, and the cache
+_CHEAP_SLOTS = 256  # of a cache: reading so many takes little time beside the weights
 
 
 @dataclass(frozen=True)
@@ -73,22 +75,21 @@ def generate_tokens(
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int = 0,
-    edit: Mapping[str, Edit] | None = None,
+    edit: Edits | None = None,
 ) -> list[list[int]]:
     """Returns each prompt's new tokens, up to but without an EOS. `prompts` are token ids without BOS.
 
-    `edit` is as for a call of the model. Its functions see all of the prompts' positions, padded on the left,
-    and then one position at each step.
+    `edit` is an `Intervention` or a list of them, whose positions are those of the growing text: BOS is 0,
+    and -1 is the prompt's last token. Or it maps sites to functions, as in a call. Those see all of the
+    prompts' positions, padded on the left, and then one position at each step.
     """
-    sampling = Sampling(temperature, top_k, top_p)
+    sampling, functions = Sampling(temperature, top_k, top_p), edit if isinstance(edit, Mapping) else {}
     rows = [[*([] if bos is None else [bos]), *prompt] for prompt in prompts]
-    rings = _check_job(model, rows, max_new_tokens, edit or {})
-    options = {"count": max_new_tokens, "sampling": sampling, "rings": rings}
-    run = partial(_compiled, **options)
-    if edit:  # compiled anew, since JAX would not notice a change in the values that the functions read
-        run = jax.jit(partial(_continued, **options, edit=edit))
-    new = run(model, *_left_padded(rows, max(map(len, rows))), jax.random.key(seed))
-    return _up_to_eos(new, model.config)
+    rings, lengths = _check_job(model, rows, max_new_tokens, functions), list(map(len, rows))
+    if not isinstance(edit, Mapping | None) and edit != []:
+        model = edited_for_texts(model, edit, lengths, [each + max_new_tokens - 1 for each in lengths])
+    continued = partial(_continued, model, count=max_new_tokens, sampling=sampling, rings=rings)
+    return continued(*_left_padded(rows, max(lengths)), jax.random.key(seed), edit=functions)
 
 
 def generate_in_batches(
@@ -107,11 +108,7 @@ def generate_in_batches(
     rows has given an EOS or one of the token sequences in `stops`, so a row may run past its own stop.
     """
     rings = _check_job(model, prompts, max_new_tokens, {})
-    run = partial(_compiled, count=max_new_tokens, sampling=sampling, rings=rings)
-    endings = None
-    if stops:
-        tokens, mask = _left_padded(stops, max(map(len, stops)))
-        endings = np.where(mask, tokens, _ANY)
+    continued = partial(_continued, model, count=max_new_tokens, sampling=sampling, rings=rings, edit={})
     room, by_width = model.config.context + 1 - max_new_tokens, defaultdict(list)
     for number, prompt in enumerate(prompts):
         by_width[min(max(1 << (len(prompt) - 1).bit_length(), _NARROWEST), room)].append(number)
@@ -120,8 +117,7 @@ def generate_in_batches(
         for batch in batches(numbers, size):
             rows = [prompts[number] for number in padded(batch, size)]
             key = jax.random.fold_in(jax.random.key(seed), batch[0])
-            new = run(model, *_left_padded(rows, width), key, endings)
-            yield from zip(batch, _up_to_eos(new, model.config), strict=False)
+            yield from zip(batch, continued(*_left_padded(rows, width), key, stops=stops), strict=False)
 
 
 def _check_job(model: Decoder, rows: Sequence[Tokens], count: int, edit: Mapping[str, Edit]) -> bool:
@@ -146,14 +142,6 @@ def _left_padded(
     tokens = np.zeros(mask.shape, np.int32)
     tokens[mask] = np.concatenate(rows)
     return tokens, mask
-
-
-def _up_to_eos(new: Int[Array, "batch count"], config: ModelConfig) -> list[list[int]]:
-    ends = {*config.eos_tokens, _UNWRITTEN}
-    continuations = [list(takewhile(lambda token: token not in ends, row)) for row in fetch(new).tolist()]
-    if any(_NOT_FINITE in row for row in continuations):
-        raise HeadwiseError("the model gave NaN or infinity; check its weights, and any edits")
-    return continuations
 
 
 def _refuse_edits_of_all_tokens(config: ModelConfig, edit: Mapping[str, Edit]) -> None:
@@ -183,55 +171,45 @@ def check_room(config: ModelConfig, prompt: int, new: int) -> None:
         )
 
 
+@partial(jax.jit, static_argnames="sampling")
+def _next_tokens(logits: Float[Array, "batch 1 vocab"], key: Array, step: int, sampling: Sampling) -> Array:
+    chosen = sampling.choose(logits[:, 0], jax.random.fold_in(key, step))
+    return jnp.where(jnp.isfinite(logits[:, 0]).all(-1), chosen, _NOT_FINITE)
+
+
 def _continued(
     model: Decoder,
-    prompts: Int[Array, "batch position"],
-    mask: Bool[Array, "batch position"],
+    prompts: Int[np.ndarray, "batch position"],
+    mask: Bool[np.ndarray, "batch position"],
     key: Array,
-    stops: Int[Array, "stop token"] | None = None,
     *,
     count: int,
     sampling: Sampling,
-    rings: bool = True,
-    edit: Mapping[str, Edit] | None = None,
-) -> Int[Array, "batch count"]:
+    rings: bool,
+    edit: Mapping[str, Edit],
+    stops: Sequence[Tokens] = (),
+) -> list[list[int]]:
+    config, (batch, width) = model.config, prompts.shape
+    call = Caller(model, backend().fast_kernels, in_stages=True)
+    slots = min(padded_length(width + count - 1, batch, cheap=_CHEAP_SLOTS), config.context)
+    cache = KVCache.empty(config, batch=batch, slots=slots, rings=rings)
     # The prompt shows any index that is out of range. A later step lacks the prompt's positions.
-    later = {site: unchecked(function) for site, function in (edit or {}).items()}
-
-    def advance(step: Array, tokens: Array, mask: Array | None, cache: KVCache) -> tuple[Array, KVCache]:
-        edits = later if mask is None else edit
-        output = model(
-            tokens, mask=mask, positions=[-1], edit=edits, cache=cache, kernels=backend().fast_kernels
-        )
-        logits = output.logits[:, 0]
-        chosen = sampling.choose(logits, jax.random.fold_in(key, step))
-        assert output.cache is not None
-        chosen = jnp.where(jnp.isfinite(logits).all(-1), chosen, _NOT_FINITE)
-        return chosen.astype(prompts.dtype), output.cache
-
-    def ends_at(step: Array, new: Array) -> Bool[Array, " batch"]:
-        is_eos = jnp.isin(new[:, step], jnp.array(model.config.eos_tokens, new.dtype))
-        if stops is None:
-            return is_eos
-        longest = stops.shape[1]
-        widened = jnp.pad(new, ((0, 0), (longest - 1, 0)), constant_values=_UNWRITTEN)
-        last = jax.lax.dynamic_slice_in_dim(widened, step, longest, axis=1)
-        return is_eos | ((last[:, None] == stops[None]) | (stops[None] == _ANY)).all(-1).any(-1)
-
-    def goes_on(state: _Loop) -> Array:
-        step, _, has_ended, _ = state
-        return (step < count) & ~has_ended.all()
-
-    def add_token(state: _Loop) -> _Loop:
-        step, new, has_ended, cache = state
-        chosen, cache = advance(step, new[:, step - 1][:, None], None, cache)
-        new = new.at[:, step].set(chosen)
-        return step + 1, new, has_ended | ends_at(step, new), cache
-
-    empty = KVCache.empty(model.config, batch=len(prompts), slots=prompts.shape[1] + count - 1, rings=rings)
-    first, cache = advance(jnp.array(0), prompts, mask, empty)
-    new = jnp.full((len(prompts), count), _UNWRITTEN, prompts.dtype).at[:, 0].set(first)
-    return jax.lax.while_loop(goes_on, add_token, (jnp.array(1), new, ends_at(jnp.array(0), new), cache))[1]
-
-
-_compiled = jax.jit(_continued, static_argnames=("count", "sampling", "rings"))
+    first, later = Probe(config, (), edit), Probe(config, (), {site: unchecked(edit[site]) for site in edit})
+    tokens, new, at_eos, at_stop = prompts, [[] for _ in prompts], set(), set()
+    for step in range(count):
+        last, probe = np.array([tokens.shape[1] - 1]), later if step else first
+        logits, _, cache = call(tokens, None if step else mask, probe, last, cache, in_place=step > 0)
+        chosen = fetch(_next_tokens(logits, key, step, sampling))
+        for row, token in enumerate(chosen.tolist()):
+            if token == _NOT_FINITE and row not in at_eos:
+                raise HeadwiseError("the model gave NaN or infinity; check its weights, and any edits")
+            if token in config.eos_tokens or row in at_eos:
+                at_eos.add(row)
+                continue
+            new[row].append(token)
+            if any(new[row][-len(stop) :] == list(stop) for stop in stops):
+                at_stop.add(row)
+        if len(at_eos | at_stop) == batch:
+            break
+        tokens = np.maximum(chosen, 0)[:, None]
+    return new

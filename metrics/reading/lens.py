@@ -1,7 +1,8 @@
 """The logit lens (nostalgebraist 2020): what the model would predict if it stopped after each layer."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ...models.decoder import Decoder, check_tokens
+from ...models.devices.placement import fetch
 from ...models.ends import Readout, Unembed
 from ...models.errors import HeadwiseError
+from ...models.padding import padded_length
 from ...models.stream import residual_of
 from ..engine.batching import Progress, map_packs
 from ..engine.caching import Cache, for_job
@@ -20,6 +23,8 @@ from ..engine.passes import check_texts, layer_inputs
 from ..engine.vocabulary import Chunks, mean_under, summarise
 
 NO_FOIL = -1
+_FEW = 256  # tokens, as a prompt or two have
+_ROWS = 128  # of theirs, that are read at once
 
 
 class Targeted(NamedTuple):
@@ -63,7 +68,11 @@ def map_targeted(
                 by_slot[:, row, slots] = texts[text][1:]
         return compute(packs, *jax.device_put(list(by_slot)))
 
-    packing = Packing([text.tokens for text in texts], None)
+    # A few tokens get one of the sizes of a plain call, so that the next prompt compiles nothing.
+    total = sum(len(text.tokens) for text in texts)
+    packing = Packing(
+        [text.tokens for text in texts], None, size=padded_length(total) if total <= _FEW else None
+    )
     return map_packs(with_targets, packing, model, cache, progress, finite=finite)
 
 
@@ -76,11 +85,26 @@ def logit_lens(
     def compute(packs: Sequence[Pack], targets: Array, foils: Array) -> Array:
         streams = list(map(residual_of, layer_inputs(model, packs)))
         output = _output(model.readout, model.unembed, streams[-1])
-        return _joined([_read(model.readout, model.unembed, x, targets, foils, output) for x in streams])
+        read, slots = partial(_read, model.readout, model.unembed), len(packs[0].tokens)
+        if len(packs) > 1 or slots > _FEW:
+            return _joined([read(x, targets, foils, output) for x in streams])
+        # Each reading goes through the whole vocabulary, so those of few tokens take several layers at once.
+        layers, used = np.indices((len(streams), (packs[0].segments >= 0).sum())).reshape(2, -1)
+        values = np.zeros((len(streams), 1, slots, len(Lens._fields)), np.float32)
+        rows = [np.resize(each, (-(-len(each) // _ROWS), 1, _ROWS)) for each in (layers, used)]
+        parts = [read(*_at(streams, (targets, foils, output), *each)) for each in zip(*rows, strict=True)]
+        values[layers, 0, used] = np.concatenate(fetch(parts), axis=1)[0, : len(used)]
+        return _joined(list(values))
 
     cache = for_job(cache, model, [part for text in texts for part in text], "lens")
     by_text = dict(map_targeted(compute, model, texts, cache, progress, slice(-1)))  # a foil may be absent
     return [Lens(*np.moveaxis(by_text[text], -1, 0)) for text in range(len(texts))]
+
+
+@jax.jit
+def _at(streams: list[Array], by_slot: tuple[Array, ...], layers: Array, slots: Array) -> tuple[Array, ...]:
+    """Some layers' streams at some slots of one pack, and the other arrays at those slots."""
+    return jnp.concatenate(streams)[layers, slots], *(each[0, slots] for each in by_slot)
 
 
 @jax.jit
@@ -131,6 +155,6 @@ def _read(
 
 
 @jax.jit
-def _joined(by_layer: list[Array]) -> Float[Array, "pack slot layer 6"]:
+def _joined(by_layer: list[Any]) -> Float[Array, "pack slot layer 6"]:
     values, at = jnp.stack(by_layer, axis=2), Lens._fields.index("kl")
     return values.at[..., at].set(jnp.maximum(values[..., at] - values[:, :, -1:, at], 0))

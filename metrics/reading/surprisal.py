@@ -15,7 +15,7 @@ from ...models.layers import contract
 from ..engine.batching import Progress, map_packs
 from ..engine.caching import Cache, for_job
 from ..engine.custom_models import check_model
-from ..engine.packing import Pack, Packing, Tokens, stacked
+from ..engine.packing import Pack, Packing, Tokens, stacked, windows_of
 from ..engine.passes import check_texts, run_packs
 from ..engine.stage import Captured
 from ..engine.vocabulary import Chunks
@@ -115,13 +115,8 @@ def score_and_read(
     """As `token_surprisals`. In the same pass it can `read` the `sites`, of one layer after another."""
     config = model.config
     window = check_window(window, config.context, bos is not None)
-    stride = window // 2
-    places = [
-        (text, start)
-        for text, tokens in enumerate(texts)
-        for start in range(0, max(len(tokens) - window + stride, 1), stride)
-    ]
-    pieces = [texts[text][start : start + window] for text, start in places]
+    places = [(text, *each) for text, tokens in enumerate(texts) for each in windows_of(len(tokens), window)]
+    pieces = [texts[text][start : start + window] for text, start, _ in places]
     check_texts(model, pieces, bos)
     shortcuts = check_model(model, sites)
     initial = np.zeros(config.vocab_size, bool) if word_initial is None else np.asarray(word_initial)
@@ -143,11 +138,10 @@ def score_and_read(
         compute, packing, model, cache, progress, side_by_side=shortcuts.lanes, finite=slice(1)
     )
     for piece, scores in by_piece:
-        text, start = places[piece]
+        text, start, first = places[piece]
         # Row i is the distribution before the piece's token i, so a token and its boundary share one.
         rows = np.full((len(pieces[piece]) + 1, scores.shape[1]), np.nan)
         rows[-len(scores) :, 1:], rows[-len(scores) : -1, 0] = scores[:, 1:], scores[1:, 0]
-        first = window - stride if start else 0
         stop = len(rows) if start + window >= len(texts[text]) else window
         if text not in by_text:
             by_text[text] = np.full((len(texts[text]) + 1, scores.shape[1]), np.nan)

@@ -23,6 +23,7 @@ class Kernels:
     attention: Literal["cudnn", "xla"] | None = None  # a fused kernel, used only at a low precision
     experts: Literal["loop", "tiled", "grouped"] = "loop"
     outliers_apart: bool = True  # on a CPU, matmuls sum their largest input channels separately
+    weights_first: bool = False  # on a CPU, a matmul of few rows is turned round; that slows a `vmap`
     expert_outputs: bool = False  # experts' outputs exist one by one, as the site `expert_output` needs
     unrolled: frozenset[str] = frozenset()  # which of the sites `state` and `pattern` recurrent layers form
 

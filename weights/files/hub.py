@@ -56,7 +56,7 @@ class Source:
             revision, older = self.outdated
             with suppress(HeadwiseError):  # the older commit then goes on serving
                 for file in older.iterdir():
-                    if file.name in self.remote and file.suffix in (".json", ".txt"):
+                    if file.name in self.remote and file.suffix in (".json", ".txt", ".jinja"):
                         self.path(file.name)
                 download(self.name, "config.json", revision)
 

@@ -1,7 +1,8 @@
 """Reads a model's tokenizer: `tokenizer.json`, or a byte-level BPE's `vocab.json` and `merges.txt`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import tokenizers
@@ -10,6 +11,7 @@ from tokenizers import decoders, normalizers, pre_tokenizers
 from ...models.config import ModelConfig
 from ...models.errors import HeadwiseError
 from ..files.hub import Source
+from .chat import ChatTemplate, read_template
 from .settings import apply_settings
 from .special_tokens import named_token, spelling_of
 from .tokenizer import Tokenizer
@@ -67,6 +69,10 @@ class TokenizerFiles:
             raise HeadwiseError(f"{paths[0]} is not a tokenizer ({error})") from None
         return backend
 
+    @property
+    def template_reader(self) -> Callable[[], ChatTemplate | None]:
+        return partial(read_template, self.source, self.settings)
+
     def tokenizer(self, config: ModelConfig, notes: list[str]) -> Tokenizer:
         """Returns the tokenizer that follows the settings, for the model that `config` describes."""
         notes = notes + apply_settings(self.backend, self.settings)
@@ -76,7 +82,9 @@ class TokenizerFiles:
                 "one, its settings are not followed."
             )
         named = named_token(self.backend, self.settings, "bos_token")
-        return Tokenizer(self.backend, config, named_bos=named, notes=notes)
+        return Tokenizer(
+            self.backend, config, named_bos=named, notes=notes, read_template=self.template_reader
+        )
 
 
 def _add_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any], listed: dict[str, int]) -> None:

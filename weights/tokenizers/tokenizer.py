@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +11,7 @@ import tokenizers
 
 from ...models.config import ModelConfig
 from ...models.errors import HeadwiseError
+from .chat import ChatTemplate, Messages
 from .settings import added_bos, adds_space, set_added_bos, written
 from .special_tokens import default_bos, is_turn_marker, special_ids
 
@@ -46,11 +47,14 @@ class Tokenizer:
         named_bos: int | None = None,
         notes: Sequence[str] = (),
         is_own: bool = False,
+        read_template: Callable[[], ChatTemplate | None] | None = None,
     ) -> None:
         self.backend, self.config, self.literal, self.is_own = backend, config, literal, is_own
+        self._read_template = read_template  # only when a chat needs it, since it may be a download
         self._chosen_bos = None if bos is None else self._id_of(bos)
         self._added_bos, self._named_bos, self._notes = added_bos(backend), named_bos, list(notes)
         self._special = {each: backend.id_to_token(each) or "" for each in special_ids(backend)}
+        self._added = set(backend.get_added_tokens_decoder())
         self._special_spellings = tuple(self._special.values())
         self.special_tokens_met: set[int] = set()  # in the texts so far
         self.openings_met: set[int] = set()  # likewise: see `split_opening`
@@ -134,7 +138,7 @@ class Tokenizer:
         if met := [self._special[each] for each in sorted(self.special_tokens_met)]:
             named = ", ".join(met[:_MOST_NAMED]) + (", ..." if met[_MOST_NAMED:] else "")
             notes.append(f"Read as special tokens, one each: {named}. --literal spells them out.")
-        if own := sorted(self.openings_met - {self.known_bos}):
+        if own := sorted((self.openings_met & self._special.keys()) - {self.known_bos}):
             named = " or ".join(self._special[each] for each in own[:_MOST_NAMED])
             notes.append(f"A text that starts with {named} gets nothing in front: that token is its BOS.")
         return notes
@@ -190,6 +194,65 @@ class Tokenizer:
             return encoding.ids
         opening, rest = self.split_opening(text, encoding)
         return [opening, *rest.ids]
+
+    @cached_property
+    def known_template(self) -> ChatTemplate | None:
+        return self._read_template() if self._read_template else None
+
+    @property
+    def template(self) -> ChatTemplate:
+        if self.known_template is None:
+            raise HeadwiseError(
+                "the model's tokenizer has no chat template (chat_template.jinja, or chat_template in "
+                "tokenizer_config.json); use an instruct model, or give a plain text without --chat"
+            )
+        return self.known_template
+
+    def chat(self, messages: Messages | str, **options: Any) -> list[int]:
+        """The ids of a conversation in the model's own template, as in transformers. No BOS is added.
+
+        `messages` are dicts with a `role` and a `content`; a string is one message of the user's. The
+        `options` are those of `chat_text`.
+        """
+        return self.encode_chat(self.chat_text(messages, **options)).ids
+
+    def chat_text(
+        self,
+        messages: Messages | str,
+        *,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        **variables: Any,
+    ) -> str:
+        """A conversation as text. By default it opens a reply, unless the last message is the assistant's.
+
+        `continue_final_message` leaves that one open. `variables` go to the template, as `tools` does.
+        """
+        messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        is_list = isinstance(messages, Sequence) and len(messages) > 0
+        if not (is_list and all(isinstance(each, Mapping) and "role" in each for each in messages)):
+            raise HeadwiseError(
+                "a chat is a list of messages, such as [{'role': 'user', 'content': 'Hello'}]"
+            )
+        if add_generation_prompt is None:
+            add_generation_prompt = not continue_final_message and messages[-1]["role"] != "assistant"
+        if add_generation_prompt and continue_final_message:
+            raise HeadwiseError("a chat can open a reply or continue its last message, but not both")
+        options = {"opens_reply": add_generation_prompt, "continues": continue_final_message}
+        return self.template.render(messages, **options, variables=variables)
+
+    def encode_chat(self, text: str) -> Encoding:
+        """Of what `chat_text` gave. A template's markers are expected, so no note names them."""
+        if self.literal:
+            raise HeadwiseError("--literal would spell out the chat template's own markers; leave it out")
+        [encoding] = self.afresh().encode_all([text])
+        if not encoding.ids:
+            raise HeadwiseError("the model's chat template gives no text for these messages")
+        return encoding
+
+    def is_added(self, token: int) -> bool:
+        """Whether it is a marker that was added to the vocabulary, be it special or not."""
+        return token in self._added
 
     def starts_itself(self, text: str) -> bool:
         """Whether a text starts with the BOS; or with any special token, where the tokenizer adds none."""

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from ...runs.commands import LOOK, Option, Result, command, input_file
 from ...runs.options import ModelOptions, PathName, RunOptions
-from ..options import Bos, Check, Metric, Numbers, PairOptions, Steps
+from ..options import Bos, Chat, Check, Metric, Numbers, PairOptions, Steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,13 @@ class CircuitOptions:
 
 @command(LOOK, keeps_buffers=True)
 def circuit(
-    model: ModelOptions, pairs: PairOptions, *, asked: CircuitOptions, bos: Bos = True, run: RunOptions
+    model: ModelOptions,
+    pairs: PairOptions,
+    *,
+    asked: CircuitOptions,
+    chat: Chat = False,
+    bos: Bos = True,
+    run: RunOptions,
 ) -> Result:
     """Find the edges between heads, FFNs and experts that carry a behaviour.
 
@@ -82,7 +88,7 @@ def circuit(
         asked = replace(asked, split_kv=True)
     config, prepare = with_split_kv(subject.config, asked.split_kv)
     graph = circuit_graph(config)
-    reading = {"answer_space": pairs.answer_space, "bos": bos, "needs_equal": "circuits"}
+    reading = {"answer_space": pairs.answer_space, "bos": bos, "chat": chat, "needs_equal": "circuits"}
     scored = scored_pairs(given, subject.tokenizer, asked.metric, **reading)
     plan = make_plan(asked, graph, scored, run.seed, stored and in_graph(stored, graph))
     require_memory(subject, plan)

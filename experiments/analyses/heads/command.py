@@ -6,7 +6,7 @@ from typing import Annotated
 from ....models.errors import HeadwiseError
 from ...runs.commands import LOOK, Option, Result, command
 from ...runs.options import ModelOptions, RunOptions
-from ..options import Bos, MaxLength, Numbers, TextOptions
+from ..options import Bos, Chat, MaxLength, Numbers, TextOptions
 
 
 @command(LOOK)
@@ -23,6 +23,7 @@ def heads(
             "the first 8, as far as they fit",
         ),
     ] = None,
+    chat: Chat = False,
     bos: Bos = True,
     run: RunOptions,
 ) -> Result:
@@ -40,6 +41,7 @@ def heads(
     from ...report.wording import counted
     from ...runs.stages import start_analysis
     from ..corpus import TEXTS_FILE, copy_notes, cut_texts, load_texts, own_samples, texts_input, texts_table
+    from ..encoded import has_chats, prompted_texts
     from ..layers import recurrent_note
     from ..openings import open_texts
     from .measure import measure_heads
@@ -49,8 +51,10 @@ def heads(
     if not isinstance(max_length, Integral) or max_length < 1:
         raise HeadwiseError(f"--max-length must be 1 or more, and a whole number; not {max_length!r:.40}")
     given, subject = load_texts(texts, model.model), model.open()
+    given = prompted_texts(given, subject.tokenizer, chat, int(max_length))
     config, opened = subject.config, open_texts(given, subject.tokenizer, bos)
-    repeated, room = random_runs(config, run.seed).shape[1], min(int(max_length), config.context - bos)
+    repeated, room = random_runs(config, run.seed).shape[1], config.context - bos
+    room = room if has_chats(given) else min(int(max_length), room)
     corpus = cut_texts(opened, room)
     tokens, longest = corpus.tokens, corpus.lengths[-1]
     if longest + bos < 2:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ....models.errors import HeadwiseError
 from ...runs.commands import LOOK, Result, command
 from ...runs.options import ModelOptions, RunOptions
-from ..options import Bos, MaxLength, PairOptions, TextOptions
+from ..options import Bos, Chat, MaxLength, PairOptions, TextOptions
 
 
 @command(LOOK)
@@ -15,6 +15,7 @@ def lens(
     *,
     pairs: PairOptions,
     max_length: MaxLength = 32,
+    chat: Chat = False,
     bos: Bos = True,
     run: RunOptions,
 ) -> Result:
@@ -27,6 +28,7 @@ def lens(
     """
     from ...runs.stages import start_analysis
     from ..corpus import load_texts
+    from ..encoded import prompted_pairs, prompted_texts
     from ..prompts import load_pairs
     from . import report
     from .measure import measure_lens
@@ -38,6 +40,7 @@ def lens(
         if replace(pairs, sheet=None, encoding=None, answer_ids=pairs.answer_ids or None) != PairOptions():
             raise HeadwiseError("the options on pairs and their columns, such as --types, need --pairs")
         given, subject = load_texts(texts, model.model), model.open()
+        given = prompted_texts(given, subject.tokenizer, chat, max_length)
         unit, read = "text", of_texts(given, subject, bos, max_length)
     elif texts.texts is not None or texts.column is not None:
         raise HeadwiseError("give --texts, with any --column, or --pairs; not both")
@@ -46,7 +49,8 @@ def lens(
             raise HeadwiseError(
                 f"{given.source}: there is no column 'answer' with text in it; add one, or give --answer"
             )
-        unit, read = "pair", of_pairs(given, subject := model.open(), bos, pairs.answer_space)
+        given = prompted_pairs(given, (subject := model.open()).tokenizer, chat)
+        unit, read = "pair", of_pairs(given, subject, bos, pairs.answer_space)
     lengths, config = [len(text.tokens) for text in read.texts], subject.config
     subject.require_memory(
         max(lengths), rows=(2 * sum(lengths) + len(lengths) * config.heads) * config.layers

@@ -12,6 +12,7 @@ from ...inputs.prompt_pairs import PromptPairs
 from ...report.wording import counted
 from ...runs.subject import Subject
 from ..corpus import texts_input, texts_table
+from ..encoded import has_chats
 from ..openings import open_texts
 from ..prompts import at_first_difference, encode_pairs, pairs_input, pairs_table, scored_note, usable_pairs
 
@@ -28,7 +29,8 @@ class Targets(NamedTuple):
 def of_texts(given: Texts, subject: Subject, bos: bool, max_length: int) -> Targets:
     """The last token is only predicted, so it takes no place in the context."""
     opened = open_texts(given, subject.tokenizer, bos)
-    whole, room = opened.tokens, min(max_length, subject.config.context + 1 - bos)
+    whole, room = opened.tokens, subject.config.context + 1 - bos
+    room = room if has_chats(given) else min(max_length, room)
     rows = [ids[: room + bos] for ids in opened.with_openings()]
     for row, ids in zip(given.rows, rows, strict=True):
         if len(ids) < 2:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from ...runs.commands import LOOK, Option, Result, command
 from ...runs.options import ModelOptions, RunOptions
-from ..options import Bos, Check, Layers, Metric, Names, PairOptions, Steps
+from ..options import Bos, Chat, Check, Layers, Metric, Names, PairOptions, Steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,15 +50,22 @@ class PatchOptions:
 
 @command(LOOK, keeps_buffers=True)
 def patch(
-    model: ModelOptions, pairs: PairOptions, *, asked: PatchOptions, bos: Bos = True, run: RunOptions
+    model: ModelOptions,
+    pairs: PairOptions,
+    *,
+    asked: PatchOptions,
+    chat: Chat = False,
+    bos: Bos = True,
+    run: RunOptions,
 ) -> Result:
     """Find the heads, layers, neurons or experts that carry a behaviour.
 
     Runs pairs of prompts, a clean and a corrupted one, and copies one part at a time from one run into the
     other (activation patching). Without --pairs it uses 16 packaged, model-written pairs.
     \f
-    `pairs` is a file, a DataFrame, or a list of (clean, corrupted, answer, foil). The tables are `patching`,
-    `effects` and `pairs`; `checks` for an estimate; and `aligned` if a pair's prompts differ in length.
+    `pairs` is a file, a DataFrame, or a list of (clean, corrupted, answer, foil), in which a prompt may be
+    token ids or messages. The tables are `patching`, `effects` and `pairs`; `checks` for an estimate; and
+    `aligned` if a pair's prompts differ in length.
     """
     from ....metrics.causal.patching.pairs import equal_lengths_for
     from ...runs.stages import start_analysis
@@ -76,7 +83,7 @@ def patch(
     layers, receivers = subject.layers(asked.layers), parse_receivers(asked.into, subject.config.layers)
     sites = sites_with_layers(subject.config, names, layers, receivers)
     needs_equal = equal_lengths_for("pattern" * ("pattern" in sites), method == "integrated")
-    reading = {"answer_space": pairs.answer_space, "bos": bos, "needs_equal": needs_equal}
+    reading = {"answer_space": pairs.answer_space, "bos": bos, "chat": chat, "needs_equal": needs_equal}
     given, tokens, bos_id, metric, _ = scored = scored_pairs(given, subject.tokenizer, metric, **reading)
     plan = Plan(
         **vars(replace(asked, metric=metric)), sites=sites, receivers=receivers, bos=bos_id, seed=run.seed

@@ -6,7 +6,7 @@ from typing import Annotated
 from ....models.errors import HeadwiseError
 from ...runs.commands import SCORE, Option, Result, command
 from ...runs.options import ModelOptions, RunOptions
-from ..options import Bos, Names, PrefixSpace, TextOptions
+from ..options import Bos, Names, PrefixSpace, TextOptions, Window
 
 _TABLES = ("words", "texts", "positions", "tokens")
 
@@ -33,10 +33,7 @@ def surprisal(
     ] = False,
     prefix_space: PrefixSpace = False,
     bos: Bos = True,
-    window: Annotated[
-        int | None,
-        Option("The most tokens read at once; it slides over longer texts.", "N", "the model's context"),
-    ] = None,
+    window: Window = None,
     run: RunOptions,
 ) -> Result:
     """Score how unexpected each word is, in bits (its surprisal).
@@ -47,6 +44,7 @@ def surprisal(
     order of the column `position`. The tables are `words`, `texts`, `positions` and `tokens`.
     """
     from ....metrics.reading.surprisal import check_window
+    from ...inputs.listed_prompts import ListedPrompt
     from ...inputs.word_rows import read_word_rows
     from ...report.wording import counted
     from ...runs.stages import start_analysis
@@ -67,6 +65,10 @@ def surprisal(
             "--position and --allow-gaps need --group, which names the column that labels a text"
         )
     given, subject = by_row.texts if by_row else load_texts(texts, model.model), model.open()
+    if any(isinstance(text, ListedPrompt) for text in given.texts):
+        raise HeadwiseError(
+            "surprisal scores the words of texts; for token ids, use metrics.token_surprisals"
+        )
     window = check_window(window, subject.config.context, bos)
     spelled = Spelled(
         given, subject.tokenizer, prefix_space=prefix_space, bos=bos, spans=by_row.spans if by_row else None

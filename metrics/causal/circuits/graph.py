@@ -11,7 +11,7 @@ from ....models.config import MIXERS, LayerConfig, ModelConfig
 from ....models.errors import HeadwiseError
 from ....models.mixers.mixer import Inlet, Mixer, mixer_named, mixer_of, mixer_place
 from ....models.own_parts import edits_of, own_parts
-from ....models.sites import site_kind
+from ....models.sites import MODEL_SITES, site_kind
 
 INPUT, LOGITS = "input", "logits"
 WHOLE = "in"  # the kind of a receiver that is all of a part's input
@@ -65,11 +65,16 @@ def _refuse_what_is_no_sum(config: ModelConfig) -> None:
                 "make it a Mixer, and override mix_tokens in place of __call__"
             )
         for site, edit in edits_of(config, f"{layer}."):
-            if site_kind(site) in (*_SHARED_SITES, *(_SHARED_BY_EXPERTS if own.experts else ())):
-                raise HeadwiseError(
-                    f"a circuit needs a residual stream that is a sum, and {edit.name} edits {layer}.{site}, "
-                    "which several nodes share; an edit must lie inside one head, FFN or expert"
-                )
+            refuse_shared_edit(config, layer, site, edit.name)
+
+
+def refuse_shared_edit(config: ModelConfig, layer: int, site: str, editor: str) -> None:
+    by_experts = site not in MODEL_SITES and config.layer(layer).experts
+    if site_kind(site) in (*_SHARED_SITES, *(_SHARED_BY_EXPERTS if by_experts else ())):
+        raise HeadwiseError(
+            f"a circuit needs a residual stream that is a sum, and {editor} edits {layer}.{site}, "
+            "which several nodes share; an edit must lie inside one head, FFN or expert"
+        )
 
 
 class Graph:

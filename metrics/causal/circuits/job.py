@@ -14,13 +14,14 @@ from ....models.decoder import Decoder
 from ....models.devices.backend import device_bytes
 from ....models.devices.placement import fetch, shards
 from ....models.errors import HeadwiseError
+from ....models.standing import standing_edits
 from ....models.stream import Stream
 from ...engine.batching import even_split, token_bytes, tokens_per_call
 from ...engine.stage import KEYS_AND_VALUES, Stage, run_compared_block
 from ..patching.intact import IntactLayer, IntactRun, run_pairs
 from ..patching.job import PairCall, PairJob
 from ..patching.pairs import Aligned, PairBatch, PromptPair, Shape
-from .graph import Graph, circuit_graph
+from .graph import Graph, circuit_graph, refuse_shared_edit
 from .wiring import sending_sites, sent
 
 _CPU_BYTES = 2**29  # of a call, at the least
@@ -50,6 +51,8 @@ class CircuitJob(PairJob):
             raise HeadwiseError(
                 f"{difference}, so the model's graph is unknown; name your module in the model's config"
             )
+        for layer, site, _ in standing_edits(model):
+            refuse_shared_edit(model.config, layer, site, "with_edits")
         self.graph = circuit_graph(model.config)
         super().__init__(
             model, pairs, ["head_output"], direction="corrupt", needs_equal="circuits", **options

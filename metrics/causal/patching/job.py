@@ -11,11 +11,11 @@ from jaxtyping import Array, Float
 from ....models.decoder import Decoder, check_tokens
 from ....models.devices.placement import shards
 from ....models.errors import HeadwiseError, parse_choice
+from ....models.flat import FlatModel
 from ....models.mixers.rotary import outgrown_rotation
 from ...engine.batching import batches, padded, pairs_per_call, require_finite, sweep_batch
 from ...engine.caching import Cache, for_job
 from ...engine.custom_models import check_model
-from ...engine.flat import FlatModel
 from ...engine.interventions import checked_data
 from ...engine.passes import check_texts
 from ...engine.scores import Scorer

@@ -9,8 +9,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ....models.layout import Layout
+from ....models.padding import padded_length
 from ...engine.packing import COMPILATION_COST, Tokens, common_length, split_by_length
 
+_TAIL_STEP = 8
 DIRECTIONS = ("restore", "corrupt")
 METRICS = ("logit-diff", "prob-diff", "log-prob", "kl")
 # One of those, or a JAX function of the logits after a prompt's last token and of the pair's data.
@@ -159,9 +161,19 @@ def bands(pairs: Sequence[Aligned], shares_prefix: bool, runs: int) -> list[tupl
         shape = shape_of(band)
         return len(band) * (shape.slots + runs * shape.tail) + 3 * COMPILATION_COST
 
+    def usual(band: dict[int, int]) -> Shape:
+        """One of few shapes, which the next prompts may share, where that costs less than compiling."""
+        shape = shape_of(band)
+        tail, prefix = (
+            -(-shape.tail // _TAIL_STEP) * _TAIL_STEP,
+            shape.prefix and padded_length(shape.prefix, cheap=32),
+        )
+        added = len(band) * (prefix - shape.prefix + (runs + 2) * (tail - shape.tail))
+        return Shape(prefix, tail, shape.read) if added <= COMPILATION_COST // 2 else shape
+
     by_tail = split_by_length({at: shape.tail for at, shape in enumerate(shapes)}, cost, shortest_limit=1)
     return [
-        (shape_of(band), list(band))
+        (usual(band), list(band))
         for wide in by_tail
         for band in split_by_length({at: shapes[at].slots for at in wide}, cost, shortest_limit=32)
     ]

@@ -9,9 +9,9 @@ from jaxtyping import Array
 
 from ....models.config import ModelConfig
 from ....models.errors import HeadwiseError
+from ....models.flat import FlatModel
 from ....models.sites import layer_sites, unit_shape
 from ....models.stream import residual_of
-from ...engine.flat import FlatModel
 from ...engine.passes import last_output, run_layers
 from ...engine.stage import ArrayEdit, Captured, Stage
 from .intact import IntactRun

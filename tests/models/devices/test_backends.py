@@ -24,7 +24,6 @@ from headwise.metrics import (
     intervention_sweep,
 )
 from headwise.metrics.engine import batching
-from headwise.metrics.engine.flat import FlatModel
 from headwise.metrics.engine.packing import Packing
 from headwise.metrics.engine.passes import final_states, model_input
 from headwise.metrics.engine.stage import ArrayEdit, run_block
@@ -33,6 +32,7 @@ from headwise.models import HeadwiseError
 from headwise.models.decoder import parameter_values
 from headwise.models.devices.backend import Kernels, compiling_for
 from headwise.models.ends import Unembed
+from headwise.models.flat import FlatModel
 from headwise.weights.families.translation import read_config
 
 TEXTS = [TOKENS[0, :6].tolist(), TOKENS[0, 6:9].tolist()]

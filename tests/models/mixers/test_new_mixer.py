@@ -30,7 +30,7 @@ from headwise.metrics import (
     token_surprisals,
 )
 from headwise.models import Decoder, HeadwiseError, KVCache, ModelConfig, count_budget, mixers, site_names
-from headwise.models.cache import Extension
+from headwise.models.cache import Keeping, LayerCache, extension_of
 from headwise.models.config import MIXERS
 from headwise.models.decoder import parameter_values, with_parameters
 from headwise.models.mixers.mixer import Mixer, mixer_named
@@ -177,12 +177,15 @@ def test_what_has_no_meaning_for_a_layer_is_refused(model, measure, message):
 
 def test_a_site_that_has_the_name_of_a_carried_array_does_not_carry_it(model):
     cache = KVCache.empty(model.config, batch=1, slots=7)
-    extension, means = Extension(cache, jnp.ones((1, 2), bool), model.config), jnp.ones((1, 2, 4, 4))
-    for site in "kv":
-        extension.at(0, model.blocks[0], untapped)[1](site, jnp.ones((1, 2, 2, 4)))
-    assert extension.at(1, model.blocks[1], untapped)[1]("mean", means) is means
+    added, means = (
+        extension_of(cache.mask, cache.filled, jnp.ones((1, 2), bool), 2, None),
+        jnp.ones((1, 2, 4, 4)),
+    )
+    keeping = Keeping.of(cache, model.config, 1, model.blocks[1], by_slot=False)
+    layer = LayerCache(cache.layers[1], keeping, added, untapped)
+    assert layer.tap("mean", means) is means
     with pytest.raises(HeadwiseError, match=r"layer 1's mixer carries 'mean', so .*tap\('before.mean'"):
-        extension.cache()
+        layer.state()
 
 
 def test_a_mixer_that_declares_no_state_cannot_decode(model, monkeypatch):

@@ -5,12 +5,14 @@ the call takes an accelerator.
 """
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
-from ...models.config import ModelConfig
-from ...models.decoder import Decoder
+from .config import ModelConfig
+
+if TYPE_CHECKING:
+    from .decoder import Decoder
 
 
 class Flat:
@@ -43,7 +45,7 @@ class FlatModel(NamedTuple):
     readout: Any
 
     @staticmethod
-    def of(model: Decoder) -> "FlatModel":
+    def of(model: "Decoder") -> "FlatModel":
         return FlatModel(
             model.config, Flat(model.embedding), [Flat(each) for each in model.blocks], Flat(model.readout)
         )
