@@ -30,7 +30,7 @@ parity-large: .venv-torch/.installed-parity
 	.venv-torch/bin/pytest tests/parity -m large --capture no
 
 # One benchmark alone: make bench BENCH=sweep. real_size runs only when named.
-BENCH ?= sweep cooperation patching circuits release scaling mixed_lengths experts mixture surprisal long_context minimal_pairs hybrid training study curvature mesh_memory
+BENCH ?= sweep cooperation patching circuits notebook release scaling mixed_lengths experts mixture surprisal long_context minimal_pairs hybrid training study curvature mesh_memory
 bench: .venv-torch/.installed-bench
 	for name in $(BENCH); do .venv-torch/bin/python -m benchmarks.$$name || exit; done
 

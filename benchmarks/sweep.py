@@ -41,7 +41,7 @@ def main(scratch: Path) -> None:
     peer = "TransformerLens"
     target(f"Times as fast as {peer}, once compiled", warm[peer] / warm["headwise"], 2.4)
     target(f"Times as fast as {peer}, whole process", whole[peer].seconds / whole["headwise"].seconds, 2)
-    print(f"The same for the command, report included: {whole[peer].seconds / command.seconds:.2f}")
+    target("The same for the command, report included", whole[peer].seconds / command.seconds, 2.4)
     print(f"Times as fast as nnsight, once compiled: {warm['nnsight'] / warm['headwise']:.2f}")
     target("Share of the matmul ceiling", WORKLOAD_GFLOP / warm["headwise"] / max(ceiling.values()), 0.7)
     target("Peak GB of the command", command.gigabytes, 2.5, at_most=True)

@@ -15,7 +15,7 @@ from flax import nnx
 
 from .config import ModelConfig
 from .config_parts import Settings
-from .decoder import Decoder, parameters
+from .decoder import Decoder, outline, parameters
 from .devices.placement import fetch
 from .errors import HeadwiseError
 from .own_parts import own_parts
@@ -82,10 +82,8 @@ def _departures(given: object, stock: object, path: str) -> Iterator[str]:
 
 
 @lru_cache(maxsize=16)
-def _stock(config: ModelConfig) -> tuple[Decoder, list[str]]:
-    """Kept, because every metric asks for it, and building a model's modules is slow."""
-    model = Decoder(config, rngs=None)
-    return model, list(parameters(model))
+def _parameter_names(config: ModelConfig) -> set[str]:
+    return set(parameters(outline(config)))
 
 
 def departure(model: Decoder) -> str | None:
@@ -97,10 +95,9 @@ def departure(model: Decoder) -> str | None:
 
 def departure_from_config(model: Decoder) -> str | None:
     """The first way in which `model` differs from `Decoder(model.config)`, its weights' values aside."""
-    stock, names = _stock(model.config)
-    if difference := next(_departures(model, stock, ""), None):
+    if difference := next(_departures(model, outline(model.config), ""), None):
         return difference
-    given, expected = parameters(model).keys(), set(names)
+    given, expected = parameters(model).keys(), _parameter_names(model.config)
     if given - expected:
         return f"{min(given - expected)} is not part of the architecture"
     return f"{min(expected - given)} is shared with another place" if expected - given else None

@@ -1,6 +1,7 @@
 """The one decoder."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import ClassVar, TypeVar
 
 import jax
@@ -181,6 +182,12 @@ def filled(model: Module, values: Mapping[str, Array]) -> Module:
     return model
 
 
+@lru_cache(maxsize=16)
+def outline(config: ModelConfig) -> Decoder:
+    """A model of shapes alone. Building one is slow, so it is shared: never change it."""
+    return Decoder(config, rngs=None)
+
+
 def with_parameters(config: ModelConfig, values: Mapping[str, Array]) -> Decoder:
     """The inverse of `parameter_values`."""
     return filled(Decoder(config, rngs=None), values)
@@ -220,7 +227,7 @@ def untrained(
 
 def count_parameters(config: ModelConfig) -> int:
     """Allocates nothing. Tied embeddings count once, and `UNCOUNTED` ones, as in transformers, not."""
-    return _counted_size(Decoder(config, rngs=None))
+    return _counted_size(outline(config))
 
 
 def _counted_size(model: Decoder) -> int:

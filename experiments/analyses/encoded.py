@@ -57,7 +57,7 @@ def chat_notes(prompts: Sequence[str], tokenizer: Tokenizer) -> tuple[str, ...]:
         " It may hold today's date, so another day can give other results." * tokenizer.template.reads_date
     )
     return (
-        f"Prompts are in the model's chat template, and get no BOS but its own. The first starts "
+        "Prompts are in the model's chat template, and get nothing in front of it. The first starts "
         f"{excerpt(chats[0])}, and has {len(chats[0].encoding.ids):,} tokens.{dated}",
     )
 

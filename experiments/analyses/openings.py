@@ -39,7 +39,7 @@ class Opened:
     def _split(self, text: str, encoding: Encoding) -> tuple[int, Encoding]:
         if not isinstance(text, Encoded):
             return self.tokenizer.split_opening(text, encoding)
-        self.tokenizer.openings_met.add(encoding.ids[0])
+        self.tokenizer.given_openings.add(encoding.ids[0])
         return encoding.ids[0], Encoding(encoding.ids[1:], encoding.offsets[1:])
 
     def _encoded(self, texts: Sequence[str]) -> list[Encoding]:

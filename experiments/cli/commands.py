@@ -85,7 +85,12 @@ def _add_command(function: Any) -> None:
             return_large_buffers()
         always = {"out": options.get("out") or True, "progress": True, "on_note": _print_note}
         options |= {name: value for name, value in always.items() if name in taken}
-        raise typer.Exit(declared.show(function(**options)) or 0)
+        from ..runs.head_start import head_start
+
+        # Those of the other tasks open a model in their own ways, or need no weights.
+        model = options.get("model") if declared.task in (commands.LOOK, commands.SCORE) else None
+        with head_start(model, options.get("revision")):
+            raise typer.Exit(declared.show(function(**options)) or 0)
 
     vars(run)["__signature__"] = inspect.Signature([_for_typer(*each) for each in declared.options])
     description = inspect.cleandoc(function.__doc__.partition("\f")[0])

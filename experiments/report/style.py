@@ -20,6 +20,8 @@ REPORT_STYLE = {
     "image.cmap": "viridis",
     "figure.constrained_layout.h_pad": 0.07,
     "figure.constrained_layout.w_pad": 0.07,
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,
     "font.size": _FONT_SIZE,
     "axes.titlesize": 10,
     "axes.spines.top": False,

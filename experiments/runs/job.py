@@ -103,7 +103,7 @@ class Job:
 
 def openings(tokenizer: Tokenizer, bos: bool = True) -> str:
     """Names the token in front of the texts, for a record's `bos_token`."""
-    met = sorted(tokenizer.openings_met) or ([tokenizer.bos] if bos else [])
+    met = sorted(tokenizer.openings_met | tokenizer.given_openings) or ([tokenizer.bos] if bos else [])
     return " or ".join(map(tokenizer.describe, met)) or "none"
 
 

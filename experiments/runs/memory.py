@@ -15,7 +15,7 @@ from ...metrics.engine.batching import packs_per_call, token_bytes, tokens_per_c
 from ...metrics.engine.packing import candidate_sizes
 from ...metrics.engine.vocabulary import keeps_distributions
 from ...models.config import ModelConfig
-from ...models.decoder import Decoder, count_parameters, parameters
+from ...models.decoder import count_parameters, outline, parameters
 from ...models.devices.backend import backend, device_bytes
 from ...models.devices.mesh import AXES
 from ...models.devices.placement import partitions
@@ -49,7 +49,7 @@ def working_bytes(
     floats += kept * config.layers * config.width
     if distributions and keeps_distributions(slots, config.vocab_size):
         floats += kept * (3 * config.vocab_size // parts)
-    sizes = {name: int(np.prod(each.shape)) for name, each in parameters(Decoder(config, rngs=None)).items()}
+    sizes = {name: int(np.prod(each.shape)) for name, each in parameters(outline(config)).items()}
     if dtype.itemsize < 4:  # one layer is cast to float32 at a time, and of its experts only one
         layer = [size for name, size in sizes.items() if "blocks.0." in name and ".experts." not in name]
         floats += sum(layer) // parts
@@ -62,7 +62,7 @@ def working_bytes(
 
 def shard_parameters(config: ModelConfig, mesh: Mapping[str, int], *, over_data: bool = False) -> int:
     """Counts the parameters that each device holds."""
-    model = Decoder(config, rngs=None)
+    model = outline(config)
     specs = partitions(model, mesh, over_data=over_data)
     return sum(
         each.size // math.prod(mesh[axis] for axis in jax.tree.leaves(tuple(specs[name])))

@@ -24,8 +24,10 @@ def _save_figure(section: Section, folder: RunFolder) -> bytes | None:
     """Returns the PNG."""
     if section.figure is None:
         return None
+    if engine := section.figure.get_layout_engine():  # while it has one, each saving draws it twice
+        engine.execute(section.figure)
+        section.figure.set_layout_engine(None)
     picture, pdf = png(section.figure), io.BytesIO()
-    section.figure.set_layout_engine("none")  # laid out already, which is most of the time
     section.figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     for suffix, content in (("png", picture), ("pdf", pdf.getvalue())):
         with folder.create(f"figures/{section.name}.{suffix}") as stream:

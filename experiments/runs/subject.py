@@ -15,9 +15,10 @@ from ...models.decoder import Decoder, count_parameters, placed
 from ...models.devices.mesh import make_mesh
 from ...models.devices.placement import mesh_of
 from ...models.errors import HeadwiseError
-from ...weights.checkpoint import ModelName, borrowed_tokenizer, model_files, open_checkpoint
+from ...weights.checkpoint import ModelName, borrowed_tokenizer, model_files
 from ...weights.tokenizers.tokenizer import Tokenizer
 from ..inputs.lists import Numbers, parse_numbers
+from .head_start import opened
 from .memory import Need, for_model, mesh_sizes, require_memory, shard_parameters, working_bytes
 from .options import LoadingOptions
 
@@ -36,6 +37,7 @@ class Subject:
 
     def __init__(self, model: ModelName | Decoder, revision: str | None, loading: LoadingOptions) -> None:
         tokenizer, mesh = loading.tokenizer, loading.mesh
+        self._loaded: Decoder | None = None
         if isinstance(model, Decoder):
             if tokenizer is None or revision is not None:
                 raise HeadwiseError(
@@ -45,7 +47,7 @@ class Subject:
             self.name, self._source = "the given model", model
             self.dtype: np.dtype = model.unembedding.dtype
         elif isinstance(model, str | os.PathLike):
-            self.name, self._source = os.fspath(model), open_checkpoint(model, revision, loading.code)
+            self.name, (self._source, self._loaded) = os.fspath(model), opened(model, revision, loading.code)
             self.dtype = self._source.dtype
             tokenizer = tokenizer or self._source.tokenizer()
         else:
@@ -59,7 +61,6 @@ class Subject:
         self.has_own_head = False  # although it is marked as tied; see `keep_stored_head`
         self._check_memory: Callable[[], None] = lambda: None
         self.is_shared = False  # by several analyses; it then keeps the weights once they are loaded
-        self._loaded: Decoder | None = None
         if mesh is None and isinstance(model, Decoder):
             mesh = current if isinstance(current := mesh_of(model.unembedding), Mesh) else None
         self.mesh = make_mesh(mesh, [self.config], count_parameters(self.config) * self.dtype.itemsize)

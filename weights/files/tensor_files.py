@@ -114,6 +114,8 @@ def _fill(memory: np.ndarray, path: Path, version: tuple[int, int], offset: int)
                 raise HeadwiseError(f"{path} changed while it was being read; try again")
 
     try:
+        if len(memory) <= _PIECE_BYTES:
+            return read(0)
         with ThreadPoolExecutor(_READERS) as pool:
             list(pool.map(read, range(0, len(memory), _PIECE_BYTES)))
     except OSError as error:

@@ -58,6 +58,7 @@ class Tokenizer:
         self._special_spellings = tuple(self._special.values())
         self.special_tokens_met: set[int] = set()  # in the texts so far
         self.openings_met: set[int] = set()  # likewise: see `split_opening`
+        self.given_openings: set[int] = set()  # the first tokens of chats and of lists of ids
         # Some published files ask for truncation or padding, or have offsets trimmed of spaces.
         self._plain = tokenizers.Tokenizer.from_str(backend.to_str())
         self._plain.no_truncation()
@@ -71,7 +72,7 @@ class Tokenizer:
     def afresh(self, *, bos: int | str | None = None, literal: bool = False) -> Self:
         """A copy that has met no text yet; with another `bos`, or `literal`, if they are given."""
         fresh = copy.copy(self)
-        fresh.special_tokens_met, fresh.openings_met = set(), set()
+        fresh.special_tokens_met, fresh.openings_met, fresh.given_openings = set(), set(), set()
         fresh._chosen_bos = self._chosen_bos if bos is None else self._id_of(bos)
         if literal:
             fresh.literal, fresh._plain = True, copy.deepcopy(self._plain)
@@ -138,18 +139,14 @@ class Tokenizer:
         if met := [self._special[each] for each in sorted(self.special_tokens_met)]:
             named = ", ".join(met[:_MOST_NAMED]) + (", ..." if met[_MOST_NAMED:] else "")
             notes.append(f"Read as special tokens, one each: {named}. --literal spells them out.")
-        if own := sorted((self.openings_met & self._special.keys()) - {self.known_bos}):
+        if own := sorted(self.openings_met - {self.known_bos}):
             named = " or ".join(self._special[each] for each in own[:_MOST_NAMED])
             notes.append(f"A text that starts with {named} gets nothing in front: that token is its BOS.")
         return notes
 
     def _bos_notes(self) -> list[str]:
-        stated, used = self.config.bos_token, self.known_bos
-        if (
-            used is None
-            or self._chosen_bos is not None
-            or (self.openings_met and used not in self.openings_met)
-        ):
+        stated, used, met = self.config.bos_token, self.known_bos, self.openings_met | self.given_openings
+        if used is None or self._chosen_bos is not None or (met and used not in met):
             return []
         if stated not in (None, used):
             start = f"The model's config names {self.describe(stated)} as BOS"
