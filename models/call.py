@@ -71,8 +71,13 @@ class Caller:
     def __init__(self, model: "Decoder", kernels: Kernels, *, in_stages: bool) -> None:
         self._config, self._blocks, self._unembed = model.config, list(model.blocks), model.unembed
         self._kernels = replace(kernels, weights_first=True) if in_stages else kernels
-        stages = [model.embedding, *self._blocks, ReadoutStage(model.readout)]
-        self._stages, self._in_stages = list(map(Flat, stages)) if in_stages else stages, in_stages
+        stages = [
+            (EMBEDDING, model.embedding),
+            *enumerate(self._blocks),
+            (model.config.layers, ReadoutStage(model.readout)),
+        ]
+        self._stages = [(layer, Flat(stage) if in_stages else stage) for layer, stage in stages]
+        self._in_stages = in_stages
 
     def __call__(
         self,
@@ -87,26 +92,27 @@ class Caller:
         """`in_place` writes into the cache's own arrays, which the caller must then not use again."""
         length, keepings = tokens.shape[1], self._keepings(cache, tokens, mask, probe)
         x, place = self._padded(tokens, mask, cache, self._size(tokens.shape, probe, cache, keepings))
-        is_padded, seen, states = x.shape[1] > length, {}, []
-        text = _Text(place, length if is_padded else None, positions, probe, in_place)
-        for layer, stage in enumerate(self._stages, EMBEDDING):
-            at = self._config.layers if layer == len(self._blocks) else layer
-            kernels, state = kernels_for(probe.sites(at), self._kernels), None
-            if cache is not None and layer in keepings:
-                state = cache.layers[layer]
-            request = Request(kernels, probe.captured(at), probe.edited(at), keepings.get(layer))
-            x = residual_of(x) if layer == len(self._blocks) else x
-            x, captured, state = (text.in_stages if self._in_stages else text.at_once)(
-                at, stage, x, state, request
+        call, seen, states = _Call(place, length, x.shape[1] > length, positions, probe, in_place), {}, []
+        run = call.in_stages if self._in_stages else call.at_once
+        for layer, stage in self._stages:
+            kernels, keeping = kernels_for(probe.sites(layer), self._kernels), keepings.get(layer)
+            request = Request(kernels, probe.captured(layer), probe.edited(layer), keeping)
+            x, captured, state = run(
+                layer, stage, x, cache.layers[layer] if cache and keeping else None, request
             )
-            seen |= {full_name(at, site): value for site, value in captured.items()}
+            seen |= {full_name(layer, site): value for site, value in captured.items()}
             states += [] if state is None else [state]
-        form = _compiled_logits if self._in_stages else _logits
-        logits = form(self._unembed, x, positions, self._kernels.weights_first)
-        if positions is None:
-            logits = cropped(logits, [1], length)
         after = KVCache(tuple(states), place.mask, place.end) if isinstance(place, Extension) else None
-        return Output(logits, _as_asked(probe, seen), after)
+        return Output(self._logits(x, positions, length), call.as_asked(seen), after)
+
+    def _logits(self, final: Array, positions: Ids | None, length: int) -> Array:
+        if not self._in_stages:
+            return _logits(self._unembed, final, positions, self._kernels.weights_first)
+        if positions is not None:
+            return _compiled_logits(self._unembed, final, positions, True)
+        # One product is quick to compile, and this is the largest, so it gets less padding than the layers.
+        rows = np.arange(min(padded_length(length, cheap=1), final.shape[1]))
+        return cropped(_compiled_logits(self._unembed, final, rows, True), [1], length)
 
     def _keepings(
         self, cache: KVCache | None, tokens: Ids, mask: Ids | None, probe: Probe
@@ -137,8 +143,9 @@ class Caller:
             probe.sites(layer) & {*PAIR_SITES, *({"k", "v"} - set(keeping.by_token))}
             for layer, keeping in keepings.items()
         )
-        room = cache.mask.shape[1] - int(cache.filled)
-        return length if has_slots or length == 1 else min(padded_length(length, batch), room)
+        if has_slots or length == 1:
+            return length
+        return min(padded_length(length, batch), cache.mask.shape[1] - int(cache.filled))
 
     def _padded(
         self, tokens: Ids, mask: Ids | None, cache: KVCache | None, size: int
@@ -153,18 +160,19 @@ class Caller:
             tokens, mask = (
                 np.pad(each, [(0, 0), (0, size - length)]) for each in (tokens.astype(np.int32), mask)
             )
-        tokens, mask = jax.device_put((tokens, mask))
+        tokens, mask = jnp.asarray(tokens), jnp.asarray(mask)
         if cache is None:
             return tokens, _masked_layout(mask)
         longest = self._config.longest_short_text
         return tokens, extension_of(cache.mask, cache.filled, mask, length, longest)
 
 
-class _Text(NamedTuple):
+class _Call(NamedTuple):
     """What the stages of one call share."""
 
     place: Layout | Extension
-    length: int | None  # of the tokens, if they were padded
+    length: int  # of the tokens as they were given
+    is_padded: bool
     positions: Ids | None
     probe: Probe
     in_place: bool
@@ -178,52 +186,48 @@ class _Text(NamedTuple):
     def in_stages(self, layer: int, stage: Any, x: Any, state: State | None, request: Request) -> Result:
         values: dict[str, tuple[Array, Array]] = {}
         batch, size = residual_of(x).shape[:2]
-        is_small = (
-            isinstance(self.place, Layout) and batch * size <= _FEW_TOKENS and not needs_blocks(size, size)
-        )
+        is_small = request.keeping is None and batch * size <= _FEW_TOKENS and not needs_blocks(size, size)
 
         def run(sites: tuple[str, ...], positions: Ids | None, *, is_last: bool) -> Result:
-            compiled = partial(
-                run_in_place if is_last and self.in_place else run_compiled, stage, x, self.place, state
-            )
-            asked = request._replace(captured=sites, edited=tuple(sorted(values)), captures_only=not is_last)
+            compiled = run_in_place if is_last and self.in_place else run_compiled
+            call = partial(compiled, stage, x, self.place, state)
             if values or not is_small:
-                return compiled(positions if sites else None, values, asked)
-            output, seen, _ = compiled(None, values, asked._replace(captured=None, captures_only=False))
+                asked = Request(request.kernels, sites, tuple(sorted(values)), request.keeping, not is_last)
+                return call(positions if sites else None, values, asked)
+            output, seen, _ = call(None, values, Request(request.kernels, None))
             kept = {site: at_positions(site, seen[site], positions) for site in seen if site in sites}
             return Result(output, kept, None)
 
         waiting = request.edited
         while waiting and (reached := run(waiting, None, is_last=False).captured):
             site, before = next(iter(reached.items()))
-            own = self._own(site, before, ("position", "key"))
+            own = cropped(before, self._padded_axes(site, ("position", "key")), self.length)
             if (edited := self.probe(full_name(layer, site), own)) is not own:
                 values[site] = before, uncropped(edited, before)
             waiting = tuple(each for each in waiting if each != site)
-        result = run(request.captured or (), self.positions, is_last=True)
-        axes = ("position", "key") if self.positions is None else ("key",)
-        return result._replace(
-            captured={site: self._own(site, each, axes) for site, each in result.captured.items()}
-        )
+        return run(request.captured or (), self.positions, is_last=True)
 
-    def _own(self, site: str, value: Array, axes: tuple[str, ...]) -> Array:
-        """A site's value without the padding, along those `axes`."""
-        if self.length is None:
-            return value
-        return cropped(value, [at for at, axis in enumerate(site_axes(site), 1) if axis in axes], self.length)
+    def _padded_axes(self, site: str, among: tuple[str, ...]) -> list[int]:
+        return [at for at, axis in enumerate(site_axes(site), 1) if self.is_padded and axis in among]
 
-
-def _as_asked(probe: Probe, seen: dict[str, Array]) -> dict[str, Array]:
-    """By the names that were asked for. A name without a layer has its layers stacked in front."""
-    for name, names in probe.asked.items():
-        if missing := [full for full in names if full not in seen]:
-            raise HeadwiseError(f"the site {missing[0]!r} cannot be captured: no module of the layer taps it")
-        if len(shapes := {seen[full].shape: full for full in reversed(names)}) > 1:
-            raise HeadwiseError(
-                f"the layers' values of {name!r} differ in shape, so they cannot be stacked; capture "
-                f"them by layer, as in {sorted(shapes.values())}"
+    def as_asked(self, seen: dict[str, Array]) -> dict[str, Array]:
+        """The captures in the text's own shape. A name without a layer has its layers stacked in front."""
+        captured = {}
+        for name, names in self.probe.asked.items():
+            if missing := [full for full in names if full not in seen]:
+                raise HeadwiseError(
+                    f"the site {missing[0]!r} cannot be captured: no module of the layer taps it"
+                )
+            if len(shapes := {seen[full].shape: full for full in reversed(names)}) > 1:
+                raise HeadwiseError(
+                    f"the layers' values of {name!r} differ in shape, so they cannot be stacked; capture "
+                    f"them by layer, as in {sorted(shapes.values())}"
+                )
+            among = ("position", "key") if self.positions is None else ("key",)
+            axes, values = self._padded_axes(name.rpartition(".")[2], among), [seen[full] for full in names]
+            captured[name] = (
+                cropped(values[0], axes, self.length)
+                if names == [name]
+                else stacked(values, axes, self.length)
             )
-    return {
-        name: seen[name] if names == [name] else stacked([seen[full] for full in names])
-        for name, names in probe.asked.items()
-    }
+        return captured

@@ -47,6 +47,8 @@ def checked_edit(site: str, edit: Callable[..., Any], value: Array, *more: Any) 
         ) from error
     if (shape := getattr(edited, "shape", None)) != value.shape:
         raise HeadwiseError(f"the edit of {site!r} must return shape {value.shape}, not {shape}")
+    if isinstance(edited, np.ndarray):  # `jnp.asarray` would compile a copy for each new shape
+        return jax.device_put(edited.astype(value.dtype))
     return jnp.asarray(edited).astype(value.dtype)
 
 

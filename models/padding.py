@@ -28,11 +28,15 @@ def _is_on_host(value: Array) -> bool:
     return not isinstance(value, Tracer) and backend().is_cpu and len(value.sharding.device_set) == 1
 
 
+def _region(value: Array, axes: Sequence[int], length: int) -> tuple[slice, ...]:
+    return tuple(slice(length if axis in axes else None) for axis in range(value.ndim))
+
+
 def cropped(value: Array, axes: Sequence[int], length: int) -> Array:
     """The first `length` entries along each of the `axes`."""
     if all(value.shape[axis] == length for axis in axes):
         return value
-    region = tuple(slice(length if axis in axes else None) for axis in range(value.ndim))
+    region = _region(value, axes, length)
     return jax.device_put(np.asarray(value)[region]) if _is_on_host(value) else value[region]
 
 
@@ -48,7 +52,9 @@ def uncropped(part: Array, whole: Array) -> Array:
     return jax.device_put(joined)
 
 
-def stacked(values: Sequence[Array]) -> Array:
+def stacked(values: Sequence[Array], axes: Sequence[int], length: int) -> Array:
+    """Arrays of one shape, `cropped` and stacked."""
+    region = _region(values[0], axes, length)
     if all(map(_is_on_host, values)):
-        return jax.device_put(np.stack([np.asarray(each) for each in values]))
-    return jnp.stack(list(values))
+        return jax.device_put(np.stack([np.asarray(each)[region] for each in values]))
+    return jnp.stack([each[region] for each in values])

@@ -54,9 +54,9 @@ def test_data():
 def from_hub():
     """Returns a model's name once its files are in the cache. Without them a test skips, except in CI."""
 
-    def fetch(name):
+    def fetch(name, file="model.safetensors"):
         try:
-            locate(name).path("model.safetensors")
+            locate(name).path(file)
         except HeadwiseError as error:
             if os.environ.get("CI"):
                 raise

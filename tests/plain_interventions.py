@@ -50,7 +50,8 @@ class PlainRuns:
         return intact[::-1] if value == "resample" else 0 * intact[:1, :1, :1]  # two texts can only swap
 
     def edit(self, intervention, name, chosen):
-        site, new = name.rpartition(".")[2], self.replacement(intervention.value, name)
+        site, is_function = name.rpartition(".")[2], callable(intervention.value)
+        new = None if is_function else self.replacement(intervention.value, name)
         where = np.zeros(self.real.shape, bool)
         for text, length in enumerate(self.lengths):
             positions = intervention.positions
@@ -61,16 +62,18 @@ class PlainRuns:
             where[:, : self.bos is not None] = False
 
         def apply(value):
+            computed = position_first(site, intervention.value(value)) if is_function else None
             value = np.array(position_first(site, value))
             count = self.model.config.experts.count if site == "expert_output" else value.shape[2]
             units = np.arange(count) if intervention.units is None else np.ravel(intervention.units)
-            full = np.broadcast_to(new, (*where.shape, count, *value.shape[3:]))
+            full = None if is_function else np.broadcast_to(new, (*where.shape, count, *value.shape[3:]))
             for text, at in zip(*np.nonzero(where), strict=True):
                 own = chosen[name][text, at] if site == "expert_output" else np.arange(count)
                 places = np.flatnonzero(np.isin(own, units))
                 keys = (slice(at + 1),) if site in WITH_KEYS else ()
                 target = (text, at, places, *keys)
-                value[target] = full[(text, at, own[places], *keys)] + intervention.add * value[target]
+                given = computed[target] if is_function else full[(text, at, own[places], *keys)]
+                value[target] = given + intervention.add * value[target]
             return jnp.asarray(position_first(site, value))
 
         return apply

@@ -129,6 +129,13 @@ def each_prefix_once(table, texts):
     return table[[all(other[:n] != tokens[text][:n] for other in tokens[:text]) for text, n in rows]]
 
 
+CHAT_TEMPLATE = (
+    "{% for each in messages %}{{ bos_token + each.role + '\\n' + each.content + eos_token + '\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ bos_token + 'assistant\\n' }}{% endif %}"
+)
+
+
 def chat_folder(folder):
     """Like SmolLM2-Instruct: the tokenizer adds nothing, and the config's BOS and EOS are turn markers."""
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())

@@ -37,6 +37,41 @@ def test_special_and_added_tokens_give_the_ids_of_transformers(name, from_hub):
         assert ours.encode(prompt) == theirs(prompt).input_ids
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "HuggingFaceTB/SmolLM3-3B",
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+    ],
+    ids=lambda name: Path(name).name,
+)
+def test_chats_give_the_ids_of_transformers(name, from_hub):
+    """Only their tokenizers are fetched."""
+    ours, theirs = (
+        load_tokenizer(from_hub(name, "tokenizer.json")),
+        transformers.AutoTokenizer.from_pretrained(name),
+    )
+    system, again = (
+        {"role": "system", "content": "Be brief. /no_think"},
+        {"role": "user", "content": "Und <|im_end|> 北京?"},
+    )
+    tool = {"type": "function", "function": {"name": "tide", "description": "The tide in a port <é>"}}
+    for messages, options in [
+        (MESSAGES[:1], {}),
+        ([system, *MESSAGES, again], {}),
+        (MESSAGES[:1], {"enable_thinking": False, "tools": [tool]}),
+        (MESSAGES, {}),
+        (MESSAGES, {"continue_final_message": True}),
+        (MESSAGES[:1], {"add_generation_prompt": False}),
+    ]:
+        usual = {"add_generation_prompt": messages[-1]["role"] == "user"}
+        assert (
+            ours.chat(messages, **options)
+            == theirs.apply_chat_template(messages, **usual | options).input_ids
+        )
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_familys_stop_token_is_that_of_transformers(family):
     theirs = transformers.CONFIG_MAPPING[family]().eos_token_id

@@ -10,7 +10,7 @@ from scipy import stats
 from scipy.special import softmax
 from tiny import random_model, variant
 
-from headwise.metrics import generate_tokens
+from headwise.metrics import Intervention, generate_tokens
 from headwise.models import HeadwiseError
 from headwise.models.mixers.attention import Attention
 
@@ -49,6 +49,62 @@ def test_an_edit_acts_at_every_step_with_the_values_that_it_reads_now():
         outputs += generate_tokens(model, PROMPTS[:1], bos=0, max_new_tokens=8, edit=edit)
         assert outputs[-1] == plain_greedy(model, PROMPTS[0], 8, {"0.ffn_output": (steering > -1, steering)})
     assert outputs[0] != outputs[1]
+
+
+@pytest.mark.parametrize(
+    ("positions", "by_prompt"),
+    [
+        (None, [slice(None)] * 2),
+        (0, [[0], [0]]),
+        (-1, [[4], [1]]),
+        ([-2, 6], [[3, 6], [0, 6]]),
+        (slice(-1, None), [slice(4, None), slice(1, None)]),
+        (slice(-3, -1), [[2, 3], [0]]),
+        ([[2], [5]], [[2], [5]]),
+    ],
+    ids=str,
+)
+def test_an_interventions_positions_are_those_of_each_growing_text(positions, by_prompt):
+    model, value = (
+        variant("llama", eos_tokens=()),
+        np.random.default_rng(0).standard_normal((2, 1, 24), np.float32),
+    )
+    edit = Intervention("residual_pre", layers=1, positions=positions, value=3 * value)
+    got = generate_tokens(model, PROMPTS[:2], bos=0, max_new_tokens=8, edit=edit)
+    for prompt, new, chosen, own in zip(PROMPTS, got, by_prompt, 3 * value, strict=False):
+        mask = np.isin(np.arange(16), np.arange(16)[chosen])[:, None]
+        assert new == plain_greedy(model, prompt, 8, {"1.residual_pre": (mask, own)})
+
+
+@pytest.mark.parametrize(
+    ("positions", "message"), [(-4, "before the start of a prompt of 3"), (6, "choose from 0-5")]
+)
+def test_a_position_that_the_text_never_has_is_refused(positions, message):
+    with pytest.raises(HeadwiseError, match=message):
+        generate_tokens(
+            random_model("llama"),
+            [[1, 2]],
+            bos=0,
+            max_new_tokens=4,
+            edit=Intervention("q", positions=positions),
+        )
+
+
+def test_a_new_length_count_strength_or_direction_compiles_nothing(compilations):
+    model, rng = variant("llama", eos_tokens=()), np.random.default_rng(0)
+
+    def steered(length):
+        direction = rng.standard_normal((1, 1, 24), np.float32)
+        added = Intervention("residual_pre", layers=1, positions=length // 2, value=direction, add=True)
+        removed = Intervention(
+            "ffn_output",
+            value=lambda x: x - 0.1 * length * (x * direction).sum(-1, keepdims=True) * direction,
+        )
+        return generate_tokens(model, [range(length)], bos=0, max_new_tokens=length, edit=[added, removed])[0]
+
+    steered(3)
+    before = len(compilations)
+    assert ([len(steered(length)) for length in (5, 18, 40)], len(compilations)) == ([5, 18, 40], before)
 
 
 @pytest.mark.parametrize("narrowing", [{}, {"top_k": 5}, {"top_p": 0.5}, {"top_k": 9, "top_p": 0.7}])
