@@ -95,7 +95,7 @@ class Caller:
         call, seen, states = _Call(place, length, x.shape[1] > length, positions, probe, in_place), {}, []
         run = call.in_stages if self._in_stages else call.at_once
         for layer, stage in self._stages:
-            kernels, keeping = kernels_for(probe.sites(layer), self._kernels), keepings.get(layer)
+            kernels, keeping = self._kernels_for(layer, probe.sites(layer)), keepings.get(layer)
             request = Request(kernels, probe.captured(layer), probe.edited(layer), keeping)
             x, captured, state = run(
                 layer, stage, x, cache.layers[layer] if cache and keeping else None, request
@@ -104,6 +104,11 @@ class Caller:
             states += [] if state is None else [state]
         after = KVCache(tuple(states), place.mask, place.end) if isinstance(place, Extension) else None
         return Output(self._logits(x, positions, length), call.as_asked(seen), after)
+
+    def _kernels_for(self, layer: int, sites: set[str]) -> Kernels:
+        if "pattern" in sites and self._config.layer(layer).mixer == "attention":  # it always forms that
+            sites = sites - {"pattern"}
+        return kernels_for(sites, self._kernels)
 
     def _logits(self, final: Array, positions: Ids | None, length: int) -> Array:
         if not self._in_stages:

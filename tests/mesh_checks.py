@@ -1,6 +1,7 @@
 """Checks that need several devices. `test_meshes.py` runs each in a process of its own."""
 
 import collections
+import tempfile
 from functools import partial
 
 import jax
@@ -12,6 +13,7 @@ from tiny import TEXTS, byte_level_tokenizer, variant
 
 from headwise.experiments import (
     circuit,
+    collect,
     cooperation,
     curvature,
     generate,
@@ -24,7 +26,7 @@ from headwise.experiments import (
 )
 from headwise.experiments.training.settings import TrainingSettings
 from headwise.experiments.training.step import first_state, language_step
-from headwise.metrics import ablation_sweep, each_unit_and_all
+from headwise.metrics import Intervention, ablation_sweep, each_unit_and_all, with_edits
 from headwise.metrics.engine.packing import Packing
 from headwise.metrics.engine.passes import model_input
 from headwise.metrics.engine.stage import run_block
@@ -111,13 +113,20 @@ def patches_agree(kind):
         read = lens(model, pairs=pairs, **options)
         equal = [(f"{first} of", f"{second} of", "a", "the") for first, second in ("ab", "cs", "wo")]
         wired = circuit(model, equal, sizes=100, test_share=0, check=0, random=0, **options)
+        squashed = Intervention("ffn_output", layers=1, positions=slice(1, None), value=jax.numpy.tanh)
+        edited = placed(with_edits(model, squashed), make_mesh(mesh, [model.config], 0))
+        call = edited([[1, 2, 3]], edit={"0.head_output": lambda heads: heads.at[:, -1].set(0)})
+        with tempfile.TemporaryDirectory() as folder:
+            stored = collect(edited, ["the cat", "a dog"], sites="final", out=folder, **options)["units"]
         return [
             wired["edges"].head(20),
             wired["faithfulness"],
             patched["patching"][["effect", "exact_effect"]],
             read["lens"],
             read["contributions"],
-            pd.DataFrame([generate(model, "the", max_new_tokens=4, **options)]),
+            pd.DataFrame([generate(model, "the", max_new_tokens=4, edit=squashed, **options)]),
+            pd.DataFrame(call.logits[0, :, :9]),
+            stored,
         ]
 
     for on_mesh, alone in zip(tables(MESHES[1]), tables("data=1"), strict=True):

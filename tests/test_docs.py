@@ -4,6 +4,7 @@ import inspect
 import re
 import shlex
 
+import jax
 import pytest
 import typer
 from manual_commands import PAGES, ROOT, blocks, commands
@@ -23,7 +24,8 @@ def test_examples_run_and_print_what_their_comments_say(page, from_hub, tmp_path
     monkeypatch.chdir(tmp_path)
     variables = {}
     for code in examples(page):
-        exec(compile(code, page.name, "exec"), variables)
+        with jax.numpy_rank_promotion("allow"):  # as it is for a user
+            exec(compile(code, page.name, "exec"), variables)
         printed = capsys.readouterr().out.splitlines()
         assert printed
         for promised in re.findall(r"^print\(.*\)  # (.*)$", code, re.MULTILINE):

@@ -15,9 +15,8 @@ def shown(name, folder):
     nbclient.NotebookClient(notebook, **options).execute()
     return [
         {
-            kind: content
-            for output in cell.outputs
-            for kind, content in (output.get("data") or {output.get("name"): output.get("text")}).items()
+            "stdout": "".join(each.text for each in cell.outputs if each.get("name") == "stdout"),
+            **{kind: content for each in cell.outputs for kind, content in each.get("data", {}).items()},
         }
         for cell in notebook.cells
         if cell.cell_type == "code"
@@ -34,14 +33,13 @@ def test_they_are_stored_without_outputs():
 
 @pytest.mark.hub
 def test_looking_inside_a_model(from_hub, tmp_path):
-    from_hub("openai-community/gpt2")
-    model, result, _, styled, attention, edit = shown("look_inside.ipynb", tmp_path)
-    assert model["text/plain"].startswith("Decoder of 124,439,808 parameters")
-    assert all(part in result["text/html"] for part in ("of layers 7-11", "<table", "data:image/png"))
+    from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
+    chat, probe, steering, _, _, _, patched, styled = shown("look_inside.ipynb", tmp_path)
+    assert chat["stdout"].startswith("The capital of France is Paris.")
+    assert probe["stdout"].strip() == "[True, False]"
+    assert ["waters" in line for line in steering["stdout"].splitlines()[:2]] == [False, True]
+    assert all(part in patched["text/html"] for part in ("of layers 20-27", "<table", "data:image/png"))
     assert "image/png" in styled
-    assert "image/png" in attention
-    intact, edited = (float(line.split()[-2]) for line in edit["stdout"].splitlines())
-    assert intact > edited  # 8.6 is one of Wang et al.'s (2022) S-inhibition heads
 
 
 @pytest.mark.slow

@@ -30,6 +30,7 @@ from headwise.metrics import (
     run_circuits,
     slice_curvature,
     token_surprisals,
+    with_edits,
 )
 from headwise.metrics.engine.packing import Packing
 from headwise.metrics.engine.passes import model_input, run_block
@@ -170,6 +171,14 @@ def test_greedy_generation(kind):
     new = generate_tokens(model, TEXTS[:1], bos=None, max_new_tokens=4)[0]
     logits = np.asarray(jax.jit(lambda model: model([TEXTS[0] + new[:-1]]).logits[0, -4:])(model))
     np.testing.assert_allclose(logits[range(4), new], logits.max(-1), atol=1e-4)
+
+
+def test_a_plain_call_with_an_edit_and_a_standing_edit():
+    model = untrained(MODELS["dense"], 0, None)
+    edit = {"0.head_output": lambda heads: heads.at[:, -1].set(0)}
+    standing = {"1.ffn_output": lambda x: jax.numpy.tanh(50 * x)}
+    expected = jax.jit(lambda model: model(TEXTS[:1], edit=edit | standing).logits)(model)
+    np.testing.assert_allclose(with_edits(model, standing)(TEXTS[:1], edit=edit).logits, expected, atol=1e-4)
 
 
 def test_curvature():

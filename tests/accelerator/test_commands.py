@@ -38,6 +38,7 @@ COMMANDS = [
     "lens sparse --texts texts.txt",
     "redundancy sparse --texts texts.txt --lengths 1-4 --site head,expert --replace mean",
     "routing sparse --texts texts.txt --lengths 1-4",
+    "collect sparse --texts texts.txt --sites 0.ffn_output --units 1",
     "surprisal dense --texts texts.txt",
     "minimal-pairs dense",
     "garden-path dense",

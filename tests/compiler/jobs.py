@@ -23,6 +23,7 @@ from headwise.experiments.training.optimisers import optimiser_at
 from headwise.experiments.training.settings import TrainingSettings
 from headwise.experiments.training.step import State, language_step
 from headwise.metrics.engine.packing import Packing
+from headwise.metrics.reading.activations import site_batches
 from headwise.models import Decoder, Experts, Latent
 from headwise.models.decoder import parameter_values, with_parameters
 from headwise.models.devices.backend import planning_for
@@ -132,6 +133,9 @@ def jobs(model, mesh):
         "lens": lambda: metrics.logit_lens(model, targeted),
         "surprisal": lambda: metrics.token_surprisals(model, TEXTS, bos=0),
         "curvature": lambda: metrics.slice_curvature(model, TEXTS[:8], bos=0, layers=[0], planes=1),
+        "collecting": lambda: list(
+            site_batches(model, TEXTS, ["0.residual_post"], bos=0, window=64, is_done=lambda _: False)
+        ),
         "generation": generate,
         "training": lambda: train(shallow, mesh),
         "many runs": lambda: train(shallow, mesh, runs=4),

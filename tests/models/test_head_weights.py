@@ -1,5 +1,7 @@
 """Weights by head, against what the model computes with them, and their products against dense NumPy."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from spending import spending
@@ -58,13 +60,8 @@ def test_they_give_each_heads_query_key_and_value(kind, fold):
 def test_inner_norms_leave_one_positive_factor_for_each_head(case):
     model = random_model(case)
     heads, seen, config = model.heads(1, fold=True), sites(model, 1), model.config
-    shared = config.latent.shared_key_size if config.latent else 0  # which passes no norm
-    for name, part in (
-        ("q", slice(None)),
-        ("k", slice(shared, None)),
-        ("k", slice(shared or None)),
-        ("v", slice(None)),
-    ):
+    shared = config.latent.shared_key_size if config.latent else 0  # its channels have their own factor
+    for name, part in [*product("qk", [slice(shared, None), slice(shared or None)]), ("v", slice(None))]:
         ours = (
             normalised(config, seen["residual_pre"]) @ getattr(heads, name) + getattr(heads, f"{name}_bias")
         )[:, part]

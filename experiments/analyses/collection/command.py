@@ -28,8 +28,8 @@ def collect(
         Numbers | None,
         Option("Show the top examples of these neurons, channels or heads.", "LIST", "those that vary most"),
     ] = None,
-    direction: Annotated[
-        Any, input_file("Show the top examples of the vector in this .npy file, or of each of its rows.")
+    along: Annotated[
+        Any, input_file("Show the top examples of the direction in this .npy file, or of each of its rows.")
     ] = None,
     top: Annotated[int, Option("How many examples to show of each.", "N")] = 10,
     window: Window = None,
@@ -39,11 +39,11 @@ def collect(
 ) -> Result:
     """Store activations over a corpus, and see which tokens a unit or a direction responds to.
 
-    Writes an array for each site, with a row for each token. Run it again with other --units or another
-    --direction: the stored arrays are used, and the model is not run.
+    Writes an array for each site, with a row for each token. Run it again with other --units or --along:
+    the stored arrays are used, and the model is not run.
     \f
     It always has a run folder, in which `numpy.load(result.folder / "6.residual_post.npy", mmap_mode="r")`
-    opens an array. `direction` may be an array. The tables are `sites`, `units`, `examples` and `texts`.
+    opens an array. `along` may be an array. The tables are `sites`, `units`, `examples` and `texts`.
     """
     import jax
     import numpy as np
@@ -66,7 +66,7 @@ def collect(
     sites = f"{(config.layers - 1) // 2}.residual_post" if sites is None else sites
     names = [str(each).strip() for each in (sites.split(",") if isinstance(sites, str) else sites)]
     shapes, window = site_shapes(config, names or [""]), check_window(window, config.context, bos)
-    features = chosen_features(shapes, units, direction)
+    features = chosen_features(shapes, units, along)
     corpus = TokenRows.of(given, tokenizer, bos=bos, chat=chat)
     counts, notes = np.diff(corpus.starts), corpus.notes
     longest, token_bytes = (

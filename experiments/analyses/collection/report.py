@@ -36,7 +36,7 @@ class CollectionReport:
             "Open one with numpy.load(file, mmap_mode='r'). Its rows are those of tokens.csv, and units.csv "
             "has each unit's mean and spread."
         )
-        chosen = "" if self.were_chosen else " These units vary most; --units and --direction choose others."
+        chosen = "" if self.were_chosen else " These units vary most; --units and --along choose others."
         reading = (
             "Each passage is from another text, and its highest token is marked. Darker tokens have higher "
             "values, from white at 0 or less to full colour at the first passage's; point at one for its "

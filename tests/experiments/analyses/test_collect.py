@@ -77,7 +77,7 @@ def test_examples_are_the_peaks_of_the_best_texts_and_other_ones_need_no_weights
         file := tmp_path / "mine.npy",
         directions := np.random.default_rng(0).standard_normal((2, values.shape[1])),
     )
-    result = collect(tiny_folder, texts, sites="1.ffn_hidden", units=[7], direction=file, top=3, out=tmp_path)
+    result = collect(tiny_folder, texts, sites="1.ffn_hidden", units=[7], along=file, top=3, out=tmp_path)
     tokens, examples = pd.read_csv(tmp_path / "tokens.csv"), result["examples"]
     for (kind, number), scores in {
         ("unit", 7): values[:, 7],
@@ -100,7 +100,7 @@ def test_examples_are_the_peaks_of_the_best_texts_and_other_ones_need_no_weights
 def test_an_opening_that_texts_share_is_one_example(tiny_folder, tmp_path):
     texts = [[0, 7, 8], [0, 7, 9], [0, 7, 8]]
     direction = np.asarray(load_model(tiny_folder).embedding.tokens[7])
-    examples = collect(tiny_folder, texts, sites="embedding", direction=direction, out=tmp_path)["examples"]
+    examples = collect(tiny_folder, texts, sites="embedding", along=direction, out=tmp_path)["examples"]
     assert examples[["text", "position"]].to_numpy().tolist() == [[0, 1], [1, 2]]
 
 
@@ -153,9 +153,9 @@ def test_the_command_stores_experts_as_whole_numbers(tmp_path):
         ({"sites": "0.pattern"}, "each pair of tokens"),
         ({"sites": "0.neurons"}, "unknown site"),
         ({"units": 24}, "has units 0-23"),
-        ({"direction": np.ones(5)}, r"as \(24,\) at 0.residual_post"),
-        ({"direction": np.full(24, np.nan)}, "no NaN"),
-        ({"direction": __file__}, "write it with numpy.save"),
+        ({"along": np.ones(5)}, r"as \(24,\) at 0.residual_post"),
+        ({"along": np.full(24, np.nan)}, "no NaN"),
+        ({"along": __file__}, "write it with numpy.save"),
         ({"top": 0}, "from 1 to 100"),
     ],
 )

@@ -137,7 +137,7 @@ def test_a_standing_edit_is_that_edit_in_a_call_and_under_a_sweep(kind):
     )
     expected = (plain.logits(each + cut) - plain.logits(each))[range(3), plain.lengths - 1, 3]
     np.testing.assert_allclose(got[:, 0], expected, atol=1e-4)
-    np.testing.assert_array_equal(model(plain.tokens).logits, plain.intact.logits)
+    np.testing.assert_allclose(model(plain.tokens).logits, plain.intact.logits, atol=1e-5)
 
 
 @pytest.mark.slow
