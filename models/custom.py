@@ -19,8 +19,7 @@ from .decoder import Decoder, outline, parameters
 from .devices.placement import fetch
 from .errors import HeadwiseError
 from .own_parts import own_parts
-from .sites import full_name
-from .standing import standing_edits
+from .standing import edited_sites, standing_edits
 
 # A digest names these settings always, and any other only when it leaves its default. So a new setting
 # changes no digest, and a stored run on a loaded model is recognised. Never edit this list.
@@ -108,10 +107,10 @@ def require_stock(model: Decoder, what: str, *, keeps_parts: bool = False) -> No
 
     With `keeps_parts`, the user's modules and edits that the config names are allowed.
     """
-    for layer, site, _ in standing_edits(model):
+    if sites := edited_sites(model):
         raise HeadwiseError(
-            f"the model has a standing edit of {full_name(layer, site)}, and {what} would lose that; give "
-            "the model as it was before with_edits"
+            f"the model has a standing edit of {sites}, and {what} would lose that; give the model as it "
+            "was before with_edits"
         )
     if difference := departure_from_config(model) if keeps_parts else departure(model):
         raise HeadwiseError(

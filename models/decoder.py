@@ -25,6 +25,7 @@ from .ffn.routing import CHOICE_BIAS
 from .head_weights import HeadWeights, head_weights
 from .layers import Initialiser
 from .sites import Edit, Probe
+from .standing import edited_sites
 
 Module = TypeVar("Module", bound=nnx.Module)
 UNCOUNTED = (CHOICE_BIAS, LAYER_SCALE)  # the parameters that no gradient moves
@@ -60,6 +61,7 @@ class Decoder(nnx.Module):
             f"  {'mixers' if config.mixers else 'attention'}: {'; '.join(mixers)}\n"
             f"  feed-forward: {'; '.join(sorted(ffns, reverse=True))}\n"
             f"  vocabulary: {config.vocab_size:,} tokens; context: {config.context:,} tokens"
+            + (f"\n  standing edits: {sites}" if (sites := edited_sites(self)) else "")
         )
 
     __str__ = __repr__
@@ -114,7 +116,7 @@ class Decoder(nnx.Module):
         in_stages = not is_traced(tokens, mask, kept, cache, jnp.add(0, 0)) and has_only_our_code(self)
         return Caller(self, kernels or Kernels(), in_stages=in_stages)(tokens, mask, probe, kept, cache)
 
-    def heads(self, layer: int, *, fold: bool = False) -> HeadWeights:
+    def heads(self, layer: int | np.integer, *, fold: bool = False) -> HeadWeights:
         """The weights of one layer's attention, by head, with each KV head repeated for those that read it.
 
         With `fold`, the norms' gains and biases are folded in, and under LayerNorm the weights are centred.

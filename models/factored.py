@@ -32,6 +32,8 @@ class Factored:
 
     def __getitem__(self, index: Any) -> "Factored":
         """Indexes the axes in front, such as the heads."""
+        if any(each is ... for each in (index if isinstance(index, tuple) else (index,))):
+            raise IndexError("only the axes in front take an index; for entries, use numpy.asarray(matrix)")
         front = np.arange(np.prod(self.shape[:-2], dtype=int)).reshape(self.shape[:-2])[index]
         return Factored(*(each.reshape(-1, *each.shape[-2:])[front] for each in (self.left, self.right)))
 

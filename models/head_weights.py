@@ -109,11 +109,11 @@ def _maps(attention: Attention, fold: bool) -> dict[str, np.ndarray]:
     return {name: each.reshape(len(each), -1) for name, each in zip("qkv", maps, strict=True)}
 
 
-def head_weights(model: "Decoder", layer: int, *, fold: bool) -> HeadWeights:
+def head_weights(model: "Decoder", layer: int | np.integer, *, fold: bool) -> HeadWeights:
     config = model.config
     if not isinstance(layer, Integral) or not 0 <= layer < config.layers:
         raise HeadwiseError(f"there is no layer {layer!r}: the model has layers 0-{config.layers - 1}")
-    own, maps = config.layer(layer), {}
+    own, maps = config.layer(layer := int(layer)), {}
     for at in dict.fromkeys([config.kv_from[layer] if config.kv_from else layer, layer]):
         block = model.blocks[at]
         if not isinstance(block.attention, Attention):

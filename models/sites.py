@@ -146,6 +146,11 @@ class Probe:
 
     def __init__(self, config: ModelConfig, capture: Iterable[str], edit: Mapping[str, Edit]) -> None:
         self.asked = {name: expand_site(name, config) for name in capture}
+        if not isinstance(edit, Mapping):
+            raise HeadwiseError(
+                "in a call, `edit` is a dict from sites to functions; for an Intervention, call "
+                "headwise.metrics.with_edits(model, intervention) instead of the model"
+            )
         self._edits: dict[str, list[Edit]] = {}
         for name, function in edit.items():
             if not callable(function):

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Shaped
 
 from .layout import Layout
-from .sites import EMBEDDING, Tap, site_axes
+from .sites import EMBEDDING, Tap, full_name, site_axes
 from .token_functions import TokenFunction
 
 if TYPE_CHECKING:
@@ -71,6 +71,11 @@ class Standing:
 def stage_modules(model: "Decoder") -> dict[int, Any]:
     """The embedding, the blocks and the readout, by their numbers as layers."""
     return dict(enumerate((model.embedding, *model.blocks, model.readout), EMBEDDING))
+
+
+def edited_sites(model: "Decoder") -> str:
+    """Those with a standing edit, as a list for people. It is empty if there are none."""
+    return ", ".join(dict.fromkeys(full_name(layer, site) for layer, site, _ in standing_edits(model)))
 
 
 def standing_edits(model: "Decoder") -> Iterator[tuple[int, str, StandingEdit]]:

@@ -1,6 +1,7 @@
 """A user's function that acts on each token alone, which can therefore run on any arrangement of tokens."""
 
 import hashlib
+import uuid
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from .indices import checked_edit
 from .own_code import blaming
 from .sites import Edit, site_axes, unit_shape
 
-_KEYS = 5  # of a sample
+_KEYS, _LEAST_TOKENS = 5, 16  # of a sample
 _RULE = (
     "must treat each token alone, whatever its place in the array; choose tokens with an Intervention's "
     "`positions`"
@@ -48,27 +49,33 @@ def _sample(site: str, units: tuple[int, ...], length: int) -> np.ndarray:
 
 
 def require_each_token_alone(site: str, function: Edit, units: tuple[int, ...], length: int) -> None:
-    """Tries it on a text of `length` random tokens, and on some of them in other rows and places."""
-    axis, length = 1 + site_axes(site).index("position"), max(length, 6)
-    places = np.array([[-1, 0, length // 2], [2, -2, 1]])
-    keys = slice(None, 0, -1) if "key" in site_axes(site) else slice(None)
+    """Tries it on texts of `length` random tokens, and on some of them in other places and company."""
+    axis, length = 1 + site_axes(site).index("position"), max(length, _LEAST_TOKENS)
+    sample, order = _sample(site, units, 3 * length), np.random.default_rng(0).permutation(length)
+    texts, moved = np.arange(3 * length).reshape(3, length), np.empty(length, int)
+    moved[order] = np.roll(order, 1)  # one cycle through all places, so that no choice of them is kept
+    fewer_keys = slice(None, 0, -1) if "key" in site_axes(site) else slice(None)
 
-    def tried(tokens: np.ndarray) -> Array:
+    def tried(tokens: np.ndarray) -> Any:
         try:
-            return applied(site, function, jnp.asarray(np.moveaxis(tokens, 1, axis)))
+            with jax.default_matmul_precision("highest"):
+                new = applied(site, function, jnp.asarray(np.moveaxis(tokens, 1, axis)))
         except HeadwiseError as error:
             raise HeadwiseError(f"{error}. It was tried on random tokens, and {_RULE}") from error.__cause__
+        return new if isinstance(new, Tracer) else np.moveaxis(np.asarray(new), axis, 1)
 
-    sample = _sample(site, units, length)
-    results = tried(sample[None]), tried(sample[places][..., keys])
-    if any(isinstance(each, Tracer) for each in results):
+    if isinstance(first := tried(sample[texts[:2]]), Tracer):
         return
-    whole, moved = (np.moveaxis(np.asarray(each), axis, 1) for each in results)
-    size = np.abs(np.nan_to_num(moved, posinf=0, neginf=0)).max()
-    if not np.allclose(whole[0][places][..., keys], moved, rtol=0, atol=1e-2 * size, equal_nan=True):
-        raise HeadwiseError(
-            f"the function for {site} reads other tokens, or goes by their places; it {_RULE}"
-        )
+    usual = np.median(np.abs(np.nan_to_num(first, posinf=0, neginf=0)))
+    # In arrays of one shape a token is rounded alike, so even a small effect of its place shows.
+    for expected, got, share in (
+        (first[0, moved], tried(sample[np.stack([texts[2], moved])])[1], 1e-4),
+        (first[:1, :3][..., fewer_keys], tried(sample[None, :3][..., fewer_keys]), 3e-2),
+    ):
+        if not np.allclose(got, expected, rtol=share, atol=share * max(usual, 0.1), equal_nan=True):
+            raise HeadwiseError(
+                f"the function for {site} reads other tokens, or goes by their places; it {_RULE}"
+            )
 
 
 @jax.tree_util.register_static
@@ -76,6 +83,9 @@ def require_each_token_alone(site: str, function: Edit, units: tuple[int, ...], 
 class _Program:
     digest: str
     jaxpr: Any = field(compare=False, repr=False)
+
+    def __deepcopy__(self, _: object) -> "_Program":
+        return self
 
 
 class TokenFunction(NamedTuple):
@@ -90,7 +100,12 @@ class TokenFunction(NamedTuple):
     @staticmethod
     def of(site: str, function: Edit, units: tuple[int, ...]) -> "TokenFunction":
         token = jax.ShapeDtypeStruct((1, 1, *units), np.int32 if site == "experts" else np.float32)
-        traced = jax.make_jaxpr(lambda value: applied(site, function, value))(token)
+        try:
+            traced = jax.make_jaxpr(lambda value: applied(site, function, value))(token)
+        except HeadwiseError as error:
+            raise HeadwiseError(
+                f"{error}. Here it is compiled, so write it with jax.numpy, and with no `if` on its values"
+            ) from error.__cause__
         inputs: list[Any] = list(traced.jaxpr.constvars)
         numbers: list[Any] = list(traced.consts)
 
@@ -104,6 +119,8 @@ class TokenFunction(NamedTuple):
         jaxpr = traced.jaxpr.replace(constvars=inputs, eqns=steps)
         numbers = [each if isinstance(each, jax.Array) else jnp.array(each) for each in numbers]
         text = jax.jit(partial(eval_jaxpr, jaxpr)).lower(numbers, token).as_text()
+        if "callback" in text:  # which of Python's functions it calls does not show there
+            text = uuid.uuid4().hex
         return TokenFunction(_Program(hashlib.sha256(text.encode()).hexdigest(), jaxpr), numbers)
 
     def __call__(self, value: Array) -> Array:

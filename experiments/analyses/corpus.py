@@ -130,7 +130,8 @@ def tokenise(texts: Texts, subject: Subject, lengths: Numbers | None, bos: bool)
 
 def cut_texts(opened: Opened, room: int) -> Corpus:
     """Returns the corpus of each text's first `room` tokens, for a measure that is not by length."""
-    tokens, counts = [text[:room] for text in opened.tokens], list(map(len, opened.tokens))
+    rooms, counts = opened.rooms(room, opened.tokenizer.config.context), list(map(len, opened.tokens))
+    tokens = [text[:own] for text, own in zip(opened.tokens, rooms, strict=True)]
     return Corpus(
         opened.tokenizer, tokens, counts, opened.bos, [max(map(len, tokens))], canonical_order(tokens)
     )

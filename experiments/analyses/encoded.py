@@ -62,10 +62,6 @@ def chat_notes(prompts: Sequence[str], tokenizer: Tokenizer) -> tuple[str, ...]:
     )
 
 
-def has_chats(texts: Texts) -> bool:
-    return any(isinstance(each, Encoded) and each.is_chat for each in texts.texts)
-
-
 def prompted_texts(given: Texts, tokenizer: Tokenizer, chat: bool, most: int | None = None) -> Texts:
     """With `chat`, a text is cut to its first `most` tokens before it goes into the template."""
     prompts, cut = [], 0
@@ -82,6 +78,8 @@ def prompted_texts(given: Texts, tokenizer: Tokenizer, chat: bool, most: int | N
     notes = [f"Texts that were cut to {most} tokens (--max-length), before the template: {cut:,}."] * bool(
         cut
     )
+    if most and any(isinstance(each, ListedPrompt) for each in given.texts):
+        notes.append("Token ids and messages are read whole, as far as the context allows.")
     return replace(
         given, texts=tuple(prompts), remarks=(*given.remarks, *chat_notes(prompts, tokenizer), *notes)
     )

@@ -23,6 +23,7 @@ class Opened:
     ) -> None:
         """`places` name the texts. `prefix` goes before each that does not start itself, outside offsets."""
         self.places, self.tokenizer = places, tokenizer
+        self._are_whole = [isinstance(text, Encoded) for text in texts]
         prefixes = ["" if has_opening(text, tokenizer) else prefix for text in texts]
         whole = [before + text if before else text for before, text in zip(prefixes, texts, strict=True)]
         self.as_written = self._encoded(whole)  # with any opening that a text brings itself
@@ -36,11 +37,13 @@ class Opened:
             self.openings.append(opening)
         self.tokens = [each.ids for each in self.encodings]
 
-    def _split(self, text: str, encoding: Encoding) -> tuple[int, Encoding]:
+    def _split(self, text: str, encoding: Encoding) -> tuple[int | None, Encoding]:
         if not isinstance(text, Encoded):
             return self.tokenizer.split_opening(text, encoding)
-        self.tokenizer.given_openings.add(encoding.ids[0])
-        return encoding.ids[0], Encoding(encoding.ids[1:], encoding.offsets[1:])
+        first, tokenizer = encoding.ids[0], self.tokenizer
+        opening = first if first == tokenizer.known_bos or tokenizer.is_added(first) else None
+        tokenizer.given_openings.add(opening)
+        return opening, encoding if opening is None else Encoding(encoding.ids[1:], encoding.offsets[1:])
 
     def _encoded(self, texts: Sequence[str]) -> list[Encoding]:
         try:
@@ -55,15 +58,27 @@ class Opened:
     @cached_property
     def bos(self) -> int | None:
         """The opening of all texts, for a measure that runs it once."""
-        first, describe = self.openings[0], self.tokenizer.describe
+        first = self.openings[0]
+
+        def describe(opening: int | None) -> str:
+            return "an ordinary token" if opening is None else self.tokenizer.describe(opening)
+
         for place, opening in zip(self.places, self.openings, strict=True):
-            if opening != first and opening is not None and first is not None:
+            if opening != first:
                 raise HeadwiseError(
                     f"{place}: this text starts with {describe(opening)} and the first with "
                     f"{describe(first)}, but the analysis needs one opening for all; run each kind of text "
                     "on its own, or use --no-bos"
                 )
         return first
+
+    def rooms(self, most: int, context: int) -> list[int]:
+        """How many tokens may follow each text's opening. A chat or a list of ids is not cut to `most`."""
+        left = (context - (opening is not None) for opening in self.openings)
+        return [
+            room if is_whole else min(most, room)
+            for room, is_whole in zip(left, self._are_whole, strict=True)
+        ]
 
     def with_openings(self) -> list[list[int]]:
         both = zip(self.openings, self.tokens, strict=True)

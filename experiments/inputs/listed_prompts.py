@@ -21,6 +21,8 @@ class ListedPrompt(str):
         items = value.tolist() if hasattr(value, "tolist") else value
         if not isinstance(items, list | tuple):
             return None
+        if len(items) == 1 and isinstance(items[0], list):  # a batch of one, as a call of the model takes
+            items = items[0]
         if items and all(isinstance(each, Mapping) for each in items):
             prompt = cls(json.dumps(messages := list(map(dict, items)), ensure_ascii=False, default=repr))
             check_characters(prompt, where)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from ...models.errors import HeadwiseError
+from .listed_prompts import ListedPrompt
 from .scripts import is_unspaced
 
 _STRAY = {
@@ -41,7 +42,7 @@ def spelling_notes(texts: Sequence[str], rows: Sequence[int]) -> list[str]:
     """Quotes what is scored as typed, although it may be a slip or another program's markup."""
     findings = {f"{name} is kept as typed, which changes the tokens": each for name, each in _STRAY.items()}
     findings["what looks like markup is scored as part of the text"] = _MARKUP
-    notes = []
+    texts, notes = ["" if isinstance(text, ListedPrompt) else text for text in texts], []
     for finding, pattern in findings.items():
         matches = [
             (row, match) for row, text in zip(rows, texts, strict=True) if (match := pattern.search(text))

@@ -103,8 +103,8 @@ class Job:
 
 def openings(tokenizer: Tokenizer, bos: bool = True) -> str:
     """Names the token in front of the texts, for a record's `bos_token`."""
-    met = sorted(tokenizer.openings_met | tokenizer.given_openings) or ([tokenizer.bos] if bos else [])
-    return " or ".join(map(tokenizer.describe, met)) or "none"
+    met = (tokenizer.openings_met | tokenizer.given_openings) or ({tokenizer.bos} if bos else set())
+    return " or ".join(map(tokenizer.describe, sorted(each for each in met if each is not None))) or "none"
 
 
 def describe_run(

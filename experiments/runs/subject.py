@@ -15,6 +15,7 @@ from ...models.decoder import Decoder, count_parameters, placed
 from ...models.devices.mesh import make_mesh
 from ...models.devices.placement import mesh_of
 from ...models.errors import HeadwiseError
+from ...models.standing import edited_sites
 from ...weights.checkpoint import ModelName, borrowed_tokenizer, model_files
 from ...weights.tokenizers.tokenizer import Tokenizer
 from ..inputs.lists import Numbers, parse_numbers
@@ -119,7 +120,10 @@ class Subject:
     @property
     def notes(self) -> list[str]:
         """On the weights, once they are loaded."""
-        return [] if isinstance(self._source, Decoder) else self._source.notes
+        if not isinstance(self._source, Decoder):
+            return self._source.notes
+        sites = edited_sites(self._source)
+        return [f"The model has a standing edit of {sites}, which holds in every run here."] * bool(sites)
 
     def load(self) -> Decoder:
         decoder = self._loaded or self.load_on(self.mesh)

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.core import Tracer
 
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
@@ -128,10 +130,12 @@ def _value(intervention: Intervention, config: ModelConfig, layer: int, texts: i
             "outside a sweep there are no other texts or runs to take values from; value must be 'zero', a "
             "number, an array or a function"
         )
-    array = as_numbers(0 if isinstance(value, str) else value, "value").astype(np.float32)
+    array = (
+        value if isinstance(value, Tracer) else as_numbers(0 if isinstance(value, str) else value, "value")
+    )
     rows = texts if array.ndim == len(shape) + 2 and len(array) > 1 else 1
     try:
-        return jax.device_put(np.broadcast_to(array, (rows, 1, *shape)).copy())
+        return jnp.broadcast_to(jnp.array(array, np.float32), (rows, 1, *shape))
     except ValueError:
         raise HeadwiseError(
             f"a value for {site} must broadcast to {shape}, its shape at one token, not {array.shape}"

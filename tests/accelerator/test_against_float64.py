@@ -176,7 +176,7 @@ def test_greedy_generation(kind):
 def test_a_plain_call_with_an_edit_and_a_standing_edit():
     model = untrained(MODELS["dense"], 0, None)
     edit = {"0.head_output": lambda heads: heads.at[:, -1].set(0)}
-    standing = {"1.ffn_output": lambda x: jax.numpy.tanh(50 * x)}
+    standing = {"0.ffn_output": lambda x: jax.numpy.tanh(50 * x)}
     expected = jax.jit(lambda model: model(TEXTS[:1], edit=edit | standing).logits)(model)
     np.testing.assert_allclose(with_edits(model, standing)(TEXTS[:1], edit=edit).logits, expected, atol=1e-4)
 

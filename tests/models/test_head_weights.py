@@ -39,7 +39,7 @@ def normalised(config, x):
 def test_they_give_each_heads_query_key_and_value(kind, fold):
     model = MODELS[kind]()
     config, layer = model.config, model.config.layers - 1
-    heads, seen = model.heads(layer, fold=fold), sites(model, layer)
+    heads, seen = model.heads(np.int64(layer), fold=fold), sites(model, layer)
 
     own = normalised(config, seen["residual_pre"]) if fold else seen["attention_input"]
     source = normalised(config, seen["source_stream"]) if fold else seen["source"]

@@ -58,7 +58,9 @@ class Tokenizer:
         self._special_spellings = tuple(self._special.values())
         self.special_tokens_met: set[int] = set()  # in the texts so far
         self.openings_met: set[int] = set()  # likewise: see `split_opening`
-        self.given_openings: set[int] = set()  # the first tokens of chats and of lists of ids
+        self.given_openings: set[int | None] = (
+            set()
+        )  # those of chats and of lists of ids, which may have none
         # Some published files ask for truncation or padding, or have offsets trimmed of spaces.
         self._plain = tokenizers.Tokenizer.from_str(backend.to_str())
         self._plain.no_truncation()

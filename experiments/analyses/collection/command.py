@@ -64,7 +64,9 @@ def collect(
     given, subject = load_texts(texts, model.model), model.open()
     config, tokenizer = subject.config, subject.tokenizer
     sites = f"{(config.layers - 1) // 2}.residual_post" if sites is None else sites
-    names = [str(each).strip() for each in (sites.split(",") if isinstance(sites, str) else sites)]
+    names = [
+        str(each).strip() for each in (str(sites).split(",") if isinstance(sites, str | Integral) else sites)
+    ]
     shapes, window = site_shapes(config, names or [""]), check_window(window, config.context, bos)
     features = chosen_features(shapes, units, along)
     corpus = TokenRows.of(given, tokenizer, bos=bos, chat=chat)

@@ -57,7 +57,7 @@ def curvature(
         shorter="use a lower --max-length, or fewer planes",
         fewer="use fewer texts, planes or layers",
     )
-    if cut := sum(count > room for count in corpus.counts):
+    if cut := sum(count > len(text) for count, text in zip(corpus.counts, tokens, strict=True)):
         notes.append(
             f"{counted(cut, 'text')} had more than {room} tokens; the last of those is the one that moves."
         )

@@ -41,7 +41,7 @@ def heads(
     from ...report.wording import counted
     from ...runs.stages import start_analysis
     from ..corpus import TEXTS_FILE, copy_notes, cut_texts, load_texts, own_samples, texts_input, texts_table
-    from ..encoded import has_chats, prompted_texts
+    from ..encoded import prompted_texts
     from ..layers import recurrent_note
     from ..openings import open_texts
     from .measure import measure_heads
@@ -53,8 +53,7 @@ def heads(
     given, subject = load_texts(texts, model.model), model.open()
     given = prompted_texts(given, subject.tokenizer, chat, int(max_length))
     config, opened = subject.config, open_texts(given, subject.tokenizer, bos)
-    repeated, room = random_runs(config, run.seed).shape[1], config.context - bos
-    room = room if has_chats(given) else min(int(max_length), room)
+    repeated, room = random_runs(config, run.seed).shape[1], min(int(max_length), config.context - bos)
     corpus = cut_texts(opened, room)
     tokens, longest = corpus.tokens, corpus.lengths[-1]
     if longest + bos < 2:
@@ -74,7 +73,7 @@ def heads(
         more=reading_bytes(config, length),
         shorter="use a lower --max-length",
     )
-    if cut := sum(count > room for count in corpus.counts):
+    if cut := sum(count > len(text) for count, text in zip(corpus.counts, tokens, strict=True)):
         notes.append(f"{counted(cut, 'text')} had more than {room} tokens, and only the first {room} count.")
     notes += copy_notes(corpus) + recurrent_note(
         config, " Entropy and sinks have no meaning there, and are empty."

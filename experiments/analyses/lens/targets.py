@@ -12,7 +12,6 @@ from ...inputs.prompt_pairs import PromptPairs
 from ...report.wording import counted
 from ...runs.subject import Subject
 from ..corpus import texts_input, texts_table
-from ..encoded import has_chats
 from ..openings import open_texts
 from ..prompts import at_first_difference, encode_pairs, pairs_input, pairs_table, scored_note, usable_pairs
 
@@ -29,14 +28,17 @@ class Targets(NamedTuple):
 def of_texts(given: Texts, subject: Subject, bos: bool, max_length: int) -> Targets:
     """The last token is only predicted, so it takes no place in the context."""
     opened = open_texts(given, subject.tokenizer, bos)
-    whole, room = opened.tokens, subject.config.context + 1 - bos
-    room = room if has_chats(given) else min(max_length, room)
-    rows = [ids[: room + bos] for ids in opened.with_openings()]
+    whole, rooms = opened.tokens, opened.rooms(max_length, subject.config.context + 1)
+    cuts = [max(len(ids) - room, 0) for ids, room in zip(whole, rooms, strict=True)]
+    rows = [ids[: len(ids) - cut] for ids, cut in zip(opened.with_openings(), cuts, strict=True)]
     for row, ids in zip(given.rows, rows, strict=True):
         if len(ids) < 2:
             raise HeadwiseError(f"{given.source}, row {row}: without BOS a text needs two tokens or more")
     texts = [Targeted(ids[:-1], ids[1:], [NO_FOIL] * (len(ids) - 1)) for ids in rows]
-    cut = sum(len(ids) > room for ids in whole)
+    cut, room = (
+        sum(map(bool, cuts)),
+        min((room for room, cut in zip(rooms, cuts, strict=True) if cut), default=0),
+    )
     notes = [f"Only the first {room} tokens of {counted(cut, 'longer text')} are read (--max-length)."]
     table = texts_table(given, list(map(len, whole)))
     return Targets(texts, texts_input(given, rows, None), table, (notes if cut else []) + given.notes)

@@ -7,7 +7,7 @@ from command_line import in_this_process
 from tiny import CHAT_TEMPLATE, chat_folder
 
 from headwise.experiments import circuit, generate, heads, lens, patch, redundancy, surprisal
-from headwise.metrics import Intervention, generate_tokens
+from headwise.metrics import Intervention, generate_tokens, with_edits
 from headwise.models import HeadwiseError
 from headwise.weights import load_model, load_tokenizer
 
@@ -88,6 +88,21 @@ def test_the_lens_and_heads_cut_the_message_and_not_the_template(folder, tmp_pat
 
 
 @pytest.mark.slow
+def test_ids_are_read_whole_beside_a_text_that_is_cut(folder):
+    edited, tokenizer = (
+        with_edits(load_model(folder), Intervention("q", layers=0, units=0)),
+        load_tokenizer(folder),
+    )
+    result = lens(
+        edited, [list(range(40, 49)), "Name a port in the north."], max_length=3, tokenizer=tokenizer
+    )
+    assert result["lens"].query("layer == 0").groupby("text").size().tolist() == [8, 3]
+    notes = " ".join(result.notes)
+    assert all(part in notes for part in ("read whole", "3 tokens of 1 longer text", "standing edit of 0.q"))
+    assert "markup" not in notes
+
+
+@pytest.mark.slow
 def test_texts_may_be_ids_that_no_text_would_get(folder):
     texts = [[0, 40, 41, 42], [0, 50, 51, 52]]
     table = lens(folder, texts)["lens"].query("layer == 1")
@@ -107,7 +122,10 @@ def test_texts_may_be_ids_that_no_text_would_get(folder):
     ("call", "message"),
     [
         (lambda folder: generate(folder, [1, 320]), "token id 320 is outside"),
-        (lambda folder: generate(folder, [[1, 2]]), "one text, a list of token ids or a list of messages"),
+        (
+            lambda folder: generate(folder, [[1, 2], [3]]),
+            "one text, a list of token ids or a list of messages",
+        ),
         (lambda folder: generate(folder, [{"content": "x"}]), "a list of messages, such as"),
         (lambda folder: generate(folder, "", chat=True), "is empty"),
         (lambda folder: patch(folder, [([1, 2], [1, 999], "a", "b")]), "row 1: token id 999"),

@@ -104,6 +104,13 @@ def test_an_opening_that_texts_share_is_one_example(tiny_folder, tmp_path):
     assert examples[["text", "position"]].to_numpy().tolist() == [[0, 1], [1, 2]]
 
 
+def test_ids_that_start_with_no_bos_keep_their_first_token(tiny_folder, tmp_path):
+    result = collect(tiny_folder, texts := [[5, 6, 7], [9, 10, 11]], sites="final", out=tmp_path)
+    expected = load_model(tiny_folder)(texts, capture="final").captured["final"]
+    np.testing.assert_allclose(stored(result, "final"), expected.reshape(6, -1), atol=1e-4)
+    assert result.run["bos_token"] == "none"
+
+
 def test_a_stopped_run_computes_only_what_is_missing_or_damaged(
     tiny_folder, tmp_path, small_batches, monkeypatch
 ):

@@ -1,5 +1,6 @@
 """Interventions whose value is a function, and standing edits, against the same edits in plain calls."""
 
+import copy
 from functools import partial
 
 import jax
@@ -206,8 +207,13 @@ def test_what_a_function_reads_is_fixed_and_names_the_model():
     [
         ({"0.ffn_output": lambda x: x - x.mean(1, keepdims=True)}, "reads other tokens"),
         ({"0.ffn_output": lambda x: x.at[:, 10:].set(0)}, "goes by their places"),
+        ({"0.ffn_output": lambda x: x.at[..., 0].add(300).at[:, -1].add(0.003)}, "goes by their places"),
+        ({"0.ffn_output": lambda x: x / x.shape[1]}, "reads other tokens"),
         ({"0.ffn_output": lambda x: x.at[0].set(0)}, "must treat each token alone"),
-        ({"0.ffn_output": lambda x: np.tanh(x)}, r"failed \(test_function_edits.py, line \d+\): Tracer"),
+        (
+            {"0.ffn_output": lambda x: np.tanh(x)},
+            r"failed \(test_function_edits.py, line \d+\): Tracer.*jax.numpy",
+        ),
         ({"0.ffn_output": lambda x: x[..., :2]}, "must return shape"),
         ({"0.pattern": sharpened}, "spans several tokens"),
         ({"7.q": squashed}, "unknown site"),
@@ -222,6 +228,38 @@ def test_what_a_function_reads_is_fixed_and_names_the_model():
 def test_an_edit_that_cannot_stand_is_refused(edit, message):
     with pytest.raises(HeadwiseError, match=message):
         with_edits(variant("llama", layers=1), edit)
+
+
+def test_a_mean_over_tokens_is_refused_in_short_texts_too():
+    mean = Intervention("residual_post", value=lambda x: jnp.broadcast_to(x.mean((0, 1)), x.shape))
+    with pytest.raises(HeadwiseError, match="reads other tokens"):
+        intervention_sweep(variant("llama", layers=1), [[1, 2, 3, 4, 5]], [mean], bos=0)
+
+
+def test_edits_that_differ_only_in_a_callback_are_told_apart():
+    model = variant("llama", layers=1)
+    for shift in ENCODER.T[:2]:
+
+        def through_python(x, shift=shift):
+            shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
+            return jax.pure_callback(lambda y: np.asarray(y) + shift, shape, x, vmap_method="broadcast_all")
+
+        edit = {"0.residual_post": through_python}
+        np.testing.assert_allclose(
+            with_edits(model, edit)(TOKENS).logits, model(TOKENS, edit=edit).logits, atol=1e-4
+        )
+
+
+def test_an_edited_model_shows_its_edits_and_has_a_gradient_in_their_values():
+    model, shift = variant("llama", layers=1), jnp.asarray(UNIT)
+    assert repr(copy.deepcopy(with_edits(model, {"q": squashed}))).endswith("standing edits: 0.q")
+    got = jax.grad(
+        lambda v: with_edits(model, Intervention("ffn_output", value=v, add=True))(TOKENS).logits[0, -1, 3]
+    )(shift)
+    expected = jax.grad(
+        lambda v: model(TOKENS, edit={"ffn_output": lambda x: x + v[None, None]}).logits[0, -1, 3]
+    )(shift)
+    np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
 def test_what_would_lose_a_standing_edit_is_refused(tmp_path):
