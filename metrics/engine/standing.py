@@ -35,7 +35,7 @@ _TRIED_TOKENS = 128
 
 
 def with_edits(model: Decoder, edit: Edits) -> Decoder:
-    """A model with the same weights, in which `edit` always holds. Any function that takes a model takes it.
+    """A model with the same weights, in which `edit` always holds: in a call, and under every measure.
 
     `edit` is an `Intervention` or a list of them, or maps sites to functions, as in a call. A function must
     be written in JAX, and treat each token alone; the values that it reads are fixed now. Positions count

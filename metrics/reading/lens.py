@@ -141,7 +141,9 @@ def _read(
         total = total * jnp.exp(top - new_top) + jnp.exp(logits - new_top[..., None]).sum(-1)
         is_above = (logits > target[..., None]) & (tokens[None, None] != targets[..., None])
         above += is_above.sum(-1, dtype=above.dtype)
-        return (new_top, jnp.where(new_top > top, tokens[logits.argmax(-1)], best), total, above), None
+        # On a CPU, `argmax` would take half as long as the chunk's matmul.
+        likeliest = jnp.where(logits == new_top[..., None], tokens[None, None], len(ids)).min(-1)
+        return (new_top, jnp.where(new_top > top, likeliest, best), total, above), None
 
     start = (jnp.full_like(target, -jnp.inf), 0 * targets, jnp.zeros_like(target), 0 * targets)
     top, best, total, above = jax.lax.scan(step, start, chunks.indices)[0]

@@ -99,44 +99,23 @@ def top_examples(
     file: ArrayFile, corpus: TokenRows, features: Features, tokenizer: Tokenizer, top: int
 ) -> tuple[pd.DataFrame, dict[tuple[str, int], list[Passage]]]:
     """Returns the table, and for each feature its passages, whose tokens are shaded by their values."""
-    records, passages = [], {}
+    records, passages, highest = [], {}, {}
     for text, feature, row, value in _peaks(file, corpus, features, top).itertuples(index=False):
         start, stop = max(row - _BEFORE, corpus.starts[text]), min(row + _AFTER + 1, corpus.starts[text + 1])
-        ids, at, (kind, number) = corpus.ids[start:stop], row - start, features.names[feature]
-        shown, position = (
-            passages.setdefault((kind, number), []),
-            row - corpus.starts[text] + (corpus.bos is not None),
-        )
-        records.append(
-            {
-                "kind": kind,
-                "number": number,
-                "rank": len(shown) + 1,
-                "value": value,
-                "index": row,
-                "text": text,
-            }
-            | {
-                "position": position,
-                "before": tokenizer.decode(ids[:at]),
-                "token": tokenizer.labels(ids)[at],
-            }
-            | {"after": tokenizer.decode(ids[at + 1 :])}
-        )
-        peak = records[-1 - len(shown)]["value"]
+        ids, at, name = corpus.ids[start:stop], row - start, features.names[feature]
+        labels, values = tokenizer.labels(ids), features.of(file.read(start, stop - start))[:, feature]
+        shown, peak = passages.setdefault(name, []), highest.setdefault(name, value)
         words = [
             Word(label.replace("␣", " "), f"{each:.3g}", _shade(each, peak), place == at)
-            for place, (label, each) in enumerate(
-                zip(
-                    tokenizer.labels(ids),
-                    features.of(file.read(start, stop - start))[:, feature],
-                    strict=True,
-                )
-            )
+            for place, (label, each) in enumerate(zip(labels, values, strict=True))
         ]
         shown.append(Passage(f"{value:.3g}, in text {text}", words, is_spaced=False))
-    return pd.DataFrame(records), passages
+        position = row - corpus.starts[text] + (corpus.bos is not None)
+        context = tokenizer.decode(ids[:at]), labels[at], tokenizer.decode(ids[at + 1 :])
+        records.append((*name, len(shown), value, row, text, position, *context))
+    columns = ["kind", "number", "rank", "value", "index", "text", "position", "before", "token", "after"]
+    return pd.DataFrame(records, columns=columns), passages
 
 
 def _shade(value: float, peak: float) -> float:
-    return round(float(max(value, 0) / peak), 2) if peak > 0 and value <= peak else 0
+    return round(float(np.clip(value / peak, 0, 1)), 2) if peak > 0 else 0
